@@ -1,1 +1,22 @@
-//! Internal.
+//! Starts and supervises the local ranks of a job.
+//!
+//! This crate is internal to `rma-async` and has no stable API.
+//!
+//! `Job` is the launcher's side and `Member` a rank's. They talk over Unix sockets and make no files.
+
+mod error;
+mod job;
+mod member;
+mod socket;
+mod stdio;
+mod supervisor;
+mod sys;
+mod ticket;
+mod wire;
+
+#[doc(hidden)]
+pub use error::LaunchError;
+#[doc(hidden)]
+pub use job::Job;
+#[doc(hidden)]
+pub use member::{Leave, Member, Notice};

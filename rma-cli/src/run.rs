@@ -1,0 +1,55 @@
+//! `rma run`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use rma_launch::Job;
+
+use crate::transport;
+
+/// Run a program as several ranks on this machine
+///
+/// Each rank finds its number in RMA_RANK and the number of ranks in RMA_SIZE. Input goes to rank
+/// 0, output is forwarded in whole lines, and signals go to every rank. The exit status is that of
+/// the first rank to fail, or 128 plus the number of the signal that killed it.
+#[derive(clap::Args)]
+pub struct Run {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    ranks: u32,
+
+    /// How the ranks reach each other: auto, shm or fabric [default: $RMA_TRANSPORT, or auto]
+    #[arg(long)]
+    transport: Option<OsString>,
+
+    /// Let the other ranks run on when one fails
+    #[arg(long)]
+    keep_going: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn execute(self) -> ExitCode {
+        let mut words = self.command.into_iter();
+        let program = words.next().expect("the argument is required");
+        let transport = match transport::choose(self.transport) {
+            Ok(transport) => transport,
+            Err(error) => return fail(error, 2),
+        };
+        let job = Job::new(program, self.ranks).args(words).keep_going(self.keep_going);
+        match job.env(transport::VARIABLE, transport).run() {
+            Ok(status) => status.into(),
+            Err(error) => fail(&error, error.exit_status()),
+        }
+    }
+}
+
+fn fail(error: impl std::fmt::Display, status: u8) -> ExitCode {
+    // The status still tells if standard error cannot be written.
+    let _ = writeln!(io::stderr(), "rma: {error}");
+    status.into()
+}

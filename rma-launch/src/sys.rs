@@ -1,0 +1,137 @@
+//! The crate's unsafe code.
+//!
+//! S1. Code that runs between `fork` and `exec` makes only async-signal-safe system calls; it
+//!     neither allocates nor locks.
+//! S2. The socket named by the ticket was inherited for this crate alone, and is claimed once.
+//! S3. `stat`, `sigaction` and `sigset_t` are plain C data, for which all zeroes are valid.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::mem::zeroed;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{io, ptr};
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+
+use crate::LaunchError;
+use crate::error::During;
+use crate::ticket::Ticket;
+
+/// Takes ownership of the socket that the launcher passed down, and hides it from children.
+pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
+    static CLAIMED: Mutex<bool> = Mutex::new(false);
+    let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+    if *claimed {
+        return Err(LaunchError::JoinedTwice);
+    }
+    // SAFETY: valid by S3; `fstat` accepts any number and writes only to `stat`.
+    let stat = unsafe {
+        let mut stat: libc::stat = zeroed();
+        (libc::fstat(ticket.fd, &mut stat) == 0).then_some(stat)
+    };
+    if !stat.is_some_and(|s| s.st_mode & libc::S_IFMT == libc::S_IFSOCK && s.st_ino == ticket.inode)
+    {
+        return Err(LaunchError::NotInherited { fd: ticket.fd });
+    }
+    *claimed = true;
+    // SAFETY: the descriptor is open and is the ticket's socket, which has no other owner by S2.
+    let door = unsafe { OwnedFd::from_raw_fd(ticket.fd) };
+    fcntl_setfd(&door, FdFlags::CLOEXEC).during("join the job")?;
+    Ok(door)
+}
+
+/// Makes the child inherit `door`, and die with the thread that spawns it.
+pub fn prepare_rank(command: &mut Command, door: RawFd) {
+    let launcher = getpid();
+    // SAFETY: `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
+    unsafe {
+        command.pre_exec(move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            // The launcher may have died before the request was in place.
+            if getppid() != Some(launcher) {
+                return Err(Errno::SRCH.into());
+            }
+            match libc::fcntl(door, libc::F_SETFD, 0) {
+                -1 => Err(io::Error::last_os_error()),
+                _ => Ok(()),
+            }
+        });
+    }
+}
+
+/// Makes the child ignore signals from its first instruction, and resume when the launcher dies.
+pub fn prepare_keeper(command: &mut Command) {
+    // SAFETY: `signal` and `prctl` keep to S1, and `SIG_IGN` runs no code.
+    unsafe {
+        command.pre_exec(|| {
+            for signal in libc::SIGHUP..=libc::SIGSYS {
+                // Fails, harmlessly, for SIGKILL and SIGSTOP.
+                libc::signal(signal, libc::SIG_IGN);
+            }
+            Ok(set_parent_process_death_signal(Some(Signal::CONT))?)
+        });
+    }
+}
+
+/// What the process does on a signal.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Disposition {
+    Default,
+    Ignored,
+    Handled,
+}
+
+pub fn disposition(signal: Signal) -> Disposition {
+    // SAFETY: valid by S3; without a new action, `sigaction` only writes to `action`.
+    let handler = unsafe {
+        let mut action: libc::sigaction = zeroed();
+        libc::sigaction(signal.as_raw(), ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    match handler {
+        libc::SIG_DFL => Disposition::Default,
+        libc::SIG_IGN => Disposition::Ignored,
+        _ => Disposition::Handled,
+    }
+}
+
+/// A change to this thread's signal mask, undone on drop.
+pub struct Mask {
+    before: libc::sigset_t,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Mask {
+    pub fn block(signals: &[Signal]) -> Self {
+        Self::change(libc::SIG_BLOCK, signals)
+    }
+
+    pub fn unblock(signals: &[Signal]) -> Self {
+        Self::change(libc::SIG_UNBLOCK, signals)
+    }
+
+    fn change(how: i32, signals: &[Signal]) -> Self {
+        // SAFETY: valid by S3; the calls touch only the two local sets.
+        unsafe {
+            let (mut set, mut before) = (zeroed(), zeroed());
+            libc::sigemptyset(&mut set);
+            for signal in signals {
+                libc::sigaddset(&mut set, signal.as_raw());
+            }
+            libc::pthread_sigmask(how, &set, &mut before);
+            Self { before, this_thread: PhantomData }
+        }
+    }
+}
+
+impl Drop for Mask {
+    fn drop(&mut self) {
+        // SAFETY: the call only reads `before`, which `pthread_sigmask` filled in.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+    }
+}
