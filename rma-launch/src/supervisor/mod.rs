@@ -119,7 +119,11 @@ impl Supervisor {
 
     /// Waits for an event, then attends to the sockets in the order they became ready.
     fn serve(&mut self, deadline: Option<Instant>) -> io::Result<()> {
-        for source in self.events.wait(time_until(deadline))? {
+        let mut ready = self.events.wait(time_until(deadline))?;
+        // A call socket keeps its place in the queue from its last call, so its closing would seem
+        // earlier than it was. The sort is stable.
+        ready.sort_by_key(|source| matches!(source, Source::Calls(_)));
+        for source in ready {
             self.links.on_ready(source, &self.events)?;
         }
         self.flush()
