@@ -1,1 +1,23 @@
-//! Internal.
+//! Internal to `rma-async`, with no stable interface: use that crate instead.
+//!
+//! The transport for one host. Memory is sealed memfds passed over a Unix socket in the abstract
+//! namespace, so there is no file to leak and no need for ptrace or `/dev/shm`.
+#![allow(missing_docs)]
+
+mod bell;
+mod channel;
+mod door;
+mod link;
+#[cfg(test)]
+mod model;
+mod packet;
+mod ring;
+mod segment;
+mod transport;
+
+#[doc(hidden)]
+pub use {
+    door::Identity,
+    segment::{Segment, SharedWords},
+    transport::ShmTransport,
+};

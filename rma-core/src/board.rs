@@ -1,0 +1,77 @@
+//! The board: what an endpoint shows to the peers that map its memory, so that it can take it back.
+//!
+//! A board holds one hazard slot for each of the endpoint's threads, then one generation word for
+//! each of its regions. A thread names a generation in its own board's slot, checks it against the
+//! owner's board, and only then touches the region. The owner clears the generation and waits
+//! until no slot names it. Generations are random and never zero, so one word identifies a region
+//! among all owners.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::memory::Words;
+use crate::word::{LINE, Word};
+
+pub const SLOTS: usize = 512;
+pub const REGIONS: usize = 1 << 20;
+pub const BYTES: usize = generations_end(REGIONS);
+
+/// The size in bytes of the part of a board that its first `regions` regions need.
+pub const fn generations_end(regions: usize) -> usize {
+    (SLOTS * LINE + regions) * 8
+}
+
+#[derive(Clone)]
+pub struct Board<S = Words, const THREADS: usize = SLOTS>(S);
+
+/// Keeps the owner from reusing a region while it lives.
+pub struct Hazard<'a, W: Word>(&'a W);
+
+impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
+    pub fn new(words: S) -> Self {
+        assert!(words.len() >= THREADS * LINE);
+        Self(words)
+    }
+
+    pub fn words(&self) -> &S {
+        &self.0
+    }
+
+    #[inline(always)]
+    fn generation(&self, region: usize) -> Option<&W> {
+        self.0.get(THREADS * LINE..)?.get(region)
+    }
+
+    /// Enters `region` of `owner` if it still has `generation`. No two threads may use one `slot` at once.
+    #[inline(always)]
+    pub fn enter(&self, slot: usize, owner: &Self, region: usize, generation: u64) -> Option<Hazard<'_, W>> {
+        let hazard = Hazard(&self.0[slot * LINE]);
+        // Release: an owner that reads this value has also seen the end of the slot's last use.
+        hazard.0.store(generation, Release);
+        W::fence(); // pairs with the fence in `withdraw`: we see the withdrawal, or the owner sees us
+        // Acquire pairs with `publish`.
+        (owner.generation(region)?.load(Acquire) == generation).then_some(hazard)
+    }
+
+    pub fn publish(&self, region: usize, generation: u64) {
+        self.0[THREADS * LINE + region].store(generation, Release);
+    }
+
+    /// After this, [`Self::is_using`] on a peer's board tells whether it can still touch the region.
+    pub fn withdraw(&self, region: usize) {
+        self.0[THREADS * LINE + region].store(0, Relaxed);
+        W::fence(); // pairs with the fence in `enter`
+    }
+
+    pub fn is_using(&self, generation: u64) -> bool {
+        // Acquire pairs with the stores in `enter` and `Hazard::drop`.
+        (0..THREADS).any(|slot| self.0[slot * LINE].load(Acquire) == generation)
+    }
+}
+
+impl<W: Word> Drop for Hazard<'_, W> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(0, Release); // pairs with the loads in `is_using`
+    }
+}

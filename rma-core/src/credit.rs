@@ -1,0 +1,103 @@
+//! Credits bound what one peer can make another hold.
+//!
+//! Each kind of traffic has a pool of its own, so a flood of one kind never blocks another.
+
+use crate::error::Violation;
+
+/// Messages from one sender that have not been received.
+pub const MESSAGES: u32 = 1 << 16;
+/// Bytes of those that came with their data. Beyond it, messages come as bare announcements.
+pub const EAGER_BYTES: u32 = 1 << 20;
+/// Distinct tags on which one sender's notifications have not been awaited.
+pub const NOTICES: u32 = 1 << 16;
+/// Requests that have not been answered. The answer returns the credit.
+pub const REQUESTS: u32 = 1 << 10;
+
+/// The sender's side of a pool of `SIZE`.
+#[derive(Default)]
+pub struct Wallet<const SIZE: u32> {
+    spent: u32,
+}
+
+impl<const SIZE: u32> Wallet<SIZE> {
+    #[inline(always)]
+    pub fn has(&self, amount: u32) -> bool {
+        amount <= SIZE - self.spent
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, amount: u32) {
+        debug_assert!(self.has(amount));
+        self.spent += amount;
+    }
+
+    pub fn refund(&mut self, amount: u32) -> Result<(), Violation> {
+        self.spent = self.spent.checked_sub(amount).ok_or(Violation("it returned credit that it never had"))?;
+        Ok(())
+    }
+}
+
+/// The receiver's side of a pool of `SIZE`.
+#[derive(Default)]
+pub struct Ledger<const SIZE: u32> {
+    /// Spent by the sender, and not yet returned.
+    out: u32,
+    /// The part of `out` that is free again.
+    owed: u32,
+}
+
+impl<const SIZE: u32> Ledger<SIZE> {
+    #[inline(always)]
+    pub fn charge(&mut self, amount: u32) -> Result<(), Violation> {
+        if amount > SIZE - self.out {
+            return Err(Violation("it sent more than its credit allows"));
+        }
+        self.out += amount;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, amount: u32) {
+        self.owed += amount;
+    }
+
+    /// Credit goes back in batches, or at once if the sender has none left.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.owed >= SIZE / 4 || (self.out == SIZE && self.owed > 0)
+    }
+
+    pub fn settle(&mut self) -> u32 {
+        self.out -= self.owed;
+        std::mem::take(&mut self.owed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credit_returns_in_batches_or_when_the_sender_is_stuck() {
+        let mut ledger = Ledger::<16>::default();
+        ledger.charge(15).unwrap();
+        ledger.release(3);
+        assert!(!ledger.is_due());
+        ledger.charge(1).unwrap();
+        assert!(ledger.is_due());
+        assert!(ledger.charge(1).is_err());
+        assert_eq!(ledger.settle(), 3);
+        ledger.release(4);
+        assert!(ledger.is_due());
+    }
+
+    #[test]
+    fn a_wallet_cannot_be_overfilled() {
+        let mut wallet = Wallet::<4>::default();
+        wallet.spend(4);
+        assert!(!wallet.has(1));
+        assert!(wallet.refund(5).is_err());
+        wallet.refund(4).unwrap();
+        assert!(wallet.has(4));
+    }
+}

@@ -1,0 +1,193 @@
+//! The one error type, and the wording of every failure.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+
+use crate::Rank;
+use crate::element::Element;
+
+/// Why an operation failed. The message names the peer, the numbers and the remedy.
+///
+/// It is cheap to clone, so one failure can reach every waiter.
+#[derive(Clone)]
+pub struct Error(Arc<Cause>);
+
+/// The class of an [`Error`], for programs that react to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A peer died, was disconnected, broke the protocol or left without closing.
+    PeerLost,
+    /// This rank or the peer has closed.
+    Closed,
+    /// The region was revoked, or the token never named one at that peer.
+    Revoked,
+    /// A range or a rank lies outside what it indexes.
+    OutOfBounds,
+    /// The region may only be read.
+    ReadOnly,
+    /// The two sides disagree on an element type or a length.
+    Mismatch,
+    /// A heap is at its limit.
+    OutOfMemory,
+    /// Too many operations are queued for the peer; await `Peer::ready`.
+    QueueFull,
+    /// A limit of the system or of this library was reached.
+    Limit,
+    /// A setting or an argument cannot be used.
+    InvalidInput,
+    /// The job could not be started or joined.
+    Bootstrap,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match *self.0 {
+            Cause::Lost { .. } => ErrorKind::PeerLost,
+            Cause::Closed | Cause::PeerClosed { .. } => ErrorKind::Closed,
+            Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
+            Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
+            Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
+            Cause::ElementMismatch { .. } | Cause::TooLong { .. } | Cause::NotOne { .. } => ErrorKind::Mismatch,
+            Cause::HeapFull { .. } | Cause::PeerHeapFull { .. } | Cause::Overflow { .. } => ErrorKind::OutOfMemory,
+            Cause::QueueFull { .. } => ErrorKind::QueueFull,
+            Cause::System { .. } | Cause::PeerLimit { .. } | Cause::TooManyRegions { .. } => ErrorKind::Limit,
+            Cause::Invalid(_) => ErrorKind::InvalidInput,
+            Cause::Bootstrap(_) => ErrorKind::Bootstrap,
+        }
+    }
+
+    /// The rank of the peer that this error is about, if it is about one.
+    pub fn rank(&self) -> Option<usize> {
+        match *self.0 {
+            Cause::Lost { rank, .. }
+            | Cause::PeerClosed { rank }
+            | Cause::Revoked { rank }
+            | Cause::ForeignToken { rank }
+            | Cause::ReadOnly { rank }
+            | Cause::ElementMismatch { rank, .. }
+            | Cause::TooLong { rank, .. }
+            | Cause::NotOne { rank, .. }
+            | Cause::PeerHeapFull { rank, .. }
+            | Cause::PeerLimit { rank }
+            | Cause::QueueFull { rank, .. } => Some(rank as usize),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+// `main` and `unwrap` print this form, so it carries the whole message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind(), self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<Cause> for Error {
+    #[cold]
+    #[inline(never)]
+    fn from(cause: Cause) -> Self {
+        Self(Arc::new(cause))
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Cause {
+    #[error("rank {rank} is lost: {why}")]
+    Lost { rank: Rank, why: String },
+    #[error("this rank has closed")]
+    Closed,
+    #[error("rank {rank} has closed")]
+    PeerClosed { rank: Rank },
+    #[error("stale handle: rank {rank} has revoked this region, or never exposed it")]
+    Revoked { rank: Rank },
+    #[error("stale handle: this token comes from another rank or an earlier run, not from rank {rank}")]
+    ForeignToken { rank: Rank },
+    #[error("{len} elements at offset {offset} do not fit in {limit}")]
+    OutOfBounds { offset: usize, len: usize, limit: usize },
+    #[error("there is no rank {rank} in a world of {size}")]
+    NoSuchRank { rank: usize, size: usize },
+    #[error("rank {rank} exposed this region read-only")]
+    ReadOnly { rank: Rank },
+    #[error("the elements of rank {rank} are {theirs}, but {ours} were asked for")]
+    ElementMismatch { rank: Rank, theirs: Element, ours: Element },
+    #[error("the message from rank {rank} has {len} elements and the buffer only {room}; it stays queued")]
+    TooLong { rank: Rank, len: usize, room: usize },
+    #[error("the message from rank {rank} has {len} elements, not one; it stays queued")]
+    NotOne { rank: Rank, len: usize },
+    #[error("cannot allocate {wanted} bytes: the heap holds {used} and its limit is {limit}; raise RMA_HEAP_LIMIT")]
+    HeapFull { wanted: usize, used: usize, limit: usize },
+    #[error("rank {rank} cannot allocate {wanted} bytes: its heap's limit is {limit}; raise RMA_HEAP_LIMIT there")]
+    PeerHeapFull { rank: Rank, wanted: usize, limit: u64 },
+    #[error("{len} elements of {size} bytes overflow the address space")]
+    Overflow { len: usize, size: usize },
+    #[error("{limit} operations are already queued for rank {rank}; await `Peer::ready` or raise RMA_QUEUE_LIMIT")]
+    QueueFull { rank: Rank, limit: usize },
+    #[error("cannot {action}: {source}{}", remedy(source))]
+    System { action: String, source: io::Error },
+    #[error("rank {rank} has reached a limit of its system; check `ulimit -n` and `ulimit -v` there")]
+    PeerLimit { rank: Rank },
+    #[error("this rank already exposes {limit} regions, leases and large messages, which is the limit")]
+    TooManyRegions { limit: usize },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot start the job: {0}")]
+    Bootstrap(String),
+}
+
+pub fn lost(rank: Rank, why: impl Into<String>) -> Error {
+    Cause::Lost { rank, why: why.into() }.into()
+}
+
+/// A failed system call. `action` completes "cannot ...".
+pub fn system(action: impl Into<String>, source: impl Into<io::Error>) -> Error {
+    Cause::System { action: action.into(), source: source.into() }.into()
+}
+
+pub fn invalid(message: impl Into<String>) -> Error {
+    Cause::Invalid(message.into()).into()
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    // These numbers are the same on x86-64 and aarch64.
+    const EAGAIN: i32 = 11;
+    const ENOMEM: i32 = 12;
+    const EMFILE: i32 = 24;
+    const EFBIG: i32 = 27;
+    const ENOSPC: i32 = 28;
+    const ETOOMANYREFS: i32 = 109;
+    match error.raw_os_error() {
+        Some(EMFILE | ETOOMANYREFS) => "; raise `ulimit -n`",
+        Some(ENOMEM) => "; raise `ulimit -v`, or free memory",
+        Some(ENOSPC) => "; the host or the cgroup is out of memory",
+        Some(EFBIG) => "; raise `ulimit -f`",
+        Some(EAGAIN) => "; check `ulimit -u` and `ulimit -l`",
+        _ => "",
+    }
+}
+
+/// What a peer did that no correct peer does. It costs that peer its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Violation(pub &'static str);
+
+/// Checks that `len` items from `offset` lie within `limit`.
+#[inline(always)]
+pub fn within(limit: usize, offset: usize, len: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= limit => Ok(()),
+        _ => Err(Cause::OutOfBounds { offset, len, limit }.into()),
+    }
+}

@@ -1,0 +1,167 @@
+//! Tag matching: who waits for what, and which messages nobody has asked for yet.
+
+use std::collections::BTreeMap;
+
+use crate::Rank;
+
+/// Stands for any source. No job is large enough to have this rank.
+const ANY: Rank = Rank::MAX;
+
+/// What a waiter accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pattern {
+    pub tag: u64,
+    source: Rank,
+}
+
+impl Pattern {
+    #[inline]
+    pub fn new(tag: u64, source: Option<Rank>) -> Self {
+        Self { tag, source: source.unwrap_or(ANY) }
+    }
+
+    #[inline]
+    pub fn source(self) -> Option<Rank> {
+        (self.source != ANY).then_some(self.source)
+    }
+}
+
+/// A place in a queue. Lower tickets are older.
+pub type Ticket = u64;
+
+/// One queue for each pattern, in ticket order.
+struct Queues<V>(BTreeMap<(Pattern, Ticket), V>);
+
+impl<V: Copy> Queues<V> {
+    fn first(&self, pattern: Pattern) -> Option<(Ticket, V)> {
+        let (&(found, ticket), &value) = self.0.range((pattern, 0)..).next()?;
+        (found == pattern).then_some((ticket, value))
+    }
+}
+
+/// Waiters, each known by a `V`. An arrival goes to the oldest one that accepts it.
+pub struct Posted<V> {
+    /// A waiter that is older than all of `rest`. Most programs have one at a time, and this spares them the tree.
+    oldest: Option<(Pattern, Ticket, V)>,
+    rest: Queues<V>,
+    next: Ticket,
+}
+
+impl<V> Default for Posted<V> {
+    fn default() -> Self {
+        Self { oldest: None, rest: Queues(BTreeMap::new()), next: 0 }
+    }
+}
+
+impl<V: Copy> Posted<V> {
+    #[inline]
+    pub fn push(&mut self, pattern: Pattern, waiter: V) -> Ticket {
+        self.next += 1;
+        if self.oldest.is_none() && self.rest.0.is_empty() {
+            self.oldest = Some((pattern, self.next, waiter));
+        } else {
+            self.rest.0.insert((pattern, self.next), waiter);
+        }
+        self.next
+    }
+
+    #[inline]
+    pub fn find(&self, tag: u64, source: Rank) -> Option<V> {
+        match self.oldest {
+            Some((pattern, _, waiter)) if pattern.tag == tag && (pattern.source == source || pattern.source == ANY) => {
+                Some(waiter)
+            }
+            _ if self.rest.0.is_empty() => None,
+            _ => [source, ANY]
+                .into_iter()
+                .filter_map(|source| self.rest.first(Pattern { tag, source }))
+                .min_by_key(|&(ticket, _)| ticket)
+                .map(|(_, waiter)| waiter),
+        }
+    }
+
+    #[inline]
+    pub fn remove(&mut self, pattern: Pattern, ticket: Ticket) {
+        if self.oldest.take_if(|oldest| oldest.1 == ticket).is_none() {
+            self.rest.0.remove(&(pattern, ticket));
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {
+        let oldest = self.oldest.map(|(pattern, _, waiter)| (pattern, waiter));
+        oldest.into_iter().chain(self.rest.0.iter().map(|(&(pattern, _), &waiter)| (pattern, waiter)))
+    }
+}
+
+/// Messages without a receiver, each known by a `V`. The ticket is the order of arrival, so a
+/// message that a cancelled receive gives back returns to its old place.
+pub struct Unexpected<V>(Queues<V>);
+
+impl<V> Default for Unexpected<V> {
+    fn default() -> Self {
+        Self(Queues(BTreeMap::new()))
+    }
+}
+
+impl<V: Copy> Unexpected<V> {
+    pub fn insert(&mut self, tag: u64, source: Rank, ticket: Ticket, message: V) {
+        for source in [source, ANY] {
+            self.0.0.insert((Pattern { tag, source }, ticket), message);
+        }
+    }
+
+    #[inline]
+    pub fn find(&self, pattern: Pattern) -> Option<V> {
+        if self.0.0.is_empty() { None } else { self.0.first(pattern).map(|(_, message)| message) }
+    }
+
+    pub fn remove(&mut self, tag: u64, source: Rank, ticket: Ticket) {
+        for source in [source, ANY] {
+            self.0.0.remove(&(Pattern { tag, source }, ticket));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn an_arrival_finds_the_oldest_waiter_that_accepts_it(
+            steps in prop::collection::vec((any::<bool>(), 0u64..3, prop::option::of(0u32..3)), 0..200),
+        ) {
+            let mut posted = Posted::default();
+            let mut model: Vec<(Pattern, Ticket, usize)> = Vec::new();
+            for (waiter, (post, tag, source)) in steps.into_iter().enumerate() {
+                if post {
+                    let pattern = Pattern::new(tag, source);
+                    model.push((pattern, posted.push(pattern, waiter), waiter));
+                    continue;
+                }
+                let source = source.unwrap_or(0);
+                let at = model.iter().position(|(p, ..)| p.tag == tag && p.source().is_none_or(|s| s == source));
+                prop_assert_eq!(posted.find(tag, source), at.map(|at| model[at].2));
+                if let Some((pattern, ticket, _)) = at.map(|at| model.remove(at)) {
+                    posted.remove(pattern, ticket);
+                }
+                prop_assert_eq!(posted.iter().count(), model.len());
+            }
+        }
+    }
+
+    #[test]
+    fn a_message_given_back_regains_its_place() {
+        let mut queue = Unexpected::default();
+        queue.insert(7, 2, 11, 'b');
+        queue.insert(7, 1, 12, 'c');
+        queue.insert(7, 2, 10, 'a');
+        assert_eq!(queue.find(Pattern::new(7, None)), Some('a'));
+        assert_eq!(queue.find(Pattern::new(7, Some(1))), Some('c'));
+        queue.remove(7, 2, 10);
+        assert_eq!(queue.find(Pattern::new(7, Some(2))), Some('b'));
+        assert_eq!(queue.find(Pattern::new(8, None)), None);
+    }
+}

@@ -1,0 +1,101 @@
+//! Every access to memory that another thread or process may be using at the same moment.
+//!
+//! R1. Such memory is never behind a reference, and the compiler never sees it being copied: the
+//!     copy is inline assembly. To the abstract machine that is a series of relaxed atomic byte
+//!     accesses, so a race tears the value and does nothing worse.
+//! R2. Elements are plain old data, so a torn value is still a valid one.
+//! R3. A copy is ordered only by the release and acquire operations that the caller puts around it.
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::amo::{Amo, Code};
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("only Linux on x86-64 and aarch64 is supported");
+
+unsafe extern "C" {
+    fn memcpy(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    fn memset(to: *mut c_void, byte: c_int, len: usize) -> *mut c_void;
+}
+
+/// Calls a C function of three integer arguments where the compiler cannot see which.
+macro_rules! call_opaque {
+    ($function:expr, $a:expr, $b:expr, $c:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        asm!("call rax", in("rax") $function, in("rdi") $a, in("rsi") $b, in("rdx") $c, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr x16", in("x16") $function, in("x0") $a, in("x1") $b, in("x2") $c, clobber_abi("C"));
+    };
+}
+
+/// Copies `len` bytes.
+///
+/// # Safety
+///
+/// Both ranges are mapped and do not overlap. No live reference covers `to`, and no live mutable
+/// one covers `from`, other than those that the pointers derive from.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for the ranges, and the assembly touches nothing else (R1).
+    unsafe {
+        if len == 8 {
+            #[cfg(target_arch = "x86_64")]
+            asm!("mov {w}, [{f}]", "mov [{t}], {w}", f = in(reg) from, t = in(reg) to, w = out(reg) _,
+                options(nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("ldr {w}, [{f}]", "str {w}, [{t}]", f = in(reg) from, t = in(reg) to, w = out(reg) _,
+                options(nostack, preserves_flags));
+        } else {
+            call_opaque!(memcpy as *const (), to, from, len);
+        }
+    }
+}
+
+/// Clears `len` bytes.
+///
+/// # Safety
+///
+/// As for the destination of [`copy`].
+#[inline]
+pub unsafe fn zero(to: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for the range, and `memset` touches nothing else (R1).
+    unsafe {
+        call_opaque!(memset as *const (), to, 0usize, len);
+    }
+}
+
+/// Applies `amo` to the word at `at`, and returns the bits that the word held.
+///
+/// # Safety
+///
+/// `at` is mapped for `amo.number.size()` bytes and aligned to that, and no live reference covers it.
+#[inline(always)]
+pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
+    macro_rules! on {
+        ($atomic:ty, $bits:ty) => {{
+            // SAFETY: mapped and aligned by the caller's word. The reference does not leave this
+            // function, and whatever races with it is an atomic or a copy under R1.
+            let word = unsafe { <$atomic>::from_ptr(at.cast()) };
+            let operand = amo.operand as $bits;
+            match amo.code {
+                Code::Load => word.load(SeqCst),
+                Code::Swap => word.swap(operand, SeqCst),
+                Code::CompareExchange => {
+                    word.compare_exchange(amo.expected as $bits, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
+                }
+                Code::And => word.fetch_and(operand, SeqCst),
+                Code::Or => word.fetch_or(operand, SeqCst),
+                Code::Xor => word.fetch_xor(operand, SeqCst),
+                Code::Add if !amo.number.is_float() => word.fetch_add(operand, SeqCst),
+                Code::Add | Code::Min | Code::Max => word
+                    .fetch_update(SeqCst, SeqCst, |old| Some(amo.combine(old.into()) as $bits))
+                    .unwrap_or_else(|old| old),
+            }
+        }};
+    }
+    if amo.number.size() == 8 { on!(AtomicU64, u64) } else { on!(AtomicU32, u32).into() }
+}

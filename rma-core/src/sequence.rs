@@ -1,0 +1,71 @@
+//! Puts a peer's frames back in the order in which it sent them.
+
+use std::collections::BTreeMap;
+
+use crate::error::Violation;
+
+/// A transport may deliver a frame this far ahead of an earlier one, and no further.
+pub const WINDOW: u32 = 4096;
+
+#[derive(Default)]
+pub struct Resequencer {
+    next: u32,
+    early: BTreeMap<u32, Box<[u8]>>,
+}
+
+impl Resequencer {
+    /// Whether `frame` is due now. If it is early, a copy is kept for [`Self::take_due`].
+    #[inline(always)]
+    pub fn admit(&mut self, sequence: u32, frame: &[u8]) -> Result<bool, Violation> {
+        if sequence == self.next {
+            self.next = self.next.wrapping_add(1);
+            return Ok(true);
+        }
+        self.keep(sequence, frame).map(|()| false)
+    }
+
+    fn keep(&mut self, sequence: u32, frame: &[u8]) -> Result<(), Violation> {
+        if sequence.wrapping_sub(self.next) > WINDOW || self.early.insert(sequence, frame.into()).is_some() {
+            return Err(Violation("it sent a frame out of sequence"));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn has_early(&self) -> bool {
+        !self.early.is_empty()
+    }
+
+    pub fn take_due(&mut self) -> Option<Box<[u8]>> {
+        let frame = self.early.remove(&self.next)?;
+        self.next = self.next.wrapping_add(1);
+        Some(frame)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn early_frames_wait_their_turn_across_the_wrap() {
+        let mut order = Resequencer { next: u32::MAX, ..Default::default() };
+        assert_eq!(order.admit(1, b"c"), Ok(false));
+        assert_eq!(order.admit(0, b"b"), Ok(false));
+        assert_eq!(order.take_due(), None);
+        assert_eq!(order.admit(u32::MAX, b"a"), Ok(true));
+        assert_eq!(*order.take_due().unwrap(), *b"b");
+        assert_eq!(*order.take_due().unwrap(), *b"c");
+        assert!(!order.has_early());
+    }
+
+    #[test]
+    fn repeats_and_leaps_are_violations() {
+        let mut order = Resequencer::default();
+        assert_eq!(order.admit(0, b""), Ok(true));
+        assert!(order.admit(0, b"").is_err());
+        assert!(order.admit(WINDOW + 2, b"").is_err());
+        assert_eq!(order.admit(5, b""), Ok(false));
+        assert!(order.admit(5, b"").is_err());
+    }
+}

@@ -1,0 +1,132 @@
+//! What the engine asks of a transport, and the little that it may assume.
+//!
+//! The engine calls a transport under its own lock, so no method may block. It assumes no order
+//! among frames or transfers, and it sequences, matches, counts credits and revokes by itself.
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::Rank;
+use crate::board::Board;
+use crate::error::{Error, Result};
+use crate::memory::{Extent, Memory};
+
+/// Every transport carries frames of up to this many bytes.
+pub const MAX_FRAME: usize = 8192 + 64;
+
+/// How a peer reaches registered bytes. Adding to `address` moves along them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Locator {
+    pub key: u64,
+    pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+pub struct Transfer<'a> {
+    /// Comes back in [`Event::Completed`]. Several transfers may share it.
+    pub id: usize,
+    pub direction: Direction,
+    pub local: Extent<'a>,
+    pub remote: Locator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Post {
+    Done,
+    /// An [`Event::Completed`] follows, unless the peer is lost first; then it may or may not.
+    InFlight,
+    /// Nothing was started. Poll, then try again.
+    Busy,
+}
+
+pub enum Event {
+    /// Precedes every frame from `peer`. A peer that comes with a board can be mapped.
+    Connected { peer: Rank, board: Option<Board> },
+    /// A frame is in the buffer that was passed to `poll`.
+    Frame { peer: Rank, len: usize },
+    /// A read has filled its buffer, or a write is visible at its target.
+    Completed { id: usize, result: Result<()> },
+    /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
+    Lost { peer: Rank, error: Error, silent: bool },
+    /// This endpoint cannot go on.
+    Failed(Error),
+}
+
+/// How long the caller of [`Transport::arm`] may sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sleep {
+    No,
+    /// The transport has no way to signal, so it must be polled again this soon.
+    AtMost(Duration),
+    UntilReadable,
+}
+
+pub trait Transport: Send {
+    fn name(&self) -> &str;
+
+    /// Starts to connect, unless that has been done from either side; posts are `Busy` meanwhile.
+    /// An error is a failure on our side, and the call may be repeated.
+    fn connect(&mut self, peer: Rank) -> Result<()>;
+
+    /// Cuts `peer` off for good, and lets it know. Only completions may follow from it.
+    fn disconnect(&mut self, peer: Rank);
+
+    /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the
+    /// answer is never `InFlight`.
+    fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post;
+
+    /// Lets a connected `peer` reach `extent`. Only the engine's protocol ends that access.
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
+
+    fn deregister(&mut self, _peer: Rank, _locator: Locator) {}
+
+    /// The memory behind a key of a peer that has a board. Addresses are offsets into it.
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>>;
+
+    /// The most bytes that one [`Self::transfer`] may move.
+    fn max_transfer(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Reads from or writes to a peer that has no board. The engine has checked key and range.
+    ///
+    /// # Safety
+    ///
+    /// Until the transfer completes or the transport is dropped, the local extent is not written
+    /// by others and, for a read, not read by them either.
+    unsafe fn transfer(&mut self, peer: Rank, _transfer: Transfer<'_>) -> Result<Post> {
+        Err(crate::error::lost(peer, format!("{} reaches memory only by mapping it", self.name())))
+    }
+
+    /// Takes the next event; `frame` has room for [`MAX_FRAME`]. This is the hot path.
+    fn poll(&mut self, frame: &mut [u8]) -> Option<Event>;
+
+    /// Does the work that needs system calls, such as handshakes. Called when the wait fd is
+    /// readable, or now and then if nobody waits on it.
+    fn service(&mut self) {}
+
+    /// Asks that the wait fd become readable on any news, room for a `Busy` post included. The
+    /// caller then polls and retries its posts once more before it sleeps.
+    fn arm(&mut self) -> Sleep;
+
+    /// Level-triggered, and the same for the transport's whole life.
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Whether every frame sent so far would arrive even if the transport were dropped now.
+    fn is_flushed(&self) -> bool {
+        true
+    }
+}

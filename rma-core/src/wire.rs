@@ -1,0 +1,167 @@
+//! The frames that engines exchange: an 8-byte header, a fixed body, and for `Eager` a payload.
+//!
+//! Fields are little-endian, as both supported architectures are.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::element::Element;
+use crate::error::Violation;
+use crate::transport::{Locator, MAX_FRAME};
+
+const _: () = assert!(cfg!(target_endian = "little"));
+
+pub const HEADER: usize = size_of::<Header>();
+/// Room for the header and any body.
+pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
+pub const MAX_EAGER: usize = 8192;
+const _: () = assert!(HEADER + size_of::<Eager>() + MAX_EAGER <= MAX_FRAME);
+
+macro_rules! layouts {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+        #[repr(C)]
+        pub struct $name { $(pub $field: $type),* }
+    )*};
+}
+
+layouts! {
+    Header { kind: u32, sequence: u32 }
+    RegionId { index: u64, generation: u64 }
+    /// All that a peer needs to reach a region. `len` is in bytes.
+    Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u64 }
+}
+
+macro_rules! frames {
+    ($($(#[$doc:meta])* $kind:literal $name:ident { $($fields:tt)* })*) => {
+        layouts! { $($(#[$doc])* $name { $($fields)* })* }
+        $(const _: () = assert!(HEADER + size_of::<$name>() <= MAX_HEAD && size_of::<$name>().is_multiple_of(8));)*
+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Frame { $($name($name)),* }
+
+        $(impl From<$name> for Frame {
+            #[inline(always)]
+            fn from(body: $name) -> Self { Self::$name(body) }
+        })*
+
+        impl Frame {
+            /// Writes the header and the body, and returns them.
+            #[inline(always)]
+            pub fn encode<'a>(&self, sequence: u32, head: &'a mut [u8; MAX_HEAD]) -> &'a [u8] {
+                let (kind, body) = match self { $(Self::$name(body) => ($kind, body.as_bytes())),* };
+                head[..HEADER].copy_from_slice(Header { kind, sequence }.as_bytes());
+                head[HEADER..HEADER + body.len()].copy_from_slice(body);
+                &head[..HEADER + body.len()]
+            }
+
+            /// Reads what follows a header of `kind`, and returns the frame and its payload.
+            #[inline(always)]
+            pub fn decode(kind: u32, bytes: &[u8]) -> Result<(Self, &[u8]), Violation> {
+                let (frame, payload) = match kind {
+                    $($kind => $name::read_from_prefix(bytes)
+                        .map(|(body, rest)| (Self::$name(body), rest))
+                        .map_err(|_| Violation("it sent a truncated frame"))?,)*
+                    _ => return Err(Violation("it sent a frame of an unknown kind")),
+                };
+                let room = if matches!(frame, Self::Eager(_)) { MAX_EAGER } else { 0 };
+                if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
+            }
+        }
+    };
+}
+
+frames! {
+    /// A whole message; its bytes follow.
+    1 Eager { tag: u64, element: Element }
+    /// A message for the receiver to read, and to answer with `Finished`.
+    2 Announce { tag: u64, op: u64, source: Descriptor }
+    3 Finished { op: u64, status: u64 }
+    /// A message that is part of a lease. It may be read once `Sealed` has come.
+    4 Deliver { tag: u64, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }
+    5 Sealed { op: u64 }
+    6 Notify { tag: u64 }
+    7 Credit { messages: u32, eager: u32, notices: u32, reserved: u32 }
+
+    /// Answered by `Attached`, or by an `Answer` that refuses.
+    8 Attach { op: u64, region: RegionId }
+    9 Attached { op: u64, region: Descriptor }
+    /// An attachment that was not asked for.
+    10 Grant { region: Descriptor }
+    /// Ends an attachment. A peer that does not map the region answers with `Drained`.
+    11 Revoke { region: RegionId }
+    12 Drained { region: RegionId }
+    13 Atomic { op: u64, region: RegionId, offset: u64, code: u32, number: u32, operand: u64, expected: u64 }
+    14 Answer { op: u64, status: u64, value: u64 }
+
+    /// Asks for `wanted` bytes, or failing that for `least`.
+    15 Lease { least: u64, wanted: u64 }
+    16 Leased { region: Descriptor }
+    17 LeaseRefused { status: u64, heap_limit: u64 }
+    /// Asks the owner to zero freed bytes of a lease.
+    18 Scrub { lease: RegionId, offset: u64, len: u64 }
+    19 Scrubbed { lease: RegionId, offset: u64, len: u64 }
+    20 Release { lease: RegionId }
+
+    21 Signal { barrier: u64, round: u64 }
+    /// Barriers from number `first` on cannot complete, because `culprit` is lost or has `closed`.
+    22 Broken { first: u64, culprit: u32, closed: u32 }
+    /// Follows the sender's last message. It will receive no more, and entered `barriers` barriers.
+    23 Closing { barriers: u64 }
+    /// The last frame. The sender passed `barriers` barriers; if `quiet`, it has no transfer in flight.
+    24 Goodbye { barriers: u64, quiet: u64 }
+}
+
+/// The values of a `status` field.
+pub mod status {
+    pub const OK: u64 = 0;
+    pub const REVOKED: u64 = 1;
+    pub const CLOSED: u64 = 2;
+    pub const HEAP_FULL: u64 = 3;
+    pub const LIMIT: u64 = 4;
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn split(frame: &[u8]) -> Result<(Self, &[u8]), Violation> {
+        Self::read_from_prefix(frame).map_err(|_| Violation("it sent a frame without a header"))
+    }
+}
+
+impl Frame {
+    /// Whether this frame ends a request, and so returns the request's credit.
+    #[inline]
+    pub fn is_reply(&self) -> bool {
+        use Frame::*;
+        matches!(self, Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Scrubbed(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_bytes_are_refused_or_encode_back_to_themselves(
+            kind in 0u32..27, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
+        ) {
+            let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
+            let (header, rest) = Header::split(&bytes).unwrap();
+            if let Ok((frame, payload)) = Frame::decode(header.kind, rest) {
+                prop_assert_eq!([frame.encode(sequence, &mut [0; MAX_HEAD]), payload].concat(), bytes);
+            }
+        }
+    }
+
+    #[test]
+    fn malformed_frames_are_violations() {
+        assert!(Header::split(&[0; 7]).is_err());
+        assert!(Frame::decode(0, &[0; 8]).is_err());
+        assert!(Frame::decode(6, &[0; 7]).is_err());
+        assert!(Frame::decode(6, &[0; 9]).is_err());
+        assert!(Frame::decode(1, &[0; 17 + MAX_EAGER]).is_err());
+    }
+}

@@ -1,0 +1,112 @@
+//! Loom models of the hazard slots and the operation table.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use loom::sync::Mutex;
+use loom::sync::atomic::{AtomicU64, Ordering::Relaxed, fence};
+use loom::thread;
+use rma_core::board::Board;
+use rma_core::ops::{Completed, OpId, Ops};
+
+#[derive(Default)]
+struct Modelled(AtomicU64);
+rma_core::impl_word!(Modelled, AtomicU64, fence, 0);
+
+fn board() -> Board<Arc<[Modelled]>, 1> {
+    Board::new((0..10).map(|_| Modelled::default()).collect())
+}
+
+/// Loom's cell fails the model if two accesses to it are not ordered.
+fn region() -> Arc<loom::cell::Cell<u64>> {
+    #[allow(clippy::arc_with_non_send_sync)]
+    Arc::new(loom::cell::Cell::new(0))
+}
+
+#[test]
+fn the_owner_reuses_a_region_only_after_the_last_access_to_it() {
+    loom::model(|| {
+        let (owner, peer, data) = (board(), board(), region());
+        owner.publish(0, 7);
+        owner.publish(1, 8);
+        let putter = thread::spawn({
+            let (owner, peer, data) = (owner.clone(), peer.clone(), data.clone());
+            move || {
+                let landed = peer.enter(0, &owner, 0, 7).map(|_hazard| data.set(1)).is_some();
+                // The slot moves on to another region, which must also release the first.
+                assert!(peer.enter(0, &owner, 1, 8).is_some());
+                landed
+            }
+        });
+        owner.withdraw(0);
+        while peer.is_using(7) {
+            thread::yield_now();
+        }
+        let seen = data.replace(2);
+        assert_eq!(putter.join().unwrap(), seen == 1);
+        assert_eq!(data.get(), 2);
+    });
+}
+
+#[test]
+fn whoever_enters_a_region_sees_what_it_held_when_it_was_published() {
+    loom::model(|| {
+        let (owner, peer, data) = (board(), board(), Arc::new(AtomicU64::new(0)));
+        let getter = thread::spawn({
+            let (owner, data) = (owner.clone(), data.clone());
+            move || peer.enter(0, &owner, 0, 7).map(|_hazard| data.load(Relaxed))
+        });
+        data.store(5, Relaxed);
+        owner.publish(0, 7);
+        assert!(matches!(getter.join().unwrap(), None | Some(5)));
+    });
+}
+
+type Table = Arc<Mutex<Ops<Arc<()>>>>;
+
+/// Starts an operation that owns `buffer`, and an engine thread that uses and completes it.
+fn start(buffer: &Arc<()>) -> (Table, OpId, thread::JoinHandle<()>) {
+    let table = Table::default();
+    let id = table.lock().unwrap().insert(buffer.clone());
+    let engine = thread::spawn({
+        let table = table.clone();
+        move || {
+            assert_eq!(Arc::strong_count(&table.lock().unwrap()[id]), 2, "the buffer outlives the work");
+            let completed = table.lock().unwrap().complete(id, Ok(()));
+            if let Completed::Awaited(Some(waker)) = completed {
+                waker.wake();
+            }
+        }
+    });
+    (table, id, engine)
+}
+
+#[test]
+fn a_future_that_parks_while_its_operation_completes_is_woken() {
+    loom::model(|| {
+        let buffer = Arc::new(());
+        let (table, id, engine) = start(&buffer);
+        let (returned, result) = loom::future::block_on(std::future::poll_fn(|cx| {
+            let mut table = table.lock().unwrap();
+            if table.is_done(id) {
+                return Poll::Ready(table.claim(id));
+            }
+            table.park(id, cx.waker());
+            Poll::Pending
+        }));
+        engine.join().unwrap();
+        assert!(result.is_ok() && Arc::ptr_eq(&returned, &buffer) && table.lock().unwrap().is_empty());
+    });
+}
+
+#[test]
+fn a_future_dropped_while_its_operation_completes_frees_the_buffer_once_and_last() {
+    loom::model(|| {
+        let buffer = Arc::new(());
+        let (table, id, engine) = start(&buffer);
+        table.lock().unwrap().abandon(id);
+        engine.join().unwrap();
+        assert!(table.lock().unwrap().is_empty());
+        assert_eq!(Arc::strong_count(&buffer), 1);
+    });
+}

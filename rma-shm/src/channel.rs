@@ -1,0 +1,63 @@
+//! One direction of a link: a segment that holds a ring, its consumer's bell, and a farewell flag.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rma_core::error::Result;
+use rma_core::memory::Words;
+use rma_core::transport::MAX_FRAME;
+
+use crate::ring::{self, APART, Consumer, Producer};
+use crate::segment::SharedWords;
+
+const CELLS: usize = 1024;
+const BYTES: usize = ring::words(CELLS, MAX_FRAME) * 8;
+const BELL: usize = APART;
+/// Set by a producer that closes its sockets and lives on. Without it, their end means its death.
+const LEFT: usize = 2 * APART;
+
+pub(crate) struct Outgoing {
+    pub(crate) ring: Producer<Words, CELLS>,
+    words: Words,
+}
+
+impl Outgoing {
+    pub(crate) fn create() -> Result<Self> {
+        let words = SharedWords::create("rma-ring", BYTES, BYTES)?.words();
+        Ok(Self { ring: Producer::new(words.clone()), words })
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.words.file().expect("this process made the segment")
+    }
+
+    #[inline(always)]
+    pub(crate) fn their_bell(&self) -> &AtomicU64 {
+        &self.words[BELL]
+    }
+
+    pub(crate) fn leave(&self) {
+        self.words[LEFT].store(1, SeqCst); // before the socket closes, and so before `has_left` is asked
+    }
+}
+
+pub(crate) struct Incoming {
+    pub(crate) ring: Consumer<Words, CELLS>,
+    words: Words,
+}
+
+impl Incoming {
+    pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self> {
+        let words = SharedWords::map(file, BYTES)?.words();
+        Ok(Self { ring: Consumer::new(words.clone()), words })
+    }
+
+    pub(crate) fn our_bell(&self) -> &AtomicU64 {
+        &self.words[BELL]
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.words[LEFT].load(SeqCst) != 0
+    }
+}

@@ -1,0 +1,165 @@
+//! What travels on a link's sockets: small packets that carry files.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rma_core::PROTOCOL_VERSION;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, Shutdown,
+};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+const MAGIC: [u8; 8] = *b"rma-shm\0";
+const MOST_FILES: usize = 3;
+
+/// `value` is the sender's rank. It carries the sender's channel, board and eventfd.
+pub(crate) const HELLO: u32 = 1;
+/// `value` is a [`Refusal`].
+pub(crate) const REFUSED: u32 = 2;
+/// `value` is the key of the heap segment that it carries.
+pub(crate) const SEGMENT: u32 = 3;
+
+/// Every version keeps the first two fields where they are, so that a mismatch can be named.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Packet {
+    magic: [u8; 8],
+    pub(crate) version: u32,
+    pub(crate) kind: u32,
+    pub(crate) value: u64,
+    pub(crate) secret: [u8; 32],
+}
+
+const _: () = assert!(std::mem::offset_of!(Packet, version) == 8 && size_of::<Packet>() == 56);
+
+impl Packet {
+    pub(crate) fn new(kind: u32, value: u64) -> Self {
+        Self { magic: MAGIC, version: PROTOCOL_VERSION, kind, value, secret: [0; 32] }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Garbage,
+    Version,
+    Secret,
+    User,
+    Unwelcome,
+    Limit,
+}
+
+impl Refusal {
+    pub(crate) fn from_wire(value: u64) -> Self {
+        let all = [Self::Version, Self::Secret, Self::User, Self::Unwelcome, Self::Limit];
+        all.into_iter().find(|refusal| *refusal as u64 == value).unwrap_or(Self::Garbage)
+    }
+
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::Garbage => "the handshake was malformed",
+            Self::Version => "the protocol versions differ",
+            Self::Secret => "the secret is wrong",
+            Self::User => "the processes belong to different users",
+            Self::Unwelcome => "the rank is not in the job, or has been connected before",
+            Self::Limit => "it is out of files or address space; raise `ulimit -n` or `ulimit -v`",
+        }
+    }
+}
+
+pub(crate) enum Received {
+    Nothing,
+    End,
+    Packet(Packet, Vec<OwnedFd>),
+    OtherVersion(u32),
+    Bad(Refusal),
+}
+
+/// A socket that the transport's epoll set watches for as long as it lives.
+pub(crate) struct Socket {
+    fd: OwnedFd,
+    epoll: Arc<OwnedFd>,
+}
+
+impl Socket {
+    pub(crate) fn new(fd: OwnedFd, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self> {
+        epoll::add(epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
+        Ok(Self { fd, epoll: epoll.clone() })
+    }
+
+    pub(crate) fn set_token(&self, token: u64) -> Result<()> {
+        epoll::modify(&self.epoll, &self.fd, EventData::new_u64(token), EventFlags::IN)
+    }
+
+    pub(crate) fn is_same_user(&self) -> bool {
+        rustix::net::sockopt::socket_peercred(&self.fd).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        rustix::net::sendmsg(&self.fd, &[IoSlice::new(packet.as_bytes())], &mut control, flags).map(drop)
+    }
+
+    pub(crate) fn refuse(&self, refusal: Refusal) {
+        tracing::warn!(reason = refusal.reason(), "refused a connection");
+        // Whoever has hung up already needs no answer.
+        let _ = self.send(&Packet::new(REFUSED, refusal as u64), &[]);
+    }
+
+    pub(crate) fn receive(&self) -> Received {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut bytes = [0; size_of::<Packet>()];
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let message = loop {
+            match rustix::net::recvmsg(&self.fd, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+                Ok(message) if message.bytes > 0 => break message,
+                Err(Errno::AGAIN) => return Received::Nothing,
+                // A reset is reported once, ahead of the packets that are still queued.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                _ => return Received::End,
+            }
+        };
+        let mut files = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                files.extend(rights);
+            }
+        }
+        let packet: Packet = zerocopy::transmute!(bytes);
+        if packet.magic != MAGIC {
+            Received::Bad(Refusal::Garbage)
+        } else if packet.version != PROTOCOL_VERSION {
+            Received::OtherVersion(packet.version)
+        } else if message.bytes != bytes.len() || message.flags.contains(ReturnFlags::TRUNC) {
+            Received::Bad(Refusal::Garbage)
+        } else if message.flags.contains(ReturnFlags::CTRUNC) {
+            Received::Bad(Refusal::Limit)
+        } else {
+            Received::Packet(packet, files)
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    // A child between `fork` and `exec` holds a copy of the fd, so closing ours is not enough.
+    fn drop(&mut self) {
+        let _ = epoll::delete(&self.epoll, &self.fd);
+        let _ = rustix::net::shutdown(&self.fd, Shutdown::Both);
+    }
+}

@@ -1,0 +1,182 @@
+//! A ring of frames from one producer to one consumer, in words that both have mapped.
+//!
+//! The ring is `CELLS` cache lines. A record starts on a line, with a header word that holds its
+//! position and length, so a small frame and the news of it cross between cores as one line. The
+//! header is written last: a producer that dies leaves nothing half-written to be seen. A record
+//! that starts near the end runs on into an overhang instead of wrapping.
+//!
+//! | words | holds |
+//! |---|---|
+//! | `FREED` | the position up to which the consumer is done |
+//! | `DATA..` | the cells, then the overhang |
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rma_core::error::Violation;
+use rma_core::word::{LINE, Word};
+
+const FREED: usize = 0;
+/// Lines are prefetched in pairs, so words with different writers stand two lines apart.
+pub(crate) const APART: usize = 2 * LINE;
+/// The words between `FREED` and here belong to the channel.
+const DATA: usize = 3 * APART;
+
+const fn cells_for(len: usize) -> usize {
+    (8 + len).div_ceil(8 * LINE)
+}
+
+/// The words that a ring of `cells` needs for frames of up to `max_frame` bytes.
+pub(crate) const fn words(cells: usize, max_frame: usize) -> usize {
+    // The consumer frees a quarter at a time, and an emptied ring must have room for any frame.
+    assert!(cells.is_power_of_two() && cells_for(max_frame) <= cells / 2 && max_frame <= 0xffff);
+    DATA + (cells + cells_for(max_frame)) * LINE
+}
+
+fn header(position: u64, len: usize) -> u64 {
+    (position + 1) << 16 | len as u64
+}
+
+pub(crate) struct Producer<S, const CELLS: usize> {
+    words: S,
+    position: u64,
+    /// The last value read from `FREED`.
+    freed: u64,
+    /// Cells whose first word was last written as payload, and so might pass for a header.
+    payload: Box<[bool; CELLS]>,
+}
+
+impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
+    pub(crate) fn new(words: S) -> Self {
+        Self { words, position: 0, freed: 0, payload: Box::new([false; CELLS]) }
+    }
+
+    /// Appends `head`, which is whole words, and `body` as one frame, if there is room.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let len = head.len() + body.len();
+        let cells = cells_for(len);
+        let end = self.position + cells as u64;
+        // The cell after the record must be free too: it may have to be cleared.
+        if end.wrapping_sub(self.freed) >= CELLS as u64 {
+            self.freed = self.words[FREED].load(Acquire); // pairs with the store in `pop`
+            if end.wrapping_sub(self.freed) >= CELLS as u64 {
+                return false;
+            }
+        }
+        let (first, next) = (self.position as usize % CELLS, end as usize % CELLS);
+        if std::mem::take(&mut self.payload[next]) {
+            self.words[DATA + next * LINE].store(0, Relaxed);
+        }
+        if cells > 1 {
+            self.payload[first + 1..(first + cells).min(CELLS)].fill(true);
+        }
+        let record = &self.words[DATA + first * LINE..];
+        store_bytes(&record[1..], head);
+        store_bytes(&record[1 + head.len() / 8..], body);
+        record[0].store(header(self.position, len), Release); // pairs with the load in `pop`
+        self.position = end;
+        true
+    }
+}
+
+#[inline(always)]
+fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
+    let (whole, tail) = bytes.as_chunks();
+    for (word, chunk) in words.iter().zip(whole) {
+        word.store(u64::from_le_bytes(*chunk), Relaxed);
+    }
+    if !tail.is_empty() {
+        words[whole.len()].store(tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+    }
+}
+
+pub(crate) struct Consumer<S, const CELLS: usize> {
+    words: S,
+    position: u64,
+    /// The last value written to `FREED`.
+    freed: u64,
+}
+
+pub(crate) struct Popped {
+    pub(crate) len: usize,
+    /// The producer has been given more room, and may be asleep waiting for it.
+    pub(crate) made_room: bool,
+}
+
+impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
+    pub(crate) fn new(words: S) -> Self {
+        Self { words, position: 0, freed: 0 }
+    }
+
+    /// Copies the next frame into `frame`, which is whole words and as long as the longest frame.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self, frame: &mut [u8]) -> Result<Option<Popped>, Violation> {
+        let record = &self.words[DATA + self.position as usize % CELLS * LINE..];
+        let found = record[0].load(Acquire); // pairs with the store in `push`
+        let len = found as u16 as usize;
+        if found != header(self.position, len) {
+            return Ok(None);
+        }
+        let chunks = frame.as_chunks_mut().0.get_mut(..len.div_ceil(8));
+        for (chunk, word) in chunks.ok_or(Violation("it wrote an overlong frame"))?.iter_mut().zip(&record[1..]) {
+            *chunk = word.load(Relaxed).to_le_bytes();
+        }
+        self.position += cells_for(len) as u64;
+        let made_room = self.position - self.freed >= CELLS as u64 / 4;
+        if made_room {
+            self.freed = self.position;
+            self.words[FREED].store(self.freed, Release); // pairs with the load in `push`
+        }
+        Ok(Some(Popped { len, made_room }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicU64;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn ring() -> (Producer<Arc<[AtomicU64]>, 16>, Consumer<Arc<[AtomicU64]>, 16>) {
+        let words: Arc<[AtomicU64]> = (0..words(16, 400)).map(|_| AtomicU64::new(0)).collect();
+        (Producer::new(words.clone()), Consumer::new(words))
+    }
+
+    proptest! {
+        #[test]
+        fn frames_come_out_whole_even_when_their_bytes_look_like_headers(
+            steps in prop::collection::vec(prop::option::of(0usize..=400), 0..300),
+        ) {
+            let (mut producer, mut consumer) = ring();
+            let (mut model, mut frame) = (VecDeque::new(), [0; 400]);
+            for step in steps {
+                if let Some(len) = step {
+                    // Each word is the header that its cell will be expected to hold on the next lap.
+                    let forged = (1..).map(|word| header(producer.position + word / 8 + 16, 8));
+                    let bytes: Vec<u8> = forged.flat_map(u64::to_le_bytes).take(len).collect();
+                    let (head, body) = bytes.split_at(len / 16 * 8);
+                    if producer.push(head, body) {
+                        model.push_back(bytes);
+                    } else {
+                        prop_assert!(!model.is_empty(), "an empty ring has room");
+                    }
+                } else {
+                    let popped = consumer.pop(&mut frame).unwrap();
+                    prop_assert_eq!(popped.map(|popped| frame[..popped.len].to_vec()), model.pop_front());
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_length_beyond_the_limit_is_a_violation() {
+        let (producer, mut consumer) = ring();
+        producer.words[DATA].store(header(0, 401), Relaxed);
+        assert!(consumer.pop(&mut [0; 400]).is_err());
+    }
+}

@@ -1,0 +1,171 @@
+//! Memfds and their mappings.
+//!
+//! S1. `base..base + size` stays mapped while the mapping lives.
+//! S2. The file is sealed against shrinking before it is mapped, so no access faults past its end.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use rma_core::error::{Result, system};
+use rma_core::memory::{Memory, Words};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+pub struct Segment {
+    base: NonNull<u8>,
+    size: usize,
+    /// A peer's file is closed once it is mapped.
+    file: Option<OwnedFd>,
+}
+
+// SAFETY: a mapping belongs to the process, and this type never dereferences it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+// SAFETY: the fields never change, and describe a read-write mapping by S1 and S2.
+unsafe impl Memory for Segment {
+    fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+}
+
+impl Segment {
+    /// Makes `size` bytes of zeros, none of which has a page behind it yet.
+    pub fn create(name: &str, size: usize) -> Result<Self> {
+        let sealed = || {
+            // Past this limit `ftruncate` would raise SIGXFSZ.
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| size as u64 > limit) {
+                return Err(Errno::FBIG);
+            }
+            let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            rustix::fs::ftruncate(&file, size as u64)?;
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(file)
+        };
+        let file = sealed().map_err(|error| system(format!("make {size} bytes of shared memory"), error))?;
+        let mut segment = Self::map(file.as_fd())?;
+        segment.file = Some(file);
+        Ok(segment)
+    }
+
+    /// Maps the whole of a file, which may have come from a peer.
+    pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self> {
+        let sealed_size = || {
+            if !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+                return Err(io::Error::other("it is not sealed"));
+            }
+            Ok(rustix::fs::fstat(file)?.st_size as usize)
+        };
+        let size = sealed_size().map_err(|error| system("use a peer's shared memory", error))?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping is touched.
+        let base = unsafe { rustix::mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0) }
+            .map_err(|error| system(format!("map {size} bytes of shared memory"), error))?;
+        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not pick address zero"), size, file: None })
+    }
+
+    /// Puts pages behind `range`, so that a shortage is an error now rather than a signal later.
+    pub fn back(&self, range: Range<usize>) -> Result<()> {
+        // The kernel undoes a call that a signal interrupts, so a long one might never end.
+        const STEP: usize = 16 << 20;
+        (range.clone().step_by(STEP))
+            .try_for_each(|start| self.fallocate(FallocateFlags::empty(), start..range.end.min(start + STEP)))
+            .map_err(|error| system(format!("back {} bytes of shared memory", range.len()), error))
+    }
+
+    /// Gives the pages of `range` back to the system. It reads as zeros afterwards.
+    ///
+    /// # Safety
+    ///
+    /// No live reference covers any of `range`.
+    pub unsafe fn discard(&self, range: Range<usize>) {
+        if let Err(error) = self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range) {
+            tracing::warn!(%error, "cannot return shared memory to the system");
+        }
+    }
+
+    fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
+        let file = self.file.as_ref().ok_or(Errno::BADF)?;
+        rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64))
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping of S1, and whoever points into it holds this value.
+        let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.size) };
+    }
+}
+
+/// A segment that is nothing but atomic words.
+#[derive(Clone)]
+pub struct SharedWords {
+    segment: Arc<Segment>,
+    words: Words,
+}
+
+impl SharedWords {
+    /// Makes `size` bytes of words, and backs the first `backed` of those bytes.
+    pub fn create(name: &str, size: usize, backed: usize) -> Result<Self> {
+        let segment = Segment::create(name, size)?;
+        segment.back(0..backed)?;
+        Ok(Self::wrap(segment))
+    }
+
+    /// Maps words that a peer made, which must be `size` bytes.
+    pub(crate) fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        let segment = Segment::map(file)?;
+        if segment.size != size {
+            return Err(system("use a peer's shared memory", io::Error::other("it has the wrong size")));
+        }
+        Ok(Self::wrap(segment))
+    }
+
+    fn wrap(segment: Segment) -> Self {
+        let segment = Arc::new(segment);
+        // SAFETY: the mapping is new, and this type lets it out only as `Words`.
+        Self { words: unsafe { Words::new(segment.clone()) }, segment }
+    }
+
+    pub fn words(&self) -> Words {
+        self.words.clone()
+    }
+
+    pub fn back(&self, range: Range<usize>) -> Result<()> {
+        self.segment.back(range)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_could_shrink_is_not_mapped() {
+        let file = rustix::fs::memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, 4096).unwrap();
+        assert!(Segment::map(file.as_fd()).err().unwrap().to_string().contains("not sealed"));
+    }
+
+    #[test]
+    fn words_of_another_size_are_refused() {
+        let words = SharedWords::create("words", 4096, 4096).unwrap().words();
+        assert!(SharedWords::map(words.file().unwrap(), 8192).is_err());
+        assert!(SharedWords::map(words.file().unwrap(), 4096).is_ok());
+    }
+}

@@ -1,0 +1,183 @@
+//! The [`Transport`] over a set of links.
+
+use std::collections::BTreeSet;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::board::Board;
+use rma_core::error::{Result, lost};
+use rma_core::memory::{Extent, Memory};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transport};
+use rustix::event::{Timespec, epoll};
+
+use crate::bell;
+use crate::channel::Outgoing;
+use crate::door::{BELL, DOOR, Door, Hello, Identity};
+use crate::link::Link;
+use crate::packet::{Refusal, Socket};
+
+pub struct ShmTransport {
+    door: Door,
+    /// Sorted by peer.
+    links: Vec<Link>,
+    /// The link that the next poll looks at first, so that a busy one starves no other.
+    turn: usize,
+    /// Peers that were not there when dialled, until the engine has been told.
+    absent: Vec<Rank>,
+    gone: BTreeSet<Rank>,
+}
+
+impl ShmTransport {
+    /// Starts to listen. No peer may connect before this has returned.
+    pub fn new(identity: Identity, board: Board) -> Result<Self> {
+        let door = Door::open(identity, board)?;
+        Ok(Self { door, links: Vec::new(), turn: 0, absent: Vec::new(), gone: BTreeSet::new() })
+    }
+
+    #[inline(always)]
+    fn find(&self, peer: Rank) -> std::result::Result<usize, usize> {
+        self.links.binary_search_by_key(&peer, |link| link.peer)
+    }
+
+    fn linked(&self, peer: Rank) -> Result<usize> {
+        self.find(peer).map_err(|_| lost(peer, "it is not connected"))
+    }
+
+    fn answer_door(&mut self) {
+        for (socket, hello) in self.door.answer() {
+            self.admit(socket, hello);
+        }
+    }
+
+    fn admit(&mut self, socket: Socket, hello: Hello) {
+        let peer = hello.rank;
+        let place = self.find(peer);
+        if self.gone.contains(&peer) || place.is_ok_and(|index| self.links[index].is_open()) {
+            return socket.refuse(Refusal::Unwelcome);
+        }
+        if socket.set_token(peer.into()).is_err() {
+            return socket.refuse(Refusal::Limit);
+        }
+        match place {
+            Ok(index) => self.links[index].welcome(hello, Some(socket)),
+            Err(index) => {
+                let Ok(outgoing) = Outgoing::create() else { return socket.refuse(Refusal::Limit) };
+                match Link::new(peer, outgoing, socket, &self.door) {
+                    Ok(mut link) => {
+                        link.welcome(hello, None);
+                        self.links.insert(index, link);
+                    }
+                    Err(error) => tracing::warn!(%error, "cannot take a connection"),
+                }
+            }
+        }
+    }
+
+    /// A peer that is gone may have left its hello at the door, and frames behind it.
+    fn after_hang_up(&mut self, peer: Rank) {
+        self.answer_door();
+        if let Ok(index) = self.find(peer) {
+            self.links[index].read_sockets(&self.door);
+        }
+    }
+
+    #[cold]
+    fn bury(&mut self, index: usize) -> Event {
+        let link = self.links.remove(index);
+        self.gone.insert(link.peer);
+        let (why, silent) = link.epitaph();
+        Event::Lost { peer: link.peer, error: lost(link.peer, why), silent }
+    }
+}
+
+impl Transport for ShmTransport {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn connect(&mut self, peer: Rank) -> Result<()> {
+        let Err(index) = self.find(peer) else { return Ok(()) };
+        let outgoing = Outgoing::create()?;
+        match self.door.dial(peer)? {
+            Some(socket) => self.links.insert(index, Link::new(peer, outgoing, socket, &self.door)?),
+            // It cannot have sent us anything: sending starts when our hello has come.
+            None => {
+                self.gone.insert(peer);
+                self.absent.push(peer);
+            }
+        }
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: Rank) {
+        self.links.retain(|link| link.peer != peer);
+        self.absent.retain(|&absent| absent != peer);
+        self.gone.insert(peer);
+    }
+
+    fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        self.find(peer).map_or(Post::Busy, |index| self.links[index].send(head, body))
+    }
+
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, _writable: bool) -> Result<Locator> {
+        let index = self.linked(peer)?;
+        self.links[index].share(extent)?;
+        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
+    }
+
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
+        let index = self.linked(peer)?;
+        self.links[index].map(key, &self.door)
+    }
+
+    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
+        for _ in 0..self.links.len() {
+            let index = if self.turn < self.links.len() { self.turn } else { 0 };
+            self.turn = index + 1;
+            let link = &mut self.links[index];
+            if link.board.is_some() {
+                return Some(Event::Connected { peer: link.peer, board: link.board.take() });
+            }
+            if let Some(len) = link.receive(frame) {
+                return Some(Event::Frame { peer: link.peer, len });
+            }
+            if link.end.is_some() {
+                return Some(self.bury(index));
+            }
+        }
+        let peer = self.absent.pop()?;
+        Some(Event::Lost { peer, error: lost(peer, "its process ended, or it left the job"), silent: true })
+    }
+
+    fn service(&mut self) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let Ok((ready, _)) = epoll::wait(&self.door.epoll, &mut events, Some(&Timespec::default())) else { return };
+        for token in ready.iter().map(|event| event.data.u64()) {
+            match token {
+                BELL => drop(rustix::io::read(&self.door.eventfd, &mut [0; 8])),
+                DOOR => self.answer_door(),
+                peer => {
+                    let Ok(index) = self.find(peer as Rank) else { continue };
+                    self.links[index].read_sockets(&self.door);
+                    if self.links[index].end.is_some() {
+                        self.after_hang_up(peer as Rank);
+                    }
+                }
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Sleep {
+        bell::arm(self.links.iter().filter_map(Link::our_bell));
+        Sleep::UntilReadable
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.door.epoll.as_fd())
+    }
+}
+
+#[cfg(test)]
+mod tests;

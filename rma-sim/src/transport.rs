@@ -1,0 +1,179 @@
+//! One endpoint's view of the simulated network.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rma_core::Rank;
+use rma_core::board::Board;
+use rma_core::error::{Result, lost};
+use rma_core::memory::{Extent, Memory};
+use rma_core::transport::{Direction, Event, Locator, Post, Sleep, Transfer, Transport};
+
+use crate::network::{Arrival, Happening, LONGEST_DELAY, Net, Network, Registration};
+use crate::piece::{Piece, Place};
+
+/// Like a small completion queue.
+const MOST_IN_FLIGHT: usize = 64;
+/// Odd, so that transfers are split in the middle of elements.
+const MAX_TRANSFER: usize = 100_003;
+
+pub struct SimTransport {
+    network: Network,
+    rank: Rank,
+}
+
+impl SimTransport {
+    pub fn new(network: &Network, rank: Rank, board: Board) -> Self {
+        network.lock().node(rank).board = Some(board);
+        Self { network: network.clone(), rank }
+    }
+
+    /// Decides whether a post is taken, and counts it if so.
+    fn admits(&self, net: &mut Net, peer: Rank) -> bool {
+        let node = net.node(self.rank);
+        if !node.open.contains(&peer) || node.in_flight >= MOST_IN_FLIGHT || net.random.one_in(8) {
+            return false;
+        }
+        net.burn_fuse(self.rank);
+        let node = net.node(self.rank);
+        node.in_flight += 1;
+        !node.down
+    }
+}
+
+impl Transport for SimTransport {
+    fn name(&self) -> &str {
+        "sim"
+    }
+
+    fn connect(&mut self, peer: Rank) -> Result<()> {
+        let mut net = self.network.lock();
+        if net.node(peer).down || net.node(peer).deaf_to.contains(&self.rank) {
+            // Late enough for whatever it sent to arrive first.
+            net.after(LONGEST_DELAY + 1, peer, self.rank, Happening::Lost { why: "it is not there", silent: false });
+        } else if net.dialled.insert((peer.min(self.rank), peer.max(self.rank))) {
+            net.soon(self.rank, peer, Happening::Connected);
+            net.soon(peer, self.rank, Happening::Connected);
+        }
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: Rank) {
+        let mut net = self.network.lock();
+        let node = net.node(self.rank);
+        node.open.remove(&peer);
+        node.deaf_to.insert(peer);
+        node.inbox.retain(|arrival| match arrival {
+            Arrival::Frame(from, _)
+            | Arrival::Event(Event::Connected { peer: from, .. } | Event::Lost { peer: from, .. }) => *from != peer,
+            Arrival::Event(_) => true,
+        });
+        net.soon(self.rank, peer, Happening::Lost { why: "it disconnected", silent: false });
+    }
+
+    fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        let mut net = self.network.lock();
+        if !self.admits(&mut net, peer) {
+            return Post::Busy;
+        }
+        net.soon(self.rank, peer, Happening::Frame([head, body].concat()));
+        Post::Done
+    }
+
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+        let mut net = self.network.lock();
+        let key = net.serial();
+        // Without a mapping an address means nothing to the peer, so it is not the offset.
+        let address = if net.mapped { extent.offset as u64 } else { net.random.below(1 << 47) };
+        let start = Place::start_of(extent);
+        let registration = Registration { owner: self.rank, user: peer, start, address, len: extent.len, writable };
+        net.registrations.insert(key, registration);
+        Ok(Locator { key, address })
+    }
+
+    fn deregister(&mut self, peer: Rank, locator: Locator) {
+        let mut net = self.network.lock();
+        // A mapping outlives the region, as a segment does; the generation check turns the peer away.
+        if !net.mapped {
+            let removed = net.registrations.remove(&locator.key);
+            assert!(removed.is_some_and(|r| (r.owner, r.user) == (self.rank, peer)), "a key was closed twice");
+        }
+    }
+
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
+        let net = self.network.lock();
+        let found = net.registrations.get(&key).filter(|r| net.mapped && (r.owner, r.user) == (peer, self.rank));
+        found.map(|registration| registration.start.memory()).ok_or_else(|| lost(peer, "it named an unknown key"))
+    }
+
+    fn max_transfer(&self) -> usize {
+        MAX_TRANSFER
+    }
+
+    unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
+        let Transfer { id, direction, local, remote } = transfer;
+        let mut net = self.network.lock();
+        let Some(target) = net.registrations.get(&remote.key) else {
+            let node = net.node(peer);
+            assert!(node.down || node.deaf_to.contains(&self.rank), "a key was used after its owner closed it");
+            return Err(lost(peer, "it disconnected"));
+        };
+        // Real providers fail later, valid operations for these mistakes, so the engine may not make them.
+        let offset = remote.address.wrapping_sub(target.address) as usize;
+        assert_eq!((target.owner, target.user), (peer, self.rank), "a key was used by the wrong rank");
+        assert!(offset <= target.len && local.len <= (target.len - offset).min(MAX_TRANSFER), "out of range");
+        assert!(target.writable || direction == Direction::Read, "a read-only key was written");
+        let (near, far) = (Place::start_of(local), target.start.plus(offset));
+        if !self.admits(&mut net, peer) {
+            return Ok(Post::Busy);
+        }
+        let (from, to) = if direction == Direction::Read { (far, near) } else { (near, far) };
+        let mut cuts = [0, net.random.below(local.len as u64 + 1) as usize, net.random.below(9) as usize, local.len];
+        cuts = cuts.map(|cut| cut.min(local.len));
+        cuts.sort_unstable();
+        let mut latest = 0;
+        for pair in cuts.windows(2) {
+            let delay = net.delay();
+            latest = latest.max(delay);
+            let piece = Piece { from: from.plus(pair[0]), to: to.plus(pair[0]), len: pair[1] - pair[0] };
+            net.after(delay, self.rank, peer, Happening::Piece(piece));
+        }
+        let delay = latest + net.delay();
+        net.after(delay, self.rank, peer, Happening::Completed(id));
+        Ok(Post::InFlight)
+    }
+
+    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
+        let mut net = self.network.lock();
+        net.tick();
+        Some(match net.node(self.rank).inbox.pop_front()? {
+            Arrival::Event(event) => event,
+            Arrival::Frame(peer, bytes) => {
+                frame[..bytes.len()].copy_from_slice(&bytes);
+                Event::Frame { peer, len: bytes.len() }
+            }
+        })
+    }
+
+    /// Like a provider that has no wait fd.
+    fn arm(&mut self) -> Sleep {
+        if self.network.lock().is_quiet() { Sleep::AtMost(Duration::from_micros(500)) } else { Sleep::No }
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.network.lock().node(self.rank).in_flight == 0
+    }
+}
+
+impl Drop for SimTransport {
+    fn drop(&mut self) {
+        let mut net = self.network.lock();
+        net.take_down(self.rank);
+        net.node(self.rank).inbox.clear();
+        for peer in net.peers_of(self.rank) {
+            let silent = !net.mapped;
+            net.soon(self.rank, peer, Happening::Lost { why: "it disconnected", silent });
+        }
+    }
+}
