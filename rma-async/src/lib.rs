@@ -1,1 +1,76 @@
-//! Internal.
+//! Safe, async remote memory access.
+//!
+//! Put, get, atomics, tagged messages and remote allocation start at the call and return futures.
+//! A progress task moves them along while the program computes, and sleeps when there is nothing to do.
+//!
+//! ```
+//! use rma_async::{Result, World};
+//!
+//! async fn rank(world: World) -> Result<()> {
+//!     let peer = world.peer(1 - world.rank())?;
+//!     let theirs = peer.alloc::<f64>(1 << 16).await?; // the peer's memory
+//!     let mut tile = world.buf::<f64>(1 << 16)?; // ours, a plain slice
+//!     tile.fill(world.rank() as f64);
+//!
+//!     let put = theirs.put(0, tile); // under way from this line, while we compute
+//!     put.await?;
+//!     theirs.deliver(7).await?;
+//!
+//!     assert_eq!(peer.recv::<f64>(7).await?[0], peer.rank() as f64);
+//!     world.close().await
+//! }
+//!
+//! // A real program has one rank per process, from `World::init`.
+//! let ranks = World::local(2)?.into_iter().map(rank);
+//! futures::executor::block_on(futures::future::try_join_all(ranks))?;
+//! # Ok::<(), rma_async::Error>(())
+//! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | join a job, synchronise, close | [`World`], [`Builder`] |
+//! | send, receive, await a notification | [`Peer`], or [`World`] for any sender |
+//! | hold memory | [`Buf`], [`Frozen`] |
+//! | let peers reach it | [`Region`], [`Token`] |
+//! | put, get, and atomics | [`Remote`], [`RemoteBox`] |
+//! | await or abandon any of them | [`Operation`] |
+//!
+//! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
+
+mod bootstrap;
+mod builder;
+mod endpoint;
+mod engine;
+mod failed;
+mod memory;
+mod message;
+mod notification;
+mod operation;
+mod peer;
+mod progress;
+mod region;
+mod remote;
+mod settings;
+mod token;
+mod world;
+
+pub use builder::{Builder, Simulation};
+#[doc(no_inline)]
+pub use bytemuck::Pod;
+pub use endpoint::Endpoint;
+pub use failed::Failed;
+pub use memory::{Buf, Destination, Frozen, Source};
+pub use message::Message;
+pub use notification::{Notification, Notifications};
+pub use operation::{Operation, Transfer};
+pub use peer::Peer;
+pub use region::Region;
+pub use remote::{Integer, Remote, RemoteBox, Word};
+#[doc(inline)]
+pub use rma_core::error::{Error, ErrorKind};
+pub use settings::{ProgressMode, ProgressPlace, Transport};
+pub use token::Token;
+pub use world::World;
+
+/// A result whose error is an [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -26,7 +26,9 @@ pub enum Number {
 impl Code {
     pub fn from_wire(code: u32) -> Option<Self> {
         use Code::*;
-        [Load, Swap, CompareExchange, Add, And, Or, Xor, Min, Max].into_iter().find(|c| *c as u32 == code)
+        [Load, Swap, CompareExchange, Add, And, Or, Xor, Min, Max]
+            .into_iter()
+            .find(|c| *c as u32 == code)
     }
 }
 
@@ -79,7 +81,9 @@ impl Amo {
         match self.number {
             Number::U32 => pick!(|bits| bits as u32, u32::wrapping_add).into(),
             Number::I32 => (pick!(|bits| bits as i32, i32::wrapping_add) as u32).into(),
-            Number::F32 => pick!(|bits| f32::from_bits(bits as u32), std::ops::Add::add).to_bits().into(),
+            Number::F32 => {
+                pick!(|bits| f32::from_bits(bits as u32), std::ops::Add::add).to_bits().into()
+            }
             Number::U64 => pick!(|bits: u64| bits, u64::wrapping_add),
             Number::I64 => pick!(|bits| bits as i64, i64::wrapping_add) as u64,
             Number::F64 => pick!(f64::from_bits, std::ops::Add::add).to_bits(),

@@ -29,7 +29,8 @@ impl Barrier {
 
     /// The rank that signals us in `round`.
     pub fn source(&self, round: u32) -> Rank {
-        ((u64::from(self.rank) + u64::from(self.size) - (1 << round)) % u64::from(self.size)) as Rank
+        ((u64::from(self.rank) + u64::from(self.size) - (1 << round)) % u64::from(self.size))
+            as Rank
     }
 
     /// The next signal that may go out, once this rank has entered.
@@ -61,7 +62,9 @@ mod tests {
 
     fn run(ranks: &mut [Barrier], entered: usize) -> usize {
         let mut signals = 0;
-        while let Some((from, (to, round))) = (0..entered).find_map(|r| Some((r, ranks[r].next_signal()?))) {
+        while let Some((from, (to, round))) =
+            (0..entered).find_map(|r| Some((r, ranks[r].next_signal()?)))
+        {
             assert!(ranks[to as usize].on_signal(from as Rank, round.into()));
             signals += 1;
         }

@@ -44,7 +44,13 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
 
     /// Enters `region` of `owner` if it still has `generation`. No two threads may use one `slot` at once.
     #[inline(always)]
-    pub fn enter(&self, slot: usize, owner: &Self, region: usize, generation: u64) -> Option<Hazard<'_, W>> {
+    pub fn enter(
+        &self,
+        slot: usize,
+        owner: &Self,
+        region: usize,
+        generation: u64,
+    ) -> Option<Hazard<'_, W>> {
         let hazard = Hazard(&self.0[slot * LINE]);
         // Release: an owner that reads this value has also seen the end of the slot's last use.
         hazard.0.store(generation, Release);

@@ -32,7 +32,10 @@ impl<const SIZE: u32> Wallet<SIZE> {
     }
 
     pub fn refund(&mut self, amount: u32) -> Result<(), Violation> {
-        self.spent = self.spent.checked_sub(amount).ok_or(Violation("it returned credit that it never had"))?;
+        self.spent = self
+            .spent
+            .checked_sub(amount)
+            .ok_or(Violation("it returned credit that it never had"))?;
         Ok(())
     }
 }

@@ -6,7 +6,9 @@ use std::fmt;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// An element's size and, for the primitive numbers, its kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub struct Element {
     size: u32,
@@ -49,14 +51,19 @@ impl Element {
     /// Types that we cannot name across processes, such as structs, are told apart by size alone.
     #[inline]
     pub fn fits(self, other: Self) -> bool {
-        self.size == other.size && (self.kind == other.kind || self.kind == OTHER || other.kind == OTHER)
+        self.size == other.size
+            && (self.kind == other.kind || self.kind == OTHER || other.kind == OTHER)
     }
 
     /// Whether `bytes` is a whole number of elements. A peer may claim any size, zero too.
     #[inline]
     pub fn divides(self, bytes: usize) -> bool {
         let size = self.size();
-        if size.is_power_of_two() { bytes & (size - 1) == 0 } else { bytes.checked_rem(size) == Some(0) }
+        if size.is_power_of_two() {
+            bytes & (size - 1) == 0
+        } else {
+            bytes.checked_rem(size) == Some(0)
+        }
     }
 }
 

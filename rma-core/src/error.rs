@@ -50,10 +50,16 @@ impl Error {
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
-            Cause::ElementMismatch { .. } | Cause::TooLong { .. } | Cause::NotOne { .. } => ErrorKind::Mismatch,
-            Cause::HeapFull { .. } | Cause::PeerHeapFull { .. } | Cause::Overflow { .. } => ErrorKind::OutOfMemory,
+            Cause::ElementMismatch { .. } | Cause::TooLong { .. } | Cause::NotOne { .. } => {
+                ErrorKind::Mismatch
+            }
+            Cause::HeapFull { .. } | Cause::PeerHeapFull { .. } | Cause::Overflow { .. } => {
+                ErrorKind::OutOfMemory
+            }
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
-            Cause::System { .. } | Cause::PeerLimit { .. } | Cause::TooManyRegions { .. } => ErrorKind::Limit,
+            Cause::System { .. } | Cause::PeerLimit { .. } | Cause::TooManyRegions { .. } => {
+                ErrorKind::Limit
+            }
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) => ErrorKind::Bootstrap,
         }
@@ -114,7 +120,9 @@ pub enum Cause {
     PeerClosed { rank: Rank },
     #[error("stale handle: rank {rank} has revoked this region, or never exposed it")]
     Revoked { rank: Rank },
-    #[error("stale handle: this token comes from another rank or an earlier run, not from rank {rank}")]
+    #[error(
+        "stale handle: this token comes from another rank or an earlier run, not from rank {rank}"
+    )]
     ForeignToken { rank: Rank },
     #[error("{len} elements at offset {offset} do not fit in {limit}")]
     OutOfBounds { offset: usize, len: usize, limit: usize },
@@ -124,23 +132,35 @@ pub enum Cause {
     ReadOnly { rank: Rank },
     #[error("the elements of rank {rank} are {theirs}, but {ours} were asked for")]
     ElementMismatch { rank: Rank, theirs: Element, ours: Element },
-    #[error("the message from rank {rank} has {len} elements and the buffer only {room}; it stays queued")]
+    #[error(
+        "the message from rank {rank} has {len} elements and the buffer only {room}; it stays queued"
+    )]
     TooLong { rank: Rank, len: usize, room: usize },
     #[error("the message from rank {rank} has {len} elements, not one; it stays queued")]
     NotOne { rank: Rank, len: usize },
-    #[error("cannot allocate {wanted} bytes: the heap holds {used} and its limit is {limit}; raise RMA_HEAP_LIMIT")]
+    #[error(
+        "cannot allocate {wanted} bytes: the heap holds {used} and its limit is {limit}; raise RMA_HEAP_LIMIT"
+    )]
     HeapFull { wanted: usize, used: usize, limit: usize },
-    #[error("rank {rank} cannot allocate {wanted} bytes: its heap's limit is {limit}; raise RMA_HEAP_LIMIT there")]
+    #[error(
+        "rank {rank} cannot allocate {wanted} bytes: its heap's limit is {limit}; raise RMA_HEAP_LIMIT there"
+    )]
     PeerHeapFull { rank: Rank, wanted: usize, limit: u64 },
     #[error("{len} elements of {size} bytes overflow the address space")]
     Overflow { len: usize, size: usize },
-    #[error("{limit} operations are already queued for rank {rank}; await `Peer::ready` or raise RMA_QUEUE_LIMIT")]
+    #[error(
+        "{limit} operations are already queued for rank {rank}; await `Peer::ready` or raise RMA_QUEUE_LIMIT"
+    )]
     QueueFull { rank: Rank, limit: usize },
     #[error("cannot {action}: {source}{}", remedy(source))]
     System { action: String, source: io::Error },
-    #[error("rank {rank} has reached a limit of its system; check `ulimit -n` and `ulimit -v` there")]
+    #[error(
+        "rank {rank} has reached a limit of its system; check `ulimit -n` and `ulimit -v` there"
+    )]
     PeerLimit { rank: Rank },
-    #[error("this rank already exposes {limit} regions, leases and large messages, which is the limit")]
+    #[error(
+        "this rank already exposes {limit} regions, leases and large messages, which is the limit"
+    )]
     TooManyRegions { limit: usize },
     #[error("{0}")]
     Invalid(String),

@@ -31,7 +31,10 @@ impl<W> Flushes<W> {
     }
 
     pub fn end(&mut self, epoch: u64) {
-        *self.ended.get_mut((epoch - self.first) as usize).map_or(&mut self.open, |epoch| &mut epoch.open) -= 1;
+        *self
+            .ended
+            .get_mut((epoch - self.first) as usize)
+            .map_or(&mut self.open, |epoch| &mut epoch.open) -= 1;
     }
 
     pub fn flush(&mut self, waiter: W) {

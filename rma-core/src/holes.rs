@@ -65,17 +65,37 @@ impl Holes {
         part.start
     }
 
+    fn around(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        self.after(range.start)
+            .next()
+            .filter(|hole| hole.start <= range.start && range.end <= hole.end)
+    }
+
+    pub fn contains(&self, range: Range<u64>) -> bool {
+        self.around(&range).is_some()
+    }
+
     /// Takes exactly `range`, if all of it is free.
     pub fn take(&mut self, range: Range<u64>) -> bool {
-        let hole = self.after(range.start).next().filter(|hole| hole.start <= range.start && range.end <= hole.end);
-        hole.map(|hole| self.carve(hole, range)).is_some()
+        self.around(&range).map(|hole| self.carve(hole, range)).is_some()
+    }
+
+    /// Takes `range`, if it is one whole hole.
+    pub fn take_hole(&mut self, range: Range<u64>) -> bool {
+        self.by_end.get(&range.end) == Some(&range.start) && self.take(range)
+    }
+
+    /// Whether some hole has room for `len`.
+    pub fn fits(&self, len: u64) -> bool {
+        self.by_len.last().is_some_and(|&(largest, _)| largest >= len)
     }
 
     /// Takes whatever is free within `range`, and returns how much that was.
     pub fn take_within(&mut self, range: Range<u64>) -> u64 {
         let before = self.total;
         loop {
-            let Some(hole) = self.after(range.start).next().filter(|hole| hole.start < range.end) else {
+            let Some(hole) = self.after(range.start).next().filter(|hole| hole.start < range.end)
+            else {
                 return before - self.total;
             };
             self.carve(hole.clone(), hole.start.max(range.start)..hole.end.min(range.end));
@@ -84,8 +104,9 @@ impl Holes {
 
     /// Takes `len` from the first hole with room, going on from where the last search ended.
     pub fn next_fit(&mut self, len: u64) -> Option<u64> {
-        self.by_len.last().filter(|&&(largest, _)| largest >= len)?;
-        let hole = self.after(self.rover).chain(self.iter()).find(|hole| hole.end - hole.start >= len)?;
+        self.fits(len).then_some(())?;
+        let hole =
+            self.after(self.rover).chain(self.iter()).find(|hole| hole.end - hole.start >= len)?;
         self.rover = hole.start + len;
         Some(self.carve(hole.clone(), hole.start..hole.start + len))
     }

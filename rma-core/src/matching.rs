@@ -68,7 +68,9 @@ impl<V: Copy> Posted<V> {
     #[inline]
     pub fn find(&self, tag: u64, source: Rank) -> Option<V> {
         match self.oldest {
-            Some((pattern, _, waiter)) if pattern.tag == tag && (pattern.source == source || pattern.source == ANY) => {
+            Some((pattern, _, waiter))
+                if pattern.tag == tag && (pattern.source == source || pattern.source == ANY) =>
+            {
                 Some(waiter)
             }
             _ if self.rest.0.is_empty() => None,
@@ -89,7 +91,9 @@ impl<V: Copy> Posted<V> {
 
     pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {
         let oldest = self.oldest.map(|(pattern, _, waiter)| (pattern, waiter));
-        oldest.into_iter().chain(self.rest.0.iter().map(|(&(pattern, _), &waiter)| (pattern, waiter)))
+        oldest
+            .into_iter()
+            .chain(self.rest.0.iter().map(|(&(pattern, _), &waiter)| (pattern, waiter)))
     }
 }
 

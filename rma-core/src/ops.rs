@@ -78,7 +78,10 @@ impl<T> Ops<T> {
 
     #[inline(always)]
     fn entry_mut(&mut self, id: OpId) -> &mut Entry<T> {
-        self.entries[id.index()].as_mut().filter(|entry| entry.id == id).expect("the operation is in the table")
+        self.entries[id.index()]
+            .as_mut()
+            .filter(|entry| entry.id == id)
+            .expect("the operation is in the table")
     }
 
     /// Checks an id that came from a peer.
@@ -91,7 +94,11 @@ impl<T> Ops<T> {
     }
 
     pub fn iter_unfinished(&self) -> impl Iterator<Item = (OpId, &T)> {
-        self.entries.iter().flatten().filter(|e| !matches!(e.stage, Stage::Done(_))).map(|e| (e.id, &e.op))
+        self.entries
+            .iter()
+            .flatten()
+            .filter(|e| !matches!(e.stage, Stage::Done(_)))
+            .map(|e| (e.id, &e.op))
     }
 
     #[inline(always)]
@@ -125,9 +132,17 @@ impl<T> Ops<T> {
     /// Has `waker` returned on completion, and gives back the one that it replaces.
     pub fn park(&mut self, id: OpId, waker: &Waker) -> Option<Waker> {
         match &mut self.entry_mut(id).stage {
-            Stage::Awaited(slot) if !slot.as_ref().is_some_and(|old| old.will_wake(waker)) => slot.replace(waker.clone()),
+            Stage::Awaited(slot) if !slot.as_ref().is_some_and(|old| old.will_wake(waker)) => {
+                slot.replace(waker.clone())
+            }
             _ => None,
         }
+    }
+
+    /// Takes the waker of an operation that is parked.
+    pub fn unpark(&mut self, id: OpId) -> Option<Waker> {
+        self.entry(id)?;
+        if let Stage::Awaited(waker) = &mut self.entry_mut(id).stage { waker.take() } else { None }
     }
 
     /// Lets go of an operation whose future is being dropped.

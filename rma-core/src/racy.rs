@@ -84,9 +84,9 @@ pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
             match amo.code {
                 Code::Load => word.load(SeqCst),
                 Code::Swap => word.swap(operand, SeqCst),
-                Code::CompareExchange => {
-                    word.compare_exchange(amo.expected as $bits, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
-                }
+                Code::CompareExchange => word
+                    .compare_exchange(amo.expected as $bits, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
                 Code::And => word.fetch_and(operand, SeqCst),
                 Code::Or => word.fetch_or(operand, SeqCst),
                 Code::Xor => word.fetch_xor(operand, SeqCst),

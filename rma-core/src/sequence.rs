@@ -25,7 +25,9 @@ impl Resequencer {
     }
 
     fn keep(&mut self, sequence: u32, frame: &[u8]) -> Result<(), Violation> {
-        if sequence.wrapping_sub(self.next) > WINDOW || self.early.insert(sequence, frame.into()).is_some() {
+        if sequence.wrapping_sub(self.next) > WINDOW
+            || self.early.insert(sequence, frame.into()).is_some()
+        {
             return Err(Violation("it sent a frame out of sequence"));
         }
         Ok(())

@@ -39,6 +39,14 @@ impl Tally {
         self.counts.entry((tag, source)).or_default().unseen += count;
     }
 
+    /// Forgets everything, and yields the source of each credit that was held.
+    pub fn clear(&mut self) -> impl Iterator<Item = Rank> + use<> {
+        std::mem::take(&mut self.counts)
+            .into_iter()
+            .filter(|(_, count)| count.holds_credit)
+            .map(|(key, _)| key.1)
+    }
+
     /// Takes up to `most` from one source that `pattern` accepts.
     #[inline]
     pub fn take(&mut self, pattern: Pattern, most: u64) -> Option<Taken> {
@@ -46,8 +54,10 @@ impl Tally {
             return None;
         }
         let tag = pattern.tag;
-        let first_from = |start| self.counts.range((tag, start)..=(tag, Rank::MAX)).next().map(|(key, _)| key.1);
-        let source = pattern.source().or_else(|| first_from(self.turn)).or_else(|| first_from(0))?;
+        let first_from =
+            |start| self.counts.range((tag, start)..=(tag, Rank::MAX)).next().map(|(key, _)| key.1);
+        let source =
+            pattern.source().or_else(|| first_from(self.turn)).or_else(|| first_from(0))?;
         let entry = self.counts.get_mut(&(tag, source))?;
         let count = entry.unseen.min(most);
         entry.unseen -= count;
@@ -67,7 +77,10 @@ mod tests {
         assert!(tally.arrive(5, 1));
         assert!(!tally.arrive(5, 1));
         let pattern = Pattern::new(5, Some(1));
-        assert_eq!(tally.take(pattern, 1), Some(Taken { source: 1, count: 1, frees_credit: false }));
+        assert_eq!(
+            tally.take(pattern, 1),
+            Some(Taken { source: 1, count: 1, frees_credit: false })
+        );
         assert_eq!(tally.take(pattern, 9), Some(Taken { source: 1, count: 1, frees_credit: true }));
         assert_eq!(tally.take(pattern, 1), None);
     }
@@ -78,7 +91,8 @@ mod tests {
         tally.restore(5, 0, 2);
         tally.restore(5, 3, 2);
         tally.restore(6, 1, 2);
-        let order: Vec<_> = std::iter::from_fn(|| tally.take(Pattern::new(5, None), 1)).map(|t| t.source).collect();
+        let order: Vec<_> =
+            std::iter::from_fn(|| tally.take(Pattern::new(5, None), 1)).map(|t| t.source).collect();
         assert_eq!(order, [0, 3, 0, 3]);
     }
 }

@@ -19,7 +19,9 @@ use crate::memory::{Extent, Memory};
 pub const MAX_FRAME: usize = 8192 + 64;
 
 /// How a peer reaches registered bytes. Adding to `address` moves along them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub struct Locator {
     pub key: u64,

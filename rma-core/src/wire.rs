@@ -46,6 +46,10 @@ macro_rules! frames {
         })*
 
         impl Frame {
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$name(_) => stringify!($name)),* }
+            }
+
             /// Writes the header and the body, and returns them.
             #[inline(always)]
             pub fn encode<'a>(&self, sequence: u32, head: &'a mut [u8; MAX_HEAD]) -> &'a [u8] {

@@ -71,7 +71,11 @@ fn start(buffer: &Arc<()>) -> (Table, OpId, thread::JoinHandle<()>) {
     let engine = thread::spawn({
         let table = table.clone();
         move || {
-            assert_eq!(Arc::strong_count(&table.lock().unwrap()[id]), 2, "the buffer outlives the work");
+            assert_eq!(
+                Arc::strong_count(&table.lock().unwrap()[id]),
+                2,
+                "the buffer outlives the work"
+            );
             let completed = table.lock().unwrap().complete(id, Ok(()));
             if let Completed::Awaited(Some(waker)) = completed {
                 waker.wake();
@@ -95,7 +99,9 @@ fn a_future_that_parks_while_its_operation_completes_is_woken() {
             Poll::Pending
         }));
         engine.join().unwrap();
-        assert!(result.is_ok() && Arc::ptr_eq(&returned, &buffer) && table.lock().unwrap().is_empty());
+        assert!(
+            result.is_ok() && Arc::ptr_eq(&returned, &buffer) && table.lock().unwrap().is_empty()
+        );
     });
 }
 

@@ -38,7 +38,8 @@ pub struct Identity {
 
 impl Identity {
     pub(crate) fn address(&self, rank: Rank) -> SocketAddrUnix {
-        SocketAddrUnix::new_abstract_name(format!("rma-{:032x}-{rank}", self.job).as_bytes()).expect("the name is short")
+        SocketAddrUnix::new_abstract_name(format!("rma-{:032x}-{rank}", self.job).as_bytes())
+            .expect("the name is short")
     }
 }
 
@@ -70,14 +71,23 @@ impl Door {
     pub(crate) fn open(identity: Identity, board: Board) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-            let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let eventfd =
+                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             epoll::add(&epoll, &eventfd, EventData::new_u64(BELL), EventFlags::IN)?;
             let listener = new_socket()?;
             rustix::net::bind(&listener, &identity.address(identity.rank))?;
             rustix::net::listen(&listener, BACKLOG)?;
             let listener = Socket::new(listener, &epoll, DOOR)?;
             let spare = Some(new_socket()?);
-            Ok(Self { identity, board, epoll, eventfd, listener, strangers: VecDeque::new(), spare })
+            Ok(Self {
+                identity,
+                board,
+                epoll,
+                eventfd,
+                listener,
+                strangers: VecDeque::new(),
+                spare,
+            })
         };
         open().map_err(|error: Errno| system("listen for peers on this host", error))
     }
@@ -103,21 +113,35 @@ impl Door {
         socket.send(&hello, &[outgoing.file(), board, self.eventfd.as_fd()])
     }
 
-    pub(crate) fn check(&self, packet: &Packet, files: Vec<OwnedFd>) -> std::result::Result<Hello, Refusal> {
+    pub(crate) fn check(
+        &self,
+        packet: &Packet,
+        files: Vec<OwnedFd>,
+    ) -> std::result::Result<Hello, Refusal> {
         if packet.kind != HELLO {
             return Err(Refusal::Garbage);
         }
         // No early exit, so that the time taken says nothing of the secret.
-        if packet.secret.iter().zip(&self.identity.secret).fold(0, |differ, (a, b)| differ | (a ^ b)) != 0 {
+        if packet
+            .secret
+            .iter()
+            .zip(&self.identity.secret)
+            .fold(0, |differ, (a, b)| differ | (a ^ b))
+            != 0
+        {
             return Err(Refusal::Secret);
         }
         if packet.value >= self.identity.size.into() || packet.value == self.identity.rank.into() {
             return Err(Refusal::Unwelcome);
         }
         let [channel, board, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
-        let map_board = |file: BorrowedFd<'_>| SharedWords::map(file, board::BYTES).map(|w| Board::new(w.words()));
+        let map_board = |file: BorrowedFd<'_>| {
+            SharedWords::map(file, board::BYTES).map(|w| Board::new(w.words()))
+        };
         match (Incoming::map(channel.as_fd()), map_board(board.as_fd())) {
-            (Ok(incoming), Ok(board)) => Ok(Hello { rank: packet.value as Rank, incoming, board, eventfd }),
+            (Ok(incoming), Ok(board)) => {
+                Ok(Hello { rank: packet.value as Rank, incoming, board, eventfd })
+            }
             (Err(error), _) | (_, Err(error)) => {
                 tracing::warn!(%error, rank = packet.value, "cannot take a connection");
                 Err(Refusal::Limit)

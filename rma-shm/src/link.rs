@@ -61,7 +61,16 @@ impl Link {
             Err(error) => return Err(system(format!("greet rank {peer}"), error)),
         }
         let (sent, segments) = Default::default();
-        Ok(Self { peer, outgoing, open: None, sockets: vec![socket], board: None, end: None, sent, segments })
+        Ok(Self {
+            peer,
+            outgoing,
+            open: None,
+            sockets: vec![socket],
+            board: None,
+            end: None,
+            sent,
+            segments,
+        })
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -130,7 +139,9 @@ impl Link {
                         Err(why) => why,
                     },
                     Received::OtherVersion(theirs) => {
-                        format!("it speaks protocol version {theirs} and we speak {PROTOCOL_VERSION}")
+                        format!(
+                            "it speaks protocol version {theirs} and we speak {PROTOCOL_VERSION}"
+                        )
                     }
                     Received::Bad(refusal) => self.refuse(refusal),
                 };
@@ -145,7 +156,12 @@ impl Link {
         format!("this rank refused it: {}", refusal.reason())
     }
 
-    fn on_packet(&mut self, packet: &Packet, mut files: Vec<OwnedFd>, door: &Door) -> std::result::Result<(), String> {
+    fn on_packet(
+        &mut self,
+        packet: &Packet,
+        mut files: Vec<OwnedFd>,
+        door: &Door,
+    ) -> std::result::Result<(), String> {
         if packet.kind == REFUSED {
             return Err(format!("it refused us: {}", Refusal::from_wire(packet.value).reason()));
         }
@@ -157,10 +173,15 @@ impl Link {
             self.welcome(hello, None);
             return Ok(());
         }
-        let is_new = self.segments.len() < MOST_SEGMENTS && !self.segments.contains_key(&packet.value);
-        let file = files.pop().filter(|_| packet.kind == SEGMENT && is_new).ok_or("it sent an unexpected packet")?;
+        let is_new =
+            self.segments.len() < MOST_SEGMENTS && !self.segments.contains_key(&packet.value);
+        let file = files
+            .pop()
+            .filter(|_| packet.kind == SEGMENT && is_new)
+            .ok_or("it sent an unexpected packet")?;
         // Mapping frees the fd. If it fails, `map` tries again and has a caller to tell.
-        let segment = Segment::map(file.as_fd()).map_or(TheirSegment::File(file), |s| TheirSegment::Mapped(Arc::new(s)));
+        let segment = Segment::map(file.as_fd())
+            .map_or(TheirSegment::File(file), |s| TheirSegment::Mapped(Arc::new(s)));
         self.segments.insert(packet.value, segment);
         Ok(())
     }
@@ -171,10 +192,17 @@ impl Link {
             return Ok(());
         }
         let packet = Packet::new(SEGMENT, extent.segment.into());
-        match extent.memory.file().ok_or(Errno::BADF).and_then(|file| self.sockets[0].send(&packet, &[file])) {
+        match extent
+            .memory
+            .file()
+            .ok_or(Errno::BADF)
+            .and_then(|file| self.sockets[0].send(&packet, &[file]))
+        {
             // A peer that has hung up is reported as lost by `poll`.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(error) => return Err(system(format!("pass shared memory to rank {}", self.peer), error)),
+            Err(error) => {
+                return Err(system(format!("pass shared memory to rank {}", self.peer), error));
+            }
         }
         self.sent.insert(extent.segment);
         Ok(())

@@ -9,8 +9,8 @@ use rma_core::PROTOCOL_VERSION;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, Shutdown,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -96,7 +96,8 @@ impl Socket {
     }
 
     pub(crate) fn is_same_user(&self) -> bool {
-        rustix::net::sockopt::socket_peercred(&self.fd).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        rustix::net::sockopt::socket_peercred(&self.fd)
+            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
     }
 
     pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> Result<()> {
@@ -106,7 +107,8 @@ impl Socket {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-        rustix::net::sendmsg(&self.fd, &[IoSlice::new(packet.as_bytes())], &mut control, flags).map(drop)
+        rustix::net::sendmsg(&self.fd, &[IoSlice::new(packet.as_bytes())], &mut control, flags)
+            .map(drop)
     }
 
     pub(crate) fn refuse(&self, refusal: Refusal) {
@@ -121,7 +123,12 @@ impl Socket {
         let mut bytes = [0; size_of::<Packet>()];
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
         let message = loop {
-            match rustix::net::recvmsg(&self.fd, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+            match rustix::net::recvmsg(
+                &self.fd,
+                &mut [IoSliceMut::new(&mut bytes)],
+                &mut control,
+                flags,
+            ) {
                 Ok(message) if message.bytes > 0 => break message,
                 Err(Errno::AGAIN) => return Received::Nothing,
                 // A reset is reported once, ahead of the packets that are still queued.

@@ -87,7 +87,8 @@ fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
         word.store(u64::from_le_bytes(*chunk), Relaxed);
     }
     if !tail.is_empty() {
-        words[whole.len()].store(tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+        words[whole.len()]
+            .store(tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
     }
 }
 
@@ -119,7 +120,9 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
             return Ok(None);
         }
         let chunks = frame.as_chunks_mut().0.get_mut(..len.div_ceil(8));
-        for (chunk, word) in chunks.ok_or(Violation("it wrote an overlong frame"))?.iter_mut().zip(&record[1..]) {
+        for (chunk, word) in
+            chunks.ok_or(Violation("it wrote an overlong frame"))?.iter_mut().zip(&record[1..])
+        {
             *chunk = word.load(Relaxed).to_le_bytes();
         }
         self.position += cells_for(len) as u64;

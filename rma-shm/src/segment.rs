@@ -52,12 +52,17 @@ impl Segment {
             if getrlimit(Resource::Fsize).current.is_some_and(|limit| size as u64 > limit) {
                 return Err(Errno::FBIG);
             }
-            let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            let file =
+                rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             rustix::fs::ftruncate(&file, size as u64)?;
-            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            rustix::fs::fcntl_add_seals(
+                &file,
+                SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+            )?;
             Ok(file)
         };
-        let file = sealed().map_err(|error| system(format!("make {size} bytes of shared memory"), error))?;
+        let file = sealed()
+            .map_err(|error| system(format!("make {size} bytes of shared memory"), error))?;
         let mut segment = Self::map(file.as_fd())?;
         segment.file = Some(file);
         Ok(segment)
@@ -76,7 +81,11 @@ impl Segment {
         // SAFETY: the kernel picks the address, so no existing mapping is touched.
         let base = unsafe { rustix::mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0) }
             .map_err(|error| system(format!("map {size} bytes of shared memory"), error))?;
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not pick address zero"), size, file: None })
+        Ok(Self {
+            base: NonNull::new(base.cast()).expect("mmap does not pick address zero"),
+            size,
+            file: None,
+        })
     }
 
     /// Puts pages behind `range`, so that a shortage is an error now rather than a signal later.
@@ -84,7 +93,9 @@ impl Segment {
         // The kernel undoes a call that a signal interrupts, so a long one might never end.
         const STEP: usize = 16 << 20;
         (range.clone().step_by(STEP))
-            .try_for_each(|start| self.fallocate(FallocateFlags::empty(), start..range.end.min(start + STEP)))
+            .try_for_each(|start| {
+                self.fallocate(FallocateFlags::empty(), start..range.end.min(start + STEP))
+            })
             .map_err(|error| system(format!("back {} bytes of shared memory", range.len()), error))
     }
 
@@ -93,15 +104,15 @@ impl Segment {
     /// # Safety
     ///
     /// No live reference covers any of `range`.
-    pub unsafe fn discard(&self, range: Range<usize>) {
-        if let Err(error) = self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range) {
-            tracing::warn!(%error, "cannot return shared memory to the system");
-        }
+    pub unsafe fn discard(&self, range: Range<usize>) -> io::Result<()> {
+        Ok(self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)?)
     }
 
     fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
         let file = self.file.as_ref().ok_or(Errno::BADF)?;
-        rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64))
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64)
+        })
     }
 }
 
@@ -131,7 +142,10 @@ impl SharedWords {
     pub(crate) fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         let segment = Segment::map(file)?;
         if segment.size != size {
-            return Err(system("use a peer's shared memory", io::Error::other("it has the wrong size")));
+            return Err(system(
+                "use a peer's shared memory",
+                io::Error::other("it has the wrong size"),
+            ));
         }
         Ok(Self::wrap(segment))
     }

@@ -101,7 +101,9 @@ impl Transport for ShmTransport {
         let Err(index) = self.find(peer) else { return Ok(()) };
         let outgoing = Outgoing::create()?;
         match self.door.dial(peer)? {
-            Some(socket) => self.links.insert(index, Link::new(peer, outgoing, socket, &self.door)?),
+            Some(socket) => {
+                self.links.insert(index, Link::new(peer, outgoing, socket, &self.door)?)
+            }
             // It cannot have sent us anything: sending starts when our hello has come.
             None => {
                 self.gone.insert(peer);
@@ -148,12 +150,19 @@ impl Transport for ShmTransport {
             }
         }
         let peer = self.absent.pop()?;
-        Some(Event::Lost { peer, error: lost(peer, "its process ended, or it left the job"), silent: true })
+        Some(Event::Lost {
+            peer,
+            error: lost(peer, "its process ended, or it left the job"),
+            silent: true,
+        })
     }
 
     fn service(&mut self) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((ready, _)) = epoll::wait(&self.door.epoll, &mut events, Some(&Timespec::default())) else { return };
+        let Ok((ready, _)) = epoll::wait(&self.door.epoll, &mut events, Some(&Timespec::default()))
+        else {
+            return;
+        };
         for token in ready.iter().map(|event| event.data.u64()) {
             match token {
                 BELL => drop(rustix::io::read(&self.door.eventfd, &mut [0; 8])),

@@ -124,7 +124,9 @@ impl Net {
 
     pub(crate) fn tick(&mut self) {
         self.now += 1;
-        while let Some(entry) = self.schedule.first_entry().filter(|entry| entry.key().0 <= self.now) {
+        while let Some(entry) =
+            self.schedule.first_entry().filter(|entry| entry.key().0 <= self.now)
+        {
             let (from, to, happening) = entry.remove();
             self.happen(from, to, happening);
         }
@@ -139,7 +141,9 @@ impl Net {
                 self.node(from).in_flight -= 1;
                 // Transfers to a peer that is gone may never complete.
                 if !self.node(to).down || self.random.one_in(2) {
-                    self.node(from).inbox.push_back(Arrival::Event(Event::Completed { id, result: Ok(()) }));
+                    self.node(from)
+                        .inbox
+                        .push_back(Arrival::Event(Event::Completed { id, result: Ok(()) }));
                 }
             }
             Happening::Frame(bytes) => {
@@ -154,7 +158,11 @@ impl Net {
                 let node = self.node(to);
                 node.deaf_to.insert(from);
                 node.open.remove(&from);
-                node.inbox.push_back(Arrival::Event(Event::Lost { peer: from, error: lost(from, why), silent }));
+                node.inbox.push_back(Arrival::Event(Event::Lost {
+                    peer: from,
+                    error: lost(from, why),
+                    silent,
+                }));
             }
             Happening::Connected | Happening::Lost { .. } => {}
         }

@@ -51,7 +51,12 @@ impl Transport for SimTransport {
         let mut net = self.network.lock();
         if net.node(peer).down || net.node(peer).deaf_to.contains(&self.rank) {
             // Late enough for whatever it sent to arrive first.
-            net.after(LONGEST_DELAY + 1, peer, self.rank, Happening::Lost { why: "it is not there", silent: false });
+            net.after(
+                LONGEST_DELAY + 1,
+                peer,
+                self.rank,
+                Happening::Lost { why: "it is not there", silent: false },
+            );
         } else if net.dialled.insert((peer.min(self.rank), peer.max(self.rank))) {
             net.soon(self.rank, peer, Happening::Connected);
             net.soon(peer, self.rank, Happening::Connected);
@@ -66,7 +71,9 @@ impl Transport for SimTransport {
         node.deaf_to.insert(peer);
         node.inbox.retain(|arrival| match arrival {
             Arrival::Frame(from, _)
-            | Arrival::Event(Event::Connected { peer: from, .. } | Event::Lost { peer: from, .. }) => *from != peer,
+            | Arrival::Event(
+                Event::Connected { peer: from, .. } | Event::Lost { peer: from, .. },
+            ) => *from != peer,
             Arrival::Event(_) => true,
         });
         net.soon(self.rank, peer, Happening::Lost { why: "it disconnected", silent: false });
@@ -87,7 +94,14 @@ impl Transport for SimTransport {
         // Without a mapping an address means nothing to the peer, so it is not the offset.
         let address = if net.mapped { extent.offset as u64 } else { net.random.below(1 << 47) };
         let start = Place::start_of(extent);
-        let registration = Registration { owner: self.rank, user: peer, start, address, len: extent.len, writable };
+        let registration = Registration {
+            owner: self.rank,
+            user: peer,
+            start,
+            address,
+            len: extent.len,
+            writable,
+        };
         net.registrations.insert(key, registration);
         Ok(Locator { key, address })
     }
@@ -97,14 +111,22 @@ impl Transport for SimTransport {
         // A mapping outlives the region, as a segment does; the generation check turns the peer away.
         if !net.mapped {
             let removed = net.registrations.remove(&locator.key);
-            assert!(removed.is_some_and(|r| (r.owner, r.user) == (self.rank, peer)), "a key was closed twice");
+            assert!(
+                removed.is_some_and(|r| (r.owner, r.user) == (self.rank, peer)),
+                "a key was closed twice"
+            );
         }
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
         let net = self.network.lock();
-        let found = net.registrations.get(&key).filter(|r| net.mapped && (r.owner, r.user) == (peer, self.rank));
-        found.map(|registration| registration.start.memory()).ok_or_else(|| lost(peer, "it named an unknown key"))
+        let found = net
+            .registrations
+            .get(&key)
+            .filter(|r| net.mapped && (r.owner, r.user) == (peer, self.rank));
+        found
+            .map(|registration| registration.start.memory())
+            .ok_or_else(|| lost(peer, "it named an unknown key"))
     }
 
     fn max_transfer(&self) -> usize {
@@ -116,27 +138,43 @@ impl Transport for SimTransport {
         let mut net = self.network.lock();
         let Some(target) = net.registrations.get(&remote.key) else {
             let node = net.node(peer);
-            assert!(node.down || node.deaf_to.contains(&self.rank), "a key was used after its owner closed it");
+            assert!(
+                node.down || node.deaf_to.contains(&self.rank),
+                "a key was used after its owner closed it"
+            );
             return Err(lost(peer, "it disconnected"));
         };
         // Real providers fail later, valid operations for these mistakes, so the engine may not make them.
         let offset = remote.address.wrapping_sub(target.address) as usize;
-        assert_eq!((target.owner, target.user), (peer, self.rank), "a key was used by the wrong rank");
-        assert!(offset <= target.len && local.len <= (target.len - offset).min(MAX_TRANSFER), "out of range");
+        assert_eq!(
+            (target.owner, target.user),
+            (peer, self.rank),
+            "a key was used by the wrong rank"
+        );
+        assert!(
+            offset <= target.len && local.len <= (target.len - offset).min(MAX_TRANSFER),
+            "out of range"
+        );
         assert!(target.writable || direction == Direction::Read, "a read-only key was written");
         let (near, far) = (Place::start_of(local), target.start.plus(offset));
         if !self.admits(&mut net, peer) {
             return Ok(Post::Busy);
         }
         let (from, to) = if direction == Direction::Read { (far, near) } else { (near, far) };
-        let mut cuts = [0, net.random.below(local.len as u64 + 1) as usize, net.random.below(9) as usize, local.len];
+        let mut cuts = [
+            0,
+            net.random.below(local.len as u64 + 1) as usize,
+            net.random.below(9) as usize,
+            local.len,
+        ];
         cuts = cuts.map(|cut| cut.min(local.len));
         cuts.sort_unstable();
         let mut latest = 0;
         for pair in cuts.windows(2) {
             let delay = net.delay();
             latest = latest.max(delay);
-            let piece = Piece { from: from.plus(pair[0]), to: to.plus(pair[0]), len: pair[1] - pair[0] };
+            let piece =
+                Piece { from: from.plus(pair[0]), to: to.plus(pair[0]), len: pair[1] - pair[0] };
             net.after(delay, self.rank, peer, Happening::Piece(piece));
         }
         let delay = latest + net.delay();
@@ -158,7 +196,11 @@ impl Transport for SimTransport {
 
     /// Like a provider that has no wait fd.
     fn arm(&mut self) -> Sleep {
-        if self.network.lock().is_quiet() { Sleep::AtMost(Duration::from_micros(500)) } else { Sleep::No }
+        if self.network.lock().is_quiet() {
+            Sleep::AtMost(Duration::from_micros(500))
+        } else {
+            Sleep::No
+        }
     }
 
     fn is_flushed(&self) -> bool {

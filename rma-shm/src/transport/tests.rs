@@ -14,7 +14,11 @@ fn identity(rank: Rank, case: u128) -> Identity {
 }
 
 fn open(identity: Identity) -> ShmTransport {
-    ShmTransport::new(identity, Board::new(SharedWords::create("board", board::BYTES, 4096).unwrap().words())).unwrap()
+    ShmTransport::new(
+        identity,
+        Board::new(SharedWords::create("board", board::BYTES, 4096).unwrap().words()),
+    )
+    .unwrap()
 }
 
 fn events(transport: &mut ShmTransport) -> Vec<String> {
@@ -23,7 +27,9 @@ fn events(transport: &mut ShmTransport) -> Vec<String> {
     let next = || {
         Some(match transport.poll(&mut frame)? {
             Event::Connected { peer, .. } => format!("connected {peer}"),
-            Event::Frame { peer, len } => format!("{peer} says {}", String::from_utf8_lossy(&frame[..len])),
+            Event::Frame { peer, len } => {
+                format!("{peer} says {}", String::from_utf8_lossy(&frame[..len]))
+            }
             Event::Lost { error, .. } | Event::Failed(error) => error.to_string(),
             Event::Completed { .. } => unreachable!(),
         })

@@ -1,0 +1,170 @@
+//! [`Builder`] and [`Simulation`].
+
+use std::time::Duration;
+
+use rma_core::Rank;
+use rma_core::error::{Result, invalid};
+use rma_sim::Plan;
+
+use crate::settings::Choices;
+use crate::{ProgressMode, ProgressPlace, Transport, World, bootstrap};
+
+/// Settings for a [`World`], from [`World::builder`].
+///
+/// What is not set here comes from its `RMA_*` environment variable, and failing that has a
+/// default. A bad value is an error when the world is made, and says what would be right.
+///
+/// ```
+/// use rma_async::{ProgressMode, World};
+///
+/// let worlds = World::builder().progress_mode(ProgressMode::Interrupt).heap_limit(64 << 20).local(2)?;
+/// # Ok::<(), rma_async::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    choices: Choices,
+}
+
+impl Builder {
+    /// How ranks reach each other. `RMA_TRANSPORT`; by default [`Transport::Auto`].
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.choices.transport = Some(transport);
+        self
+    }
+
+    /// How the progress task waits. `RMA_PROGRESS_MODE`; by default [`ProgressMode::Adaptive`].
+    pub fn progress_mode(mut self, mode: ProgressMode) -> Self {
+        self.choices.mode = Some(mode);
+        self
+    }
+
+    /// Where the progress task runs. `RMA_PROGRESS_PLACE`; by default [`ProgressPlace::Thread`].
+    pub fn progress_place(mut self, place: ProgressPlace) -> Self {
+        self.choices.place = Some(place);
+        self
+    }
+
+    /// How long to poll before sleeping. `RMA_SPIN`; by default 200 µs.
+    pub fn spin(mut self, time: Duration) -> Self {
+        self.choices.spin = Some(time);
+        self
+    }
+
+    /// The most that this rank's heap may hold, at least 64 KiB. `RMA_HEAP_LIMIT`; by default half
+    /// of the memory of the host or the cgroup.
+    pub fn heap_limit(mut self, bytes: usize) -> Self {
+        self.choices.heap_limit = Some(bytes);
+        self
+    }
+
+    /// The largest message that travels with its announcement, at most 8 KiB. `RMA_EAGER_LIMIT`; by
+    /// default 4 KiB.
+    pub fn eager_limit(mut self, bytes: usize) -> Self {
+        self.choices.eager_limit = Some(bytes);
+        self
+    }
+
+    /// The size from which a shared-memory copy runs in the background rather than at the call.
+    /// `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
+    pub fn offload_threshold(mut self, bytes: usize) -> Self {
+        self.choices.offload_threshold = Some(bytes);
+        self
+    }
+
+    /// How many operations may be unfinished on one peer before new ones fail. `RMA_QUEUE_LIMIT`;
+    /// by default 1,048,576.
+    pub fn queue_limit(mut self, operations: usize) -> Self {
+        self.choices.queue_limit = Some(operations);
+        self
+    }
+
+    /// Joins the job that `rma run` started, and waits for its other ranks to. Run alone, this is a
+    /// world of one. A process can join once.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is bad, a rank exits without joining, or the process was started as one of many
+    /// by a launcher that this library cannot talk to.
+    pub async fn init(self) -> Result<World> {
+        bootstrap::join(self.choices.resolve()?).await
+    }
+
+    /// As [`init`](Self::init) under a launcher. Without one, this process becomes the launcher: it
+    /// runs its own executable `ranks` times with the same arguments, as `rma run` would, and then
+    /// exits with their status, **so the call returns only in the ranks**. Call it first in `main`.
+    ///
+    /// # Errors
+    ///
+    /// As for `init`, or if the ranks cannot be started.
+    pub async fn init_or_spawn(self, ranks: usize) -> Result<World> {
+        let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
+        bootstrap::spawn_unless_launched(&settings, ranks).await?;
+        bootstrap::join(settings).await
+    }
+
+    /// Every rank of a world within this process, in order, over the real shared-memory transport.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is bad, `ranks` is not from 1 to 4,096, or the system is at a limit.
+    pub fn local(self, ranks: usize) -> Result<Vec<World>> {
+        bootstrap::local(self.choices.resolve()?, rank_count(ranks)?)
+    }
+
+    /// Every rank of a world within this process, in order, on a simulated network.
+    ///
+    /// Unless a [`progress_place`](Self::progress_place) is set here, there are no threads: awaiting
+    /// any future moves all ranks along. Drive them from one thread, and a seed replays exactly.
+    ///
+    /// # Errors
+    ///
+    /// As for [`local`](Self::local), or if the simulation kills a rank that does not exist.
+    pub fn simulated(mut self, ranks: usize, simulation: Simulation) -> Result<Vec<World>> {
+        self.choices.place.get_or_insert(ProgressPlace::Manual);
+        if let Some((rank, _)) = simulation.kills.iter().find(|&&(rank, _)| rank >= ranks) {
+            return Err(invalid(format!(
+                "the simulation kills rank {rank}, but the world has {ranks} ranks"
+            )));
+        }
+        let kills = simulation.kills.iter().map(|&(rank, posts)| (rank as Rank, posts)).collect();
+        let plan = Plan { seed: simulation.seed, mapped: simulation.mapped, kills };
+        bootstrap::simulated(self.choices.resolve()?, rank_count(ranks)?, &plan)
+    }
+}
+
+fn rank_count(ranks: usize) -> Result<Rank> {
+    match ranks {
+        1..=4096 => Ok(ranks as Rank),
+        _ => Err(invalid(format!("a world on one host has from 1 to 4096 ranks, not {ranks}"))),
+    }
+}
+
+/// A network for [`Builder::simulated`] that does all that a real one may: it completes late,
+/// reorders, tears transfers, pushes back, and kills ranks.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Simulation {
+    seed: u64,
+    mapped: bool,
+    kills: Vec<(usize, u64)>,
+}
+
+impl Simulation {
+    /// The network that `seed` gives.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, mapped: false, kills: Vec::new() }
+    }
+
+    /// Whether ranks map each other's memory, as on one host. By default they do not, as across hosts.
+    pub fn mapped(mut self, mapped: bool) -> Self {
+        self.mapped = mapped;
+        self
+    }
+
+    /// Kills `rank` once it has posted `posts` frames and transfers to the network.
+    pub fn kill(mut self, rank: usize, posts: u64) -> Self {
+        self.kills.push((rank, posts));
+        self
+    }
+}

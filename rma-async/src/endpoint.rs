@@ -1,0 +1,43 @@
+//! [`Endpoint`].
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::engine::Handle;
+
+/// The transports, heap and progress behind a [`World`](crate::World).
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) handle: Arc<Handle>,
+}
+
+impl Endpoint {
+    /// The name of the transport to other ranks: `shm`, or `sim` in a simulated world.
+    pub fn transport(&self) -> &str {
+        &self.handle.transport_name
+    }
+
+    /// The bytes of the heap that are in use: buffers, regions, and what peers have leased.
+    pub fn heap_used(&self) -> usize {
+        self.handle.heap.used()
+    }
+
+    /// The most that the heap may hold.
+    pub fn heap_limit(&self) -> usize {
+        self.handle.heap.limit()
+    }
+
+    /// Does a bounded amount of communication without blocking, and tells whether there was any to do.
+    ///
+    /// With [`ProgressPlace::Manual`](crate::ProgressPlace::Manual), call it often: peers wait for
+    /// it, as do your own operations while you are not awaiting one. Otherwise it is never needed.
+    pub fn progress(&self) -> bool {
+        crate::progress::progress_by_hand(&self.handle)
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("settings", &self.handle.settings).finish_non_exhaustive()
+    }
+}

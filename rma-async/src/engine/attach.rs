@@ -1,0 +1,200 @@
+//! The origin's side of regions: which of a peer's we may use, and letting go when it asks.
+
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::board::REGIONS;
+use rma_core::element::Element;
+use rma_core::error::{Cause, Result, Violation, lost};
+use rma_core::ops::OpId;
+use rma_core::wire::{self, Descriptor, RegionId};
+
+use super::State;
+use super::link::Link;
+use super::op::{Op, Work};
+use crate::memory::Mapped;
+
+/// A region of a peer, as we reach it.
+pub(crate) struct Attachment {
+    pub(crate) mapped: Option<Mapped>,
+    /// Transfers of fewer bytes than this are copied inline, if it is mapped.
+    pub(crate) inline_limit: usize,
+    pub(crate) peer: Rank,
+    pub(crate) region: Descriptor,
+    /// A lease ends when we say so, and is not among the link's attachments.
+    pub(super) is_lease: bool,
+}
+
+pub(super) struct Attached {
+    region: Descriptor,
+    /// Moves on it that the transport may be working on.
+    moves: usize,
+    is_revoked: bool,
+}
+
+impl Attachment {
+    /// Whether the owner relies on us to stop, having no hazard slots to look at.
+    fn needs_draining(&self) -> bool {
+        self.mapped.is_none() && !self.is_lease
+    }
+}
+
+impl Link {
+    fn attached(&self, id: RegionId) -> Option<&Attached> {
+        self.attachments.get(&id.index).filter(|attached| attached.region.id == id)
+    }
+
+    pub(super) fn check_attached(&self, attachment: &Attachment) -> Result<()> {
+        if attachment.needs_draining()
+            && self.attached(attachment.region.id).is_none_or(|a| a.is_revoked)
+        {
+            return Err(Cause::Revoked { rank: attachment.peer }.into());
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Maps a region of `peer` if that can be done.
+    pub(super) fn reach_region(
+        &mut self,
+        peer: Rank,
+        region: Descriptor,
+        is_lease: bool,
+    ) -> Result<Arc<Attachment>> {
+        let link = self.link(peer);
+        link.check_alive()?;
+        let (neighbour, transport) = (link.neighbour.clone(), link.transport);
+        let mapped = neighbour.map(|neighbour| {
+            let memory = self.transports[transport].map(peer, region.locator.key)?;
+            Mapped::new(neighbour, memory, &region)
+                .ok_or_else(|| lost(peer, "it named memory that it does not have"))
+        });
+        let inline_limit = self.settings.offload_threshold;
+        Ok(Arc::new(Attachment {
+            mapped: mapped.transpose()?,
+            inline_limit,
+            peer,
+            region,
+            is_lease,
+        }))
+    }
+
+    pub(super) fn attachment(&mut self, peer: Rank, region: Descriptor) -> Result<Arc<Attachment>> {
+        self.reach_region(peer, region, false)
+    }
+
+    /// What the tokens of `rank` carry to tell them from those of other ranks and runs.
+    pub(crate) fn incarnation_of(&self, rank: Rank) -> u64 {
+        self.incarnation.wrapping_add(rank.into())
+    }
+
+    pub(crate) fn start_attach(
+        &mut self,
+        peer: Rank,
+        incarnation: u64,
+        region: RegionId,
+        element: Element,
+    ) -> OpId {
+        let op = Op::new(Work::Attach { element, found: None }, Some(peer), None);
+        if incarnation != self.incarnation_of(peer) {
+            return self.fail(op, Cause::ForeignToken { rank: peer }.into());
+        }
+        let known = match self.admit(peer) {
+            Ok(link) => link
+                .attached(region)
+                .filter(|attached| !attached.is_revoked)
+                .map(|attached| attached.region),
+            Err(error) => return self.fail(op, error),
+        };
+        let id = self.enqueue(peer, op);
+        match known {
+            Some(region) => self.finish_attach(peer, id, region),
+            None => self.request(peer, wire::Attach { op: id.to_wire(), region }),
+        }
+        id
+    }
+
+    fn finish_attach(&mut self, peer: Rank, id: OpId, region: Descriptor) {
+        let attachment = self.attachment(peer, region);
+        let Work::Attach { element, found } = &mut self.ops[id].work else {
+            unreachable!("it was checked to be one")
+        };
+        let result = if region.element.fits(*element) {
+            attachment.map(|attachment| *found = Some(attachment))
+        } else {
+            Err(Cause::ElementMismatch { rank: peer, theirs: region.element, ours: *element }
+                .into())
+        };
+        self.complete(id, result);
+    }
+
+    pub(super) fn on_attached(
+        &mut self,
+        peer: Rank,
+        attached: wire::Attached,
+    ) -> std::result::Result<(), Violation> {
+        let is_ours = |op: &Op| op.peer == Some(peer) && matches!(op.work, Work::Attach { .. });
+        let id = self.ops.unfinished(attached.op).filter(|&id| is_ours(&self.ops[id]));
+        let id = id.ok_or(Violation("it answered an attach that was not asked"))?;
+        self.on_grant(peer, attached.region)?;
+        self.finish_attach(peer, id, attached.region);
+        Ok(())
+    }
+
+    pub(super) fn on_grant(
+        &mut self,
+        peer: Rank,
+        region: Descriptor,
+    ) -> std::result::Result<(), Violation> {
+        if region.id.index >= REGIONS as u64 || region.len > isize::MAX as u64 {
+            return Err(Violation("it described an impossible region"));
+        }
+        let entry = self.link(peer).attachments.entry(region.id.index);
+        if entry.or_insert(Attached { region, moves: 0, is_revoked: false }).region != region {
+            return Err(Violation("it replaced a region without revoking it"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_revoke(&mut self, peer: Rank, region: RegionId) {
+        self.update_attached(peer, region, |attached| attached.is_revoked = true);
+    }
+
+    pub(super) fn enter_attachment(&mut self, attachment: &Attachment) {
+        if attachment.needs_draining() {
+            self.update_attached(attachment.peer, attachment.region.id, |attached| {
+                attached.moves += 1
+            });
+        }
+    }
+
+    pub(super) fn leave_attachment(&mut self, attachment: &Attachment) {
+        if attachment.needs_draining() {
+            self.update_attached(attachment.peer, attachment.region.id, |attached| {
+                attached.moves -= 1
+            });
+        }
+    }
+
+    fn update_attached(
+        &mut self,
+        peer: Rank,
+        region: RegionId,
+        update: impl FnOnce(&mut Attached),
+    ) {
+        let link = self.link(peer);
+        let Some(attached) =
+            link.attachments.get_mut(&region.index).filter(|a| a.region.id == region)
+        else {
+            return;
+        };
+        update(attached);
+        if attached.is_revoked && attached.moves == 0 {
+            link.attachments.remove(&region.index);
+            if link.neighbour.is_none() {
+                self.post(peer, wire::Drained { region });
+            }
+        }
+    }
+}

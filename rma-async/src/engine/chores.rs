@@ -1,0 +1,105 @@
+//! Work too long to do under the lock: large copies and large allocations.
+//!
+//! The progress task and any future that is being awaited take chores alike.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rma_core::Rank;
+use rma_core::ops::OpId;
+
+use super::lock::Kick;
+use super::moves::Piece;
+use super::op::{Step, Work};
+use super::{Engine, Guard, State};
+use crate::memory::Fill;
+
+#[derive(Default)]
+pub(super) struct Chores {
+    /// Moves with chunks left to take, oldest first.
+    copies: BTreeMap<u64, usize>,
+    next_ticket: u64,
+    needs: VecDeque<Need>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    Message { key: usize, len: usize },
+    Lease { peer: Rank, least: usize, wanted: usize },
+}
+
+pub(crate) enum Chore {
+    Copy(Piece),
+    Allocate(Need),
+}
+
+impl Chores {
+    pub(super) fn remove_copy(&mut self, ticket: u64) {
+        self.copies.remove(&ticket);
+    }
+}
+
+impl State {
+    pub(super) fn need_copy(&mut self, key: usize) -> u64 {
+        self.kick(Kick::Now);
+        self.chores.next_ticket += 1;
+        self.chores.copies.insert(self.chores.next_ticket, key);
+        self.chores.next_ticket
+    }
+
+    pub(super) fn need_memory(&mut self, need: Need) {
+        self.kick(Kick::Now);
+        self.chores.needs.push_back(need);
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_chores(&self) -> bool {
+        !self.chores.copies.is_empty() || !self.chores.needs.is_empty()
+    }
+
+    /// Takes a chore: one for the operation that the caller awaits if there is one, else the oldest.
+    pub(crate) fn take_chore(&mut self, awaited: Option<OpId>) -> Option<Chore> {
+        let own = awaited.and_then(|id| match &self.ops[id].work {
+            Work::OneSided { step: Step::Moving(key), .. } => Some(*key),
+            Work::Receive(receive) => self.move_of_receive(receive),
+            _ => None,
+        });
+        if let Some(piece) = own.and_then(|key| self.take_piece(key, true)) {
+            return Some(Chore::Copy(piece));
+        }
+        if let Some(need) = self.chores.needs.pop_front() {
+            return Some(Chore::Allocate(need));
+        }
+        let (_, &key) = self.chores.copies.first_key_value()?;
+        self.take_piece(key, awaited.is_some()).map(Chore::Copy)
+    }
+}
+
+impl Engine {
+    /// Releases the lock, does the chore, and takes the lock again.
+    pub(crate) fn do_chore<'a>(&'a self, state: Guard<'a>, chore: Chore) -> Guard<'a> {
+        drop(state);
+        let mut state;
+        match chore {
+            Chore::Copy(piece) => {
+                let (key, landed) = piece.copy();
+                state = self.lock();
+                state.on_piece_copied(key, landed);
+            }
+            Chore::Allocate(Need::Message { key, len }) => {
+                let memory = self.heap.allocate(len, Fill::Anything);
+                state = self.lock();
+                state.on_message_memory(key, memory);
+            }
+            Chore::Allocate(Need::Lease { peer, least, wanted }) => {
+                let memory = self
+                    .heap
+                    .allocate(wanted, Fill::Zeros)
+                    .or_else(|_| self.heap.allocate(least, Fill::Zeros));
+                state = self.lock();
+                state.on_lease_memory(peer, memory);
+            }
+        }
+        state.settle();
+        state
+    }
+}

@@ -1,0 +1,191 @@
+//! Closing with the rest of the world, and going down without it.
+//!
+//! A rank that closes stops receiving, lets its own operations end, and tells its peers. It goes on
+//! serving its regions until every rank has done the same, so nobody's last put finds it gone.
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Error, Result, lost};
+use rma_core::ops::OpId;
+use rma_core::wire;
+use rma_launch::Leave;
+
+use super::State;
+use super::barrier::LAST;
+use super::link::Link;
+use super::lock::Kick;
+use super::op::{Op, Work};
+
+pub(super) enum Closing {
+    /// Our one-sided operations and barriers are ending, and with them our notifications.
+    Flushing,
+    /// Peers are told, and our messages are being received or refused.
+    Draining,
+    /// In the last barrier.
+    Meeting,
+    /// That barrier has failed, so we wait for the peers that we know instead.
+    Lingering(Error),
+    /// Our last frames are going out.
+    Parting(Result<()>),
+}
+
+impl State {
+    pub(crate) fn start_close(&mut self) -> OpId {
+        let id = self.ops.insert(Op::new(Work::Close, None, None));
+        if self.is_down() {
+            let outcome = self.outcome.clone();
+            self.complete(id, outcome);
+        } else if self.closing.is_none() {
+            self.closing = Some(Closing::Flushing);
+            self.stop_receiving(Cause::Closed.into());
+            self.unsettle();
+        }
+        id
+    }
+
+    fn stop_receiving(&mut self, error: Error) {
+        self.refusal.get_or_insert(error.clone());
+        self.fail_waiters(&error, |_| true);
+        self.review_messages();
+        self.forget_notices();
+    }
+
+    #[inline(always)]
+    pub(super) fn nudge_close(&mut self) {
+        if self.closing.is_some() {
+            self.unsettle();
+        }
+    }
+
+    fn all_links(&self, test: impl Fn(&Link) -> bool) -> bool {
+        self.links.values().all(|link| link.is_lost() || test(link))
+    }
+
+    /// Posts a frame to each live link for which `is_due` says so.
+    fn tell_links<F: Into<wire::Frame>>(
+        &mut self,
+        mut is_due: impl FnMut(&mut Link) -> bool,
+        frame: impl Fn(&Self, Rank) -> F,
+    ) {
+        let due = self
+            .links
+            .iter_mut()
+            .filter_map(|(&peer, link)| (!link.is_lost() && is_due(link)).then_some(peer));
+        for peer in due.collect::<Vec<_>>() {
+            self.post(peer, frame(self, peer));
+        }
+    }
+
+    pub(super) fn advance_close(&mut self) {
+        let Some(phase) = &self.closing else { return };
+        if !matches!(phase, Closing::Flushing) {
+            // It follows our last message, so that it fails no receive that would have matched.
+            let is_due = |link: &mut Link| {
+                link.outbox.messages.is_empty() && !std::mem::replace(&mut link.told_closing, true)
+            };
+            self.tell_links(is_due, |state, _| wire::Closing { barriers: state.barriers.entered });
+        }
+        let Some(phase) = &self.closing else { return };
+        let next = match phase {
+            Closing::Flushing => (self.flushes.is_idle() && self.barriers.waiting.is_empty())
+                .then_some(Closing::Draining),
+            Closing::Draining
+                if self.all_links(|link| link.queued == 0) && !self.is_receiving() =>
+            {
+                Some(self.connect_partners().map_or_else(Closing::Lingering, |()| Closing::Meeting))
+            }
+            Closing::Draining => None,
+            Closing::Meeting => self
+                .advance_last_barrier()
+                .map(|met| met.map_or_else(Closing::Lingering, |()| Closing::Parting(Ok(())))),
+            Closing::Lingering(error) => {
+                self.all_links(|link| link.is_closing).then(|| Closing::Parting(Err(error.clone())))
+            }
+            Closing::Parting(outcome) => return self.part(outcome.clone()),
+        };
+        if next.is_some() {
+            self.closing = next;
+            self.unsettle();
+        }
+    }
+
+    fn part(&mut self, outcome: Result<()>) {
+        let barriers = if outcome.is_ok() { LAST } else { self.barriers.passed };
+        self.say_goodbye(barriers);
+        let is_said = self.all_links(|link| link.outbox.control.is_empty());
+        if is_said && self.transports.iter().all(|transport| transport.is_flushed()) {
+            self.shut_down(Cause::Closed.into(), outcome);
+        }
+    }
+
+    fn say_goodbye(&mut self, barriers: u64) {
+        let rank = self.rank;
+        self.link(rank).told_goodbye = true;
+        let is_due = |link: &mut Link| !std::mem::replace(&mut link.told_goodbye, true);
+        self.tell_links(is_due, |state, peer| wire::Goodbye {
+            barriers,
+            quiet: (!state.has_moves_posted_to(peer)).into(),
+        });
+    }
+
+    /// The program has dropped its last handle. Peers get a goodbye if there is room for one.
+    pub(super) fn leave(&mut self) {
+        if self.is_down() {
+            return;
+        }
+        self.closing = None;
+        self.tell_launcher(Leave::Early { barriers: self.barriers.passed });
+        self.say_goodbye(self.barriers.passed);
+        self.settle();
+        self.go_down(Cause::Closed.into());
+    }
+
+    /// Goes down with no word to anyone, as a process does that dies.
+    pub(crate) fn abort(&mut self) {
+        self.barriers.passed = 0;
+        self.go_down(lost(self.rank, "it aborted"));
+    }
+
+    pub(super) fn go_down(&mut self, error: Error) {
+        self.shut_down(error.clone(), Err(error));
+    }
+
+    fn tell_launcher(&mut self, how: Leave) {
+        if let Some(launcher) = self.launcher.take() {
+            launcher.leave(how);
+        }
+    }
+
+    /// Fails all that is unfinished with `error`, and `close` with `outcome`.
+    fn shut_down(&mut self, error: Error, outcome: Result<()>) {
+        if self.is_down() {
+            return;
+        }
+        let barriers = self.barriers.passed;
+        if outcome.is_ok() {
+            self.tell_launcher(Leave::Closed);
+        } else {
+            self.tell_launcher(Leave::Early { barriers });
+            self.tell_siblings(barriers);
+        }
+        self.closing = None;
+        self.refusal = Some(error.clone());
+        self.stop_receiving(error.clone());
+        for id in std::mem::take(&mut self.barriers.waiting) {
+            self.complete(id, Err(error.clone()));
+        }
+        for peer in self.links.keys().copied().collect::<Vec<_>>() {
+            // After the last barrier no peer has a transfer in flight, nor will it start one.
+            let is_silent = outcome.is_ok() && self.link(peer).neighbour.is_none();
+            self.lose(peer, error.clone(), is_silent, LAST);
+        }
+        self.regions.withdraw_all();
+        self.transports.clear();
+        self.forget_posted_moves();
+        let closes = self.ops.iter_unfinished().filter(|(_, op)| matches!(op.work, Work::Close));
+        for id in closes.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.complete(id, outcome.clone());
+        }
+        self.outcome = outcome;
+        self.kick(Kick::Now);
+    }
+}

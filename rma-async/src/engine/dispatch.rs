@@ -1,0 +1,177 @@
+//! Takes events from the transports and hands each to its protocol.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rma_core::Rank;
+use rma_core::error::{Violation, lost};
+use rma_core::transport::{Event, Sleep};
+use rma_core::wire::{Frame, Header};
+
+use super::link::Status;
+use super::lock::Kick;
+use super::{NETWORK, State};
+
+/// Events handled in one turn, so that a flood does not keep the lock for ever.
+const EVENTS_PER_TURN: usize = 64;
+/// A thread that leaves a region rings no bell, so a revoke that waits for one looks this often.
+const HAZARD_RECHECK: Duration = Duration::from_millis(1);
+
+impl State {
+    /// Handles at most one event, and tells whether there was one.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> bool {
+        let found = self.take_event(NETWORK);
+        if found {
+            self.nudge_close();
+            self.settle();
+        }
+        found
+    }
+
+    /// Looks again at whatever waits for something that comes as no event.
+    #[inline(always)]
+    pub(crate) fn tend(&mut self) {
+        if !self.blocked.is_empty() || self.regions.is_watching() || self.closing.is_some() {
+            self.retry_blocked();
+            self.recheck_hazards();
+            self.nudge_close();
+        }
+        self.settle();
+    }
+
+    /// Does a bounded amount of whatever can be done, and tells whether there was any event.
+    pub(crate) fn turn(&mut self) -> bool {
+        let events = (0..EVENTS_PER_TURN).take_while(|_| self.poll()).count();
+        self.tend();
+        events > 0
+    }
+
+    pub(crate) fn service(&mut self) {
+        self.transports.iter_mut().for_each(|transport| transport.service());
+    }
+
+    /// Asks to be woken by any news, and looks once more.
+    pub(crate) fn arm(&mut self) -> Sleep {
+        let sleep =
+            self.transports.iter_mut().map(|transport| transport.arm()).min().unwrap_or(Sleep::No);
+        if self.turn() {
+            Sleep::No
+        } else if self.regions.is_watching() {
+            sleep.min(Sleep::AtMost(HAZARD_RECHECK))
+        } else {
+            sleep
+        }
+    }
+
+    /// Has the next frame wake the progress task, even if that believes the program to be polling.
+    pub(super) fn ask_for_interrupt(&mut self) {
+        if self.arm() == Sleep::No {
+            self.kick(Kick::IfAsleep);
+        }
+    }
+
+    pub(crate) fn wait_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.transports.iter().filter_map(|transport| transport.wait_fd())
+    }
+
+    #[inline(always)]
+    pub(super) fn take_event(&mut self, transport: usize) -> bool {
+        let Some(event) = self.transports.get_mut(transport).and_then(|t| t.poll(&mut self.frame))
+        else {
+            return false;
+        };
+        self.on_event(event);
+        true
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Frame { peer, len } => {
+                let frame = std::mem::take(&mut self.frame);
+                if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
+                    self.expel(peer, violation);
+                }
+                self.frame = frame;
+            }
+            Event::Connected { peer, board } => self.on_connected(peer, board),
+            Event::Completed { id, result } => self.on_piece_done(id, result),
+            Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
+            Event::Failed(error) => self.go_down(error),
+        }
+    }
+
+    #[cold]
+    fn expel(&mut self, peer: Rank, violation: Violation) {
+        self.on_lost(peer, lost(peer, format!("it broke the protocol: {}", violation.0)), false);
+    }
+
+    #[inline(always)]
+    fn on_bytes(&mut self, peer: Rank, bytes: &[u8]) -> Result<(), Violation> {
+        let Some(link) =
+            self.links.get_mut(&peer).filter(|link| matches!(link.status, Status::Open))
+        else {
+            return Ok(());
+        };
+        let (header, rest) = Header::split(bytes)?;
+        if !link.order.admit(header.sequence, bytes)? {
+            return Ok(());
+        }
+        let has_early = link.order.has_early();
+        self.on_frame(peer, header.kind, rest)?;
+        if has_early {
+            // Losing a peer empties this queue.
+            while let Some(bytes) = self.link(peer).order.take_due() {
+                let (header, rest) = Header::split(&bytes)?;
+                self.on_frame(peer, header.kind, rest)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_frame(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
+        match Frame::decode(kind, bytes)? {
+            (Frame::Eager(eager), payload) => self.on_eager(peer, eager, payload),
+            (Frame::Notify(notify), _) => self.on_notify(peer, notify.tag),
+            (frame, _) => self.on_control(peer, frame),
+        }
+    }
+
+    #[inline(never)]
+    fn on_control(&mut self, peer: Rank, frame: Frame) -> Result<(), Violation> {
+        tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
+        if frame.is_reply() {
+            self.link(peer).outbox.request_credit.refund(1)?;
+            self.stir(peer);
+        }
+        match frame {
+            Frame::Eager(_) | Frame::Notify(_) => unreachable!("these take the fast path"),
+            Frame::Announce(announce) => self.on_announce(peer, announce)?,
+            Frame::Finished(finished) => self.on_finished(peer, finished)?,
+            Frame::Deliver(deliver) => self.on_deliver(peer, deliver)?,
+            Frame::Sealed(sealed) => self.on_sealed(peer, sealed.op),
+            Frame::Credit(credit) => {
+                self.link(peer).outbox.on_credit(credit)?;
+                self.stir(peer);
+            }
+            Frame::Attach(attach) => self.on_attach(peer, attach),
+            Frame::Attached(attached) => self.on_attached(peer, attached)?,
+            Frame::Grant(grant) => self.on_grant(peer, grant.region)?,
+            Frame::Revoke(revoke) => self.on_revoke(peer, revoke.region),
+            Frame::Drained(drained) => self.on_drained(peer, drained.region),
+            Frame::Atomic(atomic) => self.on_atomic(peer, atomic)?,
+            Frame::Answer(answer) => self.on_answer(peer, answer)?,
+            Frame::Lease(lease) => self.on_lease(peer, lease)?,
+            Frame::Leased(leased) => self.on_leased(peer, leased.region)?,
+            Frame::LeaseRefused(refused) => self.on_lease_refused(peer, refused)?,
+            Frame::Scrub(scrub) => self.on_scrub(peer, scrub)?,
+            Frame::Scrubbed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
+            Frame::Release(release) => self.on_release(peer, release.lease)?,
+            Frame::Signal(signal) => self.on_signal(peer, signal)?,
+            Frame::Broken(broken) => self.on_broken(peer, broken)?,
+            Frame::Closing(closing) => self.on_closing(peer, closing.barriers),
+            Frame::Goodbye(goodbye) => self.on_goodbye(peer, goodbye),
+        }
+        self.link(peer).outbox.check_replies()
+    }
+}

@@ -1,0 +1,196 @@
+//! What the engine keeps for each peer in use, and whether an operation on it may start.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::board::Board;
+use rma_core::credit::{self, Ledger};
+use rma_core::error::{Cause, Error, Result};
+use rma_core::flush::Flushes;
+use rma_core::ops::OpId;
+use rma_core::sequence::Resequencer;
+use rma_core::wire;
+
+use super::attach::Attached;
+use super::lessee::Lessee;
+use super::lock::Kick;
+use super::op::{Op, Work};
+use super::outbox::Outbox;
+use super::{LOOPBACK, NETWORK, State};
+use crate::memory::Neighbour;
+
+#[derive(Default)]
+pub(super) enum Status {
+    #[default]
+    Connecting,
+    Open,
+    Lost(Error),
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    pub(super) status: Status,
+    pub(super) transport: usize,
+    /// Present if we can map the peer's memory.
+    pub(super) neighbour: Option<Arc<Neighbour>>,
+    pub(super) outbox: Outbox,
+    pub(super) is_stirred: bool,
+    pub(super) is_blocked: bool,
+
+    pub(super) order: Resequencer,
+    pub(super) messages: Ledger<{ credit::MESSAGES }>,
+    pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
+    pub(super) notices: Ledger<{ credit::NOTICES }>,
+
+    /// Unfinished operations that count against the queue limit, and who waits for there to be fewer.
+    pub(super) queued: usize,
+    pub(super) wants_room: Vec<OpId>,
+    pub(super) flushes: Flushes<OpId>,
+    /// The first failure of an abandoned operation since the last flush.
+    pub(super) unheard_error: Option<Error>,
+
+    /// The peer's regions that we may use, by their index.
+    pub(super) attachments: BTreeMap<u64, Attached>,
+    /// Regions to grant when the connection is made.
+    pub(super) grants: Vec<wire::RegionId>,
+    pub(super) lessee: Lessee,
+    /// The peer has asked for a lease, and may not ask again before the answer.
+    pub(super) wants_lease: bool,
+    /// The peer will send no more messages, and receive none.
+    pub(super) is_closing: bool,
+    pub(super) told_closing: bool,
+    pub(super) told_goodbye: bool,
+}
+
+impl Link {
+    #[inline(always)]
+    pub(super) fn check_alive(&self) -> Result<()> {
+        match &self.status {
+            Status::Lost(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_lost(&self) -> bool {
+        matches!(self.status, Status::Lost(_))
+    }
+
+    /// Fails if no message can pass any more, in either direction.
+    #[inline(always)]
+    pub(super) fn check_listening(&self, peer: Rank) -> Result<()> {
+        self.check_alive()?;
+        if self.is_closing { Err(Cause::PeerClosed { rank: peer }.into()) } else { Ok(()) }
+    }
+}
+
+impl State {
+    /// Links are never removed, so any peer that has been seen has one.
+    #[inline(always)]
+    pub(super) fn link(&mut self, peer: Rank) -> &mut Link {
+        self.links.get_mut(&peer).expect("the peer has a link")
+    }
+
+    fn route(&self, peer: Rank) -> usize {
+        if peer == self.rank { LOOPBACK } else { NETWORK }
+    }
+
+    pub(super) fn link_or_new(&mut self, peer: Rank) -> &mut Link {
+        let transport = self.route(peer);
+        self.links.entry(peer).or_insert_with(|| Box::new(Link { transport, ..Link::default() }))
+    }
+
+    /// The link to `peer`, which is dialled on first use. It may be lost.
+    #[inline(always)]
+    pub(super) fn connect(&mut self, peer: Rank) -> Result<&mut Link> {
+        if !self.links.contains_key(&peer) {
+            self.dial(peer)?;
+        }
+        Ok(self.link(peer))
+    }
+
+    #[cold]
+    fn dial(&mut self, peer: Rank) -> Result<()> {
+        let transport = self.route(peer);
+        self.transports.get_mut(transport).ok_or(Cause::Closed)?.connect(peer)?;
+        self.link_or_new(peer);
+        self.kick(Kick::IfAsleep);
+        Ok(())
+    }
+
+    pub(super) fn on_connected(&mut self, peer: Rank, board: Option<Board>) {
+        tracing::debug!(rank = self.rank, peer, mapped = board.is_some(), "connected");
+        let neighbour = board.map(|theirs| Neighbour::new(self.regions.board().clone(), theirs));
+        let link = self.link_or_new(peer);
+        if matches!(link.status, Status::Connecting) {
+            (link.status, link.neighbour) = (Status::Open, neighbour);
+            for id in std::mem::take(&mut link.grants) {
+                if let Ok(region) = self.offer(id, peer) {
+                    self.post(peer, wire::Grant { region });
+                }
+            }
+            self.stir(peer);
+        }
+    }
+
+    /// Fails once this rank has begun to close.
+    #[inline(always)]
+    pub(super) fn check_running(&self) -> Result<()> {
+        self.refusal.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// The link to `peer`, if the program may use it.
+    #[inline(always)]
+    pub(super) fn reach(&mut self, peer: Rank) -> Result<&mut Link> {
+        self.check_running()?;
+        let link = self.connect(peer)?;
+        link.check_alive().map(|()| link)
+    }
+
+    /// As `reach`, if there is also room for one more operation.
+    pub(super) fn admit(&mut self, peer: Rank) -> Result<&mut Link> {
+        let limit = self.settings.queue_limit;
+        let link = self.reach(peer)?;
+        if link.queued >= limit {
+            Err(Cause::QueueFull { rank: peer, limit }.into())
+        } else {
+            Ok(link)
+        }
+    }
+
+    /// Sends the peer the credit that is free again, if enough is.
+    #[inline(always)]
+    pub(super) fn return_credit(&mut self, peer: Rank, release: impl FnOnce(&mut Link)) {
+        let link = self.link(peer);
+        release(link);
+        if link.messages.is_due() || link.eager.is_due() || link.notices.is_due() {
+            let (messages, eager, notices) =
+                (link.messages.settle(), link.eager.settle(), link.notices.settle());
+            self.post(peer, wire::Credit { messages, eager, notices, reserved: 0 });
+        }
+    }
+
+    pub(crate) fn start_ready(&mut self, peer: Rank) -> OpId {
+        let id = self.ops.insert(Op::new(Work::Ready, Some(peer), None));
+        let limit = self.settings.queue_limit;
+        match self.reach(peer) {
+            Ok(link) if link.queued >= limit => link.wants_room.push(id),
+            outcome => {
+                let outcome = outcome.map(drop);
+                self.complete(id, outcome);
+            }
+        }
+        id
+    }
+
+    pub(crate) fn start_closed(&mut self, peer: Rank) -> OpId {
+        let id = self.ops.insert(Op::new(Work::Closed, Some(peer), None));
+        if self.links.get(&peer).is_some_and(|link| link.is_closing) {
+            self.complete(id, Ok(()));
+        } else if let Err(error) = self.reach(peer) {
+            self.complete(id, Err(error));
+        }
+        id
+    }
+}

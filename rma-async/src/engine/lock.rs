@@ -1,0 +1,241 @@
+//! What threads share, the lock on the state, and what is put off until that lock is released.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
+use std::task::Waker;
+
+use rma_core::Rank;
+use rma_core::error::Result;
+use rma_core::transport::Transport;
+use rma_launch::Member;
+use rma_shm::SharedWords;
+
+use super::State;
+use crate::memory::{Heap, Raw};
+use crate::progress::Parker;
+use crate::settings::Settings;
+
+/// What bootstrap gives an engine.
+pub(crate) struct Parts {
+    pub(crate) rank: Rank,
+    pub(crate) size: Rank,
+    /// Names the job in tokens.
+    pub(crate) incarnation: u64,
+    pub(crate) settings: Settings,
+    pub(crate) board: SharedWords,
+    pub(crate) transport: Box<dyn Transport>,
+    pub(crate) launcher: Option<Arc<Member>>,
+    pub(crate) is_simulated: bool,
+}
+
+pub(crate) struct Engine {
+    pub(crate) rank: Rank,
+    pub(crate) size: Rank,
+    pub(crate) settings: Settings,
+    pub(crate) heap: Arc<Heap>,
+    pub(crate) transport_name: String,
+    pub(crate) launcher: Option<Arc<Member>>,
+    /// The other ranks, when they are in this process.
+    pub(crate) siblings: OnceLock<Vec<Weak<Engine>>>,
+    pub(crate) is_simulated: bool,
+    pub(crate) parker: Parker,
+    /// Whether there is a progress task that a future can leave its waiting to.
+    pub(crate) has_background: AtomicBool,
+    /// Set by a future that polls, and cleared by the progress task. It is a hint, and orders nothing.
+    pub(crate) is_polled: AtomicBool,
+    /// Threads waiting for the lock. A future that spins under it gives way to them.
+    contenders: AtomicU32,
+    state: Mutex<State>,
+}
+
+/// The program's hold on an engine. When the last is dropped, the endpoint goes down.
+pub(crate) struct Handle(pub(crate) Arc<Engine>);
+
+impl Deref for Handle {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.lock().leave();
+    }
+}
+
+impl Engine {
+    pub(crate) fn start(parts: Parts) -> Result<Arc<Handle>> {
+        let heap = Heap::new(parts.settings.heap_limit);
+        Ok(Arc::new(Handle(Arc::new(Self {
+            rank: parts.rank,
+            size: parts.size,
+            settings: parts.settings,
+            heap: heap.clone(),
+            transport_name: parts.transport.name().into(),
+            launcher: parts.launcher.clone(),
+            siblings: OnceLock::new(),
+            is_simulated: parts.is_simulated,
+            parker: Parker::new()?,
+            has_background: false.into(),
+            is_polled: false.into(),
+            contenders: 0.into(),
+            state: Mutex::new(State::new(parts, heap)?),
+        }))))
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_>> {
+        let state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Guard { engine: self, state: Some(state) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> Guard<'_> {
+        self.contenders.fetch_add(1, Relaxed);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.contenders.fetch_sub(1, Relaxed);
+        Guard { engine: self, state: Some(state) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_contended(&self) -> bool {
+        self.contenders.load(Relaxed) != 0
+    }
+
+    pub(crate) fn siblings(&self) -> impl Iterator<Item = Arc<Engine>> {
+        self.siblings.get().into_iter().flatten().filter_map(Weak::upgrade)
+    }
+}
+
+/// How badly the progress task is needed.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kick {
+    #[default]
+    No,
+    /// There is something that it must look after before it next sleeps without a timer.
+    IfAsleep,
+    Now,
+}
+
+/// Work for when the lock is released. A waker may run any code, even as it is dropped, and
+/// freeing a buffer may take a system call.
+#[derive(Default)]
+pub(super) struct After {
+    /// Whether any other field is set. The common case costs one test.
+    is_due: bool,
+    /// Outboxes, the loopback or a close have steps to take first.
+    pub(super) is_unsettled: bool,
+    /// Kept apart so that waking one future allocates nothing.
+    first_waker: Option<Waker>,
+    wakers: Vec<Waker>,
+    stale_wakers: Vec<Waker>,
+    buffers: Vec<Raw>,
+    kick: Kick,
+    /// This rank has left early, having passed so many barriers.
+    left: Option<u64>,
+}
+
+impl State {
+    pub(crate) fn wake(&mut self, waker: Waker) {
+        self.after.is_due = true;
+        if let Some(other) = self.after.first_waker.replace(waker) {
+            self.after.wakers.push(other);
+        }
+    }
+
+    pub(crate) fn has_woken(&self) -> bool {
+        self.after.first_waker.is_some()
+    }
+
+    pub(crate) fn drop_waker(&mut self, waker: Option<Waker>) {
+        self.after.is_due |= waker.is_some();
+        self.after.stale_wakers.extend(waker);
+    }
+
+    pub(super) fn free(&mut self, buffer: Option<Raw>) {
+        self.after.is_due |= buffer.is_some();
+        self.after.buffers.extend(buffer);
+    }
+
+    pub(crate) fn kick(&mut self, kick: Kick) {
+        self.after.is_due = true;
+        self.after.kick = self.after.kick.max(kick);
+    }
+
+    #[inline(always)]
+    pub(super) fn unsettle(&mut self) {
+        self.after.is_due = true;
+        self.after.is_unsettled = true;
+    }
+
+    pub(super) fn tell_siblings(&mut self, barriers: u64) {
+        self.after.is_due = true;
+        self.after.left = Some(barriers);
+    }
+}
+
+pub(crate) struct Guard<'a> {
+    engine: &'a Engine,
+    state: Option<MutexGuard<'a, State>>,
+}
+
+impl Guard<'_> {
+    #[inline(never)]
+    fn finish(&mut self) {
+        self.settle();
+        let after = std::mem::take(&mut self.after);
+        self.state = None;
+        // Freed first, so that a future that is woken finds the memory free.
+        drop(after.buffers);
+        match after.kick {
+            Kick::No => {}
+            Kick::IfAsleep => self.engine.parker.kick_if_asleep(),
+            Kick::Now => self.engine.parker.kick(),
+        }
+        after.first_waker.into_iter().chain(after.wakers).for_each(Waker::wake);
+        if let Some(barriers) = after.left {
+            self.engine
+                .siblings()
+                .for_each(|sibling| sibling.lock().on_gone(self.engine.rank, barriers));
+        }
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.after.is_due {
+            self.finish();
+        }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        self.state.as_ref().expect("the lock is held until the guard is dropped")
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        self.state.as_mut().expect("the lock is held until the guard is dropped")
+    }
+}

@@ -1,0 +1,66 @@
+//! The transport from a rank to itself, so that no protocol has a special case for that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::error::{Result, lost};
+use rma_core::memory::{Extent, Memory};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transport};
+
+pub(super) struct Loopback {
+    rank: Rank,
+    lens: VecDeque<usize>,
+    bytes: VecDeque<u8>,
+    segments: BTreeMap<u64, Arc<dyn Memory>>,
+}
+
+impl Loopback {
+    pub(super) fn new(rank: Rank) -> Self {
+        Self { rank, lens: VecDeque::new(), bytes: VecDeque::new(), segments: BTreeMap::new() }
+    }
+}
+
+impl Transport for Loopback {
+    fn name(&self) -> &str {
+        "self"
+    }
+
+    fn connect(&mut self, _peer: Rank) -> Result<()> {
+        Ok(())
+    }
+
+    fn disconnect(&mut self, _peer: Rank) {
+        *self = Self::new(self.rank);
+    }
+
+    fn send(&mut self, _peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        self.lens.push_back(head.len() + body.len());
+        self.bytes.extend(head);
+        self.bytes.extend(body);
+        Post::Done
+    }
+
+    fn register(&mut self, _peer: Rank, extent: Extent<'_>, _writable: bool) -> Result<Locator> {
+        self.segments.entry(extent.segment.into()).or_insert_with(|| extent.memory.clone());
+        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
+    }
+
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
+        self.segments
+            .get(&key)
+            .cloned()
+            .ok_or_else(|| lost(peer, "it named memory that it never registered"))
+    }
+
+    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
+        let len = self.lens.pop_front()?;
+        std::io::Read::read_exact(&mut self.bytes, &mut frame[..len])
+            .expect("the bytes were queued with their length");
+        Some(Event::Frame { peer: self.rank, len })
+    }
+
+    fn arm(&mut self) -> Sleep {
+        Sleep::UntilReadable
+    }
+}

@@ -1,0 +1,183 @@
+//! What ends when a peer does: by closing, by leaving, by dying, or by being cut off.
+
+use std::collections::VecDeque;
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Error, Result, lost};
+use rma_core::matching::Pattern;
+use rma_core::ops::OpId;
+use rma_core::wire::{self, Frame};
+
+use super::State;
+use super::barrier::LAST;
+use super::link::{Link, Status};
+use super::op::{Step, Work};
+
+#[derive(Default)]
+pub(super) struct Departures {
+    /// Other ranks that will send no more, and what the latest of them gave as its reason.
+    count: Rank,
+    latest: Option<Error>,
+    /// Deaths that no wait for any source has been told of.
+    unreported: VecDeque<Error>,
+}
+
+impl State {
+    /// Whether no other rank will ever send again.
+    pub(crate) fn is_deserted(&self) -> bool {
+        self.is_down()
+            || (self.departures.latest.is_some() && self.departures.count == self.size - 1)
+    }
+
+    /// Fails if it is futile to wait for `pattern`, or if there is a death to report first.
+    #[inline(always)]
+    pub(super) fn check_can_wait(&mut self, pattern: Pattern) -> Result<()> {
+        if let Some(peer) = pattern.source() {
+            return self.reach(peer)?.check_listening(peer);
+        }
+        self.check_running()?;
+        let last_word = self.departures.latest.clone().filter(|_| self.is_deserted());
+        self.departures.unreported.pop_front().or(last_word).map_or(Ok(()), Err)
+    }
+
+    /// Fails the receives and notification waits whose source `is_hit`. Tells whether there were any.
+    pub(super) fn fail_waiters(
+        &mut self,
+        error: &Error,
+        is_hit: impl Fn(Option<Rank>) -> bool,
+    ) -> bool {
+        let hit = |(pattern, id): (Pattern, OpId)| is_hit(pattern.source()).then_some(id);
+        let receives: Vec<OpId> = self.inbox.posted.iter().filter_map(hit).collect();
+        let waits: Vec<OpId> = self.notices.posted.iter().filter_map(hit).collect();
+        for &id in &receives {
+            self.fail_receive(id, error.clone());
+        }
+        for &id in &waits {
+            // What one gives back may complete the next.
+            if self.ops.is_unfinished(id) {
+                self.end_notified(id, Err(error.clone()));
+            }
+        }
+        !receives.is_empty() || !waits.is_empty()
+    }
+
+    /// `peer` will send no more messages or notifications.
+    fn on_silence(&mut self, peer: Rank, error: &Error, is_death: bool) {
+        self.fail_waiters(error, |source| source == Some(peer));
+        if peer == self.rank {
+            return;
+        }
+        self.departures.count += 1;
+        self.departures.latest = Some(error.clone());
+        if (is_death || self.is_deserted())
+            && !self.fail_waiters(error, |source| source.is_none())
+            && is_death
+        {
+            self.departures.unreported.push_back(error.clone());
+        }
+    }
+
+    fn ops_on(&self, peer: Rank) -> Vec<OpId> {
+        self.ops
+            .iter_unfinished()
+            .filter(|(_, op)| op.peer == Some(peer))
+            .map(|(id, _)| id)
+            .collect()
+    }
+
+    pub(super) fn on_closing(&mut self, peer: Rank, barriers: u64) {
+        if std::mem::replace(&mut self.link(peer).is_closing, true) {
+            return;
+        }
+        let error: Error = Cause::PeerClosed { rank: peer }.into();
+        self.on_silence(peer, &error, false);
+        for id in self.ops_on(peer) {
+            if matches!(self.ops[id].work, Work::Closed) {
+                self.complete(id, Ok(()));
+            }
+        }
+        self.break_barriers(wire::Broken { first: barriers, culprit: peer, closed: 1 }, error);
+        self.stir(peer);
+    }
+
+    pub(super) fn on_goodbye(&mut self, peer: Rank, goodbye: wire::Goodbye) {
+        let link = self.link(peer);
+        // Other threads of a mapped peer may be inside a region whatever its engine believes.
+        let is_silent = goodbye.quiet != 0 && link.neighbour.is_none();
+        let error =
+            if link.is_closing { Cause::PeerClosed { rank: peer }.into() } else { left(peer) };
+        self.lose(peer, error, is_silent, goodbye.barriers);
+    }
+
+    pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
+        self.lose(peer, error, is_silent, 0);
+    }
+
+    /// Word from the launcher. Where there is a link, its end says the same after the last frame.
+    pub(crate) fn on_gone(&mut self, peer: Rank, barriers: u64) {
+        if peer < self.size && !self.is_down() && !self.links.contains_key(&peer) {
+            self.lose(peer, lost(peer, "it died, or left without closing"), true, barriers);
+        }
+    }
+
+    pub(crate) fn disconnect(&mut self, peer: Rank) {
+        if !self.is_down() && peer != self.rank {
+            self.on_lost(peer, lost(peer, "this rank disconnected it"), false);
+        }
+    }
+
+    /// Ends the link to `peer`, which passed `barriers` barriers, and all that waits on it.
+    pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, barriers: u64) {
+        let link = self.link_or_new(peer);
+        if link.is_lost() {
+            return;
+        }
+        link.status = Status::Lost(error.clone());
+        let Link { outbox, neighbour, transport, is_closing, .. } = link;
+        let (outbox, transport, was_closing) = (std::mem::take(outbox), *transport, *is_closing);
+        neighbour.take().inspect(|neighbour| neighbour.cut());
+        (link.order, link.attachments, link.grants, link.lessee) = Default::default();
+        if was_closing || self.refusal.is_some() {
+            tracing::debug!(rank = self.rank, peer, %error, "link ended");
+        } else {
+            tracing::warn!(rank = self.rank, peer, %error, "peer lost");
+        }
+        self.transports[transport].disconnect(peer);
+        self.on_signals_dropped(
+            outbox.control.iter().filter(|frame| matches!(frame, Frame::Signal(_))).count(),
+        );
+
+        self.fail_moves(peer, &error);
+        self.fail_unsealed(peer, &error);
+        self.lose_holder(peer, is_silent);
+        if !was_closing {
+            self.on_silence(peer, &error, true);
+        }
+        for id in self.ops_on(peer) {
+            self.fail_on_loss(id, &error);
+        }
+        // One that passed the last barrier stops no other: we are in that one too.
+        if barriers != LAST && peer != self.rank {
+            self.break_barriers(wire::Broken { first: barriers, culprit: peer, closed: 0 }, error);
+        }
+        self.nudge_close();
+    }
+
+    fn fail_on_loss(&mut self, id: OpId, error: &Error) {
+        if !self.ops.is_unfinished(id) {
+            return;
+        }
+        match self.ops[id].work {
+            // These end with their move, their message, or the operations that they wait for.
+            Work::OneSided { step: Step::Moving(_), .. }
+            | Work::Receive(_)
+            | Work::Flush
+            | Work::Ready => {}
+            _ => self.fail_message(id, error.clone()),
+        }
+    }
+}
+
+fn left(peer: Rank) -> Error {
+    lost(peer, "it left without closing")
+}

@@ -1,0 +1,141 @@
+//! The engine: every protocol, written once above the transports.
+//!
+//! All of it is one [`State`] behind one lock. Each file adds the methods for one protocol. They
+//! never block, read no clock, and leave whatever must not happen under the lock (waking, freeing,
+//! long copies) to [`Guard`] and to chores.
+
+mod atomics;
+mod attach;
+mod barrier;
+mod chores;
+mod close;
+mod dispatch;
+mod lessee;
+mod lessor;
+mod link;
+mod lock;
+mod loopback;
+mod loss;
+mod moves;
+mod notify;
+mod op;
+mod outbox;
+mod receive;
+mod regions;
+mod send;
+mod transfers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::board::Board;
+use rma_core::error::{Error, Result};
+use rma_core::flush::Flushes;
+use rma_core::ops::{OpId, Ops};
+use rma_core::transport::{MAX_FRAME, Transport};
+use rma_shm::SharedWords;
+
+pub(crate) use attach::Attachment;
+pub(crate) use lessee::Placement;
+pub(crate) use lock::{Engine, Guard, Handle, Kick, Parts};
+pub(crate) use op::{Op, Work};
+pub(crate) use receive::Shape;
+pub(crate) use transfers::Site;
+
+use crate::memory::Heap;
+use crate::progress::Turns;
+use crate::settings::Settings;
+
+/// The indices of the transport to oneself, and of the one to everybody else.
+const LOOPBACK: usize = 0;
+const NETWORK: usize = 1;
+
+pub(crate) struct State {
+    rank: Rank,
+    size: Rank,
+    incarnation: u64,
+    settings: Settings,
+    heap: Arc<Heap>,
+    /// Empty once the endpoint is down. Declared before `moves`, whose memory they may be using.
+    transports: Vec<Box<dyn Transport>>,
+    /// Where transports put the frame that they deliver.
+    frame: Box<[u8]>,
+    links: BTreeMap<Rank, Box<link::Link>>,
+    /// Peers whose outboxes have something new, and peers whose transport was busy.
+    stirred: Vec<Rank>,
+    blocked: Vec<Rank>,
+
+    pub(crate) ops: Ops<Op>,
+    pub(crate) turns: Turns,
+    flushes: Flushes<OpId>,
+    inbox: receive::Inbox,
+    notices: notify::Notices,
+    moves: moves::Moves,
+    chores: chores::Chores,
+    regions: regions::Regions,
+    blocks: slab::Slab<lessee::Block>,
+    barriers: barrier::Barriers,
+    departures: loss::Departures,
+    closing: Option<close::Closing>,
+    /// Why new operations fail, once they do.
+    refusal: Option<Error>,
+    /// What `close` answers once the endpoint is down.
+    outcome: Result<()>,
+    /// Taken when it is told that we have left.
+    launcher: Option<Arc<rma_launch::Member>>,
+    after: lock::After,
+}
+
+impl State {
+    fn new(parts: Parts, heap: Arc<Heap>) -> Result<Self> {
+        let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
+        let loopback = Box::new(loopback::Loopback::new(rank));
+        let mut state = Self {
+            rank,
+            size,
+            incarnation,
+            settings,
+            heap,
+            transports: vec![loopback, transport],
+            frame: vec![0; MAX_FRAME].into(),
+            links: BTreeMap::new(),
+            stirred: Vec::new(),
+            blocked: Vec::new(),
+            ops: Ops::default(),
+            turns: Turns::default(),
+            flushes: Flushes::default(),
+            inbox: receive::Inbox::default(),
+            notices: notify::Notices::default(),
+            moves: moves::Moves::default(),
+            chores: chores::Chores::default(),
+            regions: regions::Regions::new(board),
+            blocks: slab::Slab::new(),
+            barriers: barrier::Barriers::new(rank, size),
+            departures: loss::Departures::default(),
+            closing: None,
+            refusal: None,
+            outcome: Ok(()),
+            launcher,
+            after: lock::After::default(),
+        };
+        state.connect(rank)?;
+        state.on_connected(rank, Some(state.regions.board().clone()));
+        Ok(state)
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.transports.is_empty()
+    }
+}
+
+/// Makes the board of a new endpoint.
+pub(crate) fn new_board() -> Result<(SharedWords, Board)> {
+    let memory = SharedWords::create(
+        "rma-board",
+        rma_core::board::BYTES,
+        rma_core::board::generations_end(0),
+    )?;
+    let board = Board::new(memory.words());
+    Ok((memory, board))
+}

@@ -1,0 +1,186 @@
+//! Notifications: sent after the data of a put or get has moved, and counted at the target.
+
+use rma_core::Rank;
+use rma_core::error::{Result, Violation};
+use rma_core::matching::{Pattern, Posted, Ticket};
+use rma_core::ops::OpId;
+use rma_core::tally::Tally;
+use rma_core::wire;
+
+use super::link::Status;
+use super::op::{Op, Work};
+use super::outbox::Busy;
+use super::{LOOPBACK, State};
+
+#[derive(Default)]
+pub(super) struct Notices {
+    pub(super) posted: Posted<OpId>,
+    tally: Tally,
+}
+
+pub(crate) struct Notified {
+    pattern: Pattern,
+    ticket: Option<Ticket>,
+    missing: u64,
+    /// What has been collected, kept by source so that it can be given back. The latest run is
+    /// inline, so a single source allocates nothing.
+    latest: (Rank, u64),
+    earlier: Vec<(Rank, u64)>,
+}
+
+impl Notified {
+    /// The source and tag of the last notification collected.
+    #[inline(always)]
+    pub(crate) fn last(&self) -> (Rank, u64) {
+        (self.latest.0, self.pattern.tag)
+    }
+
+    #[inline(always)]
+    fn collect(&mut self, source: Rank, count: u64) {
+        self.missing -= count;
+        if self.latest.0 != source && self.latest.1 > 0 {
+            let (other, run) = std::mem::take(&mut self.latest);
+            match self.earlier.iter_mut().find(|entry| entry.0 == other) {
+                Some(entry) => entry.1 += run,
+                None => self.earlier.push((other, run)),
+            }
+        }
+        self.latest = (source, self.latest.1 + count);
+    }
+
+    /// Moves all that has been collected into a value of its own.
+    fn take(&mut self) -> Self {
+        Self {
+            earlier: std::mem::take(&mut self.earlier),
+            latest: std::mem::take(&mut self.latest),
+            ..*self
+        }
+    }
+}
+
+#[inline(always)]
+fn notified_of(op: &mut Op) -> &mut Notified {
+    match &mut op.work {
+        Work::Notified(notified) => notified,
+        _ => unreachable!("only these wait for notifications"),
+    }
+}
+
+impl State {
+    /// Notifies `peer` now if nothing stands in the way.
+    #[inline]
+    pub(crate) fn try_notify(&mut self, peer: Rank, tag: u64) -> bool {
+        let Some(link) = self.links.get_mut(&peer) else { return false };
+        let (outbox, transport) = (&mut link.outbox, link.transport);
+        let sent = self.refusal.is_none()
+            && matches!(link.status, Status::Open)
+            && outbox.notices.is_empty()
+            && outbox.notice_credit.has(1)
+            && outbox
+                .transmit(&mut *self.transports[transport], peer, wire::Notify { tag }.into(), &[])
+                .is_ok();
+        outbox.notice_credit.spend(sent.into());
+        if transport == LOOPBACK {
+            self.unsettle();
+        }
+        sent
+    }
+
+    pub(super) fn pump_notices(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
+        while let Some(&(tag, id)) = self.link(peer).outbox.notices.front() {
+            if !self.link(peer).outbox.notice_credit.has(1) {
+                break;
+            }
+            self.transmit(peer, wire::Notify { tag }.into())?;
+            self.link(peer).outbox.notice_credit.spend(1);
+            self.link(peer).outbox.notices.pop_front();
+            self.complete(id, Ok(()));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn on_notify(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
+        self.link(peer).notices.charge(1)?;
+        let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.refusal.is_none();
+        if !(is_kept && self.notices.tally.arrive(tag, peer)) {
+            self.return_credit(peer, |link| link.notices.release(1));
+        }
+        Ok(())
+    }
+
+    /// Gives notifications to those who wait, and returns how many are left.
+    #[inline(always)]
+    fn offer_notices(&mut self, tag: u64, source: Rank, mut count: u64) -> u64 {
+        while count > 0
+            && let Some(id) = self.notices.posted.find(tag, source)
+        {
+            let notified = notified_of(&mut self.ops[id]);
+            let taken = count.min(notified.missing);
+            notified.collect(source, taken);
+            count -= taken;
+            if notified.missing == 0 {
+                self.unpost_notified(id);
+                self.complete(id, Ok(()));
+            }
+        }
+        count
+    }
+
+    #[inline]
+    pub(crate) fn start_notified(&mut self, pattern: Pattern, count: u64) -> OpId {
+        let mut notified =
+            Notified { pattern, ticket: None, missing: count, latest: (0, 0), earlier: Vec::new() };
+        while notified.missing > 0
+            && let Some(taken) = self.notices.tally.take(pattern, notified.missing)
+        {
+            notified.collect(taken.source, taken.count);
+            self.return_credit(taken.source, |link| {
+                link.notices.release(taken.frees_credit.into())
+            });
+        }
+        let is_done = notified.missing == 0;
+        let id = self.ops.insert(Op::new(Work::Notified(notified), pattern.source(), None));
+        if is_done {
+            self.complete(id, Ok(()));
+        } else if let Err(error) = self.check_can_wait(pattern) {
+            self.end_notified(id, Err(error));
+        } else {
+            notified_of(&mut self.ops[id]).ticket = Some(self.notices.posted.push(pattern, id));
+        }
+        id
+    }
+
+    #[inline(always)]
+    fn unpost_notified(&mut self, id: OpId) {
+        let notified = notified_of(&mut self.ops[id]);
+        if let Some(ticket) = notified.ticket.take() {
+            self.notices.posted.remove(notified.pattern, ticket);
+        }
+    }
+
+    /// Ends a wait that is short of its count. What it had collected is there for the next.
+    pub(super) fn end_notified(&mut self, id: OpId, result: Result<()>) {
+        self.unpost_notified(id);
+        let collected = notified_of(&mut self.ops[id]).take();
+        self.complete(id, result);
+        self.give_back_notices(collected);
+    }
+
+    /// Nobody will await what is left, and its senders may be waiting for the credit.
+    pub(super) fn forget_notices(&mut self) {
+        for source in self.notices.tally.clear() {
+            self.return_credit(source, |link| link.notices.release(1));
+        }
+    }
+
+    pub(super) fn give_back_notices(&mut self, notified: Notified) {
+        let tag = notified.pattern.tag;
+        for (source, count) in notified.earlier.into_iter().chain([notified.latest]) {
+            match self.offer_notices(tag, source, count) {
+                0 => {}
+                left => self.notices.tally.restore(tag, source, left),
+            }
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! An operation's life in the table: its start, its completion, and the loss of its future.
+
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::error::{Error, Result};
+use rma_core::ops::{Completed, OpId};
+
+use super::notify::Notified;
+use super::receive::Receive;
+use super::{Attachment, Placement, State};
+use crate::memory::{Lent, Raw};
+
+pub(crate) struct Op {
+    pub(crate) work: Work,
+    pub(super) peer: Option<Rank>,
+    /// The program's buffer, while no transfer or region has it.
+    pub(crate) buffer: Option<Raw>,
+    is_queued: bool,
+    _span: Option<Box<tracing::Span>>,
+}
+
+pub(crate) enum Work {
+    /// A put, get or atomic. `value` is an atomic's answer, and `expected` what it was compared with.
+    OneSided {
+        effects: Option<Effects>,
+        step: Step,
+        notify: Option<u64>,
+        value: u64,
+        expected: u64,
+    },
+    /// `region` is where the receiver reads it, once it has been announced.
+    Send {
+        tag: u64,
+        element: Element,
+        region: Option<usize>,
+    },
+    Receive(Receive),
+    Notified(Notified),
+    Attach {
+        element: Element,
+        found: Option<Arc<Attachment>>,
+    },
+    Alloc {
+        len: usize,
+        placed: Option<Placement>,
+    },
+    /// It holds a use of `block` until it has been announced.
+    Deliver {
+        tag: u64,
+        element: Element,
+        block: Option<usize>,
+    },
+    /// `retired` holds the memory if a lost peer may still reach it.
+    Revoke {
+        retired: Option<Lent>,
+    },
+    Flush,
+    Barrier,
+    Ready,
+    Closed,
+    Close,
+}
+
+/// What a one-sided operation holds up until it ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Effects {
+    peer_epoch: u64,
+    world_epoch: u64,
+    block: Option<usize>,
+}
+
+/// What a one-sided operation is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Moving(usize),
+    Answer,
+    Notice,
+}
+
+impl Work {
+    pub(super) fn one_sided(step: Step, notify: Option<u64>, expected: u64) -> Self {
+        Self::OneSided { effects: None, step, notify, value: 0, expected }
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::OneSided { .. } => "one-sided",
+            Self::Send { .. } => "send",
+            Self::Receive(_) => "receive",
+            Self::Notified(_) => "notified",
+            Self::Attach { .. } => "attach",
+            Self::Alloc { .. } => "alloc",
+            Self::Deliver { .. } => "deliver",
+            Self::Revoke { .. } => "revoke",
+            Self::Flush => "flush",
+            Self::Barrier => "barrier",
+            Self::Ready => "ready",
+            Self::Closed => "closed",
+            Self::Close => "close",
+        }
+    }
+}
+
+impl Op {
+    #[inline(always)]
+    pub(super) fn new(work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
+        let _span = tracing::level_enabled!(tracing::Level::TRACE).then(|| span(work.name(), peer));
+        Self { work, peer, buffer, is_queued: false, _span }
+    }
+}
+
+#[cold]
+fn span(kind: &'static str, peer: Option<Rank>) -> Box<tracing::Span> {
+    Box::new(tracing::trace_span!("operation", kind, peer))
+}
+
+impl State {
+    /// Enters an operation that has failed at the call. It still goes through the table, so that
+    /// its error is kept for `flush` if its future is dropped.
+    #[cold]
+    pub(super) fn fail(&mut self, op: Op, error: Error) -> OpId {
+        let id = self.ops.insert(op);
+        self.complete(id, Err(error));
+        id
+    }
+
+    /// Enters an operation that `admit` has found room for.
+    pub(super) fn enqueue(&mut self, peer: Rank, mut op: Op) -> OpId {
+        op.is_queued = true;
+        self.link(peer).queued += 1;
+        self.ops.insert(op)
+    }
+
+    /// As `enqueue`, and makes flushes wait for it and keeps its `block` allocated.
+    pub(super) fn enqueue_one_sided(
+        &mut self,
+        peer: Rank,
+        mut op: Op,
+        block: Option<usize>,
+    ) -> OpId {
+        if let Work::OneSided { effects, .. } = &mut op.work {
+            let peer_epoch = self.link(peer).flushes.begin();
+            *effects = Some(Effects { peer_epoch, world_epoch: self.flushes.begin(), block });
+        }
+        if let Some(block) = block {
+            self.hold_block(block);
+        }
+        self.enqueue(peer, op)
+    }
+
+    #[inline(always)]
+    pub(super) fn complete(&mut self, id: OpId, result: Result<()>) {
+        if self.ops[id].is_queued {
+            self.complete_queued(id, result);
+        } else {
+            self.resolve(id, result);
+        }
+    }
+
+    #[inline(always)]
+    fn resolve(&mut self, id: OpId, result: Result<()>) {
+        if let Err(error) = &result {
+            tracing::debug!(rank = self.rank, kind = self.ops[id].work.name(), %error, "operation failed");
+        }
+        match self.ops.complete(id, result) {
+            Completed::Awaited(None) => {}
+            Completed::Awaited(Some(waker)) => self.wake(waker),
+            Completed::Orphaned(op, result) => self.discard(op, result),
+        }
+    }
+
+    fn complete_queued(&mut self, id: OpId, result: Result<()>) {
+        let op = &self.ops[id];
+        let peer = op.peer.expect("a queued operation has a peer");
+        let effects = if let Work::OneSided { effects, .. } = op.work { effects } else { None };
+        self.resolve(id, result);
+        let link = self.link(peer);
+        link.queued -= 1;
+        let room = link.check_alive();
+        for waiter in std::mem::take(&mut link.wants_room) {
+            self.resolve(waiter, room.clone());
+        }
+        if let Some(effects) = effects {
+            self.link(peer).flushes.end(effects.peer_epoch);
+            self.flushes.end(effects.world_epoch);
+            self.resolve_flushes(Some(peer));
+            self.resolve_flushes(None);
+            if let Some(block) = effects.block {
+                self.release_block(block);
+            }
+        }
+        self.nudge_close();
+    }
+
+    pub(crate) fn start_flush(&mut self, peer: Option<Rank>) -> OpId {
+        let id = self.ops.insert(Op::new(Work::Flush, peer, None));
+        match peer.map(|peer| self.links.get_mut(&peer)) {
+            None => self.flushes.flush(id),
+            Some(Some(link)) => link.flushes.flush(id),
+            Some(None) => {
+                self.resolve(id, Ok(()));
+                return id;
+            }
+        }
+        self.resolve_flushes(peer);
+        id
+    }
+
+    fn resolve_flushes(&mut self, peer: Option<Rank>) {
+        while let Some(id) = match peer {
+            Some(peer) => self.link(peer).flushes.take_flushed(),
+            None => self.flushes.take_flushed(),
+        } {
+            self.resolve(id, Ok(()));
+        }
+    }
+
+    /// Takes the error of an abandoned operation on `peer`, or on any peer.
+    fn take_unheard(&mut self, peer: Option<Rank>) -> Result<()> {
+        let mut links = self.links.range_mut(peer.unwrap_or(0)..=peer.unwrap_or(Rank::MAX));
+        links.find_map(|(_, link)| link.unheard_error.take()).map_or(Ok(()), Err)
+    }
+
+    /// Hands a finished operation to its future.
+    #[inline(always)]
+    pub(crate) fn claim(&mut self, id: OpId) -> (Op, Result<()>) {
+        self.leave_turns(id);
+        let (op, mut result) = self.ops.claim(id);
+        // Taken only now, so that a flush that is dropped loses no error.
+        if matches!(op.work, Work::Flush | Work::Close) {
+            result = self.take_unheard(op.peer).and(result);
+        }
+        (op, result)
+    }
+
+    /// The future of `id` is being dropped.
+    pub(crate) fn abandon(&mut self, id: OpId) {
+        self.leave_turns(id);
+        match self.ops.abandon(id) {
+            Completed::Orphaned(op, result) => return self.discard(op, result),
+            Completed::Awaited(waker) => self.drop_waker(waker),
+        }
+        // Those that only wait end here. The rest go on.
+        match self.ops[id].work {
+            Work::Receive(_) => self.cancel_receive(id),
+            Work::Notified(_) => self.end_notified(id, Ok(())),
+            Work::Ready => {
+                let peer = self.ops[id].peer.expect("`ready` has a peer");
+                self.link(peer).wants_room.retain(|&waiter| waiter != id);
+                self.resolve(id, Ok(()));
+            }
+            Work::Closed => self.resolve(id, Ok(())),
+            _ => {}
+        }
+    }
+
+    /// Undoes or records the outcome of an operation that no future will claim.
+    #[inline(never)]
+    fn discard(&mut self, mut op: Op, result: Result<()>) {
+        match (op.work, result) {
+            (Work::Receive(receive), Ok(())) => self.give_back_message(receive, &mut op.buffer),
+            (Work::Notified(notified), _) => self.give_back_notices(notified),
+            (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
+            (Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. }, Err(error)) => {
+                // A peer that could not even be dialled has no link, so our own keeps its error.
+                let peer =
+                    op.peer.filter(|peer| self.links.contains_key(peer)).unwrap_or(self.rank);
+                self.link(peer).unheard_error.get_or_insert(error);
+            }
+            _ => {}
+        }
+        self.free(op.buffer);
+    }
+}

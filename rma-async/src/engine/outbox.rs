@@ -1,0 +1,171 @@
+//! What waits to go to a peer, for want of a connection, of room or of credit.
+//!
+//! Each kind of traffic queues apart, so that one that is out of credit holds up no other. Posting
+//! only queues; `settle` sends before the lock is released, so no handler runs inside another.
+
+use std::collections::VecDeque;
+
+use rma_core::Rank;
+use rma_core::credit::{self, Wallet};
+use rma_core::error::Violation;
+use rma_core::ops::OpId;
+use rma_core::transport::{Post, Transport};
+use rma_core::wire::{self, Frame, MAX_HEAD};
+
+use super::link::Status;
+use super::lock::Kick;
+use super::{LOOPBACK, State};
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    sequence: u32,
+    /// Needs no credit, since each answers something that did. Goes first, and in order.
+    pub(super) control: VecDeque<Frame>,
+    /// How many of `control` are replies. The peer's request credit bounds it.
+    replies: u32,
+    pub(super) requests: VecDeque<Frame>,
+    pub(super) notices: VecDeque<(u64, OpId)>,
+    /// Sends and deliveries.
+    pub(super) messages: VecDeque<OpId>,
+    /// Keys of moves with pieces to post.
+    pub(super) moves: VecDeque<usize>,
+
+    pub(super) request_credit: Wallet<{ credit::REQUESTS }>,
+    pub(super) notice_credit: Wallet<{ credit::NOTICES }>,
+    pub(super) message_credit: Wallet<{ credit::MESSAGES }>,
+    pub(super) eager_credit: Wallet<{ credit::EAGER_BYTES }>,
+}
+
+/// The transport had no room.
+pub(super) struct Busy;
+
+impl Outbox {
+    #[inline(always)]
+    pub(super) fn transmit(
+        &mut self,
+        via: &mut dyn Transport,
+        peer: Rank,
+        frame: Frame,
+        body: &[u8],
+    ) -> Result<(), Busy> {
+        if via.send(peer, frame.encode(self.sequence, &mut [0; MAX_HEAD]), body) == Post::Busy {
+            return Err(Busy);
+        }
+        self.sequence = self.sequence.wrapping_add(1);
+        Ok(())
+    }
+
+    pub(super) fn check_replies(&self) -> Result<(), Violation> {
+        if self.replies > credit::REQUESTS {
+            Err(Violation("it asked more than its credit allows"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn on_credit(&mut self, credit: wire::Credit) -> Result<(), Violation> {
+        self.message_credit.refund(credit.messages)?;
+        self.eager_credit.refund(credit.eager)?;
+        self.notice_credit.refund(credit.notices)
+    }
+}
+
+impl State {
+    /// Queues a control frame. One to a lost peer is dropped.
+    pub(super) fn post(&mut self, peer: Rank, frame: impl Into<Frame>) {
+        let (link, frame) = (self.link(peer), frame.into());
+        if !link.is_lost() {
+            link.outbox.replies += u32::from(frame.is_reply());
+            link.outbox.control.push_back(frame);
+            self.stir(peer);
+        }
+    }
+
+    pub(super) fn request(&mut self, peer: Rank, frame: impl Into<Frame>) {
+        self.link(peer).outbox.requests.push_back(frame.into());
+        self.stir(peer);
+    }
+
+    /// Has the outbox of `peer` looked at before the lock is released.
+    pub(super) fn stir(&mut self, peer: Rank) {
+        if !std::mem::replace(&mut self.link(peer).is_stirred, true) {
+            self.stirred.push(peer);
+        }
+        self.unsettle();
+    }
+
+    pub(super) fn transmit(&mut self, peer: Rank, frame: Frame) -> Result<(), Busy> {
+        let link = self.links.get_mut(&peer).expect("the peer has a link");
+        link.outbox.transmit(&mut *self.transports[link.transport], peer, frame, &[])
+    }
+
+    /// Takes every step that needs no news from outside.
+    #[inline(always)]
+    pub(super) fn settle(&mut self) {
+        if self.after.is_unsettled {
+            self.settle_now();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_now(&mut self) {
+        while std::mem::take(&mut self.after.is_unsettled) {
+            while let Some(peer) = self.stirred.pop() {
+                self.link(peer).is_stirred = false;
+                if self.pump(peer).is_err()
+                    && !std::mem::replace(&mut self.link(peer).is_blocked, true)
+                {
+                    self.blocked.push(peer);
+                    self.kick(Kick::IfAsleep);
+                }
+            }
+            if self.take_event(LOOPBACK) {
+                self.unsettle();
+            }
+            self.advance_close();
+        }
+    }
+
+    /// Tries again for the peers whose transport was busy.
+    pub(super) fn retry_blocked(&mut self) {
+        let mut blocked = std::mem::take(&mut self.blocked);
+        blocked.retain(|&peer| {
+            let is_blocked = self.pump(peer).is_err();
+            self.link(peer).is_blocked = is_blocked;
+            is_blocked
+        });
+        self.blocked = blocked;
+    }
+
+    fn pump(&mut self, peer: Rank) -> Result<(), Busy> {
+        if !matches!(self.link(peer).status, Status::Open) {
+            return Ok(());
+        }
+        self.serve_allocs(peer);
+        while let Some(&frame) = self.link(peer).outbox.control.front() {
+            self.transmit(peer, frame)?;
+            let outbox = &mut self.link(peer).outbox;
+            outbox.control.pop_front();
+            outbox.replies -= u32::from(frame.is_reply());
+            match frame {
+                Frame::Signal(_) => self.on_signal_sent(),
+                Frame::Sealed(sealed) => self.on_sealed_sent(sealed),
+                _ => {}
+            }
+        }
+        loop {
+            let outbox = &mut self.link(peer).outbox;
+            let Some(&frame) = outbox.requests.front().filter(|_| outbox.request_credit.has(1))
+            else {
+                break;
+            };
+            self.transmit(peer, frame)?;
+            let outbox = &mut self.link(peer).outbox;
+            outbox.requests.pop_front();
+            outbox.request_credit.spend(1);
+        }
+        self.pump_notices(peer)?;
+        self.pump_messages(peer)?;
+        self.pump_moves(peer)
+    }
+}

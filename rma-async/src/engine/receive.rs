@@ -1,0 +1,244 @@
+//! The receiver's side of messages.
+//!
+//! A receive is filled as soon as it matches, but the message is the program's only when the future
+//! returns it. Until then, cancelling puts the message back in its place, in the buffer that was filled.
+
+use std::collections::BTreeMap;
+
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::matching::{Pattern, Posted, Ticket, Unexpected};
+use rma_core::ops::OpId;
+use rma_core::wire::{self, Descriptor, status};
+use slab::Slab;
+
+use super::State;
+use super::chores::Need;
+use super::moves::{Far, Purpose};
+use super::op::{Op, Work};
+use crate::memory::{Fill, Lent, Raw};
+
+/// Emptied eager buffers that are kept, so that a message that comes early allocates nothing.
+const SPARE_BUFFERS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub(super) posted: Posted<OpId>,
+    unexpected: Unexpected<usize>,
+    messages: Slab<Message>,
+    /// Deliveries that may not be read yet, by sender and its operation.
+    unsealed: BTreeMap<(Rank, u64), usize>,
+    arrivals: Ticket,
+    spare: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope {
+    pub(crate) source: Rank,
+    pub(crate) tag: u64,
+    /// In bytes.
+    pub(crate) len: usize,
+    element: Element,
+    ticket: Ticket,
+}
+
+struct Message {
+    envelope: Envelope,
+    body: Body,
+    receiver: Option<OpId>,
+    /// Whether it is in `unexpected`.
+    is_queued: bool,
+    /// The eager credit that it holds beside its message credit, if it still holds that.
+    credit: Option<u32>,
+}
+
+/// Where an announced message is, and what to call it when answering.
+#[derive(Clone, Copy)]
+struct Announced {
+    source: Descriptor,
+    op: u64,
+}
+
+enum Body {
+    Eager(Vec<u8>),
+    Announced(Announced),
+    Allocating(Announced),
+    /// `answer` is the sender's operation, unless this is a copy from `Stored`.
+    Moving {
+        key: Option<usize>,
+        answer: Option<u64>,
+    },
+    Unsealed(Lent),
+    Stored(Raw),
+    /// The receive that matches this gets the error, and the buffer if there is one.
+    Failed(Error, Option<Raw>),
+}
+
+/// The lengths that a receive accepts.
+#[derive(Clone, Copy)]
+pub(crate) enum Shape {
+    Any,
+    One,
+    AtMost(usize),
+}
+
+pub(crate) struct Receive {
+    pattern: Pattern,
+    element: Element,
+    shape: Shape,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Idle,
+    Posted(Ticket),
+    /// `lent` is set once the receive's own buffer is the one being filled.
+    Matched {
+        message: usize,
+        lent: bool,
+    },
+    Filled(Envelope),
+}
+
+impl Receive {
+    #[inline(always)]
+    pub(crate) fn envelope(&self) -> Option<Envelope> {
+        if let Stage::Filled(envelope) = self.stage { Some(envelope) } else { None }
+    }
+
+    #[inline(always)]
+    fn accepts(&self, envelope: &Envelope) -> bool {
+        envelope.element.fits(self.element)
+            && match self.shape {
+                Shape::Any => true,
+                Shape::One => envelope.len == self.element.size(),
+                Shape::AtMost(room) => envelope.len <= room,
+            }
+    }
+
+    fn objection(&self, envelope: &Envelope) -> Error {
+        let (rank, size) = (envelope.source, self.element.size());
+        match self.shape {
+            _ if !envelope.element.fits(self.element) => {
+                Cause::ElementMismatch { rank, theirs: envelope.element, ours: self.element }.into()
+            }
+            Shape::AtMost(room) => {
+                Cause::TooLong { rank, len: envelope.len / size, room: room / size }.into()
+            }
+            _ => Cause::NotOne { rank, len: envelope.len / size }.into(),
+        }
+    }
+}
+
+#[inline(always)]
+fn receive_of(op: &mut Op) -> &mut Receive {
+    match &mut op.work {
+        Work::Receive(receive) => receive,
+        _ => unreachable!("only receives are matched"),
+    }
+}
+
+mod arrive;
+mod fill;
+
+impl State {
+    #[inline]
+    pub(crate) fn start_receive(
+        &mut self,
+        pattern: Pattern,
+        element: Element,
+        shape: Shape,
+        buffer: Option<Raw>,
+    ) -> OpId {
+        let receive = Receive { pattern, element, shape, stage: Stage::Idle };
+        let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
+        if self.refusal.is_none()
+            && let Some(key) = self.inbox.unexpected.find(pattern)
+        {
+            self.unqueue(key);
+            self.pair(key, id);
+            self.advance(key);
+        } else if let Err(error) = self.check_can_wait(pattern) {
+            self.complete(id, Err(error));
+        } else {
+            receive_of(&mut self.ops[id]).stage =
+                Stage::Posted(self.inbox.posted.push(pattern, id));
+            // Nobody may be polling when a large message comes, and its copy should start at once.
+            if matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold) {
+                self.ask_for_interrupt();
+            }
+        }
+        id
+    }
+
+    /// Takes a receive off the posted queue, or parts it from its message, which it returns.
+    #[inline(always)]
+    fn detach(&mut self, id: OpId) -> Option<usize> {
+        let receive = receive_of(&mut self.ops[id]);
+        match std::mem::replace(&mut receive.stage, Stage::Idle) {
+            Stage::Posted(ticket) => self.inbox.posted.remove(receive.pattern, ticket),
+            Stage::Matched { message, .. } => {
+                self.inbox.messages[message].receiver = None;
+                return Some(message);
+            }
+            Stage::Idle | Stage::Filled(_) => {}
+        }
+        None
+    }
+
+    pub(super) fn fail_receive(&mut self, id: OpId, error: Error) {
+        self.detach(id);
+        self.complete(id, Err(error));
+    }
+
+    pub(super) fn cancel_receive(&mut self, id: OpId) {
+        let message = self.detach(id);
+        self.complete(id, Ok(()));
+        if let Some(key) = message {
+            self.advance(key);
+        }
+    }
+
+    /// Queues again what a receive was filled with, if anything.
+    pub(super) fn give_back_message(&mut self, receive: Receive, buffer: &mut Option<Raw>) {
+        if let Some(envelope) = receive.envelope()
+            && let Some(buffer) = buffer.take()
+        {
+            self.arrive(envelope, Body::Stored(buffer), None);
+        }
+    }
+
+    /// The move that is filling the receive `id`.
+    pub(super) fn move_of_receive(&self, receive: &Receive) -> Option<usize> {
+        let Stage::Matched { message, .. } = receive.stage else { return None };
+        if let Body::Moving { key, .. } = self.inbox.messages[message].body { key } else { None }
+    }
+
+    /// Whether a message is on its way into memory of ours.
+    pub(super) fn is_receiving(&self) -> bool {
+        !self.inbox.messages.is_empty()
+    }
+
+    /// Looks at every message again, after a change in who can still take or send them.
+    pub(super) fn review_messages(&mut self) {
+        let keys: Vec<usize> = self.inbox.messages.iter().map(|(key, _)| key).collect();
+        for key in keys {
+            if self.inbox.messages.contains(key) {
+                self.advance(key);
+            }
+        }
+    }
+
+    /// The sender of these deliveries is lost, so they will never be sealed.
+    pub(super) fn fail_unsealed(&mut self, peer: Rank, error: &Error) {
+        while let Some((&place, &key)) =
+            self.inbox.unsealed.range((peer, 0)..=(peer, u64::MAX)).next()
+        {
+            self.inbox.unsealed.remove(&place);
+            self.inbox.messages[key].body = Body::Failed(error.clone(), None);
+            self.advance(key);
+        }
+    }
+}

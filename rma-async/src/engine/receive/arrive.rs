@@ -1,0 +1,114 @@
+//! The frames that bring a message.
+#![allow(unsafe_code)]
+
+use super::*;
+
+type Checked<T = ()> = std::result::Result<T, Violation>;
+
+impl State {
+    #[inline(always)]
+    fn envelope(
+        &mut self,
+        source: Rank,
+        tag: u64,
+        element: Element,
+        len: usize,
+        eager: u32,
+    ) -> Checked<Envelope> {
+        if !element.divides(len) {
+            return Err(Violation("it sent a message that is not whole elements"));
+        }
+        let link = self.link(source);
+        link.messages.charge(1)?;
+        link.eager.charge(eager)?;
+        self.inbox.arrivals += 1;
+        Ok(Envelope { source, tag, len, element, ticket: self.inbox.arrivals })
+    }
+
+    #[inline(always)]
+    pub(in crate::engine) fn on_eager(
+        &mut self,
+        peer: Rank,
+        eager: wire::Eager,
+        payload: &[u8],
+    ) -> Checked {
+        let cost = payload.len() as u32;
+        let envelope = self.envelope(peer, eager.tag, eager.element, payload.len(), cost)?;
+        if let Some(id) = self.inbox.posted.find(eager.tag, peer)
+            && let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = &mut self.ops[id]
+            && let Stage::Posted(ticket) = receive.stage
+            && receive.accepts(&envelope)
+        {
+            buffer.bytes_mut()[..payload.len()].copy_from_slice(payload);
+            receive.stage = Stage::Filled(envelope);
+            self.inbox.posted.remove(receive.pattern, ticket);
+            self.complete(id, Ok(()));
+            self.release_message_credit(peer, cost);
+        } else {
+            self.keep_eager(envelope, payload);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn keep_eager(&mut self, envelope: Envelope, payload: &[u8]) {
+        // A large spare under a small message would hold more than the credit accounts for.
+        let spare =
+            self.inbox.spare.pop().filter(|spare| spare.capacity() <= 2 * payload.len() + 64);
+        let mut bytes = spare.unwrap_or_default();
+        bytes.extend_from_slice(payload);
+        self.arrive(envelope, Body::Eager(bytes), Some(payload.len() as u32));
+    }
+
+    pub(in crate::engine) fn on_announce(
+        &mut self,
+        peer: Rank,
+        announce: wire::Announce,
+    ) -> Checked {
+        let wire::Announce { tag, op, source } = announce;
+        let envelope = self.envelope(peer, tag, source.element, source.len as usize, 0)?;
+        self.arrive(envelope, Body::Announced(Announced { source, op }), Some(0));
+        Ok(())
+    }
+
+    pub(in crate::engine) fn on_deliver(&mut self, peer: Rank, deliver: wire::Deliver) -> Checked {
+        if self.inbox.unsealed.contains_key(&(peer, deliver.op)) {
+            return Err(Violation("it delivered a message twice"));
+        }
+        let envelope =
+            self.envelope(peer, deliver.tag, deliver.element, deliver.len as usize, 0)?;
+        let body = Body::Unsealed(self.carve_lease(peer, &deliver)?);
+        self.inbox.unsealed.insert((peer, deliver.op), self.inbox.messages.vacant_key());
+        self.arrive(envelope, body, Some(0));
+        Ok(())
+    }
+
+    pub(in crate::engine) fn on_sealed(&mut self, peer: Rank, op: u64) {
+        let Some(key) = self.inbox.unsealed.remove(&(peer, op)) else { return };
+        let body = &mut self.inbox.messages[key].body;
+        if let Body::Unsealed(lent) = std::mem::replace(body, Body::Eager(Vec::new())) {
+            // SAFETY: the sender seals a block when its last handle and its last operation are gone.
+            *body = Body::Stored(unsafe { lent.reclaim() });
+        }
+        self.advance(key);
+    }
+
+    pub(super) fn arrive(&mut self, envelope: Envelope, body: Body, credit: Option<u32>) {
+        let key = self.inbox.messages.insert(Message {
+            envelope,
+            body,
+            receiver: None,
+            is_queued: false,
+            credit,
+        });
+        self.advance(key);
+    }
+
+    #[inline(always)]
+    pub(super) fn release_message_credit(&mut self, peer: Rank, eager: u32) {
+        self.return_credit(peer, |link| {
+            link.messages.release(1);
+            link.eager.release(eager);
+        });
+    }
+}

@@ -1,0 +1,212 @@
+//! Takes a message, step by step, to a receive that is done.
+
+use super::*;
+
+impl State {
+    pub(super) fn pair(&mut self, key: usize, id: OpId) {
+        self.inbox.messages[key].receiver = Some(id);
+        receive_of(&mut self.ops[id]).stage = Stage::Matched { message: key, lent: false };
+    }
+
+    pub(super) fn unqueue(&mut self, key: usize) {
+        let message = &mut self.inbox.messages[key];
+        if std::mem::take(&mut message.is_queued) {
+            let Envelope { tag, source, ticket, .. } = message.envelope;
+            self.inbox.unexpected.remove(tag, source, ticket);
+        }
+    }
+
+    /// Takes the next step for a message. A receive that cannot take it fails, and the next is tried.
+    pub(super) fn advance(&mut self, key: usize) {
+        loop {
+            let Message { envelope, receiver, .. } = self.inbox.messages[key];
+            let Some(id) = receiver.or_else(|| self.find_receiver(key, &envelope)) else {
+                return self.shelve(key);
+            };
+            match self.fill(key, id, envelope) {
+                Ok(()) => return,
+                Err(error) => self.fail_receive(id, error),
+            }
+        }
+    }
+
+    fn find_receiver(&mut self, key: usize, envelope: &Envelope) -> Option<OpId> {
+        let id = self.inbox.posted.find(envelope.tag, envelope.source)?;
+        self.detach(id);
+        self.unqueue(key);
+        self.pair(key, id);
+        Some(id)
+    }
+
+    /// Keeps a message for a later receive, or lets it go if there can be none.
+    fn shelve(&mut self, key: usize) {
+        let message = &mut self.inbox.messages[key];
+        let Envelope { tag, source, ticket, .. } = message.envelope;
+        let is_busy =
+            matches!(message.body, Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_));
+        if self.refusal.is_none() || is_busy {
+            if !std::mem::replace(&mut message.is_queued, true) {
+                self.inbox.unexpected.insert(tag, source, ticket, key);
+            }
+            return;
+        }
+        match self.remove(key) {
+            Body::Announced(announced) => {
+                self.post(source, wire::Finished { op: announced.op, status: status::CLOSED })
+            }
+            Body::Stored(buffer) => self.free(Some(buffer)),
+            _ => {}
+        }
+    }
+
+    fn remove(&mut self, key: usize) -> Body {
+        self.unqueue(key);
+        let message = self.inbox.messages.remove(key);
+        if let Some(eager) = message.credit {
+            self.release_message_credit(message.envelope.source, eager);
+        }
+        self.nudge_close();
+        message.body
+    }
+
+    /// An error leaves the message as it was.
+    fn fill(&mut self, key: usize, id: OpId, envelope: Envelope) -> Result<()> {
+        let op = &mut self.ops[id];
+        let has_buffer = op.buffer.is_some();
+        let receive = receive_of(op);
+        if !receive.accepts(&envelope) {
+            return Err(receive.objection(&envelope));
+        }
+        let is_own = matches!(receive.stage, Stage::Matched { lent: true, .. });
+        match &mut self.inbox.messages[key].body {
+            Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_) => {}
+            Body::Eager(bytes) => {
+                let mut buffer = op
+                    .buffer
+                    .take()
+                    .map_or_else(|| self.heap.allocate(bytes.len(), Fill::Anything), Ok)?;
+                buffer.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+                if let Body::Eager(mut bytes) = self.remove(key)
+                    && self.inbox.spare.len() < SPARE_BUFFERS
+                {
+                    bytes.clear();
+                    self.inbox.spare.push(bytes);
+                }
+                self.hand_over(id, buffer, envelope);
+            }
+            &mut Body::Announced(announced) => self.start_reading(key, id, announced, envelope)?,
+            Body::Stored(stored) if is_own || (!has_buffer && stored.is_aligned()) => {
+                let Body::Stored(mut buffer) = self.remove(key) else { unreachable!() };
+                if !is_own {
+                    buffer.truncate(envelope.len);
+                }
+                self.hand_over(id, buffer, envelope);
+            }
+            Body::Stored(_) => {
+                let buffer = op
+                    .buffer
+                    .take()
+                    .map_or_else(|| self.heap.allocate(envelope.len, Fill::Anything), Ok)?;
+                let moving = Body::Moving { key: None, answer: None };
+                let Body::Stored(stored) =
+                    std::mem::replace(&mut self.inbox.messages[key].body, moving)
+                else {
+                    unreachable!()
+                };
+                self.start_filling(key, buffer, Far::Stored(Lent::new(stored)));
+            }
+            Body::Failed(..) => {
+                let Body::Failed(error, buffer) = self.remove(key) else { unreachable!() };
+                receive_of(&mut self.ops[id]).stage = Stage::Idle;
+                if is_own {
+                    self.ops[id].buffer = buffer;
+                }
+                self.complete(id, Err(error));
+            }
+        }
+        Ok(())
+    }
+
+    fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
+        let op = &mut self.ops[id];
+        op.buffer = Some(buffer);
+        receive_of(op).stage = Stage::Filled(envelope);
+        self.complete(id, Ok(()));
+    }
+
+    fn start_reading(
+        &mut self,
+        key: usize,
+        id: OpId,
+        announced: Announced,
+        envelope: Envelope,
+    ) -> Result<()> {
+        if let Err(error) = self.link(envelope.source).check_alive() {
+            self.inbox.messages[key].body = Body::Failed(error, None);
+            return self.fill(key, id, envelope);
+        }
+        if self.ops[id].buffer.is_none() && envelope.len >= self.settings.offload_threshold {
+            self.inbox.messages[key].body = Body::Allocating(announced);
+            self.need_memory(Need::Message { key, len: envelope.len });
+            return Ok(());
+        }
+        let source = self.attachment(envelope.source, announced.source)?;
+        let buffer = self.ops[id]
+            .buffer
+            .take()
+            .map_or_else(|| self.heap.allocate(envelope.len, Fill::Anything), Ok)?;
+        self.inbox.messages[key].body = Body::Moving { key: None, answer: Some(announced.op) };
+        self.start_filling(key, buffer, Far::Region { attachment: source, offset: 0 });
+        Ok(())
+    }
+
+    /// The memory that `start_reading` asked for has come.
+    pub(in crate::engine) fn on_message_memory(&mut self, key: usize, memory: Result<Raw>) {
+        let message = &mut self.inbox.messages[key];
+        let Body::Allocating(announced) = message.body else {
+            unreachable!("only this call ends the allocating")
+        };
+        message.body = Body::Announced(announced);
+        // The receive that asked may have been cancelled, and another may have brought a buffer.
+        match (message.receiver.filter(|&id| self.ops[id].buffer.is_none()), memory) {
+            (Some(id), Ok(buffer)) => self.ops[id].buffer = Some(buffer),
+            (Some(id), Err(error)) => self.fail_receive(id, error),
+            (None, memory) => self.free(memory.ok()),
+        }
+        self.advance(key);
+    }
+
+    /// Moves the message into `buffer`, which is its receiver's.
+    fn start_filling(&mut self, key: usize, buffer: Raw, far: Far) {
+        let Message { envelope, receiver, .. } = self.inbox.messages[key];
+        if let Some(id) = receiver {
+            receive_of(&mut self.ops[id]).stage = Stage::Matched { message: key, lent: true };
+        }
+        let next = self.moves.vacant_key();
+        if let Body::Moving { key, .. } = &mut self.inbox.messages[key].body {
+            *key = Some(next);
+        }
+        self.start_read(buffer, envelope.len, far, Purpose::Message(key));
+    }
+
+    pub(in crate::engine) fn on_message_moved(
+        &mut self,
+        key: usize,
+        buffer: Option<Raw>,
+        result: Result<()>,
+    ) {
+        let message = &mut self.inbox.messages[key];
+        let code = if result.is_ok() { status::OK } else { status::LIMIT };
+        let body = match (result, buffer) {
+            (Ok(()), Some(buffer)) => Body::Stored(buffer),
+            (result, buffer) => {
+                Body::Failed(result.err().unwrap_or_else(|| Cause::Closed.into()), buffer)
+            }
+        };
+        if let Body::Moving { answer: Some(op), .. } = std::mem::replace(&mut message.body, body) {
+            let source = message.envelope.source;
+            self.post(source, wire::Finished { op, status: code });
+        }
+        self.advance(key);
+    }
+}

@@ -1,0 +1,351 @@
+//! The owner's side of regions: who may reach each, and taking the memory back.
+//!
+//! A region ends when each of its holders is known to have stopped: a mapped one by its hazard
+//! slots, any other by its word. If only lost holders are left, the memory is retired instead.
+#![allow(unsafe_code)]
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::board::{self, Board};
+use rma_core::element::Element;
+use rma_core::error::{Cause, Result};
+use rma_core::holes::Holes;
+use rma_core::ops::OpId;
+use rma_core::transport::Locator;
+use rma_core::wire::{self, Descriptor, RegionId, status};
+use rma_shm::SharedWords;
+use slab::Slab;
+
+use super::lock::Kick;
+use super::op::{Op, Work};
+use super::{Attachment, State};
+use crate::memory::{Lent, Raw};
+
+/// The board's generation words are backed this many at a time.
+const BACKING_STEP: usize = 8192;
+
+pub(super) struct Regions {
+    memory: SharedWords,
+    board: Board,
+    /// How many generation words are backed.
+    backed: usize,
+    table: Slab<Region>,
+    /// Ending regions that a mapped peer is still inside.
+    watched: Vec<usize>,
+    /// A keyed hash of a counter makes generations that cannot be guessed from one another.
+    keys: RandomState,
+    count: u64,
+}
+
+pub(super) enum Role {
+    /// Exposed by the program, to whoever has its token.
+    Public,
+    /// The source of a rendezvous.
+    Message {
+        is_announced: bool,
+    },
+    Lease {
+        undelivered: Box<Holes>,
+    },
+}
+
+pub(super) struct Region {
+    pub(super) memory: Lent,
+    pub(super) role: Role,
+    generation: u64,
+    element: Element,
+    holders: Vec<Holder>,
+    /// Set once it is being taken back: who gets the memory, and with what result.
+    ending: Option<(Option<OpId>, Result<()>)>,
+}
+
+struct Holder {
+    peer: Rank,
+    locator: Locator,
+    /// Kept even after the peer is lost, for it may still be running.
+    board: Option<Board>,
+    is_lost: bool,
+}
+
+impl Regions {
+    pub(super) fn new(memory: SharedWords) -> Self {
+        let board = Board::new(memory.words());
+        Self {
+            memory,
+            board,
+            backed: 0,
+            table: Slab::new(),
+            watched: Vec::new(),
+            keys: RandomState::new(),
+            count: 0,
+        }
+    }
+
+    pub(super) fn board(&self) -> &Board {
+        &self.board
+    }
+
+    #[inline(always)]
+    pub(super) fn is_watching(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    /// Makes sure that the next `insert` has a generation word.
+    pub(super) fn reserve(&mut self) -> Result<()> {
+        if self.table.len() == board::REGIONS {
+            return Err(Cause::TooManyRegions { limit: board::REGIONS }.into());
+        }
+        if self.table.vacant_key() >= self.backed {
+            let backed = self.backed + BACKING_STEP;
+            self.memory
+                .back(board::generations_end(self.backed)..board::generations_end(backed))?;
+            self.backed = backed;
+        }
+        Ok(())
+    }
+
+    pub(super) fn insert(&mut self, memory: Raw, element: Element, role: Role) -> usize {
+        self.count += 1;
+        let generation = self.keys.hash_one(self.count).max(1);
+        let region = Region {
+            memory: Lent::new(memory),
+            role,
+            generation,
+            element,
+            holders: Vec::new(),
+            ending: None,
+        };
+        let index = self.table.insert(region);
+        self.board.publish(index, generation);
+        index
+    }
+
+    fn live(&mut self, id: RegionId) -> Option<&mut Region> {
+        self.table
+            .get_mut(id.index as usize)
+            .filter(|r| r.generation == id.generation && r.ending.is_none())
+    }
+
+    /// The region, if it is live, is not a message, and `peer` may use it.
+    pub(super) fn held_by(&mut self, id: RegionId, peer: Rank) -> Option<&mut Region> {
+        let is_held =
+            |region: &&mut Region| region.holders.iter().any(|holder| holder.peer == peer);
+        self.live(id).filter(is_held).filter(|region| !matches!(region.role, Role::Message { .. }))
+    }
+
+    pub(super) fn is_announced(&self, index: usize) -> bool {
+        matches!(self.table[index].role, Role::Message { is_announced: true })
+    }
+
+    /// Turns away every mapped peer, for good.
+    pub(super) fn withdraw_all(&self) {
+        self.table.iter().for_each(|(index, _)| self.board.withdraw(index));
+    }
+}
+
+impl State {
+    /// Exposes `memory`, and attaches this rank to it. On failure the memory is given back.
+    pub(crate) fn expose(
+        &mut self,
+        memory: &mut Option<Raw>,
+        element: Element,
+    ) -> Result<Arc<Attachment>> {
+        self.check_running()?;
+        self.regions.reserve()?;
+        let index = self.regions.insert(
+            memory.take().expect("there is memory to expose"),
+            element,
+            Role::Public,
+        );
+        let region = self.admit_holder(index, self.rank).expect("the loopback registers anything");
+        Ok(self.attachment(self.rank, region).expect("the loopback maps what it has registered"))
+    }
+
+    pub(super) fn mark_announced(&mut self, index: usize) {
+        self.regions.table[index].role = Role::Message { is_announced: true };
+    }
+
+    /// Lets `peer`, which is connected, reach a region.
+    pub(super) fn admit_holder(&mut self, index: usize, peer: Rank) -> Result<Descriptor> {
+        let link = self.links.get(&peer).expect("the peer has a link");
+        link.check_alive()?;
+        let Region { memory, role, generation, element, holders, .. } =
+            &mut self.regions.table[index];
+        let writable = memory.is_writable() && !matches!(role, Role::Message { .. });
+        let locator = match holders.iter().find(|holder| holder.peer == peer) {
+            Some(holder) => holder.locator,
+            None => {
+                let locator = self.transports[link.transport].register(
+                    peer,
+                    memory.extent(0, memory.len()),
+                    writable,
+                )?;
+                let board = link.neighbour.as_ref().map(|neighbour| neighbour.theirs.clone());
+                holders.push(Holder { peer, locator, board, is_lost: false });
+                locator
+            }
+        };
+        let id = RegionId { index: index as u64, generation: *generation };
+        Ok(Descriptor {
+            id,
+            locator,
+            len: memory.len() as u64,
+            element: *element,
+            writable: writable.into(),
+        })
+    }
+
+    /// `peer` is known to have stopped using a region.
+    pub(super) fn drop_holder(&mut self, index: usize, peer: Rank) {
+        self.drop_holders(index, |holder| holder.peer == peer);
+    }
+
+    fn drop_holders(&mut self, index: usize, mut is_done: impl FnMut(&Holder) -> bool) {
+        for holder in self.regions.table[index].holders.extract_if(.., |holder| is_done(holder)) {
+            if let Some(transport) = self.transports.get_mut(self.links[&holder.peer].transport) {
+                transport.deregister(holder.peer, holder.locator);
+            }
+        }
+    }
+
+    /// Tells `peer` of a region ahead of its asking.
+    pub(crate) fn grant(&mut self, region: RegionId, peer: Rank) -> Result<()> {
+        if matches!(self.reach(peer)?.status, super::link::Status::Open) {
+            let region = self.admit_holder(region.index as usize, peer)?;
+            self.post(peer, wire::Grant { region });
+        } else {
+            self.link(peer).grants.push(region);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_attach(&mut self, peer: Rank, attach: wire::Attach) {
+        let wire::Attach { op, region } = attach;
+        match self.offer(region, peer) {
+            Ok(region) => self.post(peer, wire::Attached { op, region }),
+            Err(status) => self.post(peer, wire::Answer { op, status, value: 0 }),
+        }
+    }
+
+    /// Admits `peer` to a public region, or gives the status to refuse it with.
+    pub(super) fn offer(
+        &mut self,
+        id: RegionId,
+        peer: Rank,
+    ) -> std::result::Result<Descriptor, u64> {
+        self.regions
+            .live(id)
+            .filter(|region| matches!(region.role, Role::Public))
+            .ok_or(status::REVOKED)?;
+        self.admit_holder(id.index as usize, peer).map_err(|error| {
+            tracing::warn!(rank = self.rank, peer, %error, "cannot share a region");
+            status::LIMIT
+        })
+    }
+
+    pub(crate) fn start_revoke(&mut self, region: RegionId) -> OpId {
+        let id = self.ops.insert(Op::new(Work::Revoke { retired: None }, None, None));
+        self.end_region(region.index as usize, Some(id), Ok(()));
+        id
+    }
+
+    /// Starts to take a region back. When that is done, `op` completes with the memory and `result`.
+    pub(super) fn end_region(&mut self, index: usize, op: Option<OpId>, result: Result<()>) {
+        self.regions.board.withdraw(index);
+        let region = &mut self.regions.table[index];
+        region.ending = Some((op, result));
+        match region.role {
+            Role::Public => {
+                let id = RegionId { index: index as u64, generation: region.generation };
+                for peer in region.holders.iter().map(|holder| holder.peer).collect::<Vec<_>>() {
+                    self.post(peer, wire::Revoke { region: id });
+                }
+            }
+            // Its holder has not heard of it.
+            Role::Message { is_announced: false } => self.drop_holders(index, |_| true),
+            Role::Message { .. } | Role::Lease { .. } => {}
+        }
+        if self.finish_region_if_free(index) {
+            self.regions.watched.push(index);
+            self.kick(Kick::IfAsleep);
+        }
+    }
+
+    pub(super) fn on_drained(&mut self, peer: Rank, id: RegionId) {
+        let index = id.index as usize;
+        if self
+            .regions
+            .table
+            .get(index)
+            .is_some_and(|r| r.generation == id.generation && r.ending.is_some())
+        {
+            self.drop_holders(index, |holder| holder.peer == peer && holder.board.is_none());
+            self.finish_region_if_free(index);
+        }
+    }
+
+    pub(super) fn recheck_hazards(&mut self) {
+        for index in self.regions.watched.clone() {
+            if self.regions.watched.contains(&index) && !self.finish_region_if_free(index) {
+                self.regions.watched.retain(|&watched| watched != index);
+            }
+        }
+    }
+
+    /// Returns whether the region is left waiting for a hazard slot.
+    fn finish_region_if_free(&mut self, index: usize) -> bool {
+        let generation = self.regions.table[index].generation;
+        self.drop_holders(index, |holder| {
+            holder.board.as_ref().is_some_and(|board| !board.is_using(generation))
+        });
+        let holders = &self.regions.table[index].holders;
+        if holders.iter().any(|holder| !holder.is_lost) {
+            return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
+        }
+        let is_reachable = !holders.is_empty();
+        self.drop_holders(index, |_| true);
+        self.regions.watched.retain(|&watched| watched != index);
+        let Region { memory, ending, .. } = self.regions.table.remove(index);
+        let (op, result) = ending.expect("only an ending region is finished");
+        let (buffer, lent) = match is_reachable {
+            // SAFETY: the generation is withdrawn, and every holder has stopped or has died.
+            false => (Some(unsafe { memory.reclaim() }), None),
+            true => (None, Some(memory)),
+        };
+        tracing::debug!(rank = self.rank, index, retired = is_reachable, "region ended");
+        let Some(id) = op else {
+            self.free(buffer);
+            return false;
+        };
+        self.ops[id].buffer = buffer;
+        if let Work::Revoke { retired } = &mut self.ops[id].work {
+            *retired = lent;
+        }
+        self.complete(id, result);
+        false
+    }
+
+    /// Takes back the leases of a lost peer, and stops waiting for it.
+    pub(super) fn lose_holder(&mut self, peer: Rank, is_silent: bool) {
+        let mut held = Vec::new();
+        for (index, region) in &mut self.regions.table {
+            for holder in region.holders.iter_mut().filter(|holder| holder.peer == peer) {
+                holder.is_lost = true;
+                held.push(index);
+            }
+        }
+        for index in held {
+            if is_silent {
+                self.drop_holder(index, peer);
+            }
+            let region = &self.regions.table[index];
+            if region.ending.is_some() {
+                self.finish_region_if_free(index);
+            } else if matches!(region.role, Role::Lease { .. }) {
+                self.end_region(index, None, Ok(()));
+            }
+        }
+    }
+}

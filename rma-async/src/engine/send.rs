@@ -1,0 +1,204 @@
+//! The sender's side of messages: eager when small and in credit, else an announcement that the
+//! receiver answers by reading the buffer.
+
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::ops::OpId;
+use rma_core::transport::Transport;
+use rma_core::wire::{self, status};
+
+use super::link::{Link, Status};
+use super::op::{Op, Work};
+use super::outbox::Busy;
+use super::regions::Role;
+use super::{LOOPBACK, State};
+use crate::memory::Raw;
+
+/// What a refusal from `peer` means to the program.
+pub(super) fn refusal(peer: Rank, code: u64) -> Error {
+    match code {
+        status::REVOKED => Cause::Revoked { rank: peer }.into(),
+        status::CLOSED => Cause::PeerClosed { rank: peer }.into(),
+        _ => Cause::PeerLimit { rank: peer }.into(),
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    fn may_send_eagerly(&self, len: usize, limit: usize) -> bool {
+        len <= limit
+            && self.outbox.message_credit.has(1)
+            && self.outbox.eager_credit.has(len as u32)
+    }
+
+    #[inline(always)]
+    fn send_eagerly(
+        &mut self,
+        via: &mut dyn Transport,
+        peer: Rank,
+        eager: wire::Eager,
+        bytes: &[u8],
+    ) -> std::result::Result<(), Busy> {
+        self.outbox.transmit(via, peer, eager.into(), bytes)?;
+        self.outbox.message_credit.spend(1);
+        self.outbox.eager_credit.spend(bytes.len() as u32);
+        Ok(())
+    }
+}
+
+impl State {
+    /// Sends a whole message now if nothing stands in its way.
+    #[inline]
+    pub(crate) fn try_send(
+        &mut self,
+        peer: Rank,
+        tag: u64,
+        element: Element,
+        bytes: &[u8],
+    ) -> bool {
+        let Some(link) = self.links.get_mut(&peer) else { return false };
+        let is_clear = self.refusal.is_none()
+            && matches!(link.status, Status::Open)
+            && !link.is_closing
+            && link.outbox.control.is_empty()
+            && link.outbox.messages.is_empty()
+            && link.may_send_eagerly(bytes.len(), self.settings.eager_limit);
+        let transport = link.transport;
+        let eager = wire::Eager { tag, element };
+        let sent = is_clear
+            && link.send_eagerly(&mut *self.transports[transport], peer, eager, bytes).is_ok();
+        if transport == LOOPBACK {
+            self.unsettle();
+        }
+        sent
+    }
+
+    pub(crate) fn start_send(
+        &mut self,
+        peer: Rank,
+        tag: u64,
+        element: Element,
+        buffer: Result<Raw>,
+    ) -> OpId {
+        let mut op = Op::new(Work::Send { tag, element, region: None }, Some(peer), None);
+        let admitted = buffer.and_then(|buffer| {
+            op.buffer = Some(buffer);
+            self.admit(peer)?.check_listening(peer)
+        });
+        match admitted {
+            Ok(()) => self.enqueue_message(peer, op),
+            Err(error) => self.fail(op, error),
+        }
+    }
+
+    pub(super) fn enqueue_message(&mut self, peer: Rank, op: Op) -> OpId {
+        let id = self.enqueue(peer, op);
+        self.link(peer).outbox.messages.push_back(id);
+        self.stir(peer);
+        id
+    }
+
+    pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
+        while let Some(&id) = self.link(peer).outbox.messages.front() {
+            let link = self.link(peer);
+            if let Err(error) = link.check_listening(peer) {
+                link.outbox.messages.pop_front();
+                self.fail_message(id, error);
+                continue;
+            }
+            if !link.outbox.message_credit.has(1) {
+                break;
+            }
+            let outcome = match self.ops[id].work {
+                Work::Send { tag, element, region } => {
+                    self.transmit_send(peer, id, wire::Eager { tag, element }, region)?
+                }
+                _ => self.transmit_delivery(peer, id).map(|()| None)?,
+            };
+            self.link(peer).outbox.messages.pop_front();
+            match outcome {
+                Some(Ok(())) => self.complete(id, Ok(())),
+                Some(Err(error)) => self.fail_message(id, error),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the outcome of the send, or `None` if it now waits for the receiver.
+    fn transmit_send(
+        &mut self,
+        peer: Rank,
+        id: OpId,
+        eager: wire::Eager,
+        region: Option<usize>,
+    ) -> std::result::Result<Option<Result<()>>, Busy> {
+        let link = self.links.get_mut(&peer).expect("the peer has a link");
+        if let Some(buffer) = &self.ops[id].buffer
+            && link.may_send_eagerly(buffer.len(), self.settings.eager_limit)
+        {
+            link.send_eagerly(&mut *self.transports[link.transport], peer, eager, buffer.bytes())?;
+            return Ok(Some(Ok(())));
+        }
+        // An earlier try may have exposed it and then found the transport busy.
+        let region = region.map_or_else(|| self.expose_message(id, eager.element), Ok);
+        let source = match region.and_then(|region| self.admit_holder(region, peer)) {
+            Ok(source) => source,
+            Err(error) => return Ok(Some(Err(error))),
+        };
+        self.transmit(peer, wire::Announce { tag: eager.tag, op: id.to_wire(), source }.into())?;
+        self.link(peer).outbox.message_credit.spend(1);
+        self.mark_announced(source.id.index as usize);
+        Ok(None)
+    }
+
+    fn expose_message(&mut self, id: OpId, element: Element) -> Result<usize> {
+        self.regions.reserve()?;
+        let op = &mut self.ops[id];
+        let buffer = op.buffer.take().expect("a send holds its buffer until it is exposed");
+        let index = self.regions.insert(buffer, element, Role::Message { is_announced: false });
+        if let Work::Send { region, .. } = &mut op.work {
+            *region = Some(index);
+        }
+        Ok(index)
+    }
+
+    /// Fails a send or a delivery that is in no outbox.
+    pub(super) fn fail_message(&mut self, id: OpId, error: Error) {
+        match &mut self.ops[id].work {
+            Work::Send { region: region @ Some(_), .. } => {
+                let index = region.take().expect("it was just matched");
+                self.end_region(index, Some(id), Err(error));
+            }
+            &mut Work::Deliver { block: Some(block), .. } => {
+                self.release_block(block);
+                self.complete(id, Err(error));
+            }
+            _ => self.complete(id, Err(error)),
+        }
+    }
+
+    pub(super) fn on_finished(
+        &mut self,
+        peer: Rank,
+        finished: wire::Finished,
+    ) -> std::result::Result<(), Violation> {
+        const UNASKED: Violation = Violation("it finished a message that was not sent to it");
+        let id = self
+            .ops
+            .unfinished(finished.op)
+            .filter(|&id| self.ops[id].peer == Some(peer))
+            .ok_or(UNASKED)?;
+        let Work::Send { region, .. } = &mut self.ops[id].work else { return Err(UNASKED) };
+        let index = region.take_if(|&mut index| self.regions.is_announced(index)).ok_or(UNASKED)?;
+        let result = if finished.status == status::OK {
+            Ok(())
+        } else {
+            Err(refusal(peer, finished.status))
+        };
+        self.drop_holder(index, peer);
+        self.end_region(index, Some(id), result);
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Puts and gets that could not be done inline: large, unmapped, held up, or failing.
+
+use std::sync::Arc;
+
+use rma_core::error::{Cause, Result};
+use rma_core::ops::OpId;
+use rma_core::transport::Direction;
+
+use super::moves::{Far, Purpose};
+use super::op::{Op, Step, Work};
+use super::{Attachment, State};
+use crate::memory::Raw;
+
+/// The place in a peer's memory that a one-sided operation is aimed at.
+pub(crate) struct Site<'a> {
+    pub(crate) attachment: &'a Arc<Attachment>,
+    /// The remote allocation that it lies in, if it does.
+    pub(crate) block: Option<usize>,
+    /// In bytes from the start of the region, or why the operation is out of bounds.
+    pub(crate) offset: Result<usize>,
+}
+
+impl State {
+    /// Checks all that the origin can check, and returns the offset.
+    pub(super) fn admit_site(&mut self, site: &Site<'_>, writes: bool) -> Result<usize> {
+        let offset = site.offset.clone()?;
+        if writes && site.attachment.region.writable == 0 {
+            return Err(Cause::ReadOnly { rank: site.attachment.peer }.into());
+        }
+        self.admit(site.attachment.peer)?.check_attached(site.attachment)?;
+        Ok(offset)
+    }
+
+    pub(crate) fn start_transfer(
+        &mut self,
+        site: Site<'_>,
+        direction: Direction,
+        buffer: Result<Raw>,
+        notify: Option<u64>,
+    ) -> OpId {
+        let peer = site.attachment.peer;
+        let mut op = Op::new(
+            Work::one_sided(Step::Moving(self.moves.vacant_key()), notify, 0),
+            Some(peer),
+            None,
+        );
+        match (self.admit_site(&site, direction == Direction::Write), buffer) {
+            (Ok(offset), Ok(buffer)) => {
+                let id = self.enqueue_one_sided(peer, op, site.block);
+                self.enter_attachment(site.attachment);
+                let (len, far) =
+                    (buffer.len(), Far::Region { attachment: site.attachment.clone(), offset });
+                self.start_move(direction, buffer, len, far, Purpose::Op(id));
+                id
+            }
+            (admitted, buffer) => {
+                let error = admitted
+                    .err()
+                    .or(buffer.as_ref().err().cloned())
+                    .expect("one of the two has failed");
+                op.buffer = buffer.ok();
+                self.fail(op, error)
+            }
+        }
+    }
+
+    /// Sends the notification of a transfer that was done inline.
+    pub(crate) fn start_notice(&mut self, attachment: &Attachment, buffer: Raw, tag: u64) -> OpId {
+        let peer = attachment.peer;
+        let op = Op::new(Work::one_sided(Step::Notice, Some(tag), 0), Some(peer), Some(buffer));
+        if let Err(error) = self.admit(peer) {
+            return self.fail(op, error);
+        }
+        let id = self.enqueue_one_sided(peer, op, None);
+        self.link(peer).outbox.notices.push_back((tag, id));
+        self.stir(peer);
+        id
+    }
+
+    pub(super) fn on_transfer_moved(&mut self, id: OpId, buffer: Option<Raw>, result: Result<()>) {
+        let op = &mut self.ops[id];
+        op.buffer = buffer;
+        let (Work::OneSided { step, notify, .. }, Some(peer)) = (&mut op.work, op.peer) else {
+            unreachable!("only one-sided operations move")
+        };
+        *step = Step::Notice;
+        match (*notify, result) {
+            (Some(tag), Ok(())) => {
+                self.link(peer).outbox.notices.push_back((tag, id));
+                self.stir(peer);
+            }
+            (_, result) => self.complete(id, result),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! [`Frozen`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, RangeBounds};
+
+use bytemuck::Pod;
+use rma_core::error::Result;
+
+use super::{Buf, Raw, resolve};
+
+/// A read-only buffer that is cheap to clone and slice, so that many operations can read it at once
+/// while you do too. [`Buf::freeze`] makes one.
+///
+/// ```
+/// # let world = rma_async::World::local(1)?.remove(0);
+/// let whole = world.buf_from(&[1u8, 2, 3])?.freeze();
+/// let part = whole.slice(1..)?;
+/// assert_eq!(*part, [2, 3]);
+/// let whole = whole.thaw().unwrap_err(); // `part` is still there
+/// drop(part);
+/// whole.thaw().unwrap()[0] = 9;
+/// # Ok::<(), rma_async::Error>(())
+/// ```
+pub struct Frozen<T> {
+    pub(super) raw: Raw,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Frozen<T> {
+    #[inline(always)]
+    pub(super) fn new(raw: Raw) -> Self {
+        Self { raw, element: PhantomData }
+    }
+
+    /// A part of this buffer, with no copy.
+    ///
+    /// # Errors
+    ///
+    /// If `range` does not lie within it.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (start, len) = resolve(range, self.len())?;
+        Ok(Self::new(self.raw.share(start * size_of::<T>(), len * size_of::<T>())))
+    }
+
+    /// Gives back the whole [`Buf`] that was frozen, even if this is a slice of it.
+    ///
+    /// # Errors
+    ///
+    /// Gives `self` back while another clone, slice or operation holds the memory, or if a lost
+    /// peer may still be reading it.
+    pub fn thaw(self) -> std::result::Result<Buf<T>, Self> {
+        self.raw.thaw().map(Buf::new).map_err(Self::new)
+    }
+}
+
+impl<T: Pod> Clone for Frozen<T> {
+    fn clone(&self) -> Self {
+        Self::new(self.raw.share(0, self.raw.len()))
+    }
+}
+
+impl<T: Pod> Deref for Frozen<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(self.raw.bytes())
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for Frozen<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> fmt::Debug for Frozen<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frozen").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,294 @@
+//! The heap: shared segments that grow on demand, and the free ranges within them.
+//!
+//! A free range is *warm* if it has pages behind it and *cold* if not. The limit bounds what is
+//! backed. Segments are never unmapped, since peers map them too; their pages are given back.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rma_core::error::{Cause, Error, Result};
+use rma_core::holes::Holes;
+use rma_core::memory::Memory;
+use rma_shm::Segment;
+
+use super::Raw;
+
+pub(super) const ALIGN: usize = 64;
+/// Memory is backed in multiples of this, which is itself a multiple of every page size.
+const GRANULE: usize = 64 << 10;
+const FIRST_SEGMENT: usize = 16 << 20;
+/// Warm memory is kept up to this much more than is in use.
+const SLACK: usize = 128 << 20;
+/// An address in the heap is a segment's index above this many bits of offset.
+const OFFSET_BITS: u32 = 48;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fill {
+    Zeros,
+    /// The caller overwrites every byte before anyone else sees them.
+    Anything,
+    /// As `Anything`, and past the limit if need be, for the memory replaces some that is retired.
+    Replacement,
+}
+
+pub(crate) struct Heap {
+    limit: usize,
+    pools: Mutex<Pools>,
+}
+
+pub(super) struct Arena {
+    segment: Arc<Segment>,
+    pub(super) memory: Arc<dyn Memory>,
+    /// Unique in the process, so that a buffer can be used with any endpoint.
+    pub(super) id: u32,
+}
+
+#[derive(Default)]
+struct Pools {
+    arenas: Vec<Arc<Arena>>,
+    warm: Holes,
+    cold: Holes,
+    backed: usize,
+}
+
+/// A range taken from the heap, which goes back when this is dropped.
+pub(super) struct Allocation {
+    heap: Arc<Heap>,
+    pub(super) arena: Arc<Arena>,
+    range: Range<u64>,
+    /// A lost peer may still reach it.
+    pub(super) retired: std::sync::atomic::AtomicBool,
+}
+
+fn offset_of(address: u64) -> usize {
+    (address & ((1 << OFFSET_BITS) - 1)) as usize
+}
+
+fn offsets(range: &Range<u64>) -> Range<usize> {
+    offset_of(range.start)..offset_of(range.end)
+}
+
+/// The whole `unit`s within `range`.
+fn interior(range: &Range<u64>, unit: usize) -> Range<u64> {
+    range.start.next_multiple_of(unit as u64)..range.end / unit as u64 * unit as u64
+}
+
+impl Heap {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, pools: Mutex::default() })
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Bytes that are handed out.
+    pub(crate) fn used(&self) -> usize {
+        self.lock().used()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Pools> {
+        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize, fill: Fill) -> Result<Raw> {
+        let mut pools = self.lock();
+        if len >= 1 << (OFFSET_BITS - 1) {
+            return Err(self.full(&pools, len));
+        }
+        let size = len.max(1).next_multiple_of(ALIGN) as u64;
+        let warm = pools.warm.best_fit(size);
+        let start = match warm {
+            Some(start) => start,
+            None => {
+                let start;
+                (pools, start) = self.warm_up(pools, len, size, fill)?;
+                start
+            }
+        };
+        let arena = pools.arena(start).clone();
+        drop(pools);
+        let allocation = Allocation {
+            heap: self.clone(),
+            arena,
+            range: start..start + size,
+            retired: false.into(),
+        };
+        let mut raw = Raw::new(allocation, offset_of(start), len);
+        // Cold memory is zero already.
+        if fill == Fill::Zeros && warm.is_some() {
+            raw.bytes_mut().fill(0);
+        }
+        Ok(raw)
+    }
+
+    pub(crate) fn copy_of(self: &Arc<Self>, bytes: &[u8]) -> Result<Raw> {
+        let mut raw = self.allocate(bytes.len(), Fill::Anything)?;
+        raw.bytes_mut().copy_from_slice(bytes);
+        Ok(raw)
+    }
+
+    fn full(&self, pools: &Pools, wanted: usize) -> Error {
+        Cause::HeapFull { wanted, used: pools.used(), limit: self.limit }.into()
+    }
+
+    /// Takes `size` bytes of cold memory and backs them, with the lock released meanwhile.
+    fn warm_up<'a>(
+        &'a self,
+        mut pools: MutexGuard<'a, Pools>,
+        wanted: usize,
+        size: u64,
+        fill: Fill,
+    ) -> Result<(MutexGuard<'a, Pools>, u64)> {
+        let span = (size as usize).next_multiple_of(GRANULE);
+        let is_over = |pools: &Pools| {
+            pools.backed + span > self.limit.saturating_add(GRANULE - 1) / GRANULE * GRANULE
+        };
+        if is_over(&pools) {
+            pools.trim();
+            if is_over(&pools) && fill != Fill::Replacement {
+                return Err(self.full(&pools, wanted));
+            }
+        }
+        let start = pools.take_cold(span, self.limit)?;
+        let range = start..start + span as u64;
+        pools.backed += span;
+        let arena = pools.arena(start).clone();
+        drop(pools);
+        let backing = arena.segment.back(offsets(&range));
+        pools = self.lock();
+        if let Err(error) = backing {
+            // Nothing was written, so it is still zero even if its pages cannot be given back.
+            pools.discard(&range);
+            pools.backed -= span;
+            pools.cold.insert(range);
+            return Err(error);
+        }
+        if size < span as u64 {
+            pools.warm.insert(start + size..range.end);
+        }
+        Ok((pools, start))
+    }
+}
+
+impl Pools {
+    fn used(&self) -> usize {
+        self.backed - self.warm.total() as usize
+    }
+
+    fn arena(&self, address: u64) -> &Arc<Arena> {
+        &self.arenas[(address >> OFFSET_BITS) as usize]
+    }
+
+    fn take_cold(&mut self, span: usize, limit: usize) -> Result<u64> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        if let Some(start) = self.cold.best_fit(span as u64) {
+            return Ok(start);
+        }
+        // Warm and cold neighbours may have room together.
+        self.trim();
+        if let Some(start) = self.cold.best_fit(span as u64) {
+            return Ok(start);
+        }
+        let mapped: usize = self.arenas.iter().map(|arena| arena.segment.size()).sum();
+        let doubling = mapped.max(FIRST_SEGMENT).min(limit).next_multiple_of(GRANULE).max(span);
+        let segment =
+            Segment::create("rma-heap", doubling).or_else(|_| Segment::create("rma-heap", span))?;
+        let start = (self.arenas.len() as u64) << OFFSET_BITS;
+        if segment.size() > span {
+            self.cold.insert(start + span as u64..start + segment.size() as u64);
+        }
+        let segment = Arc::new(segment);
+        self.arenas.push(Arc::new(Arena {
+            memory: segment.clone(),
+            segment,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+        }));
+        Ok(start)
+    }
+
+    /// Gives back the pages of a range that nobody owns, and tells whether that worked.
+    fn discard(&self, range: &Range<u64>) -> bool {
+        // SAFETY: every caller passes a range that is free or was just freed, so no reference covers it.
+        let outcome = unsafe { self.arena(range.start).segment.discard(offsets(range)) };
+        outcome
+            .inspect_err(|error| tracing::warn!(%error, "cannot return memory to the system"))
+            .is_ok()
+    }
+
+    /// Turns all the warm memory that it can into cold.
+    fn trim(&mut self) {
+        let whole =
+            self.warm.iter().map(|hole| interior(&hole, GRANULE)).filter(|range| !range.is_empty());
+        for range in whole.collect::<Vec<_>>() {
+            if self.discard(&range) {
+                self.backed -= self.warm.take_within(range.clone()) as usize;
+                self.cold.insert(range);
+            }
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let mut pools = self.heap.lock();
+        if *self.retired.get_mut() {
+            let pages = interior(&self.range, rustix::param::page_size());
+            if !pages.is_empty() && pools.discard(&pages) {
+                pools.backed -= offsets(&pages).len();
+            }
+            return;
+        }
+        let hole = pools.warm.insert(self.range.clone());
+        // Only a free that makes a whole granule available can give trimming anything new to do.
+        if pools.warm.total() as usize > pools.used() + SLACK
+            && !interior(&hole, GRANULE).is_empty()
+        {
+            pools.trim();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_whole_limit_can_be_had_in_any_shape_and_no_more() {
+        let heap = Heap::new(4 << 20);
+        for size in [64, 4 << 20, 1 << 10, 1 << 20, 4 << 20] {
+            let mut all: Vec<_> =
+                (0..(4 << 20) / size).map(|_| heap.allocate(size, Fill::Zeros).unwrap()).collect();
+            assert!(
+                heap.allocate(1, Fill::Zeros).err().unwrap().to_string().contains("RMA_HEAP_LIMIT")
+            );
+            for raw in &mut all {
+                assert!(raw.bytes().iter().all(|&byte| byte == 0));
+                raw.bytes_mut().fill(0xff);
+            }
+        }
+        assert_eq!(heap.used(), 0);
+    }
+
+    #[test]
+    fn freed_memory_beyond_the_slack_goes_back_to_the_system() {
+        let heap = Heap::new(1 << 30);
+        drop(heap.allocate(SLACK + GRANULE, Fill::Anything).unwrap());
+        let pools = heap.lock();
+        assert_eq!(pools.backed, 0);
+        assert_eq!(rustix::fs::fstat(pools.arenas[0].memory.file().unwrap()).unwrap().st_blocks, 0);
+    }
+
+    #[test]
+    fn retired_addresses_are_never_used_again_and_stop_counting() {
+        let heap = Heap::new(1 << 20);
+        let mut seen = std::collections::HashSet::new();
+        for _ in 0..20 {
+            let raw = heap.allocate(1 << 20, Fill::Anything).unwrap();
+            assert!(seen.insert(raw.bytes().as_ptr()));
+            raw.retire();
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Direct access to a region that this process has mapped.
+//!
+//! A1. `base..base + len` lies within `_memory`, which keeps it mapped.
+//! A2. Every access happens inside a hazard, entered while the region had `generation`. Its owner
+//!     holds the bytes as a `Lent` until all such hazards are gone, so no reference covers them,
+//!     unless they are frozen; and those are never written.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rma_core::amo::Amo;
+use rma_core::board::Board;
+use rma_core::memory::Memory;
+use rma_core::racy;
+use rma_core::transport::Direction;
+use rma_core::wire::Descriptor;
+
+use super::slot::with_slot;
+
+/// A peer whose memory we can map.
+pub(crate) struct Neighbour {
+    ours: Board,
+    pub(crate) theirs: Board,
+    /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
+    cut: AtomicBool,
+}
+
+impl Neighbour {
+    pub(crate) fn new(ours: Board, theirs: Board) -> Arc<Self> {
+        Arc::new(Self { ours, theirs, cut: false.into() })
+    }
+
+    pub(crate) fn cut(&self) {
+        self.cut.store(true, Relaxed);
+    }
+}
+
+pub(crate) struct Mapped {
+    base: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    region: usize,
+    generation: u64,
+    neighbour: Arc<Neighbour>,
+    _memory: Arc<dyn Memory>,
+}
+
+// SAFETY: the pointer is used only for racy access, which any thread may make.
+unsafe impl Send for Mapped {}
+// SAFETY: as above.
+unsafe impl Sync for Mapped {}
+
+/// Each access returns false or `None`, and touches nothing, if it is out of bounds or not
+/// allowed, if the region is revoked, or if the peer is lost. The engine works out which.
+impl Mapped {
+    /// `None` if the descriptor does not lie within `memory`.
+    pub(crate) fn new(
+        neighbour: Arc<Neighbour>,
+        memory: Arc<dyn Memory>,
+        region: &Descriptor,
+    ) -> Option<Self> {
+        let (offset, len) = (region.locator.address as usize, region.len as usize);
+        // A withdrawn region's generation is zero, so zero must match nothing.
+        (offset.checked_add(len)? <= memory.size() && region.id.generation != 0).then(|| Self {
+            // SAFETY: in bounds, as just checked.
+            base: unsafe { memory.base().add(offset) },
+            len,
+            writable: region.writable != 0,
+            region: region.id.index as usize,
+            generation: region.id.generation,
+            neighbour,
+            _memory: memory,
+        })
+    }
+
+    #[inline(always)]
+    fn access<R>(
+        &self,
+        offset: usize,
+        len: usize,
+        writes: bool,
+        access: impl FnOnce(*mut u8) -> R,
+    ) -> Option<R> {
+        let Neighbour { ours, theirs, cut } = &*self.neighbour;
+        if offset.checked_add(len)? > self.len || (writes && !self.writable) || cut.load(Relaxed) {
+            return None;
+        }
+        with_slot(|slot| {
+            let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
+            Some(access(self.base.as_ptr().wrapping_add(offset)))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `local` is valid for a racy copy of `len` bytes, from it for a write and to it for a read.
+    #[inline(always)]
+    pub(super) unsafe fn copy(
+        &self,
+        direction: Direction,
+        local: *mut u8,
+        offset: usize,
+        len: usize,
+    ) -> bool {
+        let writes = direction == Direction::Write;
+        // SAFETY: the far end by A1 and A2, and the local end by the caller. They cannot overlap:
+        // the written one is unique, and so is not also the other.
+        self.access(offset, len, writes, |far| unsafe {
+            if writes { racy::copy(local, far, len) } else { racy::copy(far, local, len) }
+        })
+        .is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
+        // SAFETY: `from` is only read.
+        unsafe { self.copy(Direction::Write, from.as_ptr().cast_mut(), offset, from.len()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> bool {
+        // SAFETY: `to` is ours to write.
+        unsafe { self.copy(Direction::Read, to.as_mut_ptr(), offset, to.len()) }
+    }
+
+    pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
+        // SAFETY: A1 and A2.
+        self.access(offset, len, true, |far| unsafe { racy::zero(far, len) }).is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
+        let size = amo.number.size();
+        self.is_aligned(offset, size).then_some(())?;
+        // SAFETY: A1 and A2, and aligned as just checked.
+        self.access(offset, size, amo.writes(), |far| unsafe { racy::apply(far, amo) })
+    }
+
+    #[inline(always)]
+    fn is_aligned(&self, offset: usize, size: usize) -> bool {
+        self.base.addr().get().wrapping_add(offset).is_multiple_of(size)
+    }
+}

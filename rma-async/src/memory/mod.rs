@@ -1,0 +1,57 @@
+//! The heap, the buffers that come from it, and direct access to mapped regions.
+//!
+//! All of this crate's `unsafe` is here, but for the few calls by which the engine vouches that a
+//! transfer has ended or that a peer has let go.
+
+mod buf;
+mod buffer;
+mod frozen;
+mod heap;
+mod lent;
+mod limit;
+mod mapped;
+mod raw;
+mod slot;
+
+pub use buf::Buf;
+pub use buffer::{Destination, Source};
+pub(crate) use buffer::{from_raw, into_raw};
+pub use frozen::Frozen;
+pub(crate) use heap::{Fill, Heap};
+pub(crate) use lent::{Chunk, Lent};
+pub(crate) use limit::default_heap_limit;
+pub(crate) use mapped::{Mapped, Neighbour};
+pub(crate) use raw::Raw;
+
+use rma_core::error::{Cause, Result};
+
+/// The size in bytes of `len` elements.
+pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
+    let size = size_of::<T>();
+    len.checked_mul(size)
+        .filter(|&bytes| bytes <= isize::MAX as usize)
+        .ok_or_else(|| Cause::Overflow { len, size }.into())
+}
+
+/// The start and length of `range` among `limit` elements.
+pub(crate) fn resolve(
+    range: impl std::ops::RangeBounds<usize>,
+    limit: usize,
+) -> Result<(usize, usize)> {
+    use std::ops::Bound::{Excluded, Included, Unbounded};
+    let start = match range.start_bound() {
+        Included(&start) => start,
+        Excluded(&start) => start.saturating_add(1),
+        Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Included(&end) => end.saturating_add(1),
+        Excluded(&end) => end,
+        Unbounded => limit.max(start),
+    };
+    let len = end.checked_sub(start);
+    let len = len.ok_or_else(|| {
+        rma_core::error::invalid(format!("the range {start}..{end} ends before it starts"))
+    })?;
+    rma_core::error::within(limit, start, len).map(|()| (start, len))
+}

@@ -1,0 +1,89 @@
+//! Gives each thread a hazard slot number that no other live thread has.
+//!
+//! The number is the same on the board of every endpoint in the process.
+
+use std::cell::Cell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rma_core::board::SLOTS;
+
+/// Threads that find no slot free take turns at this one.
+const SHARED: usize = 0;
+
+static TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
+static SHARED_TURN: Mutex<()> = Mutex::new(());
+
+thread_local! {
+    /// Has no destructor, so reading it is one load.
+    static SLOT: Cell<usize> = const { Cell::new(SHARED) };
+    static TENANCY: Tenancy = Tenancy::begin();
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Tenancy;
+
+impl Tenancy {
+    fn begin() -> Self {
+        let mut taken = lock(&TAKEN);
+        if let Some(slot) = (SHARED + 1..SLOTS).find(|&slot| !taken[slot]) {
+            taken[slot] = true;
+            SLOT.set(slot);
+        }
+        Self
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        lock(&TAKEN)[SLOT.replace(SHARED)] = false;
+    }
+}
+
+/// Runs `access` with a slot that is this thread's alone meanwhile. It must not be nested.
+#[inline(always)]
+pub(super) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
+    let mut slot = SLOT.get();
+    let _turn;
+    if slot == SHARED {
+        (slot, _turn) = find_slot();
+    }
+    access(slot)
+}
+
+#[cold]
+fn find_slot() -> (usize, Option<MutexGuard<'static, ()>>) {
+    // This fails while the thread is exiting, and the shared slot serves then too.
+    let _ = TENANCY.try_with(|_| {});
+    let slot = SLOT.get();
+    (slot, (slot == SHARED).then(|| lock(&SHARED_TURN)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    use super::*;
+
+    #[test]
+    fn more_threads_than_slots_never_use_one_at_once() {
+        let in_use: Vec<AtomicBool> = (0..SLOTS).map(|_| false.into()).collect();
+        let all_alive = Barrier::new(SLOTS + 50);
+        std::thread::scope(|scope| {
+            for _ in 0..SLOTS + 50 {
+                scope.spawn(|| {
+                    with_slot(|_| ());
+                    all_alive.wait();
+                    with_slot(|slot| {
+                        assert!(!in_use[slot].swap(true, SeqCst));
+                        std::thread::yield_now();
+                        in_use[slot].store(false, SeqCst);
+                    });
+                });
+            }
+        });
+    }
+}

@@ -1,0 +1,123 @@
+//! [`Message`], and the receives that give one.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::element::Element;
+use rma_core::matching::Pattern;
+
+use crate::engine::{Handle, Shape, Work};
+use crate::memory::{Buf, Destination, from_raw, into_raw};
+use crate::operation::Finished;
+use crate::{Failed, Operation};
+
+/// A message that has been received into a buffer. It derefs to the elements that were sent.
+pub struct Message<B> {
+    buffer: B,
+    len: usize,
+    source: usize,
+    tag: u64,
+}
+
+impl<B> Message<B> {
+    /// The rank that sent it.
+    pub fn source(&self) -> usize {
+        self.source
+    }
+
+    /// The tag that it was sent with.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The number of elements that were sent.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no elements were sent.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The buffer. One that was passed to `recv_into` comes back whole, with the message at its start.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+}
+
+impl<T: Pod> Deref for Message<Buf<T>> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        &self.buffer[..self.len]
+    }
+}
+
+impl<T: Pod> DerefMut for Message<Buf<T>> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.buffer[..self.len]
+    }
+}
+
+impl<B> fmt::Debug for Message<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("source", &self.source)
+            .field("tag", &self.tag)
+            .field("len", &self.len)
+            .finish()
+    }
+}
+
+#[inline(always)]
+fn received<B: Destination>(
+    Finished { op, result, .. }: Finished,
+) -> Result<Message<B>, Failed<B>> {
+    let envelope = if let Work::Receive(receive) = &op.work { receive.envelope() } else { None };
+    let buffer = op.buffer.map(from_raw);
+    if let Err(error) = result {
+        return Err(Failed::new(error, buffer));
+    }
+    let (envelope, buffer) = envelope.zip(buffer).expect("a receive that succeeds has been filled");
+    let len = envelope.len / size_of::<B::Element>();
+    Ok(Message { buffer, len, source: envelope.source as usize, tag: envelope.tag })
+}
+
+pub(crate) fn recv<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Message<Buf<T>>> {
+    let element = Element::of::<T>();
+    Operation::start(
+        handle,
+        |state| state.start_receive(pattern, element, Shape::Any, None),
+        |done| Ok(received(done)?),
+    )
+}
+
+pub(crate) fn recv_value<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<T> {
+    let element = Element::of::<T>();
+    let finish = |done| Ok(received::<Buf<T>>(done)?[0]);
+    Operation::start(
+        handle,
+        |state| state.start_receive(pattern, element, Shape::One, None),
+        finish,
+    )
+}
+
+#[inline]
+pub(crate) fn recv_into<B: Destination>(
+    handle: &Arc<Handle>,
+    pattern: Pattern,
+    buffer: B,
+) -> Operation<Message<B>, Failed<B>> {
+    let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
+    let shape = Shape::AtMost(raw.len());
+    Operation::start(
+        handle,
+        |state| state.start_receive(pattern, element, shape, Some(raw)),
+        received,
+    )
+}

@@ -1,0 +1,107 @@
+//! Waiting for the notifications that puts and gets carry.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::stream::{FusedStream, Stream};
+use rma_core::error::{ErrorKind, Result};
+use rma_core::matching::Pattern;
+
+use crate::Operation;
+use crate::engine::{Handle, Work};
+use crate::operation::Finished;
+
+/// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, or that the
+/// data of a [`get_notify`](crate::Remote::get_notify) has been read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Notification {
+    source: usize,
+    tag: u64,
+}
+
+impl Notification {
+    /// The rank that did the put or get.
+    pub fn source(&self) -> usize {
+        self.source
+    }
+
+    /// The tag that it gave.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+}
+
+#[inline]
+pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notification> {
+    let finish = |Finished { op, result, .. }| {
+        let Work::Notified(notified) = op.work else { unreachable!("it was entered as one") };
+        let (source, tag) = notified.last();
+        result.map(|()| Notification { source: source as usize, tag })
+    };
+    Operation::start(handle, |state| state.start_notified(pattern, 1), finish)
+}
+
+pub(crate) fn many(handle: &Arc<Handle>, pattern: Pattern, count: usize) -> Operation<()> {
+    Operation::start(
+        handle,
+        |state| state.start_notified(pattern, count as u64),
+        Finished::into_result,
+    )
+}
+
+/// A stream of the notifications with one tag.
+///
+/// It ends when no more can come: this rank has closed, or every rank that it listens to has closed
+/// or is lost. Each loss is yielded as an error first.
+///
+/// # Cancel safety
+///
+/// A notification is taken only as it is yielded, so dropping this loses none.
+#[must_use = "streams do nothing unless polled"]
+pub struct Notifications {
+    /// `None` once it has ended.
+    handle: Option<Arc<Handle>>,
+    pattern: Pattern,
+    next: Option<Operation<Notification>>,
+}
+
+impl Notifications {
+    pub(crate) fn new(handle: &Arc<Handle>, pattern: Pattern) -> Self {
+        Self { handle: Some(handle.clone()), pattern, next: None }
+    }
+}
+
+impl Stream for Notifications {
+    type Item = Result<Notification>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        let Some(handle) = &this.handle else { return Poll::Ready(None) };
+        let result =
+            ready!(Pin::new(this.next.get_or_insert_with(|| one(handle, this.pattern))).poll(cx));
+        this.next = None;
+        let Err(error) = &result else { return Poll::Ready(Some(result)) };
+        let is_closed = error.kind() == ErrorKind::Closed;
+        if is_closed || this.pattern.source().is_some() || handle.lock().is_deserted() {
+            this.handle = None;
+        }
+        Poll::Ready(Some(result).filter(|_| !is_closed))
+    }
+}
+
+impl FusedStream for Notifications {
+    fn is_terminated(&self) -> bool {
+        self.handle.is_none()
+    }
+}
+
+impl fmt::Debug for Notifications {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Notifications")
+            .field("source", &self.pattern.source())
+            .field("tag", &self.pattern.tag)
+            .finish()
+    }
+}

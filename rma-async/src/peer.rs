@@ -1,0 +1,234 @@
+//! [`Peer`].
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::matching::Pattern;
+
+use crate::engine::{Handle, Work};
+use crate::memory::{from_raw, into_raw};
+use crate::operation::Finished;
+use crate::{
+    Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote, RemoteBox,
+    Source, Token, Transfer, message, notification,
+};
+
+/// One rank of a [`World`](crate::World), as seen from this one. It may be this one.
+///
+/// It is cheap to clone. The connection is made on first use. If the rank dies or is disconnected,
+/// everything that waits on it fails with an error that names it.
+#[derive(Clone)]
+pub struct Peer {
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) rank: Rank,
+}
+
+impl Peer {
+    /// Its rank.
+    pub fn rank(&self) -> usize {
+        self.rank as usize
+    }
+
+    #[inline(always)]
+    fn pattern(&self, tag: u64) -> Pattern {
+        Pattern::new(tag, Some(self.rank))
+    }
+
+    /// Sends all of `buffer`. Messages from one sender with one tag keep their order.
+    ///
+    /// A small message is copied out, and resolves without waiting for a receive. A large one is
+    /// read straight from `buffer` by the receiver, and resolves when that is done; so do small
+    /// ones once the receiver holds many that it has not received. Do not count on a send resolving
+    /// before its receive starts. One that is still waiting fails when the receiver closes.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is still sent.
+    #[inline]
+    pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
+        let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
+        let mut state = self.handle.lock();
+        if state.try_send(self.rank, tag, element, raw.bytes()) {
+            return Operation::ready(Ok(from_raw(raw)));
+        }
+        Operation::entered(
+            &self.handle,
+            state.start_send(self.rank, tag, element, Ok(raw)),
+            Finished::into_buffer,
+        )
+    }
+
+    /// As [`send`](Self::send), for a copy of `data` that is made during the call.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is still sent.
+    #[inline]
+    pub fn send_slice<T: Pod>(&self, tag: u64, data: &[T]) -> Operation<()> {
+        let (element, bytes) = (Element::of::<T>(), bytemuck::cast_slice(data));
+        if self.handle.lock().try_send(self.rank, tag, element, bytes) {
+            return Operation::ready(Ok(()));
+        }
+        let copy = self.handle.heap.copy_of(bytes);
+        Operation::start(
+            &self.handle,
+            |state| state.start_send(self.rank, tag, element, copy),
+            Finished::into_result,
+        )
+    }
+
+    /// As [`send`](Self::send), for a message of one element.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is still sent.
+    #[inline]
+    pub fn send_value<T: Pod>(&self, tag: u64, value: T) -> Operation<()> {
+        self.send_slice(tag, &[value])
+    }
+
+    /// Receives the next message with `tag`, of any length, into a new buffer.
+    ///
+    /// If its elements are not `T`s, this fails and the message stays queued.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is taken only as the future returns it. Otherwise the next receive gets it.
+    pub fn recv<T: Pod>(&self, tag: u64) -> Operation<Message<Buf<T>>> {
+        message::recv(&self.handle, self.pattern(tag))
+    }
+
+    /// As [`recv`](Self::recv), into the start of `buffer`. If the message is longer than that,
+    /// this fails and the message stays queued.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv`](Self::recv). The buffer is freed.
+    #[inline]
+    pub fn recv_into<B: Destination>(
+        &self,
+        tag: u64,
+        buffer: B,
+    ) -> Operation<Message<B>, Failed<B>> {
+        message::recv_into(&self.handle, self.pattern(tag), buffer)
+    }
+
+    /// As [`recv`](Self::recv), for a message of exactly one element.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv`](Self::recv).
+    pub fn recv_value<T: Pod>(&self, tag: u64) -> Operation<T> {
+        message::recv_value(&self.handle, self.pattern(tag))
+    }
+
+    /// Waits for one notification with `tag`. Those that came earlier count. Notifications and
+    /// messages have separate tags.
+    ///
+    /// # Cancel safety
+    ///
+    /// The notification is taken only as the future returns it.
+    #[inline]
+    pub fn notified(&self, tag: u64) -> Operation<Notification> {
+        notification::one(&self.handle, self.pattern(tag))
+    }
+
+    /// Waits for `count` notifications with `tag`.
+    ///
+    /// # Cancel safety
+    ///
+    /// They are taken all at once as the future returns, or not at all.
+    pub fn notified_many(&self, tag: u64, count: usize) -> Operation<()> {
+        notification::many(&self.handle, self.pattern(tag), count)
+    }
+
+    /// The notifications with `tag`, as a stream.
+    pub fn notifications(&self, tag: u64) -> Notifications {
+        Notifications::new(&self.handle, self.pattern(tag))
+    }
+
+    /// Reaches the region of this peer that `token` names. It costs a round trip the first time,
+    /// unless the owner [granted](crate::Region::grant) it.
+    ///
+    /// Fails if the region is revoked or is not this peer's, or if its elements are not `T`s.
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn attach<T: Pod>(&self, token: Token<T>) -> Operation<Remote<T>> {
+        let ((incarnation, region), element) = (token.parts(), Element::of::<T>());
+        let finish = |Finished { op, result, handle }| {
+            result?;
+            let Work::Attach { found: Some(attachment), .. } = op.work else {
+                unreachable!("it succeeded")
+            };
+            Ok(Remote::whole(handle, attachment))
+        };
+        Operation::start(
+            &self.handle,
+            |state| state.start_attach(self.rank, incarnation, region, element),
+            finish,
+        )
+    }
+
+    /// Allocates `len` zeroed elements in this peer's memory. Its program takes no part.
+    ///
+    /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by
+    /// next-fit. Fails if the peer's heap is at its limit.
+    ///
+    /// # Cancel safety
+    ///
+    /// The memory is freed.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Operation<RemoteBox<T>> {
+        RemoteBox::alloc(&self.handle, self.rank, len)
+    }
+
+    /// As [`World::flush`](crate::World::flush), for the operations on this peer alone.
+    ///
+    /// # Cancel safety
+    ///
+    /// An error that it would have reported is kept for the next flush.
+    pub fn flush(&self) -> Operation<()> {
+        Operation::start(
+            &self.handle,
+            |state| state.start_flush(Some(self.rank)),
+            Finished::into_result,
+        )
+    }
+
+    /// Waits until fewer operations are unfinished on this peer than the
+    /// [queue limit](crate::Builder::queue_limit), beyond which new ones fail.
+    ///
+    /// # Cancel safety
+    ///
+    /// It reserves nothing.
+    pub fn ready(&self) -> Operation<()> {
+        Operation::start(&self.handle, |state| state.start_ready(self.rank), Finished::into_result)
+    }
+
+    /// Waits until this peer calls `close`, or fails when it is lost.
+    ///
+    /// # Cancel safety
+    ///
+    /// It only waits.
+    pub fn closed(&self) -> Operation<()> {
+        Operation::start(&self.handle, |state| state.start_closed(self.rank), Finished::into_result)
+    }
+
+    /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that
+    /// waits on it fails, and nothing that it does later can touch memory that is in use here.
+    ///
+    /// A rank cannot disconnect itself, so on one's own rank this does nothing.
+    pub fn disconnect(&self) {
+        self.handle.lock().disconnect(self.rank);
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer").field("rank", &self.rank).finish()
+    }
+}

@@ -1,0 +1,139 @@
+//! The progress task as a series of steps, whichever place runs it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rma_core::transport::Sleep;
+use rma_launch::Notice;
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::engine::{Engine, Guard};
+use crate::settings::ProgressMode;
+
+/// While the program polls, the task looks this often whether it still does.
+const DOZE: Duration = Duration::from_micros(500);
+
+pub(super) enum Next {
+    /// There may be more to do.
+    Work,
+    /// There was nothing to do, but it is too soon to sleep.
+    Spin,
+    /// Wait for an fd, or for this long.
+    Rest(Option<Duration>),
+    Stop,
+}
+
+pub(super) struct Background {
+    pub(super) engine: Arc<Engine>,
+    /// The last step did a chore.
+    is_working: bool,
+    /// More work is likely until then, and being woken for it would cost more than waiting.
+    awake_until: Option<Instant>,
+}
+
+impl Background {
+    pub(super) fn new(engine: Arc<Engine>) -> Self {
+        engine.has_background.store(true, Relaxed);
+        Self { engine, is_working: false, awake_until: None }
+    }
+
+    /// `has_news` is whether the fd of a transport or of the launcher was found readable.
+    pub(super) fn step(&mut self, has_news: bool) -> Next {
+        let engine = &*self.engine;
+        let is_called = engine.parker.wake_up() || has_news || std::mem::take(&mut self.is_working);
+        let now = Instant::now();
+        let is_expecting = self.awake_until.is_some_and(|until| now < until);
+        let linger = || {
+            (engine.settings.mode != ProgressMode::Interrupt)
+                .then(|| Instant::now() + engine.settings.spin)
+        };
+        let rest = |timer: Option<Duration>| {
+            if engine.parker.lie_down(timer.is_some()) { Next::Rest(timer) } else { Next::Work }
+        };
+
+        if !is_called && engine.is_polled.load(Relaxed) {
+            if is_expecting {
+                return Next::Spin;
+            }
+            engine.is_polled.store(false, Relaxed);
+            // The polling may have stopped just after it last set the flag.
+            if let Some(mut state) = engine.try_lock() {
+                state.turn();
+            }
+            return rest(Some(DOZE));
+        }
+
+        let mut state = engine.lock();
+        let never_sleeps = engine.settings.mode == ProgressMode::Poll;
+        if has_news || ((never_sleeps || is_expecting) && state.turns.is_service_due(now)) {
+            service(engine, &mut state);
+        }
+        let had_events = state.turn();
+        if let Some(chore) = state.take_chore(None) {
+            drop(engine.do_chore(state, chore));
+            (self.is_working, self.awake_until) = (true, linger());
+            return Next::Work;
+        }
+        if state.is_down() {
+            return Next::Stop;
+        }
+        if had_events || (is_called && engine.is_polled.load(Relaxed)) {
+            // A future that has just been woken does its own polling, and needs the core.
+            self.awake_until = match (
+                state.has_woken() || (has_news && engine.is_polled.load(Relaxed)),
+                had_events,
+            ) {
+                (true, _) => None,
+                (false, true) => linger(),
+                (false, false) => self.awake_until,
+            };
+            self.is_working = had_events;
+            return Next::Work;
+        }
+        state.turns.dismiss();
+        if never_sleeps || is_expecting {
+            return Next::Spin;
+        }
+        match state.arm() {
+            Sleep::No => Next::Spin,
+            Sleep::AtMost(timer) => rest(Some(timer)),
+            Sleep::UntilReadable => rest(None),
+        }
+    }
+}
+
+impl Drop for Background {
+    /// The user's runtime may drop the task at any time. Futures then poll for themselves.
+    fn drop(&mut self) {
+        self.engine.has_background.store(false, Relaxed);
+        let mut state = self.engine.lock();
+        for id in state.ops.iter_unfinished().map(|(id, _)| id).collect::<Vec<_>>() {
+            if let Some(waker) = state.ops.unpark(id) {
+                state.wake(waker);
+            }
+        }
+    }
+}
+
+/// Does the part of progress that needs system calls.
+pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) {
+    state.service();
+    while let Some(notice) = engine.launcher.as_ref().and_then(|launcher| launcher.poll_notice()) {
+        match notice {
+            Notice::Gone { rank, barriers } => state.on_gone(rank, barriers),
+            // The launcher was killed, and this process was out of reach of its clean-up.
+            Notice::LauncherLost => _ = kill_process(getpid(), Signal::KILL),
+        }
+    }
+}
+
+/// One bounded step for whoever has no progress task. Tells whether it did anything.
+pub(crate) fn progress_by_hand(engine: &Engine) -> bool {
+    let Some(mut state) = engine.try_lock() else { return false };
+    if state.turns.is_service_due(Instant::now()) {
+        service(engine, &mut state);
+    }
+    let had_events = state.turn();
+    state.take_chore(None).map(|chore| engine.do_chore(state, chore)).is_some() || had_events
+}

@@ -1,0 +1,13 @@
+//! Who drives the engine: a future that is being awaited, and behind it the progress task.
+
+mod background;
+mod parker;
+mod places;
+mod turns;
+mod wait;
+
+pub(crate) use background::progress_by_hand;
+pub(crate) use parker::Parker;
+pub(crate) use places::start;
+pub(crate) use turns::Turns;
+pub(crate) use wait::Wait;

@@ -1,0 +1,67 @@
+//! How the rest of the process wakes the progress task, with a system call only if it sleeps.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use rma_core::error::{Result, system};
+use rustix::event::EventfdFlags;
+
+const AWAKE: u8 = 0;
+/// It has been asked to look at the engine before it next sleeps.
+const KICKED: u8 = 1;
+/// Asleep, with a timer.
+const DOZING: u8 = 2;
+const ASLEEP: u8 = 3;
+
+/// Every change is one read-modify-write of `state`, so a kick either finds the task asleep and
+/// wakes it, or comes first and keeps it from sleeping.
+pub(crate) struct Parker {
+    state: AtomicU8,
+    eventfd: OwnedFd,
+}
+
+impl Parker {
+    pub(crate) fn new() -> Result<Self> {
+        let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self {
+            state: AWAKE.into(),
+            eventfd: eventfd.map_err(|error| system("make an eventfd", error))?,
+        })
+    }
+
+    pub(crate) fn kick(&self) {
+        if matches!(self.state.swap(KICKED, AcqRel), DOZING | ASLEEP) {
+            // It can only fail when its count is full, and then the task is awake anyway.
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// The task becomes `ASLEEP` only under the engine's lock, so whoever has just released that
+    /// lock either sees it here, or has been seen by it.
+    pub(crate) fn kick_if_asleep(&self) {
+        if self.state.load(Acquire) == ASLEEP {
+            self.kick();
+        }
+    }
+
+    /// Tells whether there has been a kick since the last call.
+    pub(super) fn wake_up(&self) -> bool {
+        self.state.load(Acquire) != AWAKE && self.state.swap(AWAKE, AcqRel) == KICKED
+    }
+
+    /// Tells whether the task may sleep.
+    pub(super) fn lie_down(&self, has_timer: bool) -> bool {
+        self.state
+            .compare_exchange(AWAKE, if has_timer { DOZING } else { ASLEEP }, AcqRel, Acquire)
+            .is_ok()
+    }
+
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.eventfd.as_fd()
+    }
+
+    pub(super) fn clear_fd(&self) {
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+    }
+}

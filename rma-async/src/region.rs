@@ -1,0 +1,123 @@
+//! [`Region`].
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rma_core::element::Element;
+use rma_core::error::{Result, invalid};
+
+use crate::engine::{Handle, Work};
+use crate::memory::{Source, from_raw, into_raw};
+use crate::operation::Finished;
+use crate::{Failed, Operation, Peer, Remote, Token};
+
+/// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf), read-only if it is a
+/// [`Frozen`](crate::Frozen). [`World::expose`](crate::World::expose) makes one.
+///
+/// Peers may be writing it, so it is no slice. Its owner uses it as they do, through the [`Remote`]
+/// that it derefs to, or takes the buffer back with [`revoke`](Self::revoke). Dropping it revokes it.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let (owner, other) = (&worlds[0], &worlds[1]);
+/// let region = owner.expose(owner.buf::<u64>(8)?)?;
+/// let token = region.token(); // send it to a peer, which does this:
+/// let remote = other.peer(0)?.attach(token).await?;
+/// remote.put_value(3, 42).await?;
+///
+/// assert_eq!(region.revoke().await?[3], 42);
+/// assert!(remote.put_value(3, 43).await.is_err());
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
+pub struct Region<B: Source> {
+    remote: Remote<B::Element>,
+    token: Token<B::Element>,
+    is_revoked: bool,
+}
+
+impl<B: Source> Region<B> {
+    pub(crate) fn expose(handle: &Arc<Handle>, buffer: B) -> std::result::Result<Self, Failed<B>> {
+        let mut memory = Some(into_raw(buffer));
+        let mut state = handle.lock();
+        let exposed = state.expose(&mut memory, Element::of::<B::Element>());
+        let attachment = exposed.map_err(|error| Failed::new(error, memory.map(from_raw)))?;
+        let token = Token::new(state.incarnation_of(handle.rank), attachment.region.id);
+        Ok(Self { remote: Remote::whole(handle.clone(), attachment), token, is_revoked: false })
+    }
+
+    /// The name by which any rank that is told it can attach this region.
+    pub fn token(&self) -> Token<B::Element> {
+        self.token
+    }
+
+    /// The [`token`](Self::token), and word to `peer` ahead of it, so that its attach needs no round trip.
+    ///
+    /// # Errors
+    ///
+    /// If `peer` is lost or belongs to another world, or this rank has closed.
+    pub fn grant(&self, peer: &Peer) -> Result<Token<B::Element>> {
+        if !Arc::ptr_eq(&peer.handle, self.remote.handle()) {
+            return Err(invalid(
+                "a region can be granted only to a peer of the world that exposed it",
+            ));
+        }
+        peer.handle.lock().grant(self.token.parts().1, peer.rank).map(|()| self.token)
+    }
+
+    /// Takes the buffer back. A put that is under way lands first or fails, and later ones fail.
+    ///
+    /// This waits for a peer that is stopped in the middle of an access, until it goes on, dies or
+    /// is [disconnected](Peer::disconnect). If a lost peer may still reach the memory, the result is
+    /// a copy, and the old addresses are never used again. It works after `close` too.
+    ///
+    /// # Cancel safety
+    ///
+    /// The region is revoked all the same, and the buffer is freed.
+    pub fn revoke(mut self) -> Operation<B> {
+        self.start_revoke()
+    }
+
+    fn start_revoke(&mut self) -> Operation<B> {
+        self.is_revoked = true;
+        Operation::start(
+            self.remote.handle(),
+            |state| state.start_revoke(self.token.parts().1),
+            revoked,
+        )
+    }
+}
+
+fn revoked<B: Source>(Finished { op, result, handle }: Finished) -> Result<B> {
+    result?;
+    Ok(from_raw(match op.work {
+        Work::Revoke { retired: Some(retired) } => retired.into_copy(&handle.heap)?,
+        _ => op.buffer.expect("memory that is not retired comes back"),
+    }))
+}
+
+impl<B: Source> Drop for Region<B> {
+    fn drop(&mut self) {
+        if !self.is_revoked {
+            drop(self.start_revoke());
+        }
+    }
+}
+
+impl<B: Source> Deref for Region<B> {
+    type Target = Remote<B::Element>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.remote
+    }
+}
+
+impl<B: Source> fmt::Debug for Region<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("len", &self.len())
+            .field("is_writable", &self.is_writable())
+            .finish()
+    }
+}

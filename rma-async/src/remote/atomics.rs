@@ -1,0 +1,187 @@
+//! Atomic operations on single words.
+
+use bytemuck::Pod;
+use rma_core::amo::{Amo, Code, Number};
+use rma_core::error::Result;
+
+use super::Remote;
+use crate::engine::Work;
+use crate::operation::{Finished, Operation};
+
+mod sealed {
+    pub trait Sealed {
+        const NUMBER: super::Number;
+    }
+}
+
+/// The element types that have atomics: `u32`, `i32`, `f32`, `u64`, `i64` and `f64`.
+///
+/// This trait is sealed.
+pub trait Word: sealed::Sealed + Pod + Send {}
+
+/// The [`Word`]s that also have bitwise atomics: all but the floats.
+pub trait Integer: Word {}
+
+macro_rules! words {
+    ($($type:ty: $number:ident $(+ $integer:ident)?),*) => {$(
+        impl sealed::Sealed for $type {
+            const NUMBER: Number = Number::$number;
+        }
+        impl Word for $type {}
+        $(impl $integer for $type {})?
+    )*};
+}
+
+words!(u32: U32 + Integer, i32: I32 + Integer, f32: F32, u64: U64 + Integer, i64: I64 + Integer, f64: F64);
+
+#[inline(always)]
+fn to_bits<T: Word>(value: T) -> u64 {
+    let mut bytes = [0; 8];
+    bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+    u64::from_le_bytes(bytes)
+}
+
+#[inline(always)]
+fn from_bits<T: Word>(bits: u64) -> T {
+    bytemuck::pod_read_unaligned(&bits.to_le_bytes()[..size_of::<T>()])
+}
+
+/// Turns the old bits of a word, and those that were expected, into an operation's result.
+trait Reading<R> {
+    fn read(old: u64, expected: u64) -> R;
+
+    fn finish(finished: Finished) -> Result<R> {
+        let Work::OneSided { value, expected, .. } = finished.op.work else {
+            unreachable!("an atomic is one-sided")
+        };
+        finished.result.map(|()| Self::read(value, expected))
+    }
+}
+
+struct Old;
+struct Nothing;
+struct Exchanged;
+
+impl<T: Word> Reading<T> for Old {
+    #[inline(always)]
+    fn read(old: u64, _: u64) -> T {
+        from_bits(old)
+    }
+}
+
+impl Reading<()> for Nothing {
+    fn read(_: u64, _: u64) {}
+}
+
+impl<T: Word> Reading<std::result::Result<T, T>> for Exchanged {
+    #[inline(always)]
+    fn read(old: u64, expected: u64) -> std::result::Result<T, T> {
+        if old == expected { Ok(from_bits(old)) } else { Err(from_bits(old)) }
+    }
+}
+
+macro_rules! fetching {
+    ($($(#[$doc:meta])* $name:ident: $code:ident;)*) => {$(
+        $(#[$doc])*
+        /// Gives the value that was there before.
+        ///
+        /// # Cancel safety
+        ///
+        /// The operation is applied all the same.
+        #[inline(always)]
+        pub fn $name(&self, offset: usize, value: T) -> Operation<T> {
+            self.atomic::<Old, _>(offset, Code::$code, to_bits(value), 0)
+        }
+    )*};
+}
+
+/// All atomics on an element are atomic against each other, from every rank and from the owner, and
+/// sequentially consistent once awaited. They are not atomic against put and get.
+impl<T: Word> Remote<T> {
+    /// Atomically reads the element at `offset`. This one works on a read-only region too.
+    ///
+    /// # Cancel safety
+    ///
+    /// The result is discarded.
+    #[inline(always)]
+    pub fn load(&self, offset: usize) -> Operation<T> {
+        self.atomic::<Old, _>(offset, Code::Load, 0, 0)
+    }
+
+    /// Atomically writes the element at `offset`.
+    ///
+    /// # Cancel safety
+    ///
+    /// The operation is applied all the same.
+    #[inline(always)]
+    pub fn store(&self, offset: usize, value: T) -> Operation<()> {
+        self.atomic::<Nothing, _>(offset, Code::Swap, to_bits(value), 0)
+    }
+
+    /// Atomically writes `new` at `offset` if the bits there are those of `current`. As in the
+    /// standard library, gives the value that was there before: `Ok` if it was replaced, else `Err`.
+    ///
+    /// # Cancel safety
+    ///
+    /// The operation is applied all the same.
+    #[inline(always)]
+    pub fn compare_exchange(
+        &self,
+        offset: usize,
+        current: T,
+        new: T,
+    ) -> Operation<std::result::Result<T, T>> {
+        self.atomic::<Exchanged, _>(offset, Code::CompareExchange, to_bits(new), to_bits(current))
+    }
+
+    fetching! {
+        /// Atomically replaces the element at `offset`.
+        swap: Swap;
+        /// Atomically adds to the element at `offset`. Integers wrap.
+        fetch_add: Add;
+        /// Atomically lowers the element at `offset` to `value`. Of a NaN and a number, the number stays.
+        fetch_min: Min;
+        /// Atomically raises the element at `offset` to `value`. Of a NaN and a number, the number stays.
+        fetch_max: Max;
+    }
+
+    #[inline(always)]
+    fn atomic<How: Reading<R>, R>(
+        &self,
+        offset: usize,
+        code: Code,
+        operand: u64,
+        expected: u64,
+    ) -> Operation<R> {
+        let amo = Amo { code, number: T::NUMBER, operand, expected };
+        match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
+            Some(old) => Operation::ready(Ok(How::read(old, expected))),
+            None => self.enter_atomic(offset, amo, How::finish),
+        }
+    }
+
+    #[inline(never)]
+    fn enter_atomic<R>(
+        &self,
+        offset: usize,
+        amo: Amo,
+        finish: fn(Finished) -> Result<R>,
+    ) -> Operation<R> {
+        Operation::start(
+            self.handle(),
+            |state| state.start_atomic(self.site(offset, 1), amo),
+            finish,
+        )
+    }
+}
+
+impl<T: Integer> Remote<T> {
+    fetching! {
+        /// Atomically applies a bitwise and to the element at `offset`.
+        fetch_and: And;
+        /// Atomically applies a bitwise or to the element at `offset`.
+        fetch_or: Or;
+        /// Atomically applies a bitwise exclusive or to the element at `offset`.
+        fetch_xor: Xor;
+    }
+}

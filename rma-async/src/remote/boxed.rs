@@ -1,0 +1,135 @@
+//! [`RemoteBox`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::error::invalid;
+
+use super::{Keep, Remote};
+use crate::engine::{Handle, Placement, Work};
+use crate::memory::bytes_of;
+use crate::operation::Finished;
+use crate::{Failed, Operation};
+
+/// Zeroed memory that this rank has allocated at a peer, from [`Peer::alloc`](crate::Peer::alloc).
+///
+/// It derefs to a [`Remote`]. The memory is freed when this, the handles cloned or sliced from it,
+/// and the operations on it are all gone.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let (to_one, to_zero) = (worlds[0].peer(1)?, worlds[1].peer(0)?);
+/// let theirs = to_one.alloc::<u32>(3).await?;
+/// theirs.put_value(1, 7).await?;
+/// theirs.deliver(0).await?;
+///
+/// // At the peer, it arrives like any message.
+/// assert_eq!(*to_zero.recv::<u32>(0).await?, [0, 7, 0]);
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
+pub struct RemoteBox<T>(Remote<T>);
+
+/// The one use of a block that all the program's handles to it share.
+pub(super) struct Block {
+    pub(super) handle: Arc<Handle>,
+    /// `None` once a delivery has taken over.
+    pub(super) key: Option<usize>,
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            self.handle.lock().release_block(key);
+        }
+    }
+}
+
+impl<T: Pod> RemoteBox<T> {
+    pub(crate) fn alloc(handle: &Arc<Handle>, peer: Rank, len: usize) -> Operation<Self> {
+        let bytes = bytes_of::<T>(len);
+        // Checks the element type's size and alignment at compile time.
+        Element::of::<T>();
+        let mut state = handle.lock();
+        if let Some(placement) = bytes.as_ref().ok().and_then(|&bytes| state.try_alloc(peer, bytes))
+        {
+            return Operation::ready(Ok(Self::new(handle.clone(), placement)));
+        }
+        Operation::entered(
+            handle,
+            state.start_alloc(peer, bytes),
+            |Finished { op, result, handle }| {
+                result?;
+                let Work::Alloc { placed: Some(placement), .. } = op.work else {
+                    unreachable!("it succeeded")
+                };
+                Ok(Self::new(handle, placement))
+            },
+        )
+    }
+
+    fn new(handle: Arc<Handle>, Placement { attachment, offset, len, block }: Placement) -> Self {
+        let keep = Keep::Block(Arc::new(Block { handle, key: Some(block) }));
+        Self(Remote {
+            attachment,
+            start: offset,
+            len: len / size_of::<T>(),
+            keep,
+            element: PhantomData,
+        })
+    }
+
+    /// Hands the memory to the peer that it is at, as a message with `tag`. A
+    /// [`recv`](crate::Peer::recv) there gets it with no copy.
+    ///
+    /// It takes its place among this rank's messages now, and can be received once the operations
+    /// that are under way on it have ended. Resolves when it is on its way, like a small send.
+    ///
+    /// # Errors
+    ///
+    /// Gives the box back if a clone or slice of it still exists, or if the peer is lost or closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// The delivery goes on.
+    pub fn deliver(mut self, tag: u64) -> Operation<(), Failed<Self>> {
+        let (handle, peer) = (self.0.handle().clone(), self.0.attachment.peer);
+        let Keep::Block(block) = &mut self.0.keep else { unreachable!("a box has a block") };
+        let mut state = handle.lock();
+        let taken = state.check_deliverable(peer).and_then(|()| {
+            let key = Arc::get_mut(block).and_then(|block| block.key.take());
+            key.ok_or_else(|| {
+                invalid("a box cannot be delivered while a clone or slice of it exists")
+            })
+        });
+        match taken {
+            Ok(key) => {
+                let id = state.start_delivery(key, tag, Element::of::<T>());
+                Operation::entered(&handle, id, |finished| {
+                    finished.result.map_err(|error| Failed::new(error, None))
+                })
+            }
+            Err(error) => Operation::ready(Err(Failed::new(error, Some(self)))),
+        }
+    }
+}
+
+impl<T> Deref for RemoteBox<T> {
+    type Target = Remote<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Remote<T> {
+        &self.0
+    }
+}
+
+impl<T: Pod> fmt::Debug for RemoteBox<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteBox").field("rank", &self.rank()).field("len", &self.len()).finish()
+    }
+}

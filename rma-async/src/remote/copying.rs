@@ -1,0 +1,108 @@
+//! Put and get of ordinary slices and values. On a mapping these copy once, at the call; otherwise
+//! they go through a buffer from the heap.
+
+use bytemuck::Pod;
+use rma_core::error::{Result, system};
+use rma_core::transport::Direction;
+
+use super::Remote;
+use crate::memory::{Fill, Raw};
+use crate::operation::{Finished, Operation};
+
+impl<T: Pod> Remote<T> {
+    /// Writes a copy of `data` at `offset`. The copy is made during the call, so for large data
+    /// prefer [`put`](Self::put). Resolves when the target can see it.
+    ///
+    /// # Cancel safety
+    ///
+    /// The put goes on.
+    #[inline(always)]
+    pub fn put_slice(&self, offset: usize, data: &[T]) -> Operation<()> {
+        let bytes = bytemuck::cast_slice(data);
+        if self.mapped(offset, data.len()).is_some_and(|(mapped, at)| mapped.write(at, bytes)) {
+            return Operation::ready(Ok(()));
+        }
+        self.staged(offset, data.len(), Some(bytes), Finished::into_result)
+    }
+
+    /// Writes `value` at `offset`. It is not atomic: see [`store`](Self::store) for that.
+    ///
+    /// # Cancel safety
+    ///
+    /// The put goes on.
+    #[inline(always)]
+    pub fn put_value(&self, offset: usize, value: T) -> Operation<()> {
+        self.put_slice(offset, &[value])
+    }
+
+    /// Reads `len` elements from `offset` into a new `Vec`. For large data prefer
+    /// [`get`](Self::get), which copies in the background.
+    ///
+    /// # Cancel safety
+    ///
+    /// The result is discarded.
+    pub fn get_vec(&self, offset: usize, len: usize) -> Operation<Vec<T>> {
+        if let Some((mapped, at)) = self.mapped(offset, len) {
+            let mut data = zeroed(len);
+            if data.as_mut().map_or(true, |data| mapped.read(at, bytemuck::cast_slice_mut(data))) {
+                return Operation::ready(data);
+            }
+        }
+        self.staged(offset, len, None, |finished| {
+            let staged = fetched(finished)?;
+            let mut data = zeroed(staged.len() / size_of::<T>())?;
+            bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
+            Ok(data)
+        })
+    }
+
+    /// Reads the element at `offset`. It is not atomic: see [`load`](Self::load) for that.
+    ///
+    /// # Cancel safety
+    ///
+    /// The result is discarded.
+    #[inline(always)]
+    pub fn get_value(&self, offset: usize) -> Operation<T> {
+        let mut value = T::zeroed();
+        if self
+            .mapped(offset, 1)
+            .is_some_and(|(mapped, at)| mapped.read(at, bytemuck::bytes_of_mut(&mut value)))
+        {
+            return Operation::ready(Ok(value));
+        }
+        self.staged(offset, 1, None, |finished| {
+            Ok(bytemuck::pod_read_unaligned(fetched(finished)?.bytes()))
+        })
+    }
+
+    /// Puts `data` if there is any, and otherwise gets.
+    #[inline(never)]
+    fn staged<R>(
+        &self,
+        offset: usize,
+        len: usize,
+        data: Option<&[u8]>,
+        finish: fn(Finished) -> Result<R>,
+    ) -> Operation<R> {
+        let (site, heap) = (self.site(offset, len), &self.handle().heap);
+        let buffer = site.offset.clone().and_then(|_| match data {
+            Some(data) => heap.copy_of(data),
+            None => heap.allocate(len * size_of::<T>(), Fill::Anything),
+        });
+        let direction = if data.is_some() { Direction::Write } else { Direction::Read };
+        Operation::start(
+            self.handle(),
+            |state| state.start_transfer(site, direction, buffer, None),
+            finish,
+        )
+    }
+}
+
+fn fetched(finished: Finished) -> Result<Raw> {
+    finished.result.map(|()| finished.op.buffer.expect("a get that succeeds has its buffer"))
+}
+
+fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| system(format!("allocate a Vec of {len} elements"), rustix::io::Errno::NOMEM))
+}

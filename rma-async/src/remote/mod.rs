@@ -1,0 +1,122 @@
+//! [`Remote`], and the operations on it. Each first tries to do its work inline, on a mapping, with
+//! no lock and no allocation; anything else, failure included, goes to the engine.
+
+mod atomics;
+mod boxed;
+mod copying;
+mod transfers;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::error::{Result, within};
+
+pub use atomics::{Integer, Word};
+pub use boxed::RemoteBox;
+
+use crate::engine::{Attachment, Handle, Site};
+use crate::memory::{Mapped, resolve};
+
+/// Elements in the memory of some rank, this one included: what put, get and atomics are called on.
+///
+/// It comes from [`Peer::attach`](crate::Peer::attach), or by deref from a [`RemoteBox`] or a
+/// [`Region`](crate::Region). Offsets and lengths count elements.
+///
+/// Operations that are in flight together are unordered, and a get that races with a put may see
+/// parts of both. Await one before you start another that depends on it.
+///
+/// Any operation fails if it is out of bounds, if the region is revoked or is read-only and would be
+/// written, or if either rank is lost or has closed.
+pub struct Remote<T> {
+    attachment: Arc<Attachment>,
+    /// In bytes from the start of the region.
+    start: usize,
+    len: usize,
+    keep: Keep,
+    element: PhantomData<fn() -> T>,
+}
+
+#[derive(Clone)]
+enum Keep {
+    Endpoint(Arc<Handle>),
+    Block(Arc<boxed::Block>),
+}
+
+impl<T: Pod> Remote<T> {
+    pub(crate) fn whole(handle: Arc<Handle>, attachment: Arc<Attachment>) -> Self {
+        let len = attachment.region.len as usize / size_of::<T>();
+        Self { attachment, start: 0, len, keep: Keep::Endpoint(handle), element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The rank whose memory this is.
+    pub fn rank(&self) -> usize {
+        self.attachment.peer as usize
+    }
+
+    /// Whether the owner lets it be written.
+    pub fn is_writable(&self) -> bool {
+        self.attachment.region.writable != 0
+    }
+
+    /// A handle to a part, whose offsets count from the start of that part.
+    ///
+    /// # Errors
+    ///
+    /// If `range` does not lie within this.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (first, len) = resolve(range, self.len)?;
+        Ok(Self { start: self.start + first * size_of::<T>(), len, ..self.clone() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
+        match &self.keep {
+            Keep::Endpoint(handle) => handle,
+            Keep::Block(block) => &block.handle,
+        }
+    }
+
+    /// The mapping and the byte offset in it, if there is one and `len` elements at `offset` are in bounds.
+    #[inline(always)]
+    fn mapped(&self, offset: usize, len: usize) -> Option<(&Mapped, usize)> {
+        let mapped = self.attachment.mapped.as_ref()?;
+        (offset.checked_add(len)? <= self.len)
+            .then(|| (mapped, self.start + offset * size_of::<T>()))
+    }
+
+    fn site(&self, offset: usize, len: usize) -> Site<'_> {
+        Site {
+            attachment: &self.attachment,
+            block: if let Keep::Block(block) = &self.keep { block.key } else { None },
+            offset: within(self.len, offset, len).map(|()| self.start + offset * size_of::<T>()),
+        }
+    }
+}
+
+impl<T> Clone for Remote<T> {
+    fn clone(&self) -> Self {
+        Self { attachment: self.attachment.clone(), keep: self.keep.clone(), ..*self }
+    }
+}
+
+impl<T: Pod> fmt::Debug for Remote<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote")
+            .field("rank", &self.rank())
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,104 @@
+//! Put and get of buffers that the operation owns.
+
+use bytemuck::Pod;
+use rma_core::transport::Direction;
+
+use super::Remote;
+use crate::memory::{Destination, Raw, Source, from_raw, into_raw};
+use crate::operation::{Finished, Operation, Transfer};
+
+impl<T: Pod> Remote<T> {
+    /// Writes all of `buffer` at `offset`. Resolves when the target can see the data.
+    ///
+    /// A large put is copied by the progress task while you compute, and by you too once you await it.
+    ///
+    /// # Cancel safety
+    ///
+    /// The put goes on, and the buffer is freed when it ends.
+    #[inline(always)]
+    pub fn put<B: Source<Element = T>>(&self, offset: usize, buffer: B) -> Transfer<B> {
+        self.transfer(Direction::Write, offset, into_raw(buffer), None)
+    }
+
+    /// Fills all of `buffer` from `offset`.
+    ///
+    /// # Cancel safety
+    ///
+    /// The get goes on, and the buffer is freed when it ends.
+    #[inline(always)]
+    pub fn get<B: Destination<Element = T>>(&self, offset: usize, buffer: B) -> Transfer<B> {
+        self.transfer(Direction::Read, offset, into_raw(buffer), None)
+    }
+
+    /// A [`put`](Self::put), and after its data a notification with `tag`, which the target awaits
+    /// with [`Peer::notified`](crate::Peer::notified).
+    ///
+    /// # Cancel safety
+    ///
+    /// The put and the notification go on.
+    #[inline]
+    pub fn put_notify<B: Source<Element = T>>(
+        &self,
+        offset: usize,
+        buffer: B,
+        tag: u64,
+    ) -> Transfer<B> {
+        self.transfer(Direction::Write, offset, into_raw(buffer), Some(tag))
+    }
+
+    /// A [`get`](Self::get), and then a notification with `tag`, which tells the target that the
+    /// elements have been read and may change.
+    ///
+    /// # Cancel safety
+    ///
+    /// The get and the notification go on.
+    #[inline]
+    pub fn get_notify<B: Destination<Element = T>>(
+        &self,
+        offset: usize,
+        buffer: B,
+        tag: u64,
+    ) -> Transfer<B> {
+        self.transfer(Direction::Read, offset, into_raw(buffer), Some(tag))
+    }
+
+    #[inline(always)]
+    fn transfer<B: Source>(
+        &self,
+        direction: Direction,
+        offset: usize,
+        mut raw: Raw,
+        tag: Option<u64>,
+    ) -> Transfer<B> {
+        let is_done = raw.len() < self.attachment.inline_limit
+            && self.mapped(offset, raw.len() / size_of::<T>()).is_some_and(|(mapped, at)| {
+                match direction {
+                    Direction::Write => mapped.write(at, raw.bytes()),
+                    Direction::Read => mapped.read(at, raw.bytes_mut()),
+                }
+            });
+        if is_done
+            && tag.is_none_or(|tag| self.handle().lock().try_notify(self.attachment.peer, tag))
+        {
+            return Operation::ready(Ok(from_raw(raw)));
+        }
+        self.enter_transfer(direction, offset, raw, tag, is_done)
+    }
+
+    #[inline(never)]
+    fn enter_transfer<B: Source>(
+        &self,
+        direction: Direction,
+        offset: usize,
+        raw: Raw,
+        tag: Option<u64>,
+        is_done: bool,
+    ) -> Transfer<B> {
+        let site = self.site(offset, raw.len() / size_of::<T>());
+        let start = |state: &mut crate::engine::State| match tag {
+            Some(tag) if is_done => state.start_notice(&self.attachment, raw, tag),
+            _ => state.start_transfer(site, direction, Ok(raw), tag),
+        };
+        Operation::start(self.handle(), start, Finished::into_buffer)
+    }
+}

@@ -1,0 +1,205 @@
+//! What can be set, and how the builder, the environment and the defaults combine.
+
+mod parse;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use rma_core::error::{Result, invalid};
+use rma_core::wire::MAX_EAGER;
+
+use crate::memory::default_heap_limit;
+
+/// How ranks reach each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// The fastest way there is to each peer.
+    #[default]
+    Auto,
+    /// Shared memory alone.
+    Shm,
+    /// libfabric alone. This version has no such transport, and refuses to start.
+    Fabric,
+}
+
+/// How the progress task waits for work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ProgressMode {
+    /// Polls for a short while after any activity, then sleeps.
+    #[default]
+    Adaptive,
+    /// Never sleeps: the lowest latency after a pause, for the price of a core.
+    Poll,
+    /// Never spins, and neither do futures: every wait is a sleep.
+    Interrupt,
+}
+
+/// Where the progress task runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ProgressPlace {
+    /// On a thread of its own, so communication goes on while all of yours compute.
+    #[default]
+    Thread,
+    /// As a task on the tokio runtime that creates the world, which needs I/O and time enabled.
+    Runtime,
+    /// Nowhere. Call [`Endpoint::progress`](crate::Endpoint::progress) from your scheduler. A
+    /// future that is awaited polls for itself, and never sleeps.
+    Manual,
+}
+
+/// What the program chose. The rest comes from the environment, and then from the defaults.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Choices {
+    pub(crate) transport: Option<Transport>,
+    pub(crate) mode: Option<ProgressMode>,
+    pub(crate) place: Option<ProgressPlace>,
+    pub(crate) spin: Option<Duration>,
+    pub(crate) heap_limit: Option<usize>,
+    pub(crate) eager_limit: Option<usize>,
+    pub(crate) offload_threshold: Option<usize>,
+    pub(crate) queue_limit: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) transport: Transport,
+    pub(crate) mode: ProgressMode,
+    pub(crate) place: ProgressPlace,
+    pub(crate) spin: Duration,
+    pub(crate) heap_limit: usize,
+    pub(crate) eager_limit: usize,
+    pub(crate) offload_threshold: usize,
+    pub(crate) queue_limit: usize,
+}
+
+const TRANSPORTS: [(&str, Transport); 3] =
+    [("auto", Transport::Auto), ("shm", Transport::Shm), ("fabric", Transport::Fabric)];
+const MODES: [(&str, ProgressMode); 3] = [
+    ("adaptive", ProgressMode::Adaptive),
+    ("poll", ProgressMode::Poll),
+    ("interrupt", ProgressMode::Interrupt),
+];
+const PLACES: [(&str, ProgressPlace); 3] = [
+    ("thread", ProgressPlace::Thread),
+    ("runtime", ProgressPlace::Runtime),
+    ("manual", ProgressPlace::Manual),
+];
+
+impl Choices {
+    pub(crate) fn resolve(&self) -> Result<Settings> {
+        self.resolve_in(&|name| std::env::var_os(name))
+    }
+
+    fn resolve_in(&self, env: &dyn Fn(&str) -> Option<OsString>) -> Result<Settings> {
+        let bounded =
+            |chosen, name, parse: fn(&str) -> parse::Parsed<usize>, least: usize, most: usize| {
+                match setting(env, chosen, name, parse)? {
+                    Some(value) if value < least => {
+                        Err(invalid(format!("{name} is {value}, but must be at least {least}")))
+                    }
+                    Some(value) if value > most => {
+                        Err(invalid(format!("{name} is {value}, but can be at most {most}")))
+                    }
+                    value => Ok(value),
+                }
+            };
+        let spin = setting(env, self.spin, "RMA_SPIN", parse::duration)?
+            .unwrap_or(Duration::from_micros(200));
+        if spin > Duration::from_secs(3600) {
+            return Err(invalid(format!(
+                "RMA_SPIN is {spin:?}, but can be at most 3600s; to never sleep, poll"
+            )));
+        }
+        Ok(Settings {
+            transport: choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?,
+            mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
+            place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,
+            spin,
+            heap_limit: bounded(
+                self.heap_limit,
+                "RMA_HEAP_LIMIT",
+                parse::size,
+                64 << 10,
+                usize::MAX,
+            )?
+            .unwrap_or_else(default_heap_limit),
+            eager_limit: bounded(self.eager_limit, "RMA_EAGER_LIMIT", parse::size, 0, MAX_EAGER)?
+                .unwrap_or(4096),
+            offload_threshold: bounded(
+                self.offload_threshold,
+                "RMA_OFFLOAD_THRESHOLD",
+                parse::size,
+                1,
+                1 << 30,
+            )?
+            .unwrap_or(256 << 10),
+            queue_limit: bounded(self.queue_limit, "RMA_QUEUE_LIMIT", parse::count, 1, 1 << 30)?
+                .unwrap_or(1 << 20),
+        })
+    }
+}
+
+fn setting<T>(
+    env: &dyn Fn(&str) -> Option<OsString>,
+    chosen: Option<T>,
+    name: &str,
+    parse: impl Fn(&str) -> parse::Parsed<T>,
+) -> Result<Option<T>> {
+    let text = env(name).unwrap_or_default();
+    let text = text.to_string_lossy();
+    if chosen.is_some() || text.trim().is_empty() {
+        return Ok(chosen);
+    }
+    parse(&text)
+        .map(Some)
+        .map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))
+}
+
+fn choice<T: Copy + Default>(
+    env: &dyn Fn(&str) -> Option<OsString>,
+    chosen: Option<T>,
+    name: &str,
+    choices: &[(&str, T)],
+) -> Result<T> {
+    Ok(setting(env, chosen, name, |text| parse::choice(text, choices))?.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(choices: Choices, name: &str, value: &str) -> Result<Settings> {
+        choices.resolve_in(&|asked| (asked == name).then(|| value.into()))
+    }
+
+    #[test]
+    fn the_builder_beats_the_environment_and_that_beats_the_default() {
+        let mode = |mode, value| {
+            resolve(Choices { mode, ..Choices::default() }, "RMA_PROGRESS_MODE", value)
+                .unwrap()
+                .mode
+        };
+        assert_eq!(mode(None, " "), ProgressMode::Adaptive);
+        assert_eq!(mode(None, " POLL "), ProgressMode::Poll);
+        assert_eq!(mode(Some(ProgressMode::Interrupt), "poll"), ProgressMode::Interrupt);
+    }
+
+    #[test]
+    fn a_bad_value_is_an_error_that_says_what_is_right() {
+        let error = |name, value| resolve(Choices::default(), name, value).unwrap_err().to_string();
+        assert_eq!(
+            error("RMA_TRANSPORT", "tcp"),
+            r#"RMA_TRANSPORT is "tcp", but must be one of auto, shm, fabric"#
+        );
+        assert_eq!(
+            error("RMA_EAGER_LIMIT", "1m"),
+            "RMA_EAGER_LIMIT is 1048576, but can be at most 8192"
+        );
+        assert_eq!(error("RMA_QUEUE_LIMIT", "0"), "RMA_QUEUE_LIMIT is 0, but must be at least 1");
+        assert!(error("RMA_HEAP_LIMIT", "lots").contains("512MiB"));
+        assert!(error("RMA_SPIN", "50").contains("50us"));
+    }
+}

@@ -1,0 +1,217 @@
+//! [`World`].
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::Rank;
+use rma_core::element::Element;
+use rma_core::error::{Cause, Result};
+use rma_core::matching::Pattern;
+
+use crate::engine::{Handle, State};
+use crate::memory::{Fill, bytes_of};
+use crate::operation::Finished;
+use crate::{
+    Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications, Operation,
+    Peer, Region, Simulation, Source, message, notification,
+};
+
+/// This rank's part in a job.
+///
+/// It is cheap to clone and can be used from any thread. End with [`close`](Self::close). A rank that
+/// instead drops the world, and every peer, handle and future that came from it, is lost to the others.
+#[derive(Clone)]
+pub struct World {
+    endpoint: Endpoint,
+}
+
+impl World {
+    pub(crate) fn new(handle: Arc<Handle>) -> Self {
+        Self { endpoint: Endpoint { handle } }
+    }
+
+    #[inline(always)]
+    fn handle(&self) -> &Arc<Handle> {
+        &self.endpoint.handle
+    }
+
+    /// Settings for a world. The functions below are short for the builder's, with none chosen.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Joins the job that `rma run` started. Run alone, this is a world of one. See [`Builder::init`].
+    pub async fn init() -> Result<Self> {
+        Self::builder().init().await
+    }
+
+    /// Joins the job, or with no launcher runs this program as `ranks` local ranks. See
+    /// [`Builder::init_or_spawn`].
+    pub async fn init_or_spawn(ranks: usize) -> Result<Self> {
+        Self::builder().init_or_spawn(ranks).await
+    }
+
+    /// Every rank of a world within this process, for tests. See [`Builder::local`].
+    pub fn local(ranks: usize) -> Result<Vec<Self>> {
+        Self::builder().local(ranks)
+    }
+
+    /// Every rank of a world on an unkind simulated network, for tests. See [`Builder::simulated`].
+    pub fn simulated(ranks: usize, seed: u64) -> Result<Vec<Self>> {
+        Self::builder().simulated(ranks, Simulation::new(seed))
+    }
+
+    /// This rank's number, from zero.
+    pub fn rank(&self) -> usize {
+        self.handle().rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.handle().size as usize
+    }
+
+    /// The transports, heap and progress behind this world.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// A handle to `rank`, which may be this one.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rank.
+    pub fn peer(&self, rank: usize) -> Result<Peer> {
+        if rank >= self.size() {
+            return Err(Cause::NoSuchRank { rank, size: self.size() }.into());
+        }
+        Ok(Peer { handle: self.handle().clone(), rank: rank as Rank })
+    }
+
+    /// Allocates `len` zeroed elements.
+    ///
+    /// # Errors
+    ///
+    /// If the heap is at its [limit](Builder::heap_limit), or the system at one of its own.
+    pub fn buf<T: Pod>(&self, len: usize) -> Result<Buf<T>> {
+        // Checks the element type's size and alignment at compile time.
+        Element::of::<T>();
+        self.handle().heap.allocate(bytes_of::<T>(len)?, Fill::Zeros).map(Buf::new)
+    }
+
+    /// Allocates a copy of `data`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`buf`](Self::buf).
+    pub fn buf_from<T: Pod>(&self, data: &[T]) -> Result<Buf<T>> {
+        Element::of::<T>();
+        self.handle().heap.copy_of(bytemuck::cast_slice(data)).map(Buf::new)
+    }
+
+    /// Lets peers reach `buffer`: to read and write a [`Buf`], or to read a [`Frozen`](crate::Frozen).
+    ///
+    /// # Errors
+    ///
+    /// If this rank has closed, or has 1,048,576 regions already.
+    pub fn expose<B: Source>(&self, buffer: B) -> std::result::Result<Region<B>, Failed<B>> {
+        Region::expose(self.handle(), buffer)
+    }
+
+    /// As [`Peer::recv`], from any rank.
+    ///
+    /// The message might have been due from a rank that dies, so each death fails the waits for any
+    /// rank that are pending, or else the next one. Later ones wait for the survivors.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Peer::recv`].
+    pub fn recv<T: Pod>(&self, tag: u64) -> Operation<Message<Buf<T>>> {
+        message::recv(self.handle(), Pattern::new(tag, None))
+    }
+
+    /// As [`Peer::recv_into`], from any rank. Deaths fail it as they do [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Peer::recv_into`].
+    pub fn recv_into<B: Destination>(
+        &self,
+        tag: u64,
+        buffer: B,
+    ) -> Operation<Message<B>, Failed<B>> {
+        message::recv_into(self.handle(), Pattern::new(tag, None), buffer)
+    }
+
+    /// As [`Peer::notified`], from any rank. Deaths fail it as they do [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Peer::notified`].
+    pub fn notified(&self, tag: u64) -> Operation<Notification> {
+        notification::one(self.handle(), Pattern::new(tag, None))
+    }
+
+    /// As [`Peer::notified_many`], from any ranks. Deaths fail it as they do [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Peer::notified_many`].
+    pub fn notified_many(&self, tag: u64, count: usize) -> Operation<()> {
+        notification::many(self.handle(), Pattern::new(tag, None), count)
+    }
+
+    /// As [`Peer::notifications`], from any rank.
+    pub fn notifications(&self, tag: u64) -> Notifications {
+        Notifications::new(self.handle(), Pattern::new(tag, None))
+    }
+
+    /// Waits for every put, get and atomic that started before this call, awaited or not.
+    ///
+    /// Fails with the error of an operation whose future was dropped, if there is one that has not
+    /// been reported. The first such error is kept for each peer.
+    ///
+    /// # Cancel safety
+    ///
+    /// An error that it would have reported is kept for the next flush.
+    pub fn flush(&self) -> Operation<()> {
+        Operation::start(self.handle(), |state| state.start_flush(None), Finished::into_result)
+    }
+
+    /// Enters a barrier, and waits until every rank has. It does not [`flush`](Self::flush).
+    ///
+    /// Fails if a rank is lost or closes instead, and then so do all later barriers.
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank has entered all the same, and its next call enters the next barrier.
+    pub fn barrier(&self) -> Operation<()> {
+        Operation::start(self.handle(), State::start_barrier, Finished::into_result)
+    }
+
+    /// Ends this rank's part in the job. Every rank calls it.
+    ///
+    /// From the call on, new operations and unmatched receives fail, on every clone. Operations
+    /// that are under way drain, and this rank's memory stays within reach until all ranks have
+    /// closed. It fails if a rank was lost, or with an error that [`flush`](Self::flush) has not
+    /// reported; the world is closed either way.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing goes on only while some other handle to this world is alive.
+    pub fn close(self) -> Operation<()> {
+        Operation::start(self.handle(), State::start_close, Finished::into_result)
+    }
+
+    /// Drops out of the job at once, as a rank does that dies. The process goes on.
+    pub fn abort(self) {
+        self.handle().lock().abort();
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
