@@ -1,0 +1,93 @@
+//! The kernels. Rank 0 is the origin, and its figure is the one reported.
+
+mod alloc;
+mod idle;
+mod one_sided;
+mod overlap;
+mod round_trip;
+
+use std::fmt;
+
+use clap::ValueEnum;
+use rma_async::{Buf, Pod, Region, Remote, World};
+
+use crate::Result;
+
+const TOKEN: u64 = 1;
+const DATA: u64 = 2;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Kernel {
+    /// An awaited put
+    PutLat,
+    /// An awaited get
+    GetLat,
+    /// An awaited 64-bit fetch-and-add
+    FetchAdd,
+    /// Half a round trip of a put that the target awaits
+    Notify,
+    /// Half a round trip of send and receive
+    Pingpong,
+    /// Allocating at the peer and freeing, from a lease that is held
+    Alloc,
+    /// Allocating at the peer and keeping it, with a new lease for each megabyte
+    AllocCold,
+    /// How much of a put hides behind computation
+    OverlapPut,
+    /// How much of a receive hides behind computation
+    OverlapRecv,
+    /// The share of a core used while waiting a second for a message
+    IdleCpu,
+}
+
+pub struct Figure {
+    pub value: f64,
+    pub unit: &'static str,
+    pub transfer_ns: Option<f64>,
+}
+
+impl Figure {
+    fn ns(value: f64) -> Self {
+        Self { value, unit: "ns", transfer_ns: None }
+    }
+
+    fn percent(value: f64) -> Self {
+        Self { value, unit: "%", transfer_ns: None }
+    }
+}
+
+impl Kernel {
+    pub async fn measure(self, world: &World, size: usize) -> Result<Figure> {
+        match self {
+            Self::PutLat => one_sided::put(world, size).await,
+            Self::GetLat => one_sided::get(world, size).await,
+            Self::FetchAdd => one_sided::fetch_add(world).await,
+            Self::Notify => round_trip::notify(world, size).await,
+            Self::Pingpong => round_trip::pingpong(world, size).await,
+            Self::Alloc => alloc::warm(world, size).await,
+            Self::AllocCold => alloc::cold(world, size).await,
+            Self::OverlapPut => overlap::put(world, size).await,
+            Self::OverlapRecv => overlap::recv(world, size).await,
+            Self::IdleCpu => idle::cpu(world, size).await,
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// Each rank exposes `buffer`, and attaches the other's.
+async fn exchange<T: Pod>(world: &World, buffer: Buf<T>) -> Result<(Region<Buf<T>>, Remote<T>)> {
+    let (peer, ours) = (world.peer(1 - world.rank())?, world.expose(buffer)?);
+    peer.send_value(TOKEN, ours.grant(&peer)?).await?;
+    let theirs = peer.attach(peer.recv_value(TOKEN).await?).await?;
+    Ok((ours, theirs))
+}
+
+/// A loop hands its buffer to each operation, so between runs it keeps it in an `Option`.
+fn take<T>(buffer: &mut Option<T>) -> Result<T> {
+    buffer.take().ok_or_else(|| "an earlier operation failed".into())
+}

@@ -1,0 +1,79 @@
+//! How operations are timed. The MPI side of the comparison does the same.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use rma_async::World;
+
+use crate::Result;
+
+const ROUNDS: usize = 9;
+const ROUND_SECONDS: f64 = 0.03;
+const ROUND_TIME: u64 = u64::MAX;
+
+/// A loop that can be run for any number of steps.
+pub trait Steps: Send {
+    fn run(&mut self, steps: u64) -> impl Future<Output = Result<()>> + Send;
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Gives both ranks the value that rank 0 has.
+pub async fn agree(world: &World, value: f64) -> Result<f64> {
+    if world.rank() == 0 {
+        world.peer(1)?.send_value(ROUND_TIME, value).await?;
+        return Ok(value);
+    }
+    Ok(world.peer(0)?.recv_value(ROUND_TIME).await?)
+}
+
+async fn round(world: &World, kernel: &mut impl Steps, steps: u64) -> Result<f64> {
+    world.barrier().await?;
+    let start = Instant::now();
+    kernel.run(steps).await?;
+    let seconds = start.elapsed().as_secs_f64();
+    world.barrier().await?;
+    agree(world, seconds).await
+}
+
+/// The median time of a step in nanoseconds, and the number of steps that were run in all.
+pub async fn ns_per_step(world: &World, kernel: &mut impl Steps) -> Result<(f64, u64)> {
+    round(world, kernel, 1).await?; // connects, and faults pages in
+    let (mut steps, mut total) = (1, 1);
+    let mut times = Vec::new();
+    while times.len() < ROUNDS {
+        let seconds = round(world, kernel, steps).await?;
+        total += steps;
+        if seconds < ROUND_SECONDS {
+            steps *= 2;
+            times.clear();
+        } else {
+            times.push(seconds);
+        }
+    }
+    Ok((median(times) / steps as f64 * 1e9, total))
+}
+
+/// A fixed amount of arithmetic, so that time taken from this core shows as a longer run.
+#[inline(never)]
+pub fn compute(steps: u64) {
+    let mut x = 1.0f64;
+    for _ in 0..steps {
+        x = black_box(x * 1.000_000_1 + 1e-9);
+    }
+}
+
+pub fn time_compute(steps: u64) -> f64 {
+    let start = Instant::now();
+    compute(steps);
+    start.elapsed().as_secs_f64()
+}
+
+/// The steps that `compute` needs to take `seconds`.
+pub fn steps_for(seconds: f64) -> u64 {
+    let best = (0..5).map(|_| time_compute(1_000_000)).fold(f64::INFINITY, f64::min);
+    (seconds / best * 1e6) as u64
+}

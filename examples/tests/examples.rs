@@ -1,0 +1,72 @@
+//! The examples, run as a user runs them. `cargo test` builds them beside this test.
+
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+fn run(example: &str, args: &[&str]) -> Output {
+    let test = std::env::current_exe().unwrap();
+    let program = test.ancestors().nth(2).unwrap().join("examples").join(example);
+    assert!(program.exists(), "build the examples first: cargo test -p rma-examples");
+    Command::new("timeout").arg("120").arg(program).args(args).output().unwrap()
+}
+
+fn report(args: &[&str]) -> serde_json::Value {
+    let output = run("overlap", args);
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[test]
+fn the_first_program_in_the_readme_is_hello_and_runs() {
+    let readme = include_str!("../../README.md");
+    let block = readme.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(block, include_str!("../hello.rs"));
+    let output = run("hello", &[]);
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && text.contains("from rank 0") && text.contains("from rank 1"),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn overlap_starts_two_ranks_and_verifies() {
+    let report = report(&["--small", "--json"]);
+    assert!(
+        report["ranks"] == 2 && report["transport"] == "shm" && report["verified"] == true,
+        "{report}"
+    );
+    assert!(
+        ["blocking_s", "overlapped_s", "speedup"]
+            .iter()
+            .all(|key| report[key].as_f64().unwrap() > 0.0)
+    );
+}
+
+#[test]
+fn overlap_draws_a_timeline() {
+    let text = String::from_utf8(run("overlap", &["--small"]).stdout).unwrap();
+    assert!(text.contains("dots are waiting") && text.contains("verified: both match"), "{text}");
+}
+
+#[test]
+fn overlap_takes_a_file_of_any_length() {
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("overlap input");
+    for len in [0, 1, 1 << 20, (2 << 20) + 7] {
+        std::fs::write(&path, (0..len).map(|index| (index % 253) as u8).collect::<Vec<_>>())
+            .unwrap();
+        assert_eq!(
+            report(&["--json", "--file", path.to_str().unwrap()])["verified"],
+            true,
+            "{len} bytes"
+        );
+    }
+}
+
+#[test]
+fn overlap_names_a_file_that_it_cannot_read_once() {
+    let output = run("overlap", &["--file", "no such file"]);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && errors.contains("cannot read no such file"), "{errors}");
+    assert_eq!(errors.matches("overlap:").count(), 1, "{errors}");
+}
