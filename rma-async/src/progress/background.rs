@@ -41,7 +41,8 @@ impl Background {
     /// `has_news` is whether the fd of a transport or of the launcher was found readable.
     pub(super) fn step(&mut self, has_news: bool) -> Next {
         let engine = &*self.engine;
-        let is_called = engine.parker.wake_up() || has_news || std::mem::take(&mut self.is_working);
+        let was_working = std::mem::take(&mut self.is_working);
+        let is_called = engine.parker.wake_up() || has_news || was_working;
         let now = Instant::now();
         let is_expecting = self.awake_until.is_some_and(|until| now < until);
         let linger = || {
@@ -66,7 +67,9 @@ impl Background {
 
         let mut state = engine.lock();
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
-        if has_news || ((never_sleeps || is_expecting) && state.turns.is_service_due(now)) {
+        // News of callers and deaths comes only with a rest, so a task that takes none must ask.
+        let is_restless = never_sleeps || is_expecting || was_working;
+        if has_news || (is_restless && state.turns.is_service_due(now)) {
             service(engine, &mut state);
         }
         let had_events = state.turn();
