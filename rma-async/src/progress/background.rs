@@ -8,7 +8,7 @@ use rma_core::transport::Sleep;
 use rma_launch::Notice;
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::engine::{Engine, Guard};
+use crate::engine::{Engine, Guard, Kick};
 use crate::settings::ProgressMode;
 
 /// While the program polls, the task looks this often whether it still does.
@@ -131,11 +131,13 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) {
     }
 }
 
-/// One bounded step for whoever has no progress task. Tells whether it did anything.
+/// One bounded step, with or without a progress task. Tells whether it did anything.
 pub(crate) fn progress_by_hand(engine: &Engine) -> bool {
     let Some(mut state) = engine.try_lock() else { return false };
     if state.turns.is_service_due(Instant::now()) {
         service(engine, &mut state);
+        // That may have taken a ring meant for a sleeping task, which alone would arm the bell again.
+        state.kick(Kick::IfAsleep);
     }
     let had_events = state.turn();
     state.take_chore(None).map(|chore| engine.do_chore(state, chore)).is_some() || had_events
