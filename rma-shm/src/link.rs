@@ -58,7 +58,11 @@ impl Link {
         match door.greet(&socket, &outgoing) {
             // Reading the socket tells why the peer hung up.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(error) => return Err(system(format!("greet rank {peer}"), error)),
+            Err(error) => {
+                // A bare hang-up would pass for our death.
+                socket.refuse(Refusal::Limit);
+                return Err(system(format!("greet rank {peer}"), error));
+            }
         }
         let (sent, segments) = Default::default();
         Ok(Self {
