@@ -84,7 +84,7 @@ impl Stream for Notifications {
         this.next = None;
         let Err(error) = &result else { return Poll::Ready(Some(result)) };
         let is_closed = error.kind() == ErrorKind::Closed;
-        if is_closed || this.pattern.source().is_some() || handle.lock().is_deserted() {
+        if is_closed || this.pattern.source().is_some() || handle.lock().has_reported_all() {
             this.handle = None;
         }
         Poll::Ready(Some(result).filter(|_| !is_closed))

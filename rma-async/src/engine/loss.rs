@@ -24,9 +24,14 @@ pub(super) struct Departures {
 
 impl State {
     /// Whether no other rank will ever send again.
-    pub(crate) fn is_deserted(&self) -> bool {
+    fn is_deserted(&self) -> bool {
         self.is_down()
             || (self.departures.latest.is_some() && self.departures.count == self.size - 1)
+    }
+
+    /// Whether a wait for any source has nothing left to learn.
+    pub(crate) fn has_reported_all(&self) -> bool {
+        self.is_down() || (self.is_deserted() && self.departures.unreported.is_empty())
     }
 
     /// Fails if it is futile to wait for `pattern`, or if there is a death to report first.
