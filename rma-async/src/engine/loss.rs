@@ -42,7 +42,18 @@ impl State {
         }
         self.check_running()?;
         let last_word = self.departures.latest.clone().filter(|_| self.is_deserted());
-        self.departures.unreported.pop_front().or(last_word).map_or(Ok(()), Err)
+        self.departures.unreported.pop_front().or(last_word).map_or_else(|| self.seek_sender(), Err)
+    }
+
+    /// A rank that closes tells only those that it has a link to. So once all that we know have
+    /// gone, a wait for any source dials another, to learn whether that one has too.
+    fn seek_sender(&mut self) -> Result<()> {
+        let gone = self.departures.count as usize;
+        if gone == 0 || gone + 1 < self.links.len() {
+            return Ok(());
+        }
+        let stranger = (0..self.size).find(|rank| !self.links.contains_key(rank));
+        stranger.map_or(Ok(()), |rank| self.connect(rank).map(drop))
     }
 
     /// Fails the receives and notification waits whose source `is_hit`. Tells whether there were any.
@@ -79,6 +90,11 @@ impl State {
             && is_death
         {
             self.departures.unreported.push_back(error.clone());
+        }
+        let is_waiting = (self.inbox.posted.iter().chain(self.notices.posted.iter()))
+            .any(|(pattern, _)| pattern.source().is_none());
+        if is_waiting && let Err(error) = self.seek_sender() {
+            self.fail_waiters(&error, |source| source.is_none());
         }
     }
 
