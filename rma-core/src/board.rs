@@ -21,6 +21,9 @@ pub const fn generations_end(regions: usize) -> usize {
     (SLOTS * LINE + regions) * 8
 }
 
+/// The word, beside the first slot, that is set when the endpoint goes down.
+const DOWN: usize = 1;
+
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS>(S);
 
@@ -67,6 +70,16 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
     pub fn withdraw(&self, region: usize) {
         self.0[THREADS * LINE + region].store(0, Relaxed);
         W::fence(); // pairs with the fence in `enter`
+    }
+
+    /// Tells whoever is turned away by a later withdrawal that the whole endpoint has gone.
+    pub fn mark_down(&self) {
+        self.0[DOWN].store(1, Relaxed);
+        W::fence(); // pairs with the load of the generation in `enter`
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.0[DOWN].load(Relaxed) != 0
     }
 
     pub fn is_using(&self, generation: u64) -> bool {

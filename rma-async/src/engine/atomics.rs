@@ -19,7 +19,8 @@ impl State {
             Ok(offset) if site.attachment.mapped.is_none() => offset as u64,
             // A mapped one comes here only after the region has turned it away.
             outcome => {
-                let error = outcome.err().unwrap_or_else(|| self.why_unreachable(peer));
+                let is_public = !site.attachment.is_lease;
+                let error = outcome.err().unwrap_or_else(|| self.why_unreachable(peer, is_public));
                 return self.fail(op, error);
             }
         };

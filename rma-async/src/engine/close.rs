@@ -167,6 +167,7 @@ impl State {
             self.tell_launcher(Leave::Early { barriers });
             self.tell_siblings(barriers);
         }
+        self.regions.board().mark_down();
         self.closing = None;
         self.refusal = Some(error.clone());
         self.stop_receiving(error.clone());

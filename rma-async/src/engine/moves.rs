@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, Result};
+use rma_core::error::{Cause, Error, Result, lost};
 use rma_core::ops::OpId;
 use rma_core::transport::{Direction, Locator, Post, Transfer};
 use slab::Slab;
@@ -177,16 +177,27 @@ impl State {
     }
 
     pub(super) fn on_piece_copied(&mut self, key: usize, landed: bool) {
-        let result = match self.moves[key].attachment().map(|attachment| attachment.peer) {
-            Some(peer) if !landed => Err(self.why_unreachable(peer)),
+        let this = &self.moves[key];
+        let result = match this.attachment() {
+            Some(far) if !landed => {
+                let is_public = !far.is_lease && matches!(this.purpose, Purpose::Op(_));
+                Err(self.why_unreachable(far.peer, is_public))
+            }
             _ => Ok(()),
         };
         self.on_piece_done(key, result);
     }
 
-    /// Why a region of `peer` turned away an access that was in bounds and allowed.
-    pub(super) fn why_unreachable(&mut self, peer: Rank) -> Error {
-        self.link(peer).check_alive().err().unwrap_or_else(|| Cause::Revoked { rank: peer }.into())
+    /// Why a region of `peer` turned away an access that was in bounds and allowed. That can
+    /// come before the news of a loss, which is the only thing that ends a lease or a message early.
+    pub(super) fn why_unreachable(&mut self, peer: Rank, is_public: bool) -> Error {
+        let link = self.link(peer);
+        let is_down = link.neighbour.as_ref().is_some_and(|neighbour| neighbour.theirs.is_down());
+        match link.check_alive() {
+            Err(error) => error,
+            Ok(()) if is_public && !is_down => Cause::Revoked { rank: peer }.into(),
+            Ok(()) => lost(peer, "it has gone, or has disconnected this rank"),
+        }
     }
 
     pub(super) fn on_piece_done(&mut self, key: usize, result: Result<()>) {
