@@ -44,6 +44,8 @@ impl State {
 
     fn stop_receiving(&mut self, error: Error) {
         self.refusal.get_or_insert(error.clone());
+        let neighbours = self.links.values().filter_map(|link| link.neighbour.as_ref());
+        neighbours.for_each(|neighbour| neighbour.refuse_new());
         self.fail_waiters(&error, |_| true);
         self.review_messages();
         self.forget_notices();

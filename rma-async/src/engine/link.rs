@@ -122,6 +122,7 @@ impl State {
     pub(super) fn on_connected(&mut self, peer: Rank, board: Option<Board>) {
         tracing::debug!(rank = self.rank, peer, mapped = board.is_some(), "connected");
         let neighbour = board.map(|theirs| Neighbour::new(self.regions.board().clone(), theirs));
+        neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         let link = self.link_or_new(peer);
         if matches!(link.status, Status::Connecting) {
             (link.status, link.neighbour) = (Status::Open, neighbour);

@@ -13,6 +13,7 @@ use rma_core::memory::Extent;
 use rma_core::racy;
 use rma_core::transport::Direction;
 
+use super::mapped::Entry;
 use super::{Fill, Heap, Mapped, Raw};
 
 pub(crate) struct Lent(Option<Raw>);
@@ -108,7 +109,7 @@ impl Chunk {
         assert!(direction == Direction::Write || self.0.is_unique());
         // SAFETY: the bytes are live, and writable if they are written. Only frozen ones can be
         // behind a reference (L1), and those are only read.
-        unsafe { far.copy(direction, self.0.as_ptr(), offset, self.0.len()) }
+        unsafe { far.copy(Entry::Admitted, direction, self.0.as_ptr(), offset, self.0.len()) }
     }
 
     pub(crate) fn fill_from(self, source: Self) {

@@ -25,16 +25,30 @@ pub(crate) struct Neighbour {
     pub(crate) theirs: Board,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
     cut: AtomicBool,
+    /// Set when it is cut, and as soon as we begin to close. Work that has begun ignores it.
+    refuses_new: AtomicBool,
 }
 
 impl Neighbour {
     pub(crate) fn new(ours: Board, theirs: Board) -> Arc<Self> {
-        Arc::new(Self { ours, theirs, cut: false.into() })
+        Arc::new(Self { ours, theirs, cut: false.into(), refuses_new: false.into() })
     }
 
     pub(crate) fn cut(&self) {
         self.cut.store(true, Relaxed);
+        self.refuse_new();
     }
+
+    pub(crate) fn refuse_new(&self) {
+        self.refuses_new.store(true, Relaxed);
+    }
+}
+
+/// Whether an access is an operation of its own, or part of one that the engine has admitted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Entry {
+    New,
+    Admitted,
 }
 
 pub(crate) struct Mapped {
@@ -78,13 +92,15 @@ impl Mapped {
     #[inline(always)]
     fn access<R>(
         &self,
+        entry: Entry,
         offset: usize,
         len: usize,
         writes: bool,
         access: impl FnOnce(*mut u8) -> R,
     ) -> Option<R> {
-        let Neighbour { ours, theirs, cut } = &*self.neighbour;
-        if offset.checked_add(len)? > self.len || (writes && !self.writable) || cut.load(Relaxed) {
+        let Neighbour { ours, theirs, cut, refuses_new } = &*self.neighbour;
+        let gate = if entry == Entry::New { refuses_new } else { cut };
+        if offset.checked_add(len)? > self.len || (writes && !self.writable) || gate.load(Relaxed) {
             return None;
         }
         with_slot(|slot| {
@@ -99,6 +115,7 @@ impl Mapped {
     #[inline(always)]
     pub(super) unsafe fn copy(
         &self,
+        entry: Entry,
         direction: Direction,
         local: *mut u8,
         offset: usize,
@@ -107,7 +124,7 @@ impl Mapped {
         let writes = direction == Direction::Write;
         // SAFETY: the far end by A1 and A2, and the local end by the caller. They cannot overlap:
         // the written one is unique, and so is not also the other.
-        self.access(offset, len, writes, |far| unsafe {
+        self.access(entry, offset, len, writes, |far| unsafe {
             if writes { racy::copy(local, far, len) } else { racy::copy(far, local, len) }
         })
         .is_some()
@@ -116,18 +133,21 @@ impl Mapped {
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
         // SAFETY: `from` is only read.
-        unsafe { self.copy(Direction::Write, from.as_ptr().cast_mut(), offset, from.len()) }
+        unsafe {
+            self.copy(Entry::New, Direction::Write, from.as_ptr().cast_mut(), offset, from.len())
+        }
     }
 
     #[inline(always)]
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> bool {
         // SAFETY: `to` is ours to write.
-        unsafe { self.copy(Direction::Read, to.as_mut_ptr(), offset, to.len()) }
+        unsafe { self.copy(Entry::New, Direction::Read, to.as_mut_ptr(), offset, to.len()) }
     }
 
     pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
         // SAFETY: A1 and A2.
-        self.access(offset, len, true, |far| unsafe { racy::zero(far, len) }).is_some()
+        self.access(Entry::Admitted, offset, len, true, |far| unsafe { racy::zero(far, len) })
+            .is_some()
     }
 
     #[inline(always)]
@@ -135,7 +155,7 @@ impl Mapped {
         let size = amo.number.size();
         self.is_aligned(offset, size).then_some(())?;
         // SAFETY: A1 and A2, and aligned as just checked.
-        self.access(offset, size, amo.writes(), |far| unsafe { racy::apply(far, amo) })
+        self.access(Entry::New, offset, size, amo.writes(), |far| unsafe { racy::apply(far, amo) })
     }
 
     #[inline(always)]
