@@ -58,6 +58,11 @@ impl State {
         }
     }
 
+    /// After the last barrier no peer has a transfer in flight, nor will it start one.
+    pub(super) fn have_all_closed(&self) -> bool {
+        matches!(self.closing, Some(Closing::Parting(Ok(()))))
+    }
+
     fn all_links(&self, test: impl Fn(&Link) -> bool) -> bool {
         self.links.values().all(|link| link.is_lost() || test(link))
     }

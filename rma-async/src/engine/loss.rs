@@ -131,7 +131,9 @@ impl State {
     }
 
     pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
-        self.lose(peer, error, is_silent, 0);
+        // A peer that has our goodbye cuts the link, which is no reason to retire memory.
+        let is_finished = self.have_all_closed() && self.link_or_new(peer).neighbour.is_none();
+        self.lose(peer, error, is_silent || is_finished, 0);
     }
 
     /// Word from the launcher. Where there is a link, its end says the same after the last frame.
