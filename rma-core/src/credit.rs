@@ -22,12 +22,12 @@ pub struct Wallet<const SIZE: u32> {
 impl<const SIZE: u32> Wallet<SIZE> {
     #[inline(always)]
     pub fn has(&self, amount: u32) -> bool {
-        amount <= SIZE - self.spent
+        self.spent + amount <= SIZE
     }
 
+    /// This goes past `SIZE` only by what the receiver has [allowed](Ledger::allow_overdraft).
     #[inline(always)]
     pub fn spend(&mut self, amount: u32) {
-        debug_assert!(self.has(amount));
         self.spent += amount;
     }
 
@@ -47,16 +47,28 @@ pub struct Ledger<const SIZE: u32> {
     out: u32,
     /// The part of `out` that is free again.
     owed: u32,
+    overdraft: u32,
 }
 
 impl<const SIZE: u32> Ledger<SIZE> {
     #[inline(always)]
     pub fn charge(&mut self, amount: u32) -> Result<(), Violation> {
-        if amount > SIZE - self.out {
-            return Err(Violation("it sent more than its credit allows"));
+        if amount > SIZE.saturating_sub(self.out) {
+            let left = self.overdraft.checked_sub(amount);
+            self.overdraft = left.ok_or(Violation("it sent more than its credit allows"))?;
         }
         self.out += amount;
         Ok(())
+    }
+
+    /// Lets the sender spend one more, once, when it has none left.
+    pub fn allow_overdraft(&mut self) {
+        self.overdraft = self.overdraft.saturating_add(1);
+    }
+
+    #[inline(always)]
+    pub fn is_spent(&self) -> bool {
+        self.out >= SIZE
     }
 
     #[inline(always)]
@@ -67,7 +79,7 @@ impl<const SIZE: u32> Ledger<SIZE> {
     /// Credit goes back in batches, or at once if the sender has none left.
     #[inline(always)]
     pub fn is_due(&self) -> bool {
-        self.owed >= SIZE / 4 || (self.out == SIZE && self.owed > 0)
+        self.owed >= SIZE / 4 || (self.is_spent() && self.owed > 0)
     }
 
     pub fn settle(&mut self) -> u32 {

@@ -114,6 +114,8 @@ frames! {
     23 Closing { barriers: u64 }
     /// The last frame. The sender passed `barriers` barriers; if `quiet`, it has no transfer in flight.
     24 Goodbye { barriers: u64, quiet: u64 }
+    /// A receive waits for `tag`, so the next message with it may come without credit.
+    25 Want { tag: u64 }
 }
 
 /// The values of a `status` field.

@@ -154,6 +154,7 @@ impl State {
                 self.link(peer).outbox.on_credit(credit)?;
                 self.stir(peer);
             }
+            Frame::Want(want) => self.on_want(peer, want.tag),
             Frame::Attach(attach) => self.on_attach(peer, attach),
             Frame::Attached(attached) => self.on_attached(peer, attached)?,
             Frame::Grant(grant) => self.on_grant(peer, grant.region)?,

@@ -1,6 +1,6 @@
 //! What the engine keeps for each peer in use, and whether an operation on it may start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -42,6 +42,8 @@ pub(super) struct Link {
     pub(super) messages: Ledger<{ credit::MESSAGES }>,
     pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
     pub(super) notices: Ledger<{ credit::NOTICES }>,
+    /// Tags that the peer has been asked for, and has not sent since.
+    pub(super) asked_tags: BTreeSet<u64>,
 
     /// Unfinished operations that count against the queue limit, and who waits for there to be fewer.
     pub(super) queued: usize,

@@ -24,6 +24,7 @@ mod receive;
 mod regions;
 mod send;
 mod transfers;
+mod wants;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -70,6 +71,7 @@ pub(crate) struct State {
     pub(crate) turns: Turns,
     flushes: Flushes<OpId>,
     inbox: receive::Inbox,
+    crowded: wants::Crowded,
     notices: notify::Notices,
     moves: moves::Moves,
     chores: chores::Chores,
@@ -106,6 +108,7 @@ impl State {
             turns: Turns::default(),
             flushes: Flushes::default(),
             inbox: receive::Inbox::default(),
+            crowded: wants::Crowded::default(),
             notices: notify::Notices::default(),
             moves: moves::Moves::default(),
             chores: chores::Chores::default(),

@@ -3,7 +3,7 @@
 //! Each kind of traffic queues apart, so that one that is out of credit holds up no other. Posting
 //! only queues; `settle` sends before the lock is released, so no handler runs inside another.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use rma_core::Rank;
 use rma_core::credit::{self, Wallet};
@@ -27,6 +27,10 @@ pub(super) struct Outbox {
     pub(super) notices: VecDeque<(u64, OpId)>,
     /// Sends and deliveries.
     pub(super) messages: VecDeque<OpId>,
+    /// How many at the front of `messages` the peer has asked for, so that they need no credit.
+    pub(super) wanted_messages: usize,
+    /// Tags that the peer has asked for, and that no other queued message has.
+    pub(super) wanted_tags: BTreeSet<u64>,
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
 
@@ -53,6 +57,11 @@ impl Outbox {
         }
         self.sequence = self.sequence.wrapping_add(1);
         Ok(())
+    }
+
+    pub(super) fn pop_message(&mut self) {
+        self.messages.pop_front();
+        self.wanted_messages = self.wanted_messages.saturating_sub(1);
     }
 
     pub(super) fn check_replies(&self) -> Result<(), Violation> {
@@ -122,6 +131,7 @@ impl State {
             if self.take_event(LOOPBACK) {
                 self.unsettle();
             }
+            self.ask_for_awaited();
             self.advance_close();
         }
     }

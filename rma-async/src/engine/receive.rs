@@ -165,6 +165,7 @@ impl State {
         } else {
             receive_of(&mut self.ops[id]).stage =
                 Stage::Posted(self.inbox.posted.push(pattern, id));
+            self.review_wants();
             // Nobody may be polling when a large message comes, and its copy should start at once.
             if matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold) {
                 self.ask_for_interrupt();

@@ -94,8 +94,7 @@ impl State {
 
     pub(super) fn enqueue_message(&mut self, peer: Rank, op: Op) -> OpId {
         let id = self.enqueue(peer, op);
-        self.link(peer).outbox.messages.push_back(id);
-        self.stir(peer);
+        self.queue_message(peer, id);
         id
     }
 
@@ -103,11 +102,11 @@ impl State {
         while let Some(&id) = self.link(peer).outbox.messages.front() {
             let link = self.link(peer);
             if let Err(error) = link.check_listening(peer) {
-                link.outbox.messages.pop_front();
+                link.outbox.pop_message();
                 self.fail_message(id, error);
                 continue;
             }
-            if !link.outbox.message_credit.has(1) {
+            if !link.outbox.message_credit.has(1) && link.outbox.wanted_messages == 0 {
                 break;
             }
             let outcome = match self.ops[id].work {
@@ -116,7 +115,7 @@ impl State {
                 }
                 _ => self.transmit_delivery(peer, id).map(|()| None)?,
             };
-            self.link(peer).outbox.messages.pop_front();
+            self.link(peer).outbox.pop_message();
             match outcome {
                 Some(Ok(())) => self.complete(id, Ok(())),
                 Some(Err(error)) => self.fail_message(id, error),

@@ -21,6 +21,9 @@ impl State {
         let link = self.link(source);
         link.messages.charge(1)?;
         link.eager.charge(eager)?;
+        if link.messages.is_spent() || !link.asked_tags.is_empty() {
+            self.on_crowded_arrival(source, tag);
+        }
         self.inbox.arrivals += 1;
         Ok(Envelope { source, tag, len, element, ticket: self.inbox.arrivals })
     }
