@@ -1,0 +1,132 @@
+//! What many promises share.
+
+use std::fmt::Debug;
+use std::task::Poll;
+
+use futures::future::{join_all, try_join_all};
+use futures::poll;
+pub use rma_async::{Buf, Error, ErrorKind, Peer, Region, Remote, Result, World};
+use rma_async::{Pod, Source};
+
+pub const EAGER: usize = 4096;
+/// Past the offload threshold, and many chunks or network transfers long.
+pub const LARGE: usize = 600_001;
+/// One length for each way that bytes travel.
+pub const KINDS: [usize; 3] = [8, 20_000, LARGE];
+/// The size of a lease.
+pub const MIB: usize = 1 << 20;
+
+/// Lengths around the eager limit, a chunk, the simulator's largest transfer and the offload threshold.
+pub fn sizes() -> impl Iterator<Item = usize> {
+    let edges = [1, 8, 64, EAGER, 8192, 64 << 10, 100_003, 200_006, 256 << 10, 320 << 10, MIB];
+    edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1])
+}
+
+/// Bytes that differ with their position and with `salt`, and are never zero.
+pub fn pattern(len: usize, salt: usize) -> Vec<u8> {
+    let period: Vec<u8> = (0..251).map(|at| ((at + salt % 251) % 251 + 1) as u8).collect();
+    let mut bytes = period.repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+pub fn patterned(world: &World, len: usize, salt: usize) -> Result<Buf<u8>> {
+    world.buf_from(&pattern(len, salt))
+}
+
+#[track_caller]
+pub fn assert_pattern(bytes: &[u8], len: usize, salt: usize) {
+    assert_eq!(bytes.len(), len);
+    assert!(bytes == pattern(len, salt), "{len} bytes are not pattern {salt}");
+}
+
+pub fn is_zero(bytes: &[u8]) -> bool {
+    bytes == vec![0; bytes.len()]
+}
+
+/// The first rank's handle to the last, and the last's to the first. In a world of one both are itself.
+pub fn ends(worlds: &[World]) -> Result<(Peer, Peer)> {
+    Ok((worlds[0].peer(worlds.len() - 1)?, last(worlds).peer(0)?))
+}
+
+pub fn last(worlds: &[World]) -> &World {
+    &worlds[worlds.len() - 1]
+}
+
+/// Exposes `buffer` at the last rank, and attaches it at the first.
+pub async fn share<B: Source>(
+    worlds: &[World],
+    buffer: B,
+) -> Result<(Region<B>, Remote<B::Element>)> {
+    let region = last(worlds).expose(buffer)?;
+    let remote = ends(worlds)?.0.attach(region.token()).await?;
+    Ok((region, remote))
+}
+
+pub async fn share_zeros<T: Pod>(
+    worlds: &[World],
+    len: usize,
+) -> Result<(Region<Buf<T>>, Remote<T>)> {
+    share(worlds, last(worlds).buf(len)?).await
+}
+
+/// Checks that `result` is an error of `kind`, and gives it.
+#[track_caller]
+pub fn fails<T, E: Into<Error>>(result: Result<T, E>, kind: ErrorKind) -> Error {
+    let Err(error) = result.map_err(Into::into) else { panic!("expected {kind:?}, got success") };
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}
+
+/// As `fails`, for an error that names `rank`.
+#[track_caller]
+pub fn blames<T, E: Into<Error>>(result: Result<T, E>, kind: ErrorKind, rank: usize) {
+    let error = fails(result, kind);
+    assert_eq!(error.rank(), Some(rank), "{error}");
+    assert!(error.to_string().contains(&format!("rank {rank}")), "{error}");
+}
+
+/// Lets every rank and every other future take a step.
+pub async fn step(worlds: &[World]) {
+    worlds.iter().for_each(|world| _ = world.endpoint().progress());
+    std::thread::yield_now();
+    tokio::task::yield_now().await;
+}
+
+/// Waits for `condition`, for as long as the watchdog allows.
+pub async fn until(worlds: &[World], mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        step(worlds).await;
+    }
+}
+
+/// Polls `future` at most `polls` times.
+pub async fn poll_times<F: Future + Unpin>(future: &mut F, polls: usize) -> Option<F::Output> {
+    for _ in 0..polls {
+        if let Poll::Ready(output) = poll!(&mut *future) {
+            return Some(output);
+        }
+    }
+    None
+}
+
+pub async fn assert_pending<F: Future<Output: Debug> + Unpin>(future: &mut F) {
+    let output = poll_times(future, 30).await;
+    assert!(output.is_none(), "it resolved too early, with {output:?}");
+}
+
+pub async fn barrier(worlds: &[World]) -> Result<()> {
+    try_join_all(worlds.iter().map(World::barrier)).await.map(drop)
+}
+
+pub async fn close_each(worlds: Vec<World>) -> Vec<Result<()>> {
+    join_all(worlds.into_iter().map(World::close)).await
+}
+
+pub async fn close(worlds: Vec<World>) -> Result<()> {
+    close_each(worlds).await.into_iter().collect()
+}
+
+pub fn used(world: &World) -> usize {
+    world.endpoint().heap_used()
+}
