@@ -1,0 +1,9 @@
+use rma_async::*;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Mine(u8);
+
+impl Word for Mine {}
+
+fn main() {}
