@@ -1,0 +1,9 @@
+//! What operations and idle ranks cost, by counting.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod allocator;
+mod idle;
+mod release;
+mod small;

@@ -1,0 +1,158 @@
+//! After warming up, a small operation makes no allocation and no system call.
+
+use futures::executor::block_on;
+use rma_async::{Buf, Peer, ProgressPlace, RemoteBox, Result, World};
+
+use crate::allocator::allocations;
+use crate::support::processes::{alone, job};
+use crate::support::seccomp::first_system_call;
+use crate::support::{cases, other, pair};
+
+/// Enough to wrap the rings and to spend every kind of credit several times.
+const ROUNDS: usize = 20_000;
+
+struct Rig {
+    to_one: Peer,
+    to_zero: Peer,
+    theirs: RemoteBox<u64>,
+    tile: Option<Buf<u64>>,
+}
+
+impl Rig {
+    fn new(place: ProgressPlace) -> Self {
+        let [zero, one] = pair(World::builder().progress_place(place));
+        let (to_one, to_zero) = (other(&zero), other(&one));
+        let mut alloc = to_one.alloc(64);
+        let theirs = loop {
+            one.endpoint().progress();
+            if let Some(theirs) = futures::FutureExt::now_or_never(&mut alloc) {
+                break theirs.unwrap();
+            }
+        };
+        Self { to_one, to_zero, theirs, tile: Some(zero.buf(8).unwrap()) }
+    }
+
+    fn tile(&mut self) -> Buf<u64> {
+        self.tile.take().unwrap()
+    }
+
+    /// With no progress task, a sender sees its credit come back only when it receives.
+    async fn both_ways(
+        &mut self,
+        pass: impl AsyncFn(&Peer, &Peer, Buf<u64>) -> Result<Buf<u64>>,
+    ) -> Result<()> {
+        let tile = self.tile();
+        let tile = pass(&self.to_one, &self.to_zero, tile).await?;
+        self.tile = Some(pass(&self.to_zero, &self.to_one, tile).await?);
+        Ok(())
+    }
+}
+
+fn costs_nothing(
+    place: ProgressPlace,
+    step: impl AsyncFn(&mut Rig) -> Result<()> + Send + 'static,
+) {
+    alone(|| {
+        let mut rig = Rig::new(place);
+        let mut step = move || block_on(step(&mut rig)).unwrap();
+        (0..ROUNDS).for_each(|_| step());
+        let before = allocations();
+        (0..ROUNDS).for_each(|_| step());
+        assert_eq!(allocations() - before, 0, "allocations");
+        assert_eq!(first_system_call(ROUNDS, step), None);
+    });
+}
+
+// Those that take the engine's lock have no progress thread: meeting it there, or ringing it
+// awake, is a system call by design.
+cases! { costs_nothing:
+    a_put_costs_nothing(ProgressPlace::Thread, async |rig| {
+        let tile = rig.tile();
+        rig.tile = Some(rig.theirs.put(0, tile).await?);
+        Ok(())
+    });
+    a_get_costs_nothing(ProgressPlace::Thread, async |rig| {
+        let tile = rig.tile();
+        rig.tile = Some(rig.theirs.get(0, tile).await?);
+        Ok(())
+    });
+    atomics_cost_nothing(ProgressPlace::Thread, async |rig| {
+        let old = rig.theirs.fetch_add(0, 1).await?;
+        assert_eq!(rig.theirs.compare_exchange(0, old + 1, 7).await?, Ok(old + 1));
+        assert_eq!(rig.theirs.load(0).await?, 7);
+        rig.theirs.store(0, old + 1).await
+    });
+    the_copying_forms_cost_nothing(ProgressPlace::Thread, async |rig| {
+        rig.theirs.put_slice(0, &[1, 2, 3]).await?;
+        assert_eq!(rig.theirs.get_value(2).await?, 3);
+        rig.theirs.put_value(2, 0).await
+    });
+    a_notified_put_and_its_wait_cost_nothing(ProgressPlace::Manual, async |rig| {
+        let tile = rig.tile();
+        rig.tile = Some(rig.theirs.put_notify(0, tile, 1).await?);
+        rig.to_zero.notified(1).await.map(drop)
+    });
+    an_eager_send_to_a_posted_receive_costs_nothing(ProgressPlace::Manual, async |rig| {
+        rig.both_ways(async |sender, receiver, tile| {
+            let receive = receiver.recv_into(1, tile);
+            sender.send_slice(1, &[5u64; 8]).await?;
+            Ok(receive.await?.into_buffer())
+        }).await
+    });
+    an_eager_send_ahead_of_its_receive_costs_nothing(ProgressPlace::Manual, async |rig| {
+        rig.both_ways(async |sender, receiver, tile| {
+            let tile = sender.send(1, tile).await?;
+            // Waiting for the later message makes the first one arrive unexpected.
+            sender.send_value(2, 0u64).await?;
+            let tile = receiver.recv_into(2, tile).await?.into_buffer();
+            Ok(receiver.recv_into(1, tile).await?.into_buffer())
+        }).await
+    });
+}
+
+#[test]
+fn an_allocation_from_a_held_lease_makes_no_system_call() {
+    alone(|| {
+        // Its box holds the lease.
+        let rig = Rig::new(ProgressPlace::Manual);
+        let peer = rig.to_one.clone();
+        let step = move || {
+            let theirs = block_on(peer.alloc::<u64>(16)).unwrap();
+            assert_eq!(block_on(theirs.swap(15, 1)).unwrap(), 0);
+        };
+        assert_eq!(first_system_call(ROUNDS, step), None);
+    });
+}
+
+#[test]
+fn a_ping_pong_between_processes_makes_no_allocation() {
+    job(2, async |world| {
+        let peer = other(&world);
+        let (mut ours, mut theirs) = (world.buf::<u64>(8)?, world.buf::<u64>(8)?);
+        let mut before = 0;
+        for round in 0..4_000 {
+            if round == 2_000 {
+                before = allocations();
+            }
+            // Warming up includes a message that comes early, and a wait long enough to sleep.
+            if round < 8 && round % 2 == world.rank() as u64 {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            let receive = peer.recv_into(round, theirs);
+            ours = peer.send(round, ours).await?;
+            theirs = receive.await?.into_buffer();
+        }
+        assert_eq!(allocations() - before, 0);
+        world.close().await
+    });
+}
+
+#[test]
+fn the_counters_see_an_allocation_and_a_system_call() {
+    alone(|| {
+        let before = allocations();
+        drop(std::hint::black_box(Box::new(1)));
+        assert_eq!(allocations() - before, 1);
+        assert_eq!(first_system_call(1, std::thread::yield_now), Some(libc::SYS_sched_yield));
+    });
+}

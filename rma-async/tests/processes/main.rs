@@ -1,0 +1,15 @@
+//! Ranks as real processes: how they start, and how they fare when others stop, die or run short.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod blame;
+mod container;
+mod crowding;
+mod death;
+mod isolation;
+mod leftovers;
+mod limits;
+mod size;
+mod starting;
+mod stopped;

@@ -1,0 +1,107 @@
+//! A stopped rank is slow, not dead, and may still touch what it could when it stopped.
+
+use std::time::Duration;
+
+use rma_async::{Buf, ErrorKind, Peer, Result, World};
+use tokio::time::timeout;
+
+use crate::support::kernel::{resume, stop};
+use crate::support::processes::job;
+use crate::support::{MIB, assert_lost, attach_sent, other, procfs, settles_at};
+
+const LEN: usize = 8 * MIB;
+const MOMENT: Duration = Duration::from_millis(100);
+const GUARD: u8 = 0x5a;
+
+/// Buffers that would take the place of any that was freed too early.
+fn guards(world: &World) -> Result<Vec<Buf<u8>>> {
+    (0..4).map(|_| world.buf_from(&vec![GUARD; LEN])).collect()
+}
+
+fn is_all(bytes: &[u8], value: u8) -> bool {
+    *bytes == *vec![value; LEN]
+}
+
+#[test]
+fn operations_that_time_out_on_a_stopped_peer_never_touch_later_buffers() {
+    job(2, async |world| {
+        let peer = other(&world);
+        if world.rank() == 1 {
+            let region = world.expose(world.buf_from(&vec![1u8; LEN])?)?;
+            peer.send_value(1, region.token()).await?;
+            peer.send_value(2, std::process::id()).await?;
+            peer.recv_value::<u8>(3).await?;
+            assert!(is_all(&peer.recv::<u8>(4).await?, 2));
+            peer.send_slice(5, &vec![3u8; LEN]).await?;
+            world.barrier().await?;
+            return world.close().await;
+        }
+        let (remote, pid) = (attach_sent::<u8>(&peer, 1).await?, peer.recv_value(2).await?);
+        stop(pid);
+        drop(remote.get(0, world.buf(LEN)?));
+        assert!(timeout(MOMENT, peer.send(4, world.buf_from(&vec![2u8; LEN])?)).await.is_err());
+        assert!(timeout(MOMENT, peer.recv_into(5, world.buf::<u8>(LEN)?)).await.is_err());
+        let mut alloc = peer.alloc::<u8>(LEN);
+        assert!(timeout(MOMENT, &mut alloc).await.is_err());
+        let guards = guards(&world)?;
+
+        resume(pid);
+        peer.send_value(3, 0u8).await?;
+        assert_eq!(alloc.await?.len(), LEN);
+        assert!(is_all(&peer.recv::<u8>(5).await?, 3));
+        world.flush().await?;
+        world.barrier().await?;
+        assert!(guards.iter().all(|guard| is_all(guard, GUARD)));
+        world.close().await
+    });
+}
+
+/// Writes without pause to each region that it is given.
+async fn write_until_lost(server: &Peer) -> Result<()> {
+    let data = vec![1u8; LEN];
+    server.send_value(1, std::process::id()).await?;
+    loop {
+        let remote = attach_sent(server, 2).await?;
+        let error = loop {
+            if let Err(error) = remote.put_slice(0, &data).await {
+                break error;
+            }
+        };
+        if error.kind() != ErrorKind::Revoked {
+            return Err(error);
+        }
+    }
+}
+
+#[test]
+fn a_client_stopped_inside_a_put_is_disconnected_and_its_late_put_changes_nothing() {
+    job(2, async |world| {
+        let peer = other(&world);
+        if world.rank() == 1 {
+            assert_lost(write_until_lost(&peer).await, 0);
+            return Ok(());
+        }
+        let pid = peer.recv_value(1).await?;
+        // Nearly always the first try stops it inside a put, where it holds up the revoke.
+        let revoke = loop {
+            let region = world.expose(world.buf::<u8>(LEN)?)?;
+            peer.send_value(2, region.token()).await?;
+            while region.get_value(0).await? == 0 {}
+            stop(pid);
+            let mut revoke = region.revoke();
+            if timeout(MOMENT, &mut revoke).await.is_err() {
+                break revoke;
+            }
+            resume(pid);
+        };
+        peer.disconnect();
+        let mut returned = revoke.await?;
+        returned.fill(GUARD);
+        let guards = guards(&world)?;
+
+        resume(pid);
+        settles_at(true, || procfs::has_ended(pid));
+        assert!(guards.iter().chain([&returned]).all(|guard| is_all(guard, GUARD)));
+        Ok(())
+    });
+}

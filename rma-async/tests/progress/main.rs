@@ -1,0 +1,12 @@
+//! Operations move along on any executor, in every mode and place, whatever the program does.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod computing;
+mod executors;
+mod fairness;
+mod places;
+mod spans;
+mod tour;
+mod wake_ups;

@@ -1,0 +1,74 @@
+//! What `/proc` says of a process.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// What this process holds of the system.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Holdings {
+    pub files: usize,
+    pub threads: usize,
+    pub shared_mappings: usize,
+}
+
+impl Holdings {
+    pub fn now() -> Self {
+        Self {
+            files: open_files("self").len(),
+            threads: entries("/proc/self/task").count(),
+            shared_mappings: shared_mappings().len(),
+        }
+    }
+}
+
+fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).unwrap().flatten().map(|entry| entry.path())
+}
+
+fn field(status: impl AsRef<Path>, name: &str) -> Option<String> {
+    let status = fs::read_to_string(status).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(Into::into)
+}
+
+/// What each descriptor of `process` refers to.
+pub fn open_files(process: impl Display) -> Vec<String> {
+    let targets = entries(format!("/proc/{process}/fd")).filter_map(|fd| fs::read_link(fd).ok());
+    targets.map(|target| target.to_string_lossy().into_owned()).collect()
+}
+
+pub fn shared_mappings() -> Vec<String> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains(" rw-s ")).map(Into::into).collect()
+}
+
+/// A size of this process, such as `VmRSS`, in bytes.
+pub fn memory(name: &str) -> usize {
+    field("/proc/self/status", name).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// How often the threads of this process have gone to sleep.
+pub fn sleeps() -> u64 {
+    let of = |task: PathBuf| field(task.join("status"), "voluntary_ctxt_switches");
+    entries("/proc/self/task").filter_map(of).map(|count| count.parse::<u64>().unwrap()).sum()
+}
+
+pub fn is_stopped(pid: u32) -> bool {
+    entries(format!("/proc/{pid}/task"))
+        .all(|task| field(task.join("status"), "State").is_none_or(|state| state == "T"))
+}
+
+pub fn has_ended(pid: u32) -> bool {
+    field(format!("/proc/{pid}/status"), "State").is_none_or(|state| state == "Z")
+}
+
+/// The processes whose environment has `variable`, given as `NAME=value`.
+pub fn processes_with(variable: &str) -> Vec<u32> {
+    let matching = |process: PathBuf| {
+        let pid = process.file_name()?.to_str()?.parse().ok()?;
+        let environment = fs::read(process.join("environ")).ok()?;
+        environment.split(|&byte| byte == 0).any(|pair| pair == variable.as_bytes()).then_some(pid)
+    };
+    entries("/proc").filter_map(matching).collect()
+}
