@@ -1,5 +1,6 @@
 //! Runs a promise on each transport, under a watchdog.
 
+use std::ops::Range;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -30,13 +31,20 @@ macro_rules! promises {
         fn $name() {
             #[allow(unused_imports, reason = "only some promises have settings")]
             use crate::harness::Apply;
-            for (ranks, seed) in $sizes.into_iter().flat_map(|n| (0..$seeds).map(move |s| (n, s))) {
+            for (ranks, seed) in $sizes.into_iter().flat_map(|n| crate::harness::seeds($seeds).map(move |s| (n, s))) {
                 crate::harness::watch(format!("{ranks} ranks, seed {seed}"), async move || {
                     super::$promise(crate::harness::$transport($builder, ranks, seed)?).await
                 });
             }
         }
     };
+}
+
+/// The first `count` seeds, or those of `CONFORMANCE_SEEDS=FIRST..END`.
+pub fn seeds(count: u64) -> Range<u64> {
+    let Ok(chosen) = std::env::var("CONFORMANCE_SEEDS") else { return 0..count };
+    let range = chosen.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
+    range.filter(|range| !range.is_empty()).expect("CONFORMANCE_SEEDS is a range such as 0..1000")
 }
 
 pub trait Apply: Sized {

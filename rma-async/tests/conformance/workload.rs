@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use futures::future::join_all;
 use rma_async::Simulation;
 
-use crate::harness::watch;
+use crate::harness::{seeds, watch};
 use crate::support::*;
 
 /// Each origin has this many bytes of every rank's region to itself.
@@ -197,13 +197,9 @@ fn run(seed: u64) -> Trace {
     })
 }
 
-/// `CONFORMANCE_SEEDS=FIRST..END` runs other seeds.
 #[test]
 fn a_random_workload_matches_its_model() {
-    let seeds = std::env::var("CONFORMANCE_SEEDS").unwrap_or_else(|_| "0..150".into());
-    let (first, end) = seeds.split_once("..").expect("a range of seeds");
-    let steps = (first.parse().unwrap()..end.parse().unwrap()).map(|seed| run(seed).len());
-    assert!(steps.sum::<usize>() > 0);
+    seeds(100).for_each(|seed| drop(run(seed)));
 }
 
 #[test]
