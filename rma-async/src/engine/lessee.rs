@@ -282,9 +282,9 @@ impl State {
         match delivery {
             Some(id) => self.post(peer, wire::Sealed { op: id.to_wire() }),
             None if lease.attachment.mapped.is_some() => {
-                drop(lessee.free.insert(addresses(key, offset, size_for(len))))
+                lessee.free.insert(addresses(key, offset, size_for(len)));
             }
-            None => drop(lease.dirty.insert(addresses(0, offset, size_for(len)))),
+            None => _ = lease.dirty.insert(addresses(0, offset, size_for(len))),
         }
         self.leave_lease(peer, key);
     }

@@ -85,10 +85,9 @@ impl State {
         }
         self.departures.count += 1;
         self.departures.latest = Some(error.clone());
-        if (is_death || self.is_deserted())
-            && !self.fail_waiters(error, |source| source.is_none())
-            && is_death
-        {
+        let is_reported =
+            (is_death || self.is_deserted()) && self.fail_waiters(error, |source| source.is_none());
+        if is_death && !is_reported {
             self.departures.unreported.push_back(error.clone());
         }
         let is_waiting = (self.inbox.posted.iter().chain(self.notices.posted.iter()))
