@@ -20,6 +20,8 @@ pub(crate) struct Turns {
     followers: Vec<OpId>,
     /// Nobody spins before this, because a spinner lost its core to something that computes.
     pub(super) quiet_until: Option<Instant>,
+    /// The last yield found another thread waiting for the core, so a burst would only delay it.
+    pub(super) is_crowded: bool,
     serviced: Option<Instant>,
 }
 

@@ -16,6 +16,8 @@ use crate::settings::ProgressMode;
 const BURST: usize = 128;
 /// Chores in one poll, after which other tasks get their turn.
 const CHORES_PER_POLL: usize = 8;
+/// A yield that takes this long gave the core to another thread.
+const CROWDED: Duration = Duration::from_micros(5);
 /// A yield that takes this long gave the core to something that computes.
 const PREEMPTED: Duration = Duration::from_millis(1);
 /// Nobody spins for this many times as long as that took, up to `LONGEST_QUIET`.
@@ -48,7 +50,7 @@ impl Wait {
         }
         state.tend();
         let mut chores = 0;
-        for _ in 0..if is_spinner { BURST } else { 1 } {
+        for _ in 0..if is_spinner && !state.turns.is_crowded { BURST } else { 1 } {
             if state.has_chores()
                 && let Some(chore) = state.take_chore(Some(id))
             {
@@ -99,10 +101,10 @@ impl Wait {
         let is_patient = now.saturating_duration_since(*self.idle_since.get_or_insert(now))
             < engine.settings.spin;
         if is_spinner && is_patient && state.turns.quiet_until.is_none_or(|until| now >= until) {
-            let has_woken = state.has_woken();
+            let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
             drop(state);
             if !has_woken {
-                give_way(engine, now);
+                give_way(engine, now, was_crowded);
             }
             return cx.waker().wake_by_ref();
         }
@@ -117,9 +119,12 @@ impl Wait {
 }
 
 /// Offers the core to whoever shares it: with more ranks than cores, that is who we wait for.
-fn give_way(engine: &Engine, since: Instant) {
+fn give_way(engine: &Engine, since: Instant, was_crowded: bool) {
     rustix::thread::sched_yield();
     let away = since.elapsed();
+    if (away >= CROWDED) != was_crowded {
+        engine.lock().turns.is_crowded = !was_crowded;
+    }
     if away >= PREEMPTED {
         engine.lock().turns.quiet_until =
             Some(since + away + (away * QUIET_FACTOR).min(LONGEST_QUIET));
