@@ -14,7 +14,7 @@ use rma_core::ops::OpId;
 use crate::Failed;
 use crate::engine::{Handle, Op, State};
 use crate::memory::{Source, from_raw};
-use crate::progress::Wait;
+use crate::progress::wait;
 
 /// An operation that is under way, and the future of its result.
 ///
@@ -30,10 +30,17 @@ use crate::progress::Wait;
 #[pin_project]
 #[must_use = "the operation has started; await this for its result, or drop it to let it run on"]
 pub struct Operation<T, E = Error> {
-    stage: Stage<std::result::Result<T, E>>,
+    /// The result of one that was done inline, which the engine never heard of.
+    ready: Option<std::result::Result<T, E>>,
+    waiting: Option<Entry>,
+    finish: Option<Finish<T, E>>,
     /// It has already given way once, for tokio's cooperative budget.
     has_yielded: bool,
+    /// It has run out of patience, and is now polled mostly for its neighbours in a task.
+    has_slept: bool,
 }
+
+type Finish<T, E> = fn(Finished) -> std::result::Result<T, E>;
 
 /// An operation that owns a buffer, and gives it back when it ends.
 pub type Transfer<B> = Operation<B, Failed<B>>;
@@ -45,68 +52,90 @@ pub(crate) struct Finished {
     pub(crate) handle: Arc<Handle>,
 }
 
-enum Stage<R> {
-    /// It was done inline, and the engine never heard of it.
-    Ready(R),
-    Waiting(Entry, fn(Finished) -> R),
-    Taken,
-}
-
-/// An entry in the operation table.
-struct Entry {
+/// An entry in the operation table. It is two words, so that the out-of-line code that makes one
+/// does not force the inline path's result through memory.
+pub(crate) struct Entry {
     /// `None` once the entry is claimed.
     handle: Option<Arc<Handle>>,
-    wait: Wait,
+    id: OpId,
 }
 
 impl Entry {
-    #[inline]
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Finished> {
-        let (op, result) =
-            ready!(self.wait.poll(self.handle.as_ref().expect("it is unclaimed"), cx));
-        Poll::Ready(Finished { op, result, handle: self.handle.take().expect("it was unclaimed") })
+    #[inline(always)]
+    pub(crate) fn new(handle: &Arc<Handle>, id: OpId) -> Self {
+        Self { handle: Some(handle.clone()), id }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut State) -> OpId) -> Self {
+        let id = start(&mut handle.lock());
+        Self::new(handle, id)
+    }
+
+    #[inline(never)]
+    fn poll<T, E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        has_slept: &mut bool,
+        finish: Finish<T, E>,
+    ) -> Poll<std::result::Result<T, E>> {
+        let mut state =
+            ready!(wait(self.handle.as_ref().expect("it is unclaimed"), self.id, has_slept, cx));
+        let (op, result) = state.claim(self.id);
+        drop(state);
+        Poll::Ready(finish(Finished {
+            op,
+            result,
+            handle: self.handle.take().expect("it was unclaimed"),
+        }))
     }
 }
 
 impl Drop for Entry {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(handle) = &self.handle {
-            abandon(handle, self.wait.id);
+        if let Some(handle) = self.handle.take() {
+            abandon(handle, self.id);
         }
     }
 }
 
 #[inline(never)]
-fn abandon(handle: &Handle, id: OpId) {
+fn abandon(handle: Arc<Handle>, id: OpId) {
     handle.lock().abandon(id);
 }
 
 impl<T, E> Operation<T, E> {
     #[inline(always)]
     pub(crate) fn ready(result: std::result::Result<T, E>) -> Self {
-        Self { stage: Stage::Ready(result), has_yielded: false }
+        Self {
+            ready: Some(result),
+            waiting: None,
+            finish: None,
+            has_yielded: false,
+            has_slept: false,
+        }
     }
 
-    /// Enters an operation with `start`. When it is done, `finish` makes its result.
+    /// When `entry` is done, `finish` makes its result.
+    #[inline(always)]
+    pub(crate) fn waiting(entry: Entry, finish: Finish<T, E>) -> Self {
+        Self {
+            ready: None,
+            waiting: Some(entry),
+            finish: Some(finish),
+            has_yielded: false,
+            has_slept: false,
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn start(
         handle: &Arc<Handle>,
         start: impl FnOnce(&mut State) -> OpId,
-        finish: fn(Finished) -> std::result::Result<T, E>,
+        finish: Finish<T, E>,
     ) -> Self {
-        let id = start(&mut handle.lock());
-        Self::entered(handle, id, finish)
-    }
-
-    #[inline(always)]
-    pub(crate) fn entered(
-        handle: &Arc<Handle>,
-        id: OpId,
-        finish: fn(Finished) -> std::result::Result<T, E>,
-    ) -> Self {
-        let entry = Entry { handle: Some(handle.clone()), wait: Wait::new(id) };
-        Self { stage: Stage::Waiting(entry, finish), has_yielded: false }
+        Self::waiting(Entry::start(handle, start), finish)
     }
 }
 
@@ -148,21 +177,21 @@ impl<T, E> Future for Operation<T, E> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        if let Stage::Waiting(entry, finish) = this.stage {
-            let result = finish(ready!(entry.poll(cx)));
-            *this.stage = Stage::Taken;
+        if let Some(result) = this.ready.take() {
             return Poll::Ready(result);
         }
-        match std::mem::replace(this.stage, Stage::Taken) {
-            Stage::Ready(result) => Poll::Ready(result),
-            _ => Poll::Pending,
-        }
+        let (Some(entry), Some(finish)) = (&mut *this.waiting, *this.finish) else {
+            return Poll::Pending;
+        };
+        let result = ready!(entry.poll(cx, this.has_slept, finish));
+        *this.waiting = None;
+        Poll::Ready(result)
     }
 }
 
 impl<T, E> FusedFuture for Operation<T, E> {
     fn is_terminated(&self) -> bool {
-        matches!(self.stage, Stage::Taken)
+        self.ready.is_none() && self.waiting.is_none()
     }
 }
 

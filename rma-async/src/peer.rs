@@ -10,7 +10,7 @@ use rma_core::matching::Pattern;
 
 use crate::engine::{Handle, Work};
 use crate::memory::{from_raw, into_raw};
-use crate::operation::Finished;
+use crate::operation::{Entry, Finished};
 use crate::{
     Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote, RemoteBox,
     Source, Token, Transfer, message, notification,
@@ -54,9 +54,8 @@ impl Peer {
         if state.try_send(self.rank, tag, element, raw.bytes()) {
             return Operation::ready(Ok(from_raw(raw)));
         }
-        Operation::entered(
-            &self.handle,
-            state.start_send(self.rank, tag, element, Ok(raw)),
+        Operation::waiting(
+            Entry::new(&self.handle, state.start_send(self.rank, tag, element, Ok(raw))),
             Finished::into_buffer,
         )
     }

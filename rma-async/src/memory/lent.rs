@@ -88,8 +88,9 @@ impl Lent {
 
     /// A part that another thread can copy to or from with no lock held.
     pub(crate) fn chunk(&self, offset: usize, len: usize) -> Chunk {
+        assert!(within(self.len(), offset, len).is_ok());
         // SAFETY: a `Chunk` keeps to L1, and `reclaim` requires that none is left.
-        Chunk(unsafe { self.raw().alias(offset, len) })
+        Chunk { whole: unsafe { self.raw().alias(0, self.len()) }, offset, len }
     }
 }
 
@@ -101,20 +102,28 @@ impl Drop for Lent {
     }
 }
 
-pub(crate) struct Chunk(Raw);
+pub(crate) struct Chunk {
+    whole: Raw,
+    offset: usize,
+    len: usize,
+}
 
 impl Chunk {
+    fn as_ptr(&self) -> *mut u8 {
+        self.whole.as_ptr().wrapping_add(self.offset)
+    }
+
     /// Copies between this and `far` at `offset`. False if the region may not be touched.
     pub(crate) fn exchange(self, direction: Direction, far: &Mapped, offset: usize) -> bool {
-        assert!(direction == Direction::Write || self.0.is_unique());
+        assert!(direction == Direction::Write || self.whole.is_unique());
         // SAFETY: the bytes are live, and writable if they are written. Only frozen ones can be
         // behind a reference (L1), and those are only read.
-        unsafe { far.copy(Entry::Admitted, direction, self.0.as_ptr(), offset, self.0.len()) }
+        unsafe { far.copy(Entry::Admitted, direction, self.as_ptr(), offset, self.len) }
     }
 
     pub(crate) fn fill_from(self, source: Self) {
-        assert!(self.0.is_unique() && self.0.len() == source.0.len());
+        assert!(self.whole.is_unique() && self.len == source.len);
         // SAFETY: chunks of two separate loans, of one length; no reference covers the written one (L1).
-        unsafe { racy::copy(source.0.as_ptr(), self.0.as_ptr(), self.0.len()) }
+        unsafe { racy::copy(source.as_ptr(), self.as_ptr(), self.len) }
     }
 }

@@ -10,4 +10,4 @@ pub(crate) use background::progress_by_hand;
 pub(crate) use parker::Parker;
 pub(crate) use places::start;
 pub(crate) use turns::Turns;
-pub(crate) use wait::Wait;
+pub(crate) use wait::wait;

@@ -37,7 +37,10 @@ pub(crate) fn start(engine: &Arc<Engine>) -> Result<()> {
             // A panic is tokio's only way of saying that a driver is off.
             let fds = catch_unwind(AssertUnwindSafe(|| {
                 drop(tokio::time::sleep(Duration::ZERO));
-                #[allow(deprecated, reason = "it is unsound only for fds that are not owned, and its successor is too new")]
+                #[allow(
+                    deprecated,
+                    reason = "it is unsound only for fds that are not owned, and its successor is too new"
+                )]
                 fds.map(|fd| AsyncFd::with_interest(fd, Interest::READABLE))
                     .collect::<std::io::Result<_>>()
             }));

@@ -17,6 +17,8 @@ const SERVICE_INTERVAL: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub(crate) struct Turns {
     pub(super) spinner: Option<OpId>,
+    /// When the spinner first found nothing to do.
+    pub(super) idle_since: Option<Instant>,
     followers: Vec<OpId>,
     /// Nobody spins before this, because a spinner lost its core to something that computes.
     pub(super) quiet_until: Option<Instant>,
@@ -35,8 +37,14 @@ impl Turns {
 
     /// The doorbell is armed, so nobody depends on a spinner.
     pub(super) fn dismiss(&mut self) {
-        self.spinner = None;
+        (self.spinner, self.idle_since) = (None, None);
         self.followers.clear();
+    }
+
+    /// Whether the spinner, which has just found nothing to do, may go on.
+    pub(super) fn is_patient(&mut self, now: Instant, spin: Duration) -> bool {
+        let idle = now.saturating_duration_since(*self.idle_since.get_or_insert(now));
+        idle < spin && self.quiet_until.is_none_or(|until| now >= until)
     }
 
     pub(super) fn is_service_due(&mut self, now: Instant) -> bool {
@@ -55,7 +63,7 @@ impl State {
     #[inline(always)]
     pub(crate) fn leave_turns(&mut self, id: OpId) {
         if self.turns.spinner == Some(id) {
-            self.turns.spinner = None;
+            (self.turns.spinner, self.turns.idle_since) = (None, None);
             if !self.turns.followers.is_empty() {
                 self.wake_heir();
             }

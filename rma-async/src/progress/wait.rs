@@ -4,12 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use rma_core::error::Result;
 use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
 use super::background::service;
-use crate::engine::{Engine, Guard, Kick, Op};
+use crate::engine::{Engine, Guard, Kick};
 use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
@@ -24,97 +23,88 @@ const PREEMPTED: Duration = Duration::from_millis(1);
 const QUIET_FACTOR: u32 = 4;
 const LONGEST_QUIET: Duration = Duration::from_millis(20);
 
-pub(crate) struct Wait {
-    pub(crate) id: OpId,
-    /// When this future first found nothing to do.
-    idle_since: Option<Instant>,
+/// Gives the lock when `id` is done.
+pub(crate) fn wait<'a>(
+    engine: &'a Engine,
+    id: OpId,
+    has_slept: &mut bool,
+    cx: &mut Context<'_>,
+) -> Poll<Guard<'a>> {
+    let mut state = engine.lock();
+    if state.ops.is_done(id) {
+        return Poll::Ready(state);
+    }
+    let may_spin =
+        engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
+    let is_spinner = may_spin && *state.turns.spinner.get_or_insert(id) == id;
+    if may_spin && !engine.is_polled.load(Relaxed) {
+        engine.is_polled.store(true, Relaxed);
+    }
+    state.tend();
+    let mut chores = 0;
+    for _ in 0..if is_spinner && !state.turns.is_crowded { BURST } else { 1 } {
+        if state.has_chores()
+            && let Some(chore) = state.take_chore(Some(id))
+        {
+            state = engine.do_chore(state, chore);
+            chores += 1;
+        } else if !state.poll() {
+            std::hint::spin_loop();
+        }
+        if state.ops.is_done(id) {
+            return Poll::Ready(state);
+        }
+        if chores == CHORES_PER_POLL || state.has_woken() || engine.is_contended() {
+            break;
+        }
+    }
+    if chores > 0 {
+        (*has_slept, state.turns.idle_since) = (false, None);
+        drop(state);
+        cx.waker().wake_by_ref();
+    } else {
+        idle(engine, state, id, has_slept, cx);
+    }
+    Poll::Pending
 }
 
-impl Wait {
-    #[inline(always)]
-    pub(crate) fn new(id: OpId) -> Self {
-        Self { id, idle_since: None }
+#[inline(never)]
+fn idle(
+    engine: &Engine,
+    mut state: Guard<'_>,
+    id: OpId,
+    has_slept: &mut bool,
+    cx: &mut Context<'_>,
+) {
+    let (now, is_spinner) = (Instant::now(), state.turns.spinner == Some(id));
+    // The progress task clears this before it takes the lock to wake whoever has parked.
+    if !engine.has_background.load(Relaxed) {
+        if state.turns.is_service_due(now) {
+            service(engine, &mut state);
+        }
+        drop(state);
+        if engine.is_simulated {
+            engine.siblings().for_each(|sibling| _ = super::progress_by_hand(&sibling));
+        } else if is_spinner {
+            rustix::thread::sched_yield();
+        }
+        return cx.waker().wake_by_ref();
     }
-
-    pub(crate) fn poll(&mut self, engine: &Engine, cx: &mut Context<'_>) -> Poll<(Op, Result<()>)> {
-        let id = self.id;
-        let mut state = engine.lock();
-        if state.ops.is_done(id) {
-            return Poll::Ready(state.claim(id));
+    if is_spinner && !*has_slept && state.turns.is_patient(now, engine.settings.spin) {
+        let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
+        drop(state);
+        if !has_woken {
+            give_way(engine, now, was_crowded);
         }
-        let may_spin =
-            engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
-        let is_spinner = may_spin && *state.turns.spinner.get_or_insert(id) == id;
-        if may_spin && !engine.is_polled.load(Relaxed) {
-            engine.is_polled.store(true, Relaxed);
-        }
-        state.tend();
-        let mut chores = 0;
-        for _ in 0..if is_spinner && !state.turns.is_crowded { BURST } else { 1 } {
-            if state.has_chores()
-                && let Some(chore) = state.take_chore(Some(id))
-            {
-                state = engine.do_chore(state, chore);
-                chores += 1;
-            } else if !state.ops.is_done(id) && !state.poll() {
-                std::hint::spin_loop();
-            }
-            if state.ops.is_done(id) {
-                return Poll::Ready(state.claim(id));
-            }
-            if chores == CHORES_PER_POLL || state.has_woken() || engine.is_contended() {
-                break;
-            }
-        }
-        if chores > 0 {
-            self.idle_since = None;
-            drop(state);
-            cx.waker().wake_by_ref();
-        } else {
-            self.idle(engine, state, cx, is_spinner);
-        }
-        Poll::Pending
+        return cx.waker().wake_by_ref();
     }
-
-    #[inline(never)]
-    fn idle(
-        &mut self,
-        engine: &Engine,
-        mut state: Guard<'_>,
-        cx: &mut Context<'_>,
-        is_spinner: bool,
-    ) {
-        let now = Instant::now();
-        // The progress task clears this before it takes the lock to wake whoever has parked.
-        if !engine.has_background.load(Relaxed) {
-            if state.turns.is_service_due(now) {
-                service(engine, &mut state);
-            }
-            drop(state);
-            if engine.is_simulated {
-                engine.siblings().for_each(|sibling| _ = super::progress_by_hand(&sibling));
-            } else if is_spinner {
-                rustix::thread::sched_yield();
-            }
-            return cx.waker().wake_by_ref();
-        }
-        let is_patient = now.saturating_duration_since(*self.idle_since.get_or_insert(now))
-            < engine.settings.spin;
-        if is_spinner && is_patient && state.turns.quiet_until.is_none_or(|until| now >= until) {
-            let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
-            drop(state);
-            if !has_woken {
-                give_way(engine, now, was_crowded);
-            }
-            return cx.waker().wake_by_ref();
-        }
-        let replaced = state.ops.park(self.id, cx.waker());
-        state.drop_waker(replaced);
-        if !is_spinner && state.turns.spinner.is_some() {
-            state.turns.follow(self.id);
-        } else {
-            hand_over(engine, &mut state);
-        }
+    let replaced = state.ops.park(id, cx.waker());
+    state.drop_waker(replaced);
+    if !is_spinner && state.turns.spinner.is_some() {
+        state.turns.follow(id);
+    } else {
+        *has_slept = true;
+        hand_over(engine, &mut state);
     }
 }
 

@@ -6,7 +6,7 @@ use rma_core::error::Result;
 
 use super::Remote;
 use crate::engine::Work;
-use crate::operation::{Finished, Operation};
+use crate::operation::{Entry, Finished, Operation};
 
 mod sealed {
     pub trait Sealed {
@@ -156,22 +156,16 @@ impl<T: Word> Remote<T> {
         let amo = Amo { code, number: T::NUMBER, operand, expected };
         match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
             Some(old) => Operation::ready(Ok(How::read(old, expected))),
-            None => self.enter_atomic(offset, amo, How::finish),
+            None => {
+                Operation::waiting(self.enter_atomic(offset, code, operand, expected), How::finish)
+            }
         }
     }
 
     #[inline(never)]
-    fn enter_atomic<R>(
-        &self,
-        offset: usize,
-        amo: Amo,
-        finish: fn(Finished) -> Result<R>,
-    ) -> Operation<R> {
-        Operation::start(
-            self.handle(),
-            |state| state.start_atomic(self.site(offset, 1), amo),
-            finish,
-        )
+    fn enter_atomic(&self, offset: usize, code: Code, operand: u64, expected: u64) -> Entry {
+        let amo = Amo { code, number: T::NUMBER, operand, expected };
+        Entry::start(self.handle(), |state| state.start_atomic(self.site(offset, 1), amo))
     }
 }
 

@@ -13,7 +13,7 @@ use rma_core::error::invalid;
 use super::{Keep, Remote};
 use crate::engine::{Handle, Placement, Work};
 use crate::memory::bytes_of;
-use crate::operation::Finished;
+use crate::operation::{Entry, Finished};
 use crate::{Failed, Operation};
 
 /// Zeroed memory that this rank has allocated at a peer, from [`Peer::alloc`](crate::Peer::alloc).
@@ -60,9 +60,8 @@ impl<T: Pod> RemoteBox<T> {
         {
             return Operation::ready(Ok(Self::new(handle.clone(), placement)));
         }
-        Operation::entered(
-            handle,
-            state.start_alloc(peer, bytes),
+        Operation::waiting(
+            Entry::new(handle, state.start_alloc(peer, bytes)),
             |Finished { op, result, handle }| {
                 result?;
                 let Work::Alloc { placed: Some(placement), .. } = op.work else {
@@ -110,7 +109,7 @@ impl<T: Pod> RemoteBox<T> {
         match taken {
             Ok(key) => {
                 let id = state.start_delivery(key, tag, Element::of::<T>());
-                Operation::entered(&handle, id, |finished| {
+                Operation::waiting(Entry::new(&handle, id), |finished| {
                     finished.result.map_err(|error| Failed::new(error, None))
                 })
             }

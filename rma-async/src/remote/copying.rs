@@ -7,7 +7,7 @@ use rma_core::transport::Direction;
 
 use super::Remote;
 use crate::memory::{Fill, Raw};
-use crate::operation::{Finished, Operation};
+use crate::operation::{Entry, Finished, Operation};
 
 impl<T: Pod> Remote<T> {
     /// Writes a copy of `data` at `offset`. The copy is made during the call, so for large data
@@ -22,7 +22,7 @@ impl<T: Pod> Remote<T> {
         if self.mapped(offset, data.len()).is_some_and(|(mapped, at)| mapped.write(at, bytes)) {
             return Operation::ready(Ok(()));
         }
-        self.staged(offset, data.len(), Some(bytes), Finished::into_result)
+        Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Finished::into_result)
     }
 
     /// Writes `value` at `offset`. It is not atomic: see [`store`](Self::store) for that.
@@ -48,7 +48,7 @@ impl<T: Pod> Remote<T> {
                 return Operation::ready(data);
             }
         }
-        self.staged(offset, len, None, |finished| {
+        Operation::waiting(self.staged(offset, len, None), |finished| {
             let staged = fetched(finished)?;
             let mut data = zeroed(staged.len() / size_of::<T>())?;
             bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
@@ -70,31 +70,21 @@ impl<T: Pod> Remote<T> {
         {
             return Operation::ready(Ok(value));
         }
-        self.staged(offset, 1, None, |finished| {
+        Operation::waiting(self.staged(offset, 1, None), |finished| {
             Ok(bytemuck::pod_read_unaligned(fetched(finished)?.bytes()))
         })
     }
 
     /// Puts `data` if there is any, and otherwise gets.
     #[inline(never)]
-    fn staged<R>(
-        &self,
-        offset: usize,
-        len: usize,
-        data: Option<&[u8]>,
-        finish: fn(Finished) -> Result<R>,
-    ) -> Operation<R> {
+    fn staged(&self, offset: usize, len: usize, data: Option<&[u8]>) -> Entry {
         let (site, heap) = (self.site(offset, len), &self.handle().heap);
         let buffer = site.offset.clone().and_then(|_| match data {
             Some(data) => heap.copy_of(data),
             None => heap.allocate(len * size_of::<T>(), Fill::Anything),
         });
         let direction = if data.is_some() { Direction::Write } else { Direction::Read };
-        Operation::start(
-            self.handle(),
-            |state| state.start_transfer(site, direction, buffer, None),
-            finish,
-        )
+        Entry::start(self.handle(), |state| state.start_transfer(site, direction, buffer, None))
     }
 }
 

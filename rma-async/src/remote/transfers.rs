@@ -5,7 +5,7 @@ use rma_core::transport::Direction;
 
 use super::Remote;
 use crate::memory::{Destination, Raw, Source, from_raw, into_raw};
-use crate::operation::{Finished, Operation, Transfer};
+use crate::operation::{Entry, Finished, Operation, Transfer};
 
 impl<T: Pod> Remote<T> {
     /// Writes all of `buffer` at `offset`. Resolves when the target can see the data.
@@ -71,34 +71,33 @@ impl<T: Pod> Remote<T> {
         tag: Option<u64>,
     ) -> Transfer<B> {
         let is_done = raw.len() < self.attachment.inline_limit
-            && self.mapped(offset, raw.len() / size_of::<T>()).is_some_and(|(mapped, at)| {
-                match direction {
-                    Direction::Write => mapped.write(at, raw.bytes()),
-                    Direction::Read => mapped.read(at, raw.bytes_mut()),
-                }
-            });
+            && match (self.mapped(offset, raw.len() / size_of::<T>()), direction) {
+                (Some((mapped, at)), Direction::Write) => mapped.write(at, raw.bytes()),
+                (Some((mapped, at)), Direction::Read) => mapped.read(at, raw.bytes_mut()),
+                (None, _) => false,
+            };
         if is_done
             && tag.is_none_or(|tag| self.handle().lock().try_notify(self.attachment.peer, tag))
         {
             return Operation::ready(Ok(from_raw(raw)));
         }
-        self.enter_transfer(direction, offset, raw, tag, is_done)
+        let entry = self.enter_transfer(direction, offset, raw, tag, is_done);
+        Operation::waiting(entry, Finished::into_buffer)
     }
 
     #[inline(never)]
-    fn enter_transfer<B: Source>(
+    fn enter_transfer(
         &self,
         direction: Direction,
         offset: usize,
         raw: Raw,
         tag: Option<u64>,
         is_done: bool,
-    ) -> Transfer<B> {
+    ) -> Entry {
         let site = self.site(offset, raw.len() / size_of::<T>());
-        let start = |state: &mut crate::engine::State| match tag {
+        Entry::start(self.handle(), |state| match tag {
             Some(tag) if is_done => state.start_notice(&self.attachment, raw, tag),
             _ => state.start_transfer(site, direction, Ok(raw), tag),
-        };
-        Operation::start(self.handle(), start, Finished::into_buffer)
+        })
     }
 }
