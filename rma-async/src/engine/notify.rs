@@ -103,9 +103,8 @@ impl State {
     pub(super) fn on_notify(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
         let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.refusal.is_none();
-        if !(is_kept && self.notices.tally.arrive(tag, peer)) {
-            self.return_credit(peer, |link| link.notices.release(1));
-        }
+        let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);
+        self.return_credit(peer, |link| link.notices.release((!holds_credit).into()));
         Ok(())
     }
 

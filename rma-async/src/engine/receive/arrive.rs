@@ -105,6 +105,8 @@ impl State {
             credit,
         });
         self.advance(key);
+        // It may have taken the sender's last credit, and then what we owe cannot wait for a batch.
+        self.return_credit(envelope.source, |_| {});
     }
 
     #[inline(always)]
