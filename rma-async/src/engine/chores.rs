@@ -57,7 +57,8 @@ impl State {
     }
 
     /// Takes a chore: one for the operation that the caller awaits if there is one, else the oldest.
-    pub(crate) fn take_chore(&mut self, awaited: Option<OpId>) -> Option<Chore> {
+    /// Allocations of more than `most` bytes are left to the progress task.
+    pub(crate) fn take_chore(&mut self, awaited: Option<OpId>, most: usize) -> Option<Chore> {
         let own = awaited.and_then(|id| match &self.ops[id].work {
             Work::OneSided { step: Step::Moving(key), .. } => Some(*key),
             Work::Receive(receive) => self.move_of_receive(receive),
@@ -66,7 +67,8 @@ impl State {
         if let Some(piece) = own.and_then(|key| self.take_piece(key, true)) {
             return Some(Chore::Copy(piece));
         }
-        if let Some(need) = self.chores.needs.pop_front() {
+        let is_small = |need: &mut Need| matches!(*need, Need::Message { len, .. } | Need::Lease { wanted: len, .. } if len <= most);
+        if let Some(need) = self.chores.needs.pop_front_if(is_small) {
             return Some(Chore::Allocate(need));
         }
         let (_, &key) = self.chores.copies.first_key_value()?;

@@ -73,7 +73,7 @@ impl Background {
             service(engine, &mut state);
         }
         let had_events = state.turn();
-        if let Some(chore) = state.take_chore(None) {
+        if let Some(chore) = state.take_chore(None, usize::MAX) {
             drop(engine.do_chore(state, chore));
             (self.is_working, self.awake_until) = (true, linger());
             return Next::Work;
@@ -140,5 +140,6 @@ pub(crate) fn progress_by_hand(engine: &Engine) -> bool {
         state.kick(Kick::IfAsleep);
     }
     let had_events = state.turn();
-    state.take_chore(None).map(|chore| engine.do_chore(state, chore)).is_some() || had_events
+    state.take_chore(None, usize::MAX).map(|chore| engine.do_chore(state, chore)).is_some()
+        || had_events
 }

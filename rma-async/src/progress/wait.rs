@@ -23,6 +23,11 @@ const PREEMPTED: Duration = Duration::from_millis(1);
 const QUIET_FACTOR: u32 = 4;
 const LONGEST_QUIET: Duration = Duration::from_millis(20);
 
+/// Backing and zeroing more than this takes too long for a poll, unless there is nobody else to do it.
+fn most_to_allocate(engine: &Engine) -> usize {
+    if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
+}
+
 /// Gives the lock when `id` is done.
 pub(crate) fn wait<'a>(
     engine: &'a Engine,
@@ -44,7 +49,7 @@ pub(crate) fn wait<'a>(
     let mut chores = 0;
     for _ in 0..if is_spinner && !state.turns.is_crowded { BURST } else { 1 } {
         if state.has_chores()
-            && let Some(chore) = state.take_chore(Some(id))
+            && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
         {
             state = engine.do_chore(state, chore);
             chores += 1;
