@@ -23,6 +23,11 @@ impl Holes {
         self.by_end.iter().map(|(&end, &start)| start..end)
     }
 
+    /// The holes of at least `len`.
+    pub fn at_least(&self, len: u64) -> impl Iterator<Item = Range<u64>> {
+        self.by_len.range((len, 0)..).map(|&(len, start)| start..start + len)
+    }
+
     /// The holes that end after `at`, in order.
     fn after(&self, at: u64) -> impl Iterator<Item = Range<u64>> {
         self.by_end.range(at.saturating_add(1)..).map(|(&end, &start)| start..end)
@@ -113,8 +118,8 @@ impl Holes {
 
     /// Takes `len` from the smallest hole with room.
     pub fn best_fit(&mut self, len: u64) -> Option<u64> {
-        let &(room, start) = self.by_len.range((len, 0)..).next()?;
-        Some(self.carve(start..start + room, start..start + len))
+        let hole = self.at_least(len).next()?;
+        Some(self.carve(hole.clone(), hole.start..hole.start + len))
     }
 }
 

@@ -220,8 +220,11 @@ impl Pools {
 
     /// Turns all the warm memory that it can into cold.
     fn trim(&mut self) {
-        let whole =
-            self.warm.iter().map(|hole| interior(&hole, GRANULE)).filter(|range| !range.is_empty());
+        let whole = self
+            .warm
+            .at_least(GRANULE as u64)
+            .map(|hole| interior(&hole, GRANULE))
+            .filter(|range| !range.is_empty());
         for range in whole.collect::<Vec<_>>() {
             if self.discard(&range) {
                 self.backed -= self.warm.take_within(range.clone()) as usize;
