@@ -18,6 +18,7 @@ use rma_core::wire::{self, Descriptor, RegionId, status};
 use rma_shm::SharedWords;
 use slab::Slab;
 
+use super::link::Status;
 use super::lock::Kick;
 use super::op::{Op, Work};
 use super::{Attachment, State};
@@ -25,6 +26,7 @@ use crate::memory::{Lent, Raw};
 
 /// The board's generation words are backed this many at a time.
 const BACKING_STEP: usize = 8192;
+const MOST_QUEUED_GRANTS: usize = 4096;
 
 pub(super) struct Regions {
     memory: SharedWords,
@@ -210,13 +212,18 @@ impl State {
         }
     }
 
-    /// Tells `peer` of a region ahead of its asking.
+    /// Tells `peer` of a region ahead of its asking. That only saves a round trip, so it is left
+    /// undone rather than pile up behind a peer that is not reading.
     pub(crate) fn grant(&mut self, region: RegionId, peer: Rank) -> Result<()> {
-        if matches!(self.reach(peer)?.status, super::link::Status::Open) {
+        let link = self.reach(peer)?;
+        if link.outbox.control.len() + link.grants.len() >= MOST_QUEUED_GRANTS {
+            return Ok(());
+        }
+        if matches!(link.status, Status::Open) {
             let region = self.admit_holder(region.index as usize, peer)?;
             self.post(peer, wire::Grant { region });
         } else {
-            self.link(peer).grants.push(region);
+            link.grants.push(region);
         }
         Ok(())
     }
