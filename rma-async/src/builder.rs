@@ -114,8 +114,9 @@ impl Builder {
 
     /// Every rank of a world within this process, in order, on a simulated network.
     ///
-    /// Unless a [`progress_place`](Self::progress_place) is set here, there are no threads: awaiting
-    /// any future moves all ranks along. Drive them from one thread, and a seed replays exactly.
+    /// Unless a [`progress_place`](Self::progress_place) is set here, there are no threads: a future
+    /// that has to wait moves all ranks along. Drive them from one thread, and a seed replays exactly.
+    /// An access to mapped memory, such as a rank's own, never waits, so a loop of those must yield.
     ///
     /// # Errors
     ///
