@@ -8,9 +8,8 @@ use bytemuck::Pod;
 use rma_core::element::Element;
 use rma_core::matching::Pattern;
 
-use crate::engine::{Handle, Shape, Work};
+use crate::engine::{Found, Handle, Outcome, Shape};
 use crate::memory::{Buf, Destination, from_raw, into_raw};
-use crate::operation::Finished;
 use crate::{Failed, Operation};
 
 /// A message that has been received into a buffer. It derefs to the elements that were sent.
@@ -76,16 +75,22 @@ impl<B> fmt::Debug for Message<B> {
 
 #[inline(always)]
 fn received<B: Destination>(
-    Finished { op, result, .. }: Finished,
+    outcome: Outcome,
+    handle: &Arc<Handle>,
 ) -> Result<Message<B>, Failed<B>> {
-    let envelope = if let Work::Receive(receive) = &op.work { receive.envelope() } else { None };
-    let buffer = op.buffer.map(from_raw);
-    if let Err(error) = result {
-        return Err(Failed::new(error, buffer));
+    match outcome {
+        Outcome {
+            result: Ok(()),
+            buffer: Some(buffer),
+            found: Found::Arrival { source, tag, len },
+        } => {
+            let len = len / size_of::<B::Element>();
+            Ok(Message { buffer: from_raw(buffer), len, source: source as usize, tag })
+        }
+        failed => {
+            Err(failed.into_buffer(handle).err().expect("a receive that succeeds has been filled"))
+        }
     }
-    let (envelope, buffer) = envelope.zip(buffer).expect("a receive that succeeds has been filled");
-    let len = envelope.len / size_of::<B::Element>();
-    Ok(Message { buffer, len, source: envelope.source as usize, tag: envelope.tag })
 }
 
 pub(crate) fn recv<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Message<Buf<T>>> {
@@ -93,13 +98,13 @@ pub(crate) fn recv<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<
     Operation::start(
         handle,
         |state| state.start_receive(pattern, element, Shape::Any, None),
-        |done| Ok(received(done)?),
+        |outcome, handle| Ok(received(outcome, handle)?),
     )
 }
 
 pub(crate) fn recv_value<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<T> {
     let element = Element::of::<T>();
-    let finish = |done| Ok(received::<Buf<T>>(done)?[0]);
+    let finish = |outcome, handle: &_| Ok(received::<Buf<T>>(outcome, handle)?[0]);
     Operation::start(
         handle,
         |state| state.start_receive(pattern, element, Shape::One, None),

@@ -10,8 +10,7 @@ use rma_core::error::{ErrorKind, Result};
 use rma_core::matching::Pattern;
 
 use crate::Operation;
-use crate::engine::{Handle, Work};
-use crate::operation::Finished;
+use crate::engine::{Found, Handle, Outcome};
 
 /// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, or that the
 /// data of a [`get_notify`](crate::Remote::get_notify) has been read.
@@ -35,19 +34,23 @@ impl Notification {
 
 #[inline]
 pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notification> {
-    let finish = |Finished { op, result, .. }| {
-        let Work::Notified(notified) = op.work else { unreachable!("it was entered as one") };
-        let (source, tag) = notified.last();
-        result.map(|()| Notification { source: source as usize, tag })
-    };
-    Operation::start(handle, |state| state.start_notified(pattern, 1), finish)
+    Operation::start(
+        handle,
+        |state| state.start_notified(pattern, 1),
+        |outcome, _| {
+            let Found::Arrival { source, tag, .. } = outcome.found else {
+                unreachable!("it was entered as a wait")
+            };
+            outcome.result.map(|()| Notification { source: source as usize, tag })
+        },
+    )
 }
 
 pub(crate) fn many(handle: &Arc<Handle>, pattern: Pattern, count: usize) -> Operation<()> {
     Operation::start(
         handle,
         |state| state.start_notified(pattern, count as u64),
-        Finished::into_result,
+        Outcome::into_result,
     )
 }
 

@@ -12,7 +12,7 @@ use rma_core::error::{Error, Result};
 use rma_core::ops::OpId;
 
 use crate::Failed;
-use crate::engine::{Handle, Op, State};
+use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Source, from_raw};
 use crate::progress::wait;
 
@@ -40,17 +40,10 @@ pub struct Operation<T, E = Error> {
     has_slept: bool,
 }
 
-type Finish<T, E> = fn(Finished) -> std::result::Result<T, E>;
+type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
 
 /// An operation that owns a buffer, and gives it back when it ends.
 pub type Transfer<B> = Operation<B, Failed<B>>;
-
-/// What the engine leaves of an operation.
-pub(crate) struct Finished {
-    pub(crate) op: Op,
-    pub(crate) result: Result<()>,
-    pub(crate) handle: Arc<Handle>,
-}
 
 /// An entry in the operation table. It is two words, so that the out-of-line code that makes one
 /// does not force the inline path's result through memory.
@@ -79,15 +72,10 @@ impl Entry {
         has_slept: &mut bool,
         finish: Finish<T, E>,
     ) -> Poll<std::result::Result<T, E>> {
-        let mut state =
-            ready!(wait(self.handle.as_ref().expect("it is unclaimed"), self.id, has_slept, cx));
-        let (op, result) = state.claim(self.id);
-        drop(state);
-        Poll::Ready(finish(Finished {
-            op,
-            result,
-            handle: self.handle.take().expect("it was unclaimed"),
-        }))
+        let handle = self.handle.as_ref().expect("it is unclaimed");
+        let result = finish(ready!(wait(handle, self.id, has_slept, cx)), handle);
+        self.handle = None;
+        Poll::Ready(result)
     }
 }
 
@@ -139,13 +127,16 @@ impl<T, E> Operation<T, E> {
     }
 }
 
-impl Finished {
-    pub(crate) fn into_result(self) -> Result<()> {
+impl Outcome {
+    pub(crate) fn into_result(self, _: &Arc<Handle>) -> Result<()> {
         self.result
     }
 
-    pub(crate) fn into_buffer<B: Source>(self) -> std::result::Result<B, Failed<B>> {
-        let buffer = self.op.buffer.map(from_raw);
+    pub(crate) fn into_buffer<B: Source>(
+        self,
+        _: &Arc<Handle>,
+    ) -> std::result::Result<B, Failed<B>> {
+        let buffer = self.buffer.map(from_raw);
         match self.result {
             Ok(()) => Ok(buffer.expect("an operation that succeeds has its buffer")),
             Err(error) => Err(Failed::new(error, buffer)),

@@ -8,9 +8,9 @@ use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::matching::Pattern;
 
-use crate::engine::{Handle, Work};
+use crate::engine::{Found, Handle, Outcome};
 use crate::memory::{from_raw, into_raw};
-use crate::operation::{Entry, Finished};
+use crate::operation::Entry;
 use crate::{
     Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote, RemoteBox,
     Source, Token, Transfer, message, notification,
@@ -56,7 +56,7 @@ impl Peer {
         }
         Operation::waiting(
             Entry::new(&self.handle, state.start_send(self.rank, tag, element, Ok(raw))),
-            Finished::into_buffer,
+            Outcome::into_buffer,
         )
     }
 
@@ -75,7 +75,7 @@ impl Peer {
         Operation::start(
             &self.handle,
             |state| state.start_send(self.rank, tag, element, copy),
-            Finished::into_result,
+            Outcome::into_result,
         )
     }
 
@@ -159,12 +159,10 @@ impl Peer {
     /// Nothing is lost.
     pub fn attach<T: Pod>(&self, token: Token<T>) -> Operation<Remote<T>> {
         let ((incarnation, region), element) = (token.parts(), Element::of::<T>());
-        let finish = |Finished { op, result, handle }| {
-            result?;
-            let Work::Attach { found: Some(attachment), .. } = op.work else {
-                unreachable!("it succeeded")
-            };
-            Ok(Remote::whole(handle, attachment))
+        let finish = |outcome: Outcome, handle: &Arc<Handle>| {
+            outcome.result?;
+            let Found::Attachment(attachment) = outcome.found else { unreachable!("it succeeded") };
+            Ok(Remote::whole(handle.clone(), attachment))
         };
         Operation::start(
             &self.handle,
@@ -194,7 +192,7 @@ impl Peer {
         Operation::start(
             &self.handle,
             |state| state.start_flush(Some(self.rank)),
-            Finished::into_result,
+            Outcome::into_result,
         )
     }
 
@@ -205,7 +203,7 @@ impl Peer {
     ///
     /// It reserves nothing.
     pub fn ready(&self) -> Operation<()> {
-        Operation::start(&self.handle, |state| state.start_ready(self.rank), Finished::into_result)
+        Operation::start(&self.handle, |state| state.start_ready(self.rank), Outcome::into_result)
     }
 
     /// Waits until this peer calls `close`, or fails when it is lost.
@@ -214,7 +212,7 @@ impl Peer {
     ///
     /// It only waits.
     pub fn closed(&self) -> Operation<()> {
-        Operation::start(&self.handle, |state| state.start_closed(self.rank), Finished::into_result)
+        Operation::start(&self.handle, |state| state.start_closed(self.rank), Outcome::into_result)
     }
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use rma_core::element::Element;
 use rma_core::error::{Result, invalid};
 
-use crate::engine::{Handle, Work};
+use crate::engine::{Found, Handle, Outcome};
 use crate::memory::{Source, from_raw, into_raw};
-use crate::operation::Finished;
 use crate::{Failed, Operation, Peer, Remote, Token};
 
 /// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf), read-only if it is a
@@ -89,11 +88,11 @@ impl<B: Source> Region<B> {
     }
 }
 
-fn revoked<B: Source>(Finished { op, result, handle }: Finished) -> Result<B> {
-    result?;
-    Ok(from_raw(match op.work {
-        Work::Revoke { retired: Some(retired) } => retired.into_copy(&handle.heap)?,
-        _ => op.buffer.expect("memory that is not retired comes back"),
+fn revoked<B: Source>(outcome: Outcome, handle: &Arc<Handle>) -> Result<B> {
+    outcome.result?;
+    Ok(from_raw(match outcome.found {
+        Found::Retired(retired) => retired.into_copy(&handle.heap)?,
+        _ => outcome.buffer.expect("memory that is not retired comes back"),
     }))
 }
 

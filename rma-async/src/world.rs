@@ -9,9 +9,8 @@ use rma_core::element::Element;
 use rma_core::error::{Cause, Result};
 use rma_core::matching::Pattern;
 
-use crate::engine::{Handle, State};
+use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Fill, bytes_of};
-use crate::operation::Finished;
 use crate::{
     Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications, Operation,
     Peer, Region, Simulation, Source, message, notification,
@@ -176,7 +175,7 @@ impl World {
     ///
     /// An error that it would have reported is kept for the next flush.
     pub fn flush(&self) -> Operation<()> {
-        Operation::start(self.handle(), |state| state.start_flush(None), Finished::into_result)
+        Operation::start(self.handle(), |state| state.start_flush(None), Outcome::into_result)
     }
 
     /// Enters a barrier, and waits until every rank has. It does not [`flush`](Self::flush).
@@ -187,7 +186,7 @@ impl World {
     ///
     /// This rank has entered all the same, and its next call enters the next barrier.
     pub fn barrier(&self) -> Operation<()> {
-        Operation::start(self.handle(), State::start_barrier, Finished::into_result)
+        Operation::start(self.handle(), State::start_barrier, Outcome::into_result)
     }
 
     /// Ends this rank's part in the job. Every rank calls it.
@@ -201,7 +200,7 @@ impl World {
     ///
     /// Closing goes on only while some other handle to this world is alive.
     pub fn close(self) -> Operation<()> {
-        Operation::start(self.handle(), State::start_close, Finished::into_result)
+        Operation::start(self.handle(), State::start_close, Outcome::into_result)
     }
 
     /// Drops out of the job at once, as a rank does that dies. The process goes on.

@@ -31,12 +31,20 @@ enum Stage {
     /// The future is gone, and the work goes on. Completion frees the entry.
     Orphaned,
     Done(Result<()>),
+    /// The entry is vacant. What is left of its operation is dropped when it is reused.
+    Claimed,
 }
 
 struct Entry<T> {
     id: OpId,
     stage: Stage,
     op: T,
+}
+
+impl<T> Entry<T> {
+    fn is_unfinished(&self) -> bool {
+        matches!(self.stage, Stage::Awaited(_) | Stage::Orphaned)
+    }
 }
 
 pub enum Completed<T> {
@@ -90,15 +98,11 @@ impl<T> Ops<T> {
     }
 
     pub fn is_unfinished(&self, id: OpId) -> bool {
-        self.entry(id).is_some_and(|entry| !matches!(entry.stage, Stage::Done(_)))
+        self.entry(id).is_some_and(|entry| entry.is_unfinished())
     }
 
     pub fn iter_unfinished(&self) -> impl Iterator<Item = (OpId, &T)> {
-        self.entries
-            .iter()
-            .flatten()
-            .filter(|e| !matches!(e.stage, Stage::Done(_)))
-            .map(|e| (e.id, &e.op))
+        self.entries.iter().flatten().filter(|e| e.is_unfinished()).map(|e| (e.id, &e.op))
     }
 
     #[inline(always)]
@@ -111,22 +115,30 @@ impl<T> Ops<T> {
     pub fn complete(&mut self, id: OpId, result: Result<()>) -> Completed<T> {
         match std::mem::replace(&mut self.entry_mut(id).stage, Stage::Done(result)) {
             Stage::Awaited(waker) => Completed::Awaited(waker),
-            Stage::Orphaned => {
-                let (op, result) = self.claim(id);
-                Completed::Orphaned(op, result)
-            }
-            Stage::Done(_) => unreachable!("an operation was completed twice"),
+            Stage::Orphaned => self.remove(id),
+            Stage::Done(_) | Stage::Claimed => unreachable!("an operation was completed twice"),
         }
     }
 
-    /// Removes an operation that is done.
+    /// Vacates the entry of an operation that is done. The caller takes from it whatever it owns,
+    /// which costs less than moving all of it.
     #[inline(always)]
-    pub fn claim(&mut self, id: OpId) -> (T, Result<()>) {
+    pub fn claim(&mut self, id: OpId) -> (&mut T, Result<()>) {
         self.vacant.push(id.index() as u32);
-        match self.entries[id.index()].take() {
-            Some(Entry { stage: Stage::Done(result), op, .. }) => (op, result),
+        let entry = self.entry_mut(id);
+        match std::mem::replace(&mut entry.stage, Stage::Claimed) {
+            Stage::Done(result) => (&mut entry.op, result),
             _ => unreachable!("an operation was claimed before it was done"),
         }
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, id: OpId) -> Completed<T> {
+        let result = self.claim(id).1;
+        Completed::Orphaned(
+            self.entries[id.index()].take().expect("it was just claimed").op,
+            result,
+        )
     }
 
     /// Has `waker` returned on completion, and gives back the one that it replaces.
@@ -153,8 +165,7 @@ impl<T> Ops<T> {
             *stage = Stage::Orphaned;
             return Completed::Awaited(waker);
         }
-        let (op, result) = self.claim(id);
-        Completed::Orphaned(op, result)
+        self.remove(id)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -188,7 +199,8 @@ mod tests {
         let old = ops.insert('a');
         ops.complete(old, Ok(()));
         assert_eq!(ops.unfinished(old.to_wire()), None);
-        assert_eq!(ops.claim(old).0, 'a');
+        assert_eq!(*ops.claim(old).0, 'a');
+        assert_eq!(ops.unfinished(old.to_wire()), None);
         let new = ops.insert('b');
         assert_eq!(ops.unfinished(old.to_wire()), None);
         assert_eq!(ops.unfinished(new.to_wire()), Some(new));

@@ -40,6 +40,10 @@ macro_rules! frames {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Frame { $($name($name)),* }
 
+        $(impl $name {
+            pub const KIND: u32 = $kind;
+        })*
+
         $(impl From<$name> for Frame {
             #[inline(always)]
             fn from(body: $name) -> Self { Self::$name(body) }

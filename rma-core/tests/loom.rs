@@ -93,7 +93,8 @@ fn a_future_that_parks_while_its_operation_completes_is_woken() {
         let (returned, result) = loom::future::block_on(std::future::poll_fn(|cx| {
             let mut table = table.lock().unwrap();
             if table.is_done(id) {
-                return Poll::Ready(table.claim(id));
+                let (op, result) = table.claim(id);
+                return Poll::Ready((std::mem::take(op), result));
             }
             table.park(id, cx.waker());
             Poll::Pending

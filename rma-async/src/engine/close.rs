@@ -44,7 +44,7 @@ impl State {
 
     fn stop_receiving(&mut self, error: Error) {
         self.refusal.get_or_insert(error.clone());
-        let neighbours = self.links.values().filter_map(|link| link.neighbour.as_ref());
+        let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
         neighbours.for_each(|neighbour| neighbour.refuse_new());
         self.fail_waiters(&error, |_| true);
         self.review_messages();
@@ -64,7 +64,7 @@ impl State {
     }
 
     fn all_links(&self, test: impl Fn(&Link) -> bool) -> bool {
-        self.links.values().all(|link| link.is_lost() || test(link))
+        self.links.iter().all(|(_, link)| link.is_lost() || test(link))
     }
 
     /// Posts a frame to each live link for which `is_due` says so.
@@ -76,7 +76,7 @@ impl State {
         let due = self
             .links
             .iter_mut()
-            .filter_map(|(&peer, link)| (!link.is_lost() && is_due(link)).then_some(peer));
+            .filter_map(|(peer, link)| (!link.is_lost() && is_due(link)).then_some(peer));
         for peer in due.collect::<Vec<_>>() {
             self.post(peer, frame(self, peer));
         }
@@ -181,7 +181,7 @@ impl State {
         for id in std::mem::take(&mut self.barriers.waiting) {
             self.complete(id, Err(error.clone()));
         }
-        for peer in self.links.keys().copied().collect::<Vec<_>>() {
+        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
             // After the last barrier no peer has a transfer in flight, nor will it start one.
             let is_silent = outcome.is_ok() && self.link(peer).neighbour.is_none();
             self.lose(peer, error.clone(), is_silent, LAST);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rma_core::Rank;
 use rma_core::error::{Violation, lost};
 use rma_core::transport::{Event, Sleep};
-use rma_core::wire::{Frame, Header};
+use rma_core::wire::{Eager, Frame, Header, Notify};
 
 use super::link::Status;
 use super::lock::Kick;
@@ -77,28 +77,33 @@ impl State {
 
     #[inline(always)]
     pub(super) fn take_event(&mut self, transport: usize) -> bool {
-        let Some(event) = self.transports.get_mut(transport).and_then(|t| t.poll(&mut self.frame))
-        else {
-            return false;
-        };
-        self.on_event(event);
+        let Some(transport) = self.transports.get_mut(transport) else { return false };
+        match transport.poll(&mut self.frame) {
+            None => return false,
+            Some(Event::Frame { peer, len }) => self.on_frame(peer, len),
+            Some(event) => self.on_event(event),
+        }
         true
     }
 
+    #[inline(never)]
     fn on_event(&mut self, event: Event) {
         match event {
-            Event::Frame { peer, len } => {
-                let frame = std::mem::take(&mut self.frame);
-                if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
-                    self.expel(peer, violation);
-                }
-                self.frame = frame;
-            }
+            Event::Frame { peer, len } => self.on_frame(peer, len),
             Event::Connected { peer, board } => self.on_connected(peer, board),
             Event::Completed { id, result } => self.on_piece_done(id, result),
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
             Event::Failed(error) => self.go_down(error),
         }
+    }
+
+    #[inline(never)]
+    fn on_frame(&mut self, peer: Rank, len: usize) {
+        let frame = std::mem::take(&mut self.frame);
+        if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
+            self.expel(peer, violation);
+        }
+        self.frame = frame;
     }
 
     #[cold]
@@ -109,7 +114,7 @@ impl State {
     #[inline(always)]
     fn on_bytes(&mut self, peer: Rank, bytes: &[u8]) -> Result<(), Violation> {
         let Some(link) =
-            self.links.get_mut(&peer).filter(|link| matches!(link.status, Status::Open))
+            self.links.get_mut(peer).filter(|link| matches!(link.status, Status::Open))
         else {
             return Ok(());
         };
@@ -118,34 +123,47 @@ impl State {
             return Ok(());
         }
         let has_early = link.order.has_early();
-        self.on_frame(peer, header.kind, rest)?;
-        if has_early {
-            // Losing a peer empties this queue.
-            while let Some(bytes) = self.link(peer).order.take_due() {
-                let (header, rest) = Header::split(&bytes)?;
-                self.on_frame(peer, header.kind, rest)?;
-            }
+        self.dispatch(peer, header.kind, rest)?;
+        if has_early { self.dispatch_early(peer) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn dispatch_early(&mut self, peer: Rank) -> Result<(), Violation> {
+        // Losing a peer empties this queue.
+        while let Some(bytes) = self.link(peer).order.take_due() {
+            let (header, rest) = Header::split(&bytes)?;
+            self.on_any(peer, header.kind, rest)?;
         }
         Ok(())
     }
 
-    fn on_frame(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
-        match Frame::decode(kind, bytes)? {
-            (Frame::Eager(eager), payload) => self.on_eager(peer, eager, payload),
-            (Frame::Notify(notify), _) => self.on_notify(peer, notify.tag),
-            (frame, _) => self.on_control(peer, frame),
+    /// The frames that latency depends on are decoded where their kind is known.
+    #[inline(always)]
+    fn dispatch(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
+        if kind == Eager::KIND
+            && let Ok((Frame::Eager(eager), payload)) = Frame::decode(Eager::KIND, bytes)
+        {
+            self.on_eager(peer, eager, payload)
+        } else if kind == Notify::KIND
+            && let Ok((Frame::Notify(notify), _)) = Frame::decode(Notify::KIND, bytes)
+        {
+            self.on_notify(peer, notify.tag)
+        } else {
+            self.on_any(peer, kind, bytes)
         }
     }
 
     #[inline(never)]
-    fn on_control(&mut self, peer: Rank, frame: Frame) -> Result<(), Violation> {
+    fn on_any(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
+        let (frame, payload) = Frame::decode(kind, bytes)?;
         tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
         if frame.is_reply() {
             self.link(peer).outbox.request_credit.refund(1)?;
             self.stir(peer);
         }
         match frame {
-            Frame::Eager(_) | Frame::Notify(_) => unreachable!("these take the fast path"),
+            Frame::Eager(eager) => self.on_eager(peer, eager, payload)?,
+            Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
             Frame::Announce(announce) => self.on_announce(peer, announce)?,
             Frame::Finished(finished) => self.on_finished(peer, finished)?,
             Frame::Deliver(deliver) => self.on_deliver(peer, deliver)?,

@@ -83,7 +83,7 @@ impl State {
     /// Allocates from the leases that we hold, unless others are waiting first.
     pub(crate) fn try_alloc(&mut self, peer: Rank, len: usize) -> Option<Placement> {
         self.refusal.is_none().then_some(())?;
-        self.links.get(&peer).filter(|link| link.lessee.waiting.is_empty())?;
+        self.links.get(peer).filter(|link| link.lessee.waiting.is_empty())?;
         self.place(peer, len)
     }
 
@@ -140,7 +140,7 @@ impl State {
                 return self.ask_for_memory(peer, size_for(len));
             };
             self.link(peer).lessee.waiting.pop_front();
-            self.ops[id].work = Work::Alloc { len, placed: Some(placement) };
+            self.ops[id].work = Work::Alloc { len, placed: Some(placement.into()) };
             self.complete(id, Ok(()));
         }
     }

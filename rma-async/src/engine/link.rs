@@ -91,7 +91,7 @@ impl State {
     /// Links are never removed, so any peer that has been seen has one.
     #[inline(always)]
     pub(super) fn link(&mut self, peer: Rank) -> &mut Link {
-        self.links.get_mut(&peer).expect("the peer has a link")
+        self.links.get_mut(peer).expect("the peer has a link")
     }
 
     fn route(&self, peer: Rank) -> usize {
@@ -100,13 +100,13 @@ impl State {
 
     pub(super) fn link_or_new(&mut self, peer: Rank) -> &mut Link {
         let transport = self.route(peer);
-        self.links.entry(peer).or_insert_with(|| Box::new(Link { transport, ..Link::default() }))
+        self.links.get_or_insert_with(peer, || Box::new(Link { transport, ..Link::default() }))
     }
 
     /// The link to `peer`, which is dialled on first use. It may be lost.
     #[inline(always)]
     pub(super) fn connect(&mut self, peer: Rank) -> Result<&mut Link> {
-        if !self.links.contains_key(&peer) {
+        if !self.links.contains(peer) {
             self.dial(peer)?;
         }
         Ok(self.link(peer))
@@ -189,7 +189,7 @@ impl State {
 
     pub(crate) fn start_closed(&mut self, peer: Rank) -> OpId {
         let id = self.ops.insert(Op::new(Work::Closed, Some(peer), None));
-        if self.links.get(&peer).is_some_and(|link| link.is_closing) {
+        if self.links.get(peer).is_some_and(|link| link.is_closing) {
             self.complete(id, Ok(()));
         } else if let Err(error) = self.reach(peer) {
             self.complete(id, Err(error));

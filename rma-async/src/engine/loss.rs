@@ -49,10 +49,10 @@ impl State {
     /// gone, a wait for any source dials another, to learn whether that one has too.
     fn seek_sender(&mut self) -> Result<()> {
         let gone = self.departures.count as usize;
-        if gone == 0 || gone + 1 < self.links.len() {
+        if gone == 0 || gone + 1 < self.links.count() {
             return Ok(());
         }
-        let stranger = (0..self.size).find(|rank| !self.links.contains_key(rank));
+        let stranger = (0..self.size).find(|rank| !self.links.contains(*rank));
         stranger.map_or(Ok(()), |rank| self.connect(rank).map(drop))
     }
 
@@ -137,7 +137,7 @@ impl State {
 
     /// Word from the launcher. Where there is a link, its end says the same after the last frame.
     pub(crate) fn on_gone(&mut self, peer: Rank, barriers: u64) {
-        if peer < self.size && !self.is_down() && !self.links.contains_key(&peer) {
+        if peer < self.size && !self.is_down() && !self.links.contains(peer) {
             self.lose(peer, lost(peer, "it died, or left without closing"), true, barriers);
         }
     }

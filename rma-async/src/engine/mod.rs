@@ -26,7 +26,6 @@ mod send;
 mod transfers;
 mod wants;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -34,13 +33,14 @@ use rma_core::board::Board;
 use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::{OpId, Ops};
+use rma_core::ranks::RankMap;
 use rma_core::transport::{MAX_FRAME, Transport};
 use rma_shm::SharedWords;
 
 pub(crate) use attach::Attachment;
 pub(crate) use lessee::Placement;
 pub(crate) use lock::{Engine, Guard, Handle, Kick, Parts};
-pub(crate) use op::{Op, Work};
+pub(crate) use op::{Found, Outcome};
 pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
 
@@ -62,12 +62,12 @@ pub(crate) struct State {
     transports: Vec<Box<dyn Transport>>,
     /// Where transports put the frame that they deliver.
     frame: Box<[u8]>,
-    links: BTreeMap<Rank, Box<link::Link>>,
+    links: RankMap<Box<link::Link>>,
     /// Peers whose outboxes have something new, and peers whose transport was busy.
     stirred: Vec<Rank>,
     blocked: Vec<Rank>,
 
-    pub(crate) ops: Ops<Op>,
+    pub(crate) ops: Ops<op::Op>,
     pub(crate) turns: Turns,
     flushes: Flushes<OpId>,
     inbox: receive::Inbox,
@@ -101,7 +101,7 @@ impl State {
             heap,
             transports: vec![loopback, transport],
             frame: vec![0; MAX_FRAME].into(),
-            links: BTreeMap::new(),
+            links: RankMap::default(),
             stirred: Vec::new(),
             blocked: Vec::new(),
             ops: Ops::default(),

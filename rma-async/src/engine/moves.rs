@@ -269,7 +269,7 @@ impl State {
     }
 
     fn post_piece(&mut self, peer: Rank, key: usize) -> Result<Post> {
-        let link = self.links.get(&peer).expect("the peer has a link");
+        let link = self.links.get(peer).expect("the peer has a link");
         let this = &mut self.moves[key];
         let Far::Region { attachment, offset } = &this.far else {
             unreachable!("stored messages are copied")

@@ -8,7 +8,7 @@ use rma_core::tally::Tally;
 use rma_core::wire;
 
 use super::link::Status;
-use super::op::{Op, Work};
+use super::op::{Found, Op, Work};
 use super::outbox::Busy;
 use super::{LOOPBACK, State};
 
@@ -29,10 +29,10 @@ pub(crate) struct Notified {
 }
 
 impl Notified {
-    /// The source and tag of the last notification collected.
+    /// The last notification collected.
     #[inline(always)]
-    pub(crate) fn last(&self) -> (Rank, u64) {
-        (self.latest.0, self.pattern.tag)
+    pub(super) fn found(&self) -> Found {
+        Found::Arrival { source: self.latest.0, tag: self.pattern.tag, len: 0 }
     }
 
     #[inline(always)]
@@ -70,7 +70,7 @@ impl State {
     /// Notifies `peer` now if nothing stands in the way.
     #[inline]
     pub(crate) fn try_notify(&mut self, peer: Rank, tag: u64) -> bool {
-        let Some(link) = self.links.get_mut(&peer) else { return false };
+        let Some(link) = self.links.get_mut(peer) else { return false };
         let (outbox, transport) = (&mut link.outbox, link.transport);
         let sent = self.refusal.is_none()
             && matches!(link.status, Status::Open)

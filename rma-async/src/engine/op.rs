@@ -44,7 +44,7 @@ pub(crate) enum Work {
     },
     Alloc {
         len: usize,
-        placed: Option<Placement>,
+        placed: Option<Box<Placement>>,
     },
     /// It holds a use of `block` until it has been announced.
     Deliver {
@@ -61,6 +61,31 @@ pub(crate) enum Work {
     Ready,
     Closed,
     Close,
+}
+
+/// What a future gets of its operation.
+pub(crate) struct Outcome {
+    pub(crate) result: Result<()>,
+    pub(crate) buffer: Option<Raw>,
+    pub(crate) found: Found,
+}
+
+pub(crate) enum Found {
+    Nothing,
+    /// A message of `len` bytes, or a notification.
+    Arrival {
+        source: Rank,
+        tag: u64,
+        len: usize,
+    },
+    Word {
+        old: u64,
+        expected: u64,
+    },
+    Attachment(Arc<Attachment>),
+    Placement(Box<Placement>),
+    /// The memory of a revoked region, which a lost peer may still reach.
+    Retired(Lent),
 }
 
 /// What a one-sided operation holds up until it ends.
@@ -196,7 +221,7 @@ impl State {
 
     pub(crate) fn start_flush(&mut self, peer: Option<Rank>) -> OpId {
         let id = self.ops.insert(Op::new(Work::Flush, peer, None));
-        match peer.map(|peer| self.links.get_mut(&peer)) {
+        match peer.map(|peer| self.links.get_mut(peer)) {
             None => self.flushes.flush(id),
             Some(Some(link)) => link.flushes.flush(id),
             Some(None) => {
@@ -219,20 +244,36 @@ impl State {
 
     /// Takes the error of an abandoned operation on `peer`, or on any peer.
     fn take_unheard(&mut self, peer: Option<Rank>) -> Result<()> {
-        let mut links = self.links.range_mut(peer.unwrap_or(0)..=peer.unwrap_or(Rank::MAX));
-        links.find_map(|(_, link)| link.unheard_error.take()).map_or(Ok(()), Err)
+        let error = match peer {
+            Some(peer) => self.links.get_mut(peer).and_then(|link| link.unheard_error.take()),
+            None => self.links.iter_mut().find_map(|(_, link)| link.unheard_error.take()),
+        };
+        error.map_or(Ok(()), Err)
     }
 
     /// Hands a finished operation to its future.
     #[inline(always)]
-    pub(crate) fn claim(&mut self, id: OpId) -> (Op, Result<()>) {
+    pub(crate) fn claim(&mut self, id: OpId) -> Outcome {
         self.leave_turns(id);
         let (op, mut result) = self.ops.claim(id);
-        // Taken only now, so that a flush that is dropped loses no error.
-        if matches!(op.work, Work::Flush | Work::Close) {
-            result = self.take_unheard(op.peer).and(result);
-        }
-        (op, result)
+        op._span = None;
+        let buffer = op.buffer.take();
+        let found = match &mut op.work {
+            Work::Receive(receive) => receive.found(),
+            Work::Notified(notified) => notified.found(),
+            &mut Work::OneSided { value, expected, .. } => Found::Word { old: value, expected },
+            Work::Attach { found, .. } => found.take().map_or(Found::Nothing, Found::Attachment),
+            Work::Alloc { placed, .. } => placed.take().map_or(Found::Nothing, Found::Placement),
+            Work::Revoke { retired } => retired.take().map_or(Found::Nothing, Found::Retired),
+            // Taken only now, so that a flush that is dropped loses no error.
+            Work::Flush | Work::Close => {
+                let peer = op.peer;
+                result = self.take_unheard(peer).and(result);
+                Found::Nothing
+            }
+            _ => Found::Nothing,
+        };
+        Outcome { result, buffer, found }
     }
 
     /// The future of `id` is being dropped.
@@ -265,8 +306,7 @@ impl State {
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
             (Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. }, Err(error)) => {
                 // A peer that could not even be dialled has no link, so our own keeps its error.
-                let peer =
-                    op.peer.filter(|peer| self.links.contains_key(peer)).unwrap_or(self.rank);
+                let peer = op.peer.filter(|peer| self.links.contains(*peer)).unwrap_or(self.rank);
                 self.link(peer).unheard_error.get_or_insert(error);
             }
             _ => {}

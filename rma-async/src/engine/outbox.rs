@@ -104,7 +104,7 @@ impl State {
     }
 
     pub(super) fn transmit(&mut self, peer: Rank, frame: Frame) -> Result<(), Busy> {
-        let link = self.links.get_mut(&peer).expect("the peer has a link");
+        let link = self.links.get_mut(peer).expect("the peer has a link");
         link.outbox.transmit(&mut *self.transports[link.transport], peer, frame, &[])
     }
 

@@ -16,7 +16,7 @@ use slab::Slab;
 use super::State;
 use super::chores::Need;
 use super::moves::{Far, Purpose};
-use super::op::{Op, Work};
+use super::op::{Found, Op, Work};
 use crate::memory::{Fill, Lent, Raw};
 
 /// Emptied eager buffers that are kept, so that a message that comes early allocates nothing.
@@ -34,11 +34,11 @@ pub(super) struct Inbox {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Envelope {
-    pub(crate) source: Rank,
-    pub(crate) tag: u64,
+struct Envelope {
+    source: Rank,
+    tag: u64,
     /// In bytes.
-    pub(crate) len: usize,
+    len: usize,
     element: Element,
     ticket: Ticket,
 }
@@ -104,8 +104,11 @@ enum Stage {
 
 impl Receive {
     #[inline(always)]
-    pub(crate) fn envelope(&self) -> Option<Envelope> {
-        if let Stage::Filled(envelope) = self.stage { Some(envelope) } else { None }
+    pub(super) fn found(&self) -> Found {
+        match self.stage {
+            Stage::Filled(Envelope { source, tag, len, .. }) => Found::Arrival { source, tag, len },
+            _ => Found::Nothing,
+        }
     }
 
     #[inline(always)]
@@ -204,7 +207,7 @@ impl State {
 
     /// Queues again what a receive was filled with, if anything.
     pub(super) fn give_back_message(&mut self, receive: Receive, buffer: &mut Option<Raw>) {
-        if let Some(envelope) = receive.envelope()
+        if let Stage::Filled(envelope) = receive.stage
             && let Some(buffer) = buffer.take()
         {
             self.arrive(envelope, Body::Stored(buffer), None);

@@ -171,7 +171,7 @@ impl State {
 
     /// Lets `peer`, which is connected, reach a region.
     pub(super) fn admit_holder(&mut self, index: usize, peer: Rank) -> Result<Descriptor> {
-        let link = self.links.get(&peer).expect("the peer has a link");
+        let link = self.links.get(peer).expect("the peer has a link");
         link.check_alive()?;
         let Region { memory, role, generation, element, holders, .. } =
             &mut self.regions.table[index];
@@ -206,7 +206,8 @@ impl State {
 
     fn drop_holders(&mut self, index: usize, mut is_done: impl FnMut(&Holder) -> bool) {
         for holder in self.regions.table[index].holders.extract_if(.., |holder| is_done(holder)) {
-            if let Some(transport) = self.transports.get_mut(self.links[&holder.peer].transport) {
+            let link = self.links.get(holder.peer).expect("a holder has a link");
+            if let Some(transport) = self.transports.get_mut(link.transport) {
                 transport.deregister(holder.peer, holder.locator);
             }
         }

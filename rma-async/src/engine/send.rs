@@ -57,7 +57,7 @@ impl State {
         element: Element,
         bytes: &[u8],
     ) -> bool {
-        let Some(link) = self.links.get_mut(&peer) else { return false };
+        let Some(link) = self.links.get_mut(peer) else { return false };
         let is_clear = self.refusal.is_none()
             && matches!(link.status, Status::Open)
             && !link.is_closing
@@ -133,7 +133,7 @@ impl State {
         eager: wire::Eager,
         region: Option<usize>,
     ) -> std::result::Result<Option<Result<()>>, Busy> {
-        let link = self.links.get_mut(&peer).expect("the peer has a link");
+        let link = self.links.get_mut(peer).expect("the peer has a link");
         if let Some(buffer) = &self.ops[id].buffer
             && link.may_send_eagerly(buffer.len(), self.settings.eager_limit)
         {

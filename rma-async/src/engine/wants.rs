@@ -47,7 +47,7 @@ impl State {
     #[cold]
     fn ask_crowded(&mut self) {
         let is_stuck = |sender: &Rank| {
-            let link = &self.links[sender];
+            let link = self.links.get(*sender).expect("the sender has a link");
             link.messages.is_spent() && !link.is_lost()
         };
         self.crowded.senders.retain(is_stuck);
@@ -64,7 +64,7 @@ impl State {
     }
 
     pub(super) fn on_want(&mut self, peer: Rank, tag: u64) {
-        let outbox = &mut self.links.get_mut(&peer).expect("the peer has a link").outbox;
+        let outbox = &mut self.links.get_mut(peer).expect("the peer has a link").outbox;
         let mut waiting = outbox.messages.iter().enumerate().skip(outbox.wanted_messages);
         let oldest = waiting.find(|&(_, &id)| tag_of(&self.ops[id].work) == tag).map(|(at, _)| at);
         outbox.wanted_tags.insert(tag);

@@ -8,7 +8,7 @@ use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
 use super::background::service;
-use crate::engine::{Engine, Guard, Kick};
+use crate::engine::{Engine, Guard, Kick, Outcome, State};
 use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
@@ -28,40 +28,36 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
-/// Gives the lock when `id` is done.
-pub(crate) fn wait<'a>(
-    engine: &'a Engine,
+pub(crate) fn wait(
+    engine: &Engine,
     id: OpId,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-) -> Poll<Guard<'a>> {
+) -> Poll<Outcome> {
     let mut state = engine.lock();
-    if state.ops.is_done(id) {
-        return Poll::Ready(state);
-    }
-    let may_spin =
-        engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
-    let is_spinner = may_spin && *state.turns.spinner.get_or_insert(id) == id;
-    if may_spin && !engine.is_polled.load(Relaxed) {
-        engine.is_polled.store(true, Relaxed);
-    }
-    state.tend();
     let mut chores = 0;
-    for _ in 0..if is_spinner && !state.turns.is_crowded { BURST } else { 1 } {
-        if state.has_chores()
-            && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
-        {
-            state = engine.do_chore(state, chore);
-            chores += 1;
-        } else if !state.poll() {
-            std::hint::spin_loop();
+    if !state.ops.is_done(id) {
+        let may_spin =
+            engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
+        let is_spinner = may_spin && *state.turns.spinner.get_or_insert(id) == id;
+        if may_spin && !engine.is_polled.load(Relaxed) {
+            engine.is_polled.store(true, Relaxed);
         }
-        if state.ops.is_done(id) {
-            return Poll::Ready(state);
+        let mut looks = if is_spinner && !state.turns.is_crowded { BURST } else { 1 };
+        state.tend();
+        while looks > 0 && chores < CHORES_PER_POLL && !state.ops.is_done(id) {
+            if state.has_chores()
+                && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
+            {
+                state = engine.do_chore(state, chore);
+                chores += 1;
+            } else if !await_event(engine, &mut state, &mut looks) || state.has_woken() {
+                break;
+            }
         }
-        if chores == CHORES_PER_POLL || state.has_woken() || engine.is_contended() {
-            break;
-        }
+    }
+    if state.ops.is_done(id) {
+        return Poll::Ready(state.claim(id));
     }
     if chores > 0 {
         (*has_slept, state.turns.idle_since) = (false, None);
@@ -71,6 +67,22 @@ pub(crate) fn wait<'a>(
         idle(engine, state, id, has_slept, cx);
     }
     Poll::Pending
+}
+
+/// Handles one event if it comes within `looks`, and nobody else wants the lock meanwhile.
+#[inline(always)]
+fn await_event(engine: &Engine, state: &mut State, looks: &mut usize) -> bool {
+    while *looks > 0 {
+        *looks -= 1;
+        if state.poll() {
+            return true;
+        }
+        if engine.is_contended() {
+            break;
+        }
+        std::hint::spin_loop();
+    }
+    false
 }
 
 #[inline(never)]

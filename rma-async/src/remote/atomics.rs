@@ -1,12 +1,14 @@
 //! Atomic operations on single words.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use rma_core::amo::{Amo, Code, Number};
 use rma_core::error::Result;
 
 use super::Remote;
-use crate::engine::Work;
-use crate::operation::{Entry, Finished, Operation};
+use crate::engine::{Found, Handle, Outcome};
+use crate::operation::{Entry, Operation};
 
 mod sealed {
     pub trait Sealed {
@@ -50,11 +52,11 @@ fn from_bits<T: Word>(bits: u64) -> T {
 trait Reading<R> {
     fn read(old: u64, expected: u64) -> R;
 
-    fn finish(finished: Finished) -> Result<R> {
-        let Work::OneSided { value, expected, .. } = finished.op.work else {
+    fn finish(outcome: Outcome, _: &Arc<Handle>) -> Result<R> {
+        let Found::Word { old, expected } = outcome.found else {
             unreachable!("an atomic is one-sided")
         };
-        finished.result.map(|()| Self::read(value, expected))
+        outcome.result.map(|()| Self::read(old, expected))
     }
 }
 

@@ -11,9 +11,9 @@ use rma_core::element::Element;
 use rma_core::error::invalid;
 
 use super::{Keep, Remote};
-use crate::engine::{Handle, Placement, Work};
+use crate::engine::{Found, Handle, Placement};
 use crate::memory::bytes_of;
-use crate::operation::{Entry, Finished};
+use crate::operation::Entry;
 use crate::{Failed, Operation};
 
 /// Zeroed memory that this rank has allocated at a peer, from [`Peer::alloc`](crate::Peer::alloc).
@@ -60,16 +60,11 @@ impl<T: Pod> RemoteBox<T> {
         {
             return Operation::ready(Ok(Self::new(handle.clone(), placement)));
         }
-        Operation::waiting(
-            Entry::new(handle, state.start_alloc(peer, bytes)),
-            |Finished { op, result, handle }| {
-                result?;
-                let Work::Alloc { placed: Some(placement), .. } = op.work else {
-                    unreachable!("it succeeded")
-                };
-                Ok(Self::new(handle, placement))
-            },
-        )
+        Operation::waiting(Entry::new(handle, state.start_alloc(peer, bytes)), |outcome, handle| {
+            outcome.result?;
+            let Found::Placement(placement) = outcome.found else { unreachable!("it succeeded") };
+            Ok(Self::new(handle.clone(), *placement))
+        })
     }
 
     fn new(handle: Arc<Handle>, Placement { attachment, offset, len, block }: Placement) -> Self {
@@ -109,8 +104,8 @@ impl<T: Pod> RemoteBox<T> {
         match taken {
             Ok(key) => {
                 let id = state.start_delivery(key, tag, Element::of::<T>());
-                Operation::waiting(Entry::new(&handle, id), |finished| {
-                    finished.result.map_err(|error| Failed::new(error, None))
+                Operation::waiting(Entry::new(&handle, id), |outcome, _| {
+                    outcome.result.map_err(|error| Failed::new(error, None))
                 })
             }
             Err(error) => Operation::ready(Err(Failed::new(error, Some(self)))),

@@ -6,8 +6,9 @@ use rma_core::error::{Result, system};
 use rma_core::transport::Direction;
 
 use super::Remote;
+use crate::engine::Outcome;
 use crate::memory::{Fill, Raw};
-use crate::operation::{Entry, Finished, Operation};
+use crate::operation::{Entry, Operation};
 
 impl<T: Pod> Remote<T> {
     /// Writes a copy of `data` at `offset`. The copy is made during the call, so for large data
@@ -22,7 +23,7 @@ impl<T: Pod> Remote<T> {
         if self.mapped(offset, data.len()).is_some_and(|(mapped, at)| mapped.write(at, bytes)) {
             return Operation::ready(Ok(()));
         }
-        Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Finished::into_result)
+        Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Outcome::into_result)
     }
 
     /// Writes `value` at `offset`. It is not atomic: see [`store`](Self::store) for that.
@@ -48,8 +49,8 @@ impl<T: Pod> Remote<T> {
                 return Operation::ready(data);
             }
         }
-        Operation::waiting(self.staged(offset, len, None), |finished| {
-            let staged = fetched(finished)?;
+        Operation::waiting(self.staged(offset, len, None), |outcome, _| {
+            let staged = fetched(outcome)?;
             let mut data = zeroed(staged.len() / size_of::<T>())?;
             bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
             Ok(data)
@@ -70,8 +71,8 @@ impl<T: Pod> Remote<T> {
         {
             return Operation::ready(Ok(value));
         }
-        Operation::waiting(self.staged(offset, 1, None), |finished| {
-            Ok(bytemuck::pod_read_unaligned(fetched(finished)?.bytes()))
+        Operation::waiting(self.staged(offset, 1, None), |outcome, _| {
+            Ok(bytemuck::pod_read_unaligned(fetched(outcome)?.bytes()))
         })
     }
 
@@ -88,8 +89,8 @@ impl<T: Pod> Remote<T> {
     }
 }
 
-fn fetched(finished: Finished) -> Result<Raw> {
-    finished.result.map(|()| finished.op.buffer.expect("a get that succeeds has its buffer"))
+fn fetched(outcome: Outcome) -> Result<Raw> {
+    outcome.result.map(|()| outcome.buffer.expect("a get that succeeds has its buffer"))
 }
 
 fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {

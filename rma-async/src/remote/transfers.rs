@@ -4,8 +4,9 @@ use bytemuck::Pod;
 use rma_core::transport::Direction;
 
 use super::Remote;
+use crate::engine::Outcome;
 use crate::memory::{Destination, Raw, Source, from_raw, into_raw};
-use crate::operation::{Entry, Finished, Operation, Transfer};
+use crate::operation::{Entry, Operation, Transfer};
 
 impl<T: Pod> Remote<T> {
     /// Writes all of `buffer` at `offset`. Resolves when the target can see the data.
@@ -82,7 +83,7 @@ impl<T: Pod> Remote<T> {
             return Operation::ready(Ok(from_raw(raw)));
         }
         let entry = self.enter_transfer(direction, offset, raw, tag, is_done);
-        Operation::waiting(entry, Finished::into_buffer)
+        Operation::waiting(entry, Outcome::into_buffer)
     }
 
     #[inline(never)]

@@ -1,0 +1,103 @@
+//! A map from ranks that grows with its entries, not with the job, and is looked up on every frame.
+
+use crate::Rank;
+
+/// Open addressing with no removal. Its order is the same on every run, as replaying a seed needs.
+pub struct RankMap<V> {
+    /// A power of two long, and at most half full.
+    slots: Vec<Option<(Rank, V)>>,
+    len: usize,
+}
+
+impl<V> Default for RankMap<V> {
+    fn default() -> Self {
+        Self::with_slots(8)
+    }
+}
+
+impl<V> RankMap<V> {
+    fn with_slots(slots: usize) -> Self {
+        Self { slots: std::iter::repeat_with(|| None).take(slots).collect(), len: 0 }
+    }
+
+    /// Where `rank` is, or else where it would go.
+    #[inline(always)]
+    fn slot(&self, rank: Rank) -> usize {
+        // Barrier partners lie powers of two apart, so the low bits alone would collide.
+        let mut slot = (u64::from(rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
+        loop {
+            slot &= self.slots.len() - 1;
+            match self.slots[slot] {
+                Some((other, _)) if other != rank => slot += 1,
+                _ => return slot,
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, rank: Rank) -> Option<&V> {
+        self.slots[self.slot(rank)].as_ref().map(|entry| &entry.1)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, rank: Rank) -> Option<&mut V> {
+        let slot = self.slot(rank);
+        self.slots[slot].as_mut().map(|entry| &mut entry.1)
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, rank: Rank) -> bool {
+        self.get(rank).is_some()
+    }
+
+    pub fn get_or_insert_with(&mut self, rank: Rank, new: impl FnOnce() -> V) -> &mut V {
+        if !self.contains(rank) {
+            let len = self.len + 1;
+            if len * 2 > self.slots.len() {
+                let old = std::mem::replace(self, Self::with_slots(self.slots.len() * 2));
+                for entry in old.slots.into_iter().flatten() {
+                    let slot = self.slot(entry.0);
+                    self.slots[slot] = Some(entry);
+                }
+            }
+            self.len = len;
+        }
+        let slot = self.slot(rank);
+        &mut self.slots[slot].get_or_insert_with(|| (rank, new())).1
+    }
+
+    pub fn count(&self) -> usize {
+        self.len
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Rank, &V)> {
+        self.slots.iter().flatten().map(|(rank, value)| (*rank, value))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Rank, &mut V)> {
+        self.slots.iter_mut().flatten().map(|(rank, value)| (*rank, value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn it_agrees_with_a_tree(ranks in prop::collection::vec((0u32..40, 0u32..27), 0..300)) {
+            let (mut map, mut model) = (RankMap::default(), BTreeMap::new());
+            for rank in ranks.into_iter().map(|(odd, shift)| odd << shift) {
+                prop_assert_eq!(map.get(rank), model.get(&rank));
+                *map.get_or_insert_with(rank, || 0) += 1;
+                *model.entry(rank).or_insert(0) += 1;
+                prop_assert_eq!(map.count(), model.len());
+            }
+            prop_assert_eq!(map.iter().map(|(rank, &n)| (rank, n)).collect::<BTreeMap<_, _>>(), model);
+        }
+    }
+}
