@@ -61,6 +61,20 @@ impl<const SIZE: u32> Ledger<SIZE> {
         Ok(())
     }
 
+    /// Whether `amount` can be charged and leave the sender some credit.
+    #[inline(always)]
+    pub fn is_clear_of(&self, amount: u32) -> bool {
+        self.out + amount < SIZE
+    }
+
+    /// Charges and releases an `amount` that it is clear of. Tells whether a batch is now due.
+    #[inline(always)]
+    pub fn pass(&mut self, amount: u32) -> bool {
+        self.out += amount;
+        self.owed += amount;
+        self.owed >= SIZE / 4
+    }
+
     /// Lets the sender spend one more, once, when it has none left.
     pub fn allow_overdraft(&mut self) {
         self.overdraft = self.overdraft.saturating_add(1);

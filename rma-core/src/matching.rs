@@ -65,7 +65,7 @@ impl<V: Copy> Posted<V> {
         self.next
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, tag: u64, source: Rank) -> Option<V> {
         match self.oldest {
             Some((pattern, _, waiter))
@@ -74,19 +74,28 @@ impl<V: Copy> Posted<V> {
                 Some(waiter)
             }
             _ if self.rest.0.is_empty() => None,
-            _ => [source, ANY]
-                .into_iter()
-                .filter_map(|source| self.rest.first(Pattern { tag, source }))
-                .min_by_key(|&(ticket, _)| ticket)
-                .map(|(_, waiter)| waiter),
+            _ => self.find_in_rest(tag, source),
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn find_in_rest(&self, tag: u64, source: Rank) -> Option<V> {
+        let firsts =
+            [source, ANY].into_iter().filter_map(|source| self.rest.first(Pattern { tag, source }));
+        firsts.min_by_key(|&(ticket, _)| ticket).map(|(_, waiter)| waiter)
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, pattern: Pattern, ticket: Ticket) {
-        if self.oldest.take_if(|oldest| oldest.1 == ticket).is_none() {
-            self.rest.0.remove(&(pattern, ticket));
+        match self.oldest {
+            Some((_, oldest, _)) if oldest == ticket => self.oldest = None,
+            _ => self.remove_from_rest(pattern, ticket),
         }
+    }
+
+    #[inline(never)]
+    fn remove_from_rest(&mut self, pattern: Pattern, ticket: Ticket) {
+        self.rest.0.remove(&(pattern, ticket));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {

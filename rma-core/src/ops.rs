@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use std::ops::{Index, IndexMut};
 use std::task::Waker;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// An index and a generation, so that an id that a peer echoes late or makes up finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,35 +26,58 @@ impl OpId {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    Awaited(Option<Waker>),
+    Awaited,
     /// The future is gone, and the work goes on. Completion frees the entry.
     Orphaned,
-    Done(Result<()>),
-    /// The entry is vacant. What is left of its operation is dropped when it is reused.
-    Claimed,
+    Done,
+    /// What is left of its operation is dropped when the entry is reused.
+    Vacant,
 }
 
+/// The fields lie side by side, rather than in `Stage`, so that each step writes only its own.
 struct Entry<T> {
     id: OpId,
     stage: Stage,
+    /// Set while it is awaited and its future has parked.
+    waker: Option<Waker>,
+    /// Set when it is done and has failed.
+    error: Option<Error>,
     op: T,
 }
 
 impl<T> Entry<T> {
     fn is_unfinished(&self) -> bool {
-        matches!(self.stage, Stage::Awaited(_) | Stage::Orphaned)
+        matches!(self.stage, Stage::Awaited | Stage::Orphaned)
     }
 }
 
-pub enum Completed<T> {
+pub enum Completed<'a, T> {
     /// The entry waits for its future, which this waker belongs to if it has parked.
     Awaited(Option<Waker>),
-    Orphaned(T, Result<()>),
+    /// The entry is vacated, as by [`Ops::claim`].
+    Orphaned(&'a mut T, Result<()>),
+}
+
+/// An operation whose future is still there, and which can be completed with no second look-up.
+pub struct Awaited<'a, T>(&'a mut Entry<T>);
+
+impl<T> Awaited<'_, T> {
+    #[inline(always)]
+    pub fn op(&mut self) -> &mut T {
+        &mut self.0.op
+    }
+
+    #[inline(always)]
+    pub fn succeed(self) -> Option<Waker> {
+        self.0.stage = Stage::Done;
+        self.0.waker.take()
+    }
 }
 
 pub struct Ops<T> {
-    entries: Vec<Option<Entry<T>>>,
+    entries: Vec<Entry<T>>,
     vacant: Vec<u32>,
     generation: u32,
 }
@@ -68,28 +91,28 @@ impl<T> Default for Ops<T> {
 impl<T> Ops<T> {
     #[inline(always)]
     pub fn insert(&mut self, op: T) -> OpId {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            (self.entries.len() - 1) as u32
-        });
+        let index = self.vacant.pop().unwrap_or(self.entries.len() as u32);
         self.generation = self.generation.wrapping_add(1);
         let bits = 1 << 63 | u64::from(self.generation) << 32 | u64::from(index);
-        let id = OpId(NonZeroU64::new(bits).expect("the top bit is set"));
-        self.entries[index as usize] = Some(Entry { id, stage: Stage::Awaited(None), op });
+        let (id, stage) =
+            (OpId(NonZeroU64::new(bits).expect("the top bit is set")), Stage::Awaited);
+        match self.entries.get_mut(index as usize) {
+            Some(entry) => (entry.id, entry.stage, entry.op) = (id, stage, op),
+            None => self.entries.push(Entry { id, stage, waker: None, error: None, op }),
+        }
         id
     }
 
     #[inline(always)]
     fn entry(&self, id: OpId) -> Option<&Entry<T>> {
-        self.entries.get(id.index())?.as_ref().filter(|entry| entry.id == id)
+        self.entries.get(id.index()).filter(|entry| entry.id == id)
     }
 
     #[inline(always)]
     fn entry_mut(&mut self, id: OpId) -> &mut Entry<T> {
-        self.entries[id.index()]
-            .as_mut()
-            .filter(|entry| entry.id == id)
-            .expect("the operation is in the table")
+        let entry = &mut self.entries[id.index()];
+        assert!(entry.id == id, "the operation is in the table");
+        entry
     }
 
     /// Checks an id that came from a peer.
@@ -98,26 +121,36 @@ impl<T> Ops<T> {
     }
 
     pub fn is_unfinished(&self, id: OpId) -> bool {
-        self.entry(id).is_some_and(|entry| entry.is_unfinished())
+        self.entry(id).is_some_and(Entry::is_unfinished)
     }
 
     pub fn iter_unfinished(&self) -> impl Iterator<Item = (OpId, &T)> {
-        self.entries.iter().flatten().filter(|e| e.is_unfinished()).map(|e| (e.id, &e.op))
+        self.entries.iter().filter(|entry| entry.is_unfinished()).map(|entry| (entry.id, &entry.op))
+    }
+
+    /// Only a future asks this, and its entry is not reused while it lives.
+    #[inline(always)]
+    pub fn is_done(&self, id: OpId) -> bool {
+        self.entries[id.index()].stage == Stage::Done
     }
 
     #[inline(always)]
-    pub fn is_done(&self, id: OpId) -> bool {
-        self.entry(id).is_some_and(|entry| matches!(entry.stage, Stage::Done(_)))
+    pub fn awaited(&mut self, id: OpId) -> Option<Awaited<'_, T>> {
+        Some(self.entry_mut(id)).filter(|entry| entry.stage == Stage::Awaited).map(Awaited)
     }
 
     /// Ends the work of an operation. Each is completed once.
     #[inline(always)]
-    pub fn complete(&mut self, id: OpId, result: Result<()>) -> Completed<T> {
-        match std::mem::replace(&mut self.entry_mut(id).stage, Stage::Done(result)) {
-            Stage::Awaited(waker) => Completed::Awaited(waker),
-            Stage::Orphaned => self.remove(id),
-            Stage::Done(_) | Stage::Claimed => unreachable!("an operation was completed twice"),
+    pub fn complete(&mut self, id: OpId, result: Result<()>) -> Completed<'_, T> {
+        let entry = self.entry_mut(id);
+        assert!(entry.is_unfinished(), "an operation is completed once");
+        entry.error = result.err();
+        if entry.stage == Stage::Awaited {
+            return Completed::Awaited(Awaited(entry).succeed());
         }
+        entry.stage = Stage::Done;
+        let (op, result) = self.claim(id);
+        Completed::Orphaned(op, result)
     }
 
     /// Vacates the entry of an operation that is done. The caller takes from it whatever it owns,
@@ -126,46 +159,36 @@ impl<T> Ops<T> {
     pub fn claim(&mut self, id: OpId) -> (&mut T, Result<()>) {
         self.vacant.push(id.index() as u32);
         let entry = self.entry_mut(id);
-        match std::mem::replace(&mut entry.stage, Stage::Claimed) {
-            Stage::Done(result) => (&mut entry.op, result),
-            _ => unreachable!("an operation was claimed before it was done"),
-        }
-    }
-
-    #[inline(never)]
-    fn remove(&mut self, id: OpId) -> Completed<T> {
-        let result = self.claim(id).1;
-        Completed::Orphaned(
-            self.entries[id.index()].take().expect("it was just claimed").op,
-            result,
-        )
+        assert!(entry.stage == Stage::Done, "an operation is claimed when it is done");
+        entry.stage = Stage::Vacant;
+        (&mut entry.op, entry.error.take().map_or(Ok(()), Err))
     }
 
     /// Has `waker` returned on completion, and gives back the one that it replaces.
     pub fn park(&mut self, id: OpId, waker: &Waker) -> Option<Waker> {
-        match &mut self.entry_mut(id).stage {
-            Stage::Awaited(slot) if !slot.as_ref().is_some_and(|old| old.will_wake(waker)) => {
-                slot.replace(waker.clone())
-            }
-            _ => None,
+        let slot = &mut self.awaited(id)?.0.waker;
+        if slot.as_ref().is_some_and(|old| old.will_wake(waker)) {
+            None
+        } else {
+            slot.replace(waker.clone())
         }
     }
 
     /// Takes the waker of an operation that is parked.
     pub fn unpark(&mut self, id: OpId) -> Option<Waker> {
         self.entry(id)?;
-        if let Stage::Awaited(waker) = &mut self.entry_mut(id).stage { waker.take() } else { None }
+        self.entry_mut(id).waker.take()
     }
 
     /// Lets go of an operation whose future is being dropped.
-    pub fn abandon(&mut self, id: OpId) -> Completed<T> {
-        let stage = &mut self.entry_mut(id).stage;
-        if let Stage::Awaited(waker) = stage {
-            let waker = waker.take();
-            *stage = Stage::Orphaned;
-            return Completed::Awaited(waker);
+    pub fn abandon(&mut self, id: OpId) -> Completed<'_, T> {
+        let entry = self.entry_mut(id);
+        if entry.stage == Stage::Awaited {
+            entry.stage = Stage::Orphaned;
+            return Completed::Awaited(entry.waker.take());
         }
-        self.remove(id)
+        let (op, result) = self.claim(id);
+        Completed::Orphaned(op, result)
     }
 
     pub fn is_empty(&self) -> bool {

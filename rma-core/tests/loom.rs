@@ -1,7 +1,7 @@
 //! Loom models of the hazard slots and the operation table.
 
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use loom::sync::Mutex;
 use loom::sync::atomic::{AtomicU64, Ordering::Relaxed, fence};
@@ -64,6 +64,15 @@ fn whoever_enters_a_region_sees_what_it_held_when_it_was_published() {
 
 type Table = Arc<Mutex<Ops<Arc<()>>>>;
 
+/// Frees an orphan's buffer, as the engine does.
+fn release(completed: Completed<'_, Arc<()>>) -> Option<Waker> {
+    match completed {
+        Completed::Awaited(waker) => return waker,
+        Completed::Orphaned(buffer, _) => *buffer = Arc::default(),
+    }
+    None
+}
+
 /// Starts an operation that owns `buffer`, and an engine thread that uses and completes it.
 fn start(buffer: &Arc<()>) -> (Table, OpId, thread::JoinHandle<()>) {
     let table = Table::default();
@@ -76,10 +85,8 @@ fn start(buffer: &Arc<()>) -> (Table, OpId, thread::JoinHandle<()>) {
                 2,
                 "the buffer outlives the work"
             );
-            let completed = table.lock().unwrap().complete(id, Ok(()));
-            if let Completed::Awaited(Some(waker)) = completed {
-                waker.wake();
-            }
+            let waker = release(table.lock().unwrap().complete(id, Ok(())));
+            waker.into_iter().for_each(Waker::wake);
         }
     });
     (table, id, engine)
@@ -111,7 +118,7 @@ fn a_future_dropped_while_its_operation_completes_frees_the_buffer_once_and_last
     loom::model(|| {
         let buffer = Arc::new(());
         let (table, id, engine) = start(&buffer);
-        table.lock().unwrap().abandon(id);
+        release(table.lock().unwrap().abandon(id));
         engine.join().unwrap();
         assert!(table.lock().unwrap().is_empty());
         assert_eq!(Arc::strong_count(&buffer), 1);

@@ -23,7 +23,7 @@ pub(crate) const APART: usize = 2 * LINE;
 const DATA: usize = 3 * APART;
 
 const fn cells_for(len: usize) -> usize {
-    (8 + len).div_ceil(8 * LINE)
+    (len + 7) / (8 * LINE) + 1
 }
 
 /// The words that a ring of `cells` needs for frames of up to `max_frame` bytes.
@@ -68,27 +68,46 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
         if std::mem::take(&mut self.payload[next]) {
             self.words[DATA + next * LINE].store(0, Relaxed);
         }
-        if cells > 1 {
-            self.payload[first + 1..(first + cells).min(CELLS)].fill(true);
-        }
         let record = &self.words[DATA + first * LINE..];
-        store_bytes(&record[1..], head);
-        store_bytes(&record[1 + head.len() / 8..], body);
+        if cells == 1 {
+            // With the bound in sight these loops unroll.
+            let (mut words, (whole, tail)) = (record[1..LINE].iter(), body.as_chunks());
+            for (chunk, word) in head.as_chunks().0.iter().chain(whole).zip(&mut words) {
+                word.store(u64::from_le_bytes(*chunk), Relaxed);
+            }
+            store_tail(words.as_slice(), tail);
+        } else {
+            self.payload[first + 1..(first + cells).min(CELLS)].fill(true);
+            store_bytes(&record[1..], head);
+            store_bytes(&record[1 + head.len() / 8..], body);
+        }
         record[0].store(header(self.position, len), Release); // pairs with the load in `pop`
         self.position = end;
         true
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
     let (whole, tail) = bytes.as_chunks();
     for (word, chunk) in words.iter().zip(whole) {
         word.store(u64::from_le_bytes(*chunk), Relaxed);
     }
+    store_tail(&words[whole.len()..], tail);
+}
+
+#[inline(always)]
+fn store_tail<W: Word>(words: &[W], tail: &[u8]) {
     if !tail.is_empty() {
-        words[whole.len()]
+        words[0]
             .store(tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+    }
+}
+
+#[inline(always)]
+fn load_bytes<W: Word>(words: &[W], chunks: &mut [[u8; 8]]) {
+    for (chunk, word) in chunks.iter_mut().zip(words) {
+        *chunk = word.load(Relaxed).to_le_bytes();
     }
 }
 
@@ -119,11 +138,14 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
         if found != header(self.position, len) {
             return Ok(None);
         }
-        let chunks = frame.as_chunks_mut().0.get_mut(..len.div_ceil(8));
-        for (chunk, word) in
-            chunks.ok_or(Violation("it wrote an overlong frame"))?.iter_mut().zip(&record[1..])
-        {
-            *chunk = word.load(Relaxed).to_le_bytes();
+        let chunks = frame.as_chunks_mut().0;
+        if cells_for(len) == 1 {
+            // The whole line is here already, and a fixed length needs no loop.
+            load_bytes(&record[1..LINE], &mut chunks[..LINE - 1]);
+        } else {
+            let chunks =
+                chunks.get_mut(..len.div_ceil(8)).ok_or(Violation("it wrote an overlong frame"))?;
+            load_bytes(&record[1..], chunks);
         }
         self.position += cells_for(len) as u64;
         let made_room = self.position - self.freed >= CELLS as u64 / 4;

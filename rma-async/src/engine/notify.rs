@@ -101,6 +101,31 @@ impl State {
 
     #[inline(always)]
     pub(super) fn on_notify(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        // It is the only one that somebody awaits, and the sender is not short of credit.
+        if let Some(id) = self.notices.posted.find(tag, peer)
+            && let Some(mut awaited) = self.ops.awaited(id)
+            && let Work::Notified(notified @ Notified { missing: 1, latest: (_, 0), .. }) =
+                &mut awaited.op().work
+            && link.notices.is_clear_of(1)
+            && let Some(ticket) = notified.ticket.take()
+        {
+            (notified.missing, notified.latest) = (0, (peer, 1));
+            self.notices.posted.remove(notified.pattern, ticket);
+            let is_credit_due = link.notices.pass(1);
+            if let Some(waker) = awaited.succeed() {
+                self.wake(waker);
+            }
+            if is_credit_due {
+                self.send_credit(peer);
+            }
+            return Ok(());
+        }
+        self.count_notice(peer, tag)
+    }
+
+    #[inline(never)]
+    fn count_notice(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
         let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.refusal.is_none();
         let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);
@@ -109,7 +134,6 @@ impl State {
     }
 
     /// Gives notifications to those who wait, and returns how many are left.
-    #[inline(always)]
     fn offer_notices(&mut self, tag: u64, source: Rank, mut count: u64) -> u64 {
         while count > 0
             && let Some(id) = self.notices.posted.find(tag, source)

@@ -134,6 +134,14 @@ impl Op {
         let _span = tracing::level_enabled!(tracing::Level::TRACE).then(|| span(work.name(), peer));
         Self { work, peer, buffer, is_queued: false, _span }
     }
+
+    /// Leaves an operation that owns nothing.
+    #[inline(never)]
+    fn take(&mut self) -> Self {
+        let inert =
+            Self { work: Work::Flush, peer: None, buffer: None, is_queued: false, _span: None };
+        std::mem::replace(self, inert)
+    }
 }
 
 #[cold]
@@ -192,7 +200,10 @@ impl State {
         match self.ops.complete(id, result) {
             Completed::Awaited(None) => {}
             Completed::Awaited(Some(waker)) => self.wake(waker),
-            Completed::Orphaned(op, result) => self.discard(op, result),
+            Completed::Orphaned(op, result) => {
+                let op = op.take();
+                self.discard(op, result);
+            }
         }
     }
 
@@ -256,7 +267,9 @@ impl State {
     pub(crate) fn claim(&mut self, id: OpId) -> Outcome {
         self.leave_turns(id);
         let (op, mut result) = self.ops.claim(id);
-        op._span = None;
+        if op._span.is_some() {
+            op._span = None;
+        }
         let buffer = op.buffer.take();
         let found = match &mut op.work {
             Work::Receive(receive) => receive.found(),
@@ -280,7 +293,10 @@ impl State {
     pub(crate) fn abandon(&mut self, id: OpId) {
         self.leave_turns(id);
         match self.ops.abandon(id) {
-            Completed::Orphaned(op, result) => return self.discard(op, result),
+            Completed::Orphaned(op, result) => {
+                let op = op.take();
+                return self.discard(op, result);
+            }
             Completed::Awaited(waker) => self.drop_waker(waker),
         }
         // Those that only wait end here. The rest go on.

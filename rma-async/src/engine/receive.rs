@@ -91,6 +91,7 @@ pub(crate) struct Receive {
 }
 
 #[derive(Clone, Copy)]
+#[repr(u64)]
 enum Stage {
     Idle,
     Posted(Ticket),

@@ -6,7 +6,6 @@ use super::*;
 type Checked<T = ()> = std::result::Result<T, Violation>;
 
 impl State {
-    #[inline(always)]
     fn envelope(
         &mut self,
         source: Rank,
@@ -35,32 +34,47 @@ impl State {
         eager: wire::Eager,
         payload: &[u8],
     ) -> Checked {
-        let cost = payload.len() as u32;
-        let envelope = self.envelope(peer, eager.tag, eager.element, payload.len(), cost)?;
-        if let Some(id) = self.inbox.posted.find(eager.tag, peer)
-            && let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = &mut self.ops[id]
+        let (wire::Eager { tag, element }, len) = (eager, payload.len());
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        let envelope =
+            Envelope { source: peer, tag, len, element, ticket: self.inbox.arrivals + 1 };
+        // The message is awaited with a buffer that suits it, and the sender is not short of credit.
+        if let Some(id) = self.inbox.posted.find(tag, peer)
+            && let Some(mut awaited) = self.ops.awaited(id)
+            && let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = awaited.op()
             && let Stage::Posted(ticket) = receive.stage
             && receive.accepts(&envelope)
+            && element.divides(len)
+            && link.messages.is_clear_of(1)
+            && link.eager.is_clear_of(len as u32)
+            && link.asked_tags.is_empty()
         {
-            buffer.bytes_mut()[..payload.len()].copy_from_slice(payload);
+            self.inbox.arrivals += 1;
             receive.stage = Stage::Filled(envelope);
             self.inbox.posted.remove(receive.pattern, ticket);
-            self.complete(id, Ok(()));
-            self.release_message_credit(peer, cost);
-        } else {
-            self.keep_eager(envelope, payload);
+            let is_credit_due = link.messages.pass(1) | link.eager.pass(len as u32);
+            buffer.bytes_mut()[..len].copy_from_slice(payload);
+            if let Some(waker) = awaited.succeed() {
+                self.wake(waker);
+            }
+            if is_credit_due {
+                self.send_credit(peer);
+            }
+            return Ok(());
         }
-        Ok(())
+        self.keep_eager(peer, tag, element, payload)
     }
 
     #[inline(never)]
-    fn keep_eager(&mut self, envelope: Envelope, payload: &[u8]) {
+    fn keep_eager(&mut self, peer: Rank, tag: u64, element: Element, payload: &[u8]) -> Checked {
+        let envelope = self.envelope(peer, tag, element, payload.len(), payload.len() as u32)?;
         // A large spare under a small message would hold more than the credit accounts for.
         let spare =
             self.inbox.spare.pop().filter(|spare| spare.capacity() <= 2 * payload.len() + 64);
         let mut bytes = spare.unwrap_or_default();
         bytes.extend_from_slice(payload);
         self.arrive(envelope, Body::Eager(bytes), Some(payload.len() as u32));
+        Ok(())
     }
 
     pub(in crate::engine) fn on_announce(
