@@ -58,7 +58,8 @@ macro_rules! frames {
             #[inline(always)]
             pub fn encode<'a>(&self, sequence: u32, head: &'a mut [u8; MAX_HEAD]) -> &'a [u8] {
                 let (kind, body) = match self { $(Self::$name(body) => ($kind, body.as_bytes())),* };
-                head[..HEADER].copy_from_slice(Header { kind, sequence }.as_bytes());
+                // One store, so that a transport that reads whole words is not stalled.
+                head[..HEADER].copy_from_slice(&(u64::from(sequence) << 32 | kind).to_le_bytes());
                 head[HEADER..HEADER + body.len()].copy_from_slice(body);
                 &head[..HEADER + body.len()]
             }

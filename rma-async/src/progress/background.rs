@@ -11,8 +11,10 @@ use rustix::process::{Signal, getpid, kill_process};
 use crate::engine::{Engine, Guard, Kick};
 use crate::settings::ProgressMode;
 
-/// While the program polls, the task looks this often whether it still does.
-const DOZE: Duration = Duration::from_micros(500);
+/// While the program polls, the task looks now and then whether it still does. Each look takes a
+/// core from it for some microseconds, so they grow rarer the longer the polling has gone on.
+const SHORTEST_DOZE: Duration = Duration::from_micros(500);
+const LONGEST_DOZE: Duration = Duration::from_millis(2);
 
 pub(super) enum Next {
     /// There may be more to do.
@@ -30,12 +32,13 @@ pub(super) struct Background {
     is_working: bool,
     /// More work is likely until then, and being woken for it would cost more than waiting.
     awake_until: Option<Instant>,
+    doze: Duration,
 }
 
 impl Background {
     pub(super) fn new(engine: Arc<Engine>) -> Self {
         engine.has_background.store(true, Relaxed);
-        Self { engine, is_working: false, awake_until: None }
+        Self { engine, is_working: false, awake_until: None, doze: SHORTEST_DOZE }
     }
 
     /// `has_news` is whether the fd of a transport or of the launcher was found readable.
@@ -62,8 +65,11 @@ impl Background {
             if let Some(mut state) = engine.try_lock() {
                 state.turn();
             }
-            return rest(Some(DOZE));
+            let doze = self.doze;
+            self.doze = (doze + doze / 8).min(LONGEST_DOZE);
+            return rest(Some(doze));
         }
+        self.doze = SHORTEST_DOZE;
 
         let mut state = engine.lock();
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;

@@ -28,6 +28,8 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
+/// Inlined, so that the outcome reaches its future without being copied through memory.
+#[inline(always)]
 pub(crate) fn wait(
     engine: &Engine,
     id: OpId,
@@ -59,13 +61,7 @@ pub(crate) fn wait(
     if state.ops.is_done(id) {
         return Poll::Ready(state.claim(id));
     }
-    if chores > 0 {
-        (*has_slept, state.turns.idle_since) = (false, None);
-        drop(state);
-        cx.waker().wake_by_ref();
-    } else {
-        idle(engine, state, id, has_slept, cx);
-    }
+    idle(engine, state, id, chores > 0, has_slept, cx);
     Poll::Pending
 }
 
@@ -90,9 +86,15 @@ fn idle(
     engine: &Engine,
     mut state: Guard<'_>,
     id: OpId,
+    has_worked: bool,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
 ) {
+    if has_worked {
+        (*has_slept, state.turns.idle_since) = (false, None);
+        drop(state);
+        return cx.waker().wake_by_ref();
+    }
     let (now, is_spinner) = (Instant::now(), state.turns.spinner == Some(id));
     // The progress task clears this before it takes the lock to wake whoever has parked.
     if !engine.has_background.load(Relaxed) {
