@@ -18,7 +18,7 @@ impl Resequencer {
     #[inline(always)]
     pub fn admit(&mut self, sequence: u32, frame: &[u8]) -> Result<bool, Violation> {
         if sequence == self.next {
-            self.next = self.next.wrapping_add(1);
+            self.advance();
             return Ok(true);
         }
         self.keep(sequence, frame).map(|()| false)
@@ -33,14 +33,21 @@ impl Resequencer {
         Ok(())
     }
 
+    /// Whether `sequence` is due now, with none waiting behind it.
     #[inline(always)]
-    pub fn has_early(&self) -> bool {
-        !self.early.is_empty()
+    pub fn is_only_next(&self, sequence: u32) -> bool {
+        sequence == self.next && self.early.is_empty()
+    }
+
+    /// Moves past the frame that is due.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.next = self.next.wrapping_add(1);
     }
 
     pub fn take_due(&mut self) -> Option<Box<[u8]>> {
         let frame = self.early.remove(&self.next)?;
-        self.next = self.next.wrapping_add(1);
+        self.advance();
         Some(frame)
     }
 }
@@ -58,7 +65,7 @@ mod tests {
         assert_eq!(order.admit(u32::MAX, b"a"), Ok(true));
         assert_eq!(*order.take_due().unwrap(), *b"b");
         assert_eq!(*order.take_due().unwrap(), *b"c");
-        assert!(!order.has_early());
+        assert!(order.is_only_next(2));
     }
 
     #[test]

@@ -110,6 +110,14 @@ impl Link {
         Post::Done
     }
 
+    /// Whether there is a frame, a connection or an end to report.
+    #[inline(always)]
+    pub(crate) fn has_news(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| open.incoming.ring.has_frame())
+            || self.board.is_some()
+            || self.end.is_some()
+    }
+
     /// Copies the next frame out, and returns its length.
     #[inline(always)]
     pub(crate) fn receive(&mut self, frame: &mut [u8]) -> Option<usize> {

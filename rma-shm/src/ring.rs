@@ -129,6 +129,13 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
         Self { words, position: 0, freed: 0 }
     }
 
+    /// Whether `pop` would find a frame.
+    #[inline(always)]
+    pub(crate) fn has_frame(&self) -> bool {
+        self.words[DATA + self.position as usize % CELLS * LINE].load(Relaxed) >> 16
+            == header(self.position, 0) >> 16
+    }
+
     /// Copies the next frame into `frame`, which is whole words and as long as the longest frame.
     #[inline(always)]
     pub(crate) fn pop(&mut self, frame: &mut [u8]) -> Result<Option<Popped>, Violation> {

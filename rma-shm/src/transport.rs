@@ -83,6 +83,30 @@ impl ShmTransport {
         }
     }
 
+    #[inline(never)]
+    fn take_news(&mut self, frame: &mut [u8]) -> Option<Event> {
+        for _ in 0..self.links.len() {
+            let index = if self.turn < self.links.len() { self.turn } else { 0 };
+            self.turn = index + 1;
+            let link = &mut self.links[index];
+            if link.board.is_some() {
+                return Some(Event::Connected { peer: link.peer, board: link.board.take() });
+            }
+            if let Some(len) = link.receive(frame) {
+                return Some(Event::Frame { peer: link.peer, len });
+            }
+            if link.end.is_some() {
+                return Some(self.bury(index));
+            }
+        }
+        let peer = self.absent.pop()?;
+        Some(Event::Lost {
+            peer,
+            error: lost(peer, "its process ended, or it left the job"),
+            silent: true,
+        })
+    }
+
     #[cold]
     fn bury(&mut self, index: usize) -> Event {
         let link = self.links.remove(index);
@@ -135,26 +159,12 @@ impl Transport for ShmTransport {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        for _ in 0..self.links.len() {
-            let index = if self.turn < self.links.len() { self.turn } else { 0 };
-            self.turn = index + 1;
-            let link = &mut self.links[index];
-            if link.board.is_some() {
-                return Some(Event::Connected { peer: link.peer, board: link.board.take() });
-            }
-            if let Some(len) = link.receive(frame) {
-                return Some(Event::Frame { peer: link.peer, len });
-            }
-            if link.end.is_some() {
-                return Some(self.bury(index));
-            }
+        // Most polls find nothing, and the sooner one ends the sooner the next sees a frame.
+        if self.absent.is_empty() && !self.links.iter().any(Link::has_news) {
+            None
+        } else {
+            self.take_news(frame)
         }
-        let peer = self.absent.pop()?;
-        Some(Event::Lost {
-            peer,
-            error: lost(peer, "its process ended, or it left the job"),
-            silent: true,
-        })
     }
 
     fn service(&mut self) {

@@ -1,6 +1,7 @@
 //! Takes events from the transports and hands each to its protocol.
 
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
 use std::time::Duration;
 
 use rma_core::Rank;
@@ -16,6 +17,12 @@ use super::{NETWORK, State};
 const EVENTS_PER_TURN: usize = 64;
 /// A thread that leaves a region rings no bell, so a revoke that waits for one looks this often.
 const HAZARD_RECHECK: Duration = Duration::from_millis(1);
+
+/// What is left to do after a frame has completed an operation by the short way.
+pub(super) struct Shortcut {
+    pub(super) waker: Option<Waker>,
+    pub(super) is_credit_due: bool,
+}
 
 impl State {
     /// Handles at most one event, and tells whether there was one.
@@ -80,10 +87,41 @@ impl State {
         let Some(transport) = self.transports.get_mut(transport) else { return false };
         match transport.poll(&mut self.frame) {
             None => return false,
-            Some(Event::Frame { peer, len }) => self.on_frame(peer, len),
+            Some(Event::Frame { peer, len }) if self.shortcut(peer, len).is_some() => {}
             Some(event) => self.on_event(event),
         }
         true
+    }
+
+    /// Handles a small message or a notification that is next in order and already awaited. This
+    /// path sets the latency, so it does only that; `on_frame` would do the same, and all the rest.
+    #[inline(never)]
+    fn shortcut(&mut self, peer: Rank, len: usize) -> Option<()> {
+        let link = self.links.get_mut(peer)?;
+        let (header, rest) = Header::split(&self.frame[..len]).ok()?;
+        (matches!(link.status, Status::Open) && link.order.is_only_next(header.sequence))
+            .then_some(())?;
+        let Shortcut { waker, is_credit_due } = if header.kind == Eager::KIND {
+            let (Frame::Eager(eager), payload) = Frame::decode(Eager::KIND, rest).ok()? else {
+                return None;
+            };
+            self.inbox.shortcut(&mut self.ops, link, peer, eager, payload)?
+        } else if header.kind == Notify::KIND {
+            let (Frame::Notify(notify), _) = Frame::decode(Notify::KIND, rest).ok()? else {
+                return None;
+            };
+            self.notices.shortcut(&mut self.ops, link, peer, notify.tag)?
+        } else {
+            return None;
+        };
+        link.order.advance();
+        if let Some(waker) = waker {
+            self.wake(waker);
+        }
+        if is_credit_due {
+            self.send_credit(peer);
+        }
+        Some(())
     }
 
     #[inline(never)]
@@ -97,7 +135,6 @@ impl State {
         }
     }
 
-    #[inline(never)]
     fn on_frame(&mut self, peer: Rank, len: usize) {
         let frame = std::mem::take(&mut self.frame);
         if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
@@ -111,7 +148,6 @@ impl State {
         self.on_lost(peer, lost(peer, format!("it broke the protocol: {}", violation.0)), false);
     }
 
-    #[inline(always)]
     fn on_bytes(&mut self, peer: Rank, bytes: &[u8]) -> Result<(), Violation> {
         let Some(link) =
             self.links.get_mut(peer).filter(|link| matches!(link.status, Status::Open))
@@ -122,39 +158,16 @@ impl State {
         if !link.order.admit(header.sequence, bytes)? {
             return Ok(());
         }
-        let has_early = link.order.has_early();
         self.dispatch(peer, header.kind, rest)?;
-        if has_early { self.dispatch_early(peer) } else { Ok(()) }
-    }
-
-    #[inline(never)]
-    fn dispatch_early(&mut self, peer: Rank) -> Result<(), Violation> {
         // Losing a peer empties this queue.
         while let Some(bytes) = self.link(peer).order.take_due() {
             let (header, rest) = Header::split(&bytes)?;
-            self.on_any(peer, header.kind, rest)?;
+            self.dispatch(peer, header.kind, rest)?;
         }
         Ok(())
     }
 
-    /// The frames that latency depends on are decoded where their kind is known.
-    #[inline(always)]
     fn dispatch(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
-        if kind == Eager::KIND
-            && let Ok((Frame::Eager(eager), payload)) = Frame::decode(Eager::KIND, bytes)
-        {
-            self.on_eager(peer, eager, payload)
-        } else if kind == Notify::KIND
-            && let Ok((Frame::Notify(notify), _)) = Frame::decode(Notify::KIND, bytes)
-        {
-            self.on_notify(peer, notify.tag)
-        } else {
-            self.on_any(peer, kind, bytes)
-        }
-    }
-
-    #[inline(never)]
-    fn on_any(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
         let (frame, payload) = Frame::decode(kind, bytes)?;
         tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
         if frame.is_reply() {

@@ -1,9 +1,8 @@
 //! What threads share, the lock on the state, and what is put off until that lock is released.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use rma_core::Rank;
@@ -13,6 +12,7 @@ use rma_launch::Member;
 use rma_shm::SharedWords;
 
 use super::State;
+use super::mutex::{Held, Mutex};
 use crate::memory::{Heap, Raw};
 use crate::progress::Parker;
 use crate::settings::Settings;
@@ -45,8 +45,6 @@ pub(crate) struct Engine {
     pub(crate) has_background: AtomicBool,
     /// Set by a future that polls, and cleared by the progress task. It is a hint, and orders nothing.
     pub(crate) is_polled: AtomicBool,
-    /// Threads waiting for the lock. A future that spins under it gives way to them.
-    contenders: AtomicU32,
     state: Mutex<State>,
 }
 
@@ -83,37 +81,24 @@ impl Engine {
             parker: Parker::new()?,
             has_background: false.into(),
             is_polled: false.into(),
-            contenders: 0.into(),
             state: Mutex::new(State::new(parts, heap)?),
         }))))
     }
 
     #[inline(always)]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_>> {
-        let state = match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        Some(Guard { engine: self, state: Some(state) })
+        self.state.try_lock().map(|state| Guard { engine: self, state: Some(state) })
     }
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_> {
-        self.try_lock().unwrap_or_else(|| self.lock_contended())
+        Guard { engine: self, state: Some(self.state.lock()) }
     }
 
-    #[cold]
-    fn lock_contended(&self) -> Guard<'_> {
-        self.contenders.fetch_add(1, Relaxed);
-        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        self.contenders.fetch_sub(1, Relaxed);
-        Guard { engine: self, state: Some(state) }
-    }
-
+    /// Whether another thread waits for the lock. A future that spins under it then gives way.
     #[inline(always)]
     pub(crate) fn is_contended(&self) -> bool {
-        self.contenders.load(Relaxed) != 0
+        self.state.is_contended()
     }
 
     pub(crate) fn siblings(&self) -> impl Iterator<Item = Arc<Engine>> {
@@ -190,27 +175,41 @@ impl State {
 
 pub(crate) struct Guard<'a> {
     engine: &'a Engine,
-    state: Option<MutexGuard<'a, State>>,
+    state: Option<Held<'a, State>>,
 }
 
-impl Guard<'_> {
+impl Engine {
     #[inline(never)]
-    fn finish(&mut self) {
-        self.settle();
-        let after = std::mem::take(&mut self.after);
-        self.state = None;
+    fn release(&self, mut state: Held<'_, State>) {
+        state.settle();
+        let after = std::mem::take(&mut state.after);
+        drop(state);
         // Freed first, so that a future that is woken finds the memory free.
         drop(after.buffers);
         match after.kick {
             Kick::No => {}
-            Kick::IfAsleep => self.engine.parker.kick_if_asleep(),
-            Kick::Now => self.engine.parker.kick(),
+            Kick::IfAsleep => self.parker.kick_if_asleep(),
+            Kick::Now => self.parker.kick(),
         }
         after.first_waker.into_iter().chain(after.wakers).for_each(Waker::wake);
         if let Some(barriers) = after.left {
-            self.engine
-                .siblings()
-                .for_each(|sibling| sibling.lock().on_gone(self.engine.rank, barriers));
+            self.siblings().for_each(|sibling| sibling.lock().on_gone(self.rank, barriers));
+        }
+    }
+}
+
+impl Guard<'_> {
+    /// Drops the guard, inline: left to itself the compiler calls out for that.
+    #[inline(always)]
+    pub(crate) fn unlock(mut self) {
+        self.release();
+        std::mem::forget(self);
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        if let Some(state) = self.state.take().filter(|state| state.after.is_due) {
+            self.engine.release(state);
         }
     }
 }
@@ -218,9 +217,7 @@ impl Guard<'_> {
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.after.is_due {
-            self.finish();
-        }
+        self.release();
     }
 }
 

@@ -17,6 +17,7 @@ mod lock;
 mod loopback;
 mod loss;
 mod moves;
+mod mutex;
 mod notify;
 mod op;
 mod outbox;

@@ -3,11 +3,12 @@
 use rma_core::Rank;
 use rma_core::error::{Result, Violation};
 use rma_core::matching::{Pattern, Posted, Ticket};
-use rma_core::ops::OpId;
+use rma_core::ops::{OpId, Ops};
 use rma_core::tally::Tally;
 use rma_core::wire;
 
-use super::link::Status;
+use super::dispatch::Shortcut;
+use super::link::{Link, Status};
 use super::op::{Found, Op, Work};
 use super::outbox::Busy;
 use super::{LOOPBACK, State};
@@ -66,6 +67,28 @@ fn notified_of(op: &mut Op) -> &mut Notified {
     }
 }
 
+impl Notices {
+    /// Takes a notification straight to a wait for just one, if the sender is not short of credit.
+    /// Otherwise this does nothing.
+    #[inline(always)]
+    pub(super) fn shortcut(
+        &mut self,
+        ops: &mut Ops<Op>,
+        link: &mut Link,
+        source: Rank,
+        tag: u64,
+    ) -> Option<Shortcut> {
+        let mut awaited = ops.awaited(self.posted.find(tag, source)?)?;
+        let notified = notified_of(awaited.op());
+        let is_simple =
+            notified.missing == 1 && notified.latest.1 == 0 && link.notices.is_clear_of(1);
+        let ticket = notified.ticket.take_if(|_| is_simple)?;
+        (notified.missing, notified.latest) = (0, (source, 1));
+        self.posted.remove(notified.pattern, ticket);
+        Some(Shortcut { waker: awaited.succeed(), is_credit_due: link.notices.pass(1) })
+    }
+}
+
 impl State {
     /// Notifies `peer` now if nothing stands in the way.
     #[inline]
@@ -99,33 +122,7 @@ impl State {
         Ok(())
     }
 
-    #[inline(always)]
     pub(super) fn on_notify(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
-        let link = self.links.get_mut(peer).expect("the peer has a link");
-        // It is the only one that somebody awaits, and the sender is not short of credit.
-        if let Some(id) = self.notices.posted.find(tag, peer)
-            && let Some(mut awaited) = self.ops.awaited(id)
-            && let Work::Notified(notified @ Notified { missing: 1, latest: (_, 0), .. }) =
-                &mut awaited.op().work
-            && link.notices.is_clear_of(1)
-            && let Some(ticket) = notified.ticket.take()
-        {
-            (notified.missing, notified.latest) = (0, (peer, 1));
-            self.notices.posted.remove(notified.pattern, ticket);
-            let is_credit_due = link.notices.pass(1);
-            if let Some(waker) = awaited.succeed() {
-                self.wake(waker);
-            }
-            if is_credit_due {
-                self.send_credit(peer);
-            }
-            return Ok(());
-        }
-        self.count_notice(peer, tag)
-    }
-
-    #[inline(never)]
-    fn count_notice(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
         let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.refusal.is_none();
         let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);

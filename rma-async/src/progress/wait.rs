@@ -59,7 +59,9 @@ pub(crate) fn wait(
         }
     }
     if state.ops.is_done(id) {
-        return Poll::Ready(state.claim(id));
+        let outcome = state.claim(id);
+        state.unlock();
+        return Poll::Ready(outcome);
     }
     idle(engine, state, id, chores > 0, has_slept, cx);
     Poll::Pending

@@ -1,9 +1,50 @@
 //! The frames that bring a message.
 #![allow(unsafe_code)]
 
+use rma_core::ops::Ops;
+
 use super::*;
+use crate::engine::dispatch::Shortcut;
+use crate::engine::link::Link;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
+
+impl Inbox {
+    /// Takes a message straight to its receive, if that is posted with a buffer that suits it and the
+    /// sender is not short of credit. Otherwise this does nothing.
+    #[inline(always)]
+    pub(in crate::engine) fn shortcut(
+        &mut self,
+        ops: &mut Ops<Op>,
+        link: &mut Link,
+        source: Rank,
+        eager: wire::Eager,
+        payload: &[u8],
+    ) -> Option<Shortcut> {
+        let (wire::Eager { tag, element }, len) = (eager, payload.len());
+        let envelope = Envelope { source, tag, len, element, ticket: self.arrivals + 1 };
+        let mut awaited = ops.awaited(self.posted.find(tag, source)?)?;
+        if let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = awaited.op()
+            && let Stage::Posted(ticket) = receive.stage
+            && receive.accepts(&envelope)
+            && element.divides(len)
+            && link.messages.is_clear_of(1)
+            && link.eager.is_clear_of(len as u32)
+            && link.asked_tags.is_empty()
+        {
+            self.arrivals += 1;
+            receive.stage = Stage::Filled(envelope);
+            self.posted.remove(receive.pattern, ticket);
+            let is_credit_due = link.messages.pass(1) | link.eager.pass(len as u32);
+            match (buffer.bytes_mut().first_chunk_mut::<8>(), payload.try_into()) {
+                (Some(word), Ok(payload)) => *word = payload,
+                _ => buffer.bytes_mut()[..len].copy_from_slice(payload),
+            }
+            return Some(Shortcut { waker: awaited.succeed(), is_credit_due });
+        }
+        None
+    }
+}
 
 impl State {
     fn envelope(
@@ -27,46 +68,13 @@ impl State {
         Ok(Envelope { source, tag, len, element, ticket: self.inbox.arrivals })
     }
 
-    #[inline(always)]
     pub(in crate::engine) fn on_eager(
         &mut self,
         peer: Rank,
         eager: wire::Eager,
         payload: &[u8],
     ) -> Checked {
-        let (wire::Eager { tag, element }, len) = (eager, payload.len());
-        let link = self.links.get_mut(peer).expect("the peer has a link");
-        let envelope =
-            Envelope { source: peer, tag, len, element, ticket: self.inbox.arrivals + 1 };
-        // The message is awaited with a buffer that suits it, and the sender is not short of credit.
-        if let Some(id) = self.inbox.posted.find(tag, peer)
-            && let Some(mut awaited) = self.ops.awaited(id)
-            && let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = awaited.op()
-            && let Stage::Posted(ticket) = receive.stage
-            && receive.accepts(&envelope)
-            && element.divides(len)
-            && link.messages.is_clear_of(1)
-            && link.eager.is_clear_of(len as u32)
-            && link.asked_tags.is_empty()
-        {
-            self.inbox.arrivals += 1;
-            receive.stage = Stage::Filled(envelope);
-            self.inbox.posted.remove(receive.pattern, ticket);
-            let is_credit_due = link.messages.pass(1) | link.eager.pass(len as u32);
-            buffer.bytes_mut()[..len].copy_from_slice(payload);
-            if let Some(waker) = awaited.succeed() {
-                self.wake(waker);
-            }
-            if is_credit_due {
-                self.send_credit(peer);
-            }
-            return Ok(());
-        }
-        self.keep_eager(peer, tag, element, payload)
-    }
-
-    #[inline(never)]
-    fn keep_eager(&mut self, peer: Rank, tag: u64, element: Element, payload: &[u8]) -> Checked {
+        let wire::Eager { tag, element } = eager;
         let envelope = self.envelope(peer, tag, element, payload.len(), payload.len() as u32)?;
         // A large spare under a small message would hold more than the credit accounts for.
         let spare =
