@@ -87,7 +87,11 @@ impl State {
         let Some(transport) = self.transports.get_mut(transport) else { return false };
         match transport.poll(&mut self.frame) {
             None => return false,
-            Some(Event::Frame { peer, len }) if self.shortcut(peer, len).is_some() => {}
+            Some(Event::Frame { peer, len }) => {
+                if self.shortcut(peer, len).is_none() {
+                    self.on_frame(peer, len);
+                }
+            }
             Some(event) => self.on_event(event),
         }
         true
@@ -135,6 +139,7 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn on_frame(&mut self, peer: Rank, len: usize) {
         let frame = std::mem::take(&mut self.frame);
         if let Err(violation) = self.on_bytes(peer, &frame[..len]) {

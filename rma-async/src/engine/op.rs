@@ -70,6 +70,8 @@ pub(crate) struct Outcome {
     pub(crate) found: Found,
 }
 
+/// The whole-word discriminant keeps its copies aligned with the stores that fill it.
+#[repr(u64)]
 pub(crate) enum Found {
     Nothing,
     /// A message of `len` bytes, or a notification.

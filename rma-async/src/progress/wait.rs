@@ -8,7 +8,7 @@ use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
 use super::background::service;
-use crate::engine::{Engine, Guard, Kick, Outcome, State};
+use crate::engine::{Engine, Guard, Kick, State};
 use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
@@ -28,14 +28,14 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
-/// Inlined, so that the outcome reaches its future without being copied through memory.
+/// Gives the lock once `id` is done. Inlined, so that the guard stays in registers.
 #[inline(always)]
-pub(crate) fn wait(
-    engine: &Engine,
+pub(crate) fn wait<'a>(
+    engine: &'a Engine,
     id: OpId,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-) -> Poll<Outcome> {
+) -> Poll<Guard<'a>> {
     let mut state = engine.lock();
     let mut chores = 0;
     if !state.ops.is_done(id) {
@@ -59,9 +59,7 @@ pub(crate) fn wait(
         }
     }
     if state.ops.is_done(id) {
-        let outcome = state.claim(id);
-        state.unlock();
-        return Poll::Ready(outcome);
+        return Poll::Ready(state);
     }
     idle(engine, state, id, chores > 0, has_slept, cx);
     Poll::Pending
