@@ -156,11 +156,15 @@ impl State {
         }
     }
 
-    /// Takes a chunk of a move that is among the chores. Whoever awaits it works from the front and
-    /// the progress task from the back, so a repeated transfer finds each half in the same cache.
-    pub(super) fn take_piece(&mut self, key: usize, from_front: bool) -> Option<Piece> {
+    /// Takes a chunk of a move that is among the chores.
+    ///
+    /// Whoever awaits it works from one end and the progress task from the other, so a repeated
+    /// transfer finds each half in the same cache. Of two ranks each starts from its own end, so
+    /// that holds for a buffer that goes back and forth too.
+    pub(super) fn take_piece(&mut self, key: usize, is_awaiter: bool) -> Option<Piece> {
         let this = &mut self.moves[key];
         let ticket = this.ticket?;
+        let from_front = is_awaiter == this.attachment().is_none_or(|far| self.rank <= far.peer);
         let size = (this.len / CHUNKS).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         let Range { start, end } = this.unclaimed;
         let part = if from_front {
