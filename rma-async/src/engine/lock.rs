@@ -14,7 +14,7 @@ use rma_shm::SharedWords;
 use super::State;
 use super::mutex::{Held, Mutex};
 use crate::memory::{Heap, Raw};
-use crate::progress::Parker;
+use crate::progress::{BusyCore, Parker};
 use crate::settings::Settings;
 
 /// What bootstrap gives an engine.
@@ -41,6 +41,7 @@ pub(crate) struct Engine {
     pub(crate) siblings: OnceLock<Vec<Weak<Engine>>>,
     pub(crate) is_simulated: bool,
     pub(crate) parker: Parker,
+    pub(crate) busy_core: BusyCore,
     /// Whether there is a progress task that a future can leave its waiting to.
     pub(crate) has_background: AtomicBool,
     /// Set by a future that polls, and cleared by the progress task. It is a hint, and orders nothing.
@@ -79,6 +80,7 @@ impl Engine {
             siblings: OnceLock::new(),
             is_simulated: parts.is_simulated,
             parker: Parker::new()?,
+            busy_core: BusyCore::new(),
             has_background: false.into(),
             is_polled: false.into(),
             state: Mutex::new(State::new(parts, heap)?),

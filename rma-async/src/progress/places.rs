@@ -13,6 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::Instrument;
 
+use super::aside::Aside;
 use super::background::{Background, Next};
 use crate::engine::Engine;
 use crate::settings::ProgressPlace;
@@ -78,12 +79,18 @@ fn look(background: &Background, fds: &mut [PollFd<'_>], timer: Option<Duration>
 
 fn run_thread(mut background: Background, fds: &[OwnedFd]) {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    let mut has_news = false;
+    let (mut has_news, mut aside) = (false, Aside::default());
     loop {
+        aside.avoid(&background.engine.busy_core);
         match background.step(std::mem::take(&mut has_news)) {
             Next::Work => {}
             Next::Spin => rustix::thread::sched_yield(),
-            Next::Rest(timer) => has_news = look(&background, &mut fds, timer).1,
+            Next::Rest(timer) => {
+                if timer.is_none() {
+                    aside.restore();
+                }
+                has_news = look(&background, &mut fds, timer).1;
+            }
             Next::Stop => return,
         }
     }

@@ -51,6 +51,9 @@ pub(crate) fn wait<'a>(
             if state.has_chores()
                 && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
             {
+                if chores == 0 {
+                    engine.busy_core.claim();
+                }
                 state = engine.do_chore(state, chore);
                 chores += 1;
             } else if !await_event(engine, &mut state, &mut looks) || state.has_woken() {
