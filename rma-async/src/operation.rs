@@ -73,10 +73,7 @@ impl Entry {
         finish: Finish<T, E>,
     ) -> Poll<std::result::Result<T, E>> {
         let handle = self.handle.as_ref().expect("it is unclaimed");
-        let mut state = ready!(wait(handle, self.id, has_slept, cx));
-        let outcome = state.claim(self.id);
-        state.unlock();
-        let result = finish(outcome, handle);
+        let result = finish(ready!(wait(handle, self.id, has_slept, cx)), handle);
         self.handle = None;
         Poll::Ready(result)
     }

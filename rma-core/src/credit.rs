@@ -61,18 +61,17 @@ impl<const SIZE: u32> Ledger<SIZE> {
         Ok(())
     }
 
-    /// Whether `amount` can be charged and leave the sender some credit.
+    /// Whether `amount` can be charged and released with nothing falling due.
     #[inline(always)]
-    pub fn is_clear_of(&self, amount: u32) -> bool {
-        self.out + amount < SIZE
+    pub fn can_pass(&self, amount: u32) -> bool {
+        self.out + amount < SIZE && self.owed + amount < SIZE / 4
     }
 
-    /// Charges and releases an `amount` that it is clear of. Tells whether a batch is now due.
+    /// Charges and releases an `amount` that can pass.
     #[inline(always)]
-    pub fn pass(&mut self, amount: u32) -> bool {
+    pub fn pass(&mut self, amount: u32) {
         self.out += amount;
         self.owed += amount;
-        self.owed >= SIZE / 4
     }
 
     /// Lets the sender spend one more, once, when it has none left.

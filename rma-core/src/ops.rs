@@ -60,22 +60,6 @@ pub enum Completed<'a, T> {
     Orphaned(&'a mut T, Result<()>),
 }
 
-/// An operation whose future is still there, and which can be completed with no second look-up.
-pub struct Awaited<'a, T>(&'a mut Entry<T>);
-
-impl<T> Awaited<'_, T> {
-    #[inline(always)]
-    pub fn op(&mut self) -> &mut T {
-        &mut self.0.op
-    }
-
-    #[inline(always)]
-    pub fn succeed(self) -> Option<Waker> {
-        self.0.stage = Stage::Done;
-        self.0.waker.take()
-    }
-}
-
 pub struct Ops<T> {
     entries: Vec<Entry<T>>,
     vacant: Vec<u32>,
@@ -134,9 +118,18 @@ impl<T> Ops<T> {
         self.entries[id.index()].stage == Stage::Done
     }
 
+    /// An operation whose future is being polled and has left no waker, so that it can be [vacated](Self::vacate).
     #[inline(always)]
-    pub fn awaited(&mut self, id: OpId) -> Option<Awaited<'_, T>> {
-        Some(self.entry_mut(id)).filter(|entry| entry.stage == Stage::Awaited).map(Awaited)
+    pub fn unparked(&mut self, id: OpId) -> Option<&mut T> {
+        let entry = self.entry_mut(id);
+        (entry.stage == Stage::Awaited && entry.waker.is_none()).then_some(&mut entry.op)
+    }
+
+    /// Frees the entry of an operation whose future has its result.
+    #[inline(always)]
+    pub fn vacate(&mut self, id: OpId) {
+        self.entries[id.index()].stage = Stage::Vacant;
+        self.vacant.push(id.index() as u32);
     }
 
     /// Ends the work of an operation. Each is completed once.
@@ -145,10 +138,9 @@ impl<T> Ops<T> {
         let entry = self.entry_mut(id);
         assert!(entry.is_unfinished(), "an operation is completed once");
         entry.error = result.err();
-        if entry.stage == Stage::Awaited {
-            return Completed::Awaited(Awaited(entry).succeed());
+        if std::mem::replace(&mut entry.stage, Stage::Done) == Stage::Awaited {
+            return Completed::Awaited(entry.waker.take());
         }
-        entry.stage = Stage::Done;
         let (op, result) = self.claim(id);
         Completed::Orphaned(op, result)
     }
@@ -157,16 +149,16 @@ impl<T> Ops<T> {
     /// which costs less than moving all of it.
     #[inline(always)]
     pub fn claim(&mut self, id: OpId) -> (&mut T, Result<()>) {
-        self.vacant.push(id.index() as u32);
+        assert!(self.is_done(id), "an operation is claimed when it is done");
+        self.vacate(id);
         let entry = self.entry_mut(id);
-        assert!(entry.stage == Stage::Done, "an operation is claimed when it is done");
-        entry.stage = Stage::Vacant;
         (&mut entry.op, entry.error.take().map_or(Ok(()), Err))
     }
 
     /// Has `waker` returned on completion, and gives back the one that it replaces.
     pub fn park(&mut self, id: OpId, waker: &Waker) -> Option<Waker> {
-        let slot = &mut self.awaited(id)?.0.waker;
+        let slot =
+            &mut Some(self.entry_mut(id)).filter(|entry| entry.stage == Stage::Awaited)?.waker;
         if slot.as_ref().is_some_and(|old| old.will_wake(waker)) {
             None
         } else {

@@ -33,10 +33,10 @@ impl Resequencer {
         Ok(())
     }
 
-    /// Whether `sequence` is due now, with none waiting behind it.
+    /// The number of the frame that is due, if none is waiting behind it.
     #[inline(always)]
-    pub fn is_only_next(&self, sequence: u32) -> bool {
-        sequence == self.next && self.early.is_empty()
+    pub fn next_if_none_early(&self) -> Option<u32> {
+        self.early.is_empty().then_some(self.next)
     }
 
     /// Moves past the frame that is due.
@@ -65,7 +65,7 @@ mod tests {
         assert_eq!(order.admit(u32::MAX, b"a"), Ok(true));
         assert_eq!(*order.take_due().unwrap(), *b"b");
         assert_eq!(*order.take_due().unwrap(), *b"c");
-        assert!(order.is_only_next(2));
+        assert_eq!(order.next_if_none_early(), Some(2));
     }
 
     #[test]

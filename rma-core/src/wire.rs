@@ -40,9 +40,7 @@ macro_rules! frames {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Frame { $($name($name)),* }
 
-        $(impl $name {
-            pub const KIND: u32 = $kind;
-        })*
+
 
         $(impl From<$name> for Frame {
             #[inline(always)]

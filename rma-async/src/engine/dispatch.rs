@@ -1,13 +1,13 @@
 //! Takes events from the transports and hands each to its protocol.
 
 use std::os::fd::BorrowedFd;
-use std::task::Waker;
+
 use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Violation, lost};
 use rma_core::transport::{Event, Sleep};
-use rma_core::wire::{Eager, Frame, Header, Notify};
+use rma_core::wire::{Frame, Header};
 
 use super::link::Status;
 use super::lock::Kick;
@@ -18,22 +18,18 @@ const EVENTS_PER_TURN: usize = 64;
 /// A thread that leaves a region rings no bell, so a revoke that waits for one looks this often.
 const HAZARD_RECHECK: Duration = Duration::from_millis(1);
 
-/// What is left to do after a frame has completed an operation by the short way.
-pub(super) struct Shortcut {
-    pub(super) waker: Option<Waker>,
-    pub(super) is_credit_due: bool,
-}
-
 impl State {
     /// Handles at most one event, and tells whether there was one.
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> bool {
-        let found = self.take_event(NETWORK);
-        if found {
-            self.nudge_close();
-            self.settle();
-        }
-        found
+        self.next_event(NETWORK).map(|event| self.handle(event)).is_some()
+    }
+
+    #[inline(never)]
+    pub(super) fn handle(&mut self, event: Event) {
+        self.on_event(event);
+        self.nudge_close();
+        self.settle();
     }
 
     /// Looks again at whatever waits for something that comes as no event.
@@ -83,53 +79,11 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn take_event(&mut self, transport: usize) -> bool {
-        let Some(transport) = self.transports.get_mut(transport) else { return false };
-        match transport.poll(&mut self.frame) {
-            None => return false,
-            Some(Event::Frame { peer, len }) => {
-                if self.shortcut(peer, len).is_none() {
-                    self.on_frame(peer, len);
-                }
-            }
-            Some(event) => self.on_event(event),
-        }
-        true
+    pub(super) fn next_event(&mut self, transport: usize) -> Option<Event> {
+        self.transports.get_mut(transport)?.poll(&mut self.frame)
     }
 
-    /// Handles a small message or a notification that is next in order and already awaited. This
-    /// path sets the latency, so it does only that; `on_frame` would do the same, and all the rest.
-    #[inline(never)]
-    fn shortcut(&mut self, peer: Rank, len: usize) -> Option<()> {
-        let link = self.links.get_mut(peer)?;
-        let (header, rest) = Header::split(&self.frame[..len]).ok()?;
-        (matches!(link.status, Status::Open) && link.order.is_only_next(header.sequence))
-            .then_some(())?;
-        let Shortcut { waker, is_credit_due } = if header.kind == Eager::KIND {
-            let (Frame::Eager(eager), payload) = Frame::decode(Eager::KIND, rest).ok()? else {
-                return None;
-            };
-            self.inbox.shortcut(&mut self.ops, link, peer, eager, payload)?
-        } else if header.kind == Notify::KIND {
-            let (Frame::Notify(notify), _) = Frame::decode(Notify::KIND, rest).ok()? else {
-                return None;
-            };
-            self.notices.shortcut(&mut self.ops, link, peer, notify.tag)?
-        } else {
-            return None;
-        };
-        link.order.advance();
-        if let Some(waker) = waker {
-            self.wake(waker);
-        }
-        if is_credit_due {
-            self.send_credit(peer);
-        }
-        Some(())
-    }
-
-    #[inline(never)]
-    fn on_event(&mut self, event: Event) {
+    pub(super) fn on_event(&mut self, event: Event) {
         match event {
             Event::Frame { peer, len } => self.on_frame(peer, len),
             Event::Connected { peer, board } => self.on_connected(peer, board),
@@ -139,8 +93,8 @@ impl State {
         }
     }
 
-    #[inline(never)]
     fn on_frame(&mut self, peer: Rank, len: usize) {
+        self.last_sender = peer;
         let frame = std::mem::take(&mut self.frame);
         if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
             self.expel(peer, violation);

@@ -168,16 +168,10 @@ impl State {
         let link = self.link(peer);
         release(link);
         if link.messages.is_due() || link.eager.is_due() || link.notices.is_due() {
-            self.send_credit(peer);
+            let (messages, eager, notices) =
+                (link.messages.settle(), link.eager.settle(), link.notices.settle());
+            self.post(peer, wire::Credit { messages, eager, notices, reserved: 0 });
         }
-    }
-
-    #[cold]
-    pub(super) fn send_credit(&mut self, peer: Rank) {
-        let link = self.link(peer);
-        let (messages, eager, notices) =
-            (link.messages.settle(), link.eager.settle(), link.notices.settle());
-        self.post(peer, wire::Credit { messages, eager, notices, reserved: 0 });
     }
 
     pub(crate) fn start_ready(&mut self, peer: Rank) -> OpId {

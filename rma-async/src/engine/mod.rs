@@ -10,6 +10,7 @@ mod barrier;
 mod chores;
 mod close;
 mod dispatch;
+mod express;
 mod lessee;
 mod lessor;
 mod link;
@@ -63,6 +64,8 @@ pub(crate) struct State {
     transports: Vec<Box<dyn Transport>>,
     /// Where transports put the frame that they deliver.
     frame: Box<[u8]>,
+    /// Who sent the latest frame, and so is the best guess for the next.
+    last_sender: Rank,
     links: RankMap<Box<link::Link>>,
     /// Peers whose outboxes have something new, and peers whose transport was busy.
     stirred: Vec<Rank>,
@@ -102,6 +105,7 @@ impl State {
             heap,
             transports: vec![loopback, transport],
             frame: vec![0; MAX_FRAME].into(),
+            last_sender: rank,
             links: RankMap::default(),
             stirred: Vec::new(),
             blocked: Vec::new(),

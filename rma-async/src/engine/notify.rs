@@ -3,12 +3,11 @@
 use rma_core::Rank;
 use rma_core::error::{Result, Violation};
 use rma_core::matching::{Pattern, Posted, Ticket};
-use rma_core::ops::{OpId, Ops};
+use rma_core::ops::OpId;
 use rma_core::tally::Tally;
 use rma_core::wire;
 
-use super::dispatch::Shortcut;
-use super::link::{Link, Status};
+use super::link::Status;
 use super::op::{Found, Op, Work};
 use super::outbox::Busy;
 use super::{LOOPBACK, State};
@@ -36,7 +35,12 @@ impl Notified {
         Found::Arrival { source: self.latest.0, tag: self.pattern.tag, len: 0 }
     }
 
+    /// Where it is posted, if it is, and waits for just one.
     #[inline(always)]
+    pub(super) fn place_if_simple(&self) -> Option<(Pattern, Ticket)> {
+        Some((self.pattern, self.ticket.filter(|_| self.missing == 1 && self.latest.1 == 0)?))
+    }
+
     fn collect(&mut self, source: Rank, count: u64) {
         self.missing -= count;
         if self.latest.0 != source && self.latest.1 > 0 {
@@ -64,28 +68,6 @@ fn notified_of(op: &mut Op) -> &mut Notified {
     match &mut op.work {
         Work::Notified(notified) => notified,
         _ => unreachable!("only these wait for notifications"),
-    }
-}
-
-impl Notices {
-    /// Takes a notification straight to a wait for just one, if the sender is not short of credit.
-    /// Otherwise this does nothing.
-    #[inline(always)]
-    pub(super) fn shortcut(
-        &mut self,
-        ops: &mut Ops<Op>,
-        link: &mut Link,
-        source: Rank,
-        tag: u64,
-    ) -> Option<Shortcut> {
-        let mut awaited = ops.awaited(self.posted.find(tag, source)?)?;
-        let notified = notified_of(awaited.op());
-        let is_simple =
-            notified.missing == 1 && notified.latest.1 == 0 && link.notices.is_clear_of(1);
-        let ticket = notified.ticket.take_if(|_| is_simple)?;
-        (notified.missing, notified.latest) = (0, (source, 1));
-        self.posted.remove(notified.pattern, ticket);
-        Some(Shortcut { waker: awaited.succeed(), is_credit_due: link.notices.pass(1) })
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) struct Op {
     /// The program's buffer, while no transfer or region has it.
     pub(crate) buffer: Option<Raw>,
     is_queued: bool,
-    _span: Option<Box<tracing::Span>>,
+    span: Option<Box<tracing::Span>>,
 }
 
 pub(crate) enum Work {
@@ -133,21 +133,27 @@ impl Work {
 impl Op {
     #[inline(always)]
     pub(super) fn new(work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
-        let _span = tracing::level_enabled!(tracing::Level::TRACE).then(|| span(work.name(), peer));
-        Self { work, peer, buffer, is_queued: false, _span }
+        let span =
+            tracing::level_enabled!(tracing::Level::TRACE).then(|| open_span(work.name(), peer));
+        Self { work, peer, buffer, is_queued: false, span }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_traced(&self) -> bool {
+        self.span.is_some()
     }
 
     /// Leaves an operation that owns nothing.
     #[inline(never)]
     fn take(&mut self) -> Self {
         let inert =
-            Self { work: Work::Flush, peer: None, buffer: None, is_queued: false, _span: None };
+            Self { work: Work::Flush, peer: None, buffer: None, is_queued: false, span: None };
         std::mem::replace(self, inert)
     }
 }
 
 #[cold]
-fn span(kind: &'static str, peer: Option<Rank>) -> Box<tracing::Span> {
+fn open_span(kind: &'static str, peer: Option<Rank>) -> Box<tracing::Span> {
     Box::new(tracing::trace_span!("operation", kind, peer))
 }
 
@@ -269,8 +275,8 @@ impl State {
     pub(crate) fn claim(&mut self, id: OpId) -> Outcome {
         self.leave_turns(id);
         let (op, mut result) = self.ops.claim(id);
-        if op._span.is_some() {
-            op._span = None;
+        if op.span.is_some() {
+            op.span = None;
         }
         let buffer = op.buffer.take();
         let found = match &mut op.work {

@@ -128,7 +128,8 @@ impl State {
                     self.kick(Kick::IfAsleep);
                 }
             }
-            if self.take_event(LOOPBACK) {
+            if let Some(event) = self.next_event(LOOPBACK) {
+                self.on_event(event);
                 self.unsettle();
             }
             self.ask_for_awaited();

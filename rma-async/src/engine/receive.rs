@@ -85,13 +85,12 @@ pub(crate) enum Shape {
 
 pub(crate) struct Receive {
     pattern: Pattern,
-    element: Element,
+    pub(super) element: Element,
     shape: Shape,
     stage: Stage,
 }
 
 #[derive(Clone, Copy)]
-#[repr(u64)]
 enum Stage {
     Idle,
     Posted(Ticket),
@@ -112,7 +111,13 @@ impl Receive {
         }
     }
 
+    /// Where it is posted, if it is, and takes any length that its buffer has room for.
     #[inline(always)]
+    pub(super) fn place_if_simple(&self) -> Option<(Pattern, Ticket)> {
+        let Stage::Posted(ticket) = self.stage else { return None };
+        matches!(self.shape, Shape::AtMost(_)).then_some((self.pattern, ticket))
+    }
+
     fn accepts(&self, envelope: &Envelope) -> bool {
         envelope.element.fits(self.element)
             && match self.shape {

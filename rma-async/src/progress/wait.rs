@@ -8,7 +8,7 @@ use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
 use super::background::service;
-use crate::engine::{Engine, Guard, Kick, State};
+use crate::engine::{Engine, Guard, Kick, Outcome, State};
 use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
@@ -28,41 +28,65 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
-/// Gives the lock once `id` is done. Inlined, so that the guard stays in registers.
+/// Inlined, so that an outcome that comes the express way reaches its future in registers.
 #[inline(always)]
-pub(crate) fn wait<'a>(
-    engine: &'a Engine,
+pub(crate) fn wait(
+    engine: &Engine,
     id: OpId,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-) -> Poll<Guard<'a>> {
+) -> Poll<Outcome> {
     let mut state = engine.lock();
-    let mut chores = 0;
-    if !state.ops.is_done(id) {
-        let may_spin =
-            engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
-        let is_spinner = may_spin && *state.turns.spinner.get_or_insert(id) == id;
-        if may_spin && !engine.is_polled.load(Relaxed) {
+    let mut looks = 1;
+    if !state.ops.is_done(id)
+        && engine.settings.mode != ProgressMode::Interrupt
+        && !engine.settings.spin.is_zero()
+    {
+        if !engine.is_polled.load(Relaxed) {
             engine.is_polled.store(true, Relaxed);
         }
-        let mut looks = if is_spinner && !state.turns.is_crowded { BURST } else { 1 };
+        if *state.turns.spinner.get_or_insert(id) == id && !state.turns.is_crowded {
+            looks = BURST;
+        }
+    }
+    if !state.ops.is_done(id) {
         state.tend();
-        while looks > 0 && chores < CHORES_PER_POLL && !state.ops.is_done(id) {
-            if state.has_chores()
-                && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
-            {
-                if chores == 0 {
-                    engine.busy_core.claim();
-                }
-                state = engine.do_chore(state, chore);
-                chores += 1;
-            } else if !await_event(engine, &mut state, &mut looks) || state.has_woken() {
-                break;
+        if !state.has_chores()
+            && !state.has_woken()
+            && let Some(outcome) = state.express(id, &mut looks, || engine.is_contended())
+        {
+            state.unlock();
+            return Poll::Ready(outcome);
+        }
+    }
+    help(engine, state, id, looks, has_slept, cx)
+}
+
+#[inline(never)]
+fn help<'a>(
+    engine: &'a Engine,
+    mut state: Guard<'a>,
+    id: OpId,
+    mut looks: usize,
+    has_slept: &mut bool,
+    cx: &mut Context<'_>,
+) -> Poll<Outcome> {
+    let mut chores = 0;
+    while looks > 0 && chores < CHORES_PER_POLL && !state.ops.is_done(id) {
+        if state.has_chores()
+            && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
+        {
+            if chores == 0 {
+                engine.busy_core.claim();
             }
+            state = engine.do_chore(state, chore);
+            chores += 1;
+        } else if state.has_woken() || !await_event(engine, &mut state, &mut looks) {
+            break;
         }
     }
     if state.ops.is_done(id) {
-        return Poll::Ready(state);
+        return Poll::Ready(state.claim(id));
     }
     idle(engine, state, id, chores > 0, has_slept, cx);
     Poll::Pending

@@ -1,50 +1,9 @@
 //! The frames that bring a message.
 #![allow(unsafe_code)]
 
-use rma_core::ops::Ops;
-
 use super::*;
-use crate::engine::dispatch::Shortcut;
-use crate::engine::link::Link;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
-
-impl Inbox {
-    /// Takes a message straight to its receive, if that is posted with a buffer that suits it and the
-    /// sender is not short of credit. Otherwise this does nothing.
-    #[inline(always)]
-    pub(in crate::engine) fn shortcut(
-        &mut self,
-        ops: &mut Ops<Op>,
-        link: &mut Link,
-        source: Rank,
-        eager: wire::Eager,
-        payload: &[u8],
-    ) -> Option<Shortcut> {
-        let (wire::Eager { tag, element }, len) = (eager, payload.len());
-        let envelope = Envelope { source, tag, len, element, ticket: self.arrivals + 1 };
-        let mut awaited = ops.awaited(self.posted.find(tag, source)?)?;
-        if let Op { work: Work::Receive(receive), buffer: Some(buffer), .. } = awaited.op()
-            && let Stage::Posted(ticket) = receive.stage
-            && receive.accepts(&envelope)
-            && element.divides(len)
-            && link.messages.is_clear_of(1)
-            && link.eager.is_clear_of(len as u32)
-            && link.asked_tags.is_empty()
-        {
-            self.arrivals += 1;
-            receive.stage = Stage::Filled(envelope);
-            self.posted.remove(receive.pattern, ticket);
-            let is_credit_due = link.messages.pass(1) | link.eager.pass(len as u32);
-            match (buffer.bytes_mut().first_chunk_mut::<8>(), payload.try_into()) {
-                (Some(word), Ok(payload)) => *word = payload,
-                _ => buffer.bytes_mut()[..len].copy_from_slice(payload),
-            }
-            return Some(Shortcut { waker: awaited.succeed(), is_credit_due });
-        }
-        None
-    }
-}
 
 impl State {
     fn envelope(
