@@ -216,7 +216,8 @@ impl Peer {
     }
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that
-    /// waits on it fails, and nothing that it does later can touch memory that is in use here.
+    /// waits on it fails, and a revoke no longer waits for it. It may still reach a region that it
+    /// has attached until that is revoked, and never afterwards.
     ///
     /// A rank cannot disconnect itself, so on one's own rank this does nothing.
     pub fn disconnect(&self) {

@@ -46,7 +46,9 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match *self.0 {
             Cause::Lost { .. } => ErrorKind::PeerLost,
-            Cause::Closed | Cause::PeerClosed { .. } => ErrorKind::Closed,
+            Cause::Closed | Cause::PeerClosed { .. } | Cause::Unreceived { .. } => {
+                ErrorKind::Closed
+            }
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
@@ -70,6 +72,7 @@ impl Error {
         match *self.0 {
             Cause::Lost { rank, .. }
             | Cause::PeerClosed { rank }
+            | Cause::Unreceived { rank }
             | Cause::Revoked { rank }
             | Cause::ForeignToken { rank }
             | Cause::ReadOnly { rank }
@@ -118,6 +121,8 @@ pub enum Cause {
     Closed,
     #[error("rank {rank} has closed")]
     PeerClosed { rank: Rank },
+    #[error("rank {rank} has closed without receiving a message that was sent to it")]
+    Unreceived { rank: Rank },
     #[error("stale handle: rank {rank} has revoked this region, or never exposed it")]
     Revoked { rank: Rank },
     #[error(

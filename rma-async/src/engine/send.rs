@@ -19,7 +19,7 @@ use crate::memory::Raw;
 pub(super) fn refusal(peer: Rank, code: u64) -> Error {
     match code {
         status::REVOKED => Cause::Revoked { rank: peer }.into(),
-        status::CLOSED => Cause::PeerClosed { rank: peer }.into(),
+        status::CLOSED => Cause::Unreceived { rank: peer }.into(),
         _ => Cause::PeerLimit { rank: peer }.into(),
     }
 }
