@@ -133,7 +133,9 @@ impl Socket {
                 Err(Errno::AGAIN) => return Received::Nothing,
                 // A reset is reported once, ahead of the packets that are still queued.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
-                _ => return Received::End,
+                Ok(_) => return Received::End,
+                // Only the end of the socket may pass for the death of its process.
+                Err(_) => return Received::Bad(Refusal::Limit),
             }
         };
         let mut files = Vec::new();
