@@ -174,8 +174,10 @@ mod tests {
 
     use super::*;
 
-    fn ring() -> (Producer<Arc<[AtomicU64]>, 16>, Consumer<Arc<[AtomicU64]>, 16>) {
-        let words: Arc<[AtomicU64]> = (0..words(16, 400)).map(|_| AtomicU64::new(0)).collect();
+    type Words = Arc<[AtomicU64]>;
+
+    fn ring() -> (Producer<Words, 16>, Consumer<Words, 16>) {
+        let words: Words = (0..words(16, 400)).map(|_| AtomicU64::new(0)).collect();
         (Producer::new(words.clone()), Consumer::new(words))
     }
 
