@@ -104,6 +104,10 @@ impl<T> Ops<T> {
         NonZeroU64::new(wire).map(OpId).filter(|&id| self.is_unfinished(id))
     }
 
+    pub fn is_occupied(&self, id: OpId) -> bool {
+        self.entry(id).is_some_and(|entry| entry.stage != Stage::Vacant)
+    }
+
     pub fn is_unfinished(&self, id: OpId) -> bool {
         self.entry(id).is_some_and(Entry::is_unfinished)
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, Result, lost};
+use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
 use rma_core::matching::Pattern;
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Frame};
@@ -43,6 +43,16 @@ impl State {
         self.check_running()?;
         let last_word = self.departures.latest.clone().filter(|_| self.is_deserted());
         self.departures.unreported.pop_front().or(last_word).map_or_else(|| self.seek_sender(), Err)
+    }
+
+    /// A wait for any source was dropped with `error` in it. If that is a death, the next must hear of it.
+    pub(super) fn give_back_death(&mut self, error: &Error) {
+        let unreported = &mut self.departures.unreported;
+        if error.kind() == ErrorKind::PeerLost
+            && unreported.iter().all(|other| other.rank() != error.rank())
+        {
+            unreported.push_front(error.clone());
+        }
     }
 
     /// A rank that closes tells only those that it has a link to. So once all that we know have

@@ -299,6 +299,10 @@ impl State {
 
     /// The future of `id` is being dropped.
     pub(crate) fn abandon(&mut self, id: OpId) {
+        // It has been claimed already if a waker panicked as the lock was released.
+        if !self.ops.is_occupied(id) {
+            return;
+        }
         self.leave_turns(id);
         match self.ops.abandon(id) {
             Completed::Orphaned(op, result) => {
@@ -324,6 +328,11 @@ impl State {
     /// Undoes or records the outcome of an operation that no future will claim.
     #[inline(never)]
     fn discard(&mut self, mut op: Op, result: Result<()>) {
+        if let (Work::Receive(_) | Work::Notified(_), None, Err(error)) =
+            (&op.work, op.peer, &result)
+        {
+            self.give_back_death(error);
+        }
         match (op.work, result) {
             (Work::Receive(receive), Ok(())) => self.give_back_message(receive, &mut op.buffer),
             (Work::Notified(notified), _) => self.give_back_notices(notified),

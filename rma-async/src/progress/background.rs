@@ -33,12 +33,20 @@ pub(super) struct Background {
     /// More work is likely until then, and being woken for it would cost more than waiting.
     awake_until: Option<Instant>,
     doze: Duration,
+    /// When the task last looked at the engine.
+    looked: Instant,
 }
 
 impl Background {
     pub(super) fn new(engine: Arc<Engine>) -> Self {
         engine.has_background.store(true, Relaxed);
-        Self { engine, is_working: false, awake_until: None, doze: SHORTEST_DOZE }
+        Self {
+            engine,
+            is_working: false,
+            awake_until: None,
+            doze: SHORTEST_DOZE,
+            looked: Instant::now(),
+        }
     }
 
     /// `has_news` is whether the fd of a transport or of the launcher was found readable.
@@ -57,19 +65,23 @@ impl Background {
         };
 
         if !is_called && engine.is_polled.load(Relaxed) {
-            if is_expecting {
+            if is_expecting && now.saturating_duration_since(self.looked) < SHORTEST_DOZE {
                 return Next::Spin;
             }
+            self.looked = now;
             engine.is_polled.store(false, Relaxed);
             // The polling may have stopped just after it last set the flag.
             if let Some(mut state) = engine.try_lock() {
                 state.turn();
             }
+            if is_expecting {
+                return Next::Spin;
+            }
             let doze = self.doze;
             self.doze = (doze + doze / 8).min(LONGEST_DOZE);
             return rest(Some(doze));
         }
-        self.doze = SHORTEST_DOZE;
+        (self.doze, self.looked) = (SHORTEST_DOZE, now);
 
         let mut state = engine.lock();
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;

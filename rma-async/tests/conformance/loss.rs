@@ -14,6 +14,7 @@ promises! {
     a_box_at_a_rank_that_disconnected_fails_as_lost([2]);
     a_full_queue_of_transfers_resolves_when_its_target_aborts([2]);
     a_death_fails_one_wait_for_any_rank_and_spares_the_survivors([3]);
+    a_death_that_a_cancelled_wait_took_fails_the_next([3]);
     a_rank_that_aborts_fails_its_own_waiters([1, 2]);
 }
 
@@ -166,4 +167,14 @@ fn a_kill_after_any_number_of_posts_is_blamed_on_the_victim() {
         };
         assert!((0..200).find(survives).is_some_and(|posts| posts > 10));
     }
+}
+
+async fn a_death_that_a_cancelled_wait_took_fails_the_next(worlds: Vec<World>) -> Result<()> {
+    let first = worlds[0].recv::<u8>(1);
+    worlds[0].peer(2)?.disconnect();
+    drop(first);
+    drop(worlds[0].notified(1));
+    blames(worlds[0].recv::<u8>(1).await.map(drop), ErrorKind::PeerLost, 2);
+    assert_pending(&mut worlds[0].recv::<u8>(1)).await;
+    Ok(())
 }

@@ -70,3 +70,16 @@ cases! { completes_while_workers_compute:
     polling_progress_needs_no_worker_and_no_call(ProgressMode::Poll);
     interrupt_progress_needs_no_worker_and_no_call(ProgressMode::Interrupt);
 }
+
+#[test]
+fn a_task_that_lingers_after_a_copy_still_answers_peers() {
+    alone(|| {
+        let [idle, active] = pair(World::builder().spin(std::time::Duration::from_secs(3600)));
+        let run = async {
+            let theirs = other(&idle).alloc::<u8>(32 * MIB).await?;
+            theirs.put(0, idle.buf(32 * MIB)?).await?;
+            other(&active).alloc::<u8>(64).await
+        };
+        assert_eq!(block_on(run).unwrap().len(), 64);
+    });
+}
