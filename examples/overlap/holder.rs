@@ -5,7 +5,7 @@ use std::time::Instant;
 use rma_async::{Buf, World};
 
 use crate::image::{TILE, WIDTH, develop, generate, share};
-use crate::{Args, IMAGE, LIGHT, PASSES, Result, SUMMARY, TIMELINE, timeline};
+use crate::{Args, IMAGE, LIGHT, PASSES, Result, SUMMARY, TIMELINE, WAYS, timeline};
 
 struct Run {
     seconds: f64,
@@ -21,8 +21,9 @@ pub async fn run(world: &World, args: &Args) -> Result<()> {
         let worker = world.peer(rank)?;
         worker.send_value(IMAGE, region.grant(&worker)?).await?;
     }
-    let blocking = watch(world, &image).await?;
-    let overlapped = watch(world, &image).await?;
+    let [blocking, overlapped] = time_passes(world).await?;
+    let blocking = collect(world, &image, blocking).await?;
+    let overlapped = collect(world, &image, overlapped).await?;
 
     let (speedup, verified) =
         (blocking.seconds / overlapped.seconds, blocking.verified && overlapped.verified);
@@ -64,17 +65,27 @@ fn load(world: &World, args: &Args) -> Result<Buf<u8>> {
     Ok(pixels)
 }
 
-async fn watch(world: &World, image: &[u8]) -> Result<Run> {
-    let mut times = Vec::new();
+/// The median time of each way.
+async fn time_passes(world: &World) -> Result<[f64; 2]> {
+    let mut all = WAYS.map(|_| Vec::new());
     for _ in 0..=PASSES {
-        // Started before the barrier, so that our own waking up cannot shorten the time.
-        let start = Instant::now();
-        world.barrier().await?;
-        world.barrier().await?;
-        times.push(start.elapsed().as_secs_f64());
+        for times in &mut all {
+            // Started before the barrier, so that our own waking up cannot shorten the time.
+            let start = Instant::now();
+            world.barrier().await?;
+            world.barrier().await?;
+            times.push(start.elapsed().as_secs_f64());
+        }
     }
-    times[1..].sort_by(f64::total_cmp);
-    let mut run = Run { seconds: times[1 + PASSES / 2], verified: true, marks: Vec::new() };
+    Ok(all.map(|mut times| {
+        times[1..].sort_by(f64::total_cmp);
+        times[1 + PASSES / 2]
+    }))
+}
+
+/// Receives the results of one way, and checks them.
+async fn collect(world: &World, image: &[u8], seconds: f64) -> Result<Run> {
+    let mut run = Run { seconds, verified: true, marks: Vec::new() };
     for rank in 1..world.size() {
         let worker = world.peer(rank)?;
         let (light, columns) =

@@ -24,7 +24,9 @@ const SUMMARY: u64 = 2;
 const TIMELINE: u64 = 3;
 
 /// Each way is run once to fault pages in, and then timed this many times. The median counts.
-const PASSES: usize = 5;
+const PASSES: usize = 9;
+/// They take turns, so that a change in the machine's speed reaches both.
+const WAYS: [Way; 2] = [Way::Blocking, Way::Overlapped];
 
 #[derive(Clone, Copy)]
 enum Way {

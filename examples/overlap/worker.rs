@@ -1,25 +1,22 @@
 //! The ranks that compute.
 
-use rma_async::{Buf, Remote, Result, World};
+use rma_async::{Buf, Remote, RemoteBox, Result, World};
 
 use crate::image::{TILE, WIDTH, develop, share};
 use crate::timeline::Timeline;
-use crate::{IMAGE, LIGHT, PASSES, SUMMARY, TIMELINE, Way};
+use crate::{IMAGE, LIGHT, PASSES, SUMMARY, TIMELINE, WAYS, Way};
 
 pub async fn run(world: &World) -> Result<()> {
     let holder = world.peer(0)?;
     let image = holder.attach::<u8>(holder.recv_value(IMAGE).await?).await?;
     let pixels = image.slice(share(image.len(), world.rank() - 1, world.size() - 1))?;
-    for way in [Way::Blocking, Way::Overlapped] {
-        let light = holder.alloc::<f32>(pixels.len()).await?;
-        let mut pass = Pass {
-            world,
-            pixels: &pixels,
-            light: &light,
-            columns: world.buf(WIDTH)?,
-            timeline: Timeline::new(),
-        };
-        for _ in 0..=PASSES {
+    let mut passes = Vec::new();
+    for _ in WAYS {
+        let (light, columns) = (holder.alloc(pixels.len()).await?, world.buf(WIDTH)?);
+        passes.push(Pass { world, pixels: &pixels, light, columns, timeline: Timeline::new() });
+    }
+    for _ in 0..=PASSES {
+        for (pass, way) in passes.iter_mut().zip(WAYS) {
             world.barrier().await?;
             pass.columns.fill(0);
             pass.timeline = Timeline::new();
@@ -29,7 +26,8 @@ pub async fn run(world: &World) -> Result<()> {
             }
             world.barrier().await?;
         }
-        let Pass { columns, timeline, .. } = pass;
+    }
+    for Pass { light, columns, timeline, .. } in passes {
         light.deliver(LIGHT).await?;
         // Too large to travel eagerly, so rank 0 reads it from this buffer.
         holder.send(SUMMARY, columns).await?;
@@ -42,7 +40,7 @@ pub async fn run(world: &World) -> Result<()> {
 struct Pass<'a> {
     world: &'a World,
     pixels: &'a Remote<u8>,
-    light: &'a Remote<f32>,
+    light: RemoteBox<f32>,
     columns: Buf<u32>,
     timeline: Timeline,
 }
