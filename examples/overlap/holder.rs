@@ -60,7 +60,7 @@ fn load(world: &World, args: &Args) -> Result<Buf<u8>> {
             .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         return Ok(world.buf_from(&bytes)?);
     }
-    let mut pixels = world.buf(if args.small { 4 * TILE + 12_345 } else { 64 * TILE })?;
+    let mut pixels = world.buf(if args.small { 4 * TILE + 12_345 } else { 64 << 20 })?;
     generate(&mut pixels);
     Ok(pixels)
 }

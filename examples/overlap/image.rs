@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Pixels in a row, and so entries in a summary.
 pub const WIDTH: usize = 4096;
-pub const TILE: usize = 256 * WIDTH;
+pub const TILE: usize = 128 * WIDTH;
 
 /// A pattern with no two tiles alike.
 pub fn generate(pixels: &mut [u8]) {
