@@ -54,11 +54,7 @@ impl State {
     /// The answer to an atomic, or the refusal of an attach.
     pub(super) fn on_answer(&mut self, peer: Rank, answer: wire::Answer) -> Result<(), Violation> {
         const UNASKED: Violation = Violation("it answered what was not asked");
-        let id = self
-            .ops
-            .unfinished(answer.op)
-            .filter(|&id| self.ops[id].peer == Some(peer))
-            .ok_or(UNASKED)?;
+        let id = self.answered_by(peer, answer.op).ok_or(UNASKED)?;
         let is_ok = answer.status == status::OK;
         match &mut self.ops[id].work {
             Work::OneSided { step: Step::Answer, value, .. } => *value = answer.value,

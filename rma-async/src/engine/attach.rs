@@ -134,8 +134,8 @@ impl State {
         peer: Rank,
         attached: wire::Attached,
     ) -> std::result::Result<(), Violation> {
-        let is_ours = |op: &Op| op.peer == Some(peer) && matches!(op.work, Work::Attach { .. });
-        let id = self.ops.unfinished(attached.op).filter(|&id| is_ours(&self.ops[id]));
+        let is_attach = |&id: &OpId| matches!(self.ops[id].work, Work::Attach { .. });
+        let id = self.answered_by(peer, attached.op).filter(is_attach);
         let id = id.ok_or(Violation("it answered an attach that was not asked"))?;
         self.on_grant(peer, attached.region)?;
         self.finish_attach(peer, id, attached.region);

@@ -1,7 +1,6 @@
 //! Takes events from the transports and hands each to its protocol.
 
 use std::os::fd::BorrowedFd;
-
 use std::time::Duration;
 
 use rma_core::Rank;

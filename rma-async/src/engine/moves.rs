@@ -117,10 +117,6 @@ impl Piece {
 }
 
 impl State {
-    pub(super) fn start_read(&mut self, buffer: Raw, len: usize, far: Far, purpose: Purpose) {
-        self.start_move(Direction::Read, buffer, len, far, purpose);
-    }
-
     /// Starts the move that gets the next vacant key. A small copy is over before this returns.
     pub(super) fn start_move(
         &mut self,

@@ -167,6 +167,11 @@ impl State {
         id
     }
 
+    /// The operation that `peer` names in an answer, if it is unfinished and was aimed at that peer.
+    pub(super) fn answered_by(&self, peer: Rank, wire: u64) -> Option<OpId> {
+        self.ops.unfinished(wire).filter(|&id| self.ops[id].peer == Some(peer))
+    }
+
     /// Enters an operation that `admit` has found room for.
     pub(super) fn enqueue(&mut self, peer: Rank, mut op: Op) -> OpId {
         op.is_queued = true;

@@ -184,11 +184,7 @@ impl State {
         finished: wire::Finished,
     ) -> std::result::Result<(), Violation> {
         const UNASKED: Violation = Violation("it finished a message that was not sent to it");
-        let id = self
-            .ops
-            .unfinished(finished.op)
-            .filter(|&id| self.ops[id].peer == Some(peer))
-            .ok_or(UNASKED)?;
+        let id = self.answered_by(peer, finished.op).ok_or(UNASKED)?;
         let Work::Send { region, .. } = &mut self.ops[id].work else { return Err(UNASKED) };
         let index = region.take_if(|&mut index| self.regions.is_announced(index)).ok_or(UNASKED)?;
         let result = if finished.status == status::OK {

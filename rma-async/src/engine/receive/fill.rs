@@ -1,5 +1,7 @@
 //! Takes a message, step by step, to a receive that is done.
 
+use rma_core::transport::Direction;
+
 use super::*;
 
 impl State {
@@ -186,7 +188,7 @@ impl State {
         if let Body::Moving { key, .. } = &mut self.inbox.messages[key].body {
             *key = Some(next);
         }
-        self.start_read(buffer, envelope.len, far, Purpose::Message(key));
+        self.start_move(Direction::Read, buffer, envelope.len, far, Purpose::Message(key));
     }
 
     pub(in crate::engine) fn on_message_moved(
