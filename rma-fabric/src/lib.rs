@@ -1,0 +1,1 @@
+//! Internal to `rma-async`, with no stable interface: use that crate instead.
