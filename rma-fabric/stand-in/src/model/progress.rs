@@ -1,0 +1,139 @@
+//! Moves data. Each read of a CQ takes what goes from or to its endpoints one step further.
+
+use rma_fabric_sys::*;
+
+use super::post::{Data, Flight};
+use super::queue::Completion;
+use super::{Id, Network, Outcome, Verb};
+
+/// How many neighbours may change places in one step.
+const REORDER_WINDOW: usize = 4;
+
+const NOT_CONNECTED: u32 = libc::ENOTCONN as u32;
+const NO_ACCESS: u32 = libc::EACCES as u32;
+
+impl Data {
+    fn len(&self) -> usize {
+        match self {
+            Self::InPlace(buffer) => buffer.memory.len(),
+            Self::Copied(bytes) => bytes.len(),
+        }
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        match self {
+            Self::InPlace(buffer) => buffer.memory.load(),
+            Self::Copied(bytes) => std::mem::take(bytes),
+        }
+    }
+}
+
+impl Network {
+    fn is_cut_off(&self, flight: &Flight) -> bool {
+        !self.endpoints.has(flight.to) || self.endpoints.0[&flight.from].links[&flight.to].is_broken
+    }
+
+    /// Whether a read of `queue` would take `flight` further.
+    pub(super) fn can_step(&self, flight: &Flight, queue: Id) -> bool {
+        let reports_here = |id| self.endpoints.0.get(id).is_some_and(|e| e.queue == Some(queue));
+        (reports_here(&flight.from) || reports_here(&flight.to))
+            && (flight.delay > 0
+                || !matches!(flight.verb, Verb::Send)
+                || self.is_cut_off(flight)
+                || !self.endpoints.0[&flight.to].receives.is_empty())
+    }
+
+    pub(super) fn progress(&mut self, queue: Id) {
+        let mut turns: Vec<usize> =
+            (0..self.flights.len()).filter(|&i| self.can_step(&self.flights[i], queue)).collect();
+        if turns.is_empty() {
+            return;
+        }
+        if self.personality(queue).reorders {
+            for window in turns.chunks_mut(REORDER_WINDOW) {
+                for i in 1..window.len() {
+                    window.swap(i, self.dice.roll() as usize % (i + 1));
+                }
+            }
+        }
+        let mut flights: Vec<_> = self.flights.drain(..).map(Some).collect();
+        for turn in turns {
+            // An earlier turn may have used the last receive.
+            if let Some(flight) = flights[turn].take_if(|flight| self.can_step(flight, queue)) {
+                flights[turn] = self.step(flight);
+            }
+        }
+        self.flights.extend(flights.into_iter().flatten());
+    }
+
+    /// Gives the flight back unless it has ended.
+    fn step(&mut self, mut flight: Flight) -> Option<Flight> {
+        if flight.delay > 0 {
+            flight.delay -= 1;
+            if flight.delay == 0 && flight.completes_early && !self.is_cut_off(&flight) {
+                flight.data = Data::Copied(flight.data.take());
+                self.report(&mut flight, Ok(()));
+            }
+            return Some(flight);
+        }
+        let outcome = self.land(&mut flight);
+        self.report(&mut flight, outcome);
+        self.endpoints.get(flight.from).transmits -= 1;
+        // Room in the transmit queue is news even if nothing completed.
+        self.stir(flight.from);
+        None
+    }
+
+    fn report(&mut self, flight: &mut Flight, outcome: Outcome) {
+        let class = if matches!(flight.verb, Verb::Send) { FI_MSG } else { FI_RMA };
+        let (endpoint, flags, error) =
+            (flight.from, class | flight.verb.flag(), outcome.err().unwrap_or(0));
+        let anonymous = Completion { endpoint, flags, error, context: 0, len: 0, excess: 0 };
+        let context = flight.context.take();
+        if error != 0 && (context.is_none() || error == NOT_CONNECTED && self.dice.one_in(2)) {
+            self.complete(anonymous);
+        }
+        if let Some(context) = context {
+            self.complete(Completion { context, ..anonymous });
+        }
+    }
+
+    fn land(&mut self, flight: &mut Flight) -> Outcome {
+        if self.is_cut_off(flight) {
+            return Err(NOT_CONNECTED);
+        }
+        let (remote, access) = match flight.verb {
+            Verb::Send => return self.deliver(flight.to, &flight.data.take()),
+            Verb::Read(remote) => (remote, FI_REMOTE_READ),
+            Verb::Write(remote) => (remote, FI_REMOTE_WRITE),
+        };
+        let Some(exposed) = self.expose(flight.to, remote, flight.data.len(), access) else {
+            self.endpoints.get(flight.from).links.entry(flight.to).or_default().is_broken = true;
+            return Err(NO_ACCESS);
+        };
+        match (flight.verb, &mut flight.data) {
+            (Verb::Read(_), Data::InPlace(buffer)) => exposed.copy_to(buffer.memory),
+            (_, Data::InPlace(buffer)) => buffer.memory.copy_to(exposed),
+            (_, Data::Copied(bytes)) => exposed.store(bytes),
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, endpoint: Id, message: &[u8]) -> Outcome {
+        let (buffer, context) =
+            self.endpoints.get(endpoint).receives.pop_front().ok_or(FI_ENORX)?;
+        let len = message.len().min(buffer.memory.len());
+        buffer.memory.store(&message[..len]);
+        let excess = message.len() - len;
+        let error = if excess > 0 { FI_ETRUNC } else { 0 };
+        self.complete(Completion {
+            endpoint,
+            context,
+            flags: FI_MSG | FI_RECV,
+            len,
+            excess,
+            error,
+        });
+        Ok(())
+    }
+}
