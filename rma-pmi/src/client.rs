@@ -39,7 +39,8 @@ pub trait Store: Send + std::fmt::Debug {
 
 /// A rank's connection to its launcher. Calls block, and those of several threads take turns.
 ///
-/// Dropping it finalizes, with a bounded wait. Its values stay available to the other ranks.
+/// Dropping it finalizes, with a bounded wait. Its values stay available to the other ranks, but
+/// under `mpirun` only while some process of the job is left on its node.
 #[derive(Debug)]
 pub struct Client {
     rank: u32,

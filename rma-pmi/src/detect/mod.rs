@@ -11,6 +11,9 @@ use std::str::FromStr;
 
 use crate::PmiError;
 
+/// Starts the name of every PMIx job that Slurm serves.
+pub const SLURM_NAMESPACE: &str = "slurm.pmix.";
+
 const STEP_SIZE: &str = "SLURM_STEP_NUM_TASKS";
 const MPIRUN_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
 const HYDRA_LOCAL_SIZE: &str = "MPI_LOCALNRANKS";
@@ -144,7 +147,7 @@ impl Env<'_> {
 
     fn pmix_owner(&self) -> Owner {
         let Some(namespace) = self.text("PMIX_NAMESPACE") else { return Owner::Nobody };
-        match namespace.strip_prefix("slurm.pmix.") {
+        match namespace.strip_prefix(SLURM_NAMESPACE) {
             Some(label) => self.step_owner(label),
             None if self.has(MPIRUN_SIZE) => Owner::Mpi,
             None => Owner::Other,

@@ -5,7 +5,6 @@ use std::ffi::{CStr, c_int};
 pub type Status = c_int;
 
 pub const SUCCESS: Status = 0;
-pub const ERR_NOT_FOUND: Status = -46;
 
 pub const BOOL: u16 = 1;
 pub const INT: u16 = 6;
@@ -21,7 +20,6 @@ pub const MAX_NSLEN: usize = 255;
 pub const MAX_KEYLEN: usize = 511;
 
 pub const COLLECT_DATA: &CStr = c"pmix.collect";
-pub const GET_REFRESH_CACHE: &CStr = c"pmix.get.refresh";
 pub const JOB_SIZE: &CStr = c"pmix.job.size";
 pub const TIMEOUT: &CStr = c"pmix.timeout";
 

@@ -85,29 +85,20 @@ impl Library {
         check(unsafe { (self.commit)() })
     }
 
-    /// A barrier of the whole job that moves no values.
-    pub fn fence(self) -> Result<(), Status> {
-        let collect = flag(abi::COLLECT_DATA, false);
+    /// A barrier of the whole job. With `collect`, it also copies all values to every node.
+    pub fn fence(self, collect: bool) -> Result<(), Status> {
+        let mut option = info(abi::COLLECT_DATA, abi::BOOL);
+        option.value.data.flag = collect;
         // SAFETY: by L1 and L3; a null list of processes means the caller's job.
-        check(unsafe { (self.fence)(ptr::null(), 0, &collect, 1) })
+        check(unsafe { (self.fence)(ptr::null(), 0, &option, 1) })
     }
 
-    pub fn get(
-        self,
-        owner: &Proc,
-        key: &CStr,
-        seconds: c_int,
-        refresh: bool,
-    ) -> Result<Got, Status> {
+    pub fn get(self, owner: &Proc, key: &CStr, seconds: c_int) -> Result<Got, Status> {
         let mut timeout = info(abi::TIMEOUT, abi::INT);
         timeout.value.data.integer = seconds;
-        let all = [timeout, flag(abi::GET_REFRESH_CACHE, true)];
-        let options = &all[..1 + usize::from(refresh)];
         let mut value = ptr::null_mut();
         // SAFETY: by L1 and L3; every argument outlives the call.
-        check(unsafe {
-            (self.get)(owner, key.as_ptr(), options.as_ptr(), options.len(), &mut value)
-        })?;
+        check(unsafe { (self.get)(owner, key.as_ptr(), &timeout, 1, &mut value) })?;
         if value.is_null() {
             return Ok(Got::Other);
         }
@@ -150,11 +141,5 @@ fn blank(kind: u16) -> Value {
 fn info(key: &CStr, kind: u16) -> Info {
     let mut info = Info { key: [0; _], flags: 0, value: blank(kind) };
     info.key[..=key.count_bytes()].copy_from_slice(key.to_bytes_with_nul());
-    info
-}
-
-fn flag(key: &CStr, on: bool) -> Info {
-    let mut info = info(key, abi::BOOL);
-    info.value.data.flag = on;
     info
 }

@@ -13,11 +13,11 @@ use library::{Got, Library};
 
 use crate::PmiError;
 use crate::client::{PARTING, PATIENCE, Store};
-use crate::detect::Identity;
+use crate::detect::{Identity, SLURM_NAMESPACE};
 
 /// Starts every value, since libraries differ on what an empty one means.
 const PREFIX: u8 = 1;
-/// The server's limit on a get. Below our own, so that its error comes first and no call is left stuck.
+/// The server's limit on a get. Below our own, so that a server that obeys it leaves no call stuck.
 const GET_SECONDS: c_int = PATIENCE.as_secs() as c_int / 2;
 
 #[derive(Debug)]
@@ -26,8 +26,10 @@ pub struct Session {
     me: Proc,
     size: u32,
     uncommitted: bool,
-    /// Set once a call has been abandoned inside the library; finalizing would free what it uses.
-    stuck: Option<PmiError>,
+    /// Whether barriers carry the values, which otherwise travel only when asked for.
+    collect: bool,
+    /// A call has been abandoned inside the library, and finalizing would free what it uses.
+    stuck: bool,
 }
 
 impl Session {
@@ -41,7 +43,10 @@ impl Session {
         let no_server = |cause| PmiError::NoServer { cause };
         let me = within(PATIENCE, "join the job", move || library.init())?
             .map_err(|status| no_server(library.describe(status)))?;
-        let mut session = Self { library, me, size: 0, uncommitted: false, stuck: None };
+        // Slurm 22.05 runs a fence that collects nothing over a tree, and in a step with fewer nodes
+        // than `TreeWidth` no node of that tree waits for another. A collecting fence uses a ring.
+        let collect = identity.namespace.starts_with(SLURM_NAMESPACE);
+        let mut session = Self { library, me, size: 0, uncommitted: false, collect, stuck: false };
 
         // Some versions succeed without a server. The process then has a name of the library's
         // making, or a job of which nothing is known.
@@ -52,7 +57,7 @@ impl Session {
                 me.rank
             )));
         }
-        session.size = match session.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE.into(), false)? {
+        session.size = match session.fetch(abi::RANK_WILDCARD, abi::JOB_SIZE.into())? {
             Ok(Got::Number(size)) if me.rank < size => size,
             Ok(_) => return Err(no_server(format!("the job has no rank {}", me.rank))),
             Err(status) => return Err(no_server(library.describe(status))),
@@ -71,15 +76,10 @@ impl Session {
         patience: Option<Duration>,
         call: impl FnOnce(Library) -> T + Send + 'static,
     ) -> Result<T, PmiError> {
-        if let Some(error) = &self.stuck {
-            return Err(error.clone());
-        }
         let library = self.library;
         let Some(patience) = patience else { return Ok(call(library)) };
         let result = within(patience, action, move || call(library));
-        if let Err(error @ PmiError::Silent { .. }) = &result {
-            self.stuck = Some(error.clone());
-        }
+        self.stuck |= matches!(result, Err(PmiError::Silent { .. }));
         result
     }
 
@@ -93,15 +93,10 @@ impl Session {
             .map_err(|status| PmiError::Refused { action, reason: self.library.describe(status) })
     }
 
-    fn fetch(
-        &mut self,
-        rank: u32,
-        key: CString,
-        refresh: bool,
-    ) -> Result<Result<Got, Status>, PmiError> {
+    fn fetch(&mut self, rank: u32, key: CString) -> Result<Result<Got, Status>, PmiError> {
         let owner = Proc { rank, ..self.me };
         self.call("fetch a value", Some(PATIENCE), move |library| {
-            library.get(&owner, &key, GET_SECONDS, refresh)
+            library.get(&owner, &key, GET_SECONDS)
         })
     }
 }
@@ -127,16 +122,12 @@ impl Store for Session {
             self.perform("publish a value", Some(PATIENCE), Library::commit)?;
             self.uncommitted = false;
         }
-        self.perform("pass the launcher's barrier", None, Library::fence)
+        let collect = self.collect;
+        self.perform("pass the launcher's barrier", None, move |library| library.fence(collect))
     }
 
     fn get(&mut self, rank: u32, key: &str) -> Result<Vec<u8>, PmiError> {
-        let mut got = self.fetch(rank, name(key)?, false)?;
-        // A node keeps the copy of a remote rank's values that it fetched first, without later puts.
-        if matches!(got, Err(abi::ERR_NOT_FOUND)) {
-            got = self.fetch(rank, name(key)?, true)?;
-        }
-        let reason = match got {
+        let reason = match self.fetch(rank, name(key)?)? {
             Ok(Got::Bytes(bytes)) if bytes.first() == Some(&PREFIX) => return Ok(bytes[1..].into()),
             Ok(_) => "another program wrote it".into(),
             Err(status) => self.library.describe(status),
@@ -147,6 +138,9 @@ impl Store for Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        if self.stuck {
+            return;
+        }
         // On failure the launcher reports an unclean exit, which is all that we could do.
         let _ = self.perform("leave the job", Some(PARTING), Library::finalize);
     }
@@ -157,8 +151,8 @@ fn name(key: &str) -> Result<CString, PmiError> {
     CString::new(format!("rma.{key}")).map_err(|_| PmiError::BadKey { key: key.into() })
 }
 
-/// Runs `call` on a thread that can be abandoned: PMIx leaves timeouts to the server, so they do
-/// not help when the server is what hangs.
+/// Runs `call` on a thread that can be abandoned: PMIx leaves timeouts to the server, and
+/// Open MPI 4 never answers a get from a node whose ranks have all exited.
 fn within<T: Send + 'static>(
     patience: Duration,
     action: &'static str,

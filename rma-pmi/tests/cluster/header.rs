@@ -48,8 +48,8 @@ fn claims() -> Vec<String> {
             )*
         };
     }
-    numbers!(SUCCESS ERR_NOT_FOUND BOOL INT UINT32 BYTE_OBJECT GLOBAL RANK_WILDCARD MAX_NSLEN MAX_KEYLEN);
-    strings!(COLLECT_DATA GET_REFRESH_CACHE JOB_SIZE TIMEOUT);
+    numbers!(SUCCESS BOOL INT UINT32 BYTE_OBJECT GLOBAL RANK_WILDCARD MAX_NSLEN MAX_KEYLEN);
+    strings!(COLLECT_DATA JOB_SIZE TIMEOUT);
     layout!(Status, "pmix_status_t");
     layout!(Data, "__typeof__(((pmix_value_t *)0)->data)");
     layout!(Proc, "pmix_proc_t", nspace = "nspace", rank = "rank");

@@ -4,6 +4,7 @@ use std::process::{Command, Output, Stdio};
 
 use crate::watchdog::watchdog;
 
+const WITH_SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-slurm");
 const HYDRA: &str = "/usr/bin/mpiexec.hydra";
 /// Open MPI 4 passes over loopback, unless told, when it has more than one address.
 const MPIRUN: &str =
@@ -34,7 +35,7 @@ fn isolated(script: &str) -> Output {
 }
 
 fn with_slurm(script: &str) -> Output {
-    run(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-slurm")], &with_own_files(script))
+    run(&[WITH_SLURM], &with_own_files(script))
 }
 
 #[track_caller]
@@ -92,6 +93,14 @@ fn srun_serves_pmix() {
 }
 
 #[test]
+fn barriers_and_values_cross_nodes() {
+    for interface in ["pmi2", "pmix"] {
+        let script = format!("srun -N 2 -n 4 --kill-on-bad-exit --mpi={interface} \"$RANK\"");
+        assert_prints(run(&["env", "WITH_SLURM_NODES=2", WITH_SLURM], &script), ranks(4));
+    }
+}
+
+#[test]
 fn srun_without_pmi_is_refused_on_every_task() {
     assert_fails(with_slurm("srun -n 4 --overcommit --mpi=none \"$RANK\""), "`rma run -n 4`", 4);
 }
@@ -108,7 +117,9 @@ fn the_innermost_launcher_serves() {
         format!("salloc -n 2 {HYDRA}"),
         format!("srun -n 1 --mpi=pmix {HYDRA} -launcher fork"),
         format!("srun -n 1 --mpi=pmi2 {HYDRA} -launcher fork -pmi-port"),
-        format!("srun -n 1 --mpi=pmi2 {MPIRUN}"),
+        format!("salloc -n 2 {MPIRUN}"),
+        // `mpirun` starts its daemon as a second step, which needs the CPU of the first.
+        format!("srun -n 1 --mpi=pmi2 env SLURM_OVERLAP=1 {MPIRUN}"),
         "srun -n 1 --mpi=pmi2 srun --overlap --overcommit --mpi=pmix".into(),
     ] {
         assert_prints(with_slurm(&format!("{launchers} -n 2 \"$RANK\"")), ranks(2));

@@ -3,6 +3,7 @@
 //! With the argument `die` or `vanish`, rank 1 exits with status 3 or 0 and does not finalize.
 
 use std::process::{ExitCode, exit};
+use std::time::Duration;
 use std::{env, thread};
 
 use rma_pmi::{Client, PmiError};
@@ -27,6 +28,10 @@ fn run() -> Result<String, PmiError> {
     let check =
         |peer, (key, len)| client.get(peer, key).map(|got| assert_eq!(got, value(peer, len)));
     for (key, len) in ROUNDS {
+        // A barrier that does not wait then leaves a reader with nothing to get.
+        if rank == 0 {
+            thread::sleep(Duration::from_millis(20));
+        }
         client.put(key, &value(rank, len))?;
         client.barrier()?;
         // Leaves a copy in the launcher's caches that lacks the later keys.
@@ -35,7 +40,7 @@ fn run() -> Result<String, PmiError> {
     client.barrier()?;
     // The others finalize at once. The pause only makes it likely that they are gone by the gets.
     if rank == 0 {
-        thread::sleep(std::time::Duration::from_millis(100));
+        thread::sleep(Duration::from_millis(100));
         thread::scope(|scope| {
             let threads = ROUNDS.map(|round| {
                 scope.spawn(move || (0..size).try_for_each(|peer| check(peer, round)))
