@@ -12,8 +12,17 @@ fn bench(args: &[&str]) -> Output {
 
 #[test]
 fn every_kernel_checks_out_at_odd_sizes() {
-    let timed = ["put-lat", "get-lat", "fetch-add", "notify", "pingpong", "alloc", "alloc-cold"]
-        .map(|name| (name, "ns"));
+    let timed = [
+        "put-lat",
+        "get-lat",
+        "fetch-add",
+        "notify",
+        "pingpong",
+        "alloc",
+        "alloc-cold",
+        "busy-target",
+    ]
+    .map(|name| (name, "ns"));
     let shares = ["overlap-put", "overlap-recv", "idle-cpu"].map(|name| (name, "%"));
     for (kernel, unit) in timed.into_iter().chain(shares) {
         for size in [3, 300_001] {

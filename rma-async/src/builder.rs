@@ -1,11 +1,14 @@
 //! [`Builder`] and [`Simulation`].
 
+use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
 use rma_sim::Plan;
 
+use crate::bootstrap::Allgather;
 use crate::settings::Choices;
 use crate::{ProgressMode, ProgressPlace, Transport, World, bootstrap};
 
@@ -79,13 +82,51 @@ impl Builder {
         self
     }
 
-    /// Joins the job that `rma run` started, and waits for its other ranks to. Run alone, this is a
-    /// world of one. A process can join once.
+    /// The libfabric provider: `tcp`, `verbs`, `efa`, `cxi`, or a full name such as `tcp;ofi_rxm`.
+    /// `RMA_PROVIDER`; by default the best that is present.
+    pub fn provider(mut self, name: impl Into<String>) -> Self {
+        self.choices.fabric.provider = Some(name.into());
+        self
+    }
+
+    /// Where the fabric listens: the name or address of a network interface, or a libfabric domain
+    /// such as `mlx5_0`. `RMA_INTERFACE`; by default loopback if the job is on one host, and
+    /// otherwise the interface with the default route, with an RDMA device wherever there is one.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.choices.fabric.interface = Some(name.into());
+        self
+    }
+
+    /// The libfabric to load, should the job need one. `RMA_LIBFABRIC`; by default `libfabric.so.1`
+    /// from the system's search path.
+    pub fn libfabric(mut self, file: impl Into<PathBuf>) -> Self {
+        self.choices.fabric.library = Some(file.into());
+        self
+    }
+
+    /// Ranks share memory only if they agree on this, and on their kernel, user and network
+    /// namespace. `RMA_HOST_ID`; by default the host's name.
+    pub fn host_id(mut self, id: impl Into<String>) -> Self {
+        self.choices.host_id = Some(id.into());
+        self
+    }
+
+    /// The time within which a peer on a silent or unreachable host is lost, from 2 s to 24 h. A peer
+    /// that is only stopped or busy is never lost. `RMA_PEER_TIMEOUT`; by default 10 s.
+    pub fn peer_timeout(mut self, time: Duration) -> Self {
+        self.choices.peer_timeout = Some(time);
+        self
+    }
+
+    /// Joins the job that `rma run`, `srun`, `mpiexec` or `mpirun` started, and waits for its other
+    /// ranks to. Run alone, this is a world of one. A process can join once; one that also uses MPI
+    /// calls [`init_with_allgather`](Self::init_with_allgather) instead.
     ///
     /// # Errors
     ///
-    /// If a setting is bad, a rank exits without joining, or the process was started as one of many
-    /// by a launcher that this library cannot talk to.
+    /// If a setting is bad, a rank exits without joining, the job needs libfabric and that is
+    /// missing, or the process was started as one of many by a launcher that offers neither PMI-1
+    /// nor PMIx.
     pub async fn init(self) -> Result<World> {
         bootstrap::join(self.choices.resolve()?).await
     }
@@ -99,17 +140,50 @@ impl Builder {
     /// As for `init`, or if the ranks cannot be started.
     pub async fn init_or_spawn(self, ranks: usize) -> Result<World> {
         let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
-        bootstrap::spawn_unless_launched(&settings, ranks).await?;
+        bootstrap::spawn_unless_launched(ranks).await?;
         bootstrap::join(settings).await
     }
 
-    /// Every rank of a world within this process, in order, over the real shared-memory transport.
+    /// Makes a world of processes that can already reach each other, as through MPI. All `size` of
+    /// them call this, each with its own `rank`, and it blocks until they have.
+    ///
+    /// `allgather(ours, all)` is called a few times, on this thread and only during this call. It
+    /// must fill `all` with every rank's `ours` in the order of the ranks, as `MPI_Allgather` does.
+    /// The bytes hold the job's secret.
+    ///
+    /// ```
+    /// # let (rank, size) = (0, 1);
+    /// # let mpi_allgather = |ours: &[u8], all: &mut [u8]| all.copy_from_slice(ours);
+    /// let world = rma_async::World::builder().init_with_allgather(rank, size, |ours, all| {
+    ///     mpi_allgather(ours, all);
+    ///     Ok::<(), std::convert::Infallible>(())
+    /// })?;
+    /// # Ok::<(), rma_async::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If `allgather` fails or misplaces the bytes, or if any rank has a bad setting or cannot open
+    /// its transports; then every rank gets an error.
+    pub fn init_with_allgather<E: Display>(
+        self,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(&[u8], &mut [u8]) -> crate::Result<(), E>,
+    ) -> Result<World> {
+        let mut call =
+            |ours: &[u8], all: &mut [u8]| allgather(ours, all).map_err(|why| why.to_string());
+        bootstrap::join_by_allgather(Allgather::new(rank, size, &mut call)?, self.choices.resolve())
+    }
+
+    /// Every rank of a world within this process, in order, over the real shared-memory transport,
+    /// or over libfabric with [`Transport::Fabric`].
     ///
     /// # Errors
     ///
     /// If a setting is bad, `ranks` is not from 1 to 4,096, or the system is at a limit.
     pub fn local(self, ranks: usize) -> Result<Vec<World>> {
-        bootstrap::local(self.choices.resolve()?, rank_count(ranks)?)
+        bootstrap::local(&self.choices.resolve()?, rank_count(ranks)?)
     }
 
     /// Every rank of a world within this process, in order, on a simulated network.
@@ -130,7 +204,7 @@ impl Builder {
         }
         let kills = simulation.kills.iter().map(|&(rank, posts)| (rank as Rank, posts)).collect();
         let plan = Plan { seed: simulation.seed, mapped: simulation.mapped, kills };
-        bootstrap::simulated(self.choices.resolve()?, rank_count(ranks)?, &plan)
+        bootstrap::simulated(&self.choices.resolve()?, rank_count(ranks)?, &plan)
     }
 }
 

@@ -12,7 +12,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The name of the transport to other ranks: `shm`, or `sim` in a simulated world.
+    /// The transports to other ranks, joined by `+`: `shm`, `fabric:` and a provider's name, or
+    /// `sim` in a simulated world. A job across hosts gives, say, `shm+fabric:verbs;ofi_rxm`.
     pub fn transport(&self) -> &str {
         &self.handle.transport_name
     }

@@ -50,6 +50,7 @@ mod peer;
 mod progress;
 mod region;
 mod remote;
+mod router;
 mod settings;
 mod token;
 mod world;

@@ -32,6 +32,12 @@ impl Peer {
         self.rank as usize
     }
 
+    /// The transport to it, named as by [`Endpoint::transport`](crate::Endpoint::transport), or `self`
+    /// for this rank. `None` until the connection has been made, and once it has ended.
+    pub fn transport(&self) -> Option<String> {
+        self.handle.lock().transport_to(self.rank).map(Into::into)
+    }
+
     #[inline(always)]
     fn pattern(&self, tag: u64) -> Pattern {
         Pattern::new(tag, Some(self.rank))

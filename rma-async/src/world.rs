@@ -40,7 +40,7 @@ impl World {
         Builder::default()
     }
 
-    /// Joins the job that `rma run` started. Run alone, this is a world of one. See [`Builder::init`].
+    /// Joins the job that a launcher started. Run alone, this is a world of one. See [`Builder::init`].
     pub async fn init() -> Result<Self> {
         Self::builder().init().await
     }

@@ -59,9 +59,10 @@ impl Error {
                 ErrorKind::OutOfMemory
             }
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
-            Cause::System { .. } | Cause::PeerLimit { .. } | Cause::TooManyRegions { .. } => {
-                ErrorKind::Limit
-            }
+            Cause::System { .. }
+            | Cause::PeerLimit { .. }
+            | Cause::TooManyRegions { .. }
+            | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) => ErrorKind::Bootstrap,
         }
@@ -167,6 +168,8 @@ pub enum Cause {
         "this rank already exposes {limit} regions, leases and large messages, which is the limit"
     )]
     TooManyRegions { limit: usize },
+    #[error("{0}")]
+    Limit(String),
     #[error("{0}")]
     Invalid(String),
     #[error("cannot start the job: {0}")]

@@ -73,14 +73,20 @@ impl<T> Default for Ops<T> {
 }
 
 impl<T> Ops<T> {
+    /// What the next `insert` will return.
+    #[inline(always)]
+    pub fn next_id(&self) -> OpId {
+        let index = self.vacant.last().map_or(self.entries.len() as u32, |&index| index);
+        let bits = 1 << 63 | u64::from(self.generation) << 32 | u64::from(index);
+        OpId(NonZeroU64::new(bits).expect("the top bit is set"))
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, op: T) -> OpId {
-        let index = self.vacant.pop().unwrap_or(self.entries.len() as u32);
+        let (id, stage) = (self.next_id(), Stage::Awaited);
+        self.vacant.pop();
         self.generation = self.generation.wrapping_add(1);
-        let bits = 1 << 63 | u64::from(self.generation) << 32 | u64::from(index);
-        let (id, stage) =
-            (OpId(NonZeroU64::new(bits).expect("the top bit is set")), Stage::Awaited);
-        match self.entries.get_mut(index as usize) {
+        match self.entries.get_mut(id.index()) {
             Some(entry) => (entry.id, entry.stage, entry.op) = (id, stage, op),
             None => self.entries.push(Entry { id, stage, waker: None, error: None, op }),
         }

@@ -77,6 +77,11 @@ pub enum Sleep {
 pub trait Transport: Send {
     fn name(&self) -> &str;
 
+    /// The name of the way to a connected `peer`, if there are several.
+    fn name_for(&self, _peer: Rank) -> &str {
+        self.name()
+    }
+
     /// Starts to connect, unless that has been done from either side; posts are `Busy` meanwhile.
     /// An error is a failure on our side, and the call may be repeated.
     fn connect(&mut self, peer: Rank) -> Result<()>;
@@ -94,7 +99,9 @@ pub trait Transport: Send {
     fn deregister(&mut self, _peer: Rank, _locator: Locator) {}
 
     /// The memory behind a key of a peer that has a board. Addresses are offsets into it.
-    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>>;
+    fn map(&mut self, peer: Rank, _key: u64) -> Result<Arc<dyn Memory>> {
+        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
+    }
 
     /// The most bytes that one [`Self::transfer`] may move.
     fn max_transfer(&self) -> usize {
@@ -105,8 +112,8 @@ pub trait Transport: Send {
     ///
     /// # Safety
     ///
-    /// Until the transfer completes or the transport is dropped, the local extent is not written
-    /// by others and, for a read, not read by them either.
+    /// Until the transfer completes, which may be never, the local extent is not written by others
+    /// and, for a read, not read by them either.
     unsafe fn transfer(&mut self, peer: Rank, _transfer: Transfer<'_>) -> Result<Post> {
         Err(crate::error::lost(peer, format!("{} reaches memory only by mapping it", self.name())))
     }
@@ -115,8 +122,11 @@ pub trait Transport: Send {
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event>;
 
     /// Does the work that needs system calls, such as handshakes. Called when the wait fd is
-    /// readable, or now and then if nobody waits on it.
-    fn service(&mut self) {}
+    /// readable, or now and then if nobody waits on it. Tells whether there is traffic that may
+    /// bring no event, as when peers read and write our memory through the transport's software.
+    fn service(&mut self) -> bool {
+        false
+    }
 
     /// Asks that the wait fd become readable on any news, room for a `Busy` post included. The
     /// caller then polls and retries its posts once more before it sleeps.
@@ -127,7 +137,8 @@ pub trait Transport: Send {
         None
     }
 
-    /// Whether every frame sent so far would arrive even if the transport were dropped now.
+    /// Whether every frame sent so far would arrive even if the transport were dropped now. It is
+    /// asked only after every peer has been sent a goodbye.
     fn is_flushed(&self) -> bool {
         true
     }

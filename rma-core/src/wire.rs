@@ -1,4 +1,4 @@
-//! The frames that engines exchange: an 8-byte header, a fixed body, and for `Eager` a payload.
+//! The frames that engines exchange: an 8-byte header, a fixed body, and for some a payload.
 //!
 //! Fields are little-endian, as both supported architectures are.
 
@@ -14,7 +14,7 @@ pub const HEADER: usize = size_of::<Header>();
 /// Room for the header and any body.
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = 8192;
-const _: () = assert!(HEADER + size_of::<Eager>() + MAX_EAGER <= MAX_FRAME);
+const _: () = assert!(HEADER + size_of::<Carry>() + MAX_EAGER <= MAX_FRAME);
 
 macro_rules! layouts {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -39,8 +39,6 @@ macro_rules! frames {
 
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Frame { $($name($name)),* }
-
-
 
         $(impl From<$name> for Frame {
             #[inline(always)]
@@ -71,7 +69,7 @@ macro_rules! frames {
                         .map_err(|_| Violation("it sent a truncated frame"))?,)*
                     _ => return Err(Violation("it sent a frame of an unknown kind")),
                 };
-                let room = if matches!(frame, Self::Eager(_)) { MAX_EAGER } else { 0 };
+                let room = if matches!(frame, Self::Eager(_) | Self::Carry(_)) { MAX_EAGER } else { 0 };
                 if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
             }
         }
@@ -119,6 +117,13 @@ frames! {
     24 Goodbye { barriers: u64, quiet: u64 }
     /// A receive waits for `tag`, so the next message with it may come without credit.
     25 Want { tag: u64 }
+    /// A notified put whose bytes follow. Answered by an `Answer`.
+    26 Carry { op: u64, region: RegionId, offset: u64, tag: u64 }
+
+    /// Somebody waits for any source, so from now on losses are passed on.
+    27 Watch { reserved: u64 }
+    /// Somebody has lost `rank`, whose goodbye, if it said one, counted `barriers`.
+    28 Suspect { rank: u64, barriers: u64 }
 }
 
 /// The values of a `status` field.
@@ -155,7 +160,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..27, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
+            kind in 0u32..30, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

@@ -1,1 +1,24 @@
 //! Internal to `rma-async`, with no stable interface: use that crate instead.
+//!
+//! The transport between hosts. Frames and transfers go over one reliable-datagram endpoint of
+//! libfabric. That says nothing of who a peer is or whether it lives, so each connected pair also
+//! keeps a TCP control connection.
+#![allow(missing_docs)]
+
+mod bell;
+mod choice;
+mod control;
+mod interfaces;
+mod link;
+mod ofi;
+mod transport;
+
+#[doc(hidden)]
+pub use {
+    choice::{Choice, Wishes, load, offers},
+    control::Membership,
+    interfaces::{Interface, interfaces},
+    ofi::Summary,
+    rma_fabric_sys::Library,
+    transport::FabricTransport,
+};

@@ -93,9 +93,7 @@ impl Segment {
         // The kernel undoes a call that a signal interrupts, so a long one might never end.
         const STEP: usize = 16 << 20;
         (range.clone().step_by(STEP))
-            .try_for_each(|start| {
-                self.fallocate(FallocateFlags::empty(), start..range.end.min(start + STEP))
-            })
+            .try_for_each(|start| self.fallocate(start..range.end.min(start + STEP)))
             .map_err(|error| system(format!("back {} bytes of shared memory", range.len()), error))
     }
 
@@ -105,13 +103,25 @@ impl Segment {
     ///
     /// No live reference covers any of `range`.
     pub unsafe fn discard(&self, range: Range<usize>) -> io::Result<()> {
-        Ok(self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)?)
+        assert!(range.start <= range.end && range.end <= self.size);
+        let start = self.base.as_ptr().wrapping_add(range.start);
+        // Through the C library, where libfabric listens so as to drop its cached registrations.
+        // SAFETY: the range is within the mapping (S1), and no reference covers it.
+        match unsafe { libc::madvise(start.cast(), range.len(), libc::MADV_REMOVE) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
-    fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
+    fn fallocate(&self, range: Range<usize>) -> rustix::io::Result<()> {
         let file = self.file.as_ref().ok_or(Errno::BADF)?;
         rustix::io::retry_on_intr(|| {
-            rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64)
+            rustix::fs::fallocate(
+                file,
+                FallocateFlags::empty(),
+                range.start as u64,
+                range.len() as u64,
+            )
         })
     }
 }

@@ -167,11 +167,11 @@ impl Transport for ShmTransport {
         }
     }
 
-    fn service(&mut self) {
+    fn service(&mut self) -> bool {
         let mut events = [MaybeUninit::uninit(); 64];
         let Ok((ready, _)) = epoll::wait(&self.door.epoll, &mut events, Some(&Timespec::default()))
         else {
-            return;
+            return false;
         };
         for token in ready.iter().map(|event| event.data.u64()) {
             match token {
@@ -186,6 +186,7 @@ impl Transport for ShmTransport {
                 }
             }
         }
+        false
     }
 
     fn arm(&mut self) -> Sleep {

@@ -1,6 +1,7 @@
 //! The kernels. Rank 0 is the origin, and its figure is the one reported.
 
 mod alloc;
+mod busy;
 mod idle;
 mod one_sided;
 mod overlap;
@@ -36,6 +37,8 @@ pub enum Kernel {
     OverlapPut,
     /// How much of a receive hides behind computation
     OverlapRecv,
+    /// An awaited get from a rank that computes
+    BusyTarget,
     /// The share of a core used while waiting a second for a message
     IdleCpu,
 }
@@ -68,6 +71,7 @@ impl Kernel {
             Self::AllocCold => alloc::cold(world, size).await,
             Self::OverlapPut => overlap::put(world, size).await,
             Self::OverlapRecv => overlap::recv(world, size).await,
+            Self::BusyTarget => busy::target(world, size).await,
             Self::IdleCpu => idle::cpu(world, size).await,
         }
     }

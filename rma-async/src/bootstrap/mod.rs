@@ -1,100 +1,72 @@
 //! Turns settings into a world: finds the other ranks, opens the transports, starts progress.
 
+mod allgather;
 mod launchers;
+mod records;
+mod seat;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
+use futures::channel::oneshot;
 use rma_core::Rank;
-use rma_core::board::Board;
-use rma_core::error::{Cause, Error, Result};
-use rma_core::transport::Transport;
+use rma_core::error::{Cause, Error, Result, invalid, system};
 use rma_launch::Member;
-use rma_shm::{Identity, ShmTransport};
-use rma_sim::{Network, Plan, SimTransport};
+use rma_sim::{Network, Plan};
 
+pub(crate) use allgather::Allgather;
 pub(crate) use launchers::spawn_unless_launched;
 
-use crate::engine::{Engine, Handle, Parts, new_board};
-use crate::settings::{self, Settings};
+use crate::engine::Handle;
+use crate::settings::{Settings, Transport};
 use crate::{World, progress};
+use records::{HostId, Job, Record};
+use seat::Seat;
 
-/// What a launcher offers: who we are, and a key-value store whose puts a barrier publishes.
-#[async_trait]
-trait Bootstrap: Send + Sync {
+/// What a launcher offers. Its calls block.
+trait Bootstrap {
     fn rank(&self) -> Rank;
     fn size(&self) -> Rank;
-    async fn put(&self, key: &'static str, value: Vec<u8>) -> Result<()>;
-    async fn get(&self, key: &'static str) -> Result<Vec<u8>>;
-    async fn barrier(&self) -> Result<()>;
+
+    /// Publishes `value` unless it is empty, and waits until every rank has come this far.
+    fn exchange(&mut self, key: &'static str, value: &[u8]) -> Result<()>;
+
+    /// Stands in for the next `exchange`, where the others would otherwise wait for ever.
+    fn give_up(&mut self, _error: &Error) {}
+
+    /// What the latest exchange published.
+    fn store(&self) -> Arc<dyn Store>;
+
+    /// Our own launcher, which also tells of deaths.
+    fn member(&self) -> Option<Arc<Member>> {
+        None
+    }
+}
+
+trait Store: Send + Sync {
+    fn get(&self, rank: Rank, key: &'static str) -> Result<Vec<u8>>;
+}
+
+/// One value for each rank, whatever the key.
+impl Store for Vec<Vec<u8>> {
+    fn get(&self, rank: Rank, _key: &'static str) -> Result<Vec<u8>> {
+        Ok(self[rank as usize].clone())
+    }
 }
 
 fn failure(why: impl ToString) -> Error {
     Cause::Bootstrap(why.to_string()).into()
 }
 
-/// What all the ranks of one job share, and nobody else knows.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct JobKey {
-    name: [u8; 16],
-    secret: [u8; 32],
-    incarnation: u64,
-}
-
-impl JobKey {
-    fn random() -> Result<Self> {
-        let mut key: Self = bytemuck::Zeroable::zeroed();
-        getrandom::fill(bytemuck::bytes_of_mut(&mut key))
-            .map_err(|error| failure(format!("no randomness: {error}")))?;
-        Ok(key)
-    }
-}
-
-/// One rank's place in a job.
-struct Seat {
-    key: JobKey,
-    rank: Rank,
-    size: Rank,
-    launcher: Option<Arc<Member>>,
-}
-
-impl Seat {
-    fn open(self, settings: Settings, network: Option<&Network>) -> Result<Arc<Handle>> {
-        let Self { key, rank, size, launcher } = self;
-        let (memory, board): (_, Board) = new_board()?;
-        let transport: Box<dyn Transport> = match network {
-            Some(network) => Box::new(SimTransport::new(network, rank, board)),
-            None => {
-                check_transport(&settings)?;
-                let identity =
-                    Identity { job: u128::from_le_bytes(key.name), secret: key.secret, rank, size };
-                Box::new(ShmTransport::new(identity, board)?)
-            }
-        };
-        let (incarnation, is_simulated) = (key.incarnation, network.is_some());
-        let parts = Parts {
-            rank,
-            size,
-            incarnation,
-            settings,
-            board: memory,
-            transport,
-            launcher,
-            is_simulated,
-        };
-        tracing::debug!(rank, size, ?settings, "endpoint open");
-        Engine::start(parts)
-    }
-}
-
-fn check_transport(settings: &Settings) -> Result<()> {
-    if settings.transport == settings::Transport::Fabric {
-        return Err(failure(
-            "this version has no fabric transport; set RMA_TRANSPORT to auto or shm",
-        ));
-    }
-    Ok(())
+/// Runs a blocking call on a thread of its own, so that the caller can be on any executor.
+async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("rma-bootstrap".into());
+    thread
+        .spawn(move || sender.send(call()).is_ok())
+        .map_err(|error| system("start a thread", error))?;
+    receiver.await.map_err(failure)?
 }
 
 fn run(handle: Arc<Handle>) -> Result<World> {
@@ -102,46 +74,88 @@ fn run(handle: Arc<Handle>) -> Result<World> {
 }
 
 pub(crate) async fn join(settings: Settings) -> Result<World> {
-    match launchers::find()? {
-        Some(member) => join_through(&member, Some(member.clone()), settings).await,
-        None => Ok(local(settings, 1)?.remove(0)),
-    }
+    let join = move || match launchers::find()? {
+        Some(mut launcher) => join_through(&mut *launcher, Ok(settings)),
+        None => Ok(open_all(&settings, 1, None)?.remove(0)),
+    };
+    run(blocking(join).await?)
 }
 
-async fn join_through(
-    bootstrap: &dyn Bootstrap,
-    launcher: Option<Arc<Member>>,
-    settings: Settings,
+pub(crate) fn join_by_allgather(
+    mut allgather: Allgather<'_>,
+    settings: Result<Settings>,
 ) -> Result<World> {
-    const KEY: &str = "rma-job";
+    run(join_through(&mut allgather, settings)?)
+}
+
+/// Three exchanges: every rank's host, what rank 0 makes of those, and every rank's address.
+fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Result<Arc<Handle>> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    if rank == 0 {
-        bootstrap.put(KEY, bytemuck::bytes_of(&JobKey::random()?).to_vec()).await?;
-    }
-    bootstrap.barrier().await?;
-    let key = bytemuck::try_pod_read_unaligned(&bootstrap.get(KEY).await?);
-    let key = key.map_err(|_| failure("rank 0 runs another version of this library"))?;
-    let handle = Seat { key, rank, size, launcher }.open(settings, None)?;
+    let settings = settings.inspect_err(|error| bootstrap.give_up(error))?;
+    let host = HostId::ours(&settings);
+    bootstrap.exchange(HostId::KEY, &host.encode())?;
+
+    let job =
+        (rank == 0).then(|| Job::new(&settings, spans_hosts(&*bootstrap.store(), size, host)?));
+    let job = job.transpose().inspect_err(|error| bootstrap.give_up(error))?;
+    bootstrap.exchange(Job::KEY, &job.map(|job| job.encode()).unwrap_or_default())?;
+
+    let seat = Job::fetch(&*bootstrap.store(), 0).and_then(|job| {
+        check_agreement(&settings, &job)?;
+        Seat::open(job, rank, size, settings, None)
+    });
+    let seat = seat.inspect_err(|error| bootstrap.give_up(error))?;
     // Nobody dials until everybody listens.
-    bootstrap.barrier().await?;
-    run(handle)
+    bootstrap.exchange(records::Card::KEY, &seat.card())?;
+    seat.start(bootstrap.store(), bootstrap.member(), false)
 }
 
-pub(crate) fn local(settings: Settings, size: Rank) -> Result<Vec<World>> {
-    in_process(settings, size, None)
+/// It stops at the first other host, so it fetches no more than one host's ranks, and mostly just one.
+fn spans_hosts(store: &dyn Store, size: Rank, ours: HostId) -> Result<bool> {
+    let hosts = (1..size).rev().map(|rank| HostId::fetch(store, rank));
+    hosts
+        .map(|host| host.map(|host| host != ours))
+        .find(|differs| !matches!(differs, Ok(false)))
+        .unwrap_or(Ok(false))
 }
 
-pub(crate) fn simulated(settings: Settings, size: Rank, plan: &Plan) -> Result<Vec<World>> {
-    in_process(settings, size, Some(&Network::new(size, plan)))
+fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
+    if job.is_fabric_only() != (settings.transport == Transport::Fabric) {
+        return Err(invalid(
+            "RMA_TRANSPORT is fabric on only one of this rank and rank 0; all ranks must agree",
+        ));
+    }
+    if job.spans_hosts() && settings.transport == Transport::Shm {
+        return Err(invalid(
+            "RMA_TRANSPORT is shm, but the ranks differ in host, network namespace, user or RMA_HOST_ID; set it to auto",
+        ));
+    }
+    Ok(())
 }
 
-fn in_process(settings: Settings, size: Rank, network: Option<&Network>) -> Result<Vec<World>> {
-    let key = JobKey::random()?;
-    let open = |rank| Seat { key, rank, size, launcher: None }.open(settings, network);
-    let handles = (0..size).map(open).collect::<Result<Vec<_>>>()?;
+pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<World>> {
+    open_all(settings, size, None)?.into_iter().map(run).collect()
+}
+
+pub(crate) fn simulated(settings: &Settings, size: Rank, plan: &Plan) -> Result<Vec<World>> {
+    open_all(settings, size, Some(&Network::new(size, plan)))?.into_iter().map(run).collect()
+}
+
+/// Every rank of a world within this process.
+fn open_all(
+    settings: &Settings,
+    size: Rank,
+    network: Option<&Network>,
+) -> Result<Vec<Arc<Handle>>> {
+    let job = Job::new(settings, false)?;
+    let seats = (0..size).map(|rank| Seat::open(job, rank, size, settings.clone(), network));
+    let seats = seats.collect::<Result<Vec<_>>>()?;
+    let cards = Arc::new(seats.iter().map(Seat::card).collect::<Vec<_>>());
+    let handles = seats.into_iter().map(|seat| seat.start(cards.clone(), None, true));
+    let handles = handles.collect::<Result<Vec<_>>>()?;
     for handle in &handles {
         let others = handles.iter().filter(|other| other.rank != handle.rank);
         handle.siblings.get_or_init(|| others.map(|other| Arc::downgrade(&other.0)).collect());
     }
-    handles.into_iter().map(run).collect()
+    Ok(handles)
 }

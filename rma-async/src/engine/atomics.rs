@@ -51,7 +51,7 @@ impl State {
         Ok(())
     }
 
-    /// The answer to an atomic, or the refusal of an attach.
+    /// The answer to an atomic or a carried put, or the refusal of an attach.
     pub(super) fn on_answer(&mut self, peer: Rank, answer: wire::Answer) -> Result<(), Violation> {
         const UNASKED: Violation = Violation("it answered what was not asked");
         let id = self.answered_by(peer, answer.op).ok_or(UNASKED)?;

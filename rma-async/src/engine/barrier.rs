@@ -134,10 +134,15 @@ impl State {
         let obstacle = which(&mut self.barriers).as_mut()?;
         let (news, error) = (obstacle.news, obstacle.error.clone());
         if !std::mem::replace(&mut obstacle.is_told, true) {
-            let shape = self.barriers.fresh;
-            (0..shape.rounds()).for_each(|round| self.post(shape.target(round), news));
+            self.tell_targets(news);
         }
         Some(error)
+    }
+
+    /// If each rank does this once, after `connect_partners`, all hear the news.
+    pub(super) fn tell_targets(&mut self, news: impl Into<wire::Frame> + Copy) {
+        let shape = self.barriers.fresh;
+        (0..shape.rounds()).for_each(|round| self.post(shape.target(round), news));
     }
 
     pub(super) fn on_signal_sent(&mut self) {

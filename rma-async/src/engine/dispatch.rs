@@ -49,8 +49,9 @@ impl State {
         events > 0
     }
 
-    pub(crate) fn service(&mut self) {
-        self.transports.iter_mut().for_each(|transport| transport.service());
+    /// Tells whether there is traffic that may bring no event.
+    pub(crate) fn service(&mut self) -> bool {
+        self.transports.get_mut(NETWORK).is_some_and(|transport| transport.service())
     }
 
     /// Asks to be woken by any news, and looks once more.
@@ -135,6 +136,7 @@ impl State {
         match frame {
             Frame::Eager(eager) => self.on_eager(peer, eager, payload)?,
             Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
+            Frame::Carry(carry) => self.on_carry(peer, carry, payload)?,
             Frame::Announce(announce) => self.on_announce(peer, announce)?,
             Frame::Finished(finished) => self.on_finished(peer, finished)?,
             Frame::Deliver(deliver) => self.on_deliver(peer, deliver)?,
@@ -159,6 +161,8 @@ impl State {
             Frame::Release(release) => self.on_release(peer, release.lease)?,
             Frame::Signal(signal) => self.on_signal(peer, signal)?,
             Frame::Broken(broken) => self.on_broken(peer, broken)?,
+            Frame::Watch(_) => self.on_watch(),
+            Frame::Suspect(news) => self.on_suspect(news)?,
             Frame::Closing(closing) => self.on_closing(peer, closing.barriers),
             Frame::Goodbye(goodbye) => self.on_goodbye(peer, goodbye),
         }

@@ -98,6 +98,11 @@ impl State {
         if peer == self.rank { LOOPBACK } else { NETWORK }
     }
 
+    pub(crate) fn transport_to(&self, peer: Rank) -> Option<&str> {
+        let link = self.links.get(peer).filter(|link| matches!(link.status, Status::Open))?;
+        Some(self.transports[link.transport].name_for(peer))
+    }
+
     pub(super) fn link_or_new(&mut self, peer: Rank) -> &mut Link {
         let transport = self.route(peer);
         self.links.get_or_insert_with(peer, || Box::new(Link { transport, ..Link::default() }))

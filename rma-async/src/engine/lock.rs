@@ -27,6 +27,8 @@ pub(crate) struct Parts {
     pub(crate) board: SharedWords,
     pub(crate) transport: Box<dyn Transport>,
     pub(crate) launcher: Option<Arc<Member>>,
+    /// Whether the launcher or the siblings tell of ranks that are gone.
+    pub(crate) hears_of_deaths: bool,
     pub(crate) is_simulated: bool,
 }
 
@@ -73,7 +75,7 @@ impl Engine {
         Ok(Arc::new(Handle(Arc::new(Self {
             rank: parts.rank,
             size: parts.size,
-            settings: parts.settings,
+            settings: parts.settings.clone(),
             heap: heap.clone(),
             transport_name: parts.transport.name().into(),
             launcher: parts.launcher.clone(),

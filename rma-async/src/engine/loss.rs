@@ -41,6 +41,7 @@ impl State {
             return self.reach(peer)?.check_listening(peer);
         }
         self.check_running()?;
+        self.keep_watch()?;
         let last_word = self.departures.latest.clone().filter(|_| self.is_deserted());
         self.departures.unreported.pop_front().or(last_word).map_or_else(|| self.seek_sender(), Err)
     }
@@ -188,6 +189,7 @@ impl State {
         for id in self.ops_on(peer) {
             self.fail_on_loss(id, &error);
         }
+        self.suspect(peer, barriers);
         // One that passed the last barrier stops no other: we are in that one too.
         if barriers != LAST && peer != self.rank {
             self.break_barriers(wire::Broken { first: barriers, culprit: peer, closed: 0 }, error);

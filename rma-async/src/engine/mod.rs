@@ -7,6 +7,7 @@
 mod atomics;
 mod attach;
 mod barrier;
+mod carried;
 mod chores;
 mod close;
 mod dispatch;
@@ -27,6 +28,7 @@ mod regions;
 mod send;
 mod transfers;
 mod wants;
+mod watch;
 
 use std::sync::Arc;
 
@@ -83,6 +85,7 @@ pub(crate) struct State {
     blocks: slab::Slab<lessee::Block>,
     barriers: barrier::Barriers,
     departures: loss::Departures,
+    watch: watch::Watch,
     closing: Option<close::Closing>,
     /// Why new operations fail, once they do.
     refusal: Option<Error>,
@@ -121,6 +124,7 @@ impl State {
             blocks: slab::Slab::new(),
             barriers: barrier::Barriers::new(rank, size),
             departures: loss::Departures::default(),
+            watch: watch::Watch::new(parts.hears_of_deaths),
             closing: None,
             refusal: None,
             outcome: Ok(()),

@@ -293,7 +293,7 @@ impl State {
             remote,
         };
         // SAFETY: the move holds these bytes as a `Lent` until the piece completes. If that never
-        // happens, they are dropped after the transport is, and retired.
+        // happens, they are retired.
         let post = unsafe { transport.transfer(peer, transfer) }?;
         if post != Post::Busy {
             this.unclaimed.start += len;
@@ -328,17 +328,8 @@ impl State {
         }
     }
 
-    /// Frees what was kept for the transports, which have been dropped.
+    /// Retires what the transports never gave back: one that cannot close safely goes on holding it.
     pub(super) fn forget_posted_moves(&mut self) {
-        let keys: Vec<usize> = self
-            .moves
-            .iter()
-            .filter(|(_, m)| m.posted_to().is_some())
-            .map(|(key, _)| key)
-            .collect();
-        for key in keys {
-            self.moves[key].outstanding = 0;
-            self.finish_move_if_done(key);
-        }
+        self.moves.retain(|_, this| this.posted_to().is_none());
     }
 }

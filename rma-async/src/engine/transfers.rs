@@ -45,7 +45,13 @@ impl State {
             None,
         );
         match (self.admit_site(&site, direction == Direction::Write), buffer) {
-            (Ok(offset), Ok(buffer)) => {
+            (Ok(offset), Ok(mut buffer)) => {
+                if let (Direction::Write, Some(tag)) = (direction, notify) {
+                    match self.try_carry(&site, offset, buffer, tag) {
+                        Ok(id) => return id,
+                        Err(unsent) => buffer = unsent,
+                    }
+                }
                 let id = self.enqueue_one_sided(peer, op, site.block);
                 self.enter_attachment(site.attachment);
                 let (len, far) =

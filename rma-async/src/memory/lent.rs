@@ -80,6 +80,13 @@ impl Lent {
         (allowed && at.addr().is_multiple_of(size)).then(|| unsafe { racy::apply(at, amo) })
     }
 
+    /// Writes a part for a peer. `None` if it is out of bounds or not allowed.
+    pub(crate) fn write(&self, offset: usize, data: &[u8]) -> Option<()> {
+        // SAFETY: in bounds and writable, and no reference covers it (L1), so `data` lies elsewhere.
+        self.writable_at(offset, data.len())
+            .map(|at| unsafe { racy::copy(data.as_ptr(), at, data.len()) })
+    }
+
     /// Zeroes a part for a peer. `None` if it is out of bounds or not allowed.
     pub(crate) fn zero(&self, offset: usize, len: usize) -> Option<()> {
         // SAFETY: in bounds and writable, and no reference covers it (L1).

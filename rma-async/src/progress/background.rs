@@ -87,10 +87,9 @@ impl Background {
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
         // News of callers and deaths comes only with a rest, so a task that takes none must ask.
         let is_restless = never_sleeps || is_expecting || was_working;
-        if has_news || (is_restless && state.turns.is_service_due(now)) {
-            service(engine, &mut state);
-        }
-        let had_events = state.turn();
+        let is_due = has_news || (is_restless && state.turns.is_service_due(now));
+        let has_traffic = is_due && service(engine, &mut state);
+        let had_events = state.turn() || has_traffic;
         if let Some(chore) = state.take_chore(None, usize::MAX) {
             drop(engine.do_chore(state, chore));
             (self.is_working, self.awake_until) = (true, linger());
@@ -137,9 +136,9 @@ impl Drop for Background {
     }
 }
 
-/// Does the part of progress that needs system calls.
-pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) {
-    state.service();
+/// Does the part of progress that needs system calls. Tells whether there is traffic that may bring no event.
+pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
+    let has_traffic = state.service();
     while let Some(notice) = engine.launcher.as_ref().and_then(|launcher| launcher.poll_notice()) {
         match notice {
             Notice::Gone { rank, barriers } => state.on_gone(rank, barriers),
@@ -147,6 +146,7 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) {
             Notice::LauncherLost => _ = kill_process(getpid(), Signal::KILL),
         }
     }
+    has_traffic
 }
 
 /// One bounded step, with or without a progress task. Tells whether it did anything.

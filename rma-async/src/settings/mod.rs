@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rma_core::error::{Result, invalid};
 use rma_core::wire::MAX_EAGER;
+use rma_fabric::Wishes;
 
 use crate::memory::default_heap_limit;
 
@@ -14,12 +15,12 @@ use crate::memory::default_heap_limit;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// The fastest way there is to each peer.
+    /// Shared memory within a host, and libfabric between hosts. A job on one host never loads it.
     #[default]
     Auto,
-    /// Shared memory alone.
+    /// Shared memory alone. A job that spans hosts refuses to start.
     Shm,
-    /// libfabric alone. This version has no such transport, and refuses to start.
+    /// libfabric alone, even within a host. If one rank chooses this, all must.
     Fabric,
 }
 
@@ -61,9 +62,12 @@ pub(crate) struct Choices {
     pub(crate) eager_limit: Option<usize>,
     pub(crate) offload_threshold: Option<usize>,
     pub(crate) queue_limit: Option<usize>,
+    pub(crate) fabric: Wishes,
+    pub(crate) host_id: Option<String>,
+    pub(crate) peer_timeout: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) transport: Transport,
     pub(crate) mode: ProgressMode,
@@ -73,6 +77,9 @@ pub(crate) struct Settings {
     pub(crate) eager_limit: usize,
     pub(crate) offload_threshold: usize,
     pub(crate) queue_limit: usize,
+    pub(crate) fabric: Wishes,
+    pub(crate) host_id: Option<String>,
+    pub(crate) peer_timeout: Duration,
 }
 
 const TRANSPORTS: [(&str, Transport); 3] =
@@ -113,7 +120,20 @@ impl Choices {
                 "RMA_SPIN is {spin:?}, but can be at most 3600s; to never sleep, poll"
             )));
         }
+        let peer_timeout = setting(env, self.peer_timeout, "RMA_PEER_TIMEOUT", parse::duration)?
+            .unwrap_or(Duration::from_secs(10));
+        // The kernel's keep-alive counts in whole seconds, and needs two probes.
+        if !(2..=86_400).contains(&peer_timeout.as_secs()) {
+            return Err(invalid(format!(
+                "RMA_PEER_TIMEOUT is {peer_timeout:?}, but must be from 2s to 24h"
+            )));
+        }
         Ok(Settings {
+            fabric: self.fabric.or_from(env),
+            host_id: setting(env, self.host_id.clone(), "RMA_HOST_ID", |text| {
+                Ok(text.trim().into())
+            })?,
+            peer_timeout,
             transport: choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?,
             mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
             place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,
@@ -188,6 +208,22 @@ mod tests {
     }
 
     #[test]
+    fn the_settings_of_the_fabric_are_read_as_people_type_them() {
+        let with = |name, value| resolve(Choices::default(), name, value).unwrap();
+        assert_eq!(
+            with("RMA_PROVIDER", " TCP ; OFI_RXM\r").fabric.provider.unwrap(),
+            "tcp;ofi_rxm"
+        );
+        assert_eq!(with("RMA_INTERFACE", " ib0 ").fabric.interface.unwrap(), "ib0");
+        assert_eq!(
+            with("RMA_LIBFABRIC", " /opt/My Lib.so ").fabric.library,
+            Some("/opt/My Lib.so".into())
+        );
+        assert_eq!(with("RMA_LIBFABRIC", " ").fabric.library, None);
+        assert_eq!(with("RMA_PEER_TIMEOUT", "1.5 MIN").peer_timeout, Duration::from_secs(90));
+    }
+
+    #[test]
     fn a_bad_value_is_an_error_that_says_what_is_right() {
         let error = |name, value| resolve(Choices::default(), name, value).unwrap_err().to_string();
         assert_eq!(
@@ -200,6 +236,7 @@ mod tests {
         );
         assert_eq!(error("RMA_QUEUE_LIMIT", "0"), "RMA_QUEUE_LIMIT is 0, but must be at least 1");
         assert!(error("RMA_HEAP_LIMIT", "lots").contains("512MiB"));
+        assert!(error("RMA_PEER_TIMEOUT", "1s").contains("from 2s to 24h"));
         assert!(error("RMA_SPIN", "50").contains("50us"));
     }
 }

@@ -49,6 +49,8 @@ pub(super) fn duration(text: &str) -> Parsed<Duration> {
         "us" | "µs" | "μs" => Some(1_000),
         "ms" => Some(1_000_000),
         "s" | "sec" => Some(1_000_000_000),
+        "m" | "min" => Some(60_000_000_000),
+        "h" => Some(3_600_000_000_000),
         "" if text.trim() == "0" => Some(1),
         _ => None,
     };

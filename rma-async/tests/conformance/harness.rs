@@ -5,8 +5,10 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use futures::executor::block_on;
-use futures::future::{AbortHandle, Abortable};
-use rma_async::{Builder, ProgressPlace, Result, Simulation, World};
+use futures::future::{AbortHandle, Abortable, LocalBoxFuture};
+use rma_async::{Builder, ProgressPlace, Result, Simulation, Transport, World};
+
+use crate::hosts::worlds_on_hosts;
 
 const WATCHDOG: Duration = Duration::from_secs(30);
 
@@ -17,27 +19,55 @@ macro_rules! promises {
             #[allow(unused_imports, reason = "only some settings name anything")]
             use super::*;
 
-            promises!(@transports $promise, $sizes, rma_async::World::builder()$(.apply($settings))?);
-        }
-    )*};
-    (@transports $($promise:tt)*) => {
-        promises!(@test on_shared_memory, shared_memory, 1, $($promise)*);
-        promises!(@test on_the_simulator, unmapped, 4, $($promise)*);
-        promises!(@test on_the_simulator_with_mapping, mapped, 3, $($promise)*);
-        promises!(@test on_the_simulator_with_threads, threaded, 2, $($promise)*);
-    };
-    (@test $name:ident, $transport:ident, $seeds:expr, $promise:ident, $sizes:expr, $builder:expr) => {
-        #[test]
-        fn $name() {
-            #[allow(unused_imports, reason = "only some promises have settings")]
-            use crate::harness::Apply;
-            for (ranks, seed) in $sizes.into_iter().flat_map(|n| crate::harness::seeds($seeds).map(move |s| (n, s))) {
-                crate::harness::watch(format!("{ranks} ranks, seed {seed}"), async move || {
-                    super::$promise(crate::harness::$transport($builder, ranks, seed)?).await
-                });
+            const PROMISE: crate::harness::Promise = crate::harness::Promise {
+                sizes: || $sizes.into_iter().collect(),
+                settings: &[$($settings)?],
+                check: |worlds| Box::pin(super::$promise(worlds)),
+            };
+
+            promises! { @tests
+                on_shared_memory(shared_memory, 1)
+                on_the_simulator(unmapped, 4)
+                on_the_simulator_with_mapping(mapped, 3)
+                on_the_simulator_with_threads(threaded, 2)
+                on_libfabric_alone(libfabric, 1)
+                on_libfabric_with_basic_registration(basic_registration, 1)
+                on_libfabric_and_shared_memory(mixed, 1)
+                on_the_stand_in_for_efa(efa, 1)
+                on_the_stand_in_for_cxi(cxi, 1)
+                on_the_stand_in_with_small_limits(tiny, 1)
             }
         }
-    };
+    )*};
+    (@tests $($name:ident($transport:ident, $seeds:expr))*) => {$(
+        #[test]
+        fn $name() {
+            PROMISE.keep_on(crate::harness::$transport, $seeds);
+        }
+    )*};
+}
+
+/// Its parts are plain functions, so that it is compiled once for all transports.
+pub struct Promise {
+    pub sizes: fn() -> Vec<usize>,
+    pub settings: &'static [fn(Builder) -> Builder],
+    pub check: fn(Vec<World>) -> LocalBoxFuture<'static, Result<()>>,
+}
+
+impl Promise {
+    pub fn keep_on(&self, transport: fn(Builder, usize, u64) -> Result<Vec<World>>, count: u64) {
+        for (ranks, seed) in
+            (self.sizes)().into_iter().flat_map(|n| seeds(count).map(move |seed| (n, seed)))
+        {
+            let (builder, check) = (
+                self.settings.iter().fold(World::builder(), |builder, set| set(builder)),
+                self.check,
+            );
+            watch(format!("{ranks} ranks, seed {seed}"), async move || {
+                check(transport(builder, ranks, seed)?).await
+            });
+        }
+    }
 }
 
 /// The first `count` seeds, or those of `CONFORMANCE_SEEDS=FIRST..END`.
@@ -46,14 +76,6 @@ pub fn seeds(count: u64) -> Range<u64> {
     let range = chosen.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
     range.filter(|range| !range.is_empty()).expect("CONFORMANCE_SEEDS is a range such as 0..1000")
 }
-
-pub trait Apply: Sized {
-    fn apply(self, settings: fn(Self) -> Self) -> Self {
-        settings(self)
-    }
-}
-
-impl Apply for Builder {}
 
 pub fn shared_memory(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
     builder.local(ranks)
@@ -70,6 +92,39 @@ pub fn mapped(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
 pub fn threaded(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
     let simulation = Simulation::new(seed).mapped(seed % 2 == 1);
     builder.progress_place(ProgressPlace::Thread).simulated(ranks, simulation)
+}
+
+/// Over tcp on loopback, unless `RMA_PROVIDER` names another. `RMA_LIBFABRIC` picks the library.
+pub fn libfabric(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    let provider = std::env::var("RMA_PROVIDER").unwrap_or("tcp".into());
+    builder.transport(Transport::Fabric).provider(provider).local(ranks)
+}
+
+/// Two ranks to a host, but ranks 0 and 1, which most promises use, on different ones.
+pub fn mixed(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    worlds_on_hosts(builder.provider("tcp").interface("lo"), ranks, |rank| rank.div_ceil(2))
+}
+
+fn stand_in(builder: Builder, ranks: usize, provider: &str) -> Result<Vec<World>> {
+    let builder = builder.transport(Transport::Fabric).libfabric(rma_fabric_stand_in::path());
+    builder.provider(provider).local(ranks)
+}
+
+/// The stand-in passes this on to the library in `STAND_IN_BEHIND`, asking for virtual addresses and its own keys.
+pub fn basic_registration(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    stand_in(builder, ranks, "tcp")
+}
+
+pub fn efa(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    stand_in(builder, ranks, "efa")
+}
+
+pub fn cxi(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    stand_in(builder, ranks, "cxi")
+}
+
+pub fn tiny(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    stand_in(builder, ranks, "tiny")
 }
 
 /// Runs `test` to its end. If it fails, panics or hangs, the panic names `case`.

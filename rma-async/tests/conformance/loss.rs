@@ -13,7 +13,7 @@ promises! {
     memory_of_a_rank_that_aborted_fails_as_lost_at_once([2]);
     a_box_at_a_rank_that_disconnected_fails_as_lost([2]);
     a_full_queue_of_transfers_resolves_when_its_target_aborts([2]);
-    a_death_fails_one_wait_for_any_rank_and_spares_the_survivors([3]);
+    a_death_fails_one_wait_for_any_rank_and_spares_the_survivors([3, 9]);
     a_death_that_a_cancelled_wait_took_fails_the_next([3]);
     a_rank_that_aborts_fails_its_own_waiters([1, 2]);
 }

@@ -2,6 +2,8 @@
 
 #[macro_use]
 mod harness;
+#[path = "../support/hosts.rs"]
+mod hosts;
 mod support;
 
 mod alloc;

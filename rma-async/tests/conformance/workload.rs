@@ -167,6 +167,22 @@ async fn play(world: &World, steps: &[Step], trace: &RefCell<Trace>) -> Result<(
     Ok(())
 }
 
+async fn play_all(worlds: &[World], steps: &[Step]) -> (Trace, Vec<Error>) {
+    let trace = RefCell::default();
+    let outcomes = join_all(worlds.iter().map(|world| play(world, steps, &trace))).await;
+    (trace.into_inner(), outcomes.into_iter().filter_map(Result::err).collect())
+}
+
+promises! {
+    a_mixture_of_all_operations_matches_its_model([2, 5]);
+}
+
+async fn a_mixture_of_all_operations_matches_its_model(worlds: Vec<World>) -> Result<()> {
+    let mut random = Random(worlds.len() as u64);
+    let steps: Vec<_> = (0..STEPS).map(|_| Step::random(&mut random, worlds.len())).collect();
+    play_all(&worlds, &steps).await.1.into_iter().try_for_each(Err)
+}
+
 fn run(seed: u64) -> Trace {
     watch(format!("seed {seed}"), async move || {
         let mut random = Random(seed);
@@ -180,9 +196,7 @@ fn run(seed: u64) -> Trace {
         let builder = World::builder().offload_threshold([1, 70_000, MIB][random.below(3)]);
         let worlds =
             builder.eager_limit([24, EAGER][random.below(2)]).simulated(ranks, simulation)?;
-        let trace = RefCell::default();
-        let outcomes = join_all(worlds.iter().map(|world| play(world, &steps, &trace))).await;
-        let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        let (trace, errors) = play_all(&worlds, &steps).await;
         match victim {
             None => {
                 errors.into_iter().try_for_each(Err)?;
@@ -193,7 +207,7 @@ fn run(seed: u64) -> Trace {
                 assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed), "{error}");
             }),
         }
-        Ok(trace.into_inner())
+        Ok(trace)
     })
 }
 

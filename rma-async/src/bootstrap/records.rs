@@ -1,0 +1,111 @@
+//! What ranks publish to each other as they start.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+use rma_core::error::Result;
+use rma_core::{PROTOCOL_VERSION, Rank};
+use sha2::{Digest, Sha256};
+
+use super::{Store, failure};
+use crate::settings::{Settings, Transport};
+
+/// A record travels behind the protocol's version.
+pub(super) trait Record: Pod {
+    const KEY: &str;
+
+    fn encode(&self) -> Vec<u8> {
+        [&PROTOCOL_VERSION.to_le_bytes(), bytemuck::bytes_of(self)].concat()
+    }
+
+    fn fetch(store: &dyn Store, rank: Rank) -> Result<Self> {
+        let bytes = store.get(rank, Self::KEY)?;
+        let record = bytes.strip_prefix(&PROTOCOL_VERSION.to_le_bytes());
+        record.and_then(|record| bytemuck::try_pod_read_unaligned(record).ok()).ok_or_else(|| {
+            failure(format!("rank {rank} runs another version of this library; build all ranks with the same release"))
+        })
+    }
+}
+
+/// The same for ranks that can share memory.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct HostId([u8; 32]);
+
+impl Record for HostId {
+    const KEY: &str = "rma-host";
+}
+
+impl HostId {
+    /// Sharing takes one kernel, one user, and one network namespace for the sockets' names.
+    pub(super) fn ours(settings: &Settings) -> Self {
+        let name = settings
+            .host_id
+            .clone()
+            .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into());
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok();
+        let user = rustix::process::geteuid().as_raw();
+        Self(Sha256::digest(format!("{:?}", (name, boot, namespace, user))).into())
+    }
+}
+
+/// What all the ranks of one job share, and nobody else knows.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Job {
+    pub(super) name: [u8; 16],
+    pub(super) secret: [u8; 32],
+    pub(super) incarnation: u64,
+    spans_hosts: u32,
+    is_fabric_only: u32,
+}
+
+impl Record for Job {
+    const KEY: &str = "rma-job";
+}
+
+impl Job {
+    pub(super) fn new(settings: &Settings, spans_hosts: bool) -> Result<Self> {
+        let mut job = Self::zeroed();
+        getrandom::fill(bytemuck::bytes_of_mut(&mut job))
+            .map_err(|error| failure(format!("no randomness: {error}")))?;
+        let is_fabric_only = settings.transport == Transport::Fabric;
+        Ok(Self { spans_hosts: spans_hosts.into(), is_fabric_only: is_fabric_only.into(), ..job })
+    }
+
+    pub(super) fn spans_hosts(&self) -> bool {
+        self.spans_hosts != 0
+    }
+
+    pub(super) fn is_fabric_only(&self) -> bool {
+        self.is_fabric_only != 0
+    }
+}
+
+/// Where a rank is, in a job that uses the fabric.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Card {
+    pub(super) host: HostId,
+    ip: [u8; 16],
+    port: u16,
+}
+
+impl Record for Card {
+    const KEY: &str = "rma-card";
+}
+
+impl Card {
+    pub(super) fn new(host: HostId, address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { host, ip: ip.octets(), port: address.port() }
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port)
+    }
+}

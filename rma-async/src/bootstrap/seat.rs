@@ -1,0 +1,117 @@
+//! Opens the transports that one rank of a job needs.
+
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::error::{Result, lost};
+use rma_core::transport::Transport;
+use rma_fabric::{Choice, FabricTransport, Membership};
+use rma_launch::Member;
+use rma_shm::{Identity, SharedWords, ShmTransport};
+use rma_sim::{Network, SimTransport};
+
+use super::Store;
+use super::records::{Card, HostId, Job, Record};
+use crate::engine::{Engine, Handle, Parts, new_board};
+use crate::router::{Directory, Router, Way};
+use crate::settings::{ProgressMode, ProgressPlace, Settings};
+
+/// A rank that listens, and does not yet know where the others are.
+pub(super) struct Seat {
+    rank: Rank,
+    size: Rank,
+    incarnation: u64,
+    settings: Settings,
+    board: SharedWords,
+    transports: Transports,
+}
+
+enum Transports {
+    Shm(Box<ShmTransport>),
+    Simulated(Box<SimTransport>),
+    Routed { shm: Option<Box<ShmTransport>>, fabric: Box<FabricTransport>, card: Card },
+}
+
+impl Seat {
+    pub(super) fn open(
+        job: Job,
+        rank: Rank,
+        size: Rank,
+        settings: Settings,
+        network: Option<&Network>,
+    ) -> Result<Self> {
+        let (memory, board) = new_board()?;
+        let shm = |board| {
+            let identity =
+                Identity { job: u128::from_le_bytes(job.name), secret: job.secret, rank, size };
+            ShmTransport::new(identity, board).map(Box::new)
+        };
+        let transports = if let Some(network) = network {
+            Transports::Simulated(Box::new(SimTransport::new(network, rank, board)))
+        } else if job.spans_hosts() || job.is_fabric_only() {
+            let choice = Choice::make(&settings.fabric, job.spans_hosts())?;
+            tracing::debug!(rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
+            let membership =
+                Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
+            let may_sleep =
+                settings.mode != ProgressMode::Poll && settings.place != ProgressPlace::Manual;
+            let fabric = Box::new(FabricTransport::open(&choice, membership, may_sleep)?);
+            let card = Card::new(HostId::ours(&settings), fabric.address());
+            Transports::Routed {
+                shm: (!job.is_fabric_only()).then(|| shm(board)).transpose()?,
+                fabric,
+                card,
+            }
+        } else {
+            Transports::Shm(shm(board)?)
+        };
+        Ok(Self { rank, size, incarnation: job.incarnation, settings, board: memory, transports })
+    }
+
+    /// What peers need to reach this rank, which is nothing within one host.
+    pub(super) fn card(&self) -> Vec<u8> {
+        match &self.transports {
+            Transports::Routed { card, .. } => card.encode(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// `cards` has those of all ranks, and is asked only for the peers that come to be used.
+    pub(super) fn start(
+        self,
+        cards: Arc<dyn Store>,
+        launcher: Option<Arc<Member>>,
+        has_siblings: bool,
+    ) -> Result<Arc<Handle>> {
+        let Self { rank, size, incarnation, settings, board, transports } = self;
+        let is_simulated = matches!(transports, Transports::Simulated(_));
+        let transport: Box<dyn Transport> = match transports {
+            Transports::Shm(shm) => shm,
+            Transports::Simulated(simulated) => simulated,
+            Transports::Routed { shm, fabric, card: ours } => {
+                let directory = Directory::start(move |peer| {
+                    let card = Card::fetch(&*cards, peer);
+                    let card = card.map_err(|error| {
+                        lost(peer, format!("its address is not to be had: {error}"))
+                    })?;
+                    tracing::debug!(rank, peer, address = %card.address(), "looked up");
+                    Ok(Way { is_near: card.host == ours.host, address: card.address() })
+                })?;
+                Box::new(Router::new(shm.map(|shm| *shm), *fabric, directory)?)
+            }
+        };
+        tracing::debug!(rank, size, ?settings, "endpoint open");
+        let hears_of_deaths = has_siblings || launcher.is_some();
+        Engine::start(Parts {
+            hears_of_deaths,
+            rank,
+            size,
+            incarnation,
+            settings,
+            board,
+            transport,
+            launcher,
+            is_simulated,
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! A small notified put to memory that we cannot map. Its data travels in one frame with its
+//! notification, which saves the round trip that would otherwise come between the two.
+
+use rma_core::Rank;
+use rma_core::error::Violation;
+use rma_core::ops::OpId;
+use rma_core::wire::{self, status};
+
+use super::link::Status;
+use super::op::{Op, Step, Work};
+use super::{Site, State};
+use crate::memory::Raw;
+
+impl State {
+    /// Sends an admitted put now. If anything stands in the way, the buffer is given back.
+    pub(super) fn try_carry(
+        &mut self,
+        site: &Site<'_>,
+        offset: usize,
+        buffer: Raw,
+        tag: u64,
+    ) -> Result<OpId, Raw> {
+        let (peer, region) = (site.attachment.peer, site.attachment.region.id);
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        let outbox = &mut link.outbox;
+        let is_clear = site.attachment.mapped.is_none()
+            && buffer.len() <= self.settings.eager_limit
+            && matches!(link.status, Status::Open)
+            && outbox.notices.is_empty()
+            && outbox.requests.is_empty()
+            && outbox.notice_credit.has(1)
+            && outbox.request_credit.has(1);
+        let frame =
+            wire::Carry { op: self.ops.next_id().to_wire(), region, offset: offset as u64, tag };
+        if !is_clear
+            || outbox
+                .transmit(&mut *self.transports[link.transport], peer, frame.into(), buffer.bytes())
+                .is_err()
+        {
+            return Err(buffer);
+        }
+        outbox.notice_credit.spend(1);
+        outbox.request_credit.spend(1);
+        let op = Op::new(Work::one_sided(Step::Answer, None, 0), Some(peer), Some(buffer));
+        Ok(self.enqueue_one_sided(peer, op, site.block))
+    }
+
+    pub(super) fn on_carry(
+        &mut self,
+        peer: Rank,
+        carry: wire::Carry,
+        data: &[u8],
+    ) -> Result<(), Violation> {
+        let wire::Carry { op, region, offset, tag } = carry;
+        let Some(region) = self.regions.held_by(region, peer) else {
+            self.post(peer, wire::Answer { op, status: status::REVOKED, value: 0 });
+            self.link(peer).notices.charge(1)?;
+            self.return_credit(peer, |link| link.notices.release(1));
+            return Ok(());
+        };
+        let written = region.memory.write(offset as usize, data);
+        written.ok_or(Violation("it sent a put that is out of bounds or not allowed"))?;
+        self.post(peer, wire::Answer { op, status: status::OK, value: 0 });
+        self.on_notify(peer, tag)
+    }
+}

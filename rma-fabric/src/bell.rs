@@ -1,0 +1,128 @@
+//! The one fd that the progress task sleeps on: control sockets, a timer, and the completion queue.
+//!
+//! The queue's fd is readable on every packet. While somebody polls, that would wake the task each
+//! time for nothing, so it is watched only from an `arm` until the polling starts again.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rma_core::error::{Result, system};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+/// Epoll tokens. A link's token is its peer's rank.
+pub(crate) const FIRST_STRANGER: u64 = 1 << 32;
+pub(crate) const DOOR: u64 = u64::MAX;
+pub(crate) const QUEUE: u64 = u64::MAX - 1;
+pub(crate) const TIMER: u64 = u64::MAX - 2;
+const RING: u64 = u64::MAX - 3;
+
+/// More looks than this since the last `arm` are not the task's own, on its way to sleep and back.
+const LOOKS_WHILE_WATCHED: u32 = 16;
+
+pub(crate) struct Bell {
+    pub(crate) epoll: Arc<OwnedFd>,
+    eventfd: OwnedFd,
+    timer: OwnedFd,
+    due: Option<Instant>,
+    /// The task may be asleep, and counts on the fd for any news.
+    is_armed: bool,
+    /// Looks left until the queue's fd is no longer watched. Zero means that it is not.
+    watch: u32,
+}
+
+impl Bell {
+    pub(crate) fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
+        let open = || {
+            let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+            let eventfd =
+                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let timer = rustix::time::timerfd_create(
+                TimerfdClockId::Monotonic,
+                TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+            )?;
+            epoll::add(&epoll, &eventfd, EventData::new_u64(RING), EventFlags::IN)?;
+            epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
+            if let Some(queue) = queue {
+                epoll::add(&epoll, queue, EventData::new_u64(QUEUE), EventFlags::empty())?;
+            }
+            Ok(Self { epoll, eventfd, timer, due: None, is_armed: false, watch: 0 })
+        };
+        open().map_err(|error: rustix::io::Errno| system("wait for the fabric", error))
+    }
+
+    fn watch_queue(&self, queue: BorrowedFd<'_>, events: EventFlags) {
+        // It fails only for an fd that is not in the set.
+        let _ = epoll::modify(&self.epoll, queue, EventData::new_u64(QUEUE), events);
+    }
+
+    pub(crate) fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
+        self.is_armed = true;
+        if let Some(queue) = queue
+            && std::mem::replace(&mut self.watch, LOOKS_WHILE_WATCHED) == 0
+        {
+            self.watch_queue(queue, EventFlags::IN);
+        }
+    }
+
+    /// Counts a look at the queue.
+    #[inline]
+    pub(crate) fn on_look(&mut self, queue: Option<BorrowedFd<'_>>) {
+        if self.watch == 1
+            && let Some(queue) = queue
+        {
+            self.watch_queue(queue, EventFlags::empty());
+            self.ring();
+        }
+        self.watch = self.watch.saturating_sub(1);
+    }
+
+    /// Wakes the task if it may be asleep, for something has happened that the fd will not show.
+    #[inline]
+    pub(crate) fn ring(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            // It can only fail when its count is full, and then the task is awake anyway.
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Makes sure that [`TIMER`] comes up no later than `due`.
+    pub(crate) fn ring_by(&mut self, due: Instant) {
+        if self.due.is_none_or(|set| due < set) {
+            self.due = Some(due);
+            // Zero would turn the timer off.
+            let left = due
+                .saturating_duration_since(Instant::now())
+                .max(std::time::Duration::from_nanos(1));
+            let once = Itimerspec {
+                it_interval: Timespec::default(),
+                it_value: left.try_into().unwrap_or_default(),
+            };
+            let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        }
+    }
+
+    /// Takes the tokens that have come up. The caller polls afterwards, and sees to a new `arm`.
+    pub(crate) fn take_tokens<'a>(
+        &mut self,
+        room: &'a mut [MaybeUninit<epoll::Event>],
+    ) -> impl Iterator<Item = u64> + use<'a> {
+        self.is_armed = false;
+        let ready = epoll::wait(&self.epoll, room, Some(&Timespec::default()))
+            .map_or(&[][..], |(ready, _)| ready);
+        for event in ready {
+            match event.data.u64() {
+                RING => _ = rustix::io::read(&self.eventfd, &mut [0; 8]),
+                TIMER => {
+                    self.due = None;
+                    _ = rustix::io::read(&self.timer, &mut [0; 8]);
+                }
+                _ => {}
+            }
+        }
+        ready.iter().map(|event| event.data.u64()).filter(|&token| token != RING)
+    }
+}

@@ -1,0 +1,212 @@
+//! What is said on a control connection. Every record has the same size.
+//!
+//! The dialler says `Hello` and the other side `Welcome`. Each is signed with the job's secret,
+//! which is never sent. A hello names both ranks and a pair connects once, so it cannot be used
+//! again; a welcome also signs the random token of the hello that it answers.
+
+use hmac::{Hmac, Mac};
+use rma_core::{PROTOCOL_VERSION, Rank};
+use sha2::Sha256;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::ofi::MAX_NAME;
+
+const MAGIC: [u8; 8] = *b"rma-ctrl";
+pub(super) const SIZE: usize = size_of::<Layout>();
+const _: () = assert!(SIZE == 408 && std::mem::offset_of!(Layout, version) == MAGIC.len());
+
+/// The magic and the version keep their places in every version.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Layout {
+    magic: [u8; 8],
+    version: u32,
+    kind: u32,
+    value: u64,
+    greeting: Greeting,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Greeting {
+    pub(crate) from: Rank,
+    pub(crate) to: Rank,
+    /// Random. Messages to the sender must bear it.
+    pub(crate) token: u64,
+    pub(crate) protocol: [u32; 3],
+    provider: [u8; 68],
+    pub(crate) name: [u8; MAX_NAME],
+    proof: [u8; 32],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Record {
+    Hello(Box<Greeting>),
+    Welcome(Box<Greeting>),
+    Refuse(Refusal),
+    /// These three say how many messages the sender has given to the fabric so far.
+    Ping(u64),
+    Pong(u64),
+    Bye(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Garbage,
+    Version,
+    Secret,
+    Unwelcome,
+    Limit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unreadable {
+    Garbage,
+    Version(u32),
+}
+
+impl Refusal {
+    const ALL: [Self; 5] =
+        [Self::Garbage, Self::Version, Self::Secret, Self::Unwelcome, Self::Limit];
+
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::Garbage => "the hello is malformed",
+            Self::Version => "the protocol versions differ",
+            Self::Secret => "the secret is that of another job",
+            Self::Unwelcome => "the rank is unknown, connected already, or cut off",
+            Self::Limit => "it has too many open files; raise `ulimit -n` there",
+        }
+    }
+}
+
+impl Record {
+    pub(super) fn encode(&self) -> [u8; SIZE] {
+        let (kind, value, greeting) = match self {
+            Self::Hello(greeting) => (1, 0, Some(greeting)),
+            Self::Welcome(greeting) => (2, 0, Some(greeting)),
+            Self::Refuse(refusal) => (3, *refusal as u64, None),
+            Self::Ping(sent) => (4, *sent, None),
+            Self::Pong(sent) => (5, *sent, None),
+            Self::Bye(sent) => (6, *sent, None),
+        };
+        let greeting = greeting.map_or_else(Greeting::new_zeroed, |greeting| (**greeting).clone());
+        zerocopy::transmute!(Layout {
+            magic: MAGIC,
+            version: PROTOCOL_VERSION,
+            kind,
+            value,
+            greeting
+        })
+    }
+
+    /// Reads a record, or judges the start of one, so that a stranger is refused at once.
+    pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, Unreadable> {
+        if bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
+            return Err(Unreadable::Garbage);
+        }
+        let version = bytes.get(MAGIC.len()..).and_then(|rest| rest.first_chunk());
+        if let Some(other) =
+            version.map(|&bytes| u32::from_le_bytes(bytes)).filter(|&v| v != PROTOCOL_VERSION)
+        {
+            return Err(Unreadable::Version(other));
+        }
+        let Ok(Layout { kind, value, greeting, .. }) = Layout::read_from_bytes(bytes) else {
+            return Ok(None);
+        };
+        Ok(Some(match kind {
+            1 => Self::Hello(greeting.into()),
+            2 => Self::Welcome(greeting.into()),
+            3 => Self::Refuse(*Refusal::ALL.get(value as usize).ok_or(Unreadable::Garbage)?),
+            4 => Self::Ping(value),
+            5 => Self::Pong(value),
+            6 => Self::Bye(value),
+            _ => return Err(Unreadable::Garbage),
+        }))
+    }
+}
+
+impl Greeting {
+    /// What `from` says to every peer.
+    pub(crate) fn new(
+        from: Rank,
+        provider: &str,
+        protocol: [u32; 3],
+        name: [u8; MAX_NAME],
+    ) -> Self {
+        let mut this = Self { from, protocol, name, ..Self::new_zeroed() };
+        this.provider.iter_mut().zip(provider.bytes()).for_each(|(place, byte)| *place = byte);
+        this
+    }
+
+    pub(crate) fn provider(&self) -> String {
+        String::from_utf8_lossy(&self.provider).trim_end_matches('\0').into()
+    }
+
+    /// `answers` is the token of the hello, if this is its welcome.
+    fn signer(&self, secret: &[u8; 32], answers: Option<u64>) -> Hmac<Sha256> {
+        let signer = Hmac::<Sha256>::new_from_slice(secret).expect("a key can have any length");
+        (signer.chain_update(&self.as_bytes()[..std::mem::offset_of!(Self, proof)]))
+            .chain_update([answers.is_some().into(), answers.unwrap_or(0)].as_bytes())
+    }
+
+    pub(crate) fn signed(
+        &self,
+        to: Rank,
+        token: u64,
+        secret: &[u8; 32],
+        answers: Option<u64>,
+    ) -> Box<Self> {
+        let mut this = Box::new(Self { to, token, ..self.clone() });
+        this.proof = this.signer(secret, answers).finalize().into_bytes().into();
+        this
+    }
+
+    pub(crate) fn is_signed(&self, secret: &[u8; 32], answers: Option<u64>) -> bool {
+        self.signer(secret, answers).verify_slice(&self.proof).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn hello() -> Box<Greeting> {
+        Greeting::new(1, "tcp", [1, 2, 3], [7; MAX_NAME]).signed(2, 99, &[5; 32], None)
+    }
+
+    #[test]
+    fn records_come_back_whole_and_not_before() {
+        let counts = [Record::Ping(1), Record::Pong(2), Record::Bye(u64::MAX)];
+        let greetings = [Record::Hello(hello()), Record::Welcome(hello())];
+        for record in Refusal::ALL.map(Record::Refuse).into_iter().chain(counts).chain(greetings) {
+            let bytes = record.encode();
+            assert!((0..SIZE).all(|len| Record::decode(&bytes[..len]) == Ok(None)));
+            assert_eq!(Record::decode(&bytes), Ok(Some(record)));
+        }
+    }
+
+    #[test]
+    fn a_proof_holds_for_one_secret_one_question_and_one_content() {
+        assert!(hello().is_signed(&[5; 32], None));
+        assert!(!hello().is_signed(&[6; 32], None) && !hello().is_signed(&[5; 32], Some(0)));
+        for index in 0..size_of::<Greeting>() {
+            let mut changed = hello();
+            changed.as_mut_bytes()[index] ^= 1;
+            assert!(!changed.is_signed(&[5; 32], None), "byte {index}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_change_to_the_magic_or_the_version_is_refused(index in 0..SIZE, change in 1u8..) {
+            let mut bytes = Record::Ping(0).encode();
+            bytes[index] ^= change;
+            let outcome = Record::decode(&bytes);
+            prop_assert!(index >= 8 || outcome == Err(Unreadable::Garbage));
+            prop_assert_eq!((8..12).contains(&index), matches!(outcome, Err(Unreadable::Version(_))));
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The host's network interfaces, and which of them other hosts are likeliest to reach.
+
+use std::net::IpAddr;
+
+use rma_core::error::{Result, system};
+
+/// One address of one interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub ip: IpAddr,
+    pub has_default_route: bool,
+}
+
+/// Bridges for containers and guests, which have the same address on every host.
+const PRIVATE_BRIDGES: [&str; 5] = ["docker", "virbr", "br-", "cni", "podman"];
+
+/// The addresses of the interfaces that are up, the likeliest first. A link-local IPv6 address means
+/// nothing without its scope, so those are left out.
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let all =
+        if_addrs::get_if_addrs().map_err(|error| system("list the network interfaces", error))?;
+    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+    let default = default_route(&routes);
+    let usable = all.into_iter().filter(|found| {
+        found.is_oper_up() && !matches!(found.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
+    });
+    let mut list: Vec<_> = usable
+        .map(|found| Interface {
+            ip: found.ip(),
+            has_default_route: Some(&*found.name) == default,
+            name: found.name,
+        })
+        .collect();
+    rank(&mut list);
+    Ok(list)
+}
+
+fn rank(list: &mut [Interface]) {
+    list.sort_by_key(|Interface { name, ip, has_default_route }| {
+        let is_private = PRIVATE_BRIDGES.iter().any(|prefix| name.starts_with(prefix));
+        (ip.is_loopback(), !has_default_route, is_private, ip.is_ipv6())
+    });
+}
+
+/// The interface of the first route to everywhere in the kernel's table.
+fn default_route(table: &str) -> Option<&str> {
+    table.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [name, "00000000", _, _, _, _, _, "00000000", ..] => Some(name),
+        _ => None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_route_comes_first_and_bridges_and_loopback_last() {
+        let table = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU\n\
+            ib0 0000010A 00000000 0001 0 0 0 0000FFFF 0\neth1 00000000 010200C0 0003 0 0 0 00000000 0\n";
+        let found = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "172.17.0.1"),
+            ("ib0", "10.1.0.2"),
+            ("eth1", "2001:db8::2"),
+            ("eth1", "192.0.2.2"),
+        ];
+        let mut list = found.map(|(name, ip)| Interface {
+            name: name.into(),
+            ip: ip.parse().unwrap(),
+            has_default_route: Some(name) == default_route(table),
+        });
+        rank(&mut list);
+        assert_eq!(
+            list.map(|interface| interface.ip.to_string()),
+            ["192.0.2.2", "2001:db8::2", "10.1.0.2", "172.17.0.1", "127.0.0.1"]
+        );
+    }
+}

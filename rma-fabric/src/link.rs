@@ -1,0 +1,91 @@
+//! What the transport keeps for each peer in use.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use rma_core::error::Error;
+
+use crate::control::Socket;
+use crate::ofi::Address;
+
+pub(crate) enum Phase {
+    /// The control connection is being made.
+    Dialling(SocketAddr),
+    /// Our hello awaits its welcome. That takes as long as the peer is stopped.
+    Greeted(SocketAddr),
+    Joined,
+    /// The peer is lost, and the engine is told once `expected` messages have come.
+    Ending {
+        error: Error,
+        expected: u64,
+    },
+    /// We have cut it off, and it has yet to show that it has our last message.
+    Leaving,
+    Gone,
+}
+
+/// How we address a peer on the fabric.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) address: Address,
+    pub(crate) token: u64,
+}
+
+/// Messages that the peer has sent are overdue. Either one of us is slow, or the fabric is not
+/// carrying them; answered pings, which need both to run, tell the two apart.
+pub(crate) struct Audit {
+    pub(crate) awaited: u64,
+    /// How many had been received at the last ping, and how many pings there have been since that rose.
+    pub(crate) seen: u64,
+    pub(crate) rounds: u32,
+}
+
+pub(crate) struct Link {
+    pub(crate) phase: Phase,
+    pub(crate) socket: Option<Socket>,
+    /// The peer dialled as we did. The lower rank's connection is kept, and the higher rank drops
+    /// its own when it takes that; closed by us before then, it would look like our death.
+    pub(crate) crossed: Option<Socket>,
+    /// Messages from the peer bear this.
+    pub(crate) token: u64,
+    pub(crate) route: Option<Route>,
+    /// Each side opens with an empty message, the dialler first, so the provider connects one way only.
+    pub(crate) owes_probe: bool,
+    /// A message has come, and the engine knows of the link.
+    pub(crate) is_open: bool,
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+    /// Operations that the provider has, and the bytes of those that are transfers.
+    pub(crate) posts: usize,
+    pub(crate) bytes: usize,
+    pub(crate) audit: Option<Audit>,
+    pub(crate) awaits_pong: bool,
+    /// When the phase runs out, or the audit takes its next step.
+    pub(crate) due: Option<Instant>,
+}
+
+impl Link {
+    pub(crate) fn new(phase: Phase, socket: Option<Socket>, token: u64) -> Self {
+        Self {
+            phase,
+            socket,
+            crossed: None,
+            token,
+            route: None,
+            owes_probe: false,
+            is_open: false,
+            sent: 0,
+            received: 0,
+            posts: 0,
+            bytes: 0,
+            audit: None,
+            awaits_pong: false,
+            due: None,
+        }
+    }
+
+    /// Whether the engine has no more interest in it.
+    pub(crate) fn is_cut(&self) -> bool {
+        matches!(self.phase, Phase::Leaving | Phase::Gone)
+    }
+}

@@ -1,0 +1,132 @@
+//! A domain, and memory registered with it in whichever mode the provider demands.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::hash::{BuildHasher, RandomState};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rma_core::memory::{Extent, Memory};
+use rma_core::transport::Locator;
+use rma_fabric_sys::*;
+
+use super::offer::Terms;
+use super::{Code, Object, Offer};
+
+/// Tries at a key that is not taken. With two-byte keys and half of them taken, that fails once in 2^64.
+const KEY_TRIES: usize = 64;
+
+pub(super) struct Domain {
+    pub(super) domain: Object<fid_domain>,
+    pub(super) fabric: Object<fid_fabric>,
+    /// Every heap segment that the provider has been shown (F4).
+    segments: BTreeMap<u32, Arc<dyn Memory>>,
+    pub(super) terms: Terms,
+    /// A keyed hash of a counter makes keys that cannot be guessed from one another.
+    keys: RandomState,
+    count: u64,
+}
+
+/// Registered bytes. It is dropped before its domain (F2).
+pub(super) struct Registration {
+    region: Object<fid_mr>,
+    pub(super) locator: Locator,
+}
+
+impl Registration {
+    pub(super) fn descriptor(&self) -> *mut c_void {
+        // SAFETY: it is open (F1).
+        unsafe { (*self.region.as_ptr()).mem_desc }
+    }
+}
+
+impl Domain {
+    pub(super) fn open(offer: &Offer) -> Result<Self, Code> {
+        let info = offer.as_ptr();
+        // SAFETY: these are `fi_fabric` and `fi_domain`, on an answer of the same library.
+        let (fabric, domain) = unsafe {
+            let fabric =
+                Object::open(|out| (offer.library().fabric)((*info).fabric_attr, out, null_mut()))?;
+            let at = fabric.as_ptr();
+            let domain = Object::open(|out| call!((*at).ops, domain(at, info, out, null_mut())))?;
+            (fabric, domain)
+        };
+        let (segments, keys) = Default::default();
+        Ok(Self { domain, fabric, segments, terms: offer.terms, keys, count: 0 })
+    }
+
+    pub(super) fn has_mode(&self, mode: u32) -> bool {
+        self.terms.mr_mode & mode != 0
+    }
+
+    /// Where `extent` starts. It stays mapped from now on (F4).
+    pub(super) fn hold(&mut self, extent: Extent<'_>) -> *mut u8 {
+        let Extent { memory, segment, offset, len } = extent;
+        assert!(offset <= memory.size() && len <= memory.size() - offset);
+        self.segments.entry(segment).or_insert_with(|| memory.clone());
+        memory.base().as_ptr().wrapping_add(offset)
+    }
+
+    pub(super) fn keep_memory_for_good(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.segments));
+    }
+
+    /// # Safety
+    ///
+    /// The bytes stay mapped for as long as the domain is open, and `endpoint` is of this domain.
+    pub(super) unsafe fn register(
+        &mut self,
+        endpoint: &Object<fid_ep>,
+        start: *mut u8,
+        len: usize,
+        access: u32,
+    ) -> Result<Registration, Code> {
+        let at = self.domain.as_ptr();
+        let mut attempt = || {
+            let key = self.next_key();
+            // SAFETY: this is `fi_mr_reg` on an open domain, for memory that outlives it.
+            unsafe {
+                Object::open(|out| {
+                    call!(
+                        (*at).mr,
+                        reg(
+                            at.cast(),
+                            start.cast(),
+                            len,
+                            access.into(),
+                            0,
+                            key,
+                            0,
+                            out,
+                            null_mut()
+                        )
+                    )
+                })
+            }
+        };
+        let region = (0..KEY_TRIES)
+            .map(|_| attempt())
+            .find(|outcome| !matches!(outcome, Err(Code(FI_ENOKEY))));
+        let region: Object<fid_mr> = region.unwrap_or(Err(Code(FI_ENOKEY)))?;
+        if self.has_mode(FI_MR_ENDPOINT) {
+            // SAFETY: with this mode a port closes its registrations first, and enabling takes no argument.
+            unsafe {
+                region.bind(endpoint, 0)?;
+                region.control(FI_ENABLE, null_mut())?;
+            }
+        }
+        // SAFETY: it is open (F1). A provider may choose the key as late as the enabling.
+        let key = unsafe { (*region.as_ptr()).key };
+        let address = if self.has_mode(FI_MR_VIRT_ADDR) { start.addr() as u64 } else { 0 };
+        Ok(Registration { region, locator: Locator { key, address } })
+    }
+
+    fn next_key(&mut self) -> u64 {
+        if self.has_mode(FI_MR_PROV_KEY) {
+            return 0;
+        }
+        self.count += 1;
+        // The top bit stays clear, since all ones means no key.
+        self.keys.hash_one(self.count) >> (64 - 8 * self.terms.key_bytes.clamp(1, 8)).max(1)
+    }
+}

@@ -1,0 +1,113 @@
+//! libfabric behind a safe interface. All of this crate's `unsafe` is here.
+//!
+//! F1. An [`Object`] is open until it is dropped. The provider fills in the tables of an open
+//!     object, and takes the arguments that its manual gives them.
+//! F2. Children are closed before their parents, by the order of the fields that hold them.
+//! F3. Everything in a domain belongs to one [`Port`] and is used through `&mut`, which is what
+//!     `FI_THREAD_DOMAIN` asks.
+//! F4. Memory that the provider has ever been shown stays mapped until the domain is closed:
+//!     closing a registration does not stop a transfer that has begun.
+#![allow(unsafe_code)]
+
+/// Calls an entry of one of an object's tables, as the inline functions of the headers do.
+macro_rules! call {
+    ($table:expr, $entry:ident($($argument:expr),* $(,)?)) => {
+        match (*$table).$entry {
+            Some(entry) => entry($($argument),*),
+            None => -(rma_fabric_sys::FI_ENOSYS as i32) as _,
+        }
+    };
+}
+
+mod domain;
+mod offer;
+mod port;
+mod queue;
+mod slots;
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{NonNull, null_mut};
+
+use rma_fabric_sys::{FI_EIO, fid};
+
+use domain::Registration;
+pub(crate) use offer::Offer;
+pub use offer::Summary;
+pub(crate) use port::{Address, Completion, MAX_MESSAGE, MAX_NAME, Port, Refused, Work};
+
+/// One of libfabric's error numbers, which is positive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Code(u32);
+
+fn check(status: isize) -> Result<usize, Code> {
+    usize::try_from(status).map_err(|_| Code(status.unsigned_abs() as u32))
+}
+
+/// An open object, whose first field is a `fid`.
+struct Object<T>(NonNull<T>);
+
+// SAFETY: libfabric ties no object to a thread, and by F3 two threads never use one at once.
+unsafe impl<T> Send for Object<T> {}
+
+impl<T> Object<T> {
+    /// # Safety
+    ///
+    /// If `open` returns zero, it has stored an open object whose first field is a `fid`.
+    unsafe fn open(open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self, Code> {
+        let mut object = null_mut();
+        check(open(&mut object) as isize)?;
+        NonNull::new(object).map(Self).ok_or(Code(FI_EIO))
+    }
+
+    fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
+    fn fid(&self) -> *mut fid {
+        self.as_ptr().cast()
+    }
+
+    /// # Safety
+    ///
+    /// This object is closed before `other` is.
+    unsafe fn bind<U>(&self, other: &Object<U>, flags: u32) -> Result<(), Code> {
+        // SAFETY: both are open (F1).
+        check(unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags.into())) }
+            as isize)
+        .map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// `argument` is what `command` takes.
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result<(), Code> {
+        // SAFETY: it is open (F1).
+        check(unsafe { call!((*self.fid()).ops, control(self.fid(), command as c_int, argument)) }
+            as isize)
+        .map(drop)
+    }
+
+    /// Gives the object back if the provider refuses, as it does while another is bound to it.
+    fn close(self) -> Result<(), Self> {
+        // SAFETY: it is open (F1), and is forgotten once it is not.
+        match unsafe { call!((*self.fid()).ops, close(self.fid())) } {
+            0 => {
+                std::mem::forget(self);
+                Ok(())
+            }
+            _ => Err(self),
+        }
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        if let Err(object) = Self(self.0).close() {
+            tracing::debug!(
+                kind = std::any::type_name::<T>(),
+                "libfabric would not close an object"
+            );
+            std::mem::forget(object);
+        }
+    }
+}

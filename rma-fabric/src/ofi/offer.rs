@@ -1,0 +1,167 @@
+//! What we ask of a provider, and what it answers.
+
+use std::ffi::{CStr, CString, c_char};
+use std::net::IpAddr;
+use std::ptr::{NonNull, null, null_mut};
+
+use rma_fabric_sys::*;
+
+/// The modes that `FI_MR_BASIC` stands for.
+const BASIC: u32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+
+/// One way in which a provider can serve us.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub provider: String,
+    pub fabric: String,
+    pub domain: String,
+    /// Absent if the provider has addresses of its own kind.
+    pub ip: Option<IpAddr>,
+}
+
+/// What an offer obliges us to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Terms {
+    pub(super) mr_mode: u32,
+    pub(super) key_bytes: usize,
+    pub(super) inject_size: usize,
+    pub(super) max_size: usize,
+    pub(super) receives: usize,
+    /// Both ends of a connection must agree on these.
+    pub(super) protocol: [u32; 3],
+}
+
+/// A list of `fi_info`. Only the library makes one, since later versions append fields.
+struct Info {
+    library: &'static Library,
+    first: NonNull<fi_info>,
+}
+
+// SAFETY: it owns plain memory.
+unsafe impl Send for Info {}
+
+impl Info {
+    /// # Safety
+    ///
+    /// `info` is null, or comes from `library`.
+    unsafe fn copy(library: &'static Library, info: *const fi_info) -> Option<Self> {
+        // SAFETY: as required.
+        NonNull::new(unsafe { (library.dupinfo)(info) }).map(|first| Self { library, first })
+    }
+
+    /// Offers every mode that we can obey, so that no provider is left out for want of one.
+    fn hints(library: &'static Library, provider: Option<&CStr>) -> Option<Self> {
+        // SAFETY: a copy of null is zeroed, has all its attributes, and is ours alone. The library
+        // frees the name with `free`.
+        unsafe {
+            let hints = Self::copy(library, null())?;
+            let info = &mut *hints.first.as_ptr();
+            info.caps = (FI_MSG | FI_RMA | FI_SEND | FI_RECV).into();
+            info.caps |= u64::from(FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE);
+            info.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*info.ep_attr).type_ = FI_EP_RDM;
+            (*info.tx_attr).op_flags = FI_DELIVERY_COMPLETE.into();
+            (*info.fabric_attr).prov_name =
+                provider.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));
+            let domain = &mut *info.domain_attr;
+            domain.mr_mode = (BASIC | FI_MR_LOCAL | FI_MR_ENDPOINT) as _;
+            domain.threading = FI_THREAD_DOMAIN;
+            domain.data_progress = FI_PROGRESS_MANUAL;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            Some(hints)
+        }
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: it came from this library, and is ours alone.
+        unsafe { (self.library.freeinfo)(self.first.as_ptr()) }
+    }
+}
+
+pub(crate) struct Offer {
+    info: Info,
+    pub(crate) summary: Summary,
+    pub(super) terms: Terms,
+}
+
+impl Offer {
+    /// The offers of `provider`, or of all, in libfabric's order.
+    pub(crate) fn list(library: &'static Library, provider: Option<&str>) -> Vec<Self> {
+        let hints = provider.map(CString::new).transpose().ok();
+        let Some(hints) = hints.and_then(|name| Info::hints(library, name.as_deref())) else {
+            return Vec::new();
+        };
+        let (mut found, api) = (null_mut(), library.version.api());
+        // SAFETY: node and service may be null, and the hints are the library's own.
+        let status =
+            unsafe { (library.getinfo)(api, null(), null(), 0, hints.first.as_ptr(), &mut found) };
+        let Some(first) = NonNull::new(found).filter(|_| status == 0) else { return Vec::new() };
+        let list = Info { library, first };
+        // SAFETY: every entry of the list comes from the library, and lives as long as `list`.
+        let entries =
+            std::iter::successors(Some(list.first), |at| NonNull::new(unsafe { at.as_ref().next }));
+        // SAFETY: as above.
+        entries
+            .filter_map(|at| unsafe { Info::copy(library, at.as_ptr()) })
+            .map(Self::new)
+            .collect()
+    }
+
+    fn new(info: Info) -> Self {
+        // SAFETY: an answer of `fi_getinfo` has all its attributes, its strings are null or
+        // terminated, and its address is null or as long as it says. This copy is ours alone.
+        unsafe {
+            let text = |text: *mut c_char| {
+                NonNull::new(text)
+                    .map(|_| CStr::from_ptr(text).to_string_lossy().into())
+                    .unwrap_or_default()
+            };
+            let raw = info.first.as_ref();
+            // Left on, it would make every frame wait for an acknowledgement.
+            (*raw.tx_attr).op_flags = 0;
+            let (domain, endpoint) = (&*raw.domain_attr, &*raw.ep_attr);
+            let has_ip = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&raw.addr_format);
+            let source = NonNull::new(raw.src_addr.cast::<u8>()).filter(|_| has_ip);
+            let summary = Summary {
+                provider: text((*raw.fabric_attr).prov_name),
+                fabric: text((*raw.fabric_attr).name),
+                domain: text(domain.name),
+                ip: source
+                    .and_then(|at| ip_of(std::slice::from_raw_parts(at.as_ptr(), raw.src_addrlen))),
+            };
+            let mr_mode = domain.mr_mode as u32;
+            let terms = Terms {
+                mr_mode: if mr_mode & FI_MR_BASIC == 0 { mr_mode } else { mr_mode | BASIC },
+                key_bytes: domain.mr_key_size,
+                inject_size: (*raw.tx_attr).inject_size,
+                max_size: endpoint.max_msg_size,
+                receives: (*raw.rx_attr).size,
+                protocol: [endpoint.protocol, endpoint.protocol_version, raw.addr_format],
+            };
+            Self { info, summary, terms }
+        }
+    }
+
+    /// Whether it can carry our largest frame, and its keys fit in a locator.
+    pub(crate) fn is_enough(&self) -> bool {
+        self.terms.max_size >= super::MAX_MESSAGE && self.terms.key_bytes <= 8
+    }
+
+    pub(super) fn library(&self) -> &'static Library {
+        self.info.library
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut fi_info {
+        self.info.first.as_ptr()
+    }
+}
+
+fn ip_of(socket_address: &[u8]) -> Option<IpAddr> {
+    match u16::from_ne_bytes(*socket_address.first_chunk()?).into() {
+        libc::AF_INET => Some((*socket_address.get(4..)?.first_chunk::<4>()?).into()),
+        libc::AF_INET6 => Some((*socket_address.get(8..)?.first_chunk::<16>()?).into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,258 @@
+//! One reliable-datagram endpoint with all that it needs: opening it, naming peers, and closing it.
+
+mod operations;
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Error, Result};
+use rma_core::memory::Extent;
+use rma_core::transport::{Locator, MAX_FRAME};
+use rma_fabric_sys::*;
+
+use super::domain::Domain;
+use super::queue::Queue;
+use super::slots::Slots;
+use super::{Code, Object, Offer, Registration, check};
+use operations::Use;
+pub(crate) use operations::{Completion, Refused, Work};
+
+/// A frame, and what the transport puts before it.
+pub(crate) const MAX_MESSAGE: usize = MAX_FRAME + 16;
+/// The longest address of an endpoint.
+pub(crate) const MAX_NAME: usize = 256;
+const MOST_RECEIVES: usize = 64;
+/// The locator of no bytes, which providers refuse to register. No registration has this key.
+const NOWHERE: Locator = Locator { key: u64::MAX, address: 0 };
+
+#[derive(Clone, Copy)]
+pub(crate) struct Address(fi_addr_t);
+
+/// The fields are in the order in which they must be dropped (F2, T1).
+pub(crate) struct Port {
+    /// Taken only by `drop`.
+    endpoint: Option<Object<fid_ep>>,
+    /// What each slot is used for.
+    uses: Vec<Use>,
+    /// One for each block of slots, if the provider wants local memory registered.
+    blocks: Vec<Registration>,
+    /// By peer, key, address and number: a provider's cache gives the same bytes the same key.
+    exposed: BTreeMap<(Rank, [u64; 3]), Registration>,
+    exposures: u64,
+    queue: Queue,
+    addresses: Object<fid_av>,
+    domain: Domain,
+    slots: Slots,
+    free: Vec<usize>,
+    /// Slots for receiving that the provider does not have.
+    unposted: Vec<usize>,
+    library: &'static Library,
+}
+
+impl Port {
+    /// Opens an endpoint for a job of `ranks`. Without `may_sleep` it has no wait fd to keep up.
+    pub(crate) fn open(offer: &Offer, ranks: Rank, may_sleep: bool) -> Result<Self> {
+        let library = offer.library();
+        Self::try_open(offer, ranks, may_sleep).map_err(|(step, Code(code))| {
+            let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);
+            let remedy = match code as i32 {
+                libc::EMFILE => "raise `ulimit -n`",
+                libc::ENOMEM | libc::EPERM => "check `ulimit -l` and `ulimit -v`",
+                _ => "set FI_LOG_LEVEL=warn for details, or choose another with RMA_PROVIDER",
+            };
+            let why = library.describe(code as i32);
+            Cause::Limit(format!(
+                "libfabric's {provider} on {domain} cannot {step}: {why}; {remedy}"
+            ))
+            .into()
+        })
+    }
+
+    fn try_open(
+        offer: &Offer,
+        ranks: Rank,
+        may_sleep: bool,
+    ) -> std::result::Result<Self, (&'static str, Code)> {
+        let during = |step| move |code| (step, code);
+        let domain = Domain::open(offer).map_err(during("open its domain"))?;
+        let queue = Queue::open(&domain, may_sleep).map_err(during("open a completion queue"))?;
+        let at = domain.domain.as_ptr();
+        // The count is a hint, and state should grow with the peers in use.
+        let mut attr = fi_av_attr { count: ranks.min(64) as usize, ..Default::default() };
+        // SAFETY: this is `fi_av_open` on an open domain.
+        let addresses = unsafe {
+            Object::open(|out| call!((*at).ops, av_open(at, &mut attr, out, null_mut())))
+        }
+        .map_err(during("open an address vector"))?;
+        // SAFETY: this is `fi_endpoint`, with the answer that the domain was opened from.
+        let endpoint = unsafe {
+            Object::open(|out| call!((*at).ops, endpoint(at, offer.as_ptr(), out, null_mut())))
+        }
+        .map_err(during("open an endpoint"))?;
+        // SAFETY: the endpoint is dropped first, here and in `Port`. Enabling takes no argument.
+        unsafe {
+            (endpoint.bind(&addresses, 0))
+                .and_then(|()| endpoint.bind(&queue.queue, FI_TRANSMIT | FI_RECV))
+                .and_then(|()| endpoint.control(FI_ENABLE, null_mut()))
+        }
+        .map_err(during("enable an endpoint"))?;
+        let receives = domain.terms.receives.min(queue.size / 2).clamp(1, MOST_RECEIVES);
+        let (uses, blocks, exposed, exposures, slots, free, unposted) = Default::default();
+        let (endpoint, library) = (Some(endpoint), offer.library());
+        let mut port = Self {
+            endpoint,
+            uses,
+            blocks,
+            exposed,
+            exposures,
+            queue,
+            addresses,
+            domain,
+            slots,
+            free,
+            unposted,
+            library,
+        };
+        for _ in 0..receives {
+            let slot = port.take_slot().map_err(during("register its buffers"))?;
+            port.unposted.extend(slot);
+        }
+        port.post_receives().map_err(during("post a receive"))?;
+        Ok(port)
+    }
+
+    fn endpoint(&self) -> *mut fid_ep {
+        self.endpoint.as_ref().expect("it is taken only by `drop`").as_ptr()
+    }
+
+    fn describe(&self, Code(code): Code) -> String {
+        self.library.describe(code as i32)
+    }
+
+    /// What a peer must share with us besides the provider's name.
+    pub(crate) fn protocol(&self) -> [u32; 3] {
+        self.domain.terms.protocol
+    }
+
+    pub(crate) fn max_transfer(&self) -> usize {
+        self.domain.terms.max_size
+    }
+
+    /// How many operations may be unfinished, receives included.
+    pub(crate) fn capacity(&self) -> usize {
+        self.queue.size
+    }
+
+    /// Our address, padded with zeros.
+    pub(crate) fn name(&self) -> Result<[u8; MAX_NAME]> {
+        let (at, mut name, mut len) = (self.endpoint(), [0; MAX_NAME], MAX_NAME - 1);
+        // SAFETY: this is `fi_getname`, with room for as many bytes as it is told.
+        let status =
+            unsafe { call!((*at).cm, getname(at.cast(), name.as_mut_ptr().cast(), &mut len)) };
+        let failed =
+            |code| Cause::Limit(format!("libfabric gives no address: {}", self.describe(code)));
+        Ok(check(status as isize).map(|_| name).map_err(failed)?)
+    }
+
+    /// Makes a peer's [`name`](Self::name) usable, unless it is no address.
+    pub(crate) fn insert(&mut self, mut name: [u8; MAX_NAME]) -> Option<Address> {
+        name[MAX_NAME - 1] = 0;
+        // Words, since the provider reads a structure.
+        let name: [u64; MAX_NAME / 8] = zerocopy::transmute!(name);
+        let (at, mut address) = (self.addresses.as_ptr(), 0);
+        // SAFETY: this is `fi_av_insert`. It reads an address as long as ours, or a terminated string.
+        let count = unsafe {
+            call!((*at).ops, insert(at, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
+        };
+        (count == 1).then_some(Address(address))
+    }
+
+    /// Lets `peer`, and in truth whoever has the locator, reach `extent`.
+    pub(crate) fn expose(
+        &mut self,
+        peer: Rank,
+        extent: Extent<'_>,
+        writable: bool,
+    ) -> Result<Locator> {
+        if extent.len == 0 {
+            return Ok(NOWHERE);
+        }
+        let access = FI_REMOTE_READ | if writable { FI_REMOTE_WRITE } else { 0 };
+        let registration =
+            self.register(extent, access).map_err(|code| self.cannot_register(extent.len, code))?;
+        let locator = registration.locator;
+        self.exposures += 1;
+        self.exposed.insert((peer, [locator.key, locator.address, self.exposures]), registration);
+        Ok(locator)
+    }
+
+    pub(crate) fn withdraw(&mut self, peer: Rank, Locator { key, address }: Locator) {
+        let twins = (peer, [key, address, 0])..=(peer, [key, address, u64::MAX]);
+        self.exposed.extract_if(twins, |_, _| true).next();
+    }
+
+    pub(crate) fn withdraw_all(&mut self, peer: Rank) {
+        self.exposed.extract_if((peer, [0; 3])..=(peer, [u64::MAX; 3]), |_, _| true).for_each(drop);
+    }
+
+    fn register(
+        &mut self,
+        extent: Extent<'_>,
+        access: u32,
+    ) -> std::result::Result<Registration, Code> {
+        let (start, endpoint) =
+            (self.domain.hold(extent), self.endpoint.as_ref().expect("it is open"));
+        // SAFETY: the domain holds the memory, and the endpoint is its own.
+        unsafe { self.domain.register(endpoint, start, extent.len, access) }
+    }
+
+    #[cold]
+    fn cannot_register(&self, len: usize, code: Code) -> Error {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+        let remedy = match limit.filter(|_| code != Code(FI_ENOKEY)) {
+            Some(limit) => format!("{limit} bytes may be pinned; raise `ulimit -l`"),
+            None => "the provider is at its limit; revoke some regions".into(),
+        };
+        Cause::Limit(format!(
+            "cannot register {len} bytes with libfabric: {}; {remedy}",
+            self.describe(code)
+        ))
+        .into()
+    }
+
+    pub(crate) fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.queue.wait_fd()
+    }
+
+    /// Whether there is nothing to take, and the wait fd, if any, will tell when there is.
+    pub(crate) fn may_sleep(&mut self) -> bool {
+        self.post_receives().is_ok() && self.queue.may_sleep(&self.domain)
+    }
+
+    /// Closes the port, unless a read is unfinished: rxm 1.17 crashes if one is half received, so
+    /// then all is left open, and mapped, for good.
+    pub(crate) fn close(self) {
+        if self.is_reading() {
+            tracing::debug!("a read is unfinished, so the libfabric endpoint stays open");
+            std::mem::forget(self);
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // Registrations outlast the operations that use them, unless they are bound to the endpoint.
+        if self.domain.has_mode(FI_MR_ENDPOINT) {
+            self.uses.clear();
+            self.blocks.clear();
+            self.exposed.clear();
+        }
+        if let Some(Err(endpoint)) = self.endpoint.take().map(Object::close) {
+            // It may go on using its buffers.
+            std::mem::forget((endpoint, std::mem::take(&mut self.slots)));
+            self.domain.keep_memory_for_good();
+        }
+    }
+}

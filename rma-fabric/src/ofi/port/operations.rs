@@ -1,0 +1,263 @@
+//! Posts operations on a port, and takes their completions.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use rma_core::Rank;
+use rma_core::error::Error;
+use rma_core::transport::{Direction, Post, Transfer};
+use rma_fabric_sys::*;
+
+use super::super::slots::PER_BLOCK;
+use super::super::{Code, Registration, check};
+use super::{Address, MAX_MESSAGE, Port};
+
+const ANY_SOURCE: fi_addr_t = u64::MAX;
+/// Messages of up to this many bytes are put together on the stack, if the provider can inject them.
+const MOST_INJECTED: usize = 256;
+
+/// What an operation is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub(crate) peer: Rank,
+    /// The id and length of a transfer. A message has none.
+    pub(crate) transfer: Option<(usize, usize)>,
+}
+
+pub(super) enum Use {
+    /// The provider does not have it.
+    None,
+    Receive,
+    Post {
+        work: Work,
+        is_read: bool,
+        _local: Option<Registration>,
+    },
+}
+
+pub(crate) enum Completion<'a> {
+    Message(&'a [u8]),
+    Ended(Work, Result<(), Box<str>>),
+    /// A receive or an injected message has failed, and nothing says whose it was.
+    Unclaimed(Box<str>),
+}
+
+/// Why nothing was posted.
+pub(crate) enum Refused {
+    /// The provider has no room, or is connecting. No completion need mark the end of that.
+    ForNow,
+    /// Only this operation fails.
+    Locally(Error),
+    /// The peer cannot be reached.
+    ForGood(String),
+}
+
+impl Port {
+    /// A free slot, unless the queue could hold no more completions.
+    pub(super) fn take_slot(&mut self) -> Result<Option<usize>, Code> {
+        let count = self.uses.len();
+        if self.free.is_empty() && count < self.queue.size {
+            let (start, len) = self.slots.block(count / PER_BLOCK);
+            if self.domain.has_mode(FI_MR_LOCAL) {
+                let endpoint = self.endpoint.as_ref().expect("it is open");
+                // SAFETY: slots outlast the domain (T1), and the endpoint is its own.
+                self.blocks.push(unsafe {
+                    self.domain.register(endpoint, start, len, FI_SEND | FI_RECV)
+                }?);
+            }
+            self.uses.resize_with((count + PER_BLOCK).min(self.queue.size), || Use::None);
+            self.free.extend((count..self.uses.len()).rev());
+        }
+        Ok(self.free.pop())
+    }
+
+    fn descriptor(&self, slot: usize) -> *mut c_void {
+        self.blocks.get(slot / PER_BLOCK).map_or(null_mut(), Registration::descriptor)
+    }
+
+    #[inline]
+    pub(super) fn post_receives(&mut self) -> Result<(), Code> {
+        while let Some(&slot) = self.unposted.last() {
+            let (at, buffer, context) =
+                (self.endpoint(), self.slots.buffer(slot), self.slots.context(slot));
+            let descriptor = self.descriptor(slot);
+            // SAFETY: this is `fi_recv`, into a slot that is the provider's from here on (T2).
+            match check(unsafe {
+                call!(
+                    (*at).msg,
+                    recv(at, buffer.cast(), MAX_MESSAGE, descriptor, ANY_SOURCE, context)
+                )
+            }) {
+                Err(Code(FI_EAGAIN)) => break,
+                outcome => outcome?,
+            };
+            self.uses[slot] = Use::Receive;
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    fn accepted(&self, status: isize) -> Result<(), Refused> {
+        check(status).map(drop).map_err(|code| match code {
+            Code(FI_EAGAIN) => Refused::ForNow,
+            code => Refused::ForGood(self.describe(code)),
+        })
+    }
+
+    /// Gives a slot to `post`, and keeps it for `purpose` if the provider accepts.
+    #[inline]
+    fn post(
+        &mut self,
+        purpose: Use,
+        post: impl FnOnce(&Self, usize) -> isize,
+    ) -> Result<Post, Refused> {
+        // If no more slots can be registered, those in use will do.
+        let Ok(Some(slot)) = self.take_slot() else { return Ok(Post::Busy) };
+        self.accepted(post(self, slot)).inspect_err(|_| self.free.push(slot))?;
+        self.uses[slot] = purpose;
+        Ok(Post::InFlight)
+    }
+
+    /// Sends a copy of `parts` as one message.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        to: Address,
+        peer: Rank,
+        parts: [&[u8]; 3],
+    ) -> Result<Post, Refused> {
+        let (at, len) = (self.endpoint(), parts.iter().map(|part| part.len()).sum::<usize>());
+        if len <= self.domain.terms.inject_size.min(MOST_INJECTED) {
+            let mut message = [0; MOST_INJECTED];
+            join(parts, &mut message);
+            // SAFETY: this is `fi_inject`, which copies the bytes before it returns.
+            let status =
+                unsafe { call!((*at).msg, inject(at, message.as_ptr().cast(), len, to.0)) };
+            return self.accepted(status).map(|()| Post::Done);
+        }
+        let purpose =
+            Use::Post { work: Work { peer, transfer: None }, is_read: false, _local: None };
+        self.post(purpose, |port, slot| {
+            let buffer = port.slots.buffer(slot);
+            // SAFETY: the slot is ours until the post (T2), and has that much room.
+            join(parts, unsafe { std::slice::from_raw_parts_mut(buffer, MAX_MESSAGE) });
+            let message = fi_msg {
+                msg_iov: &iovec { iov_base: buffer.cast(), iov_len: len },
+                desc: &mut port.descriptor(slot),
+                iov_count: 1,
+                addr: to.0,
+                context: port.slots.context(slot),
+                data: 0,
+            };
+            // SAFETY: this is `fi_sendmsg`, from a slot that is the provider's from here on (T2).
+            unsafe {
+                call!((*at).msg, sendmsg(at, &message, (FI_COMPLETION | FI_INJECT_COMPLETE).into()))
+            }
+        })
+    }
+
+    /// Starts a read or a write, which is not empty.
+    ///
+    /// # Safety
+    ///
+    /// As for `Transport::transfer`.
+    pub(crate) unsafe fn transfer(
+        &mut self,
+        to: Address,
+        peer: Rank,
+        transfer: Transfer<'_>,
+    ) -> Result<Post, Refused> {
+        let Transfer { id, direction, local, remote } = transfer;
+        let (at, start, is_read) =
+            (self.endpoint(), self.domain.hold(local), direction == Direction::Read);
+        // Providers that need this keep a cache, which makes a repeat cheap.
+        let access = if is_read { FI_READ } else { FI_WRITE };
+        let registration = match self
+            .domain
+            .has_mode(FI_MR_LOCAL)
+            .then(|| self.register(local, access))
+            .transpose()
+        {
+            Ok(registration) => registration,
+            // Those will unpin their memory.
+            Err(_)
+                if self.posts().any(|(work, _)| work.peer == peer && work.transfer.is_some()) =>
+            {
+                return Ok(Post::Busy);
+            }
+            Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
+        };
+        let mut descriptor = registration.as_ref().map_or(null_mut(), Registration::descriptor);
+        let work = Work { peer, transfer: Some((id, local.len)) };
+        self.post(Use::Post { work, is_read, _local: registration }, |port, slot| {
+            let message = fi_msg_rma {
+                msg_iov: &iovec { iov_base: start.cast(), iov_len: local.len },
+                desc: &mut descriptor,
+                iov_count: 1,
+                addr: to.0,
+                rma_iov: &fi_rma_iov { addr: remote.address, len: local.len, key: remote.key },
+                rma_iov_count: 1,
+                context: port.slots.context(slot),
+                data: 0,
+            };
+            // SAFETY: these are `fi_readmsg` and `fi_writemsg`, on bytes that the caller has lent
+            // and the domain holds (F4). A plain write would complete before it is visible.
+            unsafe {
+                match is_read {
+                    true => call!((*at).rma, readmsg(at, &message, FI_COMPLETION.into())),
+                    false => call!(
+                        (*at).rma,
+                        writemsg(at, &message, (FI_COMPLETION | FI_DELIVERY_COMPLETE).into())
+                    ),
+                }
+            }
+        })
+    }
+
+    /// Each unfinished post, and whether it is a read.
+    fn posts(&self) -> impl Iterator<Item = (Work, bool)> {
+        self.uses.iter().filter_map(|purpose| match *purpose {
+            Use::Post { work, is_read, .. } => Some((work, is_read)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn is_reading(&self) -> bool {
+        self.posts().any(|(_, is_read)| is_read)
+    }
+
+    /// Drives the provider, and takes the next completion. An error is the end of the port.
+    #[inline]
+    pub(crate) fn next(&mut self) -> Result<Option<Completion<'_>>, String> {
+        // Put off until now, so that the answer to a message does not wait for it.
+        let entry = self.post_receives().and_then(|()| self.queue.next(self.library));
+        let Some(entry) = entry.map_err(|code| self.describe(code))? else { return Ok(None) };
+        let slot = self.slots.find(entry.context).filter(|&slot| slot < self.uses.len());
+        let purpose = slot.map(|slot| (slot, std::mem::replace(&mut self.uses[slot], Use::None)));
+        Ok(Some(match (purpose, entry.outcome) {
+            (Some((slot, Use::Post { work, .. })), outcome) => {
+                self.free.push(slot);
+                Completion::Ended(work, outcome.map(drop))
+            }
+            (Some((slot, Use::Receive)), outcome) => {
+                self.unposted.push(slot);
+                outcome.map_or_else(Completion::Unclaimed, |len| {
+                    // SAFETY: the slot is ours until it is posted again (T2), which takes `&mut self`.
+                    Completion::Message(unsafe {
+                        std::slice::from_raw_parts(self.slots.buffer(slot), len.min(MAX_MESSAGE))
+                    })
+                })
+            }
+            (_, outcome) => {
+                Completion::Unclaimed(outcome.err().unwrap_or("an unknown completion".into()))
+            }
+        }))
+    }
+}
+
+#[inline]
+fn join(parts: [&[u8]; 3], mut room: &mut [u8]) {
+    for part in parts {
+        room.split_off_mut(..part.len()).expect("a message fits its buffer").copy_from_slice(part);
+    }
+}

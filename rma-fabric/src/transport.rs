@@ -1,0 +1,237 @@
+//! The [`Transport`] over one port and a set of links.
+
+mod joining;
+mod parting;
+mod traffic;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rma_core::Rank;
+use rma_core::error::{Result, lost};
+use rma_core::memory::Extent;
+use rma_core::ranks::RankMap;
+use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport};
+
+use crate::Choice;
+use crate::bell::{self, Bell};
+use crate::control::{Door, Greeting, Membership};
+use crate::link::{Link, Phase};
+use crate::ofi::Port;
+
+/// A transfer is cut into pieces of at most this, so that small ones can go between them.
+const LARGEST_PIECE: usize = 4 << 20;
+/// No completion marks the end of the provider's connecting, so a refused post is retried on a timer.
+const RETRY: Duration = Duration::from_millis(1);
+/// With no wait fd the queue is read on a timer, which slows down while nothing happens.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+/// cxi's manual says that its wait fd can miss an event.
+const CXI_NAP: Duration = Duration::from_millis(10);
+
+pub struct FabricTransport {
+    name: String,
+    /// Taken only by `drop`.
+    port: Option<Port>,
+    door: Door,
+    bell: Bell,
+    greeting: Greeting,
+    /// Where peers listen, from their introduction until they are dialled.
+    addresses: BTreeMap<Rank, SocketAddr>,
+    links: RankMap<Box<Link>>,
+    /// Until a link has a route, there is nothing to poll the provider for.
+    is_in_use: bool,
+    /// Links that owe a probe or are ending, which are looked at whenever the queue is empty.
+    unsettled: Vec<Rank>,
+    /// A peer's first frame, while the engine is told of the link.
+    held: Option<(Rank, Vec<u8>)>,
+    events: VecDeque<Event>,
+    /// The provider has refused a post since the last `arm`, and that `arm` set a timer for an earlier one.
+    is_refused: bool,
+    is_retrying: bool,
+    nap: Duration,
+    longest_sleep: Sleep,
+}
+
+impl FabricTransport {
+    /// Starts to listen. Without `may_sleep`, the provider is spared the upkeep of a wait fd.
+    pub fn open(choice: &Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
+        let port = Port::open(&choice.offer, membership.size, may_sleep)?;
+        let (provider, bell) = (&choice.summary().provider, Bell::new(port.wait_fd())?);
+        Ok(Self {
+            name: format!("fabric:{provider}"),
+            greeting: Greeting::new(membership.rank, provider, port.protocol(), port.name()?),
+            door: Door::open(membership, choice.control, &bell.epoll)?,
+            port: Some(port),
+            bell,
+            addresses: BTreeMap::new(),
+            links: RankMap::default(),
+            is_in_use: false,
+            unsettled: Vec::new(),
+            held: None,
+            events: VecDeque::new(),
+            is_refused: false,
+            is_retrying: false,
+            nap: SHORTEST_NAP,
+            longest_sleep: if provider == "cxi" {
+                Sleep::AtMost(CXI_NAP)
+            } else {
+                Sleep::UntilReadable
+            },
+        })
+    }
+
+    /// What peers need to reach us.
+    pub fn address(&self) -> SocketAddr {
+        self.door.address
+    }
+
+    /// Gives the address that [`Transport::connect`] will dial.
+    pub fn introduce(&mut self, peer: Rank, address: SocketAddr) {
+        self.addresses.insert(peer, address);
+    }
+
+    #[inline]
+    fn port(&mut self) -> &mut Port {
+        self.port.as_mut().expect("it is taken only by `drop`")
+    }
+
+    /// Links are never removed, so any peer that has been seen has one.
+    #[inline]
+    fn link(&mut self, peer: Rank) -> &mut Link {
+        self.links.get_mut(peer).expect("the peer has a link")
+    }
+
+    fn set_timer(&mut self, peer: Rank, after: Duration) {
+        let due = Instant::now() + after;
+        self.link(peer).due = Some(due);
+        self.bell.ring_by(due);
+    }
+
+    fn run_timers(&mut self) {
+        let now = Instant::now();
+        let timers: Vec<_> =
+            self.links.iter().filter_map(|(peer, link)| Some((peer, link.due?))).collect();
+        for (peer, due) in timers {
+            if due > now {
+                self.bell.ring_by(due);
+                continue;
+            }
+            self.link(peer).due = None;
+            match self.link(peer).phase {
+                Phase::Dialling(address) => self.on_dial_overdue(peer, address),
+                Phase::Joined => self.ping(peer),
+                _ => self.on_parting_overdue(peer),
+            }
+        }
+    }
+
+    fn unsettle(&mut self, peer: Rank) {
+        if !self.unsettled.contains(&peer) {
+            self.unsettled.push(peer);
+        }
+        self.bell.ring();
+    }
+}
+
+impl Transport for FabricTransport {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn connect(&mut self, peer: Rank) -> Result<()> {
+        if !self.links.contains(peer) {
+            let address =
+                self.addresses.get(&peer).ok_or_else(|| lost(peer, "it has no address"))?;
+            self.dial(peer, *address)?;
+        }
+        self.addresses.remove(&peer);
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: Rank) {
+        self.cut(peer);
+    }
+
+    fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        self.send_message(peer, head, body)
+    }
+
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+        self.port().expose(peer, extent, writable)
+    }
+
+    fn deregister(&mut self, peer: Rank, locator: Locator) {
+        self.port().withdraw(peer, locator);
+    }
+
+    fn max_transfer(&self) -> usize {
+        self.port.as_ref().map_or(usize::MAX, Port::max_transfer).min(LARGEST_PIECE)
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
+        let len = transfer.local.len;
+        // SAFETY: the caller's promise is passed on.
+        self.post(peer, len, |port, route| unsafe { port.transfer(route.address, peer, transfer) })
+    }
+
+    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
+        self.next_event(frame)
+    }
+
+    fn service(&mut self) -> bool {
+        let (mut room, mut is_timed, mut has_traffic) = ([MaybeUninit::uninit(); 64], false, false);
+        for token in self.bell.take_tokens(&mut room) {
+            match token {
+                bell::QUEUE => has_traffic = true,
+                bell::TIMER => is_timed = true,
+                bell::DOOR => self.door.accept(),
+                bell::FIRST_STRANGER.. => {
+                    if let Some((socket, hello)) = self.door.question(token) {
+                        self.on_hello(socket, &hello);
+                    }
+                }
+                peer => self.read_socket(peer as Rank),
+            }
+        }
+        // Last, so that a process that has itself been stopped first hears what came meanwhile.
+        if is_timed {
+            self.run_timers();
+        }
+        has_traffic
+    }
+
+    fn arm(&mut self) -> Sleep {
+        let port = self.port.as_mut().expect("it is taken only by `drop`");
+        if !self.is_in_use {
+            self.bell.arm(None);
+            return Sleep::UntilReadable;
+        }
+        if !port.may_sleep() {
+            return Sleep::No;
+        }
+        self.bell.arm(port.wait_fd());
+        self.is_retrying = std::mem::take(&mut self.is_refused);
+        let sleep = match port.wait_fd() {
+            Some(_) => self.longest_sleep,
+            None => {
+                self.nap = (self.nap + self.nap / 4).min(LONGEST_NAP);
+                Sleep::AtMost(self.nap)
+            }
+        };
+        if self.is_retrying { sleep.min(Sleep::AtMost(RETRY)) } else { sleep }
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.bell.epoll.as_fd())
+    }
+
+    /// A peer that has our goodbye ends the link, and nothing else says that a frame has arrived.
+    fn is_flushed(&self) -> bool {
+        self.links.iter().all(|(_, link)| !link.is_open || link.is_cut())
+    }
+}

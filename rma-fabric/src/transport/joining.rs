@@ -1,0 +1,214 @@
+//! Makes links, and checks that the fabric really carries their messages.
+
+use std::net::SocketAddr;
+
+use rma_core::error::{Result, system};
+use rma_core::{PROTOCOL_VERSION, Rank};
+use rustix::io::Errno;
+
+use super::FabricTransport;
+use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
+use crate::link::{Audit, Link, Phase, Route};
+
+/// Pings that an audit spreads over the timeout.
+const AUDIT_ROUNDS: u32 = 4;
+/// Records read in one go, so that a flood of them cannot hold up the engine.
+const RECORDS_PER_TURN: usize = 8;
+const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
+
+fn new_token() -> std::io::Result<u64> {
+    Ok(getrandom::u64()?)
+}
+
+impl FabricTransport {
+    pub(super) fn dial(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
+        let timeout = self.door.membership.timeout;
+        let socket = Socket::for_address(address, &self.bell.epoll, peer.into(), timeout)
+            .map_err(std::io::Error::from);
+        let link = socket
+            .and_then(|socket| Ok(Link::new(Phase::Dialling(address), Some(socket), new_token()?)));
+        let link = link.map_err(|error| system(format!("connect to rank {peer}"), error))?;
+        self.links.get_or_insert_with(peer, || Box::new(link));
+        self.set_timer(peer, timeout);
+        self.go_on_dialling(peer, address);
+        Ok(())
+    }
+
+    fn go_on_dialling(&mut self, peer: Rank, address: SocketAddr) {
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        let Some(socket) = &link.socket else { return };
+        match socket.dial(address) {
+            Ok(false) => {}
+            Ok(true) => {
+                socket.watch(peer.into());
+                socket.send(&Record::Hello(self.greeting.signed(peer, link.token, &self.door.membership.secret, None)));
+                (link.phase, link.due) = (Phase::Greeted(address), None);
+            }
+            Err(Errno::CONNREFUSED) => self.fail(
+                peer,
+                format!("nothing listens at {address}, so its process has ended or left the job; if it has not, {WRONG_INTERFACE}"),
+            ),
+            Err(error) => self.fail_to_reach(peer, address, error),
+        }
+    }
+
+    pub(super) fn on_dial_overdue(&mut self, peer: Rank, address: SocketAddr) {
+        self.go_on_dialling(peer, address);
+        if matches!(self.link(peer).phase, Phase::Dialling(_)) {
+            self.fail_to_reach(peer, address, Errno::TIMEDOUT);
+        }
+    }
+
+    fn fail_to_reach(&mut self, peer: Rank, address: SocketAddr, error: Errno) {
+        self.fail(
+            peer,
+            format!("its address {address} cannot be reached: {error}; {WRONG_INTERFACE}"),
+        );
+    }
+
+    /// A member has dialled us.
+    pub(super) fn on_hello(&mut self, socket: Socket, hello: &Greeting) {
+        let (peer, rank) = (hello.from, self.door.membership.rank);
+        let token = match self.links.get_mut(peer) {
+            None => new_token().map_err(|_| Refusal::Limit),
+            Some(link) if matches!(link.phase, Phase::Dialling(_) | Phase::Greeted(_)) => {
+                if rank < peer {
+                    socket.unwatch();
+                    link.crossed = Some(socket);
+                    return;
+                }
+                Ok(link.token)
+            }
+            Some(_) => Err(Refusal::Unwelcome),
+        };
+        let token = match token {
+            Ok(token) => token,
+            Err(refusal) => return socket.send_last(&Record::Refuse(refusal)),
+        };
+        socket.watch(peer.into());
+        let secret = &self.door.membership.secret;
+        socket.send(&Record::Welcome(self.greeting.signed(peer, token, secret, Some(hello.token))));
+        self.links
+            .get_or_insert_with(peer, || Box::new(Link::new(Phase::Joined, None, token)))
+            .socket = Some(socket);
+        self.join(peer, hello);
+    }
+
+    fn join(&mut self, peer: Rank, theirs: &Greeting) {
+        let (ours, provider) = (self.greeting.provider(), theirs.provider());
+        if (&ours, self.greeting.protocol) != (&provider, theirs.protocol) {
+            return self.fail(
+                peer,
+                format!(
+                    "it uses {provider} {:?} and this rank {ours} {:?} (protocol, version, address format); \
+                     give all ranks the same libfabric, RMA_PROVIDER and kind of RMA_INTERFACE",
+                    theirs.protocol, self.greeting.protocol
+                ),
+            );
+        }
+        let Some(address) = self.port().insert(theirs.name) else {
+            return self
+                .fail(peer, format!("{ours} does not accept its address; {WRONG_INTERFACE}"));
+        };
+        let link = self.link(peer);
+        (link.phase, link.crossed) = (Phase::Joined, None);
+        link.route = Some(Route { address, token: theirs.token });
+        self.is_in_use = true;
+        self.audit(peer, 1);
+    }
+
+    pub(super) fn read_socket(&mut self, peer: Rank) {
+        for _ in 0..RECORDS_PER_TURN {
+            let link = self.link(peer);
+            if let Phase::Dialling(address) = link.phase {
+                return self.go_on_dialling(peer, address);
+            }
+            match link.socket.as_mut().map_or(Received::Nothing, Socket::receive) {
+                Received::Nothing => return,
+                Received::End(error) => return self.on_hang_up(peer, error),
+                Received::Record(Record::Bye(sent)) => return self.on_bye(peer, sent),
+                Received::Record(record) => self.on_record(peer, record),
+                Received::Unreadable(Unreadable::Version(theirs)) => self.fail(
+                    peer,
+                    format!("it speaks version {theirs} of the protocol and this rank version {PROTOCOL_VERSION}; build all ranks with the same release"),
+                ),
+                Received::Unreadable(Unreadable::Garbage) => self.fail_as_stranger(peer),
+            }
+        }
+    }
+
+    fn on_record(&mut self, peer: Rank, record: Record) {
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        match (&link.phase, record) {
+            (Phase::Greeted(_), Record::Welcome(welcome))
+                if welcome.from == peer
+                    && welcome.is_signed(&self.door.membership.secret, Some(link.token)) =>
+            {
+                link.owes_probe = true;
+                self.unsettle(peer);
+                self.join(peer, &welcome);
+            }
+            (Phase::Greeted(address), Record::Refuse(refusal)) => {
+                let why = format!("{address} refused the connection: {}", refusal.reason());
+                self.fail(peer, why);
+            }
+            (Phase::Joined, Record::Ping(sent)) => {
+                link.socket.iter().for_each(|socket| socket.send(&Record::Pong(link.sent)));
+                self.audit(peer, sent);
+            }
+            (Phase::Joined, Record::Pong(sent)) if link.awaits_pong => {
+                link.awaits_pong = false;
+                self.go_on_auditing(peer);
+                self.audit(peer, sent);
+            }
+            _ => self.fail_as_stranger(peer),
+        }
+    }
+
+    fn fail_as_stranger(&mut self, peer: Rank) {
+        let why = match self.link(peer).phase {
+            Phase::Greeted(address) => {
+                format!("what answers at {address} is no member of this job; {WRONG_INTERFACE}")
+            }
+            _ => "it broke the protocol on its control connection".into(),
+        };
+        self.fail(peer, why);
+    }
+
+    /// Has the peer say how many messages it has sent, and check that it has all of ours.
+    pub(super) fn ping(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        if matches!(link.phase, Phase::Joined) && !std::mem::replace(&mut link.awaits_pong, true) {
+            link.socket.iter().for_each(|socket| socket.send(&Record::Ping(link.sent)));
+        }
+    }
+
+    fn audit(&mut self, peer: Rank, awaited: u64) {
+        let link = self.link(peer);
+        if matches!(link.phase, Phase::Joined) && link.received < awaited && link.audit.is_none() {
+            link.audit = Some(Audit { awaited, seen: link.received, rounds: 1 });
+            self.set_timer(peer, self.door.membership.timeout / AUDIT_ROUNDS);
+        }
+    }
+
+    fn go_on_auditing(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        // A ping that the audit's own timer did not send is no round.
+        let Some(audit) = link.audit.as_mut().filter(|_| link.due.is_none()) else { return };
+        audit.rounds = if link.received > audit.seen { 1 } else { audit.rounds + 1 };
+        audit.seen = link.received;
+        if audit.seen >= audit.awaited {
+            link.audit = None;
+        } else if audit.rounds < AUDIT_ROUNDS {
+            self.set_timer(peer, self.door.membership.timeout / AUDIT_ROUNDS);
+        } else {
+            let at = link
+                .socket
+                .as_ref()
+                .and_then(Socket::peer_address)
+                .map(|at| format!(" at {}", at.ip()));
+            let (at, provider) = (at.unwrap_or_default(), self.greeting.provider());
+            self.fail(peer, format!("it answers{at}, but its messages over {provider} do not arrive; check the firewall, or {WRONG_INTERFACE}"));
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Sends messages and transfers over links, and turns completions into events.
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Result, lost};
+use rma_core::transport::{Event, MAX_FRAME, Post};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{FabricTransport, LARGEST_PIECE, SHORTEST_NAP};
+use crate::link::{Link, Phase, Route};
+use crate::ofi::{Completion, MAX_MESSAGE, Port, Refused, Work};
+
+/// What one peer may have with the provider, so that one that is stopped leaves room for the rest,
+/// and a small operation never waits behind many bytes.
+const POSTS_PER_PEER: usize = 64;
+const BYTES_PER_PEER: usize = 4 * LARGEST_PIECE;
+/// Completions that are no event, taken in one poll.
+const COMPLETIONS_PER_POLL: usize = 64;
+
+/// Starts every message. Anybody can send to a libfabric address, but only a member knows the token.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Stamp {
+    sender: u64,
+    token: u64,
+}
+
+const _: () = assert!(size_of::<Stamp>() + MAX_FRAME == MAX_MESSAGE);
+
+impl FabricTransport {
+    /// Posts an operation that transfers `bytes`, if the link has room for it.
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        peer: Rank,
+        bytes: usize,
+        post: impl FnOnce(&mut Port, Route) -> std::result::Result<Post, Refused>,
+    ) -> Result<Post> {
+        let port = self.port.as_mut().expect("it is taken only by `drop`");
+        let most = POSTS_PER_PEER.min(port.capacity().div_ceil(4));
+        let has_room =
+            |link: &&mut Box<Link>| link.posts < most && link.bytes + bytes <= BYTES_PER_PEER;
+        let Some(link) = self.links.get_mut(peer).filter(has_room) else { return Ok(Post::Busy) };
+        // One that is ending is busy until the engine hears why.
+        let (Phase::Joined, Some(route)) = (&link.phase, link.route) else { return Ok(Post::Busy) };
+        match post(port, route) {
+            Ok(Post::InFlight) => {
+                (link.posts, link.bytes) = (link.posts + 1, link.bytes + bytes);
+                self.nap = SHORTEST_NAP;
+                Ok(Post::InFlight)
+            }
+            Ok(post) => Ok(post),
+            Err(refused) => self.on_refused(peer, refused).map(|()| Post::Busy),
+        }
+    }
+
+    #[cold]
+    fn on_refused(&mut self, peer: Rank, refused: Refused) -> Result<()> {
+        match refused {
+            Refused::ForNow => {
+                self.is_refused = true;
+                if !self.is_retrying {
+                    self.bell.ring();
+                }
+            }
+            Refused::ForGood(why) => self.fail(peer, format!("libfabric cannot reach it: {why}")),
+            Refused::Locally(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn send_message(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        let sender = self.door.membership.rank.into();
+        let send = |port: &mut Port, Route { address, token }| {
+            port.send(address, peer, [Stamp { sender, token }.as_bytes(), head, body])
+        };
+        match self.post(peer, 0, send) {
+            Ok(Post::Done | Post::InFlight) => {
+                self.link(peer).sent += 1;
+                Post::Done
+            }
+            _ => Post::Busy,
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_event(&mut self, frame: &mut [u8]) -> Option<Event> {
+        if let Some((peer, bytes)) = self.held.take() {
+            frame[..bytes.len()].copy_from_slice(&bytes);
+            return Some(Event::Frame { peer, len: bytes.len() });
+        }
+        for _ in 0..COMPLETIONS_PER_POLL {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            let port = self.port.as_mut().expect("it is taken only by `drop`");
+            self.bell.on_look(port.wait_fd());
+            let completion = if self.is_in_use { port.next() } else { Ok(None) };
+            let event = match completion {
+                Ok(None) if self.unsettled.is_empty() => return None,
+                Ok(None) => return self.settle(),
+                Ok(Some(Completion::Message(message))) => Stamp::read_from_prefix(message)
+                    .ok()
+                    .map(|(stamp, bytes)| {
+                        frame[..bytes.len()].copy_from_slice(bytes);
+                        (stamp, bytes.len())
+                    })
+                    .and_then(|(stamp, len)| self.on_message(stamp, &frame[..len])),
+                Ok(Some(Completion::Ended(work, outcome))) => self.on_ended(work, outcome),
+                Ok(Some(Completion::Unclaimed(why))) => self.on_unclaimed(&why),
+                Err(why) => {
+                    Some(Event::Failed(Cause::Limit(format!("libfabric has failed: {why}")).into()))
+                }
+            };
+            // Whoever took it may stop polling with more to take, or with a post to retry.
+            self.bell.ring();
+            self.nap = SHORTEST_NAP;
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn on_message(&mut self, stamp: Stamp, bytes: &[u8]) -> Option<Event> {
+        let peer = Rank::try_from(stamp.sender).ok()?;
+        let link = self.links.get_mut(peer).filter(|link| link.token == stamp.token)?;
+        if link.route.is_none() || link.is_cut() {
+            return None;
+        }
+        link.received += 1;
+        if link.is_open {
+            return (!bytes.is_empty()).then_some(Event::Frame { peer, len: bytes.len() });
+        }
+        link.is_open = true;
+        if matches!(link.phase, Phase::Joined) {
+            (link.audit, link.due) = (None, None);
+        }
+        // With no order on the fabric, a frame can overtake the probe.
+        self.held = (!bytes.is_empty()).then(|| (peer, bytes.into()));
+        if link.sent == 0 {
+            link.owes_probe = true;
+            self.unsettle(peer);
+            self.probe(peer);
+        }
+        Some(Event::Connected { peer, board: None })
+    }
+
+    #[inline]
+    fn on_ended(
+        &mut self,
+        work: Work,
+        outcome: std::result::Result<(), Box<str>>,
+    ) -> Option<Event> {
+        let (Work { peer, transfer }, link) = (work, self.link(work.peer));
+        link.posts -= 1;
+        link.bytes -= transfer.map_or(0, |(_, len)| len);
+        // Keys and ranges are checked at the origin, so it is the connection that has failed.
+        let result = outcome.map_err(|why| {
+            let why = format!("its connection has failed, as when a process ends: {why}");
+            self.fail(peer, &*why);
+            lost(peer, why)
+        });
+        transfer.map(|(id, _)| Event::Completed { id, result })
+    }
+
+    /// A message to or from any peer may be lost, and only counting them can tell.
+    #[cold]
+    fn on_unclaimed(&mut self, why: &str) -> Option<Event> {
+        tracing::debug!(why, "an operation failed that libfabric does not name");
+        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
+            self.ping(peer);
+        }
+        None
+    }
+
+    fn probe(&mut self, peer: Rank) {
+        if self.link(peer).owes_probe && self.send_message(peer, &[], &[]) == Post::Done {
+            self.link(peer).owes_probe = false;
+        }
+    }
+
+    /// Takes the steps that had to wait until the queue was empty.
+    #[cold]
+    fn settle(&mut self) -> Option<Event> {
+        for peer in std::mem::take(&mut self.unsettled) {
+            self.probe(peer);
+            let link = self.link(peer);
+            match link.phase {
+                Phase::Ending { expected, .. } if link.received >= expected => self.bury(peer),
+                Phase::Ending { .. } => self.unsettled.push(peer),
+                Phase::Joined if link.owes_probe => self.unsettled.push(peer),
+                _ => {}
+            }
+        }
+        self.events.pop_front()
+    }
+}
