@@ -61,6 +61,8 @@ pub enum Event {
     Completed { id: usize, result: Result<()> },
     /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
     Lost { peer: Rank, error: Error, silent: bool },
+    /// The transport has done work that brings no other event, so polling is worth going on with.
+    Traffic,
     /// This endpoint cannot go on.
     Failed(Error),
 }
@@ -106,6 +108,11 @@ pub trait Transport: Send {
     /// The most bytes that one [`Self::transfer`] may move.
     fn max_transfer(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether the bytes of a transfer are copied by those who post and poll, and not by a NIC.
+    fn is_software(&self) -> bool {
+        false
     }
 
     /// Reads from or writes to a peer that has no board. The engine has checked key and range.

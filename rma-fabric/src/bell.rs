@@ -71,9 +71,7 @@ impl Bell {
     /// Counts a look at the queue.
     #[inline]
     pub(crate) fn on_look(&mut self, queue: Option<BorrowedFd<'_>>) {
-        if self.watch == 1
-            && let Some(queue) = queue
-        {
+        if let (1, Some(queue)) = (self.watch, queue) {
             self.watch_queue(queue, EventFlags::empty());
             self.ring();
         }

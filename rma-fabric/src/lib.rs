@@ -8,6 +8,7 @@
 mod bell;
 mod choice;
 mod control;
+mod ear;
 mod interfaces;
 mod link;
 mod ofi;

@@ -19,6 +19,7 @@ use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport};
 use crate::Choice;
 use crate::bell::{self, Bell};
 use crate::control::{Door, Greeting, Membership};
+use crate::ear::Ear;
 use crate::link::{Link, Phase};
 use crate::ofi::Port;
 
@@ -38,6 +39,8 @@ pub struct FabricTransport {
     port: Option<Port>,
     door: Door,
     bell: Bell,
+    is_software: bool,
+    ear: Ear,
     greeting: Greeting,
     /// Where peers listen, from their introduction until they are dialled.
     addresses: BTreeMap<Rank, SocketAddr>,
@@ -61,10 +64,13 @@ impl FabricTransport {
     pub fn open(choice: &Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
         let port = Port::open(&choice.offer, membership.size, may_sleep)?;
         let (provider, bell) = (&choice.summary().provider, Bell::new(port.wait_fd())?);
+        let is_software = provider.starts_with("tcp");
         Ok(Self {
             name: format!("fabric:{provider}"),
             greeting: Greeting::new(membership.rank, provider, port.protocol(), port.name()?),
             door: Door::open(membership, choice.control, &bell.epoll)?,
+            is_software,
+            ear: Ear::new(is_software && port.wait_fd().is_some()),
             port: Some(port),
             bell,
             addresses: BTreeMap::new(),
@@ -172,6 +178,10 @@ impl Transport for FabricTransport {
         self.port.as_ref().map_or(usize::MAX, Port::max_transfer).min(LARGEST_PIECE)
     }
 
+    fn is_software(&self) -> bool {
+        self.is_software
+    }
+
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
         let len = transfer.local.len;
@@ -211,6 +221,7 @@ impl Transport for FabricTransport {
             self.bell.arm(None);
             return Sleep::UntilReadable;
         }
+        self.ear.reset();
         if !port.may_sleep() {
             return Sleep::No;
         }

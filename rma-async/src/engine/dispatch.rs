@@ -74,6 +74,11 @@ impl State {
         }
     }
 
+    /// Whether transfers that are not copied through a mapping take a core all the same.
+    pub(super) fn moves_in_software(&self) -> bool {
+        self.transports.get(NETWORK).is_some_and(|transport| transport.is_software())
+    }
+
     pub(crate) fn wait_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.transports.iter().filter_map(|transport| transport.wait_fd())
     }
@@ -89,6 +94,7 @@ impl State {
             Event::Connected { peer, board } => self.on_connected(peer, board),
             Event::Completed { id, result } => self.on_piece_done(id, result),
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
+            Event::Traffic => self.turns.on_traffic(),
             Event::Failed(error) => self.go_down(error),
         }
     }

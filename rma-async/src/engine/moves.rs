@@ -23,6 +23,7 @@ use crate::memory::{Chunk, Lent, Raw};
 const CHUNKS: usize = 16;
 const SMALLEST_CHUNK: usize = 64 << 10;
 const LARGEST_CHUNK: usize = 512 << 10;
+const OPENING_PIECE: usize = 60 << 10;
 
 pub(super) type Moves = Slab<Move>;
 
@@ -117,6 +118,11 @@ impl Piece {
 }
 
 impl State {
+    /// Whether a transfer is so large, and its transport such, that it takes a core for a while.
+    pub(super) fn is_offloaded(&self, far: &Attachment, len: usize) -> bool {
+        far.mapped.is_none() && len >= self.settings.offload_threshold && self.moves_in_software()
+    }
+
     /// Starts the move that gets the next vacant key. A small copy is over before this returns.
     pub(super) fn start_move(
         &mut self,
@@ -251,13 +257,19 @@ impl State {
     /// Posts pieces of the peer's moves in turn, so that a large one does not hold up the rest.
     pub(super) fn pump_moves(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some(key) = self.link(peer).outbox.moves.pop_front() {
-            match self.post_piece(peer, key) {
+            let is_opening = self.is_opening(key);
+            match self.post_piece(peer, key, if is_opening { OPENING_PIECE } else { usize::MAX }) {
                 Ok(Post::Busy) => {
                     self.link(peer).outbox.moves.push_front(key);
                     return Err(Busy);
                 }
                 Ok(_) if self.moves[key].unclaimed.is_empty() => {}
-                Ok(_) => self.link(peer).outbox.moves.push_back(key),
+                Ok(_) => {
+                    self.link(peer).outbox.moves.push_back(key);
+                    if is_opening {
+                        return Err(Busy);
+                    }
+                }
                 Err(error) => {
                     self.moves[key].unclaimed = 0..0;
                     self.stop_move(key, error);
@@ -268,7 +280,18 @@ impl State {
         Ok(())
     }
 
-    fn post_piece(&mut self, peer: Rank, key: usize) -> Result<Post> {
+    /// Posting a write in software copies it, and the call that starts a large one must not take
+    /// that long. So it posts a little, and the rest waits for the next thread to poll: the caller if
+    /// it awaits, or else the progress task, which that little's completion wakes.
+    fn is_opening(&self, key: usize) -> bool {
+        let this = &self.moves[key];
+        this.direction == Direction::Write
+            && this.unclaimed.start == 0
+            && !self.turns.habit.awaits_at_once()
+            && this.attachment().is_some_and(|far| self.is_offloaded(far, this.len))
+    }
+
+    fn post_piece(&mut self, peer: Rank, key: usize, most: usize) -> Result<Post> {
         let link = self.links.get(peer).expect("the peer has a link");
         let this = &mut self.moves[key];
         let Far::Region { attachment, offset } = &this.far else {
@@ -279,7 +302,7 @@ impl State {
         }
         let transport = &mut self.transports[link.transport];
         let (start, len) =
-            (this.unclaimed.start, this.unclaimed.len().min(transport.max_transfer()));
+            (this.unclaimed.start, this.unclaimed.len().min(transport.max_transfer()).min(most));
         if len == 0 {
             return Ok(Post::Done);
         }

@@ -177,10 +177,22 @@ impl State {
             self.review_wants();
             // Nobody may be polling when a large message comes, and its copy should start at once.
             if matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold) {
-                self.ask_for_interrupt();
+                self.expect_large_message(pattern);
             }
         }
         id
+    }
+
+    fn expect_large_message(&mut self, pattern: Pattern) {
+        let source = self.links.get(pattern.source().unwrap_or(self.last_sender));
+        let is_software =
+            self.moves_in_software() && source.is_none_or(|link| link.neighbour.is_none());
+        if !(is_software && self.turns.habit.awaits_at_once()) {
+            self.ask_for_interrupt();
+        }
+        if is_software {
+            self.turns.on_large_start();
+        }
     }
 
     /// Takes a receive off the posted queue, or parts it from its message, which it returns.

@@ -39,6 +39,12 @@ impl State {
         notify: Option<u64>,
     ) -> OpId {
         let peer = site.attachment.peer;
+        // The caller may compute from here on, and the progress task must then take over at once.
+        let is_offloaded =
+            buffer.as_ref().is_ok_and(|buffer| self.is_offloaded(site.attachment, buffer.len()));
+        if is_offloaded && !self.turns.habit.awaits_at_once() {
+            self.ask_for_interrupt();
+        }
         let mut op = Op::new(
             Work::one_sided(Step::Moving(self.moves.vacant_key()), notify, 0),
             Some(peer),
@@ -57,6 +63,10 @@ impl State {
                 let (len, far) =
                     (buffer.len(), Far::Region { attachment: site.attachment.clone(), offset });
                 self.start_move(direction, buffer, len, far, Purpose::Op(id));
+                if is_offloaded {
+                    self.settle();
+                    self.turns.on_large_start();
+                }
                 id
             }
             (admitted, buffer) => {

@@ -18,7 +18,7 @@ impl BusyCore {
         Self(NONE.into())
     }
 
-    pub(super) fn claim(&self) {
+    pub(crate) fn claim(&self) {
         self.0.store(sched_getcpu(), Relaxed);
     }
 }

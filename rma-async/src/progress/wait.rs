@@ -38,6 +38,7 @@ pub(crate) fn wait(
 ) -> Poll<Outcome> {
     let mut state = engine.lock();
     let mut looks = 1;
+    state.turns.habit.on_await(Instant::now);
     if !state.ops.is_done(id)
         && engine.settings.mode != ProgressMode::Interrupt
         && !engine.settings.spin.is_zero()

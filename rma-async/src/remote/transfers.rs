@@ -96,6 +96,9 @@ impl<T: Pod> Remote<T> {
         is_done: bool,
     ) -> Entry {
         let site = self.site(offset, raw.len() / size_of::<T>());
+        if self.attachment.mapped.is_none() && raw.len() >= self.attachment.inline_limit {
+            self.handle().busy_core.claim();
+        }
         Entry::start(self.handle(), |state| match tag {
             Some(tag) if is_done => state.start_notice(&self.attachment, raw, tag),
             _ => state.start_transfer(site, direction, Ok(raw), tag),

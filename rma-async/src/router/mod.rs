@@ -156,6 +156,10 @@ impl Transport for Router {
         self.fabric.max_transfer()
     }
 
+    fn is_software(&self) -> bool {
+        self.fabric.is_software()
+    }
+
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
         // SAFETY: the caller's promise is passed on.

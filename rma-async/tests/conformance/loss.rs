@@ -109,8 +109,10 @@ async fn a_death_fails_one_wait_for_any_rank_and_spares_the_survivors(
     mut worlds: Vec<World>,
 ) -> Result<()> {
     let (any, survivor) = (worlds[0].recv::<u8>(1), worlds[0].peer(1)?.recv::<u8>(2));
-    worlds.pop().unwrap().abort();
-    blames(any.await, ErrorKind::PeerLost, 2);
+    // Among nine, rank 3 is no barrier partner of rank 0.
+    let victim = 3.min(worlds.len() - 1);
+    worlds.remove(victim).abort();
+    blames(any.await, ErrorKind::PeerLost, victim);
     for (tag, receive) in [(1, worlds[0].recv(1)), (2, survivor)] {
         worlds[1].peer(0)?.send_slice(tag, &pattern(LARGE, 1)).await?;
         assert_pattern(&receive.await?, LARGE, 1);

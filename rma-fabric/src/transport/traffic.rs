@@ -6,6 +6,7 @@ use rma_core::transport::{Event, MAX_FRAME, Post};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{FabricTransport, LARGEST_PIECE, SHORTEST_NAP};
+use crate::ear::Heard;
 use crate::link::{Link, Phase, Route};
 use crate::ofi::{Completion, MAX_MESSAGE, Port, Refused, Work};
 
@@ -42,6 +43,7 @@ impl FabricTransport {
         let Some(link) = self.links.get_mut(peer).filter(has_room) else { return Ok(Post::Busy) };
         // One that is ending is busy until the engine hears why.
         let (Phase::Joined, Some(route)) = (&link.phase, link.route) else { return Ok(Post::Busy) };
+        self.ear.reset();
         match post(port, route) {
             Ok(Post::InFlight) => {
                 (link.posts, link.bytes) = (link.posts + 1, link.bytes + bytes);
@@ -95,10 +97,10 @@ impl FabricTransport {
             }
             let port = self.port.as_mut().expect("it is taken only by `drop`");
             self.bell.on_look(port.wait_fd());
-            let completion = if self.is_in_use { port.next() } else { Ok(None) };
+            let heard = if self.is_in_use { self.ear.listen(port) } else { Heard::Silence };
+            let completion = if heard == Heard::Silence { Ok(None) } else { port.next() };
             let event = match completion {
-                Ok(None) if self.unsettled.is_empty() => return None,
-                Ok(None) => return self.settle(),
+                Ok(None) => return self.on_nothing(heard),
                 Ok(Some(Completion::Message(message))) => Stamp::read_from_prefix(message)
                     .ok()
                     .map(|(stamp, bytes)| {
@@ -114,6 +116,7 @@ impl FabricTransport {
             };
             // Whoever took it may stop polling with more to take, or with a post to retry.
             self.bell.ring();
+            self.ear.reset();
             self.nap = SHORTEST_NAP;
             if event.is_some() {
                 return event;
@@ -179,6 +182,13 @@ impl FabricTransport {
         if self.link(peer).owes_probe && self.send_message(peer, &[], &[]) == Post::Done {
             self.link(peer).owes_probe = false;
         }
+    }
+
+    #[inline]
+    fn on_nothing(&mut self, heard: Heard) -> Option<Event> {
+        let port = self.port.as_mut().expect("it is taken only by `drop`");
+        let traffic = self.ear.was_traffic(heard, port).then_some(Event::Traffic);
+        if self.unsettled.is_empty() { traffic } else { self.settle().or(traffic) }
     }
 
     /// Takes the steps that had to wait until the queue was empty.
