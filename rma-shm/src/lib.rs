@@ -7,6 +7,7 @@
 mod bell;
 mod channel;
 mod door;
+mod limit;
 mod link;
 #[cfg(test)]
 mod model;
@@ -18,6 +19,7 @@ mod transport;
 #[doc(hidden)]
 pub use {
     door::Identity,
+    limit::cgroup_limit,
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };
