@@ -2,6 +2,8 @@
 
 mod joining;
 mod parting;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -4,6 +4,8 @@ mod allgather;
 mod launchers;
 mod records;
 mod seat;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

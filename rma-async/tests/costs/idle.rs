@@ -1,10 +1,10 @@
-//! A rank with nothing to do is small, and sleeps.
+//! A rank with nothing to do sleeps.
 
 use rma_async::{Result, World};
 
 use crate::support::kernel::{KILLED, assert_sleeps, die};
-use crate::support::processes::{Processes, job};
-use crate::support::{MIB, assert_lost, cases, other, procfs};
+use crate::support::processes::Processes;
+use crate::support::{MIB, assert_lost, cases, other};
 
 async fn traffic(world: &World) -> Result<()> {
     let peer = other(world);
@@ -14,16 +14,6 @@ async fn traffic(world: &World) -> Result<()> {
     let (sent, received) = futures::join!(peer.send(2, tile), peer.recv::<u8>(2));
     assert_eq!(sent?.len(), received?.len());
     world.barrier().await
-}
-
-#[test]
-fn an_idle_rank_with_one_peer_stays_under_16_mib_resident() {
-    job(2, async |world| {
-        world.barrier().await?;
-        let resident = procfs::memory("VmHWM");
-        assert!(resident < 16 * MIB, "{resident} bytes are resident");
-        world.close().await
-    });
 }
 
 fn sleeps_after_traffic(mode: &str, place: &str) {

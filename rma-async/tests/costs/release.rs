@@ -2,8 +2,8 @@
 
 use rma_async::{ErrorKind, ProgressPlace, Result, World};
 
-use crate::support::processes::{Processes, alone};
-use crate::support::procfs::Holdings;
+use crate::support::processes::{Processes, alone, job};
+use crate::support::procfs::{self, Holdings};
 use crate::support::{MIB, assert_fails, attach_sent, cases, one_thread_runtime, settles_at};
 
 /// Uses every kind of resource, and leaves some operations unfinished.
@@ -65,4 +65,14 @@ fn a_launched_rank_holds_nothing_after_it_closes() {
         settles_at(Holdings { files: before.files - 1, ..before }, Holdings::now);
     });
     outcome.succeeds();
+}
+
+#[test]
+fn an_idle_rank_with_one_peer_stays_under_16_mib_resident() {
+    job(2, async |world| {
+        world.barrier().await?;
+        let resident = procfs::memory("VmHWM");
+        assert!(resident < 16 * MIB, "{resident} bytes are resident");
+        world.close().await
+    });
 }

@@ -4,7 +4,7 @@ use futures::executor::block_on;
 use rma_async::{Buf, Peer, ProgressPlace, RemoteBox, Result, World};
 
 use crate::allocator::allocations;
-use crate::support::processes::{alone, job};
+use crate::support::processes::{Processes, alone};
 use crate::support::seccomp::first_system_call;
 use crate::support::{cases, other, pair};
 
@@ -124,9 +124,9 @@ fn an_allocation_from_a_held_lease_makes_no_system_call() {
     });
 }
 
-#[test]
-fn a_ping_pong_between_processes_makes_no_allocation() {
-    job(2, async |world| {
+fn a_ping_pong_makes_no_allocation(transport: &str) {
+    let ranks = Processes::ranks(2).env("RMA_TRANSPORT", transport).env("RMA_PROVIDER", "tcp");
+    let outcome = ranks.join(async |world| {
         let peer = other(&world);
         let (mut ours, mut theirs) = (world.buf::<u64>(8)?, world.buf::<u64>(8)?);
         let mut before = 0;
@@ -145,6 +145,12 @@ fn a_ping_pong_between_processes_makes_no_allocation() {
         assert_eq!(allocations() - before, 0);
         world.close().await
     });
+    outcome.succeeds();
+}
+
+cases! { a_ping_pong_makes_no_allocation:
+    a_ping_pong_between_processes_makes_no_allocation("shm");
+    a_ping_pong_over_the_fabric_makes_no_allocation("fabric");
 }
 
 #[test]

@@ -23,6 +23,8 @@ const DENIED: &[libc::c_long] = &[
 fn a_256_mib_region_works_for_an_ordinary_user_without_dev_shm_ptrace_or_locked_memory() {
     const LEN: usize = 256 * MIB;
     let outcome = Processes::ranks(2).run(|| {
+        // Loading libfabric, where that is in use, takes files.
+        drop(rma_async::World::local(1).unwrap());
         become_ordinary_user();
         let _limit = Limit::set(Resource::Memlock, 0);
         seccomp::deny(DENIED);

@@ -1,14 +1,11 @@
 //! Many ranks at once, on few cores.
 
-use std::sync::Barrier;
 use std::time::Duration;
 
-use futures::executor::block_on;
 use futures::future::try_join_all;
-use rma_async::{Result, World};
 
 use crate::support::kernel::{cpu_time, use_one_core};
-use crate::support::processes::{Processes, alone, as_rank};
+use crate::support::processes::{Processes, as_rank};
 
 #[test]
 fn eight_ranks_on_one_core_pass_1000_barriers_in_under_a_second_of_cpu() {
@@ -30,31 +27,4 @@ fn eight_ranks_on_one_core_pass_1000_barriers_in_under_a_second_of_cpu() {
         });
     });
     outcome.succeeds();
-}
-
-async fn greet_everyone(world: World) -> Result<()> {
-    let peers = (0..world.size()).map(|rank| world.peer(rank)).collect::<Result<Vec<_>>>()?;
-    try_join_all(peers.iter().map(|peer| peer.send_value(1, [world.rank(), peer.rank()]))).await?;
-    for peer in &peers {
-        assert_eq!(peer.recv_value::<[usize; 2]>(1).await?, [peer.rank(), world.rank()]);
-    }
-    world.close().await
-}
-
-#[test]
-fn ranks_that_all_make_first_contact_at_once_connect() {
-    const RANKS: usize = 4;
-    alone(|| {
-        for _ in 0..100 {
-            let start = &Barrier::new(RANKS);
-            std::thread::scope(|scope| {
-                for world in World::local(RANKS).unwrap() {
-                    scope.spawn(move || {
-                        start.wait();
-                        block_on(greet_everyone(world)).unwrap();
-                    });
-                }
-            });
-        }
-    });
 }

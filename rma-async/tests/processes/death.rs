@@ -6,7 +6,7 @@ use rma_async::{Error, ErrorKind, Result, World};
 
 use crate::support::kernel::{KILLED, die, kill, stop};
 use crate::support::processes::Processes;
-use crate::support::{MIB, assert_lost, attach_sent, cases, other};
+use crate::support::{MIB, ON_FABRIC, assert_lost, attach_sent, cases, other};
 
 const VICTIM: usize = 1;
 const NEVER: u64 = 99;
@@ -57,8 +57,10 @@ async fn assert_all_fail(waiters: Vec<Waiter>) {
 /// Adds to the victim's queue until it refuses more.
 async fn fill_queue(world: &World) -> Result<Vec<Waiter>> {
     let (victim, mut waiters) = (world.peer(VICTIM)?, Vec::new());
+    // Small messages fill a ring for good, but a socket may yet take one that it has refused.
+    let message = vec![0u8; if ON_FABRIC { 16_384 } else { 512 }];
     loop {
-        let mut send = victim.send_value(NEVER, [0u8; 512]);
+        let mut send = victim.send_slice(NEVER, &message);
         match futures::poll!(tokio::task::unconstrained(&mut send)) {
             std::task::Poll::Pending => waiters.push(waiter(send)),
             std::task::Poll::Ready(Ok(())) => {}

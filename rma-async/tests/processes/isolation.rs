@@ -4,8 +4,8 @@ use rma_async::{Result, World};
 
 use crate::support::kernel::{KILLED, kill};
 use crate::support::processes::Processes;
-use crate::support::procfs::Holdings;
-use crate::support::{MIB, assert_lost, attach_sent, settles_at};
+use crate::support::procfs::{self, Holdings};
+use crate::support::{MIB, ON_FABRIC, assert_lost, attach_sent, settles_at};
 
 const SERVER: usize = 0;
 const WORKER: usize = 1;
@@ -16,13 +16,23 @@ const START: u64 = 2;
 const UNDER_WAY: u64 = 3;
 const UNREAD: u64 = 4;
 
+/// Over the fabric, what a dead client could reach is retired, so the heap takes new segments for
+/// its addresses. Only their pages come back.
+fn holdings(world: &World) -> (Holdings, usize) {
+    let mut holdings = Holdings::now();
+    if ON_FABRIC {
+        holdings.files -= std::mem::take(&mut holdings.shared_mappings);
+    }
+    (holdings, world.endpoint().heap_used())
+}
+
 async fn serve(world: &World) -> Result<()> {
     let worker = world.peer(WORKER)?;
     let (stop, shared) =
         (world.expose(world.buf::<u64>(1)?)?, world.expose(world.buf::<u8>(MIB)?)?);
     worker.send_value(TOKEN, stop.token()).await?;
     worker.recv_value::<u8>(UNDER_WAY).await?;
-    let before = (Holdings::now(), world.endpoint().heap_used());
+    let before = holdings(world);
     worker.send_value(START, 0u8).await?;
 
     for rank in WORKER + 1..RANKS {
@@ -32,7 +42,9 @@ async fn serve(world: &World) -> Result<()> {
         kill(client.recv_value(UNDER_WAY).await?);
         assert_lost(unread.await, rank);
     }
-    settles_at(before, || (Holdings::now(), world.endpoint().heap_used()));
+    settles_at(before, || holdings(world));
+    let resident = procfs::memory("RssShmem");
+    assert!(resident < 8 * MIB, "{resident} bytes of the heap are resident");
     stop.store(0, 1).await?;
     assert!(worker.recv_value::<u64>(UNDER_WAY).await? > 0);
     assert_eq!(shared.revoke().await?.len(), MIB);

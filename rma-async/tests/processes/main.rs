@@ -4,6 +4,7 @@
 mod support;
 
 mod blame;
+mod contact;
 mod container;
 mod crowding;
 mod death;

@@ -61,7 +61,6 @@ fn is_refused(name: &'static str, value: &str, kind: ErrorKind, remedy: &str) {
 cases! { is_refused:
     a_bad_mode_lists_the_right_ones("RMA_PROGRESS_MODE", "fast", ErrorKind::InvalidInput, "adaptive, poll, interrupt");
     a_bad_size_shows_a_right_one("RMA_HEAP_LIMIT", "lots", ErrorKind::InvalidInput, "512MiB");
-    the_fabric_transport_is_refused("RMA_TRANSPORT", "fabric", ErrorKind::Bootstrap, "auto or shm");
     a_made_up_launcher_is_refused("RMA_LAUNCHER", "yes", ErrorKind::Bootstrap, "unset it");
     a_pmi_launcher_is_refused("PMI_SIZE", "4", ErrorKind::Bootstrap, "rma run -n 4");
     open_mpis_launcher_is_refused("OMPI_COMM_WORLD_SIZE", "4", ErrorKind::Bootstrap, "rma run -n 4");
@@ -81,7 +80,7 @@ cases! { is_named_by_the_others:
     a_rank_that_exits_before_joining_is_named_by_the_others(|| ());
     a_rank_that_fails_half_way_through_joining_is_named_by_the_others(|| {
         let world = World::builder().transport(rma_async::Transport::Fabric).init();
-        assert_fails(block_on(world), ErrorKind::Bootstrap, "no fabric transport");
+        assert_fails(block_on(world), ErrorKind::InvalidInput, "must agree");
     });
 }
 

@@ -40,6 +40,22 @@ pub fn resume(pid: u32) {
     signal(pid, Signal::CONT);
 }
 
+/// Gives `signal` a handler that does nothing.
+pub fn catch(signal: i32) {
+    extern "C" fn ignore(_: i32) {}
+    // SAFETY: doing nothing is safe in a handler.
+    unsafe { libc::signal(signal, ignore as *const () as libc::sighandler_t) };
+}
+
+pub fn handler_of(signal: i32) -> libc::sighandler_t {
+    // SAFETY: zeros are a `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}
+
 /// A soft limit that is restored on drop.
 #[must_use]
 pub struct Limit(Resource, Rlimit);

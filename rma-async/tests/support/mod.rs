@@ -13,6 +13,9 @@ use rma_async::{Builder, Error, ErrorKind, Peer, Remote, Result, World};
 
 pub const MIB: usize = 1 << 20;
 
+/// The test binary named `fabric` runs everything over it.
+pub const ON_FABRIC: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"fabric");
+
 /// How long anything may take, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -14,7 +14,7 @@ use rma_async::{Result, World};
 use rma_launch::{Job, Member};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::{PATIENCE, one_thread_runtime, procfs};
+use super::{ON_FABRIC, PATIENCE, one_thread_runtime, procfs};
 
 /// Set in every process that a test starts, to a value that only that test uses.
 const MARK: &str = "TEST_STARTED_BY";
@@ -60,6 +60,18 @@ pub fn as_rank(body: impl AsyncFnOnce(World) -> Result<()>) {
 /// A number that the test passed with [`Processes::env`], or that the launcher set.
 pub fn number_from_env(name: &str) -> usize {
     env::var(name).unwrap().parse().unwrap()
+}
+
+fn transport_settings() -> Vec<(&'static str, String)> {
+    if !ON_FABRIC {
+        return Vec::new();
+    }
+    let library = env::var("RMA_LIBFABRIC").unwrap_or_default();
+    vec![
+        ("RMA_TRANSPORT", "fabric".into()),
+        ("RMA_PROVIDER", "tcp".into()),
+        ("RMA_LIBFABRIC", library),
+    ]
 }
 
 impl Processes {
@@ -114,6 +126,7 @@ impl Processes {
             .args(["--exact", "--nocapture", "--include-ignored", &test])
             .env_clear()
             .envs(env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with("RMA_")))
+            .envs(transport_settings())
             .envs(self.env)
             .env(MARK, &mark)
             .stdin(Stdio::null())

@@ -72,3 +72,26 @@ pub fn processes_with(variable: &str) -> Vec<u32> {
     };
     entries("/proc").filter_map(matching).collect()
 }
+
+#[derive(Debug, PartialEq)]
+pub struct TcpSocket {
+    pub is_listening: bool,
+    pub is_loopback: bool,
+}
+
+/// The TCP sockets of this process.
+pub fn tcp_sockets() -> Vec<TcpSocket> {
+    let ours = open_files("self");
+    let tables = ["tcp", "tcp6"]
+        .map(|name| fs::read_to_string(format!("/proc/self/net/{name}")).unwrap_or_default());
+    let rows = tables
+        .iter()
+        .flat_map(|table| table.lines().skip(1))
+        .map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| ours.contains(&format!("socket:[{}]", row[9])))
+        .map(|row| TcpSocket {
+            is_listening: row[3] == "0A",
+            is_loopback: row[1].starts_with("0100007F:"),
+        })
+        .collect()
+}

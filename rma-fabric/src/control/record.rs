@@ -81,7 +81,7 @@ impl Refusal {
 }
 
 impl Record {
-    pub(super) fn encode(&self) -> [u8; SIZE] {
+    pub(crate) fn encode(&self) -> [u8; SIZE] {
         let (kind, value, greeting) = match self {
             Self::Hello(greeting) => (1, 0, Some(greeting)),
             Self::Welcome(greeting) => (2, 0, Some(greeting)),

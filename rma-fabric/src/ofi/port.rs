@@ -58,9 +58,8 @@ impl Port {
         Self::try_open(offer, ranks, may_sleep).map_err(|(step, Code(code))| {
             let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);
             let remedy = match code as i32 {
-                libc::EMFILE => "raise `ulimit -n`",
                 libc::ENOMEM | libc::EPERM => "check `ulimit -l` and `ulimit -v`",
-                _ => "set FI_LOG_LEVEL=warn for details, or choose another with RMA_PROVIDER",
+                _ => "check `ulimit -n`, set FI_LOG_LEVEL=warn for details, or choose another with RMA_PROVIDER",
             };
             let why = library.describe(code as i32);
             Cause::Limit(format!(

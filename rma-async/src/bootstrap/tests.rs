@@ -1,0 +1,74 @@
+//! What starting up asks of a launcher.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+
+use super::records::Card;
+use super::*;
+use crate::settings::Choices;
+
+const SIZE: Rank = 100_000;
+
+/// A job in which only one rank runs, and all the others are on a host that is not there.
+struct Launcher {
+    rank: Rank,
+    job: Job,
+    fetched: Mutex<Vec<(&'static str, Rank)>>,
+}
+
+impl Bootstrap for Arc<Launcher> {
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn size(&self) -> Rank {
+        SIZE
+    }
+
+    fn exchange(&mut self, _key: &'static str, _value: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn store(&self) -> Arc<dyn Store> {
+        self.clone()
+    }
+}
+
+impl Store for Launcher {
+    fn get(&self, rank: Rank, key: &'static str) -> Result<Vec<u8>> {
+        self.fetched.lock().unwrap().push((key, rank));
+        match key {
+            HostId::KEY => Ok(<HostId as bytemuck::Zeroable>::zeroed().encode()),
+            Job::KEY => Ok(self.job.encode()),
+            _ => Ok(b"from a later release".to_vec()),
+        }
+    }
+}
+
+#[test]
+fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
+    let mut choices = Choices { place: Some(crate::ProgressPlace::Manual), ..Choices::default() };
+    (choices.fabric.library, choices.fabric.interface) =
+        (Some(rma_fabric_stand_in::path()), Some("lo".into()));
+    let settings = choices.resolve().unwrap();
+    for (rank, hosts) in [(0, &[(HostId::KEY, SIZE - 1)][..]), (5, &[])] {
+        let job = Job::new(&settings, true).unwrap();
+        let mut launcher = Arc::new(Launcher { rank, job, fetched: Mutex::default() });
+        let world = run(join_through(&mut launcher, Ok(settings.clone())).unwrap()).unwrap();
+        let (mut closed, deadline) =
+            (world.peer(77).unwrap().closed(), Instant::now() + Duration::from_secs(30));
+        let error = loop {
+            assert!(Instant::now() < deadline);
+            if let Some(outcome) = (&mut closed).now_or_never() {
+                break outcome.unwrap_err().to_string();
+            }
+        };
+        assert!(error.contains("rank 77 runs another version"), "{error}");
+        assert_eq!(
+            *launcher.fetched.lock().unwrap(),
+            [hosts, &[(Job::KEY, 0), (Card::KEY, 77)]].concat()
+        );
+    }
+}

@@ -1,0 +1,34 @@
+//! Real processes over libfabric's tcp on loopback. `RMA_LIBFABRIC` picks the library.
+//!
+//! The faults that shared memory survives are compiled again here, where every process that a test
+//! starts is set to the fabric.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[path = "../progress/computing.rs"]
+mod computing;
+#[path = "../processes/contact.rs"]
+mod contact;
+#[path = "../processes/container.rs"]
+mod container;
+#[path = "../processes/death.rs"]
+mod death;
+#[path = "../progress/fairness.rs"]
+mod fairness;
+#[path = "../costs/idle.rs"]
+mod idle;
+#[path = "../processes/isolation.rs"]
+mod isolation;
+#[path = "../processes/size.rs"]
+mod size;
+#[path = "../processes/stopped.rs"]
+mod stopped;
+#[path = "../progress/wake_ups.rs"]
+mod wake_ups;
+
+mod allgather;
+#[path = "../support/hosts.rs"]
+mod hosts;
+mod loading;
+mod traps;
