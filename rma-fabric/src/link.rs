@@ -14,12 +14,9 @@ pub(crate) enum Phase {
     /// Our hello awaits its welcome. That takes as long as the peer is stopped.
     Greeted(SocketAddr),
     Joined,
-    /// The peer is lost, and the engine is told once `expected` messages have come.
-    Ending {
-        error: Error,
-        expected: u64,
-    },
-    /// We have cut it off, and it has yet to show that it has our last message.
+    /// The peer is lost, and the engine is told once its last messages have come.
+    Ending(Error),
+    /// We have cut it off, and one of us has yet to show that it has all the messages of the other.
     Leaving,
     Gone,
 }
@@ -55,6 +52,10 @@ pub(crate) struct Link {
     pub(crate) is_open: bool,
     pub(crate) sent: u64,
     pub(crate) received: u64,
+    /// How many messages its `Bye` says that it has sent.
+    pub(crate) last_count: Option<u64>,
+    /// It has all our messages, or is dead.
+    pub(crate) has_hung_up: bool,
     /// Operations that the provider has, and the bytes of those that are transfers.
     pub(crate) posts: usize,
     pub(crate) bytes: usize,
@@ -76,6 +77,8 @@ impl Link {
             is_open: false,
             sent: 0,
             received: 0,
+            last_count: None,
+            has_hung_up: false,
             posts: 0,
             bytes: 0,
             audit: None,

@@ -6,7 +6,7 @@ mod parting;
 mod tests;
 mod traffic;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -37,7 +37,7 @@ const CXI_NAP: Duration = Duration::from_millis(10);
 
 pub struct FabricTransport {
     name: String,
-    /// Taken only by `drop`.
+    /// Taken only by `drop`, to be leaked.
     port: Option<Port>,
     door: Door,
     bell: Bell,
@@ -49,8 +49,10 @@ pub struct FabricTransport {
     links: RankMap<Box<Link>>,
     /// Until a link has a route, there is nothing to poll the provider for.
     is_in_use: bool,
-    /// Links that owe a probe or are ending, which are looked at whenever the queue is empty.
-    unsettled: Vec<Rank>,
+    /// A link has gone with no assurance that its peer will send no more.
+    has_loose_ends: bool,
+    /// Links that owe a probe or are parting, which are looked at whenever the queue is empty.
+    unsettled: BTreeSet<Rank>,
     /// A peer's first frame, while the engine is told of the link.
     held: Option<(Rank, Vec<u8>)>,
     events: VecDeque<Event>,
@@ -78,7 +80,8 @@ impl FabricTransport {
             addresses: BTreeMap::new(),
             links: RankMap::default(),
             is_in_use: false,
-            unsettled: Vec::new(),
+            has_loose_ends: false,
+            unsettled: BTreeSet::new(),
             held: None,
             events: VecDeque::new(),
             is_refused: false,
@@ -132,15 +135,13 @@ impl FabricTransport {
             match self.link(peer).phase {
                 Phase::Dialling(address) => self.on_dial_overdue(peer, address),
                 Phase::Joined => self.ping(peer),
-                _ => self.on_parting_overdue(peer),
+                _ => _ = self.go_on_parting(peer, true),
             }
         }
     }
 
     fn unsettle(&mut self, peer: Rank) {
-        if !self.unsettled.contains(&peer) {
-            self.unsettled.push(peer);
-        }
+        self.unsettled.insert(peer);
         self.bell.ring();
     }
 }

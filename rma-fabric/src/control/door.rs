@@ -108,5 +108,5 @@ impl Door {
 
 fn refuse(socket: Socket, refusal: Refusal) {
     tracing::warn!(from = ?socket.peer_address(), why = refusal.reason(), "refused a connection");
-    socket.send_last(&Record::Refuse(refusal));
+    socket.send(&Record::Refuse(refusal));
 }

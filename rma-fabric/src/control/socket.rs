@@ -94,8 +94,7 @@ impl Socket {
         }
     }
 
-    pub(crate) fn send_last(&self, record: &Record) {
-        self.send(record);
+    pub(crate) fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.fd, Shutdown::Write);
     }
 

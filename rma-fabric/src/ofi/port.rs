@@ -229,15 +229,6 @@ impl Port {
     pub(crate) fn may_sleep(&mut self) -> bool {
         self.post_receives().is_ok() && self.queue.may_sleep(&self.domain)
     }
-
-    /// Closes the port, unless a read is unfinished: rxm 1.17 crashes if one is half received, so
-    /// then all is left open, and mapped, for good.
-    pub(crate) fn close(self) {
-        if self.is_reading() {
-            tracing::debug!("a read is unfinished, so the libfabric endpoint stays open");
-            std::mem::forget(self);
-        }
-    }
 }
 
 impl Drop for Port {

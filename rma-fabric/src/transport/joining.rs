@@ -83,7 +83,7 @@ impl FabricTransport {
         };
         let token = match token {
             Ok(token) => token,
-            Err(refusal) => return socket.send_last(&Record::Refuse(refusal)),
+            Err(refusal) => return socket.send(&Record::Refuse(refusal)),
         };
         socket.watch(peer.into());
         let secret = &self.door.membership.secret;

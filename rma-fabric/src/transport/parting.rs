@@ -1,67 +1,87 @@
 //! Ends links.
 //!
-//! The control connection can overtake the fabric. So whoever cuts a link says how many messages it
-//! has sent, and keeps the provider going until the other side has them and hangs up.
+//! The control connection can overtake the fabric. So each side says in its `Bye` how many messages
+//! it has sent, hangs up once it has the other's, and keeps the provider going until the other has too.
 
 use std::time::{Duration, Instant};
 
 use rma_core::Rank;
-use rma_core::error::{Error, lost};
+use rma_core::error::lost;
 use rma_core::transport::{Event, MAX_FRAME, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::FabricTransport;
-use crate::control::Record;
+use crate::control::{Record, Socket};
 use crate::link::{Link, Phase};
 
 /// How long either side waits for the last messages.
 const GRACE: Duration = Duration::from_millis(500);
+/// How long rxm's own last packets are waited for, which nobody counts.
+const AFTERMATH: Duration = Duration::from_millis(5);
+const POLLS_PER_STEP: usize = 256;
 
 impl FabricTransport {
-    /// Loses a peer, once the messages that are here already have been taken.
+    /// Loses a peer, once the messages that are here or announced have been taken.
     pub(super) fn fail(&mut self, peer: Rank, why: impl Into<String>) {
-        self.end(peer, lost(peer, why), 0);
-    }
-
-    fn end(&mut self, peer: Rank, error: Error, expected: u64) {
         let link = self.link(peer);
-        if !link.is_cut() && !matches!(link.phase, Phase::Ending { .. }) {
-            link.phase = Phase::Ending { error, expected };
-            link.socket.iter().for_each(|socket| socket.unwatch());
+        if !link.is_cut() && !matches!(link.phase, Phase::Ending(_)) {
+            link.socket.take_if(|_| link.route.is_none());
+            link.phase = Phase::Ending(lost(peer, why));
             self.set_timer(peer, GRACE);
-            self.unsettle(peer);
         }
+        self.unsettle(peer);
     }
 
     pub(super) fn on_bye(&mut self, peer: Rank, sent: u64) {
-        self.end(peer, lost(peer, "it has gone, or has disconnected this rank"), sent);
-        self.forget_if_leaving(peer);
+        self.link(peer).last_count = Some(sent);
+        self.fail(peer, "it has gone, or has disconnected this rank");
     }
 
     pub(super) fn on_hang_up(&mut self, peer: Rank, error: Option<Errno>) {
-        let timeout = self.door.membership.timeout;
-        self.link(peer).socket = None;
+        let (timeout, link) = (self.door.membership.timeout, self.link(peer));
         match error {
-            None | Some(Errno::CONNRESET | Errno::PIPE) => self.fail(peer, "its process ended, or it left the job"),
-            Some(error) => self.fail(peer, format!("its host does not answer within RMA_PEER_TIMEOUT, which is {timeout:?}: {error}")),
+            None | Some(Errno::CONNRESET | Errno::PIPE) => {
+                link.socket.iter().for_each(Socket::unwatch);
+                link.has_hung_up = true;
+                self.fail(peer, "its process ended, or it left the job");
+            }
+            Some(error) => {
+                link.socket = None;
+                let why = format!(
+                    "its host does not answer within RMA_PEER_TIMEOUT, which is {timeout:?}: {error}"
+                );
+                self.fail(peer, why);
+            }
         }
-        self.forget_if_leaving(peer);
     }
 
-    pub(super) fn on_parting_overdue(&mut self, peer: Rank) {
-        self.forget_if_leaving(peer);
-        self.bury(peer);
-    }
-
-    /// Tells the engine of a link that is ending.
-    pub(super) fn bury(&mut self, peer: Rank) {
-        if let Phase::Ending { error, .. } = &self.link(peer).phase {
-            let error = error.clone();
-            self.cut(peer);
-            // What it has sent may be in a buffer or a NIC still, whatever has become of it.
-            self.events.push_back(Event::Lost { peer, error, silent: false });
+    /// Takes the next step of a link that is ending or leaving, unless that has to wait for
+    /// messages and may. Tells whether it is waiting for them.
+    pub(super) fn go_on_parting(&mut self, peer: Rank, is_overdue: bool) -> bool {
+        let link = self.link(peer);
+        let has_all = link.received >= link.last_count.unwrap_or(0);
+        match &link.phase {
+            Phase::Ending(_) | Phase::Leaving if !has_all && !is_overdue => return true,
+            Phase::Ending(error) => {
+                // What it has sent may be in a buffer or a NIC still, whatever has become of it.
+                let event = Event::Lost { peer, error: error.clone(), silent: false };
+                self.events.push_back(event);
+                self.cut(peer);
+            }
+            Phase::Leaving if is_overdue || link.has_hung_up || link.socket.is_none() => {
+                let is_loose = link.route.is_some() && !(has_all && link.has_hung_up);
+                (link.phase, link.socket, link.due) = (Phase::Gone, None, None);
+                self.has_loose_ends |= is_loose;
+                // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
+                self.port().withdraw_all(peer);
+            }
+            Phase::Leaving if link.last_count.is_some() => {
+                link.socket.iter().for_each(Socket::hang_up)
+            }
+            _ => {}
         }
+        false
     }
 
     pub(super) fn cut(&mut self, peer: Rank) {
@@ -72,18 +92,12 @@ impl FabricTransport {
         if link.is_cut() {
             return;
         }
-        let is_healthy = link.is_open && matches!(link.phase, Phase::Joined);
+        link.socket.iter().for_each(|socket| socket.send(&Record::Bye(link.sent)));
+        link.socket.take_if(|_| link.route.is_none());
         (link.phase, link.crossed, link.owes_probe) = (Phase::Leaving, None, false);
-        link.socket.iter().for_each(|socket| socket.send_last(&Record::Bye(link.sent)));
-        if is_healthy { self.set_timer(peer, GRACE) } else { self.forget_if_leaving(peer) }
-    }
-
-    fn forget_if_leaving(&mut self, peer: Rank) {
-        let link = self.link(peer);
-        if matches!(link.phase, Phase::Leaving) {
-            (link.phase, link.socket, link.due) = (Phase::Gone, None, None);
-            // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
-            self.port().withdraw_all(peer);
+        self.set_timer(peer, GRACE);
+        if self.go_on_parting(peer, false) {
+            self.unsettle(peer);
         }
     }
 
@@ -91,24 +105,39 @@ impl FabricTransport {
         self.port().is_reading()
             || self.links.iter().any(|(_, link)| matches!(link.phase, Phase::Leaving))
     }
+
+    /// Keeps the provider going for at most `time`, and tells whether it is wanted for longer.
+    fn linger(&mut self, time: Duration, is_wanted: fn(&mut Self) -> bool) -> bool {
+        let (deadline, mut frame) = (Instant::now() + time, vec![0; MAX_FRAME]);
+        let step = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+        while is_wanted(self) && Instant::now() < deadline {
+            let _ = rustix::event::poll(
+                &mut [PollFd::new(&self.bell.epoll, PollFlags::IN)],
+                Some(&step),
+            );
+            self.service();
+            (0..POLLS_PER_STEP).take_while(|_| self.poll(&mut frame).is_some()).for_each(drop);
+        }
+        is_wanted(self)
+    }
 }
 
 impl Drop for FabricTransport {
+    /// An endpoint that would crash the process as it closes is left open, with its memory mapped.
+    /// rxm 1.17 over tcp does so with a read half received. rxm over verbs, at least up to 2.4, does so
+    /// if any message arrives meanwhile, and only a peer that has parted properly will send none.
     fn drop(&mut self) {
         for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.cut(peer);
         }
-        let (deadline, mut frame) = (Instant::now() + GRACE, vec![0; MAX_FRAME]);
-        let step = Timespec { tv_sec: 0, tv_nsec: 200_000 };
-        while self.is_parting() && Instant::now() < deadline {
-            if self.poll(&mut frame).is_none() {
-                let _ = rustix::event::poll(
-                    &mut [PollFd::new(&self.bell.epoll, PollFlags::IN)],
-                    Some(&step),
-                );
-                self.service();
-            }
+        let may_get_messages = self.linger(GRACE, Self::is_parting) || self.has_loose_ends;
+        let minds_messages = self.is_in_use && self.greeting.provider() == "verbs;ofi_rxm";
+        if minds_messages {
+            self.linger(AFTERMATH, |_| true);
         }
-        self.port.take().expect("it is taken only here").close();
+        if self.port().is_reading() || (minds_messages && may_get_messages) {
+            tracing::debug!("the libfabric endpoint cannot be closed safely, and stays open");
+            std::mem::forget(self.port.take());
+        }
     }
 }

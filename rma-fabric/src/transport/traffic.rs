@@ -129,10 +129,11 @@ impl FabricTransport {
     fn on_message(&mut self, stamp: Stamp, bytes: &[u8]) -> Option<Event> {
         let peer = Rank::try_from(stamp.sender).ok()?;
         let link = self.links.get_mut(peer).filter(|link| link.token == stamp.token)?;
-        if link.route.is_none() || link.is_cut() {
+        link.route?;
+        link.received += 1;
+        if link.is_cut() {
             return None;
         }
-        link.received += 1;
         if link.is_open {
             return (!bytes.is_empty()).then_some(Event::Frame { peer, len: bytes.len() });
         }
@@ -196,12 +197,9 @@ impl FabricTransport {
     fn settle(&mut self) -> Option<Event> {
         for peer in std::mem::take(&mut self.unsettled) {
             self.probe(peer);
-            let link = self.link(peer);
-            match link.phase {
-                Phase::Ending { expected, .. } if link.received >= expected => self.bury(peer),
-                Phase::Ending { .. } => self.unsettled.push(peer),
-                Phase::Joined if link.owes_probe => self.unsettled.push(peer),
-                _ => {}
+            let owes_probe = self.link(peer).owes_probe;
+            if self.go_on_parting(peer, false) || owes_probe {
+                self.unsettled.insert(peer);
             }
         }
         self.events.pop_front()
