@@ -1,19 +1,18 @@
 //! The examples, run as a user runs them. `cargo test` builds them beside this test.
 
+mod programs;
+
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::Output;
+
+use programs::{assert_verifies, built, overlap_on_the_fabric, reports, watched};
 
 fn run(example: &str, args: &[&str]) -> Output {
-    let test = std::env::current_exe().unwrap();
-    let program = test.ancestors().nth(2).unwrap().join("examples").join(example);
-    assert!(program.exists(), "build the examples first: cargo test -p rma-examples");
-    Command::new("timeout").arg("120").arg(program).args(args).output().unwrap()
+    watched(built(&format!("examples/{example}"))).args(args).output().unwrap()
 }
 
 fn report(args: &[&str]) -> serde_json::Value {
-    let output = run("overlap", args);
-    assert!(output.status.success(), "{output:?}");
-    serde_json::from_slice(&output.stdout).unwrap()
+    reports(run("overlap", args)).remove(0)
 }
 
 #[test]
@@ -32,15 +31,17 @@ fn the_first_program_in_the_readme_is_hello_and_runs() {
 #[test]
 fn overlap_starts_two_ranks_and_verifies() {
     let report = report(&["--small", "--json"]);
-    assert!(
-        report["ranks"] == 2 && report["transport"] == "shm" && report["verified"] == true,
-        "{report}"
-    );
+    assert_verifies(&report, 2, "shm");
     assert!(
         ["blocking_s", "overlapped_s", "speedup"]
             .iter()
             .all(|key| report[key].as_f64().unwrap() > 0.0)
     );
+}
+
+#[test]
+fn overlap_verifies_over_tcp() {
+    assert_verifies(&overlap_on_the_fabric(Some("tcp")), 2, "fabric:tcp");
 }
 
 #[test]

@@ -10,7 +10,11 @@ use rma_async::{Builder, ProgressPlace, Result, Simulation, Transport, World};
 
 use crate::hosts::worlds_on_hosts;
 
-const WATCHDOG: Duration = Duration::from_secs(30);
+/// Thirty seconds, or `CONFORMANCE_SECONDS` on a machine as slow as an emulated one.
+fn watchdog() -> Duration {
+    let seconds = std::env::var("CONFORMANCE_SECONDS").map_or(Ok(30), |text| text.parse());
+    Duration::from_secs(seconds.expect("CONFORMANCE_SECONDS is a whole number"))
+}
 
 /// Makes a module of tests for each `promise(world sizes)` or `promise(world sizes, settings)`.
 macro_rules! promises {
@@ -135,7 +139,7 @@ pub fn watch<T: Send + 'static>(
     let (stop, stopped) = AbortHandle::new_pair();
     let (report, outcome) = channel();
     std::thread::spawn(move || _ = report.send(block_on(Abortable::new(test(), stopped))));
-    match outcome.recv_timeout(WATCHDOG) {
+    match outcome.recv_timeout(watchdog()) {
         Ok(Ok(Ok(value))) => value,
         Ok(Ok(Err(error))) => panic!("failed with {case}: {error:?}"),
         Ok(Err(_)) | Err(RecvTimeoutError::Disconnected) => panic!("panicked with {case}"),

@@ -1,0 +1,167 @@
+//! A network that fails loses the peer in time and says what to do. A stopped peer is not lost.
+
+use std::time::{Duration, Instant};
+
+use rma_async::{Result, World};
+use rustix::process::{Signal, getpid, kill_process};
+use tokio::time::timeout;
+
+use super::network::{Network, across_hosts, dead_end};
+use crate::support::kernel::resume;
+use crate::support::processes::Processes;
+use crate::support::{cases, other, procfs, settles_at};
+use crate::traffic::{LEN, assert_all_lost, assert_lost_saying, exchange_regions};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// Allows for a busy machine, and is still too soon for the default timeout to have struck.
+const IN_TIME: Duration = Duration::from_secs(6);
+
+fn two_ranks() -> Processes {
+    Processes::ranks(2).env("RMA_PEER_TIMEOUT", format!("{TIMEOUT:?}"))
+}
+
+fn stop_self() {
+    kill_process(getpid(), Signal::STOP).unwrap();
+}
+
+/// Waits until rank 1 has stopped itself, and gives its process.
+fn stopped_peer() -> u32 {
+    let pid = Network::current().process_of(1);
+    settles_at(true, || procfs::is_stopped(pid));
+    pid
+}
+
+/// A barrier that needs no network. A rank that left early would be reported by the launcher, and
+/// the other would not have to notice anything by itself.
+fn meet(world: &World) {
+    if world.rank() == 1 { stop_self() } else { resume(stopped_peer()) }
+}
+
+#[track_caller]
+fn assert_in_time(start: Instant) {
+    assert!(start.elapsed() < IN_TIME, "the loss took {:?}", start.elapsed());
+}
+
+fn a_partition_loses_the_peer(is_busy: bool) {
+    let outcome = across_hosts(two_ranks(), drop, async |world| {
+        let (_region, remote) = exchange_regions(&world).await?;
+        meet(&world);
+        let (start, rank) = (Instant::now(), world.rank());
+        // On a thread, so that transfers go on up to the moment of the cut.
+        let cutting = std::thread::spawn(move || {
+            if rank == 0 {
+                std::thread::sleep(Duration::from_millis(200));
+                Network::current().filter("drop");
+            }
+        });
+        assert_all_lost(&world, &remote, is_busy, "RMA_PEER_TIMEOUT").await?;
+        assert_in_time(start);
+        cutting.join().unwrap();
+        meet(&world);
+        let peer = other(&world);
+        assert_lost_saying(world.close().await, &peer, "");
+        Ok(())
+    });
+    outcome.succeeds();
+}
+
+cases! { a_partition_loses_the_peer:
+    a_partition_while_idle_fails_every_waiter(false);
+    a_partition_amid_transfers_fails_every_waiter(true);
+}
+
+/// Has rank 1 stop for longer than a loss could take, with a message and `work` waiting on it.
+async fn outlast_a_stop(world: World, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let peer = other(&world);
+    if world.rank() == 1 {
+        stop_self();
+        assert!(peer.recv::<u8>(7).await?.iter().all(|&byte| byte == 7));
+    } else {
+        let pid = stopped_peer();
+        let message = peer.send_slice(7, &vec![7u8; LEN]);
+        let mut both = std::pin::pin!(async { futures::try_join!(message, work) });
+        let early = timeout(TIMEOUT * 5 / 2, &mut both).await;
+        resume(pid);
+        assert!(early.is_err(), "it ended while the peer was stopped: {early:?}");
+        both.await?;
+    }
+    world.close().await
+}
+
+#[test]
+fn a_stopped_peer_is_not_lost() {
+    let outcome = across_hosts(two_ranks(), drop, async |world| {
+        let (_region, remote) = exchange_regions(&world).await?;
+        // More than the sockets hold, so that the peer's window closes.
+        let work = async {
+            remote.put_slice(0, &vec![1; LEN]).await?;
+            assert!(remote.get_vec(0, LEN).await? == vec![1; LEN]);
+            Ok(())
+        };
+        outlast_a_stop(world, work).await
+    });
+    outcome.succeeds();
+}
+
+#[test]
+fn a_peer_stopped_before_first_contact_is_not_lost() {
+    let outcome = across_hosts(two_ranks(), drop, async |world| {
+        assert_eq!(other(&world).transport(), None);
+        outlast_a_stop(world, async { Ok(()) }).await
+    });
+    outcome.succeeds();
+}
+
+/// Has host 1 prefer the interface that leads nowhere.
+fn mislead(network: Network) {
+    network.shell(1, "ip route replace default dev deadend");
+    network.filter(&format!("ip daddr {} drop", dead_end(1)));
+}
+
+#[test]
+fn an_address_that_cannot_be_reached_is_named_with_the_remedy() {
+    let outcome = across_hosts(two_ranks(), mislead, async |world| {
+        if world.rank() == 0 {
+            let (start, peer) = (Instant::now(), other(&world));
+            let result = peer.alloc::<u8>(1).await.map(drop);
+            assert_in_time(start);
+            assert_lost_saying(result.clone(), &peer, &dead_end(1));
+            assert_lost_saying(result, &peer, "RMA_INTERFACE");
+        }
+        meet(&world);
+        Ok(())
+    });
+    outcome.succeeds();
+}
+
+#[test]
+fn naming_the_interface_overrides_the_default_route() {
+    let outcome = across_hosts(two_ranks().env("RMA_INTERFACE", "wire"), mislead, async |world| {
+        let _regions = exchange_regions(&world).await?;
+        world.close().await
+    });
+    outcome.succeeds();
+}
+
+fn a_firewall_before_the_provider_is_reported(verdict: &str) {
+    // The control connection has an ephemeral port, which is far above these.
+    let ranks = two_ranks().env("FI_TCP_PORT_LOW_RANGE", 7000).env("FI_TCP_PORT_HIGH_RANGE", 7099);
+    let block = |network: Network| network.filter(&format!("tcp dport 7000-7099 {verdict}"));
+    let outcome = across_hosts(ranks, block, async |world| {
+        let (start, peer) = (Instant::now(), other(&world));
+        let error = world.barrier().await.expect_err("no message can arrive");
+        assert_in_time(start);
+        // Whichever rank notices first hangs up on the other, which may know no more than that.
+        eprintln!("{error}");
+        assert_lost_saying(Err(error), &peer, "");
+        meet(&world);
+        Ok(())
+    });
+    outcome.succeeds();
+    outcome.says("RMA_INTERFACE");
+}
+
+cases! { a_firewall_before_the_provider_is_reported:
+    a_provider_port_that_is_silent_is_an_error_with_the_remedy("drop");
+    a_provider_port_that_refuses_is_an_error_with_the_remedy("reject with tcp reset");
+}

@@ -1,0 +1,56 @@
+//! Finds and runs the programs that cargo has built, and reads what `overlap` reports.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+/// The program at `path` within cargo's output.
+pub fn built(path: &str) -> PathBuf {
+    let program = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(path);
+    assert!(program.exists(), "{path} is missing: build it with `cargo test --workspace --no-run`");
+    program
+}
+
+/// A command that cannot hang, and that has none of the caller's settings.
+pub fn watched(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=5", "120"]).arg(program).stdin(Stdio::null());
+    for (name, _) in std::env::vars_os() {
+        if ["RMA_", "FI_OFI_RXM_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// What each run of `overlap --json` in a command that succeeded has printed.
+#[track_caller]
+pub fn reports(output: Output) -> Vec<Value> {
+    assert!(output.status.success(), "{output:?}");
+    let reports = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    reports.collect::<Result<_, _>>().unwrap_or_else(|error| panic!("{error}: {output:?}"))
+}
+
+/// The report of two ranks under `rma run --transport fabric`.
+pub fn overlap_on_the_fabric(provider: Option<&str>) -> Value {
+    let mut command = watched(built("rma"));
+    command.args(["run", "-n", "2", "--transport", "fabric", "--"]);
+    command.arg(built("examples/overlap")).args(["--small", "--json"]);
+    reports(command.envs(provider.map(|name| ("RMA_PROVIDER", name))).output().unwrap()).remove(0)
+}
+
+/// Whether a provider has rxm over it depends on the version of libfabric.
+pub fn without_rxm(transport: &str) -> &str {
+    transport.trim_end_matches(";ofi_rxm")
+}
+
+#[track_caller]
+pub fn assert_verifies(report: &Value, ranks: usize, transport: &str) {
+    let used = report["transport"].as_str().map(without_rxm);
+    assert!(
+        report["ranks"] == ranks && used == Some(transport) && report["verified"] == true,
+        "{report} is not of {ranks} ranks over {transport}"
+    );
+}
