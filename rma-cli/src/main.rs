@@ -1,5 +1,6 @@
-//! The `rma` program: runs the ranks of an rma-async job.
+//! The `rma` program: runs the ranks of an rma-async job, and checks a host for one.
 
+mod doctor;
 mod run;
 mod transport;
 
@@ -7,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Runs the ranks of an rma-async job
+/// Runs the ranks of an rma-async job, and checks a host for one
 #[derive(Parser)]
 #[command(name = "rma", version)]
 struct Cli {
@@ -18,10 +19,12 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Doctor(doctor::Doctor),
 }
 
 fn main() -> ExitCode {
     match Cli::parse().command {
         Command::Run(run) => run.execute(),
+        Command::Doctor(doctor) => doctor.execute(),
     }
 }
