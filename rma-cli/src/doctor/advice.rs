@@ -1,0 +1,66 @@
+//! What the user could improve. None of it makes a host unhealthy.
+
+use super::layout::size;
+use super::report::{Limits, Report};
+
+/// The providers that pin no memory.
+const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
+/// Fewer do not reach a thousand peers.
+const ENOUGH_FILES: u64 = 4096;
+
+pub fn give(report: &Report) -> Vec<String> {
+    let routes = [&report.across_hosts, &report.one_host];
+    let provider = routes.iter().find_map(|route| route.provider.as_deref());
+    let has_rx_size = report.settings.iter().any(|set| set.name == "FI_OFI_RXM_MSG_RX_SIZE");
+    let advice = [
+        provider.and_then(|provider| memlock(provider, &report.limits)),
+        files(&report.limits),
+        provider.filter(|_| !has_rx_size).and_then(rxm),
+        network(report),
+    ];
+    advice.into_iter().flatten().collect()
+}
+
+fn memlock(provider: &str, limits: &Limits) -> Option<String> {
+    let pins = !SOFTWARE.contains(&provider.split(';').next()?);
+    let (memlock, heap) = (limits.memlock_bytes?, limits.heap_bytes?);
+    (pins && memlock < heap).then(|| {
+        format!(
+            "{provider} pins the memory that it transfers, and only {} may be locked; set \
+             `ulimit -l unlimited` (memlock in limits.conf, or LimitMEMLOCK for slurmd)",
+            size(memlock)
+        )
+    })
+}
+
+fn files(limits: &Limits) -> Option<String> {
+    let soft = limits.open_files_soft.filter(|&soft| soft < ENOUGH_FILES)?;
+    let remedy = match limits.open_files_hard.unwrap_or(ENOUGH_FILES) {
+        hard if hard > soft => format!("raise it with `ulimit -n {hard}`"),
+        _ => "have the hard limit of `ulimit -n` raised (nofile in limits.conf)".into(),
+    };
+    Some(format!(
+        "a rank may open only {soft} files, and needs about three for each peer in use; {remedy}"
+    ))
+}
+
+fn rxm(provider: &str) -> Option<String> {
+    let advice =
+        "set FI_OFI_RXM_MSG_RX_SIZE=128 to cut each rank's endpoint from 70-130 MB to 18-33 MB";
+    provider.ends_with(";ofi_rxm").then(|| advice.into())
+}
+
+/// Even an RDMA device needs an address beside it, for the control connections.
+fn network(report: &Report) -> Option<String> {
+    let control = report.across_hosts.control_address;
+    let advice = if report.interfaces.is_empty() {
+        "no network interface is up; the fabric needs one, if only loopback"
+    } else if report.interfaces.iter().all(|interface| interface.address.is_loopback()) {
+        "only loopback is up, so no other host can reach this one; bring up an interface"
+    } else if control.is_some_and(|address| address.is_loopback()) {
+        "RMA_INTERFACE names loopback, which no other host can reach; unset it, or name another"
+    } else {
+        return None;
+    };
+    Some(advice.into())
+}

@@ -1,0 +1,67 @@
+//! What libfabric offers, and what a job would choose of it. Nothing here opens an endpoint.
+
+use std::net::IpAddr;
+
+use rma_fabric::{Choice, Wishes};
+
+use super::report::{Libfabric, Provider, Route};
+
+pub struct Survey {
+    pub libfabric: Libfabric,
+    pub providers: Vec<Provider>,
+    /// For a job on one host that is told to use the fabric, as the self-test is.
+    pub near: Route,
+    pub far: Route,
+}
+
+impl Survey {
+    pub fn take(wishes: &Wishes) -> Self {
+        let library = match rma_fabric::load(wishes) {
+            Ok(library) => library,
+            Err(error) => return Self::without_library(message(&error)),
+        };
+        let mut providers = Vec::new();
+        for offer in rma_fabric::offers(library) {
+            let provider =
+                Provider { name: offer.provider, domain: offer.domain, address: offer.ip };
+            // Such an address is never chosen, and offers that differ only in their terms look alike.
+            let is_link_local =
+                matches!(offer.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
+            if !is_link_local && !providers.contains(&provider) {
+                providers.push(provider);
+            }
+        }
+        let libfabric = Libfabric {
+            file: Some(library.file.display().to_string()),
+            version: Some(library.version.to_string()),
+            error: None,
+        };
+        Self { libfabric, providers, near: route(wishes, false), far: route(wishes, true) }
+    }
+
+    pub fn without_library(why: String) -> Self {
+        let route = Route::impossible(&why);
+        let libfabric = Libfabric { error: Some(why), ..Libfabric::default() };
+        Self { libfabric, providers: Vec::new(), near: route.clone(), far: route }
+    }
+}
+
+fn route(wishes: &Wishes, spans_hosts: bool) -> Route {
+    match Choice::make(wishes, spans_hosts) {
+        Ok(choice) => Route {
+            transport: Some("fabric"),
+            provider: Some(choice.summary().provider.clone()),
+            domain: Some(choice.summary().domain.clone()),
+            address: choice.summary().ip,
+            control_address: Some(choice.control),
+            reason: Some(choice.reason),
+            error: None,
+        },
+        Err(error) => Route::impossible(message(&error)),
+    }
+}
+
+/// The library words its errors for a program that is starting a job, and we start none.
+fn message(error: &rma_async::Error) -> String {
+    error.to_string().trim_start_matches("cannot start the job: ").into()
+}

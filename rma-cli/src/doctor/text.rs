@@ -1,0 +1,150 @@
+//! The report for people.
+
+use std::net::IpAddr;
+
+use super::layout::{Page, group, list, size};
+use super::report::{
+    Interface, Launcher, Limits, Provider, Report, Route, SelfTest, Setting, Status,
+};
+
+pub fn render(report: &Report) -> String {
+    let Report { libfabric, self_test, .. } = report;
+    // One cause often fails several rows, and is spelled out once, at the end.
+    let explain = |verdict: &str, error: &String| {
+        let number = report.problems.iter().position(|problem| problem == error);
+        match number {
+            Some(number) => format!("{verdict}: see problem {}", number + 1),
+            None => format!("{verdict}: {error}"),
+        }
+    };
+    let route = |route: &Route| match &route.error {
+        Some(_) if route.error == libfabric.error => vec!["not possible without libfabric".into()],
+        Some(error) => vec![explain("not possible", error)],
+        None => chosen(route),
+    };
+    let test = |kind: &str, test: &SelfTest| {
+        let name = test.transport.as_deref().unwrap_or(kind);
+        match (&test.error, test.status) {
+            (Some(error), _) => explain(&format!("{name} FAILED"), error),
+            (None, Status::Skipped) => format!("{name} skipped: there is no provider to test"),
+            (None, _) => format!("{name} passed"),
+        }
+    };
+
+    let mut page = Page::default();
+    if let (Some(file), Some(version)) = (&libfabric.file, &libfabric.version) {
+        page.row("libfabric", [format!("{version}, {file}")]);
+        page.row("providers", or_none(providers(&report.providers)));
+    }
+    page.row("libfabric", libfabric.error.iter().map(|error| explain("none", error)));
+    page.row("interfaces", or_none(interfaces(&report.interfaces)));
+    page.row("settings", or_none(settings(&report.settings)));
+    let error = report.launcher.error.as_ref().map(|error| explain("unusable", error));
+    page.row("launcher", [error.unwrap_or_else(|| launcher(&report.launcher).into())]);
+    page.row("limits", limits(&report.limits));
+    page.line("");
+    page.row("one host", route(&report.one_host));
+    page.row("across hosts", route(&report.across_hosts));
+    page.row("self-test", [test("shm", &self_test.shm), test("fabric", &self_test.fabric)]);
+    page.line("");
+    page.row("advice", &report.advice);
+    for (index, problem) in report.problems.iter().enumerate() {
+        page.row(&format!("problem {}", index + 1), [problem]);
+    }
+    page.row("result", [verdict(report)]);
+    page.0
+}
+
+fn verdict(report: &Report) -> &'static str {
+    if !report.healthy {
+        "NOT healthy"
+    } else if report.libfabric.error.is_some() {
+        "healthy for jobs on one host; jobs across hosts need libfabric"
+    } else if report.across_hosts.control_address.is_none_or(|address| address.is_loopback()) {
+        "healthy for jobs on one host only"
+    } else {
+        "healthy, as far as one host can tell"
+    }
+}
+
+fn chosen(route: &Route) -> Vec<String> {
+    let reason = route.reason.as_deref().unwrap_or_default();
+    match (&route.provider, &route.domain, route.control_address) {
+        (Some(provider), Some(domain), Some(control)) => vec![
+            format!(
+                "{provider} on {}, control connections on {control}",
+                at(domain, route.address)
+            ),
+            format!("because {reason}"),
+        ],
+        _ => vec![format!("shared memory, because {reason}")],
+    }
+}
+
+/// Providers that serve the same places, as the software ones do, share a line.
+fn providers(all: &[Provider]) -> Vec<String> {
+    let by_name = group(all.iter().map(|one| (&*one.name, (&*one.domain, one.address))));
+    let by_places = group(by_name.into_iter().map(|(name, mut places)| {
+        places.sort_by_key(|&(domain, ip)| (ip.is_some_and(|ip| ip.is_loopback()), domain, ip));
+        (places, name)
+    }));
+    let lines = by_places.into_iter().map(|(places, names)| {
+        let domains = group(places).into_iter();
+        let domains =
+            domains.map(|(domain, addresses)| at(domain, addresses.into_iter().flatten()));
+        format!("{} on {}", names.join(", "), list(domains))
+    });
+    lines.collect()
+}
+
+fn interfaces(all: &[Interface]) -> Vec<String> {
+    let groups = group(all.iter().map(|one| ((&*one.name, one.default_route), one.address)));
+    let each = groups.into_iter().map(|((name, is_default), addresses)| {
+        at(name, addresses) + if is_default { " with the default route" } else { "" }
+    });
+    vec![list(each)]
+}
+
+fn settings(all: &[Setting]) -> Vec<String> {
+    let each = all.iter().map(|Setting { name, value }| {
+        let is_plain = !value.is_empty() && !value.contains(char::is_whitespace);
+        if is_plain { format!("{name}={value}") } else { format!("{name}={value:?}") }
+    });
+    vec![each.collect::<Vec<_>>().join(" ")]
+}
+
+fn launcher(launcher: &Launcher) -> &str {
+    match launcher.name {
+        Some("rma") => "rma run",
+        Some("pmi1") => "PMI-1, as from mpiexec or srun --mpi=pmi2",
+        Some("pmix") => "PMIx, as from mpirun or srun --mpi=pmix",
+        other => other.unwrap_or("none"),
+    }
+}
+
+fn limits(limits: &Limits) -> [String; 2] {
+    let bytes = |limit: Option<u64>| limit.map_or("unlimited".into(), size);
+    let count = |limit: Option<u64>| limit.map_or("unlimited".into(), |count| count.to_string());
+    [
+        format!(
+            "memlock {}, open files {} (hard limit {})",
+            bytes(limits.memlock_bytes),
+            count(limits.open_files_soft),
+            count(limits.open_files_hard),
+        ),
+        format!(
+            "cgroup memory {}, heap of each rank {}",
+            bytes(limits.cgroup_memory_bytes),
+            limits.heap_bytes.map_or("unknown".into(), size),
+        ),
+    ]
+}
+
+fn at(name: &str, addresses: impl IntoIterator<Item = IpAddr>) -> String {
+    let addresses = list(addresses.into_iter().map(|address| address.to_string()));
+    if addresses.is_empty() { name.into() } else { format!("{name} ({addresses})") }
+}
+
+fn or_none(entries: Vec<String>) -> Vec<String> {
+    if entries.iter().all(String::is_empty) { vec!["none".into()] } else { entries }
+}
