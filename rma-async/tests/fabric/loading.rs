@@ -5,7 +5,7 @@ use rma_async::{Builder, ErrorKind, World};
 
 use crate::support::kernel::{catch, handler_of, leave_room_for_files};
 use crate::support::processes::{Processes, alone};
-use crate::support::{MIB, assert_fails, cases, other, pair, procfs};
+use crate::support::{MIB, assert_fails, cases, other, pair, procfs, seccomp};
 
 #[test]
 fn a_job_on_one_host_neither_loads_libfabric_nor_listens() {
@@ -48,6 +48,15 @@ fn loading_leaves_the_signal_handlers_as_they_were() {
         let _worlds = pair(World::builder());
         assert_eq!(signals.map(handler_of), before);
     });
+}
+
+#[test]
+fn a_library_that_is_not_installed_is_answered_with_what_to_install() {
+    let outcome = Processes::one().env("RMA_LIBFABRIC", "").run(|| {
+        seccomp::deny(&[libc::SYS_openat]);
+        assert_fails(World::local(1), ErrorKind::Bootstrap, "`apt install libfabric1`");
+    });
+    outcome.succeeds();
 }
 
 fn is_refused(set: fn(Builder) -> Builder, kind: ErrorKind, words: &[&str]) {
