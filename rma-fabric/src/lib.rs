@@ -12,6 +12,7 @@ mod ear;
 mod interfaces;
 mod link;
 mod ofi;
+mod place;
 mod transport;
 
 #[doc(hidden)]

@@ -51,6 +51,7 @@ fn fails_on_every_rank(settings: fn(Builder) -> Builder, kind: ErrorKind, words:
 cases! { fails_on_every_rank:
     one_bad_setting_fails_every_rank(|b| b.queue_limit(0), ErrorKind::InvalidInput, "RMA_QUEUE_LIMIT");
     one_missing_library_fails_every_rank(|b| b.libfabric("/no/such/file"), ErrorKind::Bootstrap, "/no/such/file");
+    libfabrics_shared_memory_cannot_span_hosts(|b| b.provider("shm"), ErrorKind::InvalidInput, "another host");
     shared_memory_alone_cannot_span_hosts(|b| b.transport(Transport::Shm), ErrorKind::InvalidInput, "set it to auto");
 }
 

@@ -37,8 +37,8 @@ impl fmt::Display for Version {
 pub enum LoadError {
     #[error("{0}")]
     Loader(#[from] libloading::Error),
-    #[error("it is version {0}, and {oldest} is the oldest that works", oldest = Version::OLDEST)]
-    TooOld(Version),
+    #[error("{file} is version {1}, and {oldest} is the oldest that works", file = .0.display(), oldest = Version::OLDEST)]
+    TooOld(PathBuf, Version),
 }
 
 pub struct Library {
@@ -91,7 +91,7 @@ impl Library {
             }
         };
         if library.version < Version::OLDEST {
-            return Err(LoadError::TooOld(library.version));
+            return Err(LoadError::TooOld(library.file, library.version));
         }
         library.load_providers();
         Ok(library)
