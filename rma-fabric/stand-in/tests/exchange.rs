@@ -111,7 +111,6 @@ fn only_efa_reorders() {
 }
 
 #[test]
-#[ignore = "needs libfabric, and listens on a real interface unless there is only loopback"]
 fn the_real_tcp_providers_enforce_addresses_and_keys() {
     let _watchdog = watchdog();
     for provider in ["tcp", "tcp;ofi_rxm"] {

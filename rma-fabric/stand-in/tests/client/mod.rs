@@ -49,6 +49,10 @@ pub fn find(provider: &str, mode: u64, mr_mode: u32) -> Result<*mut fi_info, i32
         (*(*hints).ep_attr).type_ = FI_EP_RDM;
         (*(*hints).domain_attr).mr_mode = mr_mode as i32;
         (*(*hints).fabric_attr).prov_name = libc::strdup(name.as_ptr());
+        if provider.starts_with("tcp") {
+            // These are real, and would otherwise listen where other hosts can reach them.
+            (*(*hints).domain_attr).name = libc::strdup(c"lo".as_ptr());
+        }
         let code = (library.getinfo)(library.version.api(), null(), null(), 0, hints, &mut found);
         let copy = (library.dupinfo)(found);
         (library.freeinfo)(hints);
