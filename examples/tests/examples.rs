@@ -41,7 +41,7 @@ fn overlap_starts_two_ranks_and_verifies() {
 
 #[test]
 fn overlap_verifies_over_tcp() {
-    assert_verifies(&overlap_on_the_fabric(Some("tcp")), 2, "fabric:tcp");
+    assert_verifies(&overlap_on_the_fabric("tcp"), 2, "fabric:tcp");
 }
 
 #[test]

@@ -45,13 +45,20 @@ fn is_all(bytes: &[u8], value: u8) -> bool {
     *bytes == *vec![value; bytes.len()]
 }
 
-fn overlap_verifies(provider: Option<&str>) {
-    assert_verifies(&overlap_on_the_fabric(provider), 2, "fabric:verbs");
+#[test]
+#[ignore = "runs in the soft-RoCE guest"]
+fn overlap_verifies() {
+    assert_verifies(&overlap_on_the_fabric("verbs"), 2, "fabric:verbs");
 }
 
-in_the_guest! { overlap_verifies:
-    overlap_verifies_when_verbs_is_named(Some("verbs"));
-    verbs_is_chosen_by_default(None);
+#[test]
+#[ignore = "runs in the soft-RoCE guest"]
+fn verbs_is_chosen_by_default() {
+    let outcome = Processes::ranks(2).env("RMA_TRANSPORT", "fabric").join(async |world| {
+        assert_eq!(world.endpoint().transport(), "fabric:verbs;ofi_rxm");
+        world.close().await
+    });
+    outcome.succeeds();
 }
 
 /// Uses four parts of `buffer`, which is all `value`, in the four ways that register memory, and

@@ -34,11 +34,11 @@ pub fn reports(output: Output) -> Vec<Value> {
 }
 
 /// The report of two ranks under `rma run --transport fabric`.
-pub fn overlap_on_the_fabric(provider: Option<&str>) -> Value {
+pub fn overlap_on_the_fabric(provider: &str) -> Value {
     let mut command = watched(built("rma"));
     command.args(["run", "-n", "2", "--transport", "fabric", "--"]);
     command.arg(built("examples/overlap")).args(["--small", "--json"]);
-    reports(command.envs(provider.map(|name| ("RMA_PROVIDER", name))).output().unwrap()).remove(0)
+    reports(command.env("RMA_PROVIDER", provider).output().unwrap()).remove(0)
 }
 
 /// Whether a provider has rxm over it depends on the version of libfabric.
