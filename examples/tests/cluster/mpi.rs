@@ -32,7 +32,7 @@ impl Mpi {
         }
     }
 
-    fn allgather(&self, ours: &[u8], all: &mut [u8]) -> Result<(), c_int> {
+    fn allgather(&self, ours: &[u8], all: &mut [u8]) -> Result<(), String> {
         type Call =
             unsafe extern "C" fn(*const u8, c_int, c_int, *mut u8, c_int, c_int, c_int) -> c_int;
         assert_eq!(all.len(), RANKS * ours.len());
@@ -42,7 +42,7 @@ impl Mpi {
             let call = self.0.get::<Call>(b"MPI_Allgather").unwrap();
             call(from, len, Self::BYTE, to, len, Self::BYTE, Self::COMM_WORLD)
         };
-        if status == 0 { Ok(()) } else { Err(status) }
+        if status == 0 { Ok(()) } else { Err(format!("status {status}")) }
     }
 
     fn finalize(self) {
@@ -68,7 +68,8 @@ fn a_world_is_made_through_mpi_allgather() {
     if env::var_os("PMI_RANK").is_some() {
         let (mpi, rank) = (Mpi::init(), number_from_env("PMI_RANK"));
         let builder = World::builder().host_id((rank / 2).to_string());
-        let world = builder.init_with_allgather(rank, RANKS, |ours, all| mpi.allgather(ours, all));
+        let world =
+            builder.init_with_allgather(rank, RANKS, |ours, all| Ok(mpi.allgather(ours, all)?));
         futures::executor::block_on(pass_round_the_ring(world.unwrap())).unwrap();
         mpi.finalize();
         return eprintln!("{FINISHED}");

@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 use futures::future::{LocalBoxFuture, join_all};
-use rma_async::{Buf, Peer, Region, Remote, Result, World};
+use rma_async::{Buf, Error, Peer, Region, Remote, Result, World};
 
 use crate::support::{MIB, assert_lost, attach_sent, other};
 
@@ -24,10 +24,18 @@ pub fn assert_lost_saying(result: Result<()>, peer: &Peer, words: &str) {
     assert!(result.clone().unwrap_err().to_string().contains(words), "{words}: {result:?}");
 }
 
-async fn repeat(mut step: impl AsyncFnMut() -> Result<()>) -> Result<()> {
-    loop {
-        step().await?;
-    }
+type Waiter<'a> = LocalBoxFuture<'a, Result<()>>;
+
+fn once<'a, T>(future: impl Future<Output = Result<T, impl Into<Error>>> + 'a) -> Waiter<'a> {
+    async { future.await.map(drop).map_err(Into::into) }.boxed_local()
+}
+
+fn repeat<'a, T>(mut step: impl AsyncFnMut() -> Result<T> + 'a) -> Waiter<'a> {
+    Box::pin(async move {
+        loop {
+            step().await?;
+        }
+    })
 }
 
 /// Waits on the other rank in many ways, which send nothing unless `is_busy`, until all have failed.
@@ -38,27 +46,25 @@ pub async fn assert_all_lost(
     words: &str,
 ) -> Result<()> {
     let peer = other(world);
-    let mut waiters: Vec<LocalBoxFuture<Result<()>>> = vec![
-        async { peer.recv::<u8>(NEVER).await.map(drop) }.boxed_local(),
-        async { peer.notified(NEVER).await.map(drop) }.boxed_local(),
-        async { world.recv::<u8>(NEVER).await.map(drop) }.boxed_local(),
-        peer.closed().boxed_local(),
+    let mut waiters = vec![
+        once(peer.recv::<u8>(NEVER)),
+        once(peer.notified(NEVER)),
+        once(world.recv::<u8>(NEVER)),
+        once(peer.closed()),
     ];
-    let put = async || Ok(drop(remote.put(0, world.buf(LEN)?).await?));
     if is_busy {
         waiters.extend([
-            repeat(put).boxed_local(),
-            repeat(async || Ok(drop(remote.get(0, world.buf(LEN)?).await?))).boxed_local(),
-            repeat(async || remote.get_value(0).await.map(drop)).boxed_local(),
-            repeat(async || peer.alloc::<u64>(1).await?.fetch_add(0, 1).await.map(drop))
-                .boxed_local(),
-            async { Ok(drop(peer.send(NEVER + 1, world.buf::<u8>(LEN)?).await?)) }.boxed_local(),
+            repeat(async || Ok(remote.put(0, world.buf(LEN)?).await?)),
+            repeat(async || Ok(remote.get(0, world.buf(LEN)?).await?)),
+            repeat(async || remote.get_value(0).await),
+            repeat(async || peer.alloc::<u64>(1).await?.fetch_add(0, 1).await),
+            once(peer.send(NEVER + 1, world.buf::<u8>(LEN)?)),
         ]);
     }
     for result in join_all(waiters).await {
         assert_lost_saying(result, &peer, words);
     }
-    assert_lost_saying(put().await, &peer, words);
+    assert_lost_saying(once(remote.put(0, world.buf(LEN)?)).await, &peer, words);
     assert_lost_saying(world.barrier().await, &peer, words);
     Ok(())
 }
