@@ -1,6 +1,6 @@
 //! [`Builder`] and [`Simulation`].
 
-use std::fmt::Display;
+use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -68,8 +68,8 @@ impl Builder {
         self
     }
 
-    /// The size from which a shared-memory copy runs in the background rather than at the call.
-    /// `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
+    /// The size from which a transfer over shared memory or tcp is copied in the background rather
+    /// than at the call. `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
     pub fn offload_threshold(mut self, bytes: usize) -> Self {
         self.choices.offload_threshold = Some(bytes);
         self
@@ -90,8 +90,8 @@ impl Builder {
     }
 
     /// Where the fabric listens: the name or address of a network interface, or a libfabric domain
-    /// such as `mlx5_0`. `RMA_INTERFACE`; by default loopback if the job is on one host, and
-    /// otherwise the interface with the default route, with an RDMA device wherever there is one.
+    /// such as `mlx5_0`. `RMA_INTERFACE`; by default an RDMA device if there is one, and for
+    /// sockets the interface with the default route, or loopback if the job is on one host.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.choices.fabric.interface = Some(name.into());
         self
@@ -156,7 +156,7 @@ impl Builder {
     /// # let mpi_allgather = |ours: &[u8], all: &mut [u8]| all.copy_from_slice(ours);
     /// let world = rma_async::World::builder().init_with_allgather(rank, size, |ours, all| {
     ///     mpi_allgather(ours, all);
-    ///     Ok::<(), std::convert::Infallible>(())
+    ///     Ok(())
     /// })?;
     /// # Ok::<(), rma_async::Error>(())
     /// ```
@@ -164,16 +164,18 @@ impl Builder {
     /// # Errors
     ///
     /// If `allgather` fails or misplaces the bytes, or if any rank has a bad setting or cannot open
-    /// its transports; then every rank gets an error.
-    pub fn init_with_allgather<E: Display>(
+    /// its transports; then every rank gets an error. A `rank` that is not below `size` is an error
+    /// at once, with no call of `allgather`.
+    pub fn init_with_allgather(
         self,
         rank: usize,
         size: usize,
-        mut allgather: impl FnMut(&[u8], &mut [u8]) -> crate::Result<(), E>,
+        mut allgather: impl FnMut(&[u8], &mut [u8]) -> crate::Result<(), Box<dyn Error + Send + Sync>>,
     ) -> Result<World> {
-        let mut call =
-            |ours: &[u8], all: &mut [u8]| allgather(ours, all).map_err(|why| why.to_string());
-        bootstrap::join_by_allgather(Allgather::new(rank, size, &mut call)?, self.choices.resolve())
+        bootstrap::join_by_allgather(
+            Allgather::new(rank, size, &mut allgather)?,
+            self.choices.resolve(),
+        )
     }
 
     /// Every rank of a world within this process, in order, over the real shared-memory transport,

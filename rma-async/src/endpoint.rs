@@ -12,8 +12,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The transports to other ranks, joined by `+`: `shm`, `fabric:` and a provider's name, or
-    /// `sim` in a simulated world. A job across hosts gives, say, `shm+fabric:verbs;ofi_rxm`.
+    /// The transports to other ranks, for people to read: `shm`, `shm+fabric:verbs;ofi_rxm`, or `sim`
+    /// in a simulated world. It contains `shm` and `fabric` if those are in use; the rest may change.
     pub fn transport(&self) -> &str {
         &self.handle.transport_name
     }

@@ -32,8 +32,11 @@ impl Peer {
         self.rank as usize
     }
 
-    /// The transport to it, named as by [`Endpoint::transport`](crate::Endpoint::transport), or `self`
-    /// for this rank. `None` until the connection has been made, and once it has ended.
+    /// The transport to it, which starts with `shm`, `fabric`, `sim`, or `self` for this rank; what
+    /// follows is for people to read.
+    ///
+    /// This does not connect. It is `None` until something has passed between the two, and again once
+    /// the peer has closed or is lost.
     pub fn transport(&self) -> Option<String> {
         self.handle.lock().transport_to(self.rank).map(Into::into)
     }

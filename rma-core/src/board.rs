@@ -58,8 +58,13 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
         // Release: an owner that reads this value has also seen the end of the slot's last use.
         hazard.0.store(generation, Release);
         W::fence(); // pairs with the fence in `withdraw`: we see the withdrawal, or the owner sees us
+        owner.has(region, generation).then_some(hazard)
+    }
+
+    #[inline(always)]
+    pub fn has(&self, region: usize, generation: u64) -> bool {
         // Acquire pairs with `publish`.
-        (owner.generation(region)?.load(Acquire) == generation).then_some(hazard)
+        self.generation(region).is_some_and(|word| word.load(Acquire) == generation)
     }
 
     pub fn publish(&self, region: usize, generation: u64) {

@@ -161,7 +161,7 @@ pub enum Cause {
     #[error("cannot {action}: {source}{}", remedy(source))]
     System { action: String, source: io::Error },
     #[error(
-        "rank {rank} has reached a limit of its system; check `ulimit -n` and `ulimit -v` there"
+        "rank {rank} has reached a limit of its system; check `ulimit -n`, `ulimit -v` and `ulimit -l` there"
     )]
     PeerLimit { rank: Rank },
     #[error(

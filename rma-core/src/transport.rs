@@ -61,6 +61,8 @@ pub enum Event {
     Completed { id: usize, result: Result<()> },
     /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
     Lost { peer: Rank, error: Error, silent: bool },
+    /// [`Transport::is_parting`] has ceased to hold for `peer`.
+    Parted { peer: Rank },
     /// The transport has done work that brings no other event, so polling is worth going on with.
     Traffic,
     /// This endpoint cannot go on.
@@ -90,6 +92,11 @@ pub trait Transport: Send {
 
     /// Cuts `peer` off for good, and lets it know. Only completions may follow from it.
     fn disconnect(&mut self, peer: Rank);
+
+    /// Whether a peer that has been cut off may not know it yet, and so would believe what it reads.
+    fn is_parting(&self, _peer: Rank) -> bool {
+        false
+    }
 
     /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the
     /// answer is never `InFlight`.

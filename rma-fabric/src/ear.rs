@@ -52,6 +52,15 @@ impl Ear {
         }
     }
 
+    /// Tells whether the queue is empty, and its fd, if any, will say when it is not.
+    pub(crate) fn turn_to_fd(&mut self, port: &mut Port) -> bool {
+        let may_sleep = port.may_sleep();
+        if !matches!(self, Self::Deaf) {
+            *self = if may_sleep { Self::Listening } else { Self::ALERT };
+        }
+        may_sleep
+    }
+
     #[inline]
     pub(crate) fn listen(&mut self, port: &Port) -> Heard {
         match (&self, port.wait_fd()) {
@@ -81,7 +90,7 @@ impl Ear {
             return true;
         }
         if now - *quiet_since.get_or_insert(start) >= QUIET_SPELL {
-            *self = if port.may_sleep() { Self::Listening } else { Self::ALERT };
+            self.turn_to_fd(port);
         }
         false
     }

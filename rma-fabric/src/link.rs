@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rma_core::error::Error;
 
-use crate::control::Socket;
+use crate::control::{Record, Socket};
 use crate::ofi::Address;
 
 pub(crate) enum Phase {
@@ -28,8 +28,7 @@ pub(crate) struct Route {
     pub(crate) token: u64,
 }
 
-/// Messages that the peer has sent are overdue. Either one of us is slow, or the fabric is not
-/// carrying them; answered pings, which need both to run, tell the two apart.
+/// Messages that the peer has sent are overdue.
 pub(crate) struct Audit {
     pub(crate) awaited: u64,
     /// How many had been received at the last ping, and how many pings there have been since that rose.
@@ -50,7 +49,10 @@ pub(crate) struct Link {
     pub(crate) owes_probe: bool,
     /// A message has come, and the engine knows of the link.
     pub(crate) is_open: bool,
+    pub(crate) redials: u32,
     pub(crate) sent: u64,
+    /// How many of those the peer has been told of.
+    pub(crate) told: u64,
     pub(crate) received: u64,
     /// How many messages its `Bye` says that it has sent.
     pub(crate) last_count: Option<u64>,
@@ -63,6 +65,10 @@ pub(crate) struct Link {
     pub(crate) awaits_pong: bool,
     /// When the phase runs out, or the audit takes its next step.
     pub(crate) due: Option<Instant>,
+    /// The time for parting has run out, with this many messages received.
+    pub(crate) overdue_at: Option<u64>,
+    /// When the control connection was last read for the sake of a transfer.
+    pub(crate) checked: Instant,
 }
 
 impl Link {
@@ -75,7 +81,9 @@ impl Link {
             route: None,
             owes_probe: false,
             is_open: false,
+            redials: 0,
             sent: 0,
+            told: 0,
             received: 0,
             last_count: None,
             has_hung_up: false,
@@ -84,7 +92,15 @@ impl Link {
             audit: None,
             awaits_pong: false,
             due: None,
+            overdue_at: None,
+            checked: Instant::now(),
         }
+    }
+
+    /// Says how many messages we have sent.
+    pub(crate) fn tell(&mut self, record: fn(u64) -> Record) {
+        self.told = self.sent;
+        self.socket.iter().for_each(|socket| socket.send(&record(self.sent)));
     }
 
     /// Whether the engine has no more interest in it.

@@ -1,5 +1,6 @@
 //! The [`Transport`] over one port and a set of links.
 
+mod auditing;
 mod joining;
 mod parting;
 #[cfg(test)]
@@ -56,6 +57,7 @@ pub struct FabricTransport {
     /// A peer's first frame, while the engine is told of the link.
     held: Option<(Rank, Vec<u8>)>,
     events: VecDeque<Event>,
+    completions: u64,
     /// The provider has refused a post since the last `arm`, and that `arm` set a timer for an earlier one.
     is_refused: bool,
     is_retrying: bool,
@@ -84,6 +86,7 @@ impl FabricTransport {
             unsettled: BTreeSet::new(),
             held: None,
             events: VecDeque::new(),
+            completions: 0,
             is_refused: false,
             is_retrying: false,
             nap: SHORTEST_NAP,
@@ -135,7 +138,7 @@ impl FabricTransport {
             match self.link(peer).phase {
                 Phase::Dialling(address) => self.on_dial_overdue(peer, address),
                 Phase::Joined => self.ping(peer),
-                _ => _ = self.go_on_parting(peer, true),
+                _ => self.on_parting_overdue(peer),
             }
         }
     }
@@ -220,12 +223,14 @@ impl Transport for FabricTransport {
 
     fn arm(&mut self) -> Sleep {
         let port = self.port.as_mut().expect("it is taken only by `drop`");
+        if !self.events.is_empty() {
+            return Sleep::No;
+        }
         if !self.is_in_use {
             self.bell.arm(None);
             return Sleep::UntilReadable;
         }
-        self.ear.reset();
-        if !port.may_sleep() {
+        if !self.ear.turn_to_fd(port) {
             return Sleep::No;
         }
         self.bell.arm(port.wait_fd());
@@ -246,6 +251,10 @@ impl Transport for FabricTransport {
 
     /// A peer that has our goodbye ends the link, and nothing else says that a frame has arrived.
     fn is_flushed(&self) -> bool {
-        self.links.iter().all(|(_, link)| !link.is_open || link.is_cut())
+        self.links.iter().all(|(_, link)| !link.is_open || matches!(link.phase, Phase::Gone))
+    }
+
+    fn is_parting(&self, peer: Rank) -> bool {
+        self.links.get(peer).is_some_and(|link| !matches!(link.phase, Phase::Gone))
     }
 }

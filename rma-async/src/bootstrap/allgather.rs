@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::error::{Error, Result, invalid};
 
+use super::records::failure_of;
 use super::{Bootstrap, Store, failure};
 
 /// Each rank gives this many bytes to each call: a status, a length, and a record or an error's text.
@@ -12,7 +13,8 @@ const BLOCK: usize = 256;
 const GOES_ON: u8 = b'+';
 const GIVES_UP: u8 = b'!';
 
-type Call<'a> = dyn FnMut(&[u8], &mut [u8]) -> std::result::Result<(), String> + 'a;
+type Call<'a> = dyn FnMut(&[u8], &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error + Send + Sync>>
+    + 'a;
 
 pub(crate) struct Allgather<'a> {
     rank: Rank,
@@ -45,10 +47,7 @@ impl<'a> Allgather<'a> {
                 .filter(|_| rank != self.rank as usize || block == ours);
             match (block[0], value) {
                 (GOES_ON, Some(value)) => Ok(value.to_vec()),
-                (GIVES_UP, Some(why)) => Err(failure(format!(
-                    "rank {rank} has failed: {}",
-                    String::from_utf8_lossy(why)
-                ))),
+                (GIVES_UP, Some(why)) => Err(failure_of(rank, why)),
                 _ => Err(failure(format!(
                     "the allgather did not put the bytes of rank {rank} in that rank's place"
                 ))),
@@ -71,7 +70,7 @@ impl Bootstrap for Allgather<'_> {
         self.gather(GOES_ON, value).map(|values| self.latest = Arc::new(values))
     }
 
-    fn give_up(&mut self, error: &Error) {
+    fn give_up(&mut self, _keys: &[&'static str], error: &Error) {
         // It fails, with our own error.
         let _ = self.gather(GIVES_UP, error.to_string().as_bytes());
     }

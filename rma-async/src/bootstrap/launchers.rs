@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Result, system};
+use rma_core::error::{Error, Result, system};
 use rma_launch::{Job, Member};
 use rma_pmi::{Client, Detected};
 
-use super::{Bootstrap, Store, blocking, failure};
+use super::{Bootstrap, Store, blocking, failure, records};
 
 /// Our own launcher comes first, since it may itself have been started by another.
 pub(super) fn find() -> Result<Option<Box<dyn Bootstrap>>> {
@@ -73,6 +73,12 @@ impl Bootstrap for Arc<Client> {
             self.put(key, value).map_err(failure)?;
         }
         self.barrier().map_err(failure)
+    }
+
+    /// Not every launcher ends a barrier that a rank has left. So this one passes them all, and
+    /// whoever then looks it up finds its error.
+    fn give_up(&mut self, keys: &[&'static str], error: &Error) {
+        let _ = keys.iter().try_for_each(|key| self.exchange(key, &records::encode_failure(error)));
     }
 
     fn store(&self) -> Arc<dyn Store> {

@@ -32,8 +32,8 @@ trait Bootstrap {
     /// Publishes `value` unless it is empty, and waits until every rank has come this far.
     fn exchange(&mut self, key: &'static str, value: &[u8]) -> Result<()>;
 
-    /// Stands in for the next `exchange`, where the others would otherwise wait for ever.
-    fn give_up(&mut self, _error: &Error) {}
+    /// Tells the others, who would otherwise wait for ever in the exchanges of `keys`.
+    fn give_up(&mut self, _keys: &[&'static str], _error: &Error) {}
 
     /// What the latest exchange published.
     fn store(&self) -> Arc<dyn Store>;
@@ -92,21 +92,22 @@ pub(crate) fn join_by_allgather(
 
 /// Three exchanges: every rank's host, what rank 0 makes of those, and every rank's address.
 fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Result<Arc<Handle>> {
+    const KEYS: [&str; 3] = [HostId::KEY, Job::KEY, records::Card::KEY];
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let settings = settings.inspect_err(|error| bootstrap.give_up(error))?;
+    let settings = settings.inspect_err(|error| bootstrap.give_up(&KEYS, error))?;
     let host = HostId::ours(&settings);
     bootstrap.exchange(HostId::KEY, &host.encode())?;
 
     let job =
         (rank == 0).then(|| Job::new(&settings, spans_hosts(&*bootstrap.store(), size, host)?));
-    let job = job.transpose().inspect_err(|error| bootstrap.give_up(error))?;
+    let job = job.transpose().inspect_err(|error| bootstrap.give_up(&KEYS[1..], error))?;
     bootstrap.exchange(Job::KEY, &job.map(|job| job.encode()).unwrap_or_default())?;
 
     let seat = Job::fetch(&*bootstrap.store(), 0).and_then(|job| {
         check_agreement(&settings, &job)?;
         Seat::open(job, rank, size, settings, None)
     });
-    let seat = seat.inspect_err(|error| bootstrap.give_up(error))?;
+    let seat = seat.inspect_err(|error| bootstrap.give_up(&KEYS[2..], error))?;
     // Nobody dials until everybody listens.
     bootstrap.exchange(records::Card::KEY, &seat.card())?;
     seat.start(bootstrap.store(), bootstrap.member(), false)

@@ -3,12 +3,24 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
-use rma_core::error::Result;
+use rma_core::error::{Error, Result};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use sha2::{Digest, Sha256};
 
 use super::{Store, failure};
 use crate::settings::{Settings, Transport};
+
+/// Stands where a record has its version.
+const FAILED: &[u8] = b"FAIL";
+
+/// What a rank that cannot start publishes in place of a record.
+pub(super) fn encode_failure(error: &Error) -> Vec<u8> {
+    FAILED.iter().copied().chain(error.to_string().bytes()).take(1024).collect()
+}
+
+pub(super) fn failure_of(rank: usize, text: &[u8]) -> Error {
+    failure(format!("rank {rank} has failed: {}", String::from_utf8_lossy(text)))
+}
 
 /// A record travels behind the protocol's version.
 pub(super) trait Record: Pod {
@@ -20,6 +32,9 @@ pub(super) trait Record: Pod {
 
     fn fetch(store: &dyn Store, rank: Rank) -> Result<Self> {
         let bytes = store.get(rank, Self::KEY)?;
+        if let Some(text) = bytes.strip_prefix(FAILED) {
+            return Err(failure_of(rank as usize, text));
+        }
         let record = bytes.strip_prefix(&PROTOCOL_VERSION.to_le_bytes());
         record.and_then(|record| bytemuck::try_pod_read_unaligned(record).ok()).ok_or_else(|| {
             failure(format!("rank {rank} runs another version of this library; build all ranks with the same release"))

@@ -11,7 +11,7 @@ use rma_launch::Leave;
 
 use super::State;
 use super::barrier::LAST;
-use super::link::Link;
+use super::link::{Link, Status};
 use super::lock::Kick;
 use super::op::{Op, Work};
 
@@ -26,6 +26,13 @@ pub(super) enum Closing {
     Lingering(Error),
     /// Our last frames are going out.
     Parting(Result<()>),
+}
+
+impl Link {
+    /// A dial that is still under way could find its peer gone by the last barrier, and take that for a death.
+    fn is_drained(&self) -> bool {
+        self.queued == 0 && matches!(self.status, Status::Open)
+    }
 }
 
 impl State {
@@ -95,9 +102,7 @@ impl State {
         let next = match phase {
             Closing::Flushing => (self.flushes.is_idle() && self.barriers.waiting.is_empty())
                 .then_some(Closing::Draining),
-            Closing::Draining
-                if self.all_links(|link| link.queued == 0) && !self.is_receiving() =>
-            {
+            Closing::Draining if self.all_links(Link::is_drained) && !self.is_receiving() => {
                 Some(self.connect_partners().map_or_else(Closing::Lingering, |()| Closing::Meeting))
             }
             Closing::Draining => None,
@@ -189,6 +194,7 @@ impl State {
         self.regions.withdraw_all();
         self.transports.clear();
         self.forget_posted_moves();
+        self.regions.on_all_parted();
         let closes = self.ops.iter_unfinished().filter(|(_, op)| matches!(op.work, Work::Close));
         for id in closes.map(|(id, _)| id).collect::<Vec<_>>() {
             self.complete(id, outcome.clone());

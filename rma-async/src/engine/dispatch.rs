@@ -94,6 +94,7 @@ impl State {
             Event::Connected { peer, board } => self.on_connected(peer, board),
             Event::Completed { id, result } => self.on_piece_done(id, result),
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
+            Event::Parted { peer } => self.regions.on_parted(peer),
             Event::Traffic => self.turns.on_traffic(),
             Event::Failed(error) => self.go_down(error),
         }

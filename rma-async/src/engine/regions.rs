@@ -4,6 +4,7 @@
 //! slots, any other by its word. If only lost holders are left, the memory is retired instead.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -21,8 +22,8 @@ use slab::Slab;
 use super::link::Status;
 use super::lock::Kick;
 use super::op::{Op, Work};
-use super::{Attachment, State};
-use crate::memory::{Lent, Raw};
+use super::{Attachment, NETWORK, State};
+use crate::memory::{Chunk, Lent, Raw};
 
 /// The board's generation words are backed this many at a time.
 const BACKING_STEP: usize = 8192;
@@ -36,6 +37,9 @@ pub(super) struct Regions {
     table: Slab<Region>,
     /// Ending regions that a mapped peer is still inside.
     watched: Vec<usize>,
+    /// Retired memory that keeps its pages until a peer has parted. Were they given back sooner, a
+    /// read under way would end in zeros before the peer knew that it had been cut off.
+    lingering: BTreeMap<Rank, Vec<Chunk>>,
     /// A keyed hash of a counter makes generations that cannot be guessed from one another.
     keys: RandomState,
     count: u64,
@@ -80,6 +84,7 @@ impl Regions {
             backed: 0,
             table: Slab::new(),
             watched: Vec::new(),
+            lingering: BTreeMap::new(),
             keys: RandomState::new(),
             count: 0,
         }
@@ -139,6 +144,15 @@ impl Regions {
 
     pub(super) fn is_announced(&self, index: usize) -> bool {
         matches!(self.table[index].role, Role::Message { is_announced: true })
+    }
+
+    pub(super) fn on_parted(&mut self, peer: Rank) {
+        self.lingering.remove(&peer);
+    }
+
+    /// The transports have been dropped.
+    pub(super) fn on_all_parted(&mut self) {
+        self.lingering.clear();
     }
 
     /// Turns away every mapped peer, for good.
@@ -313,6 +327,13 @@ impl State {
             return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
         }
         let is_reachable = !holders.is_empty();
+        let network = self.transports.get(NETWORK);
+        for holder in
+            holders.iter().filter(|holder| network.is_some_and(|via| via.is_parting(holder.peer)))
+        {
+            let whole = self.regions.table[index].memory.chunk(0, 0);
+            self.regions.lingering.entry(holder.peer).or_default().push(whole);
+        }
         self.drop_holders(index, |_| true);
         self.regions.watched.retain(|&watched| watched != index);
         let Region { memory, ending, .. } = self.regions.table.remove(index);

@@ -8,7 +8,8 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, fence};
 
 use rma_core::amo::Amo;
 use rma_core::board::Board;
@@ -128,6 +129,15 @@ impl Mapped {
             if writes { racy::copy(local, far, len) } else { racy::copy(far, local, len) }
         })
         .is_some()
+            && (writes || self.is_unchanged())
+    }
+
+    /// Whether what has been read was the region's. An owner that has cut us off waits for no
+    /// hazard before it gives the pages back, and they read as zeros from then on.
+    #[inline(always)]
+    fn is_unchanged(&self) -> bool {
+        fence(Acquire); // keeps the copy before the load; pairs with the fence in `withdraw`
+        self.neighbour.theirs.has(self.region, self.generation)
     }
 
     #[inline(always)]

@@ -1,10 +1,11 @@
 //! Finds out where a peer is when it is first used. Asking a launcher blocks, so a thread does it.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, system};
@@ -22,15 +23,16 @@ pub(crate) struct Directory {
     answers: Receiver<(Rank, Result<Way>)>,
     eventfd: Arc<OwnedFd>,
     /// Last, so that the channels are closed by the time that it is waited for.
-    _thread: Joined,
+    _thread: Ended,
 }
 
-/// The thread holds the connection to the launcher, which must be closed before the process exits.
-struct Joined(Option<JoinHandle<()>>);
+/// Waits for the thread, which holds the connection to the launcher and must close it before the
+/// process exits. A launcher that does not answer is not waited for.
+struct Ended(Receiver<Infallible>);
 
-impl Drop for Joined {
+impl Drop for Ended {
     fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
+        let _ = self.0.recv_timeout(Duration::from_secs(2));
     }
 }
 
@@ -40,17 +42,19 @@ impl Directory {
         let eventfd = Arc::new(eventfd.map_err(|error| system("make an eventfd", error))?);
         let ((questions, asked), (answered, answers), bell) =
             (channel(), channel(), eventfd.clone());
+        let (running, ended) = channel();
         let thread = std::thread::Builder::new().name("rma-directory".into()).spawn(move || {
             for peer in asked {
                 if answered.send((peer, look_up(peer))).is_err() {
-                    return;
+                    break;
                 }
                 // It can only fail when its count is full, and then it is readable anyway.
                 let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
             }
+            drop((look_up, running));
         });
-        let thread = thread.map_err(|error| system("start a thread", error))?;
-        Ok(Self { questions, answers, eventfd, _thread: Joined(Some(thread)) })
+        thread.map_err(|error| system("start a thread", error))?;
+        Ok(Self { questions, answers, eventfd, _thread: Ended(ended) })
     }
 
     pub(super) fn ask(&self, peer: Rank) {

@@ -95,7 +95,7 @@ impl Router {
             self.failures.extend(dialled.err().map(|error| Event::Lost {
                 peer,
                 error,
-                silent: true,
+                silent: false,
             }));
         }
     }
@@ -136,6 +136,10 @@ impl Transport for Router {
         self.fabric.disconnect(peer);
     }
 
+    fn is_parting(&self, peer: Rank) -> bool {
+        self.fabric.is_parting(peer)
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
         self.to(peer).send(peer, head, body)
     }
@@ -171,6 +175,9 @@ impl Transport for Router {
             true => self.fabric.poll(frame).or_else(|| self.poll_shm(frame)),
             false => self.poll_shm(frame).or_else(|| self.fabric.poll(frame)),
         };
+        if let Some(Event::Connected { peer, .. }) = event {
+            self.awaited.remove(&peer);
+        }
         event.or_else(|| self.failures.pop())
     }
 

@@ -60,19 +60,18 @@ fn an_allgather_that_fails_or_misplaces_is_an_error() {
     alone(|| {
         let (builder, kind) = (World::builder(), ErrorKind::Bootstrap);
         assert_fails(
-            builder.clone().init_with_allgather(0, 2, |_, _| Err("no route")),
+            builder.clone().init_with_allgather(0, 2, |_, _| Err("no route".into())),
             kind,
             "no route",
         );
         assert_fails(
-            builder.clone().init_with_allgather(0, 2, |_, _| Ok::<_, String>(())),
+            builder.clone().init_with_allgather(0, 2, |_, _| Ok(())),
             kind,
             "bytes of rank 0",
         );
         for (rank, size) in [(2, 2), (0, 0), (0, usize::MAX)] {
-            let never = |_: &[u8], _: &mut [u8]| -> Result<(), String> { unreachable!() };
             assert_fails(
-                builder.clone().init_with_allgather(rank, size, never),
+                builder.clone().init_with_allgather(rank, size, |_, _| unreachable!()),
                 ErrorKind::InvalidInput,
                 "no rank",
             );

@@ -105,3 +105,33 @@ fn a_client_stopped_inside_a_put_is_disconnected_and_its_late_put_changes_nothin
         Ok(())
     });
 }
+
+#[test]
+fn a_reader_that_is_cut_off_half_way_gets_an_error_and_never_zeros() {
+    const READERS: usize = 8;
+    job(1 + READERS as u32, async |world| {
+        if world.rank() > 0 {
+            let owner = world.peer(0)?;
+            let remote = attach_sent::<u8>(&owner, 1).await?;
+            owner.send_value(2, std::process::id()).await?;
+            // One call on shared memory, and one piece on the fabric, so nothing else can fail it.
+            while let Ok(read) = remote.get_vec(0, 4 * MIB).await {
+                assert!(read.ends_with(&[7; 64]), "the read has ended in zeros");
+            }
+            assert_lost(owner.closed().await, 0);
+            return Ok(());
+        }
+        for reader in (1..=READERS).map(|rank| world.peer(rank).unwrap()) {
+            let region = world.expose(world.buf_from(&vec![7u8; 4 * MIB])?)?;
+            reader.send_value(1, region.token()).await?;
+            let pid = reader.recv_value(2).await?;
+            std::thread::sleep(Duration::from_millis(5));
+            stop(pid);
+            reader.disconnect();
+            assert!(region.revoke().await?.iter().all(|&byte| byte == 7));
+            resume(pid);
+            settles_at(true, || procfs::has_ended(pid));
+        }
+        Ok(())
+    });
+}

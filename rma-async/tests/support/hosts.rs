@@ -1,6 +1,5 @@
 //! Worlds within this process whose ranks believe themselves on several hosts.
 
-use std::convert::Infallible;
 use std::sync::{Barrier, Mutex};
 
 use rma_async::{Builder, Result, World};
@@ -15,7 +14,7 @@ pub fn join_all(builders: Vec<Builder>) -> Vec<Result<World>> {
             barrier.wait();
             all.copy_from_slice(&table.lock().unwrap().concat());
             barrier.wait();
-            Ok::<(), Infallible>(())
+            Ok(())
         })
     };
     std::thread::scope(|scope| {

@@ -62,6 +62,7 @@ impl Door {
                     self.strangers.insert(self.next_token, socket);
                     self.next_token += 1;
                 }
+                Err(Errno::MFILE | Errno::NFILE) if self.strangers.pop_first().is_some() => {}
                 Err(Errno::MFILE | Errno::NFILE) => {
                     self.spare = None;
                     let refused = self.accept_one().map(|socket| refuse(socket, Refusal::Limit));

@@ -1,4 +1,4 @@
-//! Makes links, and checks that the fabric really carries their messages.
+//! Makes links, and reads their control connections.
 
 use std::net::SocketAddr;
 
@@ -8,13 +8,13 @@ use rustix::io::Errno;
 
 use super::FabricTransport;
 use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
-use crate::link::{Audit, Link, Phase, Route};
+use crate::link::{Link, Phase, Route};
 
-/// Pings that an audit spreads over the timeout.
-const AUDIT_ROUNDS: u32 = 4;
+/// A door that is short of room turns away those whose hello is late, and they try again.
+const REDIALS: u32 = 3;
 /// Records read in one go, so that a flood of them cannot hold up the engine.
 const RECORDS_PER_TURN: usize = 8;
-const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
+pub(super) const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
 
 fn new_token() -> std::io::Result<u64> {
     Ok(getrandom::u64()?)
@@ -32,6 +32,25 @@ impl FabricTransport {
         self.set_timer(peer, timeout);
         self.go_on_dialling(peer, address);
         Ok(())
+    }
+
+    /// Tries again if our hello has been hung up on. A peer that has gone will refuse the next.
+    fn redial(&mut self, peer: Rank, error: Option<Errno>) -> bool {
+        let (timeout, link) =
+            (self.door.membership.timeout, self.links.get_mut(peer).expect("the peer has a link"));
+        let (Phase::Greeted(address), None | Some(Errno::CONNRESET | Errno::PIPE)) =
+            (&link.phase, error)
+        else {
+            return false;
+        };
+        let (address, socket) =
+            (*address, Socket::for_address(*address, &self.bell.epoll, peer.into(), timeout));
+        let Some(socket) = socket.ok().filter(|_| link.redials < REDIALS) else { return false };
+        (link.phase, link.socket, link.redials) =
+            (Phase::Dialling(address), Some(socket), link.redials + 1);
+        self.set_timer(peer, timeout);
+        self.go_on_dialling(peer, address);
+        true
     }
 
     fn go_on_dialling(&mut self, peer: Rank, address: SocketAddr) {
@@ -125,7 +144,12 @@ impl FabricTransport {
             }
             match link.socket.as_mut().map_or(Received::Nothing, Socket::receive) {
                 Received::Nothing => return,
-                Received::End(error) => return self.on_hang_up(peer, error),
+                Received::End(error) => {
+                    if !self.redial(peer, error) {
+                        self.on_hang_up(peer, error);
+                    }
+                    return;
+                }
                 Received::Record(Record::Bye(sent)) => return self.on_bye(peer, sent),
                 Received::Record(record) => self.on_record(peer, record),
                 Received::Unreadable(Unreadable::Version(theirs)) => self.fail(
@@ -152,15 +176,8 @@ impl FabricTransport {
                 let why = format!("{address} refused the connection: {}", refusal.reason());
                 self.fail(peer, why);
             }
-            (Phase::Joined, Record::Ping(sent)) => {
-                link.socket.iter().for_each(|socket| socket.send(&Record::Pong(link.sent)));
-                self.audit(peer, sent);
-            }
-            (Phase::Joined, Record::Pong(sent)) if link.awaits_pong => {
-                link.awaits_pong = false;
-                self.go_on_auditing(peer);
-                self.audit(peer, sent);
-            }
+            (Phase::Joined, Record::Ping(sent)) => self.on_ping(peer, sent),
+            (Phase::Joined, Record::Pong(sent)) if link.awaits_pong => self.on_pong(peer, sent),
             _ => self.fail_as_stranger(peer),
         }
     }
@@ -173,42 +190,5 @@ impl FabricTransport {
             _ => "it broke the protocol on its control connection".into(),
         };
         self.fail(peer, why);
-    }
-
-    /// Has the peer say how many messages it has sent, and check that it has all of ours.
-    pub(super) fn ping(&mut self, peer: Rank) {
-        let link = self.link(peer);
-        if matches!(link.phase, Phase::Joined) && !std::mem::replace(&mut link.awaits_pong, true) {
-            link.socket.iter().for_each(|socket| socket.send(&Record::Ping(link.sent)));
-        }
-    }
-
-    fn audit(&mut self, peer: Rank, awaited: u64) {
-        let link = self.link(peer);
-        if matches!(link.phase, Phase::Joined) && link.received < awaited && link.audit.is_none() {
-            link.audit = Some(Audit { awaited, seen: link.received, rounds: 1 });
-            self.set_timer(peer, self.door.membership.timeout / AUDIT_ROUNDS);
-        }
-    }
-
-    fn go_on_auditing(&mut self, peer: Rank) {
-        let link = self.link(peer);
-        // A ping that the audit's own timer did not send is no round.
-        let Some(audit) = link.audit.as_mut().filter(|_| link.due.is_none()) else { return };
-        audit.rounds = if link.received > audit.seen { 1 } else { audit.rounds + 1 };
-        audit.seen = link.received;
-        if audit.seen >= audit.awaited {
-            link.audit = None;
-        } else if audit.rounds < AUDIT_ROUNDS {
-            self.set_timer(peer, self.door.membership.timeout / AUDIT_ROUNDS);
-        } else {
-            let at = link
-                .socket
-                .as_ref()
-                .and_then(Socket::peer_address)
-                .map(|at| format!(" at {}", at.ip()));
-            let (at, provider) = (at.unwrap_or_default(), self.greeting.provider());
-            self.fail(peer, format!("it answers{at}, but its messages over {provider} do not arrive; check the firewall, or {WRONG_INTERFACE}"));
-        }
     }
 }

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use rma_core::Rank;
-use rma_core::error::lost;
+use rma_core::error::{Result, lost};
 use rma_core::transport::{Event, MAX_FRAME, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -56,10 +56,33 @@ impl FabricTransport {
         }
     }
 
+    /// What is still in the queue is taken first: it may be we who were slow.
+    pub(super) fn on_parting_overdue(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        link.overdue_at = Some(link.received);
+        self.unsettle(peer);
+    }
+
+    /// Fails a read that may have come from memory that the peer has retired, and so be zeros. The
+    /// peer keeps that as it is until we have hung up, or its `Bye` has had the grace to arrive.
+    #[inline]
+    pub(super) fn vouch_for_read(&mut self, peer: Rank) -> Result<()> {
+        let (link, now) = (self.link(peer), Instant::now());
+        if now - link.checked > GRACE / 4 {
+            link.checked = now;
+            self.read_socket(peer);
+        }
+        match &self.link(peer).phase {
+            Phase::Ending(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
     /// Takes the next step of a link that is ending or leaving, unless that has to wait for
     /// messages and may. Tells whether it is waiting for them.
-    pub(super) fn go_on_parting(&mut self, peer: Rank, is_overdue: bool) -> bool {
+    pub(super) fn go_on_parting(&mut self, peer: Rank) -> bool {
         let link = self.link(peer);
+        let is_overdue = link.overdue_at.is_some();
         let has_all = link.received >= link.last_count.unwrap_or(0);
         match &link.phase {
             Phase::Ending(_) | Phase::Leaving if !has_all && !is_overdue => return true,
@@ -75,6 +98,8 @@ impl FabricTransport {
                 self.has_loose_ends |= is_loose;
                 // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
                 self.port().withdraw_all(peer);
+                self.events.push_back(Event::Parted { peer });
+                self.bell.ring();
             }
             Phase::Leaving if link.last_count.is_some() => {
                 link.socket.iter().for_each(Socket::hang_up)
@@ -92,16 +117,17 @@ impl FabricTransport {
         if link.is_cut() {
             return;
         }
-        link.socket.iter().for_each(|socket| socket.send(&Record::Bye(link.sent)));
+        link.tell(Record::Bye);
         link.socket.take_if(|_| link.route.is_none());
-        (link.phase, link.crossed, link.owes_probe) = (Phase::Leaving, None, false);
+        (link.phase, link.crossed, link.owes_probe, link.overdue_at) =
+            (Phase::Leaving, None, false, None);
         self.set_timer(peer, GRACE);
-        if self.go_on_parting(peer, false) {
+        if self.go_on_parting(peer) {
             self.unsettle(peer);
         }
     }
 
-    fn is_parting(&mut self) -> bool {
+    fn has_last_words(&mut self) -> bool {
         self.port().is_reading()
             || self.links.iter().any(|(_, link)| matches!(link.phase, Phase::Leaving))
     }
@@ -130,7 +156,7 @@ impl Drop for FabricTransport {
         for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.cut(peer);
         }
-        let may_get_messages = self.linger(GRACE, Self::is_parting) || self.has_loose_ends;
+        let may_get_messages = self.linger(GRACE, Self::has_last_words) || self.has_loose_ends;
         let minds_messages = self.is_in_use && self.greeting.provider() == "verbs;ofi_rxm";
         if minds_messages {
             self.linger(AFTERMATH, |_| true);

@@ -39,7 +39,9 @@ fn events(all: &mut [FabricTransport], count: usize) -> Vec<String> {
         assert!(Instant::now() < deadline, "only {seen:?} came");
         for (index, transport) in all.iter_mut().enumerate() {
             transport.service();
-            seen.extend(transport.poll(&mut frame).map(|event| match event {
+            let news =
+                transport.poll(&mut frame).filter(|event| !matches!(event, Event::Parted { .. }));
+            seen.extend(news.map(|event| match event {
                 Event::Connected { peer, .. } => format!("{index}: {peer} connected"),
                 Event::Frame { peer, len } => format!("{index}: {peer} sent {:?}", &frame[..len]),
                 Event::Lost { error, silent: false, .. } => format!("{index}: {error}"),
@@ -168,7 +170,8 @@ fn a_message_that_the_fabric_has_lost_is_noticed_by_counting() {
     let mut both = pair();
     connect(&mut both);
     both[0].link(1).sent += 1;
-    both[0].ping(1);
+    send(&mut both[0], 1, 9);
+    assert_eq!(events(&mut both, 1), ["1: 0 sent [9]"]);
     let lost = events(&mut both, 2);
     assert!(lost[0].contains("has disconnected this rank"), "{lost:?}");
     assert!(lost[1].contains("its messages over efa do not arrive"), "{lost:?}");
@@ -199,4 +202,28 @@ fn frames_that_the_goodbye_has_overtaken_come_before_the_loss() {
         events(&mut both, 1),
         ["1: rank 0 is lost: it has gone, or has disconnected this rank"]
     );
+}
+
+#[test]
+fn a_rank_that_is_slow_to_poll_still_gets_the_last_messages() {
+    let mut both = pair();
+    connect(&mut both);
+    send(&mut both[0], 1, 9);
+    both[0].disconnect(1);
+    while !matches!(both[1].link(0).phase, Phase::Ending(_)) {
+        both[1].service();
+    }
+    (0..100).for_each(|_| assert!(both[0].poll(&mut [0; MAX_FRAME]).is_none()));
+    both[1].link(0).due = Some(Instant::now());
+    both[1].run_timers();
+    assert_eq!(events(&mut both, 1), ["1: 0 sent [9]"]);
+}
+
+#[test]
+fn a_dialler_that_is_turned_away_before_its_hello_tries_again() {
+    let (listener, mut ours) = (TcpListener::bind("127.0.0.1:0").unwrap(), [open_with(0, SECRET)]);
+    dial(&mut ours[0], 1, listener.local_addr().unwrap());
+    let door = std::thread::spawn(move || listener.incoming().take(4).count());
+    assert!(events(&mut ours, 1)[0].contains("its process ended"));
+    assert_eq!(door.join().unwrap(), 4);
 }

@@ -16,6 +16,8 @@ const POSTS_PER_PEER: usize = 64;
 const BYTES_PER_PEER: usize = 4 * LARGEST_PIECE;
 /// Completions that are no event, taken in one poll.
 const COMPLETIONS_PER_POLL: usize = 64;
+/// A queue that is never empty holds up joining and parting for no more than this many.
+const COMPLETIONS_PER_SETTLING: u64 = 1024;
 
 /// Starts every message. Anybody can send to a libfabric address, but only a member knows the token.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -79,6 +81,7 @@ impl FabricTransport {
         match self.post(peer, 0, send) {
             Ok(Post::Done | Post::InFlight) => {
                 self.link(peer).sent += 1;
+                self.plan_ping(peer);
                 Post::Done
             }
             _ => Post::Busy,
@@ -118,6 +121,10 @@ impl FabricTransport {
             self.bell.ring();
             self.ear.reset();
             self.nap = SHORTEST_NAP;
+            self.completions += 1;
+            if self.completions.is_multiple_of(COMPLETIONS_PER_SETTLING) {
+                self.settle(false);
+            }
             if event.is_some() {
                 return event;
             }
@@ -139,7 +146,7 @@ impl FabricTransport {
         }
         link.is_open = true;
         if matches!(link.phase, Phase::Joined) {
-            (link.audit, link.due) = (None, None);
+            link.audit = None;
         }
         // With no order on the fabric, a frame can overtake the probe.
         self.held = (!bytes.is_empty()).then(|| (peer, bytes.into()));
@@ -157,7 +164,7 @@ impl FabricTransport {
         work: Work,
         outcome: std::result::Result<(), Box<str>>,
     ) -> Option<Event> {
-        let (Work { peer, transfer }, link) = (work, self.link(work.peer));
+        let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
         link.posts -= 1;
         link.bytes -= transfer.map_or(0, |(_, len)| len);
         // Keys and ranges are checked at the origin, so it is the connection that has failed.
@@ -166,6 +173,7 @@ impl FabricTransport {
             self.fail(peer, &*why);
             lost(peer, why)
         });
+        let result = result.and_then(|()| if is_read { self.vouch_for_read(peer) } else { Ok(()) });
         transfer.map(|(id, _)| Event::Completed { id, result })
     }
 
@@ -189,19 +197,27 @@ impl FabricTransport {
     fn on_nothing(&mut self, heard: Heard) -> Option<Event> {
         let port = self.port.as_mut().expect("it is taken only by `drop`");
         let traffic = self.ear.was_traffic(heard, port).then_some(Event::Traffic);
-        if self.unsettled.is_empty() { traffic } else { self.settle().or(traffic) }
+        if self.unsettled.is_empty() {
+            traffic
+        } else {
+            self.settle(true);
+            self.events.pop_front().or(traffic)
+        }
     }
 
-    /// Takes the steps that had to wait until the queue was empty.
+    /// Takes the steps that wait for the queue to be drained. Short of that, a link parts only if
+    /// it is overdue and has had no message since the last time.
     #[cold]
-    fn settle(&mut self) -> Option<Event> {
+    fn settle(&mut self, is_drained: bool) {
         for peer in std::mem::take(&mut self.unsettled) {
             self.probe(peer);
-            let owes_probe = self.link(peer).owes_probe;
-            if self.go_on_parting(peer, false) || owes_probe {
+            let link = self.link(peer);
+            let seen = link.overdue_at.as_mut().map(|seen| std::mem::replace(seen, link.received));
+            let (may_part, owes_probe) =
+                (is_drained || seen == Some(link.received), link.owes_probe);
+            if !may_part || self.go_on_parting(peer) || owes_probe {
                 self.unsettled.insert(peer);
             }
         }
-        self.events.pop_front()
     }
 }

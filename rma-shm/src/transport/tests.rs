@@ -31,7 +31,7 @@ fn events(transport: &mut ShmTransport) -> Vec<String> {
                 format!("{peer} says {}", String::from_utf8_lossy(&frame[..len]))
             }
             Event::Lost { error, .. } | Event::Failed(error) => error.to_string(),
-            Event::Completed { .. } => unreachable!(),
+            _ => unreachable!(),
         })
     };
     std::iter::from_fn(next).take(100).collect()

@@ -22,6 +22,7 @@ pub(crate) struct Work {
     pub(crate) peer: Rank,
     /// The id and length of a transfer. A message has none.
     pub(crate) transfer: Option<(usize, usize)>,
+    pub(crate) is_read: bool,
 }
 
 pub(super) enum Use {
@@ -30,7 +31,6 @@ pub(super) enum Use {
     Receive,
     Post {
         work: Work,
-        is_read: bool,
         _local: Option<Registration>,
     },
 }
@@ -100,6 +100,10 @@ impl Port {
     fn accepted(&self, status: isize) -> Result<(), Refused> {
         check(status).map(drop).map_err(|code| match code {
             Code(FI_EAGAIN) => Refused::ForNow,
+            // rxm pins its buffers as it first needs them.
+            code @ Code(FI_ENOMEM) => {
+                Refused::ForGood(format!("{}; raise `ulimit -l`", self.describe(code)))
+            }
             code => Refused::ForGood(self.describe(code)),
         })
     }
@@ -136,7 +140,7 @@ impl Port {
             return self.accepted(status).map(|()| Post::Done);
         }
         let purpose =
-            Use::Post { work: Work { peer, transfer: None }, is_read: false, _local: None };
+            Use::Post { work: Work { peer, transfer: None, is_read: false }, _local: None };
         self.post(purpose, |port, slot| {
             let buffer = port.slots.buffer(slot);
             // SAFETY: the slot is ours until the post (T2), and has that much room.
@@ -180,16 +184,14 @@ impl Port {
         {
             Ok(registration) => registration,
             // Those will unpin their memory.
-            Err(_)
-                if self.posts().any(|(work, _)| work.peer == peer && work.transfer.is_some()) =>
-            {
+            Err(_) if self.posts().any(|work| work.peer == peer && work.transfer.is_some()) => {
                 return Ok(Post::Busy);
             }
             Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
         };
         let mut descriptor = registration.as_ref().map_or(null_mut(), Registration::descriptor);
-        let work = Work { peer, transfer: Some((id, local.len)) };
-        self.post(Use::Post { work, is_read, _local: registration }, |port, slot| {
+        let work = Work { peer, transfer: Some((id, local.len)), is_read };
+        self.post(Use::Post { work, _local: registration }, |port, slot| {
             let message = fi_msg_rma {
                 msg_iov: &iovec { iov_base: start.cast(), iov_len: local.len },
                 desc: &mut descriptor,
@@ -214,16 +216,16 @@ impl Port {
         })
     }
 
-    /// Each unfinished post, and whether it is a read.
-    fn posts(&self) -> impl Iterator<Item = (Work, bool)> {
+    /// The unfinished posts.
+    fn posts(&self) -> impl Iterator<Item = Work> {
         self.uses.iter().filter_map(|purpose| match *purpose {
-            Use::Post { work, is_read, .. } => Some((work, is_read)),
+            Use::Post { work, .. } => Some(work),
             _ => None,
         })
     }
 
     pub(crate) fn is_reading(&self) -> bool {
-        self.posts().any(|(_, is_read)| is_read)
+        self.posts().any(|work| work.is_read)
     }
 
     /// Drives the provider, and takes the next completion. An error is the end of the port.

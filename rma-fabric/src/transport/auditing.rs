@@ -1,0 +1,79 @@
+//! Checks that the fabric carries a link's messages, by comparing counts on the control connection.
+//!
+//! A provider says nothing of a peer that it cannot connect to, and if a connection breaks it drops
+//! what it held and makes another. Messages that are overdue may also mean only that one side is
+//! slow. Answered pings, which need both sides to run, tell the two apart.
+
+use rma_core::Rank;
+
+use super::FabricTransport;
+use super::joining::WRONG_INTERFACE;
+use crate::control::{Record, Socket};
+use crate::link::{Audit, Phase};
+
+/// Pings in a row that must be answered with no message arriving. Each gives a rank that is driven
+/// by hand, however seldom, another turn at its provider.
+const ROUNDS: u32 = 16;
+/// The timeout is this many pauses between them, and this many waits after a message is sent.
+const PAUSES: u32 = 24;
+const WAITS: u32 = 4;
+
+impl FabricTransport {
+    /// Sees to it that the peer comes to know how many messages we have sent.
+    #[inline]
+    pub(super) fn plan_ping(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        if link.due.is_none() && !link.awaits_pong && link.told < link.sent {
+            self.set_timer(peer, self.door.membership.timeout / WAITS);
+        }
+    }
+
+    pub(super) fn ping(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        if matches!(link.phase, Phase::Joined) && !std::mem::replace(&mut link.awaits_pong, true) {
+            link.tell(Record::Ping);
+        }
+    }
+
+    pub(super) fn on_ping(&mut self, peer: Rank, sent: u64) {
+        self.link(peer).tell(Record::Pong);
+        self.audit(peer, sent);
+    }
+
+    pub(super) fn on_pong(&mut self, peer: Rank, sent: u64) {
+        self.link(peer).awaits_pong = false;
+        self.go_on_auditing(peer);
+        self.audit(peer, sent);
+        self.plan_ping(peer);
+    }
+
+    /// Loses the peer unless `awaited` of its messages come.
+    pub(super) fn audit(&mut self, peer: Rank, awaited: u64) {
+        let link = self.link(peer);
+        if matches!(link.phase, Phase::Joined) && link.received < awaited && link.audit.is_none() {
+            link.audit = Some(Audit { awaited, seen: link.received, rounds: 0 });
+            self.set_timer(peer, self.door.membership.timeout / PAUSES);
+        }
+    }
+
+    fn go_on_auditing(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        // A ping that the audit's own timer did not send is no round.
+        let Some(audit) = link.audit.as_mut().filter(|_| link.due.is_none()) else { return };
+        audit.rounds = if link.received > audit.seen { 0 } else { audit.rounds + 1 };
+        audit.seen = link.received;
+        if audit.seen >= audit.awaited {
+            link.audit = None;
+        } else if audit.rounds < ROUNDS {
+            self.set_timer(peer, self.door.membership.timeout / PAUSES);
+        } else {
+            let at = link.socket.as_ref().and_then(Socket::peer_address);
+            let at = at.map(|at| format!(" at {}", at.ip())).unwrap_or_default();
+            let what = format!("its messages over {} do not arrive", self.greeting.provider());
+            self.fail(
+                peer,
+                format!("it answers{at}, but {what}; check the firewall, or {WRONG_INTERFACE}"),
+            );
+        }
+    }
+}
