@@ -49,7 +49,7 @@ pub(crate) struct Link {
     pub(crate) owes_probe: bool,
     /// A message has come, and the engine knows of the link.
     pub(crate) is_open: bool,
-    pub(crate) redials: u32,
+    pub(crate) dials: u32,
     pub(crate) sent: u64,
     /// How many of those the peer has been told of.
     pub(crate) told: u64,
@@ -72,16 +72,17 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(phase: Phase, socket: Option<Socket>, token: u64) -> Self {
+    /// It is gone until it is given a socket.
+    pub(crate) fn new(token: u64) -> Self {
         Self {
-            phase,
-            socket,
+            phase: Phase::Gone,
+            socket: None,
             crossed: None,
             token,
             route: None,
             owes_probe: false,
             is_open: false,
-            redials: 0,
+            dials: 0,
             sent: 0,
             told: 0,
             received: 0,

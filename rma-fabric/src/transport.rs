@@ -48,6 +48,7 @@ pub struct FabricTransport {
     /// Where peers listen, from their introduction until they are dialled.
     addresses: BTreeMap<Rank, SocketAddr>,
     links: RankMap<Box<Link>>,
+    peers: Vec<Rank>,
     /// Until a link has a route, there is nothing to poll the provider for.
     is_in_use: bool,
     /// A link has gone with no assurance that its peer will send no more.
@@ -81,6 +82,7 @@ impl FabricTransport {
             bell,
             addresses: BTreeMap::new(),
             links: RankMap::default(),
+            peers: Vec::new(),
             is_in_use: false,
             has_loose_ends: false,
             unsettled: BTreeSet::new(),
@@ -119,6 +121,18 @@ impl FabricTransport {
         self.links.get_mut(peer).expect("the peer has a link")
     }
 
+    /// The link to `peer`, which is made with `token` if there is none.
+    fn link_or_new(&mut self, peer: Rank, token: u64) -> &mut Link {
+        self.links.get_or_insert_with(peer, || {
+            self.peers.push(peer);
+            Box::new(Link::new(token))
+        })
+    }
+
+    fn for_each_peer(&mut self, mut visit: impl FnMut(&mut Self, Rank)) {
+        (0..self.peers.len()).for_each(|index| visit(self, self.peers[index]));
+    }
+
     fn set_timer(&mut self, peer: Rank, after: Duration) {
         let due = Instant::now() + after;
         self.link(peer).due = Some(due);
@@ -127,20 +141,14 @@ impl FabricTransport {
 
     fn run_timers(&mut self) {
         let now = Instant::now();
-        let timers: Vec<_> =
-            self.links.iter().filter_map(|(peer, link)| Some((peer, link.due?))).collect();
-        for (peer, due) in timers {
-            if due > now {
-                self.bell.ring_by(due);
-                continue;
-            }
-            self.link(peer).due = None;
-            match self.link(peer).phase {
-                Phase::Dialling(address) => self.on_dial_overdue(peer, address),
-                Phase::Joined => self.ping(peer),
-                _ => self.on_parting_overdue(peer),
-            }
-        }
+        self.for_each_peer(|this, peer| match this.link(peer).due.take_if(|due| *due <= now) {
+            None => this.link(peer).due.into_iter().for_each(|due| this.bell.ring_by(due)),
+            Some(_) => match this.link(peer).phase {
+                Phase::Dialling(address) => this.on_dial_overdue(peer, address),
+                Phase::Joined => this.ping(peer),
+                _ => this.on_parting_overdue(peer),
+            },
+        });
     }
 
     fn unsettle(&mut self, peer: Rank) {

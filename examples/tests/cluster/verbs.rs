@@ -145,7 +145,7 @@ in_the_guest! { with_cache:
 }
 
 /// Whichever step first needs more than `limit` must say so.
-fn a_low_limit_is_named(limit: usize) {
+fn a_low_limit_is_named(limit: usize, kind: ErrorKind) {
     let outcome = on_verbs(Processes::one()).run(|| {
         let _limit = Limit::set(Resource::Memlock, limit);
         become_ordinary_user();
@@ -156,14 +156,14 @@ fn a_low_limit_is_named(limit: usize) {
             remote.get(0, worlds[1].buf(2 * limit)?).await?;
             Ok(())
         });
-        assert_fails(result, ErrorKind::Limit, "ulimit -l");
+        assert_fails(result, kind, "ulimit -l");
     });
     outcome.succeeds();
 }
 
 in_the_guest! { a_low_limit_is_named:
-    the_memlock_limit_of_old_kernels_is_named(64 << 10);
-    the_memlock_limit_of_new_kernels_is_named(8 * MIB);
+    the_memlock_limit_of_old_kernels_is_named(64 << 10, ErrorKind::Limit);
+    the_memlock_limit_of_new_kernels_is_named(8 * MIB, ErrorKind::PeerLost);
 }
 
 async fn what_cannot_be_pinned_fails_alone() -> Result<()> {

@@ -18,8 +18,9 @@ pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NO
 pub(crate) struct Socket {
     fd: OwnedFd,
     epoll: Arc<OwnedFd>,
-    /// The start of the next record.
-    partial: Vec<u8>,
+    /// The next record, of which `len` bytes have come.
+    record: Box<[u8; SIZE]>,
+    len: usize,
 }
 
 pub(crate) enum Received {
@@ -54,7 +55,7 @@ impl Socket {
         )?;
         sockopt::set_tcp_nodelay(&fd, true)?;
         epoll::add(epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
-        Ok(Self { fd, epoll: epoll.clone(), partial: Vec::new() })
+        Ok(Self { fd, epoll: epoll.clone(), record: Box::new([0; SIZE]), len: 0 })
     }
 
     /// A socket for `address`, which has yet to [`dial`](Self::dial) it.
@@ -99,22 +100,17 @@ impl Socket {
     }
 
     pub(crate) fn receive(&mut self) -> Received {
-        let mut room = [0; SIZE];
-        match rustix::net::recv(&self.fd, &mut room[self.partial.len()..], RecvFlags::empty()) {
+        match rustix::net::recv(&self.fd, &mut self.record[self.len..], RecvFlags::empty()) {
             Ok((0, _)) => return Received::End(None),
-            Ok((len, _)) => self.partial.extend(&room[self.partial.len()..][..len]),
+            Ok((len, _)) => self.len += len,
             Err(Errno::AGAIN | Errno::INTR) => return Received::Nothing,
             Err(error) => return Received::End(Some(error)),
         }
-        match Record::decode(&self.partial) {
-            Ok(None) => Received::Nothing,
-            outcome => {
-                self.partial = Vec::new();
-                outcome.map_or_else(Received::Unreadable, |record| {
-                    record.map_or(Received::Nothing, Received::Record)
-                })
-            }
-        }
+        let Some(outcome) = Record::decode(&self.record[..self.len]).transpose() else {
+            return Received::Nothing;
+        };
+        self.len = 0;
+        outcome.map_or_else(Received::Unreadable, Received::Record)
     }
 
     pub(crate) fn peer_address(&self) -> Option<SocketAddr> {

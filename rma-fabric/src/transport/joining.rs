@@ -8,10 +8,10 @@ use rustix::io::Errno;
 
 use super::FabricTransport;
 use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
-use crate::link::{Link, Phase, Route};
+use crate::link::{Phase, Route};
 
 /// A door that is short of room turns away those whose hello is late, and they try again.
-const REDIALS: u32 = 3;
+const MOST_DIALS: u32 = 4;
 /// Records read in one go, so that a flood of them cannot hold up the engine.
 const RECORDS_PER_TURN: usize = 8;
 pub(super) const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
@@ -22,13 +22,13 @@ fn new_token() -> std::io::Result<u64> {
 
 impl FabricTransport {
     pub(super) fn dial(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
-        let timeout = self.door.membership.timeout;
-        let socket = Socket::for_address(address, &self.bell.epoll, peer.into(), timeout)
-            .map_err(std::io::Error::from);
-        let link = socket
-            .and_then(|socket| Ok(Link::new(Phase::Dialling(address), Some(socket), new_token()?)));
-        let link = link.map_err(|error| system(format!("connect to rank {peer}"), error))?;
-        self.links.get_or_insert_with(peer, || Box::new(link));
+        let failed = |error: std::io::Error| system(format!("connect to rank {peer}"), error);
+        let (timeout, token) = (self.door.membership.timeout, new_token().map_err(failed)?);
+        let socket = Socket::for_address(address, &self.bell.epoll, peer.into(), timeout);
+        let socket = socket.map_err(|error| failed(error.into()))?;
+        let link = self.link_or_new(peer, token);
+        (link.phase, link.socket, link.dials) =
+            (Phase::Dialling(address), Some(socket), link.dials + 1);
         self.set_timer(peer, timeout);
         self.go_on_dialling(peer, address);
         Ok(())
@@ -36,21 +36,13 @@ impl FabricTransport {
 
     /// Tries again if our hello has been hung up on. A peer that has gone will refuse the next.
     fn redial(&mut self, peer: Rank, error: Option<Errno>) -> bool {
-        let (timeout, link) =
-            (self.door.membership.timeout, self.links.get_mut(peer).expect("the peer has a link"));
-        let (Phase::Greeted(address), None | Some(Errno::CONNRESET | Errno::PIPE)) =
-            (&link.phase, error)
-        else {
-            return false;
-        };
-        let (address, socket) =
-            (*address, Socket::for_address(*address, &self.bell.epoll, peer.into(), timeout));
-        let Some(socket) = socket.ok().filter(|_| link.redials < REDIALS) else { return false };
-        (link.phase, link.socket, link.redials) =
-            (Phase::Dialling(address), Some(socket), link.redials + 1);
-        self.set_timer(peer, timeout);
-        self.go_on_dialling(peer, address);
-        true
+        let link = self.link(peer);
+        match (&link.phase, error) {
+            (&Phase::Greeted(address), None | Some(Errno::CONNRESET | Errno::PIPE)) => {
+                link.dials < MOST_DIALS && self.dial(peer, address).is_ok()
+            }
+            _ => false,
+        }
     }
 
     fn go_on_dialling(&mut self, peer: Rank, address: SocketAddr) {
@@ -107,9 +99,8 @@ impl FabricTransport {
         socket.watch(peer.into());
         let secret = &self.door.membership.secret;
         socket.send(&Record::Welcome(self.greeting.signed(peer, token, secret, Some(hello.token))));
-        self.links
-            .get_or_insert_with(peer, || Box::new(Link::new(Phase::Joined, None, token)))
-            .socket = Some(socket);
+        let link = self.link_or_new(peer, token);
+        (link.phase, link.socket) = (Phase::Joined, Some(socket));
         self.join(peer, hello);
     }
 

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::FabricTransport;
 use crate::control::{Record, Socket};
-use crate::link::{Link, Phase};
+use crate::link::Phase;
 
 /// How long either side waits for the last messages.
 const GRACE: Duration = Duration::from_millis(500);
@@ -112,8 +112,7 @@ impl FabricTransport {
     pub(super) fn cut(&mut self, peer: Rank) {
         self.addresses.remove(&peer);
         self.held.take_if(|(sender, _)| *sender == peer);
-        let link =
-            self.links.get_or_insert_with(peer, || Box::new(Link::new(Phase::Gone, None, 0)));
+        let link = self.link_or_new(peer, 0);
         if link.is_cut() {
             return;
         }
@@ -153,9 +152,7 @@ impl Drop for FabricTransport {
     /// rxm 1.17 over tcp does so with a read half received. rxm over verbs, at least up to 2.4, does so
     /// if any message arrives meanwhile, and only a peer that has parted properly will send none.
     fn drop(&mut self) {
-        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
-            self.cut(peer);
-        }
+        self.for_each_peer(Self::cut);
         let may_get_messages = self.linger(GRACE, Self::has_last_words) || self.has_loose_ends;
         let minds_messages = self.is_in_use && self.greeting.provider() == "verbs;ofi_rxm";
         if minds_messages {

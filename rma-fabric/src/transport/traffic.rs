@@ -181,9 +181,7 @@ impl FabricTransport {
     #[cold]
     fn on_unclaimed(&mut self, why: &str) -> Option<Event> {
         tracing::debug!(why, "an operation failed that libfabric does not name");
-        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
-            self.ping(peer);
-        }
+        self.for_each_peer(Self::ping);
         None
     }
 
