@@ -29,6 +29,8 @@ pub mod ops;
 #[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
+pub mod rally;
+#[doc(hidden)]
 pub mod ranks;
 #[doc(hidden)]
 pub mod sequence;

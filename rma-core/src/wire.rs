@@ -117,8 +117,9 @@ frames! {
     24 Goodbye { barriers: u64, quiet: u64 }
     /// A receive waits for `tag`, so the next message with it may come without credit.
     25 Want { tag: u64 }
-    /// A notified put whose bytes follow. Answered by an `Answer`.
-    26 Carry { op: u64, region: RegionId, offset: u64, tag: u64 }
+    /// A notified put whose bytes follow. It is answered by an `Answer`, or by a `Carry` that has
+    /// its `op` in `answers`, which is otherwise zero.
+    26 Carry { op: u64, region: RegionId, offset: u64, tag: u64, answers: u64 }
 
     /// Somebody waits for any source, so from now on losses are passed on.
     27 Watch { reserved: u64 }

@@ -1,15 +1,18 @@
 //! A small notified put to memory that we cannot map. Its data travels in one frame with its
 //! notification, which saves the round trip that would otherwise come between the two.
 
+use std::time::Instant;
+
 use rma_core::Rank;
 use rma_core::error::Violation;
 use rma_core::ops::OpId;
-use rma_core::wire::{self, status};
+use rma_core::wire::{self, Frame, status};
 
 use super::link::Status;
 use super::op::{Op, Step, Work};
 use super::{Site, State};
 use crate::memory::Raw;
+use crate::settings::ProgressPlace;
 
 impl State {
     /// Sends an admitted put now. If anything stands in the way, the buffer is given back.
@@ -30,14 +33,24 @@ impl State {
             && outbox.requests.is_empty()
             && outbox.notice_credit.has(1)
             && outbox.request_credit.has(1);
-        let frame =
-            wire::Carry { op: self.ops.next_id().to_wire(), region, offset: offset as u64, tag };
+        let answers = match outbox.control.front() {
+            Some(&Frame::Answer(wire::Answer { op, status: status::OK, value: 0 })) => op,
+            _ => 0,
+        };
+        let (op, offset) = (self.ops.next_id().to_wire(), offset as u64);
+        if is_clear {
+            link.rally.on_return(Instant::now());
+        }
+        let frame = wire::Carry { op, region, offset, tag, answers };
         if !is_clear
             || outbox
                 .transmit(&mut *self.transports[link.transport], peer, frame.into(), buffer.bytes())
                 .is_err()
         {
             return Err(buffer);
+        }
+        if answers != 0 {
+            outbox.pop_control();
         }
         outbox.notice_credit.spend(1);
         outbox.request_credit.spend(1);
@@ -51,7 +64,14 @@ impl State {
         carry: wire::Carry,
         data: &[u8],
     ) -> Result<(), Violation> {
-        let wire::Carry { op, region, offset, tag } = carry;
+        let wire::Carry { op, region, offset, tag, answers } = carry;
+        if answers != 0 {
+            self.link(peer).outbox.request_credit.refund(1)?;
+            if !self.link(peer).outbox.requests.is_empty() {
+                self.stir(peer);
+            }
+            self.on_answer(peer, wire::Answer { op: answers, status: status::OK, value: 0 })?;
+        }
         let Some(region) = self.regions.held_by(region, peer) else {
             self.post(peer, wire::Answer { op, status: status::REVOKED, value: 0 });
             self.link(peer).notices.charge(1)?;
@@ -60,7 +80,16 @@ impl State {
         };
         let written = region.memory.write(offset as usize, data);
         written.ok_or(Violation("it sent a put that is out of bounds or not allowed"))?;
-        self.post(peer, wire::Answer { op, status: status::OK, value: 0 });
-        self.on_notify(peer, tag)
+        self.on_notify(peer, tag)?;
+        let answer = wire::Answer { op, status: status::OK, value: 0 };
+        // Only a thread of its own is sure to send what the program leaves behind.
+        let is_in_rally = self.link(peer).rally.on_serve(Instant::now())
+            && self.settings.place == ProgressPlace::Thread;
+        if is_in_rally {
+            self.post_later(peer, answer.into())
+        } else {
+            self.post(peer, answer)
+        }
+        Ok(())
     }
 }

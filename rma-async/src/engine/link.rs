@@ -9,6 +9,7 @@ use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::OpId;
+use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
 use rma_core::wire;
 
@@ -56,6 +57,7 @@ pub(super) struct Link {
     pub(super) attachments: BTreeMap<u64, Attached>,
     /// Regions to grant when the connection is made.
     pub(super) grants: Vec<wire::RegionId>,
+    pub(super) rally: Rally,
     pub(super) lessee: Lessee,
     /// The peer has asked for a lease, and may not ask again before the answer.
     pub(super) wants_lease: bool,

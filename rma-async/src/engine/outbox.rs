@@ -59,6 +59,15 @@ impl Outbox {
         Ok(())
     }
 
+    pub(super) fn push_control(&mut self, frame: Frame) {
+        self.replies += u32::from(frame.is_reply());
+        self.control.push_back(frame);
+    }
+
+    pub(super) fn pop_control(&mut self) {
+        self.replies -= self.control.pop_front().map_or(0, |frame| frame.is_reply().into());
+    }
+
     pub(super) fn pop_message(&mut self) {
         self.messages.pop_front();
         self.wanted_messages = self.wanted_messages.saturating_sub(1);
@@ -84,10 +93,15 @@ impl State {
     pub(super) fn post(&mut self, peer: Rank, frame: impl Into<Frame>) {
         let (link, frame) = (self.link(peer), frame.into());
         if !link.is_lost() {
-            link.outbox.replies += u32::from(frame.is_reply());
-            link.outbox.control.push_back(frame);
+            link.outbox.push_control(frame);
             self.stir(peer);
         }
+    }
+
+    /// As `post`, for the next thread that polls to send, unless something else goes first.
+    pub(super) fn post_later(&mut self, peer: Rank, frame: Frame) {
+        self.link(peer).outbox.push_control(frame);
+        self.put_off(peer);
     }
 
     pub(super) fn request(&mut self, peer: Rank, frame: impl Into<Frame>) {
@@ -121,11 +135,8 @@ impl State {
         while std::mem::take(&mut self.after.is_unsettled) {
             while let Some(peer) = self.stirred.pop() {
                 self.link(peer).is_stirred = false;
-                if self.pump(peer).is_err()
-                    && !std::mem::replace(&mut self.link(peer).is_blocked, true)
-                {
-                    self.blocked.push(peer);
-                    self.kick(Kick::IfAsleep);
+                if self.pump(peer).is_err() {
+                    self.put_off(peer);
                 }
             }
             if let Some(event) = self.next_event(LOOPBACK) {
@@ -134,6 +145,14 @@ impl State {
             }
             self.ask_for_awaited();
             self.advance_close();
+        }
+    }
+
+    /// Leaves the outbox of `peer` to the next thread that polls.
+    fn put_off(&mut self, peer: Rank) {
+        if !std::mem::replace(&mut self.link(peer).is_blocked, true) {
+            self.blocked.push(peer);
+            self.kick(Kick::IfAsleep);
         }
     }
 
@@ -155,9 +174,7 @@ impl State {
         self.serve_allocs(peer);
         while let Some(&frame) = self.link(peer).outbox.control.front() {
             self.transmit(peer, frame)?;
-            let outbox = &mut self.link(peer).outbox;
-            outbox.control.pop_front();
-            outbox.replies -= u32::from(frame.is_reply());
+            self.link(peer).outbox.pop_control();
             match frame {
                 Frame::Signal(_) => self.on_signal_sent(),
                 Frame::Sealed(sealed) => self.on_sealed_sent(sealed),

@@ -174,3 +174,35 @@ fn a_death_is_seen_though_a_child_holds_the_providers_sockets() {
     });
     outcome.ends(KILLED, 1);
 }
+
+#[test]
+fn the_last_put_of_a_rally_resolves_though_its_target_goes_off_to_compute() {
+    const TURNS: u64 = 5_000;
+    job(2, async |world| {
+        let (peer, ours) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
+        peer.send_value(1, ours.token()).await?;
+        let theirs = attach_sent::<u64>(&peer, 1).await?;
+        let mut ball = world.buf(1)?;
+        for turn in 0..2 * TURNS + 1 {
+            if turn % 2 == world.rank() as u64 {
+                ball[0] = turn;
+                ball = theirs.put_notify(0, ball, 2).await?;
+            } else {
+                peer.notified(2).await?;
+                assert_eq!(ours.get_value(0).await?, turn);
+                if turn < 2 * TURNS {
+                    continue;
+                }
+                // Reading one's own region makes no progress.
+                while ours.load(0).await? != u64::MAX {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            }
+        }
+        if world.rank() == 0 {
+            tokio::time::sleep(MOMENT).await;
+            theirs.store(0, u64::MAX).await?;
+        }
+        world.close().await
+    });
+}

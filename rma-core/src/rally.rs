@@ -1,0 +1,82 @@
+//! Tells when two ranks are trading notified puts in strict turns.
+//!
+//! Each such put is answered, and over tcp the answer costs as much as the put. In a rally it can
+//! ride on the put that is about to go the other way. If none goes after all, the answer waits for
+//! the progress task, so a rally must first last long enough to have paid for that, and each time
+//! that it breaks with an answer held, twice as long.
+
+use std::time::{Duration, Instant};
+
+/// A return within this is part of the rally.
+const PROMPT: Duration = Duration::from_micros(100);
+const FIRST_STREAK: u64 = 256;
+
+#[derive(Default)]
+pub struct Rally {
+    /// When the put came that has not been returned.
+    served: Option<Instant>,
+    streak: u64,
+    breaks: u32,
+}
+
+impl Rally {
+    fn is_on(&self) -> bool {
+        self.streak >= FIRST_STREAK << self.breaks
+    }
+
+    fn end(&mut self) {
+        // A long rally has paid for its end.
+        self.breaks = match self.streak >> self.breaks >= 4 * FIRST_STREAK {
+            true => 0,
+            false => (self.breaks + u32::from(self.is_on())).min(32),
+        };
+        self.streak = 0;
+    }
+
+    /// A put has come. Tells whether to hold its answer for our own next.
+    pub fn on_serve(&mut self, now: Instant) -> bool {
+        if self.served.replace(now).is_some() {
+            self.end();
+        }
+        self.is_on()
+    }
+
+    pub fn on_return(&mut self, now: Instant) {
+        match self.served.take() {
+            Some(served) if now - served < PROMPT => self.streak += 1,
+            Some(_) => self.end(),
+            None => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many answers are held in `turns` prompt turns, and one last that is returned late.
+    fn held(rally: &mut Rally, turns: u64) -> usize {
+        let now = Instant::now();
+        let turn = |turn| {
+            let holds = rally.on_serve(now);
+            rally.on_return(if turn < turns { now } else { now + PROMPT });
+            holds
+        };
+        (0..=turns).map(turn).filter(|&holds| holds).count()
+    }
+
+    #[test]
+    fn short_rallies_hold_nothing_and_one_that_keeps_breaking_is_left_alone() {
+        let mut rally = Rally::default();
+        assert_eq!(
+            [255, 300, 300, 300, 600, 5_000, 300].map(|turns| held(&mut rally, turns)),
+            [0, 45, 0, 0, 89, 3_977, 45]
+        );
+    }
+
+    #[test]
+    fn a_stream_of_puts_is_no_rally() {
+        let (mut rally, now) = (Rally::default(), Instant::now());
+        assert!((0..1_000).all(|_| !rally.on_serve(now)));
+    }
+}
