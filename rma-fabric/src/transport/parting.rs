@@ -93,7 +93,9 @@ impl FabricTransport {
                 self.cut(peer);
             }
             Phase::Leaving if is_overdue || link.has_hung_up || link.socket.is_none() => {
-                let is_loose = link.route.is_some() && !(has_all && link.has_hung_up);
+                // One that never opened may have left the provider half way through connecting.
+                let is_loose =
+                    link.route.is_some() && !(link.is_open && has_all && link.has_hung_up);
                 (link.phase, link.socket, link.due) = (Phase::Gone, None, None);
                 self.has_loose_ends |= is_loose;
                 // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
