@@ -124,12 +124,14 @@ fn an_allocation_from_a_held_lease_makes_no_system_call() {
     });
 }
 
-fn a_ping_pong_allocates_at_most(most: usize, transport: &str) {
+fn a_ping_pong_makes_no_allocation(transport: &str) {
     let ranks = Processes::ranks(2).env("RMA_TRANSPORT", transport).env("RMA_PROVIDER", "tcp");
     let outcome = ranks.join(async |world| {
         let peer = other(&world);
         let (mut ours, mut theirs) = (world.buf::<u64>(8)?, world.buf::<u64>(8)?);
         let mut before = 0;
+        // tokio allocates the first time that a task yields, as one does whose budget has run out.
+        tokio::task::yield_now().await;
         for round in 0..4_000 {
             if round == 2_000 {
                 before = allocations();
@@ -142,17 +144,15 @@ fn a_ping_pong_allocates_at_most(most: usize, transport: &str) {
             ours = peer.send(round, ours).await?;
             theirs = receive.await?.into_buffer();
         }
-        let count = allocations() - before;
-        assert!(count <= most, "{count} allocations");
+        assert_eq!(allocations() - before, 0);
         world.close().await
     });
     outcome.succeeds();
 }
 
-// Over the fabric a run now and then makes one, which is still none for each message.
-cases! { a_ping_pong_allocates_at_most:
-    a_ping_pong_between_processes_makes_no_allocation(0, "shm");
-    a_ping_pong_over_the_fabric_makes_no_allocation_per_message(4, "fabric");
+cases! { a_ping_pong_makes_no_allocation:
+    a_ping_pong_between_processes_makes_no_allocation("shm");
+    a_ping_pong_over_the_fabric_makes_no_allocation("fabric");
 }
 
 #[test]
