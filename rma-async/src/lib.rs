@@ -41,6 +41,7 @@ mod bootstrap;
 mod builder;
 mod endpoint;
 mod engine;
+mod eventfd;
 mod failed;
 mod memory;
 mod message;

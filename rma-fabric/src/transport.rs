@@ -7,7 +7,7 @@ mod parting;
 mod tests;
 mod traffic;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -45,8 +45,6 @@ pub struct FabricTransport {
     is_software: bool,
     ear: Ear,
     greeting: Greeting,
-    /// Where peers listen, from their introduction until they are dialled.
-    addresses: BTreeMap<Rank, SocketAddr>,
     links: RankMap<Box<Link>>,
     peers: Vec<Rank>,
     /// Until a link has a route, there is nothing to poll the provider for.
@@ -80,7 +78,6 @@ impl FabricTransport {
             ear: Ear::new(is_software && port.wait_fd().is_some()),
             port: Some(port),
             bell,
-            addresses: BTreeMap::new(),
             links: RankMap::default(),
             peers: Vec::new(),
             is_in_use: false,
@@ -105,9 +102,9 @@ impl FabricTransport {
         self.door.address
     }
 
-    /// Gives the address that [`Transport::connect`] will dial.
-    pub fn introduce(&mut self, peer: Rank, address: SocketAddr) {
-        self.addresses.insert(peer, address);
+    /// Starts to connect to `peer` at `address`, unless that has been done from either side.
+    pub fn connect_to(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
+        if self.links.contains(peer) { Ok(()) } else { self.dial(peer, address) }
     }
 
     #[inline]
@@ -162,14 +159,9 @@ impl Transport for FabricTransport {
         &self.name
     }
 
+    /// Dialling takes an address, and so [`Self::connect_to`].
     fn connect(&mut self, peer: Rank) -> Result<()> {
-        if !self.links.contains(peer) {
-            let address =
-                self.addresses.get(&peer).ok_or_else(|| lost(peer, "it has no address"))?;
-            self.dial(peer, *address)?;
-        }
-        self.addresses.remove(&peer);
-        Ok(())
+        if self.links.contains(peer) { Ok(()) } else { Err(lost(peer, "it has no address")) }
     }
 
     fn disconnect(&mut self, peer: Rank) {

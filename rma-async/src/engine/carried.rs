@@ -33,20 +33,18 @@ impl State {
             && outbox.requests.is_empty()
             && outbox.notice_credit.has(1)
             && outbox.request_credit.has(1);
+        if !is_clear {
+            return Err(buffer);
+        }
+        link.rally.on_return(Instant::now());
         let answers = match outbox.control.front() {
             Some(&Frame::Answer(wire::Answer { op, status: status::OK, value: 0 })) => op,
             _ => 0,
         };
         let (op, offset) = (self.ops.next_id().to_wire(), offset as u64);
-        if is_clear {
-            link.rally.on_return(Instant::now());
-        }
         let frame = wire::Carry { op, region, offset, tag, answers };
-        if !is_clear
-            || outbox
-                .transmit(&mut *self.transports[link.transport], peer, frame.into(), buffer.bytes())
-                .is_err()
-        {
+        let transport = &mut *self.transports[link.transport];
+        if outbox.transmit(transport, peer, frame.into(), buffer.bytes()).is_err() {
             return Err(buffer);
         }
         if answers != 0 {

@@ -1,8 +1,8 @@
 //! The engine: every protocol, written once above the transports.
 //!
 //! All of it is one [`State`] behind one lock. Each file adds the methods for one protocol. They
-//! never block, let no clock decide anything but speed, and leave whatever must not happen under the lock (waking, freeing,
-//! long copies) to [`Guard`] and to chores.
+//! never block, let no clock decide anything but speed, and leave whatever must not happen under the
+//! lock (waking, freeing, long copies) to [`Guard`] and to chores.
 
 mod atomics;
 mod attach;

@@ -1,11 +1,12 @@
 //! How the rest of the process wakes the progress task, with a system call only if it sleeps.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use rma_core::error::{Result, system};
-use rustix::event::EventfdFlags;
+use rma_core::error::Result;
+
+use crate::eventfd::EventFd;
 
 const AWAKE: u8 = 0;
 /// It has been asked to look at the engine before it next sleeps.
@@ -18,22 +19,17 @@ const ASLEEP: u8 = 3;
 /// wakes it, or comes first and keeps it from sleeping.
 pub(crate) struct Parker {
     state: AtomicU8,
-    eventfd: OwnedFd,
+    eventfd: EventFd,
 }
 
 impl Parker {
     pub(crate) fn new() -> Result<Self> {
-        let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Self {
-            state: AWAKE.into(),
-            eventfd: eventfd.map_err(|error| system("make an eventfd", error))?,
-        })
+        Ok(Self { state: AWAKE.into(), eventfd: EventFd::new()? })
     }
 
     pub(crate) fn kick(&self) {
         if matches!(self.state.swap(KICKED, AcqRel), DOZING | ASLEEP) {
-            // It can only fail when its count is full, and then the task is awake anyway.
-            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+            self.eventfd.ring();
         }
     }
 
@@ -62,6 +58,6 @@ impl Parker {
     }
 
     pub(super) fn clear_fd(&self) {
-        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+        self.eventfd.clear();
     }
 }

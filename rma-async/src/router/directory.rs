@@ -2,14 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, system};
-use rustix::event::EventfdFlags;
+
+use crate::eventfd::EventFd;
 
 pub(crate) struct Way {
     /// It shares our host.
@@ -21,7 +22,7 @@ pub(crate) struct Way {
 pub(crate) struct Directory {
     questions: Sender<Rank>,
     answers: Receiver<(Rank, Result<Way>)>,
-    eventfd: Arc<OwnedFd>,
+    eventfd: Arc<EventFd>,
     /// Last, so that the channels are closed by the time that it is waited for.
     _thread: Ended,
 }
@@ -38,8 +39,7 @@ impl Drop for Ended {
 
 impl Directory {
     pub(crate) fn start(look_up: impl Fn(Rank) -> Result<Way> + Send + 'static) -> Result<Self> {
-        let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let eventfd = Arc::new(eventfd.map_err(|error| system("make an eventfd", error))?);
+        let eventfd = Arc::new(EventFd::new()?);
         let ((questions, asked), (answered, answers), bell) =
             (channel(), channel(), eventfd.clone());
         let (running, ended) = channel();
@@ -48,8 +48,7 @@ impl Directory {
                 if answered.send((peer, look_up(peer))).is_err() {
                     break;
                 }
-                // It can only fail when its count is full, and then it is readable anyway.
-                let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+                bell.ring();
             }
             drop((look_up, running));
         });
@@ -62,7 +61,7 @@ impl Directory {
     }
 
     pub(super) fn answers(&self) -> Vec<(Rank, Result<Way>)> {
-        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+        self.eventfd.clear();
         self.answers.try_iter().collect()
     }
 }

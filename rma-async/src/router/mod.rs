@@ -87,10 +87,7 @@ impl Router {
             }
             let dialled = way.and_then(|way| match (way, &mut self.shm) {
                 (Way { is_near: true, .. }, Some(shm)) => shm.connect(peer),
-                (Way { address, .. }, _) => {
-                    self.fabric.introduce(peer, address);
-                    self.fabric.connect(peer)
-                }
+                (Way { address, .. }, _) => self.fabric.connect_to(peer, address),
             });
             self.failures.extend(dialled.err().map(|error| Event::Lost {
                 peer,

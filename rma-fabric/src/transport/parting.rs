@@ -112,7 +112,6 @@ impl FabricTransport {
     }
 
     pub(super) fn cut(&mut self, peer: Rank) {
-        self.addresses.remove(&peer);
         self.held.take_if(|(sender, _)| *sender == peer);
         let link = self.link_or_new(peer, 0);
         if link.is_cut() {

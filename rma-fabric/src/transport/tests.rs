@@ -27,8 +27,7 @@ fn pair() -> [FabricTransport; 2] {
 }
 
 fn dial(from: &mut FabricTransport, peer: Rank, address: SocketAddr) {
-    from.introduce(peer, address);
-    from.connect(peer).unwrap();
+    from.connect_to(peer, address).unwrap();
 }
 
 /// Drives `all` until there have been `count` events, and gives them in order of their transports.

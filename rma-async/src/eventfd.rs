@@ -1,0 +1,30 @@
+//! An fd that one thread makes readable for another.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rma_core::error::{Result, system};
+use rustix::event::EventfdFlags;
+
+pub(crate) struct EventFd(OwnedFd);
+
+impl EventFd {
+    pub(crate) fn new() -> Result<Self> {
+        let fd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        fd.map(Self).map_err(|error| system("make an eventfd", error))
+    }
+
+    pub(crate) fn ring(&self) {
+        // It can only fail when its count is full, and then it is readable anyway.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
