@@ -10,7 +10,7 @@ use rma_sim::Plan;
 
 use crate::bootstrap::Allgather;
 use crate::settings::Choices;
-use crate::{ProgressMode, ProgressPlace, Transport, World, bootstrap};
+use crate::{LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap};
 
 /// Settings for a [`World`], from [`World::builder`].
 ///
@@ -18,7 +18,7 @@ use crate::{ProgressMode, ProgressPlace, Transport, World, bootstrap};
 /// default. A bad value is an error when the world is made, and says what would be right.
 ///
 /// ```
-/// use rma_async::{ProgressMode, World};
+/// use rma_async::{LanePolicy, ProgressMode, World};
 ///
 /// let worlds = World::builder().progress_mode(ProgressMode::Interrupt).heap_limit(64 << 20).local(2)?;
 /// # Ok::<(), rma_async::Error>(())
@@ -79,6 +79,26 @@ impl Builder {
     /// by default 1,048,576.
     pub fn queue_limit(mut self, operations: usize) -> Self {
         self.choices.queue_limit = Some(operations);
+        self
+    }
+
+    /// Whether small puts, gets, accumulates and atomics that queue behind others to the same peer
+    /// share a message. `RMA_COALESCING`; by default they do.
+    pub fn coalescing(mut self, is_on: bool) -> Self {
+        self.choices.coalesces = Some(is_on);
+        self
+    }
+
+    /// How threads share the fabric. `RMA_LANE_POLICY`; by default [`LanePolicy::Scalable`].
+    pub fn lane_policy(mut self, policy: LanePolicy) -> Self {
+        self.choices.lane_policy = Some(policy);
+        self
+    }
+
+    /// The most lanes that are opened, from 1 to 128. `RMA_LANE_LIMIT`; by default 128 if they are
+    /// dedicated, and otherwise 4, or the number of cores if that is less.
+    pub fn lane_limit(mut self, lanes: usize) -> Self {
+        self.choices.lane_limit = Some(lanes);
         self
     }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::engine::Handle;
+use crate::{Lane, Resources, Result};
 
 /// The transports, heap and progress behind a [`World`](crate::World).
 #[derive(Clone)]
@@ -26,6 +27,21 @@ impl Endpoint {
     /// The most that the heap may hold.
     pub fn heap_limit(&self) -> usize {
         self.handle.heap.limit()
+    }
+
+    /// The queues, registrations, descriptors and memory that it holds now.
+    pub fn resources(&self) -> Resources {
+        Resources::of(&self.handle)
+    }
+
+    /// The next lane, as a thread would be given it: a new one up to the [limit](crate::Builder::lane_limit),
+    /// and then each in turn. Opening one blocks, for some milliseconds, and it stays open.
+    ///
+    /// # Errors
+    ///
+    /// If one has to be opened, and this rank has closed or the system is at a limit.
+    pub fn lane(&self) -> Result<Lane> {
+        Ok(Lane { number: self.handle.next_lane()?, handle: self.handle.clone() })
     }
 
     /// Does a bounded amount of communication without blocking, and tells whether there was any to do.

@@ -28,21 +28,28 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | join a job, synchronise, close | [`World`], [`Builder`] |
+//! | join a job, synchronise, reduce, close | [`World`], [`Builder`] |
 //! | send, receive, await a notification | [`Peer`], or [`World`] for any sender |
 //! | hold memory | [`Buf`], [`Frozen`] |
 //! | let peers reach it | [`Region`], [`Token`] |
-//! | put, get, and atomics | [`Remote`], [`RemoteBox`] |
+//! | put, get, accumulate, and atomics | [`Remote`], [`RemoteBox`], [`Reduction`] |
+//! | do that to strided or scattered elements | [`Layout`], [`Selection`] |
+//! | do many small ones in few messages | [`Batch`], [`Aggregator`] |
+//! | give threads queues of their own | [`LanePolicy`], [`Lane`] |
 //! | await or abandon any of them | [`Operation`] |
 //!
 //! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
 
+mod batch;
 mod bootstrap;
 mod builder;
+mod collectives;
 mod endpoint;
 mod engine;
 mod eventfd;
 mod failed;
+mod lane;
+mod layout;
 mod memory;
 mod message;
 mod notification;
@@ -51,27 +58,34 @@ mod peer;
 mod progress;
 mod region;
 mod remote;
+mod resources;
 mod router;
 mod settings;
 mod token;
+mod word;
 mod world;
 
+pub use batch::{Aggregator, Batch, Replies, Reply};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
 pub use endpoint::Endpoint;
 pub use failed::Failed;
+pub use lane::Lane;
+pub use layout::Layout;
 pub use memory::{Buf, Destination, Frozen, Source};
 pub use message::Message;
 pub use notification::{Notification, Notifications};
 pub use operation::{Operation, Transfer};
 pub use peer::Peer;
 pub use region::Region;
-pub use remote::{Integer, Remote, RemoteBox, Word};
+pub use remote::{Remote, RemoteBox, Selection};
+pub use resources::Resources;
 #[doc(inline)]
 pub use rma_core::error::{Error, ErrorKind};
-pub use settings::{ProgressMode, ProgressPlace, Transport};
+pub use settings::{LanePolicy, ProgressMode, ProgressPlace, Transport};
 pub use token::Token;
+pub use word::{Integer, Reduction, Word};
 pub use world::World;
 
 /// A result whose error is an [`Error`] unless another is named.

@@ -13,7 +13,7 @@ use rma_core::ops::OpId;
 
 use crate::Failed;
 use crate::engine::{Handle, Outcome, State};
-use crate::memory::{Source, from_raw};
+use crate::memory::{Raw, Source, from_raw};
 use crate::progress::wait;
 
 /// An operation that is under way, and the future of its result.
@@ -65,6 +65,10 @@ impl Entry {
         Self::new(handle, id)
     }
 
+    pub(crate) fn id(&self) -> OpId {
+        self.id
+    }
+
     #[inline(never)]
     fn poll<T, E>(
         &mut self,
@@ -73,7 +77,7 @@ impl Entry {
         finish: Finish<T, E>,
     ) -> Poll<std::result::Result<T, E>> {
         let handle = self.handle.as_ref().expect("it is unclaimed");
-        let result = finish(ready!(wait(handle, self.id, has_slept, cx)), handle);
+        let result = finish(ready!(wait(handle.lane_of(self.id), self.id, has_slept, cx)), handle);
         self.handle = None;
         Poll::Ready(result)
     }
@@ -90,7 +94,7 @@ impl Drop for Entry {
 
 #[inline(never)]
 fn abandon(handle: Arc<Handle>, id: OpId) {
-    handle.lock().abandon(id);
+    handle.lane_of(id).lock().abandon(id);
 }
 
 impl<T, E> Operation<T, E> {
@@ -130,6 +134,10 @@ impl<T, E> Operation<T, E> {
 impl Outcome {
     pub(crate) fn into_result(self, _: &Arc<Handle>) -> Result<()> {
         self.result
+    }
+
+    pub(crate) fn into_raw(self) -> Result<Raw> {
+        self.result.map(|()| self.buffer.expect("an operation that succeeds has its buffer"))
     }
 
     pub(crate) fn into_buffer<B: Source>(

@@ -12,8 +12,8 @@ use crate::engine::{Found, Handle, Outcome};
 use crate::memory::{from_raw, into_raw};
 use crate::operation::Entry;
 use crate::{
-    Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote, RemoteBox,
-    Source, Token, Transfer, message, notification,
+    Batch, Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote,
+    RemoteBox, Source, Token, Transfer, message, notification,
 };
 
 /// One rank of a [`World`](crate::World), as seen from this one. It may be this one.
@@ -190,6 +190,11 @@ impl Peer {
     /// The memory is freed.
     pub fn alloc<T: Pod>(&self, len: usize) -> Operation<RemoteBox<T>> {
         RemoteBox::alloc(&self.handle, self.rank, len)
+    }
+
+    /// An empty batch of operations on this peer's memory.
+    pub fn batch(&self) -> Batch {
+        Batch::new(self.handle.clone(), self.rank)
     }
 
     /// As [`World::flush`](crate::World::flush), for the operations on this peer alone.

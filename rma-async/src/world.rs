@@ -12,8 +12,8 @@ use rma_core::matching::Pattern;
 use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Fill, bytes_of};
 use crate::{
-    Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications, Operation,
-    Peer, Region, Simulation, Source, message, notification,
+    Aggregator, Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications,
+    Operation, Peer, Region, Simulation, Source, message, notification,
 };
 
 /// This rank's part in a job.
@@ -31,7 +31,7 @@ impl World {
     }
 
     #[inline(always)]
-    fn handle(&self) -> &Arc<Handle> {
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
         &self.endpoint.handle
     }
 
@@ -166,7 +166,17 @@ impl World {
         Notifications::new(self.handle(), Pattern::new(tag, None))
     }
 
-    /// Waits for every put, get and atomic that started before this call, awaited or not.
+    /// A way to send small updates to many ranks, which holds back fewer than `limit` of them.
+    ///
+    /// # Errors
+    ///
+    /// If `limit` is zero.
+    pub fn aggregator(&self, limit: usize) -> Result<Aggregator> {
+        Aggregator::new(self.handle().clone(), limit)
+    }
+
+    /// Waits for every put, get, accumulate and atomic that started before this call, in any lane,
+    /// awaited or not.
     ///
     /// Fails with the error of an operation whose future was dropped, if there is one that has not
     /// been reported. The first such error is kept for each peer.

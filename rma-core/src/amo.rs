@@ -1,5 +1,7 @@
 //! Atomic memory operations as data, so that they can travel in a frame.
 
+use crate::reduce::{Arithmetic, with_number};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     Load,
@@ -11,6 +13,7 @@ pub enum Code {
     Xor,
     Min,
     Max,
+    Product,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,18 +27,26 @@ pub enum Number {
 }
 
 impl Code {
-    pub fn from_wire(code: u32) -> Option<Self> {
+    #[inline(always)]
+    pub fn from_wire(code: u8) -> Option<Self> {
         use Code::*;
-        [Load, Swap, CompareExchange, Add, And, Or, Xor, Min, Max]
-            .into_iter()
-            .find(|c| *c as u32 == code)
+        [Load, Swap, CompareExchange, Add, And, Or, Xor, Min, Max, Product]
+            .get(code as usize)
+            .copied()
+    }
+
+    /// What it is called as a reduction.
+    pub fn name(self) -> &'static str {
+        ["load", "replace", "compare-exchange", "sum", "and", "or", "xor", "min", "max", "product"]
+            [self as usize]
     }
 }
 
 impl Number {
-    pub fn from_wire(number: u32) -> Option<Self> {
+    #[inline(always)]
+    pub fn from_wire(number: u8) -> Option<Self> {
         use Number::*;
-        [U32, I32, F32, U64, I64, F64].into_iter().find(|n| *n as u32 == number)
+        [U32, I32, F32, U64, I64, F64].get(number as usize).copied()
     }
 
     #[inline(always)]
@@ -68,25 +79,8 @@ impl Amo {
     /// The new value, for the operations that need a compare-exchange loop.
     #[inline]
     pub(crate) fn combine(self, old: u64) -> u64 {
-        macro_rules! pick {
-            ($from_bits:expr, $add:expr) => {{
-                let (a, b) = ($from_bits(old), $from_bits(self.operand));
-                match self.code {
-                    Code::Min => a.min(b),
-                    Code::Max => a.max(b),
-                    _ => $add(a, b),
-                }
-            }};
-        }
-        match self.number {
-            Number::U32 => pick!(|bits| bits as u32, u32::wrapping_add).into(),
-            Number::I32 => (pick!(|bits| bits as i32, i32::wrapping_add) as u32).into(),
-            Number::F32 => {
-                pick!(|bits| f32::from_bits(bits as u32), std::ops::Add::add).to_bits().into()
-            }
-            Number::U64 => pick!(|bits: u64| bits, u64::wrapping_add),
-            Number::I64 => pick!(|bits| bits as i64, i64::wrapping_add) as u64,
-            Number::F64 => pick!(f64::from_bits, std::ops::Add::add).to_bits(),
-        }
+        with_number!(self.number, T => {
+            T::from_word(old).combine(self.code, T::from_word(self.operand)).to_word()
+        })
     }
 }

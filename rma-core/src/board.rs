@@ -1,7 +1,7 @@
 //! The board: what an endpoint shows to the peers that map its memory, so that it can take it back.
 //!
-//! A board holds one hazard slot for each of the endpoint's threads, then one generation word for
-//! each of its regions. A thread names a generation in its own board's slot, checks it against the
+//! A board holds one hazard slot for each of the endpoint's threads, then its [gates](crate::gate),
+//! then one generation word for each of its regions. A thread names a generation in its own board's slot, checks it against the
 //! owner's board, and only then touches the region. The owner clears the generation and waits
 //! until no slot names it. Generations are random and never zero, so one word identifies a region
 //! among all owners.
@@ -9,6 +9,8 @@
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::Rank;
+use crate::gate::{self, Gates};
 use crate::memory::Words;
 use crate::word::{LINE, Word};
 
@@ -18,21 +20,25 @@ pub const BYTES: usize = generations_end(REGIONS);
 
 /// The size in bytes of the part of a board that its first `regions` regions need.
 pub const fn generations_end(regions: usize) -> usize {
-    (SLOTS * LINE + regions) * 8
+    (SLOTS * LINE + gate::WORDS + regions) * 8
 }
 
 /// The word, beside the first slot, that is set when the endpoint goes down.
 const DOWN: usize = 1;
 
 #[derive(Clone)]
-pub struct Board<S = Words, const THREADS: usize = SLOTS>(S);
+pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
 
 /// Keeps the owner from reusing a region while it lives.
 pub struct Hazard<'a, W: Word>(&'a W);
 
-impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
+impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
+    Board<S, THREADS, GATES>
+{
+    const GENERATIONS: usize = THREADS * LINE + GATES;
+
     pub fn new(words: S) -> Self {
-        assert!(words.len() >= THREADS * LINE);
+        assert!(words.len() >= Self::GENERATIONS);
         Self(words)
     }
 
@@ -40,9 +46,15 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
         &self.0
     }
 
+    /// The gates of this board's regions, for the use of `rank`.
+    #[inline(always)]
+    pub fn gates(&self, rank: Rank) -> Gates<'_, W> {
+        Gates::new(&self.0[THREADS * LINE..Self::GENERATIONS], rank)
+    }
+
     #[inline(always)]
     fn generation(&self, region: usize) -> Option<&W> {
-        self.0.get(THREADS * LINE..)?.get(region)
+        self.0.get(Self::GENERATIONS..)?.get(region)
     }
 
     /// Enters `region` of `owner` if it still has `generation`. No two threads may use one `slot` at once.
@@ -68,12 +80,12 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize> Board<S, THREADS> {
     }
 
     pub fn publish(&self, region: usize, generation: u64) {
-        self.0[THREADS * LINE + region].store(generation, Release);
+        self.0[Self::GENERATIONS + region].store(generation, Release);
     }
 
     /// After this, [`Self::is_using`] on a peer's board tells whether it can still touch the region.
     pub fn withdraw(&self, region: usize) {
-        self.0[THREADS * LINE + region].store(0, Relaxed);
+        self.0[Self::GENERATIONS + region].store(0, Relaxed);
         W::fence(); // pairs with the fence in `enter`
     }
 

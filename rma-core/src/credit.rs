@@ -12,6 +12,8 @@ pub const EAGER_BYTES: u32 = 1 << 20;
 pub const NOTICES: u32 = 1 << 16;
 /// Requests that have not been answered. The answer returns the credit.
 pub const REQUESTS: u32 = 1 << 10;
+/// Parcels that have not been answered.
+pub const PARCELS: usize = 64;
 
 /// The sender's side of a pool of `SIZE`.
 #[derive(Default)]

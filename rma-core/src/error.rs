@@ -27,7 +27,7 @@ pub enum ErrorKind {
     OutOfBounds,
     /// The region may only be read.
     ReadOnly,
-    /// The two sides disagree on an element type or a length.
+    /// The two sides disagree on an element type, a length or a collective.
     Mismatch,
     /// A heap is at its limit.
     OutOfMemory,
@@ -52,15 +52,18 @@ impl Error {
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
-            Cause::ElementMismatch { .. } | Cause::TooLong { .. } | Cause::NotOne { .. } => {
-                ErrorKind::Mismatch
-            }
+            Cause::ElementMismatch { .. }
+            | Cause::TooLong { .. }
+            | Cause::NotOne { .. }
+            | Cause::Unequal { .. }
+            | Cause::Discord { .. } => ErrorKind::Mismatch,
             Cause::HeapFull { .. } | Cause::PeerHeapFull { .. } | Cause::Overflow { .. } => {
                 ErrorKind::OutOfMemory
             }
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
             Cause::System { .. }
             | Cause::PeerLimit { .. }
+            | Cause::PeerFailed { .. }
             | Cause::TooManyRegions { .. }
             | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
@@ -80,8 +83,10 @@ impl Error {
             | Cause::ElementMismatch { rank, .. }
             | Cause::TooLong { rank, .. }
             | Cause::NotOne { rank, .. }
+            | Cause::Discord { rank, .. }
             | Cause::PeerHeapFull { rank, .. }
             | Cause::PeerLimit { rank }
+            | Cause::PeerFailed { rank }
             | Cause::QueueFull { rank, .. } => Some(rank as usize),
             _ => None,
         }
@@ -144,6 +149,12 @@ pub enum Cause {
     TooLong { rank: Rank, len: usize, room: usize },
     #[error("the message from rank {rank} has {len} elements, not one; it stays queued")]
     NotOne { rank: Rank, len: usize },
+    #[error("the local side has {local} elements, but the remote side has {remote}")]
+    Unequal { local: usize, remote: usize },
+    #[error("the ranks disagree on a collective: rank {rank} {why}")]
+    Discord { rank: Rank, why: String },
+    #[error("rank {rank} cannot do its part of this collective; its own error says why")]
+    PeerFailed { rank: Rank },
     #[error(
         "cannot allocate {wanted} bytes: the heap holds {used} and its limit is {limit}; raise RMA_HEAP_LIMIT"
     )]

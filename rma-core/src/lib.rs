@@ -11,7 +11,13 @@ pub mod barrier;
 #[doc(hidden)]
 pub mod board;
 #[doc(hidden)]
+pub mod catalogue;
+#[doc(hidden)]
+pub mod collective;
+#[doc(hidden)]
 pub mod credit;
+#[doc(hidden)]
+pub mod doubling;
 #[doc(hidden)]
 pub mod element;
 #[doc(hidden)]
@@ -19,7 +25,13 @@ pub mod error;
 #[doc(hidden)]
 pub mod flush;
 #[doc(hidden)]
+pub mod gate;
+#[doc(hidden)]
 pub mod holes;
+#[doc(hidden)]
+pub mod lane;
+#[doc(hidden)]
+pub mod layout;
 #[doc(hidden)]
 pub mod matching;
 #[doc(hidden)]
@@ -27,11 +39,15 @@ pub mod memory;
 #[doc(hidden)]
 pub mod ops;
 #[doc(hidden)]
+pub mod parcel;
+#[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
 pub mod rally;
 #[doc(hidden)]
 pub mod ranks;
+#[doc(hidden)]
+pub mod reduce;
 #[doc(hidden)]
 pub mod sequence;
 #[doc(hidden)]

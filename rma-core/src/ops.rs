@@ -9,8 +9,12 @@ use std::ops::{Index, IndexMut};
 use std::task::Waker;
 
 use crate::error::{Error, Result};
+use crate::lane::MOST_LANES;
 
-/// An index and a generation, so that an id that a peer echoes late or makes up finds nothing.
+/// The generation lies below this bit, and above the 32 of the index.
+const LANE_SHIFT: u32 = 56;
+
+/// A lane, an index and a generation, so that an id that a peer echoes late or makes up finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpId(NonZeroU64);
 
@@ -18,6 +22,12 @@ impl OpId {
     #[inline(always)]
     fn index(self) -> usize {
         self.0.get() as u32 as usize
+    }
+
+    /// Whose table it is in.
+    #[inline(always)]
+    pub fn lane(self) -> usize {
+        (self.0.get() >> LANE_SHIFT) as usize % MOST_LANES
     }
 
     #[inline(always)]
@@ -64,20 +74,27 @@ pub struct Ops<T> {
     entries: Vec<Entry<T>>,
     vacant: Vec<u32>,
     generation: u32,
+    /// The top bit, and the lane.
+    prefix: u64,
 }
 
 impl<T> Default for Ops<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), vacant: Vec::new(), generation: 0 }
+        Self::of_lane(0)
     }
 }
 
 impl<T> Ops<T> {
+    pub fn of_lane(lane: usize) -> Self {
+        let prefix = 1 << 63 | (lane as u64) << LANE_SHIFT;
+        Self { entries: Vec::new(), vacant: Vec::new(), generation: 0, prefix }
+    }
+
     /// What the next `insert` will return.
     #[inline(always)]
     pub fn next_id(&self) -> OpId {
         let index = self.vacant.last().map_or(self.entries.len() as u32, |&index| index);
-        let bits = 1 << 63 | u64::from(self.generation) << 32 | u64::from(index);
+        let bits = self.prefix | u64::from(self.generation) << 32 | u64::from(index);
         OpId(NonZeroU64::new(bits).expect("the top bit is set"))
     }
 
@@ -85,7 +102,7 @@ impl<T> Ops<T> {
     pub fn insert(&mut self, op: T) -> OpId {
         let (id, stage) = (self.next_id(), Stage::Awaited);
         self.vacant.pop();
-        self.generation = self.generation.wrapping_add(1);
+        self.generation = (self.generation + 1) % (1 << (LANE_SHIFT - 32));
         match self.entries.get_mut(id.index()) {
             Some(entry) => (entry.id, entry.stage, entry.op) = (id, stage, op),
             None => self.entries.push(Entry { id, stage, waker: None, error: None, op }),

@@ -7,10 +7,14 @@
 //! R3. A copy is ordered only by the release and acquire operations that the caller puts around it.
 #![allow(unsafe_code)]
 
+mod vectors;
+
 use std::arch::asm;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+
+pub use vectors::accumulate;
 
 use crate::amo::{Amo, Code};
 
@@ -91,7 +95,7 @@ pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
                 Code::Or => word.fetch_or(operand, SeqCst),
                 Code::Xor => word.fetch_xor(operand, SeqCst),
                 Code::Add if !amo.number.is_float() => word.fetch_add(operand, SeqCst),
-                Code::Add | Code::Min | Code::Max => word
+                Code::Add | Code::Min | Code::Max | Code::Product => word
                     .fetch_update(SeqCst, SeqCst, |old| Some(amo.combine(old.into()) as $bits))
                     .unwrap_or_else(|old| old),
             }

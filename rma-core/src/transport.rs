@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Extent, Memory};
 
 /// Every transport carries frames of up to this many bytes.
-pub const MAX_FRAME: usize = 8192 + 64;
+pub const MAX_FRAME: usize = 8192 + 72;
 
 /// How a peer reaches registered bytes. Adding to `address` moves along them.
 #[derive(
@@ -76,6 +76,17 @@ pub enum Sleep {
     /// The transport has no way to signal, so it must be polled again this soon.
     AtMost(Duration),
     UntilReadable,
+}
+
+/// What a transport holds. It cannot see the fds and the memory that a provider keeps to itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub domains: usize,
+    pub endpoints: usize,
+    pub queues: usize,
+    pub registrations: usize,
+    pub fds: usize,
+    pub bytes: usize,
 }
 
 pub trait Transport: Send {
@@ -150,6 +161,9 @@ pub trait Transport: Send {
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+
+    /// Adds what it holds to `usage`.
+    fn count(&self, _usage: &mut Usage) {}
 
     /// Whether every frame sent so far would arrive even if the transport were dropped now. It is
     /// asked only after every peer has been sent a goodbye.

@@ -14,6 +14,7 @@ pub const HEADER: usize = size_of::<Header>();
 /// Room for the header and any body.
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = 8192;
+pub const MAX_PARCEL: usize = MAX_FRAME - HEADER - size_of::<Packed>();
 const _: () = assert!(HEADER + size_of::<Carry>() + MAX_EAGER <= MAX_FRAME);
 
 macro_rules! layouts {
@@ -69,7 +70,11 @@ macro_rules! frames {
                         .map_err(|_| Violation("it sent a truncated frame"))?,)*
                     _ => return Err(Violation("it sent a frame of an unknown kind")),
                 };
-                let room = if matches!(frame, Self::Eager(_) | Self::Carry(_)) { MAX_EAGER } else { 0 };
+                let room = match frame {
+                    Self::Eager(_) | Self::Carry(_) => MAX_EAGER,
+                    Self::Packed(_) | Self::Unpacked(_) => MAX_PARCEL,
+                    _ => 0,
+                };
                 if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
             }
         }
@@ -96,8 +101,9 @@ frames! {
     /// Ends an attachment. A peer that does not map the region answers with `Drained`.
     11 Revoke { region: RegionId }
     12 Drained { region: RegionId }
-    13 Atomic { op: u64, region: RegionId, offset: u64, code: u32, number: u32, operand: u64, expected: u64 }
-    14 Answer { op: u64, status: u64, value: u64 }
+    /// A [parcel](crate::parcel) follows, whose items fetch `fetched` bytes.
+    13 Packed { fetched: u64 }
+    14 Answer { op: u64, status: u64 }
 
     /// Asks for `wanted` bytes, or failing that for `least`.
     15 Lease { least: u64, wanted: u64 }
@@ -125,6 +131,8 @@ frames! {
     27 Watch { reserved: u64 }
     /// Somebody has lost `rank`, whose goodbye, if it said one, counted `barriers`.
     28 Suspect { rank: u64, barriers: u64 }
+    /// Answers the oldest `Packed`, with a bit for each section that was refused. What it fetched follows.
+    29 Unpacked { refused: u64 }
 }
 
 /// The values of a `status` field.
@@ -161,7 +169,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..30, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
+            kind in 0u32..31, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

@@ -7,6 +7,8 @@ pub trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
+    /// Stores `new` if it holds `old`, acquiring and releasing, and tells whether it did.
+    fn replace(&self, old: u64, new: u64) -> bool;
     /// A sequentially consistent fence.
     fn fence();
 }
@@ -28,6 +30,11 @@ macro_rules! impl_word {
             #[inline(always)]
             fn swap(&self, value: u64, order: ::std::sync::atomic::Ordering) -> u64 {
                 <$atomic>::swap(&(*self)$(.$field)?, value, order)
+            }
+            #[inline(always)]
+            fn replace(&self, old: u64, new: u64) -> bool {
+                use ::std::sync::atomic::Ordering::{AcqRel, Relaxed};
+                <$atomic>::compare_exchange(&(*self)$(.$field)?, old, new, AcqRel, Relaxed).is_ok()
             }
             #[inline(always)]
             fn fence() {

@@ -1,4 +1,4 @@
-//! Loom models of the hazard slots and the operation table.
+//! Loom models of the hazard slots, the gates and the operation table.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -7,13 +7,14 @@ use loom::sync::Mutex;
 use loom::sync::atomic::{AtomicU64, Ordering::Relaxed, fence};
 use loom::thread;
 use rma_core::board::Board;
+use rma_core::gate::{GateId, Gates};
 use rma_core::ops::{Completed, OpId, Ops};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
 rma_core::impl_word!(Modelled, AtomicU64, fence, 0);
 
-fn board() -> Board<Arc<[Modelled]>, 1> {
+fn board() -> Board<Arc<[Modelled]>, 1, 0> {
     Board::new((0..10).map(|_| Modelled::default()).collect())
 }
 
@@ -122,5 +123,28 @@ fn a_future_dropped_while_its_operation_completes_frees_the_buffer_once_and_last
         engine.join().unwrap();
         assert!(table.lock().unwrap().is_empty());
         assert_eq!(Arc::strong_count(&buffer), 1);
+    });
+}
+
+#[test]
+fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let words: Arc<[Modelled]> = (0..9).map(|_| Modelled::default()).collect();
+        let (data, gate) = (region(), GateId::of(0, 0));
+        let add = move |rank| {
+            let (gates, add) = (Gates::<_, 1, 2>::new(&words, rank), |_| data.set(data.get() + 1));
+            match rank {
+                0 => gates.sit(gate, 0).map(|_seat| add(())).is_some(),
+                _ => gates.close(gate).map(|_closed| add(())).is_ok(),
+            }
+        };
+        let others = [1, 2]
+            .map(|rank| (rank, add.clone()))
+            .map(|(rank, add)| thread::spawn(move || add(rank)));
+        add(0);
+        others.into_iter().for_each(|other| _ = other.join().unwrap());
+        assert!(add(0) && add(1), "a gate or a seat was left taken");
     });
 }

@@ -35,6 +35,8 @@ pub(crate) struct Bell {
 }
 
 impl Bell {
+    pub(crate) const FDS: usize = 3;
+
     pub(crate) fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);

@@ -1,8 +1,8 @@
 //! Internal to `rma-async`, with no stable interface: use that crate instead.
 //!
-//! The transport between hosts. Frames and transfers go over one reliable-datagram endpoint of
-//! libfabric. That says nothing of who a peer is or whether it lives, so each connected pair also
-//! keeps a TCP control connection.
+//! The transport between hosts. Frames and transfers go over a reliable-datagram endpoint of
+//! libfabric, one for each lane. That says nothing of who a peer is or whether it lives, so each
+//! connected pair also keeps a TCP control connection.
 #![allow(missing_docs)]
 
 mod bell;
@@ -22,5 +22,5 @@ pub use {
     interfaces::{Interface, interfaces},
     ofi::Summary,
     rma_fabric_sys::Library,
-    transport::FabricTransport,
+    transport::{FabricTransport, Family},
 };

@@ -1,6 +1,7 @@
 //! The [`Transport`] over one port and a set of links.
 
 mod auditing;
+mod family;
 mod joining;
 mod parting;
 #[cfg(test)]
@@ -11,13 +12,16 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rma_core::Rank;
 use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
-use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport, Usage};
+
+pub use family::Family;
 
 use crate::Choice;
 use crate::bell::{self, Bell};
@@ -40,7 +44,11 @@ pub struct FabricTransport {
     name: String,
     /// Taken only by `drop`, to be leaked.
     port: Option<Port>,
-    door: Door,
+    membership: Membership,
+    family: Arc<Family>,
+    /// A lane has none, since it only dials.
+    door: Option<Door>,
+    has_own_domain: bool,
     bell: Bell,
     is_software: bool,
     ear: Ear,
@@ -66,14 +74,27 @@ pub struct FabricTransport {
 
 impl FabricTransport {
     /// Starts to listen. Without `may_sleep`, the provider is spared the upkeep of a wait fd.
-    pub fn open(choice: &Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let port = Port::open(&choice.offer, membership.size, may_sleep)?;
-        let (provider, bell) = (&choice.summary().provider, Bell::new(port.wait_fd())?);
-        let is_software = provider.starts_with("tcp");
+    pub fn open(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
+        let port = Port::open(&choice.offer, None, membership.size, may_sleep)?;
+        let (ip, rank) = (choice.control, membership.rank);
+        let family = Family::new(choice.offer, port.domain(), membership.clone(), may_sleep);
+        let mut this = Self::new(family, port, rank, true)?;
+        let door = Door::open(membership, ip, &this.bell.epoll)?;
+        this.greeting = this.greeting.clone().with_door(door.address);
+        this.door = Some(door);
+        Ok(this)
+    }
+
+    fn new(family: Arc<Family>, port: Port, rank: Rank, has_own_domain: bool) -> Result<Self> {
+        let (provider, is_software) = (&family.provider.clone(), family.is_software);
+        let bell = Bell::new(port.wait_fd())?;
         Ok(Self {
             name: format!("fabric:{provider}"),
-            greeting: Greeting::new(membership.rank, provider, port.protocol(), port.name()?),
-            door: Door::open(membership, choice.control, &bell.epoll)?,
+            greeting: Greeting::new(rank, provider, port.protocol(), port.name()?),
+            membership: Membership { rank, ..family.membership.clone() },
+            family,
+            door: None,
+            has_own_domain,
             is_software,
             ear: Ear::new(is_software && port.wait_fd().is_some()),
             port: Some(port),
@@ -99,7 +120,11 @@ impl FabricTransport {
 
     /// What peers need to reach us.
     pub fn address(&self) -> SocketAddr {
-        self.door.address
+        self.greeting.door()
+    }
+
+    pub fn family(&self) -> &Arc<Family> {
+        &self.family
     }
 
     /// Starts to connect to `peer` at `address`, unless that has been done from either side.
@@ -159,9 +184,10 @@ impl Transport for FabricTransport {
         &self.name
     }
 
-    /// Dialling takes an address, and so [`Self::connect_to`].
+    /// It knows where a peer is once any of its family has been connected to that.
     fn connect(&mut self, peer: Rank) -> Result<()> {
-        if self.links.contains(peer) { Ok(()) } else { Err(lost(peer, "it has no address")) }
+        let address = self.family.door_of(peer).ok_or_else(|| lost(peer, "it has no address"))?;
+        self.connect_to(peer, address)
     }
 
     fn disconnect(&mut self, peer: Rank) {
@@ -205,9 +231,11 @@ impl Transport for FabricTransport {
             match token {
                 bell::QUEUE => has_traffic = true,
                 bell::TIMER => is_timed = true,
-                bell::DOOR => self.door.accept(),
+                bell::DOOR => self.door.iter_mut().for_each(Door::accept),
                 bell::FIRST_STRANGER.. => {
-                    if let Some((socket, hello)) = self.door.question(token) {
+                    if let Some((socket, hello)) =
+                        self.door.as_mut().and_then(|door| door.question(token))
+                    {
                         self.on_hello(socket, &hello);
                     }
                 }
@@ -247,6 +275,14 @@ impl Transport for FabricTransport {
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.bell.epoll.as_fd())
+    }
+
+    fn count(&self, usage: &mut Usage) {
+        self.port.iter().for_each(|port| port.count(usage));
+        let sockets =
+            self.links.iter().flat_map(|(_, link)| link.socket.iter().chain(&link.crossed));
+        usage.fds += Bell::FDS + self.door.as_ref().map_or(0, Door::fds) + sockets.count();
+        usage.domains += usize::from(self.has_own_domain);
     }
 
     /// A peer that has our goodbye ends the link, and nothing else says that a frame has arrived.

@@ -12,7 +12,7 @@ use crate::ring::{self, APART, Consumer, Producer};
 use crate::segment::SharedWords;
 
 const CELLS: usize = 1024;
-const BYTES: usize = ring::words(CELLS, MAX_FRAME) * 8;
+pub(crate) const BYTES: usize = ring::words(CELLS, MAX_FRAME) * 8;
 const BELL: usize = APART;
 /// Set by a producer that closes its sockets and lives on. Without it, their end means its death.
 const LEFT: usize = 2 * APART;

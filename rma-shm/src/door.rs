@@ -68,6 +68,10 @@ pub(crate) fn new_socket() -> rustix::io::Result<OwnedFd> {
 }
 
 impl Door {
+    pub(crate) fn fds(&self) -> usize {
+        3 + self.strangers.len() + usize::from(self.spare.is_some())
+    }
+
     pub(crate) fn open(identity: Identity, board: Board) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);

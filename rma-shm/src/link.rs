@@ -11,11 +11,12 @@ use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::Post;
+use rma_core::transport::Usage;
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 
 use crate::bell;
-use crate::channel::{Incoming, Outgoing};
+use crate::channel::{self, Incoming, Outgoing};
 use crate::door::{Door, Hello};
 use crate::packet::{Packet, REFUSED, Received, Refusal, SEGMENT, Socket};
 use crate::segment::Segment;
@@ -75,6 +76,15 @@ impl Link {
             sent,
             segments,
         })
+    }
+
+    /// A ring counts for the rank that writes it.
+    pub(crate) fn count(&self, usage: &mut Usage) {
+        let files =
+            self.segments.values().filter(|segment| matches!(segment, TheirSegment::File(_)));
+        usage.fds += 1 + self.sockets.len() + usize::from(self.open.is_some()) + files.count();
+        usage.queues += 1;
+        usage.bytes += channel::BYTES;
     }
 
     pub(crate) fn is_open(&self) -> bool {

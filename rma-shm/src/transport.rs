@@ -9,7 +9,7 @@ use rma_core::Rank;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Event, Locator, Post, Sleep, Transport};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transport, Usage};
 use rustix::event::{Timespec, epoll};
 
 use crate::bell;
@@ -192,6 +192,11 @@ impl Transport for ShmTransport {
     fn arm(&mut self) -> Sleep {
         bell::arm(self.links.iter().filter_map(Link::our_bell));
         Sleep::UntilReadable
+    }
+
+    fn count(&self, usage: &mut Usage) {
+        usage.fds += self.door.fds();
+        self.links.iter().for_each(|link| link.count(usage));
     }
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {

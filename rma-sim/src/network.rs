@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rma_core::Rank;
 use rma_core::board::Board;
 use rma_core::error::{Error, lost};
 use rma_core::transport::Event;
+use rma_core::{Rank, lane};
 
 use crate::piece::{Piece, Place};
 use crate::random::Random;
@@ -29,9 +29,16 @@ impl Network {
         Self(Arc::new(Mutex::new(Net {
             random: Random(plan.seed),
             mapped: plan.mapped,
-            nodes: (0..size).map(|rank| Node { fuse: fuse(rank), ..Node::default() }).collect(),
+            nodes: (0..size)
+                .map(|rank| (rank, Node { fuse: fuse(rank), ..Node::default() }))
+                .collect(),
+            size,
             ..Net::default()
         })))
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.lock().mapped
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Net> {
@@ -81,7 +88,9 @@ pub(crate) enum Happening {
 pub(crate) struct Net {
     pub(crate) random: Random,
     pub(crate) mapped: bool,
-    pub(crate) nodes: Vec<Node>,
+    /// The ranks, and their lanes.
+    nodes: BTreeMap<Rank, Node>,
+    size: Rank,
     pub(crate) dialled: BTreeSet<(Rank, Rank)>,
     pub(crate) registrations: BTreeMap<u64, Registration>,
     now: u64,
@@ -95,7 +104,7 @@ pub(crate) const LONGEST_DELAY: u64 = 200;
 
 impl Net {
     pub(crate) fn node(&mut self, rank: Rank) -> &mut Node {
-        &mut self.nodes[rank as usize]
+        self.nodes.entry(rank).or_default()
     }
 
     pub(crate) fn serial(&mut self) -> u64 {
@@ -170,24 +179,30 @@ impl Net {
 
     fn introduce(&mut self, peer: Rank, to: Rank) {
         if self.node(to).open.insert(peer) {
-            let board = self.nodes[peer as usize].board.clone().filter(|_| self.mapped);
+            let board = self.node(peer).board.clone().filter(|_| self.mapped);
             self.node(to).inbox.push_back(Arrival::Event(Event::Connected { peer, board }));
         }
     }
 
     /// Counts a post against the rank's fuse, and kills the rank if that was its last.
-    pub(crate) fn burn_fuse(&mut self, rank: Rank) {
+    pub(crate) fn burn_fuse(&mut self, poster: Rank) {
+        let rank = lane::rank_of(poster);
         match &mut self.node(rank).fuse {
             Some(0) => {}
             Some(left) => return *left -= 1,
             None => return,
         }
         const WHY: &str = "the simulation killed it";
-        self.take_down(rank);
+        let lanes = self.nodes.keys().copied().filter(|&id| lane::rank_of(id) == rank);
+        lanes.collect::<Vec<_>>().into_iter().for_each(|id| self.take_down(id));
         let error: Error = lost(rank, WHY);
-        self.node(rank).inbox = [Arrival::Event(Event::Failed(error))].into();
+        for (id, node) in &mut self.nodes {
+            if lane::rank_of(*id) == rank {
+                node.inbox = [Arrival::Event(Event::Failed(error.clone()))].into();
+            }
+        }
         // As under a launcher, even those that never talked to it are told.
-        for peer in (0..self.nodes.len() as Rank).filter(|&peer| peer != rank) {
+        for peer in (0..self.size).filter(|&peer| peer != rank) {
             self.soon(rank, peer, Happening::Lost { why: WHY, silent: !self.mapped });
         }
     }

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rma_core::Rank;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Direction, Event, Locator, Post, Sleep, Transfer, Transport};
+use rma_core::transport::{Direction, Event, Locator, Post, Sleep, Transfer, Transport, Usage};
+use rma_core::{Rank, lane};
 
 use crate::network::{Arrival, Happening, LONGEST_DELAY, Net, Network, Registration};
 use crate::piece::{Piece, Place};
@@ -27,6 +27,13 @@ impl SimTransport {
     pub fn new(network: &Network, rank: Rank, board: Board) -> Self {
         network.lock().node(rank).board = Some(board);
         Self { network: network.clone(), rank }
+    }
+
+    /// A further lane of `rank`, on a network that does not map.
+    pub fn lane(network: &Network, rank: Rank, lane: usize) -> Self {
+        let (mut net, guest) = (network.lock(), lane::guest(rank, lane));
+        net.node(guest).down = net.node(rank).down;
+        Self { network: network.clone(), rank: guest }
     }
 
     /// Decides whether a post is taken, and counts it if so.
@@ -139,7 +146,7 @@ impl Transport for SimTransport {
         let Some(target) = net.registrations.get(&remote.key) else {
             let node = net.node(peer);
             assert!(
-                node.down || node.deaf_to.contains(&self.rank),
+                node.down || node.deaf_to.contains(&lane::rank_of(self.rank)),
                 "a key was used after its owner closed it"
             );
             return Err(lost(peer, "it disconnected"));
@@ -148,7 +155,7 @@ impl Transport for SimTransport {
         let offset = remote.address.wrapping_sub(target.address) as usize;
         assert_eq!(
             (target.owner, target.user),
-            (peer, self.rank),
+            (peer, lane::rank_of(self.rank)),
             "a key was used by the wrong rank"
         );
         assert!(
@@ -201,6 +208,11 @@ impl Transport for SimTransport {
         } else {
             Sleep::No
         }
+    }
+
+    fn count(&self, usage: &mut Usage) {
+        usage.endpoints += 1;
+        usage.queues += 1;
     }
 
     fn is_flushed(&self) -> bool {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Result, lost};
+use rma_core::error::{Result, invalid, lost};
+use rma_core::lane::MOST_RANKS;
 use rma_core::transport::Transport;
 use rma_fabric::{Choice, FabricTransport, Membership};
 use rma_launch::Member;
@@ -12,15 +13,15 @@ use rma_sim::{Network, SimTransport};
 
 use super::Store;
 use super::records::{Card, HostId, Job, Record};
-use crate::engine::{Engine, Handle, Parts, new_board};
+use crate::engine::{Engine, Handle, Opener, Parts, new_board};
 use crate::router::{Directory, Router, Way};
-use crate::settings::{ProgressMode, ProgressPlace, Settings};
+use crate::settings::{LanePolicy, ProgressMode, ProgressPlace, Settings};
 
 /// A rank that listens, and does not yet know where the others are.
 pub(super) struct Seat {
     rank: Rank,
     size: Rank,
-    incarnation: u64,
+    job: Job,
     settings: Settings,
     board: SharedWords,
     transports: Transports,
@@ -28,8 +29,25 @@ pub(super) struct Seat {
 
 enum Transports {
     Shm(Box<ShmTransport>),
-    Simulated(Box<SimTransport>),
+    Simulated(Box<SimTransport>, Network),
     Routed { shm: Option<Box<ShmTransport>>, fabric: Box<FabricTransport>, card: Card },
+}
+
+impl Transports {
+    fn opener(&self, rank: Rank, policy: LanePolicy) -> Option<Opener> {
+        match self {
+            Self::Routed { fabric, .. } => {
+                let (family, shares_domain) =
+                    (fabric.family().clone(), policy != LanePolicy::Dedicated);
+                Some(Box::new(move |lane| Ok(Box::new(family.open_lane(lane, shares_domain)?))))
+            }
+            Self::Simulated(_, network) if !network.is_mapped() => {
+                let network = network.clone();
+                Some(Box::new(move |lane| Ok(Box::new(SimTransport::lane(&network, rank, lane)))))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Seat {
@@ -40,6 +58,9 @@ impl Seat {
         settings: Settings,
         network: Option<&Network>,
     ) -> Result<Self> {
+        if size > MOST_RANKS {
+            return Err(invalid(format!("a job has at most {MOST_RANKS} ranks, not {size}")));
+        }
         let (memory, board) = new_board()?;
         let shm = |board| {
             let identity =
@@ -47,7 +68,10 @@ impl Seat {
             ShmTransport::new(identity, board).map(Box::new)
         };
         let transports = if let Some(network) = network {
-            Transports::Simulated(Box::new(SimTransport::new(network, rank, board)))
+            Transports::Simulated(
+                Box::new(SimTransport::new(network, rank, board)),
+                network.clone(),
+            )
         } else if job.spans_hosts() || job.is_fabric_only() {
             let choice = Choice::make(&settings.fabric, job.spans_hosts())?;
             tracing::debug!(rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
@@ -55,7 +79,7 @@ impl Seat {
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
             let may_sleep =
                 settings.mode != ProgressMode::Poll && settings.place != ProgressPlace::Manual;
-            let fabric = Box::new(FabricTransport::open(&choice, membership, may_sleep)?);
+            let fabric = Box::new(FabricTransport::open(choice, membership, may_sleep)?);
             let card = Card::new(HostId::ours(&settings), fabric.address());
             Transports::Routed {
                 shm: (!job.is_fabric_only()).then(|| shm(board)).transpose()?,
@@ -65,7 +89,7 @@ impl Seat {
         } else {
             Transports::Shm(shm(board)?)
         };
-        Ok(Self { rank, size, incarnation: job.incarnation, settings, board: memory, transports })
+        Ok(Self { rank, size, job, settings, board: memory, transports })
     }
 
     /// What peers need to reach this rank, which is nothing within one host.
@@ -83,11 +107,12 @@ impl Seat {
         launcher: Option<Arc<Member>>,
         has_siblings: bool,
     ) -> Result<Arc<Handle>> {
-        let Self { rank, size, incarnation, settings, board, transports } = self;
-        let is_simulated = matches!(transports, Transports::Simulated(_));
+        let Self { rank, size, job, settings, board, transports } = self;
+        let is_simulated = matches!(transports, Transports::Simulated(..));
+        let opener = transports.opener(rank, settings.lane_policy);
         let transport: Box<dyn Transport> = match transports {
             Transports::Shm(shm) => shm,
-            Transports::Simulated(simulated) => simulated,
+            Transports::Simulated(simulated, _) => simulated,
             Transports::Routed { shm, fabric, card: ours } => {
                 let directory = Directory::start(move |peer| {
                     let card = Card::fetch(&*cards, peer);
@@ -106,10 +131,12 @@ impl Seat {
             hears_of_deaths,
             rank,
             size,
-            incarnation,
+            incarnation: job.incarnation,
+            collective_tag: job.collective_tag,
             settings,
             board,
             transport,
+            opener,
             launcher,
             is_simulated,
         })

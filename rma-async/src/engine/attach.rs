@@ -1,16 +1,19 @@
 //! The origin's side of regions: which of a peer's we may use, and letting go when it asks.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rma_core::Rank;
 use rma_core::board::REGIONS;
 use rma_core::element::Element;
-use rma_core::error::{Cause, Result, Violation, lost};
+use rma_core::error::{Cause, Error, Result, Violation, lost};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, RegionId};
 
 use super::State;
 use super::link::Link;
+use super::mail::Report;
 use super::op::{Op, Work};
 use crate::memory::Mapped;
 
@@ -23,34 +26,51 @@ pub(crate) struct Attachment {
     pub(crate) region: Descriptor,
     /// A lease ends when we say so, and is not among the link's attachments.
     pub(super) is_lease: bool,
+    /// Present if the owner relies on us to stop, having no hazard slots to look at.
+    users: Option<Arc<Users>>,
 }
 
 pub(super) struct Attached {
     region: Descriptor,
-    /// Moves on it that the transport may be working on.
-    moves: usize,
-    is_revoked: bool,
+    users: Arc<Users>,
+}
+
+/// Counts the moves on a region, in all lanes, and has this bit once it is revoked.
+#[derive(Default)]
+struct Users(AtomicUsize);
+const REVOKED: usize = 1 << (usize::BITS - 1);
+
+impl Users {
+    fn is_revoked(&self) -> bool {
+        self.0.load(Acquire) >= REVOKED
+    }
 }
 
 impl Attachment {
-    /// Whether the owner relies on us to stop, having no hazard slots to look at.
-    fn needs_draining(&self) -> bool {
-        self.mapped.is_none() && !self.is_lease
+    fn revoked(&self) -> Error {
+        Cause::Revoked { rank: self.peer }.into()
+    }
+
+    pub(super) fn check_attached(&self) -> Result<()> {
+        if self.users.as_ref().is_some_and(|users| users.is_revoked()) {
+            Err(self.revoked())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Counts a move, until `leave_attachment`.
+    pub(super) fn enter(&self) -> Result<()> {
+        let Some(users) = &self.users else { return Ok(()) };
+        let entered =
+            users.0.fetch_update(AcqRel, Acquire, |count| (count < REVOKED).then(|| count + 1));
+        entered.map(drop).map_err(|_| self.revoked())
     }
 }
 
 impl Link {
     fn attached(&self, id: RegionId) -> Option<&Attached> {
         self.attachments.get(&id.index).filter(|attached| attached.region.id == id)
-    }
-
-    pub(super) fn check_attached(&self, attachment: &Attachment) -> Result<()> {
-        if attachment.needs_draining()
-            && self.attached(attachment.region.id).is_none_or(|a| a.is_revoked)
-        {
-            return Err(Cause::Revoked { rank: attachment.peer }.into());
-        }
-        Ok(())
     }
 }
 
@@ -71,7 +91,9 @@ impl State {
                 .ok_or_else(|| lost(peer, "it named memory that it does not have"))
         });
         let inline_limit = self.settings.offload_threshold;
+        let attached = self.link(peer).attached(region.id).filter(|_| mapped.is_none());
         Ok(Arc::new(Attachment {
+            users: attached.map(|attached| attached.users.clone()),
             mapped: mapped.transpose()?,
             inline_limit,
             peer,
@@ -103,7 +125,7 @@ impl State {
         let known = match self.admit(peer) {
             Ok(link) => link
                 .attached(region)
-                .filter(|attached| !attached.is_revoked)
+                .filter(|attached| !attached.users.is_revoked())
                 .map(|attached| attached.region),
             Err(error) => return self.fail(op, error),
         };
@@ -151,50 +173,32 @@ impl State {
             return Err(Violation("it described an impossible region"));
         }
         let entry = self.link(peer).attachments.entry(region.id.index);
-        if entry.or_insert(Attached { region, moves: 0, is_revoked: false }).region != region {
+        if entry.or_insert(Attached { region, users: Arc::default() }).region != region {
             return Err(Violation("it replaced a region without revoking it"));
         }
         Ok(())
     }
 
     pub(super) fn on_revoke(&mut self, peer: Rank, region: RegionId) {
-        self.update_attached(peer, region, |attached| attached.is_revoked = true);
-    }
-
-    pub(super) fn enter_attachment(&mut self, attachment: &Attachment) {
-        if attachment.needs_draining() {
-            self.update_attached(attachment.peer, attachment.region.id, |attached| {
-                attached.moves += 1
-            });
+        let attached = self.link(peer).attached(region);
+        if attached.is_some_and(|attached| attached.users.0.fetch_or(REVOKED, AcqRel) == 0) {
+            self.finish_draining(peer, region);
         }
     }
 
     pub(super) fn leave_attachment(&mut self, attachment: &Attachment) {
-        if attachment.needs_draining() {
-            self.update_attached(attachment.peer, attachment.region.id, |attached| {
-                attached.moves -= 1
-            });
+        let (peer, region) = (attachment.peer, attachment.region.id);
+        match attachment.users.as_ref().map(|users| users.0.fetch_sub(1, AcqRel) - 1) {
+            Some(REVOKED) if self.lane == 0 => self.finish_draining(peer, region),
+            Some(REVOKED) => self.report(Report::Drained(peer, region)),
+            _ => {}
         }
     }
 
-    fn update_attached(
-        &mut self,
-        peer: Rank,
-        region: RegionId,
-        update: impl FnOnce(&mut Attached),
-    ) {
+    pub(super) fn finish_draining(&mut self, peer: Rank, region: RegionId) {
         let link = self.link(peer);
-        let Some(attached) =
-            link.attachments.get_mut(&region.index).filter(|a| a.region.id == region)
-        else {
-            return;
-        };
-        update(attached);
-        if attached.is_revoked && attached.moves == 0 {
-            link.attachments.remove(&region.index);
-            if link.neighbour.is_none() {
-                self.post(peer, wire::Drained { region });
-            }
+        if link.attachments.remove(&region.index).is_some() && link.neighbour.is_none() {
+            self.post(peer, wire::Drained { region });
         }
     }
 }

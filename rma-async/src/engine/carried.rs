@@ -6,12 +6,13 @@ use std::time::Instant;
 use rma_core::Rank;
 use rma_core::error::Violation;
 use rma_core::ops::OpId;
+use rma_core::parcel::Action;
 use rma_core::wire::{self, Frame, status};
 
 use super::link::Status;
 use super::op::{Op, Step, Work};
 use super::{Site, State};
-use crate::memory::Raw;
+use crate::memory::{Near, Place, Raw};
 use crate::settings::ProgressPlace;
 
 impl State {
@@ -38,7 +39,7 @@ impl State {
         }
         link.rally.on_return(Instant::now());
         let answers = match outbox.control.front() {
-            Some(&Frame::Answer(wire::Answer { op, status: status::OK, value: 0 })) => op,
+            Some(&Frame::Answer(wire::Answer { op, status: status::OK })) => op,
             _ => 0,
         };
         let (op, offset) = (self.ops.next_id().to_wire(), offset as u64);
@@ -52,7 +53,7 @@ impl State {
         }
         outbox.notice_credit.spend(1);
         outbox.request_credit.spend(1);
-        let op = Op::new(Work::one_sided(Step::Answer, None, 0), Some(peer), Some(buffer));
+        let op = Op::new(Work::one_sided(Step::Carried, None, 0), Some(peer), Some(buffer));
         Ok(self.enqueue_one_sided(peer, op, site.block))
     }
 
@@ -68,21 +69,23 @@ impl State {
             if !self.link(peer).outbox.requests.is_empty() {
                 self.stir(peer);
             }
-            self.on_answer(peer, wire::Answer { op: answers, status: status::OK, value: 0 })?;
+            self.on_answer(peer, wire::Answer { op: answers, status: status::OK })?;
         }
-        let Some(region) = self.regions.held_by(region, peer) else {
-            self.post(peer, wire::Answer { op, status: status::REVOKED, value: 0 });
+        let Some(view) = self.regions.view(region, peer, self.rank) else {
+            self.post(peer, wire::Answer { op, status: status::REVOKED });
             self.link(peer).notices.charge(1)?;
             self.return_credit(peer, |link| link.notices.release(1));
             return Ok(());
         };
-        let written = region.memory.write(offset as usize, data);
-        written.ok_or(Violation("it sent a put that is out of bounds or not allowed"))?;
+        let place = Place { offset: offset as usize, ..Place::default() };
+        let written = view.perform(Action::Put, place, Near::source(data), data.len());
+        written.map_err(|_| Violation("it sent a put that is out of bounds or not allowed"))?;
         self.on_notify(peer, tag)?;
-        let answer = wire::Answer { op, status: status::OK, value: 0 };
+        let answer = wire::Answer { op, status: status::OK };
         // Only a thread of its own is sure to send what the program leaves behind.
         let is_in_rally = self.link(peer).rally.on_serve(Instant::now())
-            && self.settings.place == ProgressPlace::Thread;
+            && self.settings.place == ProgressPlace::Thread
+            && self.settings.coalesces;
         if is_in_rally {
             self.post_later(peer, answer.into())
         } else {

@@ -1,4 +1,4 @@
-//! Work too long to do under the lock: large copies and large allocations.
+//! Work too long to do under the lock: large copies, allocations and reductions.
 //!
 //! The progress task and any future that is being awaited take chores alike.
 
@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rma_core::Rank;
 use rma_core::ops::OpId;
 
+use super::collectives::Fold;
 use super::lock::Kick;
 use super::moves::Piece;
 use super::op::{Step, Work};
@@ -19,6 +20,7 @@ pub(super) struct Chores {
     copies: BTreeMap<u64, usize>,
     next_ticket: u64,
     needs: VecDeque<Need>,
+    fold: Option<Fold>,
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +32,7 @@ pub(crate) enum Need {
 pub(crate) enum Chore {
     Copy(Piece),
     Allocate(Need),
+    Fold(Fold),
 }
 
 impl Chores {
@@ -51,13 +54,20 @@ impl State {
         self.chores.needs.push_back(need);
     }
 
+    pub(super) fn need_fold(&mut self, fold: Fold) {
+        self.kick(Kick::Now);
+        self.chores.fold = Some(fold);
+    }
+
     #[inline(always)]
     pub(crate) fn has_chores(&self) -> bool {
-        !self.chores.copies.is_empty() || !self.chores.needs.is_empty()
+        !self.chores.copies.is_empty()
+            || !self.chores.needs.is_empty()
+            || self.chores.fold.is_some()
     }
 
     /// Takes a chore: one for the operation that the caller awaits if there is one, else the oldest.
-    /// Allocations of more than `most` bytes are left to the progress task.
+    /// Allocations and reductions of more than `most` bytes are left to the progress task.
     pub(crate) fn take_chore(&mut self, awaited: Option<OpId>, most: usize) -> Option<Chore> {
         let own = awaited.and_then(|id| match &self.ops[id].work {
             Work::OneSided { step: Step::Moving(key), .. } => Some(*key),
@@ -71,6 +81,9 @@ impl State {
         if let Some(need) = self.chores.needs.pop_front_if(is_small) {
             return Some(Chore::Allocate(need));
         }
+        if let Some(fold) = self.chores.fold.take_if(|fold| fold.len() <= most) {
+            return Some(Chore::Fold(fold));
+        }
         let (_, &key) = self.chores.copies.first_key_value()?;
         self.take_piece(key, awaited.is_some()).map(Chore::Copy)
     }
@@ -83,9 +96,14 @@ impl Engine {
         let mut state;
         match chore {
             Chore::Copy(piece) => {
-                let (key, landed) = piece.copy();
+                let copied = piece.copy();
                 state = self.lock();
-                state.on_piece_copied(key, landed);
+                state.on_piece_copied(copied);
+            }
+            Chore::Fold(fold) => {
+                let buffers = fold.run();
+                state = self.lock();
+                state.on_folded(buffers);
             }
             Chore::Allocate(Need::Message { key, len }) => {
                 let memory = self.heap.allocate(len, Fill::Anything);

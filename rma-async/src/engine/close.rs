@@ -3,20 +3,21 @@
 //! A rank that closes stops receiving, lets its own operations end, and tells its peers. It goes on
 //! serving its regions until every rank has done the same, so nobody's last put finds it gone.
 
-use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result, lost};
 use rma_core::ops::OpId;
 use rma_core::wire;
+use rma_core::{Rank, lane};
 use rma_launch::Leave;
 
 use super::State;
 use super::barrier::LAST;
 use super::link::{Link, Status};
 use super::lock::Kick;
+use super::mail::{Order, Report};
 use super::op::{Op, Work};
 
 pub(super) enum Closing {
-    /// Our one-sided operations and barriers are ending, and with them our notifications.
+    /// Our lanes, one-sided operations, barriers and collectives are ending, and with them our notifications.
     Flushing,
     /// Peers are told, and our messages are being received or refused.
     Draining,
@@ -41,19 +42,33 @@ impl State {
         if self.is_down() {
             let outcome = self.outcome.clone();
             self.complete(id, outcome);
-        } else if self.closing.is_none() {
+        }
+        self.begin_closing();
+        id
+    }
+
+    pub(super) fn begin_closing(&mut self) {
+        if !self.is_down() && self.closing.is_none() {
             self.closing = Some(Closing::Flushing);
             self.stop_receiving(Cause::Closed.into());
+            self.order(Order::Close);
             self.unsettle();
         }
-        id
+    }
+
+    /// Whether messages with `tag` are still received. Collectives that have begun go on to their end.
+    #[inline(always)]
+    pub(super) fn receives(&self, tag: u64) -> bool {
+        self.refusal.is_none()
+            || (tag == self.collectives.tag && matches!(self.closing, Some(Closing::Flushing)))
     }
 
     fn stop_receiving(&mut self, error: Error) {
         self.refusal.get_or_insert(error.clone());
         let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
         neighbours.for_each(|neighbour| neighbour.refuse_new());
-        self.fail_waiters(&error, |_| true);
+        let spared = Some(self.collectives.tag).filter(|&tag| self.receives(tag));
+        self.fail_waiters(&error, |pattern| Some(pattern.tag) != spared);
         self.review_messages();
         self.forget_notices();
     }
@@ -71,7 +86,7 @@ impl State {
     }
 
     fn all_links(&self, test: impl Fn(&Link) -> bool) -> bool {
-        self.links.iter().all(|(_, link)| link.is_lost() || test(link))
+        self.links.iter().all(|(peer, link)| lane::is_guest(peer) || link.is_lost() || test(link))
     }
 
     /// Posts a frame to each live link for which `is_due` says so.
@@ -80,10 +95,9 @@ impl State {
         mut is_due: impl FnMut(&mut Link) -> bool,
         frame: impl Fn(&Self, Rank) -> F,
     ) {
-        let due = self
-            .links
-            .iter_mut()
-            .filter_map(|(peer, link)| (!link.is_lost() && is_due(link)).then_some(peer));
+        let due = self.links.iter_mut().filter_map(|(peer, link)| {
+            (!lane::is_guest(peer) && !link.is_lost() && is_due(link)).then_some(peer)
+        });
         for peer in due.collect::<Vec<_>>() {
             self.post(peer, frame(self, peer));
         }
@@ -91,7 +105,7 @@ impl State {
 
     pub(super) fn advance_close(&mut self) {
         let Some(phase) = &self.closing else { return };
-        if !matches!(phase, Closing::Flushing) {
+        if !matches!(phase, Closing::Flushing) && self.lane == 0 {
             // It follows our last message, so that it fails no receive that would have matched.
             let is_due = |link: &mut Link| {
                 link.outbox.messages.is_empty() && !std::mem::replace(&mut link.told_closing, true)
@@ -100,8 +114,13 @@ impl State {
         }
         let Some(phase) = &self.closing else { return };
         let next = match phase {
-            Closing::Flushing => (self.flushes.is_idle() && self.barriers.waiting.is_empty())
-                .then_some(Closing::Draining),
+            Closing::Flushing if !self.is_flushed() => None,
+            Closing::Flushing if self.lane > 0 => Some(Closing::Parting(Ok(()))),
+            Closing::Flushing => {
+                self.closing = Some(Closing::Draining);
+                self.stop_receiving(Cause::Closed.into());
+                return self.unsettle();
+            }
             Closing::Draining if self.all_links(Link::is_drained) && !self.is_receiving() => {
                 Some(self.connect_partners().map_or_else(Closing::Lingering, |()| Closing::Meeting))
             }
@@ -120,6 +139,14 @@ impl State {
         }
     }
 
+    fn is_flushed(&self) -> bool {
+        self.flushes.is_idle()
+            && self.barriers.waiting.is_empty()
+            && self.collectives.is_idle()
+            && self.ended_parts.is_empty()
+            && self.live_lanes == 0
+    }
+
     fn part(&mut self, outcome: Result<()>) {
         let barriers = if outcome.is_ok() { LAST } else { self.barriers.passed };
         self.say_goodbye(barriers);
@@ -135,7 +162,7 @@ impl State {
         let is_due = |link: &mut Link| !std::mem::replace(&mut link.told_goodbye, true);
         self.tell_links(is_due, |state, peer| wire::Goodbye {
             barriers,
-            quiet: (!state.has_moves_posted_to(peer)).into(),
+            quiet: (!state.has_moves_posted_to(peer) && state.live_lanes == 0).into(),
         });
     }
 
@@ -180,6 +207,7 @@ impl State {
             self.tell_siblings(barriers);
         }
         self.regions.board().mark_down();
+        self.order(Order::GoDown(error.clone()));
         self.closing = None;
         self.refusal = Some(error.clone());
         self.stop_receiving(error.clone());
@@ -198,6 +226,10 @@ impl State {
         let closes = self.ops.iter_unfinished().filter(|(_, op)| matches!(op.work, Work::Close));
         for id in closes.map(|(id, _)| id).collect::<Vec<_>>() {
             self.complete(id, outcome.clone());
+        }
+        if self.lane > 0 {
+            self.report_unheard();
+            self.report(Report::Down);
         }
         self.outcome = outcome;
         self.kick(Kick::Now);

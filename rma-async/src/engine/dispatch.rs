@@ -3,18 +3,20 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use rma_core::Rank;
 use rma_core::error::{Violation, lost};
 use rma_core::transport::{Event, Sleep};
-use rma_core::wire::{Frame, Header};
+use rma_core::wire::{self, Frame, Header, status};
+use rma_core::{Rank, lane};
 
 use super::link::Status;
 use super::lock::Kick;
+use super::op::{Step, Work};
+use super::send::refusal;
 use super::{NETWORK, State};
 
 /// Events handled in one turn, so that a flood does not keep the lock for ever.
 const EVENTS_PER_TURN: usize = 64;
-/// A thread that leaves a region rings no bell, so a revoke that waits for one looks this often.
+/// A thread that leaves a region or opens a gate rings no bell, so what waits for one looks this often.
 const HAZARD_RECHECK: Duration = Duration::from_millis(1);
 
 impl State {
@@ -34,12 +36,20 @@ impl State {
     /// Looks again at whatever waits for something that comes as no event.
     #[inline(always)]
     pub(crate) fn tend(&mut self) {
-        if !self.blocked.is_empty() || self.regions.is_watching() || self.closing.is_some() {
+        if !self.blocked.is_empty() || self.is_watching() || self.closing.is_some() {
+            if !self.stalled.is_empty() {
+                self.retry_stalled();
+            }
             self.retry_blocked();
             self.recheck_hazards();
             self.nudge_close();
         }
         self.settle();
+    }
+
+    #[inline(always)]
+    fn is_watching(&self) -> bool {
+        self.regions.is_watching() || !self.stalled.is_empty()
     }
 
     /// Does a bounded amount of whatever can be done, and tells whether there was any event.
@@ -60,7 +70,7 @@ impl State {
             self.transports.iter_mut().map(|transport| transport.arm()).min().unwrap_or(Sleep::No);
         if self.turn() {
             Sleep::No
-        } else if self.regions.is_watching() {
+        } else if self.is_watching() {
             sleep.min(Sleep::AtMost(HAZARD_RECHECK))
         } else {
             sleep
@@ -101,7 +111,9 @@ impl State {
     }
 
     fn on_frame(&mut self, peer: Rank, len: usize) {
-        self.last_sender = peer;
+        if !lane::is_guest(peer) {
+            self.last_sender = peer;
+        }
         let frame = std::mem::take(&mut self.frame);
         if let Err(violation) = self.on_bytes(peer, &frame[..len]) {
             self.expel(peer, violation);
@@ -110,7 +122,7 @@ impl State {
     }
 
     #[cold]
-    fn expel(&mut self, peer: Rank, violation: Violation) {
+    pub(super) fn expel(&mut self, peer: Rank, violation: Violation) {
         self.on_lost(peer, lost(peer, format!("it broke the protocol: {}", violation.0)), false);
     }
 
@@ -136,6 +148,9 @@ impl State {
     fn dispatch(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
         let (frame, payload) = Frame::decode(kind, bytes)?;
         tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
+        if lane::is_guest(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
+            return Err(Violation("one of its lanes sent what is no parcel"));
+        }
         if frame.is_reply() {
             self.link(peer).outbox.request_credit.refund(1)?;
             self.stir(peer);
@@ -158,7 +173,8 @@ impl State {
             Frame::Grant(grant) => self.on_grant(peer, grant.region)?,
             Frame::Revoke(revoke) => self.on_revoke(peer, revoke.region),
             Frame::Drained(drained) => self.on_drained(peer, drained.region),
-            Frame::Atomic(atomic) => self.on_atomic(peer, atomic)?,
+            Frame::Packed(packed) => self.on_packed(peer, packed.fetched, payload)?,
+            Frame::Unpacked(unpacked) => self.on_unpacked(peer, unpacked.refused, payload)?,
             Frame::Answer(answer) => self.on_answer(peer, answer)?,
             Frame::Lease(lease) => self.on_lease(peer, lease)?,
             Frame::Leased(leased) => self.on_leased(peer, leased.region)?,
@@ -174,5 +190,18 @@ impl State {
             Frame::Goodbye(goodbye) => self.on_goodbye(peer, goodbye),
         }
         self.link(peer).outbox.check_replies()
+    }
+
+    /// The answer to a carried put, or the refusal of an attach.
+    pub(super) fn on_answer(&mut self, peer: Rank, answer: wire::Answer) -> Result<(), Violation> {
+        let is_ok = answer.status == status::OK;
+        let id = self.answered_by(peer, answer.op).filter(|&id| match self.ops[id].work {
+            Work::OneSided { step, .. } => step == Step::Carried,
+            Work::Attach { .. } => !is_ok,
+            _ => false,
+        });
+        let id = id.ok_or(Violation("it answered what was not asked"))?;
+        self.complete(id, if is_ok { Ok(()) } else { Err(refusal(peer, answer.status)) });
+        Ok(())
     }
 }

@@ -15,10 +15,11 @@ use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, status};
 use slab::Slab;
 
+use super::mail::Report;
 use super::op::{Op, Work};
 use super::outbox::Busy;
 use super::send::refusal;
-use super::{Attachment, State};
+use super::{Attachment, Engine, State};
 
 /// The size of a lease, unless one block needs more or the owner cannot spare it.
 pub(super) const LEASE: usize = 1 << 20;
@@ -57,10 +58,38 @@ pub(super) struct Block {
     lease: usize,
     offset: usize,
     len: usize,
-    /// The program's handles, as one, and each operation on it.
+    /// One for its [`BlockUse`], and one for a delivery that has not been announced.
     users: usize,
     /// The delivery that has been announced for it.
     delivery: Option<OpId>,
+}
+
+/// The one use of a block that the program's handles and the operations on it share, so that lanes
+/// need no lock of the first. Whoever ends up with the last share releases the block.
+#[derive(Clone)]
+pub(crate) struct BlockUse(Arc<usize>);
+
+impl BlockUse {
+    pub(crate) fn new(block: usize) -> Self {
+        Self(Arc::new(block))
+    }
+
+    #[inline(always)]
+    pub(crate) fn block(&self) -> usize {
+        *self.0
+    }
+
+    #[inline]
+    fn into_last(self) -> Option<usize> {
+        Arc::into_inner(self.0)
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn let_go(&self, block: BlockUse) {
+        block.into_last().inspect(|&block| self.lock().release_block(block));
+    }
 }
 
 pub(crate) struct Placement {
@@ -265,12 +294,17 @@ impl State {
         }
     }
 
-    pub(super) fn hold_block(&mut self, block: usize) {
-        self.blocks[block].users += 1;
+    /// Drops a share of a block's use. Any lane may.
+    pub(super) fn let_go(&mut self, block: BlockUse) {
+        match block.into_last() {
+            Some(block) if self.lane == 0 => self.release_block(block),
+            Some(block) => self.report(Report::BlockUnused(block)),
+            None => {}
+        }
     }
 
     /// Drops one use of a block. After the last it is freed, or sealed if it is being delivered.
-    pub(crate) fn release_block(&mut self, block: usize) {
+    pub(super) fn release_block(&mut self, block: usize) {
         self.blocks[block].users -= 1;
         if self.blocks[block].users > 0 {
             return;
@@ -318,8 +352,11 @@ impl State {
         self.admit(peer)?.check_listening(peer)
     }
 
-    /// Takes over the program's use of `block`, after `check_deliverable`.
-    pub(crate) fn start_delivery(&mut self, block: usize, tag: u64, element: Element) -> OpId {
+    /// Takes over the program's share of a block, after `check_deliverable`.
+    pub(crate) fn start_delivery(&mut self, share: BlockUse, tag: u64, element: Element) -> OpId {
+        let block = share.block();
+        self.blocks[block].users += 1;
+        self.let_go(share);
         let peer = self.blocks[block].peer;
         self.enqueue_message(
             peer,

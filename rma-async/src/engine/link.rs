@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rma_core::Rank;
 use rma_core::board::Board;
 use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
@@ -12,12 +11,15 @@ use rma_core::ops::OpId;
 use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
 use rma_core::wire;
+use rma_core::{Rank, lane};
 
 use super::attach::Attached;
+use super::joints::JointKind;
 use super::lessee::Lessee;
 use super::lock::Kick;
 use super::op::{Op, Work};
 use super::outbox::Outbox;
+use super::unpacking::Unpacking;
 use super::{LOOPBACK, NETWORK, State};
 use crate::memory::Neighbour;
 
@@ -39,7 +41,11 @@ pub(super) struct Link {
     pub(super) is_stirred: bool,
     pub(super) is_blocked: bool,
 
+    /// The peer's further lanes.
+    pub(super) guests: Vec<Rank>,
+
     pub(super) order: Resequencer,
+    pub(super) unpacking: Unpacking,
     pub(super) messages: Ledger<{ credit::MESSAGES }>,
     pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
     pub(super) notices: Ledger<{ credit::NOTICES }>,
@@ -107,7 +113,10 @@ impl State {
 
     pub(super) fn link_or_new(&mut self, peer: Rank) -> &mut Link {
         let transport = self.route(peer);
-        self.links.get_or_insert_with(peer, || Box::new(Link { transport, ..Link::default() }))
+        self.links.get_or_insert_with(peer, || {
+            self.guests += usize::from(lane::is_guest(peer));
+            Box::new(Link { transport, ..Link::default() })
+        })
     }
 
     /// The link to `peer`, which is dialled on first use. It may be lost.
@@ -130,7 +139,11 @@ impl State {
 
     pub(super) fn on_connected(&mut self, peer: Rank, board: Option<Board>) {
         tracing::debug!(rank = self.rank, peer, mapped = board.is_some(), "connected");
-        let neighbour = board.map(|theirs| Neighbour::new(self.regions.board().clone(), theirs));
+        if lane::is_guest(peer) {
+            return self.on_guest_connected(peer);
+        }
+        let neighbour =
+            board.map(|theirs| Neighbour::new(self.rank, self.regions.board().clone(), theirs));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         let link = self.link_or_new(peer);
         if matches!(link.status, Status::Connecting) {
@@ -191,7 +204,7 @@ impl State {
                 self.complete(id, outcome);
             }
         }
-        id
+        self.in_all_lanes(id, JointKind::Ready(peer))
     }
 
     pub(crate) fn start_closed(&mut self, peer: Rank) -> OpId {

@@ -12,9 +12,11 @@ use rma_launch::Member;
 use rma_shm::SharedWords;
 
 use super::State;
+use super::lanes::{Lanes, Opener};
+use super::mail::Mail;
 use super::mutex::{Held, Mutex};
 use crate::memory::{Heap, Raw};
-use crate::progress::{BusyCore, Parker};
+use crate::progress::{BusyCore, Crew, Parker};
 use crate::settings::Settings;
 
 /// What bootstrap gives an engine.
@@ -23,9 +25,12 @@ pub(crate) struct Parts {
     pub(crate) size: Rank,
     /// Names the job in tokens.
     pub(crate) incarnation: u64,
+    pub(crate) collective_tag: u64,
     pub(crate) settings: Settings,
     pub(crate) board: SharedWords,
     pub(crate) transport: Box<dyn Transport>,
+    /// Present if further lanes would be of use.
+    pub(crate) opener: Option<Opener>,
     pub(crate) launcher: Option<Arc<Member>>,
     /// Whether the launcher or the siblings tell of ranks that are gone.
     pub(crate) hears_of_deaths: bool,
@@ -42,6 +47,10 @@ pub(crate) struct Engine {
     /// The other ranks, when they are in this process.
     pub(crate) siblings: OnceLock<Vec<Weak<Engine>>>,
     pub(crate) is_simulated: bool,
+    /// The first lane has the others, and each of those has the first.
+    pub(crate) lanes: Lanes,
+    first_lane: Weak<Engine>,
+    pub(crate) crew: Crew,
     pub(crate) parker: Parker,
     pub(crate) busy_core: BusyCore,
     /// Whether there is a progress task that a future can leave its waiting to.
@@ -71,8 +80,15 @@ impl Drop for Handle {
 
 impl Engine {
     pub(crate) fn start(parts: Parts) -> Result<Arc<Handle>> {
-        let heap = Heap::new(parts.settings.heap_limit);
-        Ok(Arc::new(Handle(Arc::new(Self {
+        Self::new(parts, None).map(|engine| Arc::new(Handle(engine)))
+    }
+
+    /// A further lane is given its number, and the first.
+    pub(super) fn new(mut parts: Parts, further: Option<(usize, &Arc<Self>)>) -> Result<Arc<Self>> {
+        let (lane, first) = further.unzip();
+        let heap =
+            first.map_or_else(|| Heap::new(parts.settings.heap_limit), |first| first.heap.clone());
+        Ok(Arc::new(Self {
             rank: parts.rank,
             size: parts.size,
             settings: parts.settings.clone(),
@@ -81,12 +97,20 @@ impl Engine {
             launcher: parts.launcher.clone(),
             siblings: OnceLock::new(),
             is_simulated: parts.is_simulated,
+            lanes: Lanes::new(parts.opener.take(), &parts.settings),
+            first_lane: first.map_or_else(Weak::new, Arc::downgrade),
+            crew: Crew::default(),
             parker: Parker::new()?,
             busy_core: BusyCore::new(),
             has_background: false.into(),
             is_polled: false.into(),
-            state: Mutex::new(State::new(parts, heap)?),
-        }))))
+            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap)?),
+        }))
+    }
+
+    /// `None` if this is the first.
+    pub(crate) fn first_lane(&self) -> Option<Arc<Engine>> {
+        self.first_lane.upgrade()
     }
 
     #[inline(always)]
@@ -133,6 +157,7 @@ pub(super) struct After {
     wakers: Vec<Waker>,
     stale_wakers: Vec<Waker>,
     buffers: Vec<Raw>,
+    mail: Vec<Mail>,
     kick: Kick,
     /// This rank has left early, having passed so many barriers.
     left: Option<u64>,
@@ -158,6 +183,11 @@ impl State {
     pub(super) fn free(&mut self, buffer: Option<Raw>) {
         self.after.is_due |= buffer.is_some();
         self.after.buffers.extend(buffer);
+    }
+
+    pub(super) fn mail(&mut self, mail: Mail) {
+        self.after.is_due = true;
+        self.after.mail.push(mail);
     }
 
     pub(crate) fn kick(&mut self, kick: Kick) {
@@ -190,6 +220,9 @@ impl Engine {
         drop(state);
         // Freed first, so that a future that is woken finds the memory free.
         drop(after.buffers);
+        if !after.mail.is_empty() {
+            self.deliver(after.mail);
+        }
         match after.kick {
             Kick::No => {}
             Kick::IfAsleep => self.parker.kick_if_asleep(),

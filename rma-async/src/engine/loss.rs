@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use rma_core::Rank;
 use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
 use rma_core::matching::Pattern;
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Frame};
+use rma_core::{Rank, lane};
 
 use super::State;
 use super::barrier::LAST;
 use super::link::{Link, Status};
+use super::mail::{Order, Report};
 use super::op::{Step, Work};
 
 #[derive(Default)]
@@ -38,7 +39,10 @@ impl State {
     #[inline(always)]
     pub(super) fn check_can_wait(&mut self, pattern: Pattern) -> Result<()> {
         if let Some(peer) = pattern.source() {
-            return self.reach(peer)?.check_listening(peer);
+            if !self.receives(pattern.tag) {
+                self.check_running()?;
+            }
+            return self.connect(peer)?.check_listening(peer);
         }
         self.check_running()?;
         self.keep_watch()?;
@@ -60,20 +64,16 @@ impl State {
     /// gone, a wait for any source dials another, to learn whether that one has too.
     fn seek_sender(&mut self) -> Result<()> {
         let gone = self.departures.count as usize;
-        if gone == 0 || gone + 1 < self.links.count() {
+        if gone == 0 || gone + 1 < self.links.count() - self.guests {
             return Ok(());
         }
         let stranger = (0..self.size).find(|rank| !self.links.contains(*rank));
         stranger.map_or(Ok(()), |rank| self.connect(rank).map(drop))
     }
 
-    /// Fails the receives and notification waits whose source `is_hit`. Tells whether there were any.
-    pub(super) fn fail_waiters(
-        &mut self,
-        error: &Error,
-        is_hit: impl Fn(Option<Rank>) -> bool,
-    ) -> bool {
-        let hit = |(pattern, id): (Pattern, OpId)| is_hit(pattern.source()).then_some(id);
+    /// Fails the receives and notification waits whose pattern `is_hit`. Tells whether there were any.
+    pub(super) fn fail_waiters(&mut self, error: &Error, is_hit: impl Fn(Pattern) -> bool) -> bool {
+        let hit = |(pattern, id): (Pattern, OpId)| is_hit(pattern).then_some(id);
         let receives: Vec<OpId> = self.inbox.posted.iter().filter_map(hit).collect();
         let waits: Vec<OpId> = self.notices.posted.iter().filter_map(hit).collect();
         for &id in &receives {
@@ -90,21 +90,21 @@ impl State {
 
     /// `peer` will send no more messages or notifications.
     fn on_silence(&mut self, peer: Rank, error: &Error, is_death: bool) {
-        self.fail_waiters(error, |source| source == Some(peer));
+        self.fail_waiters(error, |pattern| pattern.source() == Some(peer));
         if peer == self.rank {
             return;
         }
         self.departures.count += 1;
         self.departures.latest = Some(error.clone());
-        let is_reported =
-            (is_death || self.is_deserted()) && self.fail_waiters(error, |source| source.is_none());
+        let is_reported = (is_death || self.is_deserted())
+            && self.fail_waiters(error, |pattern| pattern.source().is_none());
         if is_death && !is_reported {
             self.departures.unreported.push_back(error.clone());
         }
         let is_waiting = (self.inbox.posted.iter().chain(self.notices.posted.iter()))
             .any(|(pattern, _)| pattern.source().is_none());
         if is_waiting && let Err(error) = self.seek_sender() {
-            self.fail_waiters(&error, |source| source.is_none());
+            self.fail_waiters(&error, |pattern| pattern.source().is_none());
         }
     }
 
@@ -141,6 +141,9 @@ impl State {
     }
 
     pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
+        if lane::is_guest(peer) {
+            return self.on_guest_lost(peer);
+        }
         // A peer that has our goodbye cuts the link, which is no reason to retire memory.
         let is_finished = self.have_all_closed() && self.link_or_new(peer).neighbour.is_none();
         self.lose(peer, error, is_silent || is_finished, 0);
@@ -161,25 +164,44 @@ impl State {
 
     /// Ends the link to `peer`, which passed `barriers` barriers, and all that waits on it.
     pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, barriers: u64) {
+        if lane::is_guest(peer) {
+            return self.dismiss_guest(peer, error);
+        }
         let link = self.link_or_new(peer);
         if link.is_lost() {
             return;
         }
+        let was_busy = matches!(link.status, Status::Open) && link.queued > 0;
         link.status = Status::Lost(error.clone());
         let Link { outbox, neighbour, transport, is_closing, .. } = link;
         let (outbox, transport, was_closing) = (std::mem::take(outbox), *transport, *is_closing);
-        neighbour.take().inspect(|neighbour| neighbour.cut());
-        (link.order, link.attachments, link.grants, link.lessee) = Default::default();
-        if was_closing || self.refusal.is_some() {
+        let was_mapped = neighbour.take().inspect(|neighbour| neighbour.cut()).is_some();
+        (link.order, link.unpacking, link.attachments, link.grants, link.lessee) =
+            Default::default();
+        if was_closing || self.refusal.is_some() || self.lane > 0 {
             tracing::debug!(rank = self.rank, peer, %error, "link ended");
         } else {
             tracing::warn!(rank = self.rank, peer, %error, "peer lost");
         }
         self.transports[transport].disconnect(peer);
+        for guest in self.link(peer).guests.clone() {
+            self.dismiss_guest(guest, error.clone());
+        }
+        if was_mapped {
+            self.evict_lost();
+        }
+        if peer != self.rank {
+            self.order(Order::Lose(peer, error.clone()));
+        }
+        // It goes before the blocks of those operations are released.
+        if was_busy && self.lane > 0 {
+            self.report(Report::Lost(peer, error.clone()));
+        }
         self.on_signals_dropped(
             outbox.control.iter().filter(|frame| matches!(frame, Frame::Signal(_))).count(),
         );
 
+        self.drop_packing(outbox.packing);
         self.fail_moves(peer, &error);
         self.fail_unsealed(peer, &error);
         self.lose_holder(peer, is_silent);

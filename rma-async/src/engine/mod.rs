@@ -1,35 +1,44 @@
 //! The engine: every protocol, written once above the transports.
 //!
-//! All of it is one [`State`] behind one lock. Each file adds the methods for one protocol. They
+//! Each lane is one [`State`] behind one lock. Each file adds the methods for one protocol. They
 //! never block, let no clock decide anything but speed, and leave whatever must not happen under the
 //! lock (waking, freeing, long copies) to [`Guard`] and to chores.
 
 mod atomics;
 mod attach;
 mod barrier;
+mod batches;
 mod carried;
 mod chores;
 mod close;
+mod collectives;
 mod dispatch;
 mod express;
+mod guests;
+mod joints;
+mod lanes;
 mod lessee;
 mod lessor;
 mod link;
 mod lock;
 mod loopback;
 mod loss;
+mod mail;
 mod moves;
 mod mutex;
 mod notify;
 mod op;
 mod outbox;
+mod packing;
 mod receive;
 mod regions;
 mod send;
 mod transfers;
+mod unpacking;
 mod wants;
 mod watch;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -38,12 +47,16 @@ use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::{OpId, Ops};
 use rma_core::ranks::RankMap;
-use rma_core::transport::{MAX_FRAME, Transport};
+use rma_core::transport::{MAX_FRAME, Transport, Usage};
 use rma_shm::SharedWords;
 
 pub(crate) use attach::Attachment;
-pub(crate) use lessee::Placement;
+pub(crate) use batches::Load;
+pub(crate) use collectives::Buffers;
+pub(crate) use lanes::Opener;
+pub(crate) use lessee::{BlockUse, Placement};
 pub(crate) use lock::{Engine, Guard, Handle, Kick, Parts};
+pub(crate) use moves::Plan;
 pub(crate) use op::{Found, Outcome};
 pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
@@ -59,6 +72,12 @@ const NETWORK: usize = 1;
 pub(crate) struct State {
     rank: Rank,
     size: Rank,
+    /// Which lane this is. The first counts the others: those opened, and those not yet down.
+    lane: usize,
+    other_lanes: usize,
+    live_lanes: usize,
+    /// The thread that started the latest one-sided operation.
+    last_thread: usize,
     incarnation: u64,
     settings: Settings,
     heap: Arc<Heap>,
@@ -72,8 +91,14 @@ pub(crate) struct State {
     /// Peers whose outboxes have something new, and peers whose transport was busy.
     stirred: Vec<Rank>,
     blocked: Vec<Rank>,
+    /// Peers whose parcels wait for a gate.
+    stalled: Vec<Rank>,
+    /// How many of the links are to the lanes of peers.
+    guests: usize,
+    spares: packing::Spares,
 
     pub(crate) ops: Ops<op::Op>,
+    ended_parts: VecDeque<(op::Op, Result<()>)>,
     pub(crate) turns: Turns,
     flushes: Flushes<OpId>,
     inbox: receive::Inbox,
@@ -84,6 +109,7 @@ pub(crate) struct State {
     regions: regions::Regions,
     blocks: slab::Slab<lessee::Block>,
     barriers: barrier::Barriers,
+    collectives: collectives::Collectives,
     departures: loss::Departures,
     watch: watch::Watch,
     closing: Option<close::Closing>,
@@ -97,12 +123,16 @@ pub(crate) struct State {
 }
 
 impl State {
-    fn new(parts: Parts, heap: Arc<Heap>) -> Result<Self> {
+    fn new(parts: Parts, lane: usize, heap: Arc<Heap>) -> Result<Self> {
         let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
         let loopback = Box::new(loopback::Loopback::new(rank));
         let mut state = Self {
             rank,
             size,
+            lane,
+            other_lanes: 0,
+            live_lanes: 0,
+            last_thread: 0,
             incarnation,
             settings,
             heap,
@@ -112,7 +142,11 @@ impl State {
             links: RankMap::default(),
             stirred: Vec::new(),
             blocked: Vec::new(),
-            ops: Ops::default(),
+            stalled: Vec::new(),
+            guests: 0,
+            spares: packing::Spares::default(),
+            ops: Ops::of_lane(lane),
+            ended_parts: VecDeque::new(),
             turns: Turns::default(),
             flushes: Flushes::default(),
             inbox: receive::Inbox::default(),
@@ -123,6 +157,7 @@ impl State {
             regions: regions::Regions::new(board),
             blocks: slab::Slab::new(),
             barriers: barrier::Barriers::new(rank, size),
+            collectives: collectives::Collectives::new(parts.collective_tag),
             departures: loss::Departures::default(),
             watch: watch::Watch::new(parts.hears_of_deaths),
             closing: None,
@@ -134,6 +169,13 @@ impl State {
         state.connect(rank)?;
         state.on_connected(rank, Some(state.regions.board().clone()));
         Ok(state)
+    }
+
+    pub(crate) fn count(&self, usage: &mut Usage) {
+        self.transports.iter().for_each(|transport| transport.count(usage));
+        // The board.
+        usage.fds += 1;
+        usage.bytes += self.regions.backed_bytes();
     }
 
     pub(crate) fn is_down(&self) -> bool {

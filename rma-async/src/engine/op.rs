@@ -7,9 +7,10 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Result};
 use rma_core::ops::{Completed, OpId};
 
+use super::joints::{Joint, JointKind};
 use super::notify::Notified;
 use super::receive::Receive;
-use super::{Attachment, Placement, State};
+use super::{Attachment, BlockUse, Load, Placement, State};
 use crate::memory::{Lent, Raw};
 
 pub(crate) struct Op {
@@ -17,12 +18,15 @@ pub(crate) struct Op {
     pub(super) peer: Option<Rank>,
     /// The program's buffer, while no transfer or region has it.
     pub(crate) buffer: Option<Raw>,
-    is_queued: bool,
+    /// How many operations it counts as against the queue limit, once it is queued.
+    pub(super) weight: u32,
+    /// What it is a [part](super::joints) of.
+    pub(super) parent: Option<OpId>,
     span: Option<Box<tracing::Span>>,
 }
 
 pub(crate) enum Work {
-    /// A put, get or atomic. `value` is an atomic's answer, and `expected` what it was compared with.
+    /// A put, get, accumulate, atomic, or parcel of a batch. `value` is an atomic's answer, and `expected` what it was compared with.
     OneSided {
         effects: Option<Effects>,
         step: Step,
@@ -56,8 +60,10 @@ pub(crate) enum Work {
     Revoke {
         retired: Option<Lent>,
     },
+    Joint(Joint),
     Flush,
     Barrier,
+    Collective,
     Ready,
     Closed,
     Close,
@@ -86,29 +92,38 @@ pub(crate) enum Found {
     },
     Attachment(Arc<Attachment>),
     Placement(Box<Placement>),
+    Load(Box<Load>),
     /// The memory of a revoked region, which a lost peer may still reach.
     Retired(Lent),
 }
 
 /// What a one-sided operation holds up until it ends.
-#[derive(Clone, Copy)]
 pub(crate) struct Effects {
     peer_epoch: u64,
     world_epoch: u64,
-    block: Option<usize>,
+    block: Option<BlockUse>,
 }
 
 /// What a one-sided operation is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     Moving(usize),
+    /// The answer to its parcel, or to the frame that has carried it.
     Answer,
+    Carried,
     Notice,
 }
 
 impl Work {
     pub(super) fn one_sided(step: Step, notify: Option<u64>, expected: u64) -> Self {
         Self::OneSided { effects: None, step, notify, value: 0, expected }
+    }
+
+    pub(super) fn spans_lanes(&self) -> bool {
+        match self {
+            Self::Joint(joint) => !matches!(joint.kind, JointKind::Batch(_)),
+            work => matches!(work, Self::Close),
+        }
     }
 
     fn name(&self) -> &'static str {
@@ -121,6 +136,8 @@ impl Work {
             Self::Alloc { .. } => "alloc",
             Self::Deliver { .. } => "deliver",
             Self::Revoke { .. } => "revoke",
+            Self::Joint(_) => "joint",
+            Self::Collective => "collective",
             Self::Flush => "flush",
             Self::Barrier => "barrier",
             Self::Ready => "ready",
@@ -135,7 +152,7 @@ impl Op {
     pub(super) fn new(work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
         let span =
             tracing::level_enabled!(tracing::Level::TRACE).then(|| open_span(work.name(), peer));
-        Self { work, peer, buffer, is_queued: false, span }
+        Self { work, peer, buffer, weight: 0, parent: None, span }
     }
 
     #[inline(always)]
@@ -145,9 +162,15 @@ impl Op {
 
     /// Leaves an operation that owns nothing.
     #[inline(never)]
-    fn take(&mut self) -> Self {
-        let inert =
-            Self { work: Work::Flush, peer: None, buffer: None, is_queued: false, span: None };
+    pub(super) fn take(&mut self) -> Self {
+        let inert = Self {
+            work: Work::Flush,
+            peer: None,
+            buffer: None,
+            weight: 0,
+            parent: None,
+            span: None,
+        };
         std::mem::replace(self, inert)
     }
 }
@@ -174,8 +197,8 @@ impl State {
 
     /// Enters an operation that `admit` has found room for.
     pub(super) fn enqueue(&mut self, peer: Rank, mut op: Op) -> OpId {
-        op.is_queued = true;
-        self.link(peer).queued += 1;
+        op.weight = op.weight.max(1);
+        self.link(peer).queued += op.weight as usize;
         self.ops.insert(op)
     }
 
@@ -184,21 +207,23 @@ impl State {
         &mut self,
         peer: Rank,
         mut op: Op,
-        block: Option<usize>,
+        block: Option<&BlockUse>,
     ) -> OpId {
         if let Work::OneSided { effects, .. } = &mut op.work {
             let peer_epoch = self.link(peer).flushes.begin();
-            *effects = Some(Effects { peer_epoch, world_epoch: self.flushes.begin(), block });
+            *effects = Some(Effects {
+                peer_epoch,
+                world_epoch: self.flushes.begin(),
+                block: block.cloned(),
+            });
         }
-        if let Some(block) = block {
-            self.hold_block(block);
-        }
+
         self.enqueue(peer, op)
     }
 
     #[inline(always)]
     pub(super) fn complete(&mut self, id: OpId, result: Result<()>) {
-        if self.ops[id].is_queued {
+        if self.ops[id].weight > 0 {
             self.complete_queued(id, result);
         } else {
             self.resolve(id, result);
@@ -221,15 +246,20 @@ impl State {
     }
 
     fn complete_queued(&mut self, id: OpId, result: Result<()>) {
-        let op = &self.ops[id];
-        let peer = op.peer.expect("a queued operation has a peer");
-        let effects = if let Work::OneSided { effects, .. } = op.work { effects } else { None };
+        let op = &mut self.ops[id];
+        let (peer, weight) = (op.peer.expect("a queued operation has a peer"), op.weight);
+        let effects =
+            if let Work::OneSided { effects, .. } = &mut op.work { effects.take() } else { None };
         self.resolve(id, result);
+        let limit = self.settings.queue_limit;
         let link = self.link(peer);
-        link.queued -= 1;
-        let room = link.check_alive();
-        for waiter in std::mem::take(&mut link.wants_room) {
-            self.resolve(waiter, room.clone());
+        link.queued -= weight as usize;
+        // A batch may have taken it past the limit.
+        if !link.wants_room.is_empty() && link.queued < limit {
+            let room = link.check_alive();
+            for waiter in std::mem::take(&mut link.wants_room) {
+                self.resolve(waiter, room.clone());
+            }
         }
         if let Some(effects) = effects {
             self.link(peer).flushes.end(effects.peer_epoch);
@@ -237,7 +267,7 @@ impl State {
             self.resolve_flushes(Some(peer));
             self.resolve_flushes(None);
             if let Some(block) = effects.block {
-                self.release_block(block);
+                self.let_go(block);
             }
         }
         self.nudge_close();
@@ -254,7 +284,7 @@ impl State {
             }
         }
         self.resolve_flushes(peer);
-        id
+        self.in_all_lanes(id, JointKind::Flush(peer))
     }
 
     fn resolve_flushes(&mut self, peer: Option<Rank>) {
@@ -264,6 +294,12 @@ impl State {
         } {
             self.resolve(id, Ok(()));
         }
+    }
+
+    pub(super) fn keep_unheard(&mut self, peer: Option<Rank>, error: Error) {
+        // A peer that could not even be dialled has no link, so our own keeps its error.
+        let peer = peer.filter(|peer| self.links.contains(*peer)).unwrap_or(self.rank);
+        self.link(peer).unheard_error.get_or_insert(error);
     }
 
     /// Takes the error of an abandoned operation on `peer`, or on any peer.
@@ -291,6 +327,12 @@ impl State {
             Work::Attach { found, .. } => found.take().map_or(Found::Nothing, Found::Attachment),
             Work::Alloc { placed, .. } => placed.take().map_or(Found::Nothing, Found::Placement),
             Work::Revoke { retired } => retired.take().map_or(Found::Nothing, Found::Retired),
+            Work::Joint(Joint { kind: JointKind::Flush(peer), .. }) => {
+                let peer = *peer;
+                result = self.take_unheard(peer).and(result);
+                Found::Nothing
+            }
+            Work::Joint(joint) => joint.found(),
             // Taken only now, so that a flush that is dropped loses no error.
             Work::Flush | Work::Close => {
                 let peer = op.peer;
@@ -332,7 +374,11 @@ impl State {
 
     /// Undoes or records the outcome of an operation that no future will claim.
     #[inline(never)]
-    fn discard(&mut self, mut op: Op, result: Result<()>) {
+    pub(super) fn discard(&mut self, mut op: Op, result: Result<()>) {
+        if op.parent.is_some() {
+            self.ended_parts.push_back((op, result));
+            return self.unsettle();
+        }
         if let (Work::Receive(_) | Work::Notified(_), None, Err(error)) =
             (&op.work, op.peer, &result)
         {
@@ -343,9 +389,10 @@ impl State {
             (Work::Notified(notified), _) => self.give_back_notices(notified),
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
             (Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. }, Err(error)) => {
-                // A peer that could not even be dialled has no link, so our own keeps its error.
-                let peer = op.peer.filter(|peer| self.links.contains(*peer)).unwrap_or(self.rank);
-                self.link(peer).unheard_error.get_or_insert(error);
+                self.keep_unheard(op.peer, error)
+            }
+            (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), Err(error)) => {
+                self.keep_unheard(Some(round.peer), error)
             }
             _ => {}
         }

@@ -14,6 +14,7 @@ use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::Status;
 use super::lock::Kick;
+use super::packing::Packing;
 use super::{LOOPBACK, State};
 
 #[derive(Default)]
@@ -33,6 +34,7 @@ pub(super) struct Outbox {
     pub(super) wanted_tags: BTreeSet<u64>,
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
+    pub(super) packing: Packing,
 
     pub(super) request_credit: Wallet<{ credit::REQUESTS }>,
     pub(super) notice_credit: Wallet<{ credit::NOTICES }>,
@@ -143,6 +145,9 @@ impl State {
                 self.on_event(event);
                 self.unsettle();
             }
+            if !self.ended_parts.is_empty() {
+                self.hand_in_parts();
+            }
             self.ask_for_awaited();
             self.advance_close();
         }
@@ -150,9 +155,14 @@ impl State {
 
     /// Leaves the outbox of `peer` to the next thread that polls.
     fn put_off(&mut self, peer: Rank) {
+        self.hold_back(peer);
+        self.kick(Kick::IfAsleep);
+    }
+
+    /// As `put_off`, if an event is due that will wake the progress task anyway.
+    pub(super) fn hold_back(&mut self, peer: Rank) {
         if !std::mem::replace(&mut self.link(peer).is_blocked, true) {
             self.blocked.push(peer);
-            self.kick(Kick::IfAsleep);
         }
     }
 
@@ -160,6 +170,7 @@ impl State {
     pub(super) fn retry_blocked(&mut self) {
         let mut blocked = std::mem::take(&mut self.blocked);
         blocked.retain(|&peer| {
+            self.packing(peer).on_poll();
             let is_blocked = self.pump(peer).is_err();
             self.link(peer).is_blocked = is_blocked;
             is_blocked
@@ -181,6 +192,7 @@ impl State {
                 _ => {}
             }
         }
+        self.pump_answers(peer)?;
         loop {
             let outbox = &mut self.link(peer).outbox;
             let Some(&frame) = outbox.requests.front().filter(|_| outbox.request_credit.has(1))
@@ -194,6 +206,7 @@ impl State {
         }
         self.pump_notices(peer)?;
         self.pump_messages(peer)?;
-        self.pump_moves(peer)
+        // Neither waits for the other to have room.
+        self.pump_parcels(peer).and(self.pump_moves(peer))
     }
 }

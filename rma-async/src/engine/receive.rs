@@ -163,7 +163,7 @@ impl State {
     ) -> OpId {
         let receive = Receive { pattern, element, shape, stage: Stage::Idle };
         let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
-        if self.refusal.is_none()
+        if self.receives(pattern.tag)
             && let Some(key) = self.inbox.unexpected.find(pattern)
         {
             self.unqueue(key);

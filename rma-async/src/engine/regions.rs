@@ -23,7 +23,7 @@ use super::link::Status;
 use super::lock::Kick;
 use super::op::{Op, Work};
 use super::{Attachment, NETWORK, State};
-use crate::memory::{Chunk, Lent, Raw};
+use crate::memory::{Chunk, Gatehouse, Lent, Raw, View};
 
 /// The board's generation words are backed this many at a time.
 const BACKING_STEP: usize = 8192;
@@ -73,6 +73,18 @@ struct Holder {
     /// Kept even after the peer is lost, for it may still be running.
     board: Option<Board>,
     is_lost: bool,
+}
+
+impl Region {
+    fn is_live(&self, id: RegionId) -> bool {
+        self.generation == id.generation && self.ending.is_none()
+    }
+
+    fn admits(&self, id: RegionId, peer: Rank) -> bool {
+        self.is_live(id)
+            && !matches!(self.role, Role::Message { .. })
+            && self.holders.iter().any(|holder| holder.peer == peer)
+    }
 }
 
 impl Regions {
@@ -130,16 +142,23 @@ impl Regions {
     }
 
     fn live(&mut self, id: RegionId) -> Option<&mut Region> {
-        self.table
-            .get_mut(id.index as usize)
-            .filter(|r| r.generation == id.generation && r.ending.is_none())
+        self.table.get_mut(id.index as usize).filter(|region| region.is_live(id))
     }
 
     /// The region, if it is live, is not a message, and `peer` may use it.
     pub(super) fn held_by(&mut self, id: RegionId, peer: Rank) -> Option<&mut Region> {
-        let is_held =
-            |region: &&mut Region| region.holders.iter().any(|holder| holder.peer == peer);
-        self.live(id).filter(is_held).filter(|region| !matches!(region.role, Role::Message { .. }))
+        self.table.get_mut(id.index as usize).filter(|region| region.admits(id, peer))
+    }
+
+    /// As `held_by`, for this `rank` to apply what `peer` has sent.
+    pub(super) fn view(&self, id: RegionId, peer: Rank, rank: Rank) -> Option<View<'_>> {
+        let (gates, region) = (self.board.gates(rank), id.index as usize);
+        let found = self.table.get(region).filter(|found| found.admits(id, peer))?;
+        Some(found.memory.view(Some(Gatehouse { gates, region, thread: 0 })))
+    }
+
+    pub(super) fn backed_bytes(&self) -> usize {
+        board::generations_end(self.backed)
     }
 
     pub(super) fn is_announced(&self, index: usize) -> bool {
@@ -247,7 +266,7 @@ impl State {
         let wire::Attach { op, region } = attach;
         match self.offer(region, peer) {
             Ok(region) => self.post(peer, wire::Attached { op, region }),
-            Err(status) => self.post(peer, wire::Answer { op, status, value: 0 }),
+            Err(status) => self.post(peer, wire::Answer { op, status }),
         }
     }
 
@@ -328,11 +347,13 @@ impl State {
         }
         let is_reachable = !holders.is_empty();
         let network = self.transports.get(NETWORK);
-        for holder in
-            holders.iter().filter(|holder| network.is_some_and(|via| via.is_parting(holder.peer)))
-        {
-            let whole = self.regions.table[index].memory.chunk(0, 0);
-            self.regions.lingering.entry(holder.peer).or_default().push(whole);
+        let readers = holders.iter().flat_map(|holder| {
+            let link = self.links.get(holder.peer).expect("a holder has a link");
+            link.guests.iter().copied().chain([holder.peer])
+        });
+        for reader in readers.filter(|&reader| network.is_some_and(|via| via.is_parting(reader))) {
+            let whole = self.regions.table[index].memory.chunk();
+            self.regions.lingering.entry(reader).or_default().push(whole);
         }
         self.drop_holders(index, |_| true);
         self.regions.watched.retain(|&watched| watched != index);

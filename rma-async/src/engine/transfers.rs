@@ -1,21 +1,21 @@
-//! Puts and gets that could not be done inline: large, unmapped, held up, or failing.
+//! Puts, gets and accumulates that could not be done inline: large, unmapped, held up, or failing.
 
 use std::sync::Arc;
 
 use rma_core::error::{Cause, Result};
 use rma_core::ops::OpId;
-use rma_core::transport::Direction;
+use rma_core::parcel::Action;
 
 use super::moves::{Far, Purpose};
 use super::op::{Op, Step, Work};
-use super::{Attachment, State};
+use super::{Attachment, BlockUse, Plan, State};
 use crate::memory::Raw;
 
 /// The place in a peer's memory that a one-sided operation is aimed at.
 pub(crate) struct Site<'a> {
     pub(crate) attachment: &'a Arc<Attachment>,
     /// The remote allocation that it lies in, if it does.
-    pub(crate) block: Option<usize>,
+    pub(crate) block: Option<&'a BlockUse>,
     /// In bytes from the start of the region, or why the operation is out of bounds.
     pub(crate) offset: Result<usize>,
 }
@@ -27,21 +27,22 @@ impl State {
         if writes && site.attachment.region.writable == 0 {
             return Err(Cause::ReadOnly { rank: site.attachment.peer }.into());
         }
-        self.admit(site.attachment.peer)?.check_attached(site.attachment)?;
+        self.admit(site.attachment.peer)?;
+        site.attachment.check_attached()?;
         Ok(offset)
     }
 
     pub(crate) fn start_transfer(
         &mut self,
         site: Site<'_>,
-        direction: Direction,
+        plan: Plan,
         buffer: Result<Raw>,
         notify: Option<u64>,
     ) -> OpId {
         let peer = site.attachment.peer;
         // The caller may compute from here on, and the progress task must then take over at once.
         let is_offloaded =
-            buffer.as_ref().is_ok_and(|buffer| self.is_offloaded(site.attachment, buffer.len()));
+            buffer.is_ok() && self.is_offloaded(site.attachment, plan.positions.len());
         if is_offloaded && !self.turns.habit.awaits_at_once() {
             self.ask_for_interrupt();
         }
@@ -50,19 +51,21 @@ impl State {
             Some(peer),
             None,
         );
-        match (self.admit_site(&site, direction == Direction::Write), buffer) {
+        match (self.admit_site(&site, plan.action.writes()), buffer) {
             (Ok(offset), Ok(mut buffer)) => {
-                if let (Direction::Write, Some(tag)) = (direction, notify) {
+                if let (Action::Put, true, Some(tag)) = (plan.action, plan.is_plain(), notify) {
                     match self.try_carry(&site, offset, buffer, tag) {
                         Ok(id) => return id,
                         Err(unsent) => buffer = unsent,
                     }
                 }
+                if let Err(error) = site.attachment.enter() {
+                    op.buffer = Some(buffer);
+                    return self.fail(op, error);
+                }
                 let id = self.enqueue_one_sided(peer, op, site.block);
-                self.enter_attachment(site.attachment);
-                let (len, far) =
-                    (buffer.len(), Far::Region { attachment: site.attachment.clone(), offset });
-                self.start_move(direction, buffer, len, far, Purpose::Op(id));
+                let far = Far::Region { attachment: site.attachment.clone(), offset };
+                self.start_move(plan, buffer, far, Purpose::Op(id));
                 if is_offloaded {
                     self.settle();
                     self.turns.on_large_start();

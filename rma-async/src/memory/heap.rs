@@ -29,7 +29,8 @@ pub(crate) enum Fill {
     Zeros,
     /// The caller overwrites every byte before anyone else sees them.
     Anything,
-    /// As `Anything`, and past the limit if need be, for the memory replaces some that is retired.
+    /// As `Anything`, and past the limit if need be, for memory that replaces some that is retired,
+    /// or that is small and cannot be done without.
     Replacement,
 }
 
@@ -87,6 +88,12 @@ impl Heap {
     /// Bytes that are handed out.
     pub(crate) fn used(&self) -> usize {
         self.lock().used()
+    }
+
+    /// The bytes that have pages behind them, and the number of segments.
+    pub(crate) fn backing(&self) -> (usize, usize) {
+        let pools = self.lock();
+        (pools.backed, pools.arenas.len())
     }
 
     fn lock(&self) -> MutexGuard<'_, Pools> {

@@ -7,14 +7,11 @@
 
 use std::sync::Arc;
 
-use rma_core::amo::Amo;
 use rma_core::error::{Result, within};
 use rma_core::memory::Extent;
 use rma_core::racy;
-use rma_core::transport::Direction;
 
-use super::mapped::Entry;
-use super::{Fill, Heap, Mapped, Raw};
+use super::{Fill, Gatehouse, Heap, Near, Raw, View};
 
 pub(crate) struct Lent(Option<Raw>);
 
@@ -70,21 +67,9 @@ impl Lent {
             .then(|| self.raw().as_ptr().wrapping_add(offset))
     }
 
-    /// Applies an atomic for a peer. `None` if it is out of bounds, misaligned or not allowed.
-    pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
-        let size = amo.number.size();
-        let at = self.raw().as_ptr().wrapping_add(offset);
-        let allowed =
-            within(self.len(), offset, size).is_ok() && (self.is_writable() || !amo.writes());
-        // SAFETY: in bounds and aligned. No reference covers writable bytes (L1), and frozen ones are only loaded.
-        (allowed && at.addr().is_multiple_of(size)).then(|| unsafe { racy::apply(at, amo) })
-    }
-
-    /// Writes a part for a peer. `None` if it is out of bounds or not allowed.
-    pub(crate) fn write(&self, offset: usize, data: &[u8]) -> Option<()> {
-        // SAFETY: in bounds and writable, and no reference covers it (L1), so `data` lies elsewhere.
-        self.writable_at(offset, data.len())
-            .map(|at| unsafe { racy::copy(data.as_ptr(), at, data.len()) })
+    /// `gatehouse` is that of the region that this is, if it is one.
+    pub(crate) fn view<'a>(&'a self, gatehouse: Option<Gatehouse<'a>>) -> View<'a> {
+        view_of(self.raw(), gatehouse)
     }
 
     /// Zeroes a part for a peer. `None` if it is out of bounds or not allowed.
@@ -93,12 +78,17 @@ impl Lent {
         self.writable_at(offset, len).map(|at| unsafe { racy::zero(at, len) })
     }
 
-    /// A part that another thread can copy to or from with no lock held.
-    pub(crate) fn chunk(&self, offset: usize, len: usize) -> Chunk {
-        assert!(within(self.len(), offset, len).is_ok());
+    /// A hold through which another thread can copy with no lock held.
+    pub(crate) fn chunk(&self) -> Chunk {
         // SAFETY: a `Chunk` keeps to L1, and `reclaim` requires that none is left.
-        Chunk { whole: unsafe { self.raw().alias(0, self.len()) }, offset, len }
+        Chunk(unsafe { self.raw().alias(0, self.len()) })
     }
+}
+
+fn view_of<'a>(lent: &'a Raw, gatehouse: Option<Gatehouse<'a>>) -> View<'a> {
+    // SAFETY: the bytes are live. Only frozen ones can be behind a reference (L1) or be shared with
+    // another loan, and those are not writable.
+    unsafe { View::new(lent.as_ptr(), lent.len(), lent.is_unique(), gatehouse) }
 }
 
 impl Drop for Lent {
@@ -109,28 +99,15 @@ impl Drop for Lent {
     }
 }
 
-pub(crate) struct Chunk {
-    whole: Raw,
-    offset: usize,
-    len: usize,
-}
+pub(crate) struct Chunk(Raw);
 
 impl Chunk {
-    fn as_ptr(&self) -> *mut u8 {
-        self.whole.as_ptr().wrapping_add(self.offset)
+    pub(crate) fn view(&self) -> View<'_> {
+        view_of(&self.0, None)
     }
 
-    /// Copies between this and `far` at `offset`. False if the region may not be touched.
-    pub(crate) fn exchange(self, direction: Direction, far: &Mapped, offset: usize) -> bool {
-        assert!(direction == Direction::Write || self.whole.is_unique());
-        // SAFETY: the bytes are live, and writable if they are written. Only frozen ones can be
-        // behind a reference (L1), and those are only read.
-        unsafe { far.copy(Entry::Admitted, direction, self.as_ptr(), offset, self.len) }
-    }
-
-    pub(crate) fn fill_from(self, source: Self) {
-        assert!(self.whole.is_unique() && self.len == source.len);
-        // SAFETY: chunks of two separate loans, of one length; no reference covers the written one (L1).
-        unsafe { racy::copy(source.as_ptr(), self.as_ptr(), self.len) }
+    pub(crate) fn near(&self) -> Near<'_> {
+        // SAFETY: as in `view_of`.
+        unsafe { Near::new(self.0.as_ptr(), self.0.len(), self.0.is_unique()) }
     }
 }

@@ -11,17 +11,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, fence};
 
+use rma_core::Rank;
 use rma_core::amo::Amo;
 use rma_core::board::Board;
 use rma_core::memory::Memory;
 use rma_core::racy;
-use rma_core::transport::Direction;
+
 use rma_core::wire::Descriptor;
 
 use super::slot::with_slot;
+use super::{Gatehouse, Stop, View};
 
 /// A peer whose memory we can map.
 pub(crate) struct Neighbour {
+    /// Our own rank, and board.
+    rank: Rank,
     ours: Board,
     pub(crate) theirs: Board,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
@@ -31,8 +35,8 @@ pub(crate) struct Neighbour {
 }
 
 impl Neighbour {
-    pub(crate) fn new(ours: Board, theirs: Board) -> Arc<Self> {
-        Arc::new(Self { ours, theirs, cut: false.into(), refuses_new: false.into() })
+    pub(crate) fn new(rank: Rank, ours: Board, theirs: Board) -> Arc<Self> {
+        Arc::new(Self { rank, ours, theirs, cut: false.into(), refuses_new: false.into() })
     }
 
     pub(crate) fn cut(&self) {
@@ -47,7 +51,7 @@ impl Neighbour {
 
 /// Whether an access is an operation of its own, or part of one that the engine has admitted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Entry {
+pub(crate) enum Entry {
     New,
     Admitted,
 }
@@ -97,79 +101,68 @@ impl Mapped {
         offset: usize,
         len: usize,
         writes: bool,
-        access: impl FnOnce(*mut u8) -> R,
+        access: impl FnOnce(*mut u8, usize) -> R,
     ) -> Option<R> {
-        let Neighbour { ours, theirs, cut, refuses_new } = &*self.neighbour;
-        let gate = if entry == Entry::New { refuses_new } else { cut };
-        if offset.checked_add(len)? > self.len || (writes && !self.writable) || gate.load(Relaxed) {
+        let Neighbour { ours, theirs, cut, refuses_new, .. } = &*self.neighbour;
+        let bar = if entry == Entry::New { refuses_new } else { cut };
+        if offset.checked_add(len)? > self.len || (writes && !self.writable) || bar.load(Relaxed) {
             return None;
         }
         with_slot(|slot| {
             let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
-            Some(access(self.base.as_ptr().wrapping_add(offset)))
+            Some(access(self.base.as_ptr().wrapping_add(offset), slot))
         })
     }
 
-    /// # Safety
-    ///
-    /// `local` is valid for a racy copy of `len` bytes, from it for a write and to it for a read.
+    /// Whether the region is still there. What has been read before this was the region's: an owner
+    /// that has cut us off waits for no hazard before it gives the pages back, and they then read as zeros.
     #[inline(always)]
-    pub(super) unsafe fn copy(
-        &self,
-        entry: Entry,
-        direction: Direction,
-        local: *mut u8,
-        offset: usize,
-        len: usize,
-    ) -> bool {
-        let writes = direction == Direction::Write;
-        // SAFETY: the far end by A1 and A2, and the local end by the caller. They cannot overlap:
-        // the written one is unique, and so is not also the other.
-        self.access(entry, offset, len, writes, |far| unsafe {
-            if writes { racy::copy(local, far, len) } else { racy::copy(far, local, len) }
-        })
-        .is_some()
-            && (writes || self.is_unchanged())
-    }
-
-    /// Whether what has been read was the region's. An owner that has cut us off waits for no
-    /// hazard before it gives the pages back, and they read as zeros from then on.
-    #[inline(always)]
-    fn is_unchanged(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         fence(Acquire); // keeps the copy before the load; pairs with the fence in `withdraw`
         self.neighbour.theirs.has(self.region, self.generation)
     }
 
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
-        // SAFETY: `from` is only read.
-        unsafe {
-            self.copy(Entry::New, Direction::Write, from.as_ptr().cast_mut(), offset, from.len())
-        }
+        // SAFETY: A1 and A2. A region that is written is unique, and so is not also `from`.
+        let copy = |far, _| unsafe { racy::copy(from.as_ptr(), far, from.len()) };
+        self.access(Entry::New, offset, from.len(), true, copy).is_some()
     }
 
     #[inline(always)]
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> bool {
-        // SAFETY: `to` is ours to write.
-        unsafe { self.copy(Entry::New, Direction::Read, to.as_mut_ptr(), offset, to.len()) }
+        let (len, to) = (to.len(), to.as_mut_ptr());
+        // SAFETY: A1 and A2, and `to` is ours to write.
+        let copy = |far: *mut u8, _| unsafe { racy::copy(far, to, len) };
+        self.access(Entry::New, offset, len, false, copy).is_some() && self.is_live()
     }
 
     pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
         // SAFETY: A1 and A2.
-        self.access(Entry::Admitted, offset, len, true, |far| unsafe { racy::zero(far, len) })
+        self.access(Entry::Admitted, offset, len, true, |far, _| unsafe { racy::zero(far, len) })
             .is_some()
     }
 
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
-        let size = amo.number.size();
-        self.is_aligned(offset, size).then_some(())?;
-        // SAFETY: A1 and A2, and aligned as just checked.
-        self.access(Entry::New, offset, size, amo.writes(), |far| unsafe { racy::apply(far, amo) })
+        self.with_view(Entry::New, false, |view| view.apply(offset, amo)).ok()
     }
 
+    /// Does any number of accesses inside one hazard. If one `fetches`, they fail unless the region
+    /// outlasts them.
     #[inline(always)]
-    fn is_aligned(&self, offset: usize, size: usize) -> bool {
-        self.base.addr().get().wrapping_add(offset).is_multiple_of(size)
+    pub(crate) fn with_view<R>(
+        &self,
+        entry: Entry,
+        fetches: bool,
+        accesses: impl FnOnce(&View<'_>) -> Result<R, Stop>,
+    ) -> Result<R, Stop> {
+        let outcome = self.access(entry, 0, 0, false, |base, thread| {
+            let gates = self.neighbour.theirs.gates(self.neighbour.rank);
+            let gatehouse = Gatehouse { gates, region: self.region, thread };
+            // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
+            accesses(&unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) })
+        });
+        outcome.filter(|_| !fetches || self.is_live()).unwrap_or(Err(Stop::Refused))
     }
 }

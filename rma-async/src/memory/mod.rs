@@ -12,6 +12,7 @@ mod limit;
 mod mapped;
 mod raw;
 mod slot;
+mod view;
 
 pub use buf::Buf;
 pub use buffer::{Destination, Source};
@@ -20,8 +21,10 @@ pub use frozen::Frozen;
 pub(crate) use heap::{Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
 pub(crate) use limit::default_heap_limit;
-pub(crate) use mapped::{Mapped, Neighbour};
+pub(crate) use mapped::{Entry, Mapped, Neighbour};
 pub(crate) use raw::Raw;
+pub(crate) use slot::thread_number;
+pub(crate) use view::{Gatehouse, Near, Place, Stop, View};
 
 use rma_core::error::{Cause, Result};
 

@@ -116,7 +116,7 @@ impl Raw {
         *self = unsafe { self.alias(0, len) };
     }
 
-    pub(super) fn split_off(&mut self, at: usize) -> Self {
+    pub(crate) fn split_off(&mut self, at: usize) -> Self {
         // SAFETY: `self` gives up those bytes on the next line.
         let tail = unsafe { self.alias(at, self.len() - at) };
         self.truncate(at);
@@ -124,7 +124,7 @@ impl Raw {
     }
 
     /// Both are unique.
-    pub(super) fn join(&mut self, tail: Self) -> Result<(), Self> {
+    pub(crate) fn join(&mut self, tail: Self) -> Result<(), Self> {
         if !Arc::ptr_eq(self.allocation(), tail.allocation())
             || self.as_ptr().wrapping_add(self.len()) != tail.as_ptr()
         {

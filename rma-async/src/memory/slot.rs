@@ -53,6 +53,11 @@ pub(super) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
     access(slot)
 }
 
+/// A small number that no other live thread has, unless there are very many.
+pub(crate) fn thread_number() -> usize {
+    with_slot(|slot| slot)
+}
+
 #[cold]
 fn find_slot() -> (usize, Option<MutexGuard<'static, ()>>) {
     // This fails while the thread is exiting, and the shared slot serves then too.

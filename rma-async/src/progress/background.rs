@@ -149,8 +149,16 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
     has_traffic
 }
 
-/// One bounded step, with or without a progress task. Tells whether it did anything.
-pub(crate) fn progress_by_hand(engine: &Engine) -> bool {
+/// One bounded step in each lane, with or without a progress task. Tells whether it did anything.
+pub(crate) fn progress_by_hand(first: &Engine) -> bool {
+    step_by_hand(first) | drive_other_lanes(first)
+}
+
+pub(super) fn drive_other_lanes(first: &Engine) -> bool {
+    first.lanes.others().filter(|lane| step_by_hand(lane)).count() > 0
+}
+
+fn step_by_hand(engine: &Engine) -> bool {
     let Some(mut state) = engine.try_lock() else { return false };
     if state.turns.is_service_due(Instant::now()) {
         service(engine, &mut state);

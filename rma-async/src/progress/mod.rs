@@ -5,12 +5,13 @@ mod background;
 mod habit;
 mod parker;
 mod places;
+mod thread;
 mod turns;
 mod wait;
 
 pub(crate) use aside::BusyCore;
 pub(crate) use background::progress_by_hand;
 pub(crate) use parker::Parker;
-pub(crate) use places::start;
+pub(crate) use places::{Crew, start, start_lane};
 pub(crate) use turns::Turns;
 pub(crate) use wait::wait;

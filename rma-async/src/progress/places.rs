@@ -3,7 +3,9 @@
 use std::future::poll_fn;
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -13,27 +15,82 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::Instrument;
 
-use super::aside::Aside;
 use super::background::{Background, Next};
+use super::thread::{self, Hand};
 use crate::engine::Engine;
 use crate::settings::ProgressPlace;
 
+/// Where the progress of an endpoint's lanes runs.
+#[derive(Default)]
+pub(crate) struct Crew {
+    /// Lanes that the thread has yet to take on.
+    recruits: Mutex<Vec<Hand>>,
+    has_recruits: AtomicBool,
+    runtime: OnceLock<tokio::runtime::Handle>,
+    /// The copies that this lane's progress sleeps on.
+    fds: AtomicUsize,
+}
+
+impl Crew {
+    /// Those copies, and the parker's own.
+    pub(crate) fn fds(&self) -> usize {
+        1 + self.fds.load(SeqCst)
+    }
+
+    fn recruits(&self) -> MutexGuard<'_, Vec<Hand>> {
+        self.recruits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn has_recruits(&self) -> bool {
+        self.has_recruits.load(SeqCst)
+    }
+
+    pub(super) fn take_recruits(&self) -> Vec<Hand> {
+        self.has_recruits.store(false, SeqCst);
+        std::mem::take(&mut self.recruits())
+    }
+}
+
 pub(crate) fn start(engine: &Arc<Engine>) -> Result<()> {
-    let span = tracing::info_span!("progress", rank = engine.rank);
+    start_lane(engine, engine)?;
+    if engine.settings.place == ProgressPlace::Thread {
+        let (span, first) = (span_of(engine), engine.clone());
+        let thread = std::thread::Builder::new().name("rma-progress".into());
+        if let Err(error) = thread.spawn(move || span.in_scope(|| thread::run(&first))) {
+            drop(engine.crew.take_recruits());
+            return Err(system("start the progress thread", error));
+        }
+    }
+    Ok(())
+}
+
+fn span_of(engine: &Engine) -> tracing::Span {
+    tracing::info_span!("progress", rank = engine.rank)
+}
+
+/// Has `engine` driven where the `first` lane is.
+pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
     match engine.settings.place {
         ProgressPlace::Manual => {}
         ProgressPlace::Thread => {
-            let (fds, background) = (wait_fds(engine)?, Background::new(engine.clone()));
-            let thread = std::thread::Builder::new().name("rma-progress".into());
-            thread
-                .spawn(move || span.in_scope(|| run_thread(background, &fds)))
-                .map_err(|error| system("start the progress thread", error))?;
+            let fds = wait_fds(engine)?;
+            let hand = Hand::new(Background::new(engine.clone()), fds);
+            first.crew.recruits().push(hand);
+            first.crew.has_recruits.store(true, SeqCst);
+            first.parker.kick();
         }
         ProgressPlace::Runtime => {
             let needs = || {
                 invalid("progress on the runtime needs a tokio runtime with I/O and time enabled")
             };
-            let runtime = tokio::runtime::Handle::try_current().map_err(|_| needs())?;
+            if first.crew.runtime.get().is_none() {
+                _ = first
+                    .crew
+                    .runtime
+                    .set(tokio::runtime::Handle::try_current().map_err(|_| needs())?);
+            }
+            let runtime = first.crew.runtime.get().expect("it has just been set");
+            let _entered = runtime.enter();
             let fds = wait_fds(engine)?.into_iter();
             // A panic is tokio's only way of saying that a driver is off.
             let fds = catch_unwind(AssertUnwindSafe(|| {
@@ -47,7 +104,8 @@ pub(crate) fn start(engine: &Arc<Engine>) -> Result<()> {
             }));
             let fds =
                 fds.map_err(|_| needs())?.map_err(|error| system("wait on the runtime", error))?;
-            runtime.spawn(run_task(Background::new(engine.clone()), fds).instrument(span));
+            runtime
+                .spawn(run_task(Background::new(engine.clone()), fds).instrument(span_of(engine)));
         }
     }
     Ok(())
@@ -60,40 +118,28 @@ fn wait_fds(engine: &Engine) -> Result<Vec<OwnedFd>> {
         .into_iter()
         .chain(state.wait_fds())
         .chain(engine.launcher.iter().map(AsFd::as_fd));
-    all.map(|fd| fd.try_clone_to_owned().map_err(|error| system("start the progress task", error)))
-        .collect()
+    let copies: std::io::Result<Vec<_>> = all.map(|fd| fd.try_clone_to_owned()).collect();
+    let copies = copies.map_err(|error| system("start the progress task", error))?;
+    engine.crew.fds.store(copies.len(), SeqCst);
+    Ok(copies)
 }
 
-/// Waits for at most `timer`, and tells whether any fd was readable and whether that is news.
-fn look(background: &Background, fds: &mut [PollFd<'_>], timer: Option<Duration>) -> (bool, bool) {
+/// Waits for at most `timer`.
+pub(super) fn poll(fds: &mut [PollFd<'_>], timer: Option<Duration>) {
     let timer = timer.and_then(|timer| Timespec::try_from(timer).ok());
     // An interruption is only an early wake-up.
-    if rustix::event::poll(fds, timer.as_ref()).unwrap_or(0) == 0 {
-        return (false, false);
+    if rustix::event::poll(fds, timer.as_ref()).is_err() {
+        fds.iter_mut().for_each(PollFd::clear_revents);
     }
-    if !fds[0].revents().is_empty() {
-        background.engine.parker.clear_fd();
-    }
-    (true, fds[1..].iter().any(|fd| !fd.revents().is_empty()))
 }
 
-fn run_thread(mut background: Background, fds: &[OwnedFd]) {
-    let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    let (mut has_news, mut aside) = (false, Aside::default());
-    loop {
-        aside.avoid(&background.engine.busy_core);
-        match background.step(std::mem::take(&mut has_news)) {
-            Next::Work => {}
-            Next::Spin => rustix::thread::sched_yield(),
-            Next::Rest(timer) => {
-                if timer.is_none() {
-                    aside.restore();
-                }
-                has_news = look(&background, &mut fds, timer).1;
-            }
-            Next::Stop => return,
-        }
+/// Tells whether any fd of a lane was found readable, and whether that is news.
+pub(super) fn look(background: &Background, fds: &[PollFd<'_>]) -> (bool, bool) {
+    let is_readable = |fd: &PollFd<'_>| !fd.revents().is_empty();
+    if is_readable(&fds[0]) {
+        background.engine.parker.clear_fd();
     }
+    (fds.iter().any(is_readable), fds[1..].iter().any(is_readable))
 }
 
 async fn run_task(mut background: Background, fds: Vec<AsyncFd<OwnedFd>>) {
@@ -109,7 +155,8 @@ async fn run_task(mut background: Background, fds: Vec<AsyncFd<OwnedFd>>) {
         if timer != Some(Duration::ZERO) {
             // tokio reports edges, so an fd that is readable already would never wake us.
             let is_readable;
-            (is_readable, has_news) = look(&background, &mut levels, Some(Duration::ZERO));
+            poll(&mut levels, Some(Duration::ZERO));
+            (is_readable, has_news) = look(&background, &levels);
             if !is_readable {
                 let edge = poll_fn(|cx| {
                     let cleared = fds.iter().filter(|fd| {
@@ -121,7 +168,8 @@ async fn run_task(mut background: Background, fds: Vec<AsyncFd<OwnedFd>>) {
                     Some(timer) => _ = tokio::time::timeout(timer, edge).await,
                     None => edge.await,
                 }
-                has_news = look(&background, &mut levels, Some(Duration::ZERO)).1;
+                poll(&mut levels, Some(Duration::ZERO));
+                has_news = look(&background, &levels).1;
                 continue;
             }
         }

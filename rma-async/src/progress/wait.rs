@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
-use super::background::service;
+use super::background::{drive_other_lanes, progress_by_hand, service};
 use crate::engine::{Engine, Guard, Kick, Outcome, State};
 use crate::settings::ProgressMode;
 
@@ -130,8 +130,17 @@ fn idle(
             service(engine, &mut state);
         }
         drop(state);
+        let first = engine.first_lane();
+        match &first {
+            Some(first) => progress_by_hand(first),
+            None => drive_other_lanes(engine),
+        };
         if engine.is_simulated {
-            engine.siblings().for_each(|sibling| _ = super::progress_by_hand(&sibling));
+            first
+                .as_deref()
+                .unwrap_or(engine)
+                .siblings()
+                .for_each(|sibling| _ = progress_by_hand(&sibling));
         } else if is_spinner {
             rustix::thread::sched_yield();
         }
@@ -139,8 +148,10 @@ fn idle(
     }
     if is_spinner && !*has_slept && state.turns.is_patient(now, engine.settings.spin) {
         let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
+        let waits_for_lanes = state.waits_for_lanes(id);
         drop(state);
-        if !has_woken {
+        let has_helped = waits_for_lanes && drive_other_lanes(engine);
+        if !has_woken && !has_helped {
             give_way(engine, now, was_crowded);
         }
         return cx.waker().wake_by_ref();

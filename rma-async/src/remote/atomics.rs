@@ -2,51 +2,13 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
-use rma_core::amo::{Amo, Code, Number};
+use rma_core::amo::Code;
 use rma_core::error::Result;
 
 use super::Remote;
 use crate::engine::{Found, Handle, Outcome};
 use crate::operation::{Entry, Operation};
-
-mod sealed {
-    pub trait Sealed {
-        const NUMBER: super::Number;
-    }
-}
-
-/// The element types that have atomics: `u32`, `i32`, `f32`, `u64`, `i64` and `f64`.
-///
-/// This trait is sealed.
-pub trait Word: sealed::Sealed + Pod + Send {}
-
-/// The [`Word`]s that also have bitwise atomics: all but the floats.
-pub trait Integer: Word {}
-
-macro_rules! words {
-    ($($type:ty: $number:ident $(+ $integer:ident)?),*) => {$(
-        impl sealed::Sealed for $type {
-            const NUMBER: Number = Number::$number;
-        }
-        impl Word for $type {}
-        $(impl $integer for $type {})?
-    )*};
-}
-
-words!(u32: U32 + Integer, i32: I32 + Integer, f32: F32, u64: U64 + Integer, i64: I64 + Integer, f64: F64);
-
-#[inline(always)]
-fn to_bits<T: Word>(value: T) -> u64 {
-    let mut bytes = [0; 8];
-    bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-    u64::from_le_bytes(bytes)
-}
-
-#[inline(always)]
-fn from_bits<T: Word>(bits: u64) -> T {
-    bytemuck::pod_read_unaligned(&bits.to_le_bytes()[..size_of::<T>()])
-}
+use crate::word::{Integer, Word, amo, from_bits, to_bits};
 
 /// Turns the old bits of a word, and those that were expected, into an operation's result.
 trait Reading<R> {
@@ -97,7 +59,7 @@ macro_rules! fetching {
     )*};
 }
 
-/// All atomics on an element are atomic against each other, from every rank and from the owner, and
+/// All atomics and accumulates on an element are atomic against each other, from every rank and from the owner, and
 /// sequentially consistent once awaited. They are not atomic against put and get.
 impl<T: Word> Remote<T> {
     /// Atomically reads the element at `offset`. This one works on a read-only region too.
@@ -155,7 +117,7 @@ impl<T: Word> Remote<T> {
         operand: u64,
         expected: u64,
     ) -> Operation<R> {
-        let amo = Amo { code, number: T::NUMBER, operand, expected };
+        let amo = amo::<T>(code, operand, expected);
         match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
             Some(old) => Operation::ready(Ok(How::read(old, expected))),
             None => {
@@ -166,8 +128,9 @@ impl<T: Word> Remote<T> {
 
     #[inline(never)]
     fn enter_atomic(&self, offset: usize, code: Code, operand: u64, expected: u64) -> Entry {
-        let amo = Amo { code, number: T::NUMBER, operand, expected };
-        Entry::start(self.handle(), |state| state.start_atomic(self.site(offset, 1), amo))
+        let amo = amo::<T>(code, operand, expected);
+        let id = self.lock_lane().start_atomic(self.site(offset, 1), amo);
+        Entry::new(self.handle(), id)
     }
 }
 

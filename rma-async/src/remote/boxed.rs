@@ -11,7 +11,7 @@ use rma_core::element::Element;
 use rma_core::error::invalid;
 
 use super::{Keep, Remote};
-use crate::engine::{Found, Handle, Placement};
+use crate::engine::{BlockUse, Found, Handle, Placement};
 use crate::memory::bytes_of;
 use crate::operation::Entry;
 use crate::{Failed, Operation};
@@ -35,17 +35,17 @@ use crate::{Failed, Operation};
 /// ```
 pub struct RemoteBox<T>(Remote<T>);
 
-/// The one use of a block that all the program's handles to it share.
+/// What all the program's handles to a block have in common.
 pub(super) struct Block {
     pub(super) handle: Arc<Handle>,
     /// `None` once a delivery has taken over.
-    pub(super) key: Option<usize>,
+    pub(super) share: Option<BlockUse>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(key) = self.key {
-            self.handle.lock().release_block(key);
+        if let Some(share) = self.share.take() {
+            self.handle.let_go(share);
         }
     }
 }
@@ -68,12 +68,13 @@ impl<T: Pod> RemoteBox<T> {
     }
 
     fn new(handle: Arc<Handle>, Placement { attachment, offset, len, block }: Placement) -> Self {
-        let keep = Keep::Block(Arc::new(Block { handle, key: Some(block) }));
+        let keep = Keep::Block(Arc::new(Block { handle, share: Some(BlockUse::new(block)) }));
         Self(Remote {
             attachment,
             start: offset,
             len: len / size_of::<T>(),
             keep,
+            lane: None,
             element: PhantomData,
         })
     }
@@ -96,14 +97,14 @@ impl<T: Pod> RemoteBox<T> {
         let Keep::Block(block) = &mut self.0.keep else { unreachable!("a box has a block") };
         let mut state = handle.lock();
         let taken = state.check_deliverable(peer).and_then(|()| {
-            let key = Arc::get_mut(block).and_then(|block| block.key.take());
-            key.ok_or_else(|| {
+            let share = Arc::get_mut(block).and_then(|block| block.share.take());
+            share.ok_or_else(|| {
                 invalid("a box cannot be delivered while a clone or slice of it exists")
             })
         });
         match taken {
-            Ok(key) => {
-                let id = state.start_delivery(key, tag, Element::of::<T>());
+            Ok(share) => {
+                let id = state.start_delivery(share, tag, Element::of::<T>());
                 Operation::waiting(Entry::new(&handle, id), |outcome, _| {
                     outcome.result.map_err(|error| Failed::new(error, None))
                 })

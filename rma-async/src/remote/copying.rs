@@ -3,11 +3,11 @@
 
 use bytemuck::Pod;
 use rma_core::error::{Result, system};
-use rma_core::transport::Direction;
+use rma_core::parcel::Action;
 
 use super::Remote;
-use crate::engine::Outcome;
-use crate::memory::{Fill, Raw};
+use crate::engine::{Outcome, Plan};
+use crate::memory::Fill;
 use crate::operation::{Entry, Operation};
 
 impl<T: Pod> Remote<T> {
@@ -19,10 +19,10 @@ impl<T: Pod> Remote<T> {
     /// The put goes on.
     #[inline(always)]
     pub fn put_slice(&self, offset: usize, data: &[T]) -> Operation<()> {
-        let bytes = bytemuck::cast_slice(data);
-        if self.mapped(offset, data.len()).is_some_and(|(mapped, at)| mapped.write(at, bytes)) {
+        if self.write_inline(offset, data) {
             return Operation::ready(Ok(()));
         }
+        let bytes = bytemuck::cast_slice(data);
         Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Outcome::into_result)
     }
 
@@ -50,7 +50,7 @@ impl<T: Pod> Remote<T> {
             }
         }
         Operation::waiting(self.staged(offset, len, None), |outcome, _| {
-            let staged = fetched(outcome)?;
+            let staged = outcome.into_raw()?;
             let mut data = zeroed(staged.len() / size_of::<T>())?;
             bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
             Ok(data)
@@ -72,8 +72,14 @@ impl<T: Pod> Remote<T> {
             return Operation::ready(Ok(value));
         }
         Operation::waiting(self.staged(offset, 1, None), |outcome, _| {
-            Ok(bytemuck::pod_read_unaligned(fetched(outcome)?.bytes()))
+            Ok(bytemuck::pod_read_unaligned(outcome.into_raw()?.bytes()))
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_inline(&self, offset: usize, data: &[T]) -> bool {
+        self.mapped(offset, data.len())
+            .is_some_and(|(mapped, at)| mapped.write(at, bytemuck::cast_slice(data)))
     }
 
     /// Puts `data` if there is any, and otherwise gets.
@@ -84,13 +90,14 @@ impl<T: Pod> Remote<T> {
             Some(data) => heap.copy_of(data),
             None => heap.allocate(len * size_of::<T>(), Fill::Anything),
         });
-        let direction = if data.is_some() { Direction::Write } else { Direction::Read };
-        Entry::start(self.handle(), |state| state.start_transfer(site, direction, buffer, None))
+        let action = if data.is_some() { Action::Put } else { Action::Get };
+        self.enter_transfer(
+            site,
+            Plan::plain(action, len.saturating_mul(size_of::<T>())),
+            buffer,
+            None,
+        )
     }
-}
-
-fn fetched(outcome: Outcome) -> Result<Raw> {
-    outcome.result.map(|()| outcome.buffer.expect("a get that succeeds has its buffer"))
 }
 
 fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {

@@ -1,9 +1,11 @@
 //! [`Remote`], and the operations on it. Each first tries to do its work inline, on a mapping, with
 //! no lock and no allocation; anything else, failure included, goes to the engine.
 
+mod accumulates;
 mod atomics;
 mod boxed;
 mod copying;
+mod selection;
 mod transfers;
 
 use std::fmt;
@@ -12,15 +14,16 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::error::{Result, within};
+use rma_core::error::{Result, invalid, within};
 
-pub use atomics::{Integer, Word};
 pub use boxed::RemoteBox;
+pub use selection::Selection;
 
-use crate::engine::{Attachment, Handle, Site};
+use crate::Lane;
+use crate::engine::{Attachment, BlockUse, Guard, Handle, Site};
 use crate::memory::{Mapped, resolve};
 
-/// Elements in the memory of some rank, this one included: what put, get and atomics are called on.
+/// Elements in the memory of some rank, this one included: what put, get, accumulate and atomics are called on.
 ///
 /// It comes from [`Peer::attach`](crate::Peer::attach), or by deref from a [`RemoteBox`] or a
 /// [`Region`](crate::Region). Offsets and lengths count elements.
@@ -36,6 +39,8 @@ pub struct Remote<T> {
     start: usize,
     len: usize,
     keep: Keep,
+    /// The lane that was chosen for it, if any.
+    lane: Option<u8>,
     element: PhantomData<fn() -> T>,
 }
 
@@ -48,7 +53,14 @@ enum Keep {
 impl<T: Pod> Remote<T> {
     pub(crate) fn whole(handle: Arc<Handle>, attachment: Arc<Attachment>) -> Self {
         let len = attachment.region.len as usize / size_of::<T>();
-        Self { attachment, start: 0, len, keep: Keep::Endpoint(handle), element: PhantomData }
+        Self {
+            attachment,
+            start: 0,
+            len,
+            keep: Keep::Endpoint(handle),
+            lane: None,
+            element: PhantomData,
+        }
     }
 
     /// The number of elements.
@@ -78,7 +90,43 @@ impl<T: Pod> Remote<T> {
     /// If `range` does not lie within this.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (first, len) = resolve(range, self.len)?;
-        Ok(Self { start: self.start + first * size_of::<T>(), len, ..self.clone() })
+        Ok(Self { start: self.byte_offset(first), len, ..self.clone() })
+    }
+
+    /// A handle to the same elements, whose operations use `lane` whichever thread starts them.
+    ///
+    /// # Errors
+    ///
+    /// If the lane is of another endpoint.
+    pub fn on(&self, lane: &Lane) -> Result<Self> {
+        if !Arc::ptr_eq(&lane.handle, self.handle()) {
+            return Err(invalid("a lane can be used only with the endpoint that it is from"));
+        }
+        Ok(Self { lane: Some(lane.number), ..self.clone() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn attachment(&self) -> &Arc<Attachment> {
+        &self.attachment
+    }
+
+    #[inline(always)]
+    pub(crate) fn block(&self) -> Option<&BlockUse> {
+        if let Keep::Block(block) = &self.keep { block.share.as_ref() } else { None }
+    }
+
+    pub(crate) fn lane(&self) -> Option<u8> {
+        self.lane
+    }
+
+    fn lock_lane(&self) -> Guard<'_> {
+        self.handle().lock_lane(&self.attachment, self.lane)
+    }
+
+    /// Where an element that is in bounds lies in the region.
+    #[inline(always)]
+    pub(crate) fn byte_offset(&self, offset: usize) -> usize {
+        self.start + offset * size_of::<T>()
     }
 
     #[inline(always)]
@@ -93,15 +141,14 @@ impl<T: Pod> Remote<T> {
     #[inline(always)]
     fn mapped(&self, offset: usize, len: usize) -> Option<(&Mapped, usize)> {
         let mapped = self.attachment.mapped.as_ref()?;
-        (offset.checked_add(len)? <= self.len)
-            .then(|| (mapped, self.start + offset * size_of::<T>()))
+        (offset.checked_add(len)? <= self.len).then(|| (mapped, self.byte_offset(offset)))
     }
 
     fn site(&self, offset: usize, len: usize) -> Site<'_> {
         Site {
             attachment: &self.attachment,
-            block: if let Keep::Block(block) = &self.keep { block.key } else { None },
-            offset: within(self.len, offset, len).map(|()| self.start + offset * size_of::<T>()),
+            block: self.block(),
+            offset: within(self.len, offset, len).map(|()| self.byte_offset(offset)),
         }
     }
 }

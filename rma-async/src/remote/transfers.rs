@@ -1,10 +1,12 @@
 //! Put and get of buffers that the operation owns.
 
 use bytemuck::Pod;
+use rma_core::error::Result;
+use rma_core::parcel::Action;
 use rma_core::transport::Direction;
 
 use super::Remote;
-use crate::engine::Outcome;
+use crate::engine::{Outcome, Plan, Site};
 use crate::memory::{Destination, Raw, Source, from_raw, into_raw};
 use crate::operation::{Entry, Operation, Transfer};
 
@@ -77,31 +79,55 @@ impl<T: Pod> Remote<T> {
                 (Some((mapped, at)), Direction::Read) => mapped.read(at, raw.bytes_mut()),
                 (None, _) => false,
             };
-        if is_done
-            && tag.is_none_or(|tag| self.handle().lock().try_notify(self.attachment.peer, tag))
-        {
-            return Operation::ready(Ok(from_raw(raw)));
-        }
-        let entry = self.enter_transfer(direction, offset, raw, tag, is_done);
+        let entry = match is_done {
+            true => match self.notify(raw, tag) {
+                Ok(raw) => return Operation::ready(Ok(from_raw(raw))),
+                Err(entry) => entry,
+            },
+            false => self.enter_plain(direction, offset, raw, tag),
+        };
         Operation::waiting(entry, Outcome::into_buffer)
     }
 
+    /// Sends the notification, if any, of a transfer that was done inline. If it must wait, so does the buffer.
+    #[inline(always)]
+    pub(super) fn notify(&self, raw: Raw, tag: Option<u64>) -> std::result::Result<Raw, Entry> {
+        match tag.filter(|&tag| !self.handle().lock().try_notify(self.attachment.peer, tag)) {
+            Some(tag) => Err(self.enter_notice(raw, tag)),
+            None => Ok(raw),
+        }
+    }
+
     #[inline(never)]
-    fn enter_transfer(
+    fn enter_notice(&self, raw: Raw, tag: u64) -> Entry {
+        Entry::start(self.handle(), |state| state.start_notice(&self.attachment, raw, tag))
+    }
+
+    #[inline(never)]
+    fn enter_plain(
         &self,
         direction: Direction,
         offset: usize,
         raw: Raw,
         tag: Option<u64>,
-        is_done: bool,
     ) -> Entry {
+        let action = if direction == Direction::Write { Action::Put } else { Action::Get };
         let site = self.site(offset, raw.len() / size_of::<T>());
-        if self.attachment.mapped.is_none() && raw.len() >= self.attachment.inline_limit {
+        self.enter_transfer(site, Plan::plain(action, raw.len()), Ok(raw), tag)
+    }
+
+    pub(super) fn enter_transfer(
+        &self,
+        site: Site<'_>,
+        plan: Plan,
+        buffer: Result<Raw>,
+        tag: Option<u64>,
+    ) -> Entry {
+        if self.attachment.mapped.is_none() && plan.positions.len() >= self.attachment.inline_limit
+        {
             self.handle().busy_core.claim();
         }
-        Entry::start(self.handle(), |state| match tag {
-            Some(tag) if is_done => state.start_notice(&self.attachment, raw, tag),
-            _ => state.start_transfer(site, direction, Ok(raw), tag),
-        })
+        let mut state = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
+        Entry::new(self.handle(), state.start_transfer(site, plan, buffer, tag))
     }
 }

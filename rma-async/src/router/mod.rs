@@ -11,7 +11,7 @@ use rma_core::Rank;
 use rma_core::error::{Result, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::ranks::RankMap;
-use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport, Usage};
 use rma_fabric::FabricTransport;
 use rma_shm::ShmTransport;
 use rustix::event::Timespec;
@@ -197,6 +197,13 @@ impl Transport for Router {
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.epoll.as_fd())
+    }
+
+    fn count(&self, usage: &mut Usage) {
+        // The epoll set, and the directory's bell.
+        usage.fds += 2;
+        self.fabric.count(usage);
+        self.shm.iter().for_each(|shm| shm.count(usage));
     }
 
     fn is_flushed(&self) -> bool {

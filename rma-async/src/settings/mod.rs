@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use rma_core::error::{Result, invalid};
+use rma_core::lane::MOST_LANES;
 use rma_core::wire::MAX_EAGER;
 use rma_fabric::Wishes;
 
@@ -51,6 +52,21 @@ pub enum ProgressPlace {
     Manual,
 }
 
+/// How threads share the queues for one-sided operations over the fabric. A set of those is a
+/// [`Lane`](crate::Lane). The heap is shared in any case, so buffers and futures can move between threads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LanePolicy {
+    /// Threads share the libfabric domain and its registrations. One that keeps finding the operations
+    /// of another in its way gets a lane, a new one up to a small limit.
+    #[default]
+    Scalable,
+    /// All threads use one lane.
+    Shared,
+    /// Each thread gets a lane at its first operation, in a domain of its own.
+    Dedicated,
+}
+
 /// What the program chose. The rest comes from the environment, and then from the defaults.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
@@ -62,6 +78,9 @@ pub(crate) struct Choices {
     pub(crate) eager_limit: Option<usize>,
     pub(crate) offload_threshold: Option<usize>,
     pub(crate) queue_limit: Option<usize>,
+    pub(crate) coalesces: Option<bool>,
+    pub(crate) lane_policy: Option<LanePolicy>,
+    pub(crate) lane_limit: Option<usize>,
     pub(crate) fabric: Wishes,
     pub(crate) host_id: Option<String>,
     pub(crate) peer_timeout: Option<Duration>,
@@ -77,6 +96,9 @@ pub(crate) struct Settings {
     pub(crate) eager_limit: usize,
     pub(crate) offload_threshold: usize,
     pub(crate) queue_limit: usize,
+    pub(crate) coalesces: bool,
+    pub(crate) lane_policy: LanePolicy,
+    pub(crate) lane_limit: usize,
     pub(crate) fabric: Wishes,
     pub(crate) host_id: Option<String>,
     pub(crate) peer_timeout: Duration,
@@ -94,6 +116,24 @@ const PLACES: [(&str, ProgressPlace); 3] = [
     ("runtime", ProgressPlace::Runtime),
     ("manual", ProgressPlace::Manual),
 ];
+
+const POLICIES: [(&str, LanePolicy); 3] = [
+    ("scalable", LanePolicy::Scalable),
+    ("shared", LanePolicy::Shared),
+    ("dedicated", LanePolicy::Dedicated),
+];
+const SWITCH: [(&str, bool); 8] = [
+    ("on", true),
+    ("off", false),
+    ("true", true),
+    ("false", false),
+    ("yes", true),
+    ("no", false),
+    ("1", true),
+    ("0", false),
+];
+/// A lane over sockets or rxm takes tens of megabytes, and one progress task serves them all at the target.
+const SCALABLE_LANES: usize = 4;
 
 impl Choices {
     pub(crate) fn resolve(&self) -> Result<Settings> {
@@ -128,7 +168,20 @@ impl Choices {
                 "RMA_PEER_TIMEOUT is {peer_timeout:?}, but must be from 2s to 24h"
             )));
         }
+        let lane_policy = choice(env, self.lane_policy, "RMA_LANE_POLICY", &POLICIES)?;
+        let lane_limit = bounded(self.lane_limit, "RMA_LANE_LIMIT", parse::count, 1, MOST_LANES)?;
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Settings {
+            lane_policy,
+            lane_limit: match lane_policy {
+                LanePolicy::Shared => 1,
+                LanePolicy::Scalable => lane_limit.unwrap_or_else(|| cores().min(SCALABLE_LANES)),
+                LanePolicy::Dedicated => lane_limit.unwrap_or(MOST_LANES),
+            },
+            coalesces: setting(env, self.coalesces, "RMA_COALESCING", |text| {
+                parse::choice(text, &SWITCH)
+            })?
+            .unwrap_or(true),
             fabric: self.fabric.or_from(env),
             host_id: setting(env, self.host_id.clone(), "RMA_HOST_ID", |text| {
                 Ok(text.trim().into())
@@ -221,6 +274,18 @@ mod tests {
         );
         assert_eq!(with("RMA_LIBFABRIC", " ").fabric.library, None);
         assert_eq!(with("RMA_PEER_TIMEOUT", "1.5 MIN").peer_timeout, Duration::from_secs(90));
+    }
+
+    #[test]
+    fn the_settings_of_lanes_and_coalescing_are_read_as_people_type_them() {
+        let with = |name, value| resolve(Choices::default(), name, value).unwrap();
+        assert_eq!(with("RMA_LANE_POLICY", " Shared").lane_limit, 1);
+        assert_eq!(with("RMA_LANE_POLICY", "DEDICATED").lane_limit, 128);
+        assert_eq!(with("RMA_LANE_LIMIT", " 16 ").lane_limit, 16);
+        assert_eq!(
+            ["OFF", "0", "True", ""].map(|text| with("RMA_COALESCING", text).coalesces),
+            [false, false, true, true]
+        );
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rma_core::error::{Result, system};
+use rma_core::lane;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -20,7 +21,7 @@ const BACKLOG: i32 = 4096;
 const ACCEPTS_PER_TURN: usize = 64;
 
 pub(crate) struct Door {
-    pub(crate) membership: Membership,
+    membership: Membership,
     pub(crate) address: SocketAddr,
     listener: OwnedFd,
     epoll: Arc<OwnedFd>,
@@ -50,6 +51,10 @@ impl Door {
             })
         };
         open().map_err(|error: Errno| system(format!("listen for peers at {ip}"), error))
+    }
+
+    pub(crate) fn fds(&self) -> usize {
+        1 + self.strangers.len() + usize::from(self.spare.is_some())
     }
 
     pub(crate) fn accept(&mut self) {
@@ -91,7 +96,9 @@ impl Door {
                 Err(Some(Refusal::Secret))
             }
             Received::Record(Record::Hello(hello)) => {
-                let is_expected = hello.to == *rank && hello.from != *rank && hello.from < *size;
+                let is_expected = hello.to == *rank
+                    && lane::rank_of(hello.from) != *rank
+                    && lane::is_member(hello.from, *size);
                 is_expected.then_some(hello).ok_or(Some(Refusal::Unwelcome))
             }
             Received::Unreadable(Unreadable::Version(_)) => Err(Some(Refusal::Version)),

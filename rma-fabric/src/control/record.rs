@@ -4,6 +4,8 @@
 //! which is never sent. A hello names both ranks and a pair connects once, so it cannot be used
 //! again; a welcome also signs the random token of the hello that it answers.
 
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
 use hmac::{Hmac, Mac};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use sha2::Sha256;
@@ -13,7 +15,7 @@ use crate::ofi::MAX_NAME;
 
 const MAGIC: [u8; 8] = *b"rma-ctrl";
 pub(super) const SIZE: usize = size_of::<Layout>();
-const _: () = assert!(SIZE == 408 && std::mem::offset_of!(Layout, version) == MAGIC.len());
+const _: () = assert!(SIZE == 432 && std::mem::offset_of!(Layout, version) == MAGIC.len());
 
 /// The magic and the version keep their places in every version.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -36,6 +38,9 @@ pub(crate) struct Greeting {
     pub(crate) protocol: [u32; 3],
     provider: [u8; 68],
     pub(crate) name: [u8; MAX_NAME],
+    /// Where the sender listens, for our lanes to dial.
+    ip: [u8; 16],
+    port: u64,
     proof: [u8; 32],
 }
 
@@ -137,6 +142,18 @@ impl Greeting {
         let mut this = Self { from, protocol, name, ..Self::new_zeroed() };
         this.provider.iter_mut().zip(provider.bytes()).for_each(|(place, byte)| *place = byte);
         this
+    }
+
+    pub(crate) fn with_door(self, door: SocketAddr) -> Self {
+        let ip = match door.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port: door.port().into(), ..self }
+    }
+
+    pub(crate) fn door(&self) -> SocketAddr {
+        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port as u16)
     }
 
     pub(crate) fn provider(&self) -> String {

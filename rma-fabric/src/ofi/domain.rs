@@ -1,30 +1,39 @@
 //! A domain, and memory registered with it in whichever mode the provider demands.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::Locator;
 use rma_fabric_sys::*;
 
 use super::offer::Terms;
+use super::slots::Slots;
 use super::{Code, Object, Offer};
 
 /// Tries at a key that is not taken. With two-byte keys and half of them taken, that fails once in 2^64.
 const KEY_TRIES: usize = 64;
 
-pub(super) struct Domain {
+pub(crate) struct Domain {
     pub(super) domain: Object<fid_domain>,
     pub(super) fabric: Object<fid_fabric>,
-    /// Every heap segment that the provider has been shown (F4).
-    segments: BTreeMap<u32, Arc<dyn Memory>>,
+    shown: Mutex<Shown>,
     pub(super) terms: Terms,
     /// A keyed hash of a counter makes keys that cannot be guessed from one another.
     keys: RandomState,
-    count: u64,
+    count: AtomicU64,
+}
+
+/// The memory that the provider has been shown (F4).
+#[derive(Default)]
+struct Shown {
+    segments: BTreeMap<u32, Arc<dyn Memory>>,
+    /// Those of ports that have closed.
+    slots: Vec<Slots>,
 }
 
 /// Registered bytes. It is dropped before its domain (F2).
@@ -41,7 +50,22 @@ impl Registration {
 }
 
 impl Domain {
-    pub(super) fn open(offer: &Offer) -> Result<Self, Code> {
+    pub(super) fn open(offer: &Offer) -> Result<Arc<Self>, Code> {
+        // The registration cache rewrites the first bytes of libc's `munmap` and its like as the first
+        // domain opens, and again as the last closes. A thread that is inside one then crashes. So
+        // one domain stays open for good, and that happens once.
+        static KEPT: Mutex<BTreeMap<(usize, String), Domain>> = Mutex::new(BTreeMap::new());
+        if !offer.is_software() {
+            let key = (std::ptr::from_ref(offer.library()).addr(), offer.summary.provider.clone());
+            let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Entry::Vacant(place) = kept.entry(key) {
+                place.insert(Self::open_bare(offer)?);
+            }
+        }
+        Self::open_bare(offer).map(Arc::new)
+    }
+
+    fn open_bare(offer: &Offer) -> Result<Self, Code> {
         let info = offer.as_ptr();
         // SAFETY: these are `fi_fabric` and `fi_domain`, on an answer of the same library.
         let (fabric, domain) = unsafe {
@@ -51,8 +75,12 @@ impl Domain {
             let domain = Object::open(|out| call!((*at).ops, domain(at, info, out, null_mut())))?;
             (fabric, domain)
         };
-        let (segments, keys) = Default::default();
-        Ok(Self { domain, fabric, segments, terms: offer.terms, keys, count: 0 })
+        let (shown, keys, count) = Default::default();
+        Ok(Self { domain, fabric, shown, terms: offer.terms, keys, count })
+    }
+
+    fn shown(&self) -> MutexGuard<'_, Shown> {
+        self.shown.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn has_mode(&self, mode: u32) -> bool {
@@ -60,29 +88,29 @@ impl Domain {
     }
 
     /// Where `extent` starts. It stays mapped from now on (F4).
-    pub(super) fn hold(&mut self, extent: Extent<'_>) -> *mut u8 {
+    pub(super) fn hold(&self, extent: Extent<'_>) -> *mut u8 {
         let Extent { memory, segment, offset, len } = extent;
         assert!(offset <= memory.size() && len <= memory.size() - offset);
-        self.segments.entry(segment).or_insert_with(|| memory.clone());
+        self.shown().segments.entry(segment).or_insert_with(|| memory.clone());
         memory.base().as_ptr().wrapping_add(offset)
     }
 
-    pub(super) fn keep_memory_for_good(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.segments));
+    pub(super) fn hold_slots(&self, slots: Slots) {
+        self.shown().slots.push(slots);
     }
 
     /// # Safety
     ///
     /// The bytes stay mapped for as long as the domain is open, and `endpoint` is of this domain.
     pub(super) unsafe fn register(
-        &mut self,
+        &self,
         endpoint: &Object<fid_ep>,
         start: *mut u8,
         len: usize,
         access: u32,
     ) -> Result<Registration, Code> {
         let at = self.domain.as_ptr();
-        let mut attempt = || {
+        let attempt = || {
             let key = self.next_key();
             // SAFETY: this is `fi_mr_reg` on an open domain, for memory that outlives it.
             unsafe {
@@ -121,12 +149,12 @@ impl Domain {
         Ok(Registration { region, locator: Locator { key, address } })
     }
 
-    fn next_key(&mut self) -> u64 {
+    fn next_key(&self) -> u64 {
         if self.has_mode(FI_MR_PROV_KEY) {
             return 0;
         }
-        self.count += 1;
+        let count = self.count.fetch_add(1, Relaxed);
         // The top bit stays clear, since all ones means no key.
-        self.keys.hash_one(self.count) >> (64 - 8 * self.terms.key_bytes.clamp(1, 8)).max(1)
+        self.keys.hash_one(count) >> (64 - 8 * self.terms.key_bytes.clamp(1, 8)).max(1)
     }
 }

@@ -3,8 +3,7 @@
 //! F1. An [`Object`] is open until it is dropped. The provider fills in the tables of an open
 //!     object, and takes the arguments that its manual gives them.
 //! F2. Children are closed before their parents, by the order of the fields that hold them.
-//! F3. Everything in a domain belongs to one [`Port`] and is used through `&mut`, which is what
-//!     `FI_THREAD_DOMAIN` asks.
+//! F3. Ports may share a domain, which is `FI_THREAD_SAFE`. All else belongs to one [`Port`].
 //! F4. Memory that the provider has ever been shown stays mapped until the domain is closed:
 //!     closing a registration does not stop a transfer that has begun.
 #![allow(unsafe_code)]
@@ -30,6 +29,7 @@ use std::ptr::{NonNull, null_mut};
 
 use rma_fabric_sys::{FI_EIO, fid};
 
+pub(crate) use domain::Domain;
 use domain::Registration;
 pub(crate) use offer::Offer;
 pub use offer::Summary;
@@ -46,8 +46,10 @@ fn check(status: isize) -> Result<usize, Code> {
 /// An open object, whose first field is a `fid`.
 struct Object<T>(NonNull<T>);
 
-// SAFETY: libfabric ties no object to a thread, and by F3 two threads never use one at once.
+// SAFETY: libfabric ties no object to a thread.
 unsafe impl<T> Send for Object<T> {}
+// SAFETY: by F3 the provider does its own locking.
+unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
     /// # Safety

@@ -65,7 +65,7 @@ impl Info {
                 provider.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));
             let domain = &mut *info.domain_attr;
             domain.mr_mode = (BASIC | FI_MR_LOCAL | FI_MR_ENDPOINT) as _;
-            domain.threading = FI_THREAD_DOMAIN;
+            domain.threading = FI_THREAD_SAFE;
             domain.data_progress = FI_PROGRESS_MANUAL;
             domain.resource_mgmt = FI_RM_ENABLED;
             Some(hints)
@@ -142,6 +142,11 @@ impl Offer {
             };
             Self { info, summary, terms }
         }
+    }
+
+    /// Whether those who post and poll move the bytes, so that no memory is pinned.
+    pub(crate) fn is_software(&self) -> bool {
+        self.summary.provider.starts_with("tcp")
     }
 
     /// Whether it can carry our largest frame, and its keys fit in a locator.

@@ -5,17 +5,17 @@ mod operations;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result};
 use rma_core::memory::Extent;
-use rma_core::transport::{Locator, MAX_FRAME};
+use rma_core::transport::{Locator, MAX_FRAME, Usage};
 use rma_fabric_sys::*;
 
-use super::domain::Domain;
 use super::queue::Queue;
 use super::slots::Slots;
-use super::{Code, Object, Offer, Registration, check};
+use super::{Code, Domain, Object, Offer, Registration, check};
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
 
@@ -43,7 +43,7 @@ pub(crate) struct Port {
     exposures: u64,
     queue: Queue,
     addresses: Object<fid_av>,
-    domain: Domain,
+    domain: Arc<Domain>,
     slots: Slots,
     free: Vec<usize>,
     /// Slots for receiving that the provider does not have.
@@ -52,10 +52,16 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Opens an endpoint for a job of `ranks`. Without `may_sleep` it has no wait fd to keep up.
-    pub(crate) fn open(offer: &Offer, ranks: Rank, may_sleep: bool) -> Result<Self> {
+    /// Opens an endpoint for a job of `ranks`, in a new domain or in one of the same offer. Without
+    /// `may_sleep` it has no wait fd to keep up.
+    pub(crate) fn open(
+        offer: &Offer,
+        domain: Option<Arc<Domain>>,
+        ranks: Rank,
+        may_sleep: bool,
+    ) -> Result<Self> {
         let library = offer.library();
-        Self::try_open(offer, ranks, may_sleep).map_err(|(step, Code(code))| {
+        Self::try_open(offer, domain, ranks, may_sleep).map_err(|(step, Code(code))| {
             let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);
             let remedy = match code as i32 {
                 libc::ENOMEM | libc::EPERM => "check `ulimit -l` and `ulimit -v`",
@@ -71,11 +77,13 @@ impl Port {
 
     fn try_open(
         offer: &Offer,
+        domain: Option<Arc<Domain>>,
         ranks: Rank,
         may_sleep: bool,
     ) -> std::result::Result<Self, (&'static str, Code)> {
         let during = |step| move |code| (step, code);
-        let domain = Domain::open(offer).map_err(during("open its domain"))?;
+        let domain =
+            domain.map_or_else(|| Domain::open(offer), Ok).map_err(during("open its domain"))?;
         let queue = Queue::open(&domain, may_sleep).map_err(during("open a completion queue"))?;
         let at = domain.domain.as_ptr();
         // The count is a hint, and state should grow with the peers in use.
@@ -124,6 +132,18 @@ impl Port {
 
     fn endpoint(&self) -> *mut fid_ep {
         self.endpoint.as_ref().expect("it is taken only by `drop`").as_ptr()
+    }
+
+    pub(crate) fn domain(&self) -> &Arc<Domain> {
+        &self.domain
+    }
+
+    pub(crate) fn count(&self, usage: &mut Usage) {
+        usage.endpoints += 1;
+        usage.queues += 1;
+        usage.registrations += self.blocks.len() + self.exposed.len();
+        usage.fds += usize::from(self.wait_fd().is_some());
+        usage.bytes += self.slots.bytes();
     }
 
     fn describe(&self, Code(code): Code) -> String {
@@ -240,9 +260,9 @@ impl Drop for Port {
             self.exposed.clear();
         }
         if let Some(Err(endpoint)) = self.endpoint.take().map(Object::close) {
-            // It may go on using its buffers.
-            std::mem::forget((endpoint, std::mem::take(&mut self.slots)));
-            self.domain.keep_memory_for_good();
+            // It may go on using the memory that the domain holds.
+            std::mem::forget((endpoint, self.domain.clone()));
         }
+        self.domain.hold_slots(std::mem::take(&mut self.slots));
     }
 }

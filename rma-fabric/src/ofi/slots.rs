@@ -1,6 +1,6 @@
 //! A context and a message buffer for each operation that the provider has.
 //!
-//! T1. A slot never moves, and is freed only with the port, after the domain is closed (F4).
+//! T1. A slot never moves, and is freed only after the domain is closed (F4).
 //! T2. From its post to its completion a slot is the provider's, and we make no reference to it.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
@@ -35,6 +35,10 @@ impl Slots {
             self.0.push(start.unwrap_or_else(|| handle_alloc_error(LAYOUT)));
         }
         (self.0[block].as_ptr(), LAYOUT.size())
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.len() * LAYOUT.size()
     }
 
     pub(super) fn context(&self, slot: usize) -> *mut c_void {

@@ -24,7 +24,7 @@ impl FabricTransport {
     pub(super) fn plan_ping(&mut self, peer: Rank) {
         let link = self.link(peer);
         if link.due.is_none() && !link.awaits_pong && link.told < link.sent {
-            self.set_timer(peer, self.door.membership.timeout / WAITS);
+            self.set_timer(peer, self.membership.timeout / WAITS);
         }
     }
 
@@ -52,7 +52,7 @@ impl FabricTransport {
         let link = self.link(peer);
         if matches!(link.phase, Phase::Joined) && link.received < awaited && link.audit.is_none() {
             link.audit = Some(Audit { awaited, seen: link.received, rounds: 0 });
-            self.set_timer(peer, self.door.membership.timeout / PAUSES);
+            self.set_timer(peer, self.membership.timeout / PAUSES);
         }
     }
 
@@ -65,7 +65,7 @@ impl FabricTransport {
         if audit.seen >= audit.awaited {
             link.audit = None;
         } else if audit.rounds < ROUNDS {
-            self.set_timer(peer, self.door.membership.timeout / PAUSES);
+            self.set_timer(peer, self.membership.timeout / PAUSES);
         } else {
             let at = link.socket.as_ref().and_then(Socket::peer_address);
             let at = at.map(|at| format!(" at {}", at.ip())).unwrap_or_default();

@@ -23,7 +23,7 @@ fn new_token() -> std::io::Result<u64> {
 impl FabricTransport {
     pub(super) fn dial(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
         let failed = |error: std::io::Error| system(format!("connect to rank {peer}"), error);
-        let (timeout, token) = (self.door.membership.timeout, new_token().map_err(failed)?);
+        let (timeout, token) = (self.membership.timeout, new_token().map_err(failed)?);
         let socket = Socket::for_address(address, &self.bell.epoll, peer.into(), timeout);
         let socket = socket.map_err(|error| failed(error.into()))?;
         let link = self.link_or_new(peer, token);
@@ -52,7 +52,7 @@ impl FabricTransport {
             Ok(false) => {}
             Ok(true) => {
                 socket.watch(peer.into());
-                socket.send(&Record::Hello(self.greeting.signed(peer, link.token, &self.door.membership.secret, None)));
+                socket.send(&Record::Hello(self.greeting.signed(peer, link.token, &self.membership.secret, None)));
                 (link.phase, link.due) = (Phase::Greeted(address), None);
             }
             Err(Errno::CONNREFUSED) => self.fail(
@@ -79,7 +79,7 @@ impl FabricTransport {
 
     /// A member has dialled us.
     pub(super) fn on_hello(&mut self, socket: Socket, hello: &Greeting) {
-        let (peer, rank) = (hello.from, self.door.membership.rank);
+        let (peer, rank) = (hello.from, self.membership.rank);
         let token = match self.links.get_mut(peer) {
             None => new_token().map_err(|_| Refusal::Limit),
             Some(link) if matches!(link.phase, Phase::Dialling(_) | Phase::Greeted(_)) => {
@@ -97,7 +97,7 @@ impl FabricTransport {
             Err(refusal) => return socket.send(&Record::Refuse(refusal)),
         };
         socket.watch(peer.into());
-        let secret = &self.door.membership.secret;
+        let secret = &self.membership.secret;
         socket.send(&Record::Welcome(self.greeting.signed(peer, token, secret, Some(hello.token))));
         let link = self.link_or_new(peer, token);
         (link.phase, link.socket) = (Phase::Joined, Some(socket));
@@ -120,6 +120,7 @@ impl FabricTransport {
             return self
                 .fail(peer, format!("{ours} does not accept its address; {WRONG_INTERFACE}"));
         };
+        self.family.note_door(peer, theirs.door());
         let link = self.link(peer);
         (link.phase, link.crossed) = (Phase::Joined, None);
         link.route = Some(Route { address, token: theirs.token });
@@ -157,7 +158,7 @@ impl FabricTransport {
         match (&link.phase, record) {
             (Phase::Greeted(_), Record::Welcome(welcome))
                 if welcome.from == peer
-                    && welcome.is_signed(&self.door.membership.secret, Some(link.token)) =>
+                    && welcome.is_signed(&self.membership.secret, Some(link.token)) =>
             {
                 link.owes_probe = true;
                 self.unsettle(peer);

@@ -39,7 +39,7 @@ impl FabricTransport {
     }
 
     pub(super) fn on_hang_up(&mut self, peer: Rank, error: Option<Errno>) {
-        let (timeout, link) = (self.door.membership.timeout, self.link(peer));
+        let (timeout, link) = (self.membership.timeout, self.link(peer));
         match error {
             None | Some(Errno::CONNRESET | Errno::PIPE) => {
                 link.socket.iter().for_each(Socket::unwatch);

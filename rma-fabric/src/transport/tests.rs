@@ -19,7 +19,7 @@ fn open_with(rank: Rank, secret: [u8; 32]) -> FabricTransport {
         interface: None,
     };
     let membership = Membership { secret, rank, size: 3, timeout: Duration::from_secs(2) };
-    FabricTransport::open(&Choice::make(&wishes, false).unwrap(), membership, true).unwrap()
+    FabricTransport::open(Choice::make(&wishes, false).unwrap(), membership, true).unwrap()
 }
 
 fn pair() -> [FabricTransport; 2] {

@@ -74,7 +74,7 @@ impl FabricTransport {
 
     #[inline]
     pub(super) fn send_message(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
-        let sender = self.door.membership.rank.into();
+        let sender = self.membership.rank.into();
         let send = |port: &mut Port, Route { address, token }| {
             port.send(address, peer, [Stamp { sender, token }.as_bytes(), head, body])
         };

@@ -1,8 +1,9 @@
 //! Takes a message, step by step, to a receive that is done.
 
-use rma_core::transport::Direction;
+use rma_core::parcel::Action;
 
 use super::*;
+use crate::engine::Plan;
 
 impl State {
     pub(super) fn pair(&mut self, key: usize, id: OpId) {
@@ -42,11 +43,12 @@ impl State {
 
     /// Keeps a message for a later receive, or lets it go if there can be none.
     fn shelve(&mut self, key: usize) {
+        let is_wanted = self.receives(self.inbox.messages[key].envelope.tag);
         let message = &mut self.inbox.messages[key];
         let Envelope { tag, source, ticket, .. } = message.envelope;
         let is_busy =
             matches!(message.body, Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_));
-        if self.refusal.is_none() || is_busy {
+        if is_wanted || is_busy {
             if !std::mem::replace(&mut message.is_queued, true) {
                 self.inbox.unexpected.insert(tag, source, ticket, key);
             }
@@ -188,7 +190,7 @@ impl State {
         if let Body::Moving { key, .. } = &mut self.inbox.messages[key].body {
             *key = Some(next);
         }
-        self.start_move(Direction::Read, buffer, envelope.len, far, Purpose::Message(key));
+        self.start_move(Plan::plain(Action::Get, envelope.len), buffer, far, Purpose::Message(key));
     }
 
     pub(in crate::engine) fn on_message_moved(

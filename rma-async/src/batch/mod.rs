@@ -1,0 +1,224 @@
+//! [`Batch`].
+
+mod aggregator;
+mod replies;
+mod sending;
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::amo::{Amo, Code};
+use rma_core::error::{Cause, Result, within};
+use rma_core::parcel::{Action, Part};
+
+pub use aggregator::Aggregator;
+pub use replies::{Replies, Reply};
+
+use crate::engine::{Handle, Load};
+use crate::operation::Entry;
+use crate::word::{amo, to_bits};
+use crate::{Integer, Reduction, Remote, Word};
+
+/// A put of at least this many bytes to mapped memory is done at the call, and so is copied only once.
+const WORTH_A_HAZARD: usize = 256;
+
+/// Many small operations on one peer under one future, from [`Peer::batch`](crate::Peer::batch).
+///
+/// Each call copies its data into the batch, which sends itself whenever it has filled a message, and
+/// the rest at [`finish`](Self::finish). The operations may be aimed at any regions of that peer.
+/// Like all that are in flight together they are unordered, and until the batch is finished or
+/// dropped, [`flush`](crate::Peer::flush) does not wait for those that it still holds.
+///
+/// A call fails, and adds nothing, if it is out of bounds, would write a read-only region, names
+/// another peer's, or finds the peer's [queue](crate::Peer::ready) full. Any other failure is that of
+/// the whole batch, some of which may have been done.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let peer = worlds[0].peer(1)?;
+/// let table = peer.alloc::<u64>(100).await?;
+/// let mut batch = peer.batch();
+/// for round in 0..3 {
+///     batch.put(&table, 10 + round, &[7, 8])?;
+///     let ticket = batch.fetch_add(&table, 0, 1)?;
+///     let replies = batch.finish().await?;
+///     assert_eq!(replies.value(ticket)?, round as u64);
+///     batch = replies.into_batch(); // empty again, with its memory
+/// }
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
+pub struct Batch {
+    handle: Arc<Handle>,
+    /// Taken only by `finish`.
+    load: Option<Box<Load>>,
+    /// The engine's operation for this round, once any of it has gone there.
+    round: Option<Entry>,
+    /// The lane of the latest `Remote` that was aimed at.
+    lane: Option<u8>,
+}
+
+macro_rules! fetching {
+    ($($name:ident: $code:ident;)*) => {$(
+        #[doc = concat!("Adds a [`Remote::", stringify!($name), "`].")]
+        #[inline]
+        pub fn $name<T: Word>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Reply<T>> {
+            self.atomic(remote, offset, amo::<T>(Code::$code, to_bits(value), 0))
+        }
+    )*};
+    ($($name:ident: $code:ident, bitwise;)*) => {$(
+        #[doc = concat!("Adds a [`Remote::", stringify!($name), "`].")]
+        #[inline]
+        pub fn $name<T: Integer>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Reply<T>> {
+            self.atomic(remote, offset, amo::<T>(Code::$code, to_bits(value), 0))
+        }
+    )*};
+}
+
+impl Batch {
+    /// Adds a put of `data` at `offset`.
+    #[inline(always)]
+    pub fn put<T: Pod>(&mut self, remote: &Remote<T>, offset: usize, data: &[T]) -> Result<()> {
+        if size_of_val(data) >= WORTH_A_HAZARD
+            && self.is_for(remote)
+            && remote.write_inline(offset, data)
+        {
+            return Ok(());
+        }
+        self.transfer(Action::Put, remote, offset, data.len(), data).map(drop)
+    }
+
+    /// Adds a get of `len` elements from `offset`.
+    #[inline(always)]
+    pub fn get<T: Pod>(
+        &mut self,
+        remote: &Remote<T>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Reply<[T]>> {
+        self.transfer(Action::Get, remote, offset, len, &[]).map(|at| self.reply(at, len))
+    }
+
+    /// Adds a get of the element at `offset`.
+    #[inline(always)]
+    pub fn get_value<T: Pod>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Reply<T>> {
+        self.transfer(Action::Get, remote, offset, 1, &[]).map(|at| self.reply(at, 1))
+    }
+
+    /// Adds a [`Remote::accumulate`] of `data`. With one element it is an atomic that needs no reply.
+    #[inline(always)]
+    pub fn accumulate<T: Word>(
+        &mut self,
+        remote: &Remote<T>,
+        offset: usize,
+        data: &[T],
+        how: Reduction<T>,
+    ) -> Result<()> {
+        self.transfer(Action::Accumulate(how.reduce), remote, offset, data.len(), data).map(drop)
+    }
+
+    /// Adds a [`Remote::get_accumulate`] of `data`.
+    #[inline]
+    pub fn get_accumulate<T: Word>(
+        &mut self,
+        remote: &Remote<T>,
+        offset: usize,
+        data: &[T],
+        how: Reduction<T>,
+    ) -> Result<Reply<[T]>> {
+        let at =
+            self.transfer(Action::GetAccumulate(how.reduce), remote, offset, data.len(), data)?;
+        Ok(self.reply(at, data.len()))
+    }
+
+    /// Adds a [`Remote::load`].
+    #[inline]
+    pub fn load<T: Word>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Reply<T>> {
+        self.atomic(remote, offset, amo::<T>(Code::Load, 0, 0))
+    }
+
+    /// Adds a [`Remote::compare_exchange`]. The reply is the value that was there before, which has
+    /// the bits of `current` if it was replaced.
+    #[inline]
+    pub fn compare_exchange<T: Word>(
+        &mut self,
+        remote: &Remote<T>,
+        offset: usize,
+        current: T,
+        new: T,
+    ) -> Result<Reply<T>> {
+        self.atomic(remote, offset, amo::<T>(Code::CompareExchange, to_bits(new), to_bits(current)))
+    }
+
+    fetching! {
+        swap: Swap;
+        fetch_add: Add;
+        fetch_min: Min;
+        fetch_max: Max;
+    }
+
+    fetching! {
+        fetch_and: And, bitwise;
+        fetch_or: Or, bitwise;
+        fetch_xor: Xor, bitwise;
+    }
+
+    #[inline(always)]
+    fn contents(&mut self) -> &mut Load {
+        self.load.as_mut().expect("it is taken only by `finish`")
+    }
+
+    /// The byte offset in the region, if the operation may be added.
+    #[inline(always)]
+    fn check<T: Pod>(remote: &Remote<T>, offset: usize, len: usize, writes: bool) -> Result<usize> {
+        within(remote.len(), offset, len)?;
+        if writes && !remote.is_writable() {
+            return Err(Cause::ReadOnly { rank: remote.attachment().peer }.into());
+        }
+        Ok(remote.byte_offset(offset))
+    }
+
+    /// Returns the place among the replies of what it fetches.
+    #[inline(always)]
+    fn transfer<T: Pod>(
+        &mut self,
+        action: Action,
+        remote: &Remote<T>,
+        offset: usize,
+        len: usize,
+        data: &[T],
+    ) -> Result<usize> {
+        let offset = Self::check(remote, offset, len, action.writes())?;
+        let (len, data) = (len * size_of::<T>(), bytemuck::cast_slice(data));
+        let is_whole = self.make_room(remote, len)?;
+        let load = self.contents();
+        let at = load.replied + load.parcel.fetched();
+        if is_whole {
+            load.parcel
+                .transfer(action, Part { offset, len, ..Part::default() })
+                .copy_from_slice(data);
+            load.count += 1;
+        } else {
+            self.transfer_in_parts(action, remote, offset..offset + len, data);
+        }
+        Ok(at)
+    }
+
+    #[inline(always)]
+    fn atomic<T: Word>(&mut self, remote: &Remote<T>, offset: usize, amo: Amo) -> Result<Reply<T>> {
+        let offset = Self::check(remote, offset, 1, amo.writes())?;
+        self.make_room(remote, 8)?;
+        let load = self.contents();
+        let at = load.replied + load.parcel.fetched();
+        load.parcel.atomic(offset, amo);
+        load.count += 1;
+        Ok(self.reply(at, 1))
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("held", &self.held()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,97 @@
+//! [`Reply`] and [`Replies`].
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use rma_core::error::{Cause, Result, invalid};
+
+use super::Batch;
+use super::sending::next_round;
+
+/// A claim on what one operation of a [`Batch`] fetches: an element, or a slice of them.
+#[must_use]
+pub struct Reply<T: ?Sized> {
+    round: u64,
+    at: usize,
+    len: usize,
+    element: PhantomData<fn(&T)>,
+}
+
+/// What a finished [`Batch`] has fetched, and the way to use the batch again.
+pub struct Replies(Batch);
+
+impl Batch {
+    #[inline(always)]
+    pub(super) fn reply<T: ?Sized>(&mut self, at: usize, len: usize) -> Reply<T> {
+        Reply { round: self.contents().round, at, len, element: PhantomData }
+    }
+}
+
+impl Replies {
+    pub(super) fn new(batch: Batch) -> Self {
+        Self(batch)
+    }
+
+    #[inline(always)]
+    fn bytes<T: ?Sized>(&self, reply: Reply<T>, size: usize) -> Result<&[u8]> {
+        let load = self.0.load.as_ref().filter(|load| load.round == reply.round);
+        let bytes = load.and_then(|load| load.replies.get(reply.at..reply.at + reply.len * size));
+        bytes.ok_or_else(|| {
+            invalid("this reply is from another batch, or from another round of this one")
+        })
+    }
+
+    /// The element that was fetched.
+    ///
+    /// # Errors
+    ///
+    /// If `reply` is not from this round of this batch.
+    #[inline(always)]
+    pub fn value<T: Pod>(&self, reply: Reply<T>) -> Result<T> {
+        self.bytes(reply, size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    }
+
+    /// Copies the elements that were fetched.
+    ///
+    /// # Errors
+    ///
+    /// If `reply` is not from this round of this batch, or `into` has another length.
+    #[inline(always)]
+    pub fn read<T: Pod>(&self, reply: Reply<[T]>, into: &mut [T]) -> Result<()> {
+        if into.len() != reply.len {
+            return Err(Cause::Unequal { local: into.len(), remote: reply.len }.into());
+        }
+        bytemuck::cast_slice_mut(into).copy_from_slice(self.bytes(reply, size_of::<T>())?);
+        Ok(())
+    }
+
+    /// The batch, empty. It keeps its memory, so a round like the last allocates nothing.
+    #[inline]
+    pub fn into_batch(mut self) -> Batch {
+        let load = self.0.contents();
+        load.replies.clear();
+        (load.replied, load.round) = (0, next_round(load.round));
+        self.0
+    }
+}
+
+impl<T: ?Sized> Clone for Reply<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: ?Sized> Copy for Reply<T> {}
+
+impl<T: ?Sized> fmt::Debug for Reply<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Replies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replies").finish_non_exhaustive()
+    }
+}

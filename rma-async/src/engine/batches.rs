@@ -1,0 +1,102 @@
+//! A batch is parcels that the program has filled. Each is an operation of its own, and the batch's
+//! future waits for them all.
+
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::error::{Error, ErrorKind, Result};
+use rma_core::ops::OpId;
+use rma_core::parcel::Parcel;
+
+use super::joints::Joint;
+use super::lessee::BlockUse;
+use super::op::{Op, Step, Work};
+use super::packing::{Claim, Claimant, Job};
+use super::{Attachment, State};
+
+/// A parcel counts against the queue limit as at least one operation for each of these bytes.
+const BYTES_PER_OPERATION: usize = 64;
+
+/// All that a batch reuses from one round to the next.
+#[derive(Default)]
+pub(crate) struct Load {
+    pub(crate) peer: Rank,
+    pub(crate) round: u64,
+    pub(crate) parcel: Parcel,
+    /// The operations in `parcel`, and what each of its sections is aimed at.
+    pub(crate) count: usize,
+    pub(crate) targets: Vec<(Arc<Attachment>, Option<BlockUse>)>,
+    /// What the earlier parcels of this round fetch, and its length, which stays here while the engine has it.
+    pub(crate) replies: Vec<u8>,
+    pub(crate) replied: usize,
+}
+
+/// The engine's part of a batch.
+pub(crate) struct Round {
+    pub(super) peer: Rank,
+    pub(super) replies: Vec<u8>,
+    /// It waits here from `seal` on, to be given back.
+    pub(super) load: Option<Box<Load>>,
+}
+
+impl State {
+    /// Sends the parcel of `load` as a part of `round`, which is started if need be. Unless that is
+    /// `forced`, a full queue is an error that changes nothing. Any other error is the round's.
+    pub(crate) fn ship(
+        &mut self,
+        round: Option<OpId>,
+        load: &mut Load,
+        forced: bool,
+    ) -> Result<OpId> {
+        let peer = load.peer;
+        let admitted = if forced { self.reach(peer) } else { self.admit(peer) }.map(drop);
+        if admitted.as_ref().is_err_and(|error| error.kind() == ErrorKind::QueueFull) {
+            admitted.clone()?;
+        }
+        let round = round.unwrap_or_else(|| {
+            let replies = std::mem::take(&mut load.replies);
+            self.start_joint(Joint::batch(Round { peer, replies, load: None }))
+        });
+        let mut receipt = self.spares.receipts.pop().unwrap_or_default();
+        receipt.blocks.extend(load.targets.drain(..).filter_map(|(_, block)| block));
+        let spare = self.spares.parcels.pop().unwrap_or_default();
+        let (parcel, place) = (std::mem::replace(&mut load.parcel, spare), load.replied);
+        load.replied += parcel.fetched();
+        let bytes = parcel.bytes().len().max(parcel.fetched());
+        let weight = std::mem::take(&mut load.count).max(bytes / BYTES_PER_OPERATION).max(1);
+        let mut op = Op::new(Work::one_sided(Step::Answer, None, 0), Some(peer), None);
+        let id = match admitted {
+            Ok(()) => {
+                op.weight = weight as u32;
+                let id = self.enqueue_one_sided(peer, op, None);
+                receipt.claims.push(Claim {
+                    by: Claimant::Batch { id, place },
+                    sections: !0,
+                    at: 0,
+                });
+                self.pack_stream(peer, Job::Batch(parcel, receipt));
+                id
+            }
+            Err(error) => {
+                receipt.blocks.into_iter().for_each(|block| self.let_go(block));
+                self.fail(op, error)
+            }
+        };
+        self.add_part(round, id);
+        Ok(round)
+    }
+
+    /// No more parcels follow. The round's future gives `load` back, with the replies.
+    pub(crate) fn seal(&mut self, round: OpId, load: Option<Box<Load>>) {
+        self.joint(round).round().load = load;
+        self.end_part(round, None::<Error>);
+    }
+
+    /// Parcels are answered in order, but for those that fail, and then nobody reads the replies.
+    pub(super) fn keep_replies(&mut self, part: OpId, place: usize, answer: &[u8]) {
+        let round = self.ops[part].parent.expect("a parcel of a batch is a part of it");
+        let replies = &mut self.joint(round).round().replies;
+        replies.resize(place, 0);
+        replies.extend_from_slice(answer);
+    }
+}

@@ -1,0 +1,139 @@
+//! What an endpoint's first lane and its others tell each other.
+//!
+//! Each lane is an engine of its own, and only the first has regions, messages and leases. No thread
+//! holds two locks, so word travels when the sender's has been released.
+
+use rma_core::Rank;
+use rma_core::error::Error;
+use rma_core::ops::OpId;
+use rma_core::wire::RegionId;
+
+use super::joints::{Joint, JointKind};
+use super::op::{Op, Work};
+use super::{Engine, State};
+
+pub(super) enum Mail {
+    /// To the lanes that there are, which is this many.
+    Order(usize, Order),
+    Report(Report),
+}
+
+#[derive(Clone)]
+pub(super) enum Order {
+    /// Each lane does these too, as a part of that operation.
+    Flush(OpId, Option<Rank>),
+    Ready(OpId, Rank),
+    Lose(Rank, Error),
+    Close,
+    GoDown(Error),
+}
+
+pub(super) enum Report {
+    PartEnded(OpId),
+    /// An abandoned operation has failed.
+    Unheard(Rank, Error),
+    /// Operations of the lane may yet reach this peer, and the lane can no longer tell.
+    Lost(Rank, Error),
+    Drained(Rank, RegionId),
+    BlockUnused(usize),
+    Down,
+}
+
+impl Engine {
+    #[cold]
+    pub(super) fn deliver(&self, mail: Vec<Mail>) {
+        for mail in mail {
+            match (mail, self.first_lane()) {
+                (Mail::Order(count, order), _) => {
+                    self.lanes
+                        .others()
+                        .take(count)
+                        .for_each(|lane| lane.lock().obey(order.clone()));
+                }
+                (Mail::Report(report), Some(first)) => first.lock().on_report(report),
+                (Mail::Report(_), None) => {}
+            }
+        }
+    }
+}
+
+impl State {
+    pub(super) fn order(&mut self, order: Order) {
+        if self.other_lanes > 0 {
+            self.mail(Mail::Order(self.other_lanes, order));
+        }
+    }
+
+    pub(super) fn report(&mut self, report: Report) {
+        self.mail(Mail::Report(report));
+    }
+
+    /// Makes `own`, a wait in this lane, into one in all lanes.
+    pub(super) fn in_all_lanes(&mut self, own: OpId, kind: JointKind) -> OpId {
+        if self.other_lanes == 0 {
+            return own;
+        }
+        let id = self.ops.next_id();
+        self.order(match kind {
+            JointKind::Flush(peer) => Order::Flush(id, peer),
+            JointKind::Ready(peer) => Order::Ready(id, peer),
+            JointKind::Batch(_) => unreachable!("a batch keeps to one lane"),
+        });
+        self.start_joint(Joint::new(kind, self.other_lanes));
+        self.add_part(id, own);
+        id
+    }
+
+    pub(super) fn obey(&mut self, order: Order) {
+        match order {
+            Order::Flush(parent, peer) => {
+                let part = self.start_flush(peer);
+                self.adopt(parent, part);
+            }
+            Order::Ready(parent, peer) if self.links.contains(peer) => {
+                let part = self.start_ready(peer);
+                self.adopt(parent, part);
+            }
+            Order::Ready(parent, _) => self.report(Report::PartEnded(parent)),
+            Order::Lose(peer, error) if !self.is_down() => self.on_lost(peer, error, false),
+            Order::Lose(..) => {}
+            Order::Close => self.begin_closing(),
+            Order::GoDown(error) => self.go_down(error),
+        }
+    }
+
+    pub(super) fn report_part(&mut self, parent: OpId, part: &Op) {
+        if matches!(part.work, Work::Flush) {
+            self.report_unheard();
+        }
+        self.report(Report::PartEnded(parent));
+    }
+
+    /// These go just ahead of the report that they must not come after.
+    pub(super) fn report_unheard(&mut self) {
+        let errors = self.links.iter_mut().filter_map(|(peer, link)| {
+            link.unheard_error.take().map(|error| Report::Unheard(peer, error))
+        });
+        errors.collect::<Vec<_>>().into_iter().for_each(|report| self.report(report));
+    }
+
+    fn on_report(&mut self, report: Report) {
+        match report {
+            Report::PartEnded(parent) => self.end_part(parent, None),
+            Report::Unheard(peer, error) => self.keep_unheard(Some(peer), error),
+            Report::Lost(peer, error) => {
+                // The peer's last messages may be waiting here.
+                self.turn();
+                if !self.is_down() {
+                    self.on_lost(peer, error, false);
+                }
+            }
+            Report::Drained(peer, region) => self.finish_draining(peer, region),
+            Report::BlockUnused(block) => self.release_block(block),
+            Report::Down => {
+                self.live_lanes -= 1;
+                self.nudge_close();
+            }
+        }
+    }
+}

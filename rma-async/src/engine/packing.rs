@@ -1,0 +1,309 @@
+//! The origin's side of parcels: what is packed, when it goes, and taking the answers.
+//!
+//! A small operation that finds others in flight to its peer is held back, to share a parcel with
+//! those that follow. They go when that is full, when an answer comes, or when somebody polls and
+//! only one message is in flight. Anything larger goes at once, as a stream of parcels.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rma_core::Rank;
+use rma_core::amo::Amo;
+use rma_core::catalogue;
+use rma_core::credit::PARCELS;
+use rma_core::error::{Cause, Violation};
+use rma_core::ops::OpId;
+use rma_core::parcel::{LAST_SECTION, Parcel};
+use rma_core::wire::{self, RegionId};
+
+use super::State;
+use super::lessee::BlockUse;
+use super::op::Work;
+use super::outbox::Busy;
+
+/// Operations of up to this many bytes are coalesced.
+pub(super) const SMALL: usize = 1024;
+/// What an item takes beside its data, roughly.
+const ITEM: usize = 16;
+/// Sending in software takes time, so after this many the rest wait for the next thread to poll.
+const PARCELS_PER_PUMP: usize = 16;
+const MOST_SPARES: usize = 16;
+
+pub(super) enum Job {
+    /// It counts as one outstanding piece of its move.
+    Part {
+        key: usize,
+        range: Range<usize>,
+    },
+    Atomic {
+        id: OpId,
+        region: RegionId,
+        offset: usize,
+        amo: Amo,
+    },
+    Batch(Parcel, Receipt),
+}
+
+#[derive(Default)]
+pub(super) struct Packing {
+    small: VecDeque<Job>,
+    small_bytes: usize,
+    /// How many of `small` are held back no longer.
+    due: usize,
+    /// The first few take turns.
+    streams: VecDeque<Job>,
+    /// One that the transport had no room for. It goes first, since it may describe a layout.
+    stuck: Option<(Parcel, Receipt)>,
+    sent: VecDeque<Receipt>,
+    /// Small transfers that went alone, by the transport's own means, and have not ended.
+    pub(super) lone: usize,
+    pub(super) layouts: catalogue::Sent,
+}
+
+/// What the answer to a parcel is for.
+#[derive(Default)]
+pub(super) struct Receipt {
+    fetched: usize,
+    pub(super) claims: Vec<Claim>,
+    /// The remote allocations that a batch's parcel is aimed at.
+    pub(super) blocks: Vec<BlockUse>,
+}
+
+pub(super) struct Claim {
+    pub(super) by: Claimant,
+    /// The bits of the sections that it has items in, and where its part of the answer starts.
+    pub(super) sections: u64,
+    pub(super) at: usize,
+}
+
+pub(super) enum Claimant {
+    Part {
+        key: usize,
+        range: Range<usize>,
+    },
+    Atomic(OpId),
+    /// What it fetches goes to this place among the replies of its batch.
+    Batch {
+        id: OpId,
+        place: usize,
+    },
+}
+
+/// Kept so that steady traffic allocates nothing.
+#[derive(Default)]
+pub(super) struct Spares {
+    pub(super) parcels: Vec<Parcel>,
+    pub(super) receipts: Vec<Receipt>,
+    pub(super) answers: Vec<Vec<u8>>,
+}
+
+pub(super) fn keep_spare<T>(spares: &mut Vec<T>, spare: T) {
+    if spares.len() < MOST_SPARES {
+        spares.push(spare);
+    }
+}
+
+/// A parcel that the engine is filling.
+pub(super) struct Packer {
+    pub(super) parcel: Parcel,
+    receipt: Receipt,
+    region: Option<RegionId>,
+}
+
+impl Packer {
+    /// Aims the items that follow at `region`, and returns a claim on them.
+    pub(super) fn aim(&mut self, region: RegionId, by: Claimant) -> usize {
+        if self.region.replace(region) != Some(region) {
+            self.parcel.region(region);
+        }
+        let (sections, at) = (1 << (self.parcel.sections() - 1), self.parcel.fetched());
+        self.receipt.claims.push(Claim { by, sections, at });
+        self.receipt.claims.len() - 1
+    }
+
+    pub(super) fn claimant(&mut self, claim: usize) -> &mut Claimant {
+        &mut self.receipt.claims[claim].by
+    }
+}
+
+impl Packing {
+    fn in_flight(&self) -> usize {
+        self.sent.len() + self.lone
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.in_flight() == 0 && self.small.is_empty()
+    }
+
+    /// Holds nothing back any longer, and tells whether there was anything.
+    pub(super) fn release(&mut self) -> bool {
+        (self.due, self.small_bytes) = (self.small.len(), 0);
+        self.due > 0
+    }
+
+    /// Somebody is polling, and so may be waiting for what is held back.
+    pub(super) fn on_poll(&mut self) {
+        if self.in_flight() < 2 {
+            self.release();
+        }
+    }
+}
+
+impl State {
+    pub(super) fn packing(&mut self, peer: Rank) -> &mut Packing {
+        &mut self.link(peer).outbox.packing
+    }
+
+    /// Queues an operation of `len` bytes that fits any parcel.
+    pub(super) fn pack_small(&mut self, peer: Rank, job: Job, len: usize) {
+        let coalesces = self.settings.coalesces;
+        let packing = self.packing(peer);
+        packing.small.push_back(job);
+        packing.small_bytes += ITEM + len;
+        if !coalesces || packing.in_flight() == 0 || packing.small_bytes + SMALL > Parcel::ROOM {
+            packing.release();
+            self.stir(peer);
+        } else {
+            self.hold_back(peer);
+        }
+    }
+
+    pub(super) fn pack_stream(&mut self, peer: Rank, job: Job) {
+        self.packing(peer).streams.push_back(job);
+        self.stir(peer);
+    }
+
+    pub(super) fn pump_parcels(&mut self, peer: Rank) -> Result<(), Busy> {
+        for _ in 0..PARCELS_PER_PUMP {
+            let packing = self.packing(peer);
+            let has_work =
+                packing.due > 0 || !packing.streams.is_empty() || packing.stuck.is_some();
+            if !has_work || packing.sent.len() >= PARCELS {
+                return Ok(());
+            }
+            let (mut parcel, mut receipt) = packing.stuck.take().unwrap_or_else(|| self.pack(peer));
+            receipt.fetched = parcel.fetched();
+            let link = self.links.get_mut(peer).expect("the peer has a link");
+            let frame = wire::Packed { fetched: receipt.fetched as u64 }.into();
+            let via = &mut *self.transports[link.transport];
+            if parcel.bytes().is_empty() {
+                keep_spare(&mut self.spares.receipts, receipt);
+            } else if link.outbox.transmit(via, peer, frame, parcel.bytes()).is_ok() {
+                link.outbox.packing.sent.push_back(receipt);
+            } else {
+                link.outbox.packing.stuck = Some((parcel, receipt));
+                return Err(Busy);
+            }
+            parcel.clear();
+            keep_spare(&mut self.spares.parcels, parcel);
+        }
+        Err(Busy)
+    }
+
+    /// Fills the next parcel. It is empty if all that was due has failed meanwhile.
+    fn pack(&mut self, peer: Rank) -> (Parcel, Receipt) {
+        let packing = self.packing(peer);
+        let is_batch = |job: &mut Job| packing.due == 0 && matches!(job, Job::Batch(..));
+        if let Some(Job::Batch(parcel, receipt)) = packing.streams.pop_front_if(is_batch) {
+            return (parcel, receipt);
+        }
+        let (parcel, receipt) = (self.spares.parcels.pop(), self.spares.receipts.pop());
+        let (parcel, receipt) = (parcel.unwrap_or_default(), receipt.unwrap_or_default());
+        let mut packer = Packer { parcel, receipt, region: None };
+        while packer.parcel.room() > 0 && packer.parcel.sections() <= LAST_SECTION {
+            let packing = self.packing(peer);
+            let is_small = !packing.small.is_empty();
+            let queue = if is_small { &mut packing.small } else { &mut packing.streams };
+            let fits = |job: &mut Job| match job {
+                Job::Part { range, .. } => !is_small || range.len() <= packer.parcel.room(),
+                Job::Atomic { .. } => true,
+                Job::Batch(..) => false,
+            };
+            let Some(job) = queue.pop_front_if(fits) else { break };
+            packing.due = packing.due.saturating_sub(is_small.into());
+            if let Some(rest) = self.pack_job(peer, job, &mut packer) {
+                let streams = &mut self.packing(peer).streams;
+                streams.insert(streams.len().min(catalogue::AT_ONCE - 1), rest);
+                break;
+            }
+            if !self.settings.coalesces && !packer.parcel.bytes().is_empty() {
+                break;
+            }
+        }
+        (packer.parcel, packer.receipt)
+    }
+
+    /// Returns what is left of the job.
+    fn pack_job(&mut self, peer: Rank, job: Job, packer: &mut Packer) -> Option<Job> {
+        match job {
+            Job::Part { key, range } => {
+                self.pack_part(peer, key, range, packer).map(|range| Job::Part { key, range })
+            }
+            Job::Atomic { id, region, offset, amo } => {
+                packer.aim(region, Claimant::Atomic(id));
+                packer.parcel.atomic(offset, amo);
+                None
+            }
+            Job::Batch(..) => unreachable!("a batch is packed already"),
+        }
+    }
+
+    pub(super) fn on_unpacked(
+        &mut self,
+        peer: Rank,
+        refused: u64,
+        answer: &[u8],
+    ) -> Result<(), Violation> {
+        let packing = self.packing(peer);
+        let receipt = packing.sent.pop_front_if(|receipt| receipt.fetched == answer.len());
+        let mut receipt = receipt.ok_or(Violation("it answered a parcel that was not sent"))?;
+        if packing.release() || !packing.streams.is_empty() {
+            self.stir(peer);
+        }
+        receipt.blocks.drain(..).for_each(|block| self.let_go(block));
+        for Claim { by, sections, at } in receipt.claims.drain(..) {
+            let is_done = refused & sections == 0;
+            let result = is_done.then_some(()).ok_or_else(|| Cause::Revoked { rank: peer }.into());
+            match by {
+                Claimant::Part { key, range } => {
+                    self.on_part_answered(key, range, &answer[at..], result)
+                }
+                Claimant::Atomic(id) => {
+                    if let (Work::OneSided { value, .. }, Some(old)) =
+                        (&mut self.ops[id].work, answer[at..].first_chunk())
+                    {
+                        *value = u64::from_le_bytes(*old);
+                    }
+                    self.complete(id, result);
+                }
+                Claimant::Batch { id, place } => {
+                    self.keep_replies(id, place, answer);
+                    self.complete(id, result);
+                }
+            }
+        }
+        keep_spare(&mut self.spares.receipts, receipt);
+        Ok(())
+    }
+
+    /// Lets go of all that was on its way to a lost peer. The operations are failed afterwards.
+    pub(super) fn drop_packing(&mut self, packing: Packing) {
+        let Packing { small, streams, stuck, mut sent, .. } = packing;
+        sent.extend(stuck.map(|(_, receipt)| receipt));
+        for job in small.into_iter().chain(streams) {
+            match job {
+                Job::Part { key, .. } => self.forget_piece(key),
+                Job::Batch(_, receipt) => sent.push_back(receipt),
+                Job::Atomic { .. } => {}
+            }
+        }
+        for Receipt { claims, blocks, .. } in sent {
+            blocks.into_iter().for_each(|block| self.let_go(block));
+            for claim in claims {
+                if let Claimant::Part { key, .. } = claim.by {
+                    self.forget_piece(key);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Puts, gets, accumulates and atomics on memory that is within reach, with or without layouts.
+//!
+//! V1. A [`View`] covers mapped bytes that no mutable reference covers, nor any if it is writable.
+//!     The same holds for a [`Near`], but for the reference that it was made from.
+//! V2. A writable one of either shares no byte with the other, since its bytes have one owner.
+//! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::sync::atomic::AtomicU64;
+
+use rma_core::amo::Amo;
+use rma_core::gate::{Closed, GateId, Gates, Obstacle, STRIPE};
+use rma_core::layout::{Cursor, Shape};
+use rma_core::parcel::{Action, Item};
+use rma_core::racy;
+use rma_core::reduce::Reduce;
+
+/// Closing a gate costs about as much as this many bytes of atomics.
+const WORTH_A_GATE: usize = 64;
+
+/// Why an access has not been done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    /// It is out of bounds or not allowed, or the region is out of reach.
+    Refused,
+    /// A gate stays closed. The bytes before this many are done, and the region's owner can do the rest.
+    Blocked(usize),
+}
+
+/// Bytes from `position` of `shape`, which lies at `offset`. No shape selects all.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place<'a> {
+    pub(crate) shape: Option<&'a Shape>,
+    pub(crate) offset: usize,
+    pub(crate) position: usize,
+}
+
+impl<'a> Place<'a> {
+    #[inline(always)]
+    fn fits(&self, len: usize, limit: usize) -> Option<()> {
+        let end = self.position.checked_add(len)?;
+        let (size, extent) = self.shape.map_or((end, end), |shape| (shape.size(), shape.extent()));
+        (end <= size && self.offset.checked_add(extent)? <= limit).then_some(())
+    }
+
+    fn is_aligned(&self, size: usize) -> bool {
+        (self.offset | self.position).is_multiple_of(size)
+            && self.shape.is_none_or(|shape| shape.is_aligned(size))
+    }
+
+    #[inline(always)]
+    pub(crate) fn cursor(&self) -> Cursor<'a> {
+        Cursor::new(self.shape, self.offset, self.position)
+    }
+}
+
+/// The local side of an access.
+pub(crate) struct Near<'a> {
+    base: *mut u8,
+    len: usize,
+    writable: bool,
+    place: Place<'a>,
+    bytes: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Near<'a> {
+    /// # Safety
+    ///
+    /// The bytes meet V1 and V2 for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn new(base: *mut u8, len: usize, writable: bool) -> Self {
+        Self { base, len, writable, place: Place::default(), bytes: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn source(bytes: &'a [u8]) -> Self {
+        // SAFETY: they are borrowed, and only read.
+        unsafe { Self::new(bytes.as_ptr().cast_mut(), bytes.len(), false) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn destination(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: they are borrowed exclusively.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), true) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(self, shape: Option<&'a Shape>, position: usize) -> Self {
+        Self { place: Place { shape, offset: 0, position }, ..self }
+    }
+}
+
+/// What atomics and accumulates on a region go by.
+pub(crate) struct Gatehouse<'a> {
+    pub(crate) gates: Gates<'a, AtomicU64>,
+    pub(crate) region: usize,
+    pub(crate) thread: usize,
+}
+
+pub(crate) struct View<'a> {
+    base: *mut u8,
+    len: usize,
+    writable: bool,
+    /// Absent if it is no region.
+    gatehouse: Option<Gatehouse<'a>>,
+}
+
+/// Calls `visit` with the two offsets and the length of each run that is contiguous on both sides.
+#[inline(always)]
+fn zip<E>(
+    far: Place<'_>,
+    near: Place<'_>,
+    mut len: usize,
+    mut visit: impl FnMut(usize, usize, usize) -> Result<(), E>,
+) -> Result<(), E> {
+    let (mut far, mut near) = (far.cursor(), near.cursor());
+    while len > 0 {
+        let run = len.min(far.run()).min(near.run());
+        visit(far.take(run), near.take(run), run)?;
+        len -= run;
+    }
+    Ok(())
+}
+
+impl<'a> View<'a> {
+    /// # Safety
+    ///
+    /// The bytes meet V1 and V2 for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn new(
+        base: *mut u8,
+        len: usize,
+        writable: bool,
+        gatehouse: Option<Gatehouse<'a>>,
+    ) -> Self {
+        Self { base, len, writable, gatehouse }
+    }
+
+    /// Does `action` to `len` bytes at `far`, with those of `near`.
+    #[inline(always)]
+    pub(crate) fn perform(
+        &self,
+        action: Action,
+        far: Place<'_>,
+        near: Near<'_>,
+        len: usize,
+    ) -> Result<(), Stop> {
+        let is_allowed =
+            (self.writable || !action.writes()) && (near.writable || !action.fetches());
+        let fits = far.fits(len, self.len).and(near.place.fits(len, near.len));
+        fits.filter(|()| is_allowed).ok_or(Stop::Refused)?;
+        if let Some(reduce) = action.reduce() {
+            return self.accumulate(reduce, action.fetches(), far, near, len);
+        }
+        let (from, to) = match action.writes() {
+            true => ((near.base, near.place), (self.base, far)),
+            false => ((self.base, far), (near.base, near.place)),
+        };
+        // SAFETY: V1 to V3, and the side that is written is writable.
+        unsafe {
+            if far.shape.is_none() && near.place.shape.is_none() {
+                let start =
+                    |(base, place): (*mut u8, Place<'_>)| base.add(place.offset + place.position);
+                racy::copy(start(from), start(to), len);
+            } else {
+                copy_runs(from, to, len);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the bits that the word held.
+    #[inline(always)]
+    pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
+        let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
+        let is_allowed = at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
+        let fits = Place { offset, ..Place::default() }.fits(size, self.len);
+        let house =
+            fits.and(self.gatehouse.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
+        let gate = GateId::of(house.region, offset);
+        let _seat = house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(0))?;
+        // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
+        Ok(unsafe { racy::apply(at, amo) })
+    }
+
+    #[inline(never)]
+    fn accumulate(
+        &self,
+        reduce: Reduce,
+        fetches: bool,
+        far: Place<'_>,
+        near: Near<'_>,
+        len: usize,
+    ) -> Result<(), Stop> {
+        let size = reduce.number.size();
+        let is_aligned = (self.base.addr() | len).is_multiple_of(size)
+            && far.is_aligned(size)
+            && near.place.is_aligned(size);
+        let house = self.gatehouse.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
+        let is_dense = len >= WORTH_A_GATE && far.shape.is_some_and(|s| s.is_dense(STRIPE / 16));
+        // The gate of the latest stripe, and `None` beside it if atomics have kept that from closing.
+        let (mut latest, mut done) = (None::<(GateId, Option<Closed<'_, AtomicU64>>)>, 0);
+        zip(far, near.place, len, |mut offset, mut near_offset, mut left| {
+            while left > 0 {
+                let (run, gate) =
+                    (left.min(STRIPE - offset % STRIPE), GateId::of(house.region, offset));
+                latest.take_if(|(latest, _)| *latest != gate);
+                if latest.is_none() && (run >= WORTH_A_GATE || is_dense) {
+                    latest = match house.gates.close(gate) {
+                        Err(Obstacle::Closed) => return Err(Stop::Blocked(done)),
+                        closed => Some((gate, closed.ok())),
+                    };
+                }
+                let _seat = match latest {
+                    Some((_, Some(_))) => None,
+                    _ => Some(house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(done))?),
+                };
+                // SAFETY: V1 to V3. A run is whole, aligned elements, and `perform` has checked the rights.
+                unsafe {
+                    let (target, operands) = (self.base.add(offset), near.base.add(near_offset));
+                    let sweep = if _seat.is_none() { racy::accumulate } else { by_atomics };
+                    sweep(reduce, target, operands, run, fetches);
+                }
+                (offset, near_offset, left, done) =
+                    (offset + run, near_offset + run, left - run, done + run);
+            }
+            Ok(())
+        })
+    }
+
+    /// Applies an item of a parcel from byte `done` on. `answer` is as long as what it fetches.
+    #[inline(always)]
+    pub(crate) fn unpack(
+        &self,
+        item: Item<'_>,
+        shape: Option<&Shape>,
+        done: usize,
+        answer: &mut [u8],
+    ) -> Result<(), Stop> {
+        match item {
+            Item::Transfer { action, part, data } => {
+                if let Action::GetAccumulate(_) = action {
+                    answer[done..].copy_from_slice(&data[done..]);
+                }
+                let near =
+                    if action.fetches() { Near::destination(answer) } else { Near::source(data) };
+                let position = part.position.saturating_add(done);
+                let far = Place { shape, offset: part.offset, position };
+                self.perform(action, far, near.at(None, done), part.len - done)
+            }
+            Item::Atomic { offset, amo } => {
+                self.apply(offset, amo).map(|old| answer.copy_from_slice(&old.to_le_bytes()))
+            }
+            _ => Err(Stop::Refused),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`racy::copy`], of `len` bytes at each place.
+#[inline(never)]
+unsafe fn copy_runs(from: (*mut u8, Place<'_>), to: (*mut u8, Place<'_>), len: usize) {
+    let Ok(()) = zip::<std::convert::Infallible>(from.1, to.1, len, |source, destination, run| {
+        // SAFETY: the caller vouches for every run.
+        unsafe { racy::copy(from.0.add(source), to.0.add(destination), run) };
+        Ok(())
+    });
+}
+
+/// # Safety
+///
+/// As for [`racy::accumulate`], and `target` is aligned.
+unsafe fn by_atomics(
+    reduce: Reduce,
+    target: *mut u8,
+    operands: *mut u8,
+    len: usize,
+    fetches: bool,
+) {
+    let size = reduce.number.size();
+    for at in (0..len).step_by(size) {
+        let mut word = 0u64;
+        // SAFETY: an element of each side, and the low bytes of a little-endian word.
+        unsafe {
+            racy::copy(operands.add(at), (&raw mut word).cast(), size);
+            word = racy::apply(target.add(at), reduce.on_word(word));
+            if fetches {
+                racy::copy((&raw const word).cast(), operands.add(at), size);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The progress thread. It takes steps for every lane of an endpoint, and sleeps when all rest.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::aside::Aside;
+use super::background::{Background, Next};
+use super::places::{look, poll};
+use crate::engine::Engine;
+
+/// One lane's part of the work.
+pub(super) struct Hand {
+    background: Background,
+    fds: Arc<[OwnedFd]>,
+    pace: Pace,
+}
+
+#[derive(Clone, Copy)]
+enum Pace {
+    Going { has_news: bool },
+    Resting { until: Option<Instant> },
+    Stopped,
+}
+
+impl Hand {
+    pub(super) fn new(background: Background, fds: Vec<OwnedFd>) -> Self {
+        Self { background, fds: fds.into(), pace: Pace::Going { has_news: false } }
+    }
+}
+
+pub(super) fn run(first: &Engine) {
+    let (mut hands, mut aside) = (Vec::new(), Aside::default());
+    while {
+        hands.retain(|hand: &Hand| !matches!(hand.pace, Pace::Stopped));
+        hands.extend(first.crew.take_recruits());
+        !hands.is_empty()
+    } {
+        let owned: Vec<_> = hands.iter().map(|hand| hand.fds.clone()).collect();
+        let all = owned.iter().flat_map(|fds| fds.iter());
+        let mut fds: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        while take_turns(first, &mut hands, &mut fds, &mut aside) && !first.crew.has_recruits() {}
+    }
+}
+
+/// Takes a step for each hand that is not resting, and tells whether none has stopped.
+fn take_turns(
+    first: &Engine,
+    hands: &mut [Hand],
+    fds: &mut [PollFd<'_>],
+    aside: &mut Aside,
+) -> bool {
+    aside.avoid(&first.busy_core);
+    let (mut works, mut spins, mut rests, mut wake) = (false, false, false, None::<Instant>);
+    for hand in hands.iter_mut() {
+        if let Pace::Going { has_news } = &mut hand.pace {
+            match hand.background.step(std::mem::take(has_news)) {
+                Next::Work => works = true,
+                Next::Spin => spins = true,
+                Next::Rest(timer) => {
+                    hand.pace = Pace::Resting { until: timer.map(|time| Instant::now() + time) }
+                }
+                Next::Stop => {
+                    hand.pace = Pace::Stopped;
+                    return false;
+                }
+            }
+        }
+        if let Pace::Resting { until } = hand.pace {
+            (rests, wake) = (true, wake.into_iter().chain(until).min());
+        }
+    }
+    if spins && !works {
+        rustix::thread::sched_yield();
+    }
+    // A step may have taken the kick that came with a recruit.
+    if rests && !first.crew.has_recruits() {
+        let until_wake = || wake.map(|wake| wake.saturating_duration_since(Instant::now()));
+        let timer = if works || spins { Some(Duration::ZERO) } else { until_wake() };
+        if timer.is_none() {
+            aside.restore();
+        }
+        poll(fds, timer);
+        rouse(hands, fds);
+    }
+    true
+}
+
+/// Ends the rests that an fd or the clock has ended.
+fn rouse(hands: &mut [Hand], mut fds: &[PollFd<'_>]) {
+    let now = Instant::now();
+    for hand in hands {
+        let own = fds.split_off(..hand.fds.len()).expect("they are in the order of the hands");
+        if let Pace::Resting { until } = hand.pace {
+            let (is_readable, has_news) = look(&hand.background, own);
+            if is_readable || until.is_some_and(|until| until <= now) {
+                hand.pace = Pace::Going { has_news };
+            }
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! A lane is a further set of queues, from which a rank starts one-sided operations.
+//!
+//! To its targets it is a *guest*: a peer of its own, whose number has the lane's above the rank's.
+
+use crate::Rank;
+
+/// Lane zero is the endpoint itself.
+pub const MOST_LANES: usize = 128;
+const RANK_BITS: u32 = 24;
+pub const MOST_RANKS: Rank = 1 << RANK_BITS;
+
+pub fn guest(rank: Rank, lane: usize) -> Rank {
+    (lane as Rank) << RANK_BITS | rank
+}
+
+#[inline(always)]
+pub fn is_guest(peer: Rank) -> bool {
+    peer >= MOST_RANKS
+}
+
+#[inline(always)]
+pub fn rank_of(peer: Rank) -> Rank {
+    peer % MOST_RANKS
+}
+
+/// Whether `peer` is a rank of a job of `size`, or a lane of one.
+pub fn is_member(peer: Rank, size: Rank) -> bool {
+    rank_of(peer) < size && ((peer >> RANK_BITS) as usize) < MOST_LANES
+}

@@ -1,0 +1,107 @@
+//! Walks a shape, a run of neighbouring bytes at a time.
+
+use super::{Block, Form, LEVELS, Level, Shape};
+
+/// The caller stops at the end of the shape. Until then, every run lies within its extent.
+pub struct Cursor<'a> {
+    at: usize,
+    /// What is left of the current block.
+    left: usize,
+    /// From the end of a block to the start of the next in its row, how many more the row has, and
+    /// their length. A row is the innermost level, kept apart because it changes at every step.
+    gap: usize,
+    row_left: usize,
+    block: usize,
+    rest: Rest<'a>,
+}
+
+enum Rest<'a> {
+    Rows { start: usize, levels: &'a [Level], indices: [usize; LEVELS] },
+    Blocks { origin: usize, blocks: &'a [Block] },
+}
+
+impl<'a> Cursor<'a> {
+    /// Starts at `position` of a shape that lies at `origin`. With no shape, all bytes are selected.
+    #[inline(always)]
+    pub fn new(shape: Option<&'a Shape>, origin: usize, position: usize) -> Self {
+        let rest = Rest::Blocks { origin, blocks: &[] };
+        let (at, left) = (origin.wrapping_add(position), usize::MAX);
+        let mut this = Self { at, left, gap: 0, row_left: 0, block: 0, rest };
+        if let Some(shape) = shape.filter(|shape| position < shape.len) {
+            this.seek(shape, origin, position);
+        }
+        this
+    }
+
+    fn seek(&mut self, shape: &'a Shape, origin: usize, position: usize) {
+        match &shape.form {
+            Form::Indexed(blocks) => {
+                let next = blocks.partition_point(|block| block.position <= position);
+                let (block, blocks) = (blocks[next - 1], &blocks[next..]);
+                let skip = position - block.position;
+                (self.at, self.left) = (origin + block.offset + skip, block.len - skip);
+                self.rest = Rest::Blocks { origin, blocks };
+            }
+            &Form::Strided { start, block, ref levels } => {
+                let (mut number, skip) = (position / block, position % block);
+                let (mut at, mut indices) = (origin + start + skip, [0; LEVELS]);
+                for (level, index) in levels.iter().zip(&mut indices) {
+                    (number, *index) = (number / level.count, number % level.count);
+                    at += *index * level.stride;
+                }
+                (self.at, self.left, self.block) = (at, block - skip, block);
+                if let Some(row) = levels.first() {
+                    (self.gap, self.row_left) =
+                        (row.stride.wrapping_sub(block), row.count - 1 - indices[0]);
+                }
+                self.rest = Rest::Rows { start: origin + start, levels, indices };
+            }
+        }
+    }
+
+    /// How many neighbouring bytes come next.
+    #[inline(always)]
+    pub fn run(&mut self) -> usize {
+        if self.left == 0 {
+            if self.row_left > 0 {
+                self.row_left -= 1;
+                (self.at, self.left) = (self.at.wrapping_add(self.gap), self.block);
+            } else {
+                (self.at, self.left, self.row_left) = self.rest.next(self.block);
+            }
+        }
+        self.left
+    }
+
+    /// Moves past `len` bytes of the run, and returns their offset.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> usize {
+        self.left -= len;
+        self.at += len;
+        self.at - len
+    }
+}
+
+impl Rest<'_> {
+    /// The offset and length of the next row's first block, and how many blocks follow it there.
+    #[inline]
+    fn next(&mut self, block: usize) -> (usize, usize, usize) {
+        match self {
+            Self::Blocks { origin, blocks } => {
+                let next = blocks.split_off_first().expect("the walk stops at the end");
+                (*origin + next.offset, next.len, 0)
+            }
+            Self::Rows { start, levels, indices } => {
+                let (mut at, mut carries) = (*start, true);
+                for (level, index) in levels.iter().zip(indices).skip(1) {
+                    *index += usize::from(carries);
+                    carries = *index == level.count;
+                    *index = if carries { 0 } else { *index };
+                    at += *index * level.stride;
+                }
+                assert!(!carries, "the walk stops at the end");
+                (at, block, levels[0].count - 1)
+            }
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! A parcel is many one-sided operations in one frame, for the owner of the memory to apply.
+//!
+//! It is a series of items, with no padding. Each `Region` item starts a *section*, whose other
+//! items are aimed at that region. The answer has a bit for each section that was refused, and
+//! what the items fetch, in their order.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::amo::{Amo, Code, Number};
+use crate::error::Violation;
+use crate::reduce::Reduce;
+use crate::wire::{MAX_PARCEL, RegionId};
+
+/// Sections from this one on share the last bit of the answer.
+pub const LAST_SECTION: u32 = 63;
+/// No item takes more than this beside its data, even with a `Region` before it.
+const MOST_OVERHEAD: usize = 56;
+
+const REGION: u8 = 1;
+const PUT: u8 = 2;
+const GET: u8 = 3;
+const ACCUMULATE: u8 = 4;
+const GET_ACCUMULATE: u8 = 5;
+const ATOMIC: u8 = 6;
+const DEFINE: u8 = 7;
+const FORGET: u8 = 8;
+/// In `code`, says that a scale follows.
+const SCALED: u8 = 0x80;
+const MALFORMED: Violation = Violation("it sent a malformed parcel");
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Head {
+    kind: u8,
+    code: u8,
+    number: u8,
+    /// The slot of a layout, or zero for none. With one, a position follows.
+    slot: u8,
+    len: u32,
+    offset: u64,
+}
+
+/// What is done to the bytes of a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Put,
+    Get,
+    Accumulate(Reduce),
+    /// The operands are replaced by what the region held.
+    GetAccumulate(Reduce),
+}
+
+impl Action {
+    #[inline(always)]
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Get)
+    }
+
+    #[inline(always)]
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Get | Self::GetAccumulate(_))
+    }
+
+    #[inline(always)]
+    pub fn reduce(self) -> Option<Reduce> {
+        if let Self::Accumulate(how) | Self::GetAccumulate(how) = self { Some(how) } else { None }
+    }
+}
+
+/// `len` bytes from `position` of the layout in `slot`, which lies at `offset`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Part {
+    pub offset: usize,
+    pub slot: u8,
+    pub position: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item<'a> {
+    Region(RegionId),
+    /// `data` is empty unless the action writes.
+    Transfer {
+        action: Action,
+        part: Part,
+        data: &'a [u8],
+    },
+    /// It fetches a word of eight bytes.
+    Atomic {
+        offset: usize,
+        amo: Amo,
+    },
+    /// More of the description of a layout, which has `pairs` in all.
+    Define {
+        slot: u8,
+        pairs: usize,
+        data: &'a [u8],
+    },
+    Forget {
+        slot: u8,
+    },
+}
+
+impl<'a> Item<'a> {
+    /// Takes the first item off `bytes`.
+    #[inline(always)]
+    pub fn read(bytes: &mut &'a [u8]) -> Result<Self, Violation> {
+        Self::try_read(bytes).ok_or(MALFORMED)
+    }
+
+    /// As `read`, if there is an item and it does not start a section.
+    #[inline(always)]
+    pub fn read_in_section(bytes: &mut &'a [u8]) -> Option<Self> {
+        bytes.first().filter(|&&kind| kind != REGION).and_then(|_| Self::try_read(bytes))
+    }
+
+    #[inline(always)]
+    fn try_read(bytes: &mut &'a [u8]) -> Option<Self> {
+        let Head { kind, code, number, slot, len, offset } = take(bytes)?;
+        let (len, offset) = (len as usize, offset as usize);
+        let mut reduce = || {
+            let scale = if code & SCALED == 0 { None } else { Some(take(bytes)?) };
+            Reduce::new(Code::from_wire(code & !SCALED)?, Number::from_wire(number)?, scale)
+        };
+        let action = match kind {
+            PUT => Action::Put,
+            GET => Action::Get,
+            ACCUMULATE => Action::Accumulate(reduce()?),
+            GET_ACCUMULATE => Action::GetAccumulate(reduce()?),
+            REGION => {
+                return Some(Self::Region(RegionId {
+                    index: offset as u64,
+                    generation: take(bytes)?,
+                }));
+            }
+            ATOMIC => {
+                let [operand, expected] = take(bytes)?;
+                let (code, number) = (Code::from_wire(code)?, Number::from_wire(number)?);
+                return Some(Self::Atomic { offset, amo: Amo { code, number, operand, expected } });
+            }
+            DEFINE => {
+                return Some(Self::Define { slot, pairs: offset, data: bytes.split_off(..len)? });
+            }
+            FORGET => return Some(Self::Forget { slot }),
+            _ => return None,
+        };
+        let position = if slot == 0 { 0 } else { take(bytes)? };
+        let data = bytes.split_off(..if action.writes() { len } else { 0 })?;
+        Some(Self::Transfer { action, part: Part { offset, slot, position, len }, data })
+    }
+
+    /// How many bytes of the answer are its own.
+    #[inline(always)]
+    pub fn fetched(&self) -> usize {
+        match self {
+            Self::Transfer { action, part, .. } if action.fetches() => part.len,
+            Self::Atomic { .. } => 8,
+            _ => 0,
+        }
+    }
+}
+
+#[inline(always)]
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    T::read_from_bytes(bytes.split_off(..size_of::<T>())?).ok()
+}
+
+/// A parcel as it is filled. Each method needs the [room](Self::room) for its data.
+pub struct Parcel {
+    bytes: Box<[u8; MAX_PARCEL]>,
+    len: usize,
+    fetched: usize,
+    sections: u32,
+}
+
+impl Default for Parcel {
+    fn default() -> Self {
+        Self { bytes: Box::new([0; MAX_PARCEL]), len: 0, fetched: 0, sections: 0 }
+    }
+}
+
+impl Parcel {
+    /// The room of an empty one.
+    pub const ROOM: usize = MAX_PARCEL - MOST_OVERHEAD;
+
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    /// The length of its answer.
+    #[inline(always)]
+    pub fn fetched(&self) -> usize {
+        self.fetched
+    }
+
+    pub fn sections(&self) -> u32 {
+        self.sections
+    }
+
+    pub fn clear(&mut self) {
+        (self.len, self.fetched, self.sections) = (0, 0, 0);
+    }
+
+    /// How many bytes one more item can carry or fetch: a multiple of eight.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        Self::ROOM.saturating_sub(self.len.max(self.fetched)) & !7
+    }
+
+    #[inline(always)]
+    fn extend(&mut self, len: usize) -> &mut [u8] {
+        self.len += len;
+        &mut self.bytes[self.len - len..self.len]
+    }
+
+    #[inline(always)]
+    fn push(&mut self, value: impl IntoBytes + Immutable) {
+        self.extend(size_of_val(&value)).copy_from_slice(value.as_bytes());
+    }
+
+    #[inline]
+    pub fn region(&mut self, RegionId { index, generation }: RegionId) {
+        self.sections += 1;
+        self.push(Head { kind: REGION, offset: index, ..Head::default() });
+        self.push(generation);
+    }
+
+    /// Returns the place for its data, which the caller fills.
+    #[inline(always)]
+    pub fn transfer(&mut self, action: Action, part: Part) -> &mut [u8] {
+        let Part { offset, slot, position, len } = part;
+        let kind = match action {
+            Action::Put => PUT,
+            Action::Get => GET,
+            Action::Accumulate(_) => ACCUMULATE,
+            Action::GetAccumulate(_) => GET_ACCUMULATE,
+        };
+        let (code, number, scale) = action
+            .reduce()
+            .map_or((0, 0, None), |how| (how.code as u8, how.number as u8, how.scale));
+        let code = code | scale.map_or(0, |_| SCALED);
+        self.push(Head { kind, code, number, slot, len: len as u32, offset: offset as u64 });
+        if let Some(scale) = scale {
+            self.push(scale);
+        }
+        if slot != 0 {
+            self.push(position);
+        }
+        self.fetched += if action.fetches() { len } else { 0 };
+        self.extend(if action.writes() { len } else { 0 })
+    }
+
+    /// It takes eight bytes of room.
+    #[inline(always)]
+    pub fn atomic(&mut self, offset: usize, Amo { code, number, operand, expected }: Amo) {
+        let (code, number, offset) = (code as u8, number as u8, offset as u64);
+        self.push(Head { kind: ATOMIC, code, number, offset, ..Head::default() });
+        self.push([operand, expected]);
+        self.fetched += 8;
+    }
+
+    pub fn define(
+        &mut self,
+        slot: u8,
+        pairs: usize,
+        more: impl ExactSizeIterator<Item = [u64; 2]>,
+    ) {
+        let len = 16 * more.len() as u32;
+        self.push(Head { kind: DEFINE, slot, len, offset: pairs as u64, ..Head::default() });
+        more.for_each(|pair| self.push(pair));
+    }
+
+    pub fn forget(&mut self, slot: u8) {
+        self.push(Head { kind: FORGET, slot, ..Head::default() });
+    }
+
+    /// Drops all but the last `left` bytes, which start within a section on `region` and use no
+    /// layout, and `done` bytes of the transfer that they start with.
+    #[cold]
+    pub fn keep_last(&mut self, left: usize, mut done: usize, region: RegionId) {
+        let old = std::mem::take(self);
+        let mut rest = &old.bytes()[old.len - left..];
+        self.region(region);
+        while let Ok(item) = Item::read(&mut rest) {
+            match item {
+                Item::Region(region) => self.region(region),
+                Item::Atomic { offset, amo } => self.atomic(offset, amo),
+                Item::Transfer { action, part, data } => {
+                    let part = Part { offset: part.offset + done, len: part.len - done, ..part };
+                    self.transfer(action, part).copy_from_slice(&data[done..]);
+                }
+                Item::Define { .. } | Item::Forget { .. } => unreachable!("it uses no layout"),
+            }
+            done = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_largest_item_fits_its_room_and_reads_back() {
+        let reduce = Reduce { code: Code::Add, number: Number::F64, scale: Some(3) };
+        let (mut parcel, region) = (Parcel::default(), RegionId { index: 1, generation: 2 });
+        let part = Part { offset: 8, slot: 9, position: 16, len: parcel.room() };
+        parcel.region(region);
+        parcel.transfer(Action::GetAccumulate(reduce), part).fill(7);
+        assert_eq!((parcel.room(), parcel.fetched()), (0, part.len));
+        let (mut bytes, data) = (parcel.bytes(), &vec![7; part.len][..]);
+        assert_eq!(Item::read(&mut bytes), Ok(Item::Region(region)));
+        let action = Action::GetAccumulate(reduce);
+        assert_eq!(Item::read(&mut bytes), Ok(Item::Transfer { action, part, data }));
+        assert!(bytes.is_empty());
+    }
+
+    proptest! {
+        #[test]
+        fn any_bytes_are_refused_or_used_up(bytes in prop::collection::vec(prop_oneof![Just(0u8), 0u8..10], 0..200)) {
+            let mut rest = &bytes[..];
+            while let before @ 1.. = rest.len() && Item::read(&mut rest).is_ok() {
+                prop_assert!(rest.len() + size_of::<Head>() <= before);
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! What a rank's transport shares with its lanes, and the opening of those.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rma_core::error::{Cause, Result};
+use rma_core::{Rank, lane};
+
+use super::FabricTransport;
+use crate::control::Membership;
+use crate::ofi::{Domain, Offer, Port};
+
+pub struct Family {
+    offer: Mutex<Offer>,
+    pub(super) provider: String,
+    pub(super) is_software: bool,
+    /// It closes with the last port.
+    domain: Weak<Domain>,
+    pub(super) membership: Membership,
+    may_sleep: bool,
+    /// Where the peers in use listen.
+    doors: Mutex<BTreeMap<Rank, SocketAddr>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Family {
+    pub(super) fn new(
+        offer: Offer,
+        domain: &Arc<Domain>,
+        membership: Membership,
+        may_sleep: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            provider: offer.summary.provider.clone(),
+            is_software: offer.is_software(),
+            offer: Mutex::new(offer),
+            domain: Arc::downgrade(domain),
+            membership,
+            may_sleep,
+            doors: Mutex::default(),
+        })
+    }
+
+    pub(super) fn note_door(&self, peer: Rank, door: SocketAddr) {
+        if !lane::is_guest(peer) {
+            lock(&self.doors).insert(peer, door);
+        }
+    }
+
+    pub(super) fn door_of(&self, peer: Rank) -> Option<SocketAddr> {
+        lock(&self.doors).get(&peer).copied()
+    }
+
+    /// Opens an endpoint and a queue: in the rank's domain, and so with its registrations, or in a new one.
+    pub fn open_lane(
+        self: &Arc<Self>,
+        lane: usize,
+        shares_domain: bool,
+    ) -> Result<FabricTransport> {
+        let domain =
+            shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
+        let Membership { rank, size, .. } = self.membership;
+        let port = Port::open(&lock(&self.offer), domain, size, self.may_sleep)?;
+        FabricTransport::new(self.clone(), port, lane::guest(rank, lane), !shares_domain)
+    }
+}
