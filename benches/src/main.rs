@@ -1,16 +1,16 @@
-//! `rma-bench KERNEL SIZE`: measures one operation between two ranks, and prints one line of JSON.
+//! `rma-bench KERNEL SIZE`: measures one operation between two ranks, and prints a line of JSON.
 //!
 //! It uses the safe public API with default settings, from a tokio task.
 
 mod kernels;
 mod stamp;
+mod threads;
 mod timing;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use rma_async::World;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use kernels::Kernel;
 
@@ -26,32 +26,17 @@ struct Args {
     size: usize,
 }
 
-/// Pins this thread, as MPI's launcher pins its ranks. The progress thread is running already, and stays free.
-fn pin(rank: usize) -> Result<()> {
-    let allowed = sched_getaffinity(None)?;
-    let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    let mut one = CpuSet::new();
-    one.set(cpus[rank % cpus.len()]);
-    Ok(sched_setaffinity(None, &one)?)
-}
-
 async fn run(Args { kernel, size }: Args) -> Result<()> {
     let world = World::init_or_spawn(2).await?;
     if world.size() != 2 {
         return Err(format!("the kernels need 2 ranks, not {}", world.size()).into());
     }
-    pin(world.rank())?;
-    let figure = kernel.measure(&world, size).await?;
+    let lines = kernel.measure(&world, size).await?;
     let rank = world.rank();
     // A check that fails on either rank fails this, so no wrong figure is printed.
     world.close().await?;
     if rank == 0 {
-        let transfer =
-            figure.transfer_ns.map(|ns| format!(r#","transfer_ns":{ns:.0}"#)).unwrap_or_default();
-        let (value, unit) = (figure.value, figure.unit);
-        println!(
-            r#"{{"kernel":"{kernel}","size":{size},"value":{value:.2},"unit":"{unit}"{transfer}}}"#
-        );
+        lines.iter().for_each(|line| println!("{line}"));
     }
     Ok(())
 }

@@ -4,12 +4,12 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use rma_async::World;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Result;
 
-const ROUNDS: usize = 9;
-const ROUND_SECONDS: f64 = 0.03;
-const ROUND_TIME: u64 = u64::MAX;
+pub const ROUNDS: usize = 9;
+pub const ROUND_SECONDS: f64 = 0.03;
 
 /// A loop that can be run for any number of steps.
 pub trait Steps: Send {
@@ -23,11 +23,7 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 
 /// Gives both ranks the value that rank 0 has.
 pub async fn agree(world: &World, value: f64) -> Result<f64> {
-    if world.rank() == 0 {
-        world.peer(1)?.send_value(ROUND_TIME, value).await?;
-        return Ok(value);
-    }
-    Ok(world.peer(0)?.recv_value(ROUND_TIME).await?)
+    Ok(world.broadcast_value(0, value).await?)
 }
 
 async fn round(world: &World, kernel: &mut impl Steps, steps: u64) -> Result<f64> {
@@ -76,4 +72,13 @@ pub fn time_compute(steps: u64) -> f64 {
 pub fn steps_for(seconds: f64) -> u64 {
     let best = (0..5).map(|_| time_compute(1_000_000)).fold(f64::INFINITY, f64::min);
     (seconds / best * 1e6) as u64
+}
+
+/// Pins this thread, as MPI's launcher pins its ranks. The progress thread is running already, and stays free.
+pub fn pin(rank: usize) -> Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let mut one = CpuSet::new();
+    one.set(cpus[rank % cpus.len()]);
+    Ok(sched_setaffinity(None, &one)?)
 }

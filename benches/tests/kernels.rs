@@ -42,6 +42,29 @@ fn every_kernel_checks_out_at_odd_sizes() {
 }
 
 #[test]
+fn the_bulk_kernels_check_out_with_and_without_a_batch() {
+    for kernel in ["put-rate", "put-rate-unbatched", "get-rate", "put-strided", "accumulate"] {
+        for size in [3, 1029] {
+            let output = bench(&[kernel, &size.to_string()]);
+            assert!(output.status.success(), "{kernel} {size}: {output:?}");
+            let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+            assert!(line["kernel"] == kernel && line["unit"] == "ns" && line["value"].is_number());
+        }
+    }
+}
+
+#[test]
+fn the_threads_kernel_reports_each_policy_and_count() {
+    let output = bench(&["threads", "8"]);
+    assert!(output.status.success(), "{output:?}");
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let lines: Vec<serde_json::Value> = lines.map(Result::unwrap).collect();
+    assert_eq!(lines.len(), 15);
+    assert!(lines[14]["policy"] == "dedicated" && lines[14]["threads"] == 16);
+    assert!(lines.iter().all(|line| line["value"].is_u64() && line["fds"].as_u64() > Some(0)));
+}
+
+#[test]
 fn an_unknown_kernel_is_answered_with_the_known_ones() {
     let output = bench(&["put", "8"]);
     assert!(

@@ -1,10 +1,12 @@
 //! The kernels. Rank 0 is the origin, and its figure is the one reported.
 
 mod alloc;
+mod bulk;
 mod busy;
 mod idle;
 mod one_sided;
 mod overlap;
+pub mod rate;
 mod round_trip;
 
 use std::fmt;
@@ -12,7 +14,8 @@ use std::fmt;
 use clap::ValueEnum;
 use rma_async::{Buf, Pod, Region, Remote, World};
 
-use crate::Result;
+use crate::timing::pin;
+use crate::{Result, threads};
 
 const TOKEN: u64 = 1;
 const DATA: u64 = 2;
@@ -23,6 +26,18 @@ pub enum Kernel {
     PutLat,
     /// An awaited get
     GetLat,
+    /// One of 64 puts that are awaited together, in a batch up to 1 KiB
+    PutRate,
+    /// The same with a future for each, which leaves the rest to automatic coalescing
+    PutRateUnbatched,
+    /// One of 64 gets that are awaited together, in a batch up to 1 KiB
+    GetRate,
+    /// An awaited put of 1,024 blocks, which lie twice their size apart at the target
+    PutStrided,
+    /// An awaited sum of doubles into the target
+    Accumulate,
+    /// Puts from 1 to 16 threads under each policy for lanes, with a line for each
+    Threads,
     /// An awaited 64-bit fetch-and-add
     FetchAdd,
     /// Half a round trip of a put that the target awaits
@@ -60,8 +75,21 @@ impl Figure {
 }
 
 impl Kernel {
-    pub async fn measure(self, world: &World, size: usize) -> Result<Figure> {
-        match self {
+    /// Gives the lines of JSON that rank 0 prints.
+    pub async fn measure(self, world: &World, size: usize) -> Result<Vec<String>> {
+        if !matches!(self, Self::Threads) {
+            pin(world.rank())?;
+        }
+        let figure = match self {
+            Self::Threads => {
+                let world = world.clone();
+                return tokio::task::spawn_blocking(move || threads::measure(&world, size)).await?;
+            }
+            Self::PutRate => rate::put(world, size, true).await,
+            Self::PutRateUnbatched => rate::put(world, size, false).await,
+            Self::GetRate => rate::get(world, size).await,
+            Self::PutStrided => bulk::put_strided(world, size).await,
+            Self::Accumulate => bulk::accumulate(world, size).await,
             Self::PutLat => one_sided::put(world, size).await,
             Self::GetLat => one_sided::get(world, size).await,
             Self::FetchAdd => one_sided::fetch_add(world).await,
@@ -73,7 +101,13 @@ impl Kernel {
             Self::OverlapRecv => overlap::recv(world, size).await,
             Self::BusyTarget => busy::target(world, size).await,
             Self::IdleCpu => idle::cpu(world, size).await,
-        }
+        };
+        let Figure { value, unit, transfer_ns } = figure?;
+        let transfer =
+            transfer_ns.map(|ns| format!(r#","transfer_ns":{ns:.0}"#)).unwrap_or_default();
+        Ok(vec![format!(
+            r#"{{"kernel":"{self}","size":{size},"value":{value:.2},"unit":"{unit}"{transfer}}}"#
+        )])
     }
 }
 
