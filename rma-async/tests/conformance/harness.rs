@@ -1,6 +1,7 @@
 //! Runs a promise on each transport, under a watchdog.
 
 use std::ops::Range;
+use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -101,7 +102,11 @@ pub fn threaded(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>>
 /// Over tcp on loopback, unless `RMA_PROVIDER` names another. `RMA_LIBFABRIC` picks the library.
 pub fn libfabric(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
     let provider = std::env::var("RMA_PROVIDER").unwrap_or("tcp".into());
-    builder.transport(Transport::Fabric).provider(provider).local(ranks)
+    let builder = builder.transport(Transport::Fabric).provider(provider);
+    // The first domain of verbs patches libc, so no other test may be running at that moment.
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| drop(builder.clone().progress_place(ProgressPlace::Manual).local(1)));
+    builder.local(ranks)
 }
 
 /// Two ranks to a host, but ranks 0 and 1, which most promises use, on different ones.
