@@ -1,5 +1,6 @@
 //! The examples, run as a user runs them. `cargo test` builds them beside this test.
 
+mod benchmarks;
 mod programs;
 
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Finds and runs the programs that cargo has built, and reads what `overlap` reports.
+//! Finds and runs the programs that cargo has built, and reads what they report.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub fn watched(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// What each run of `overlap --json` in a command that succeeded has printed.
+/// What each run of an example with `--json` in a command that succeeded has printed.
 #[track_caller]
 pub fn reports(output: Output) -> Vec<Value> {
     assert!(output.status.success(), "{output:?}");
@@ -33,11 +33,18 @@ pub fn reports(output: Output) -> Vec<Value> {
     reports.collect::<Result<_, _>>().unwrap_or_else(|error| panic!("{error}: {output:?}"))
 }
 
+/// A watched command that runs `example` under `rma run`.
+pub fn launched(example: &str, ranks: usize, transport: &str) -> Command {
+    let mut command = watched(built("rma"));
+    command.args(["run", "-n", &ranks.to_string(), "--transport", transport, "--"]);
+    command.arg(built(&format!("examples/{example}")));
+    command
+}
+
 /// The report of two ranks under `rma run --transport fabric`.
 pub fn overlap_on_the_fabric(provider: &str) -> Value {
-    let mut command = watched(built("rma"));
-    command.args(["run", "-n", "2", "--transport", "fabric", "--"]);
-    command.arg(built("examples/overlap")).args(["--small", "--json"]);
+    let mut command = launched("overlap", 2, "fabric");
+    command.args(["--small", "--json"]);
     reports(command.env("RMA_PROVIDER", provider).output().unwrap()).remove(0)
 }
 
