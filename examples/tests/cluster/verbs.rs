@@ -1,5 +1,7 @@
 //! What only a provider that pins memory can show.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use futures::executor::block_on;
@@ -57,6 +59,25 @@ fn verbs_is_chosen_by_default() {
     let outcome = Processes::ranks(2).env("RMA_TRANSPORT", "fabric").join(async |world| {
         assert_eq!(world.endpoint().transport(), "fabric:verbs;ofi_rxm");
         world.close().await
+    });
+    outcome.succeeds();
+}
+
+/// The registration cache patches it, and a thread that is inside at that moment crashes.
+#[test]
+#[ignore = "runs in the soft-RoCE guest"]
+fn munmap_is_patched_once_however_many_worlds_come_and_go() {
+    let code = || {
+        let (mut code, start) = ([0; 16], libc::munmap as *const () as u64);
+        File::open("/proc/self/mem").unwrap().read_exact_at(&mut code, start).unwrap();
+        code
+    };
+    let outcome = on_verbs(Processes::one()).run(|| {
+        let (original, world) = (code(), World::local(1).unwrap().remove(0));
+        let patched = code();
+        assert_ne!(patched, original);
+        block_on(world.close()).unwrap();
+        assert_eq!(code(), patched);
     });
     outcome.succeeds();
 }

@@ -65,7 +65,12 @@ impl Batch {
                 "a batch for rank {ours} cannot reach memory of rank {theirs}, or of another world"
             )));
         }
-        if len.max(1) > self.contents().parcel.room() {
+        // Finishing sends whatever the queue holds, so a round needs room to begin.
+        let is_first = self.round.is_none() && self.contents().targets.is_empty();
+        if is_first && !forced && remote.attachment().mapped.is_none() {
+            let attachment = remote.attachment();
+            self.handle.lock_lane(attachment, remote.lane()).check_room(attachment.peer)?;
+        } else if len.max(1) > self.contents().parcel.room() {
             self.send(forced)?;
         }
         self.lane = remote.lane();

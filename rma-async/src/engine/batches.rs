@@ -14,8 +14,8 @@ use super::op::{Op, Step, Work};
 use super::packing::{Claim, Claimant, Job};
 use super::{Attachment, State};
 
-/// A parcel counts against the queue limit as at least one operation for each of these bytes.
-const BYTES_PER_OPERATION: usize = 64;
+/// A parcel holds as much memory as this many operations, and counts as no fewer against the queue limit.
+const LEAST_WEIGHT: usize = 16;
 
 /// All that a batch reuses from one round to the next.
 #[derive(Default)]
@@ -40,6 +40,14 @@ pub(crate) struct Round {
 }
 
 impl State {
+    /// Fails for a full queue, and for nothing else.
+    pub(crate) fn check_room(&mut self, peer: Rank) -> Result<()> {
+        match self.admit(peer) {
+            Err(error) if error.kind() == ErrorKind::QueueFull => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Sends the parcel of `load` as a part of `round`, which is started if need be. Unless that is
     /// `forced`, a full queue is an error that changes nothing. Any other error is the round's.
     pub(crate) fn ship(
@@ -49,10 +57,10 @@ impl State {
         forced: bool,
     ) -> Result<OpId> {
         let peer = load.peer;
-        let admitted = if forced { self.reach(peer) } else { self.admit(peer) }.map(drop);
-        if admitted.as_ref().is_err_and(|error| error.kind() == ErrorKind::QueueFull) {
-            admitted.clone()?;
+        if !forced {
+            self.check_room(peer)?;
         }
+        let admitted = self.reach(peer).map(drop);
         let round = round.unwrap_or_else(|| {
             let replies = std::mem::take(&mut load.replies);
             self.start_joint(Joint::batch(Round { peer, replies, load: None }))
@@ -62,8 +70,7 @@ impl State {
         let spare = self.spares.parcels.pop().unwrap_or_default();
         let (parcel, place) = (std::mem::replace(&mut load.parcel, spare), load.replied);
         load.replied += parcel.fetched();
-        let bytes = parcel.bytes().len().max(parcel.fetched());
-        let weight = std::mem::take(&mut load.count).max(bytes / BYTES_PER_OPERATION).max(1);
+        let weight = std::mem::take(&mut load.count).max(LEAST_WEIGHT);
         let mut op = Op::new(Work::one_sided(Step::Answer, None, 0), Some(peer), None);
         let id = match admitted {
             Ok(()) => {

@@ -10,7 +10,7 @@ use std::ops::Range;
 use rma_core::Rank;
 use rma_core::collective::{Call, Errand, INLINE, Intent, LETTER, Merge};
 use rma_core::element::Element;
-use rma_core::error::{Cause, Error, Result};
+use rma_core::error::{Cause, Error, ErrorKind, Result};
 use rma_core::matching::Pattern;
 use rma_core::ops::OpId;
 
@@ -114,14 +114,21 @@ impl State {
         id
     }
 
-    pub(super) fn on_collective_part(
-        &mut self,
-        parent: OpId,
-        mut part: Op,
-        mut result: Result<()>,
-    ) {
+    pub(super) fn on_collective_part(&mut self, parent: OpId, part: Op, result: Result<()>) {
+        let (partner, has_failed_here) = (part.peer, result.as_ref().is_err_and(is_local));
+        let is_made_good = self.end_collective_part(parent, part, result);
+        // The partner would wait for ever for its message, or for the receiver of its own.
+        if let Some(partner) = partner.filter(|_| has_failed_here && !is_made_good) {
+            self.disconnect(partner);
+        }
+        self.advance_collectives();
+    }
+
+    /// Tells whether an empty message stands in for one that could not be sent.
+    fn end_collective_part(&mut self, parent: OpId, mut part: Op, mut result: Result<()>) -> bool {
         let Some(this) = self.collectives.queue.front_mut().filter(|this| this.id == parent) else {
-            return self.free(part.buffer);
+            self.free(part.buffer);
+            return false;
         };
         let (partner, wanted) = (this.errands[0].partner, this.errands[0].take.len());
         let received = match &part.work {
@@ -145,20 +152,19 @@ impl State {
             }
             (Stage::Exchanging { pieces, sent: Some(index), .. }, None) => {
                 pieces[*index] = part.buffer.take();
-                owes_stand_in = result.as_ref().is_err_and(|error| error.rank().is_none());
+                owes_stand_in = result.as_ref().is_err_and(is_local);
             }
             _ => {}
         }
         this.error = this.error.take().or(result.err());
         this.parts -= 1;
-        // A send that has failed on this side has left the partner's receive waiting.
         if owes_stand_in {
             this.parts += 1;
             this.stage.forget_send();
             self.send_part(parent, partner, self.spare_memory(0));
         }
         self.free(part.buffer);
-        self.advance_collectives();
+        owes_stand_in
     }
 
     pub(super) fn on_folded(&mut self, buffers: Buffers) {
@@ -316,6 +322,11 @@ impl Collective {
         merge.apply(&mut data.bytes_mut()[inline], theirs);
         Ok(())
     }
+}
+
+/// Whether it comes from this rank's want of memory or registrations, which the partner cannot know of.
+fn is_local(error: &Error) -> bool {
+    error.rank().is_none() && error.kind() != ErrorKind::Closed
 }
 
 /// Cuts `data` so that each of the `ranges`, which share no byte, is a piece, and gives their indices.

@@ -102,9 +102,15 @@ impl State {
         match event {
             Event::Frame { peer, len } => self.on_frame(peer, len),
             Event::Connected { peer, board } => self.on_connected(peer, board),
-            Event::Completed { id, result } => self.on_piece_done(id, result),
+            Event::Completed { id, result } => {
+                result.as_ref().err().inspect(|error| self.report_if_lost(error));
+                self.on_piece_done(id, result)
+            }
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
-            Event::Parted { peer } => self.regions.on_parted(peer),
+            Event::Parted { peer } => {
+                self.regions.on_parted(peer);
+                self.evict_lost();
+            }
             Event::Traffic => self.turns.on_traffic(),
             Event::Failed(error) => self.go_down(error),
         }

@@ -296,6 +296,9 @@ impl State {
 
     /// Drops a share of a block's use. Any lane may.
     pub(super) fn let_go(&mut self, block: BlockUse) {
+        if self.lane > 0 && self.has_mail() {
+            return self.report(Report::LetGo(block));
+        }
         match block.into_last() {
             Some(block) if self.lane == 0 => self.release_block(block),
             Some(block) => self.report(Report::BlockUnused(block)),

@@ -190,6 +190,10 @@ impl State {
         self.after.mail.push(mail);
     }
 
+    pub(super) fn has_mail(&self) -> bool {
+        !self.after.mail.is_empty()
+    }
+
     pub(crate) fn kick(&mut self, kick: Kick) {
         self.after.is_due = true;
         self.after.kick = self.after.kick.max(kick);

@@ -187,13 +187,13 @@ impl State {
         for guest in self.link(peer).guests.clone() {
             self.dismiss_guest(guest, error.clone());
         }
-        if was_mapped {
+        // One that may still run keeps its gates until somebody waits for them.
+        if was_mapped && is_silent {
             self.evict_lost();
         }
         if peer != self.rank {
             self.order(Order::Lose(peer, error.clone()));
         }
-        // It goes before the blocks of those operations are released.
         if was_busy && self.lane > 0 {
             self.report(Report::Lost(peer, error.clone()));
         }

@@ -4,13 +4,13 @@
 //! holds two locks, so word travels when the sender's has been released.
 
 use rma_core::Rank;
-use rma_core::error::Error;
+use rma_core::error::{Error, ErrorKind};
 use rma_core::ops::OpId;
 use rma_core::wire::RegionId;
 
 use super::joints::{Joint, JointKind};
 use super::op::{Op, Work};
-use super::{Engine, State};
+use super::{BlockUse, Engine, State};
 
 pub(super) enum Mail {
     /// To the lanes that there are, which is this many.
@@ -32,10 +32,13 @@ pub(super) enum Report {
     PartEnded(OpId),
     /// An abandoned operation has failed.
     Unheard(Rank, Error),
-    /// Operations of the lane may yet reach this peer, and the lane can no longer tell.
+    /// Operations of the lane may yet reach this peer, and the lane can no longer tell. It goes ahead
+    /// of whatever would let the first lane tell the peer that they have ended.
     Lost(Rank, Error),
     Drained(Rank, RegionId),
     BlockUnused(usize),
+    /// A share of a block that must not be given up before the earlier reports have come.
+    LetGo(BlockUse),
     Down,
 }
 
@@ -66,6 +69,13 @@ impl State {
 
     pub(super) fn report(&mut self, report: Report) {
         self.mail(Mail::Report(report));
+    }
+
+    /// A transfer may fail before its link is known to be lost.
+    pub(super) fn report_if_lost(&mut self, error: &Error) {
+        if let (1.., ErrorKind::PeerLost, Some(peer)) = (self.lane, error.kind(), error.rank()) {
+            self.report(Report::Lost(peer as Rank, error.clone()));
+        }
     }
 
     /// Makes `own`, a wait in this lane, into one in all lanes.
@@ -130,6 +140,7 @@ impl State {
             }
             Report::Drained(peer, region) => self.finish_draining(peer, region),
             Report::BlockUnused(block) => self.release_block(block),
+            Report::LetGo(share) => self.let_go(share),
             Report::Down => {
                 self.live_lanes -= 1;
                 self.nudge_close();

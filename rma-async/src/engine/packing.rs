@@ -52,6 +52,8 @@ pub(super) struct Packing {
     due: usize,
     /// The first few take turns.
     streams: VecDeque<Job>,
+    /// Small operations and streams take turns to start a parcel.
+    small_went_first: bool,
     /// One that the transport had no room for. It goes first, since it may describe a layout.
     stuck: Option<(Parcel, Receipt)>,
     sent: VecDeque<Receipt>,
@@ -203,7 +205,10 @@ impl State {
     /// Fills the next parcel. It is empty if all that was due has failed meanwhile.
     fn pack(&mut self, peer: Rank) -> (Parcel, Receipt) {
         let packing = self.packing(peer);
-        let is_batch = |job: &mut Job| packing.due == 0 && matches!(job, Job::Batch(..));
+        let streams_first =
+            !packing.streams.is_empty() && (packing.due == 0 || packing.small_went_first);
+        packing.small_went_first = !streams_first;
+        let is_batch = |job: &mut Job| streams_first && matches!(job, Job::Batch(..));
         if let Some(Job::Batch(parcel, receipt)) = packing.streams.pop_front_if(is_batch) {
             return (parcel, receipt);
         }
@@ -212,7 +217,8 @@ impl State {
         let mut packer = Packer { parcel, receipt, region: None };
         while packer.parcel.room() > 0 && packer.parcel.sections() <= LAST_SECTION {
             let packing = self.packing(peer);
-            let is_small = !packing.small.is_empty();
+            let yields = streams_first && matches!(packing.streams.front(), Some(Job::Part { .. }));
+            let is_small = !packing.small.is_empty() && !yields;
             let queue = if is_small { &mut packing.small } else { &mut packing.streams };
             let fits = |job: &mut Job| match job {
                 Job::Part { range, .. } => !is_small || range.len() <= packer.parcel.room(),

@@ -15,6 +15,7 @@ use slab::Slab;
 
 use super::State;
 use super::chores::Need;
+use super::lock::Kick;
 use super::moves::{Far, Purpose};
 use super::op::{Found, Op, Work};
 use crate::memory::{Fill, Lent, Raw};
@@ -184,6 +185,10 @@ impl State {
     }
 
     fn expect_large_message(&mut self, pattern: Pattern) {
+        // Asking for an interrupt handles events, and a collective receives in the middle of a step.
+        if pattern.tag == self.collectives.tag {
+            return self.kick(Kick::IfAsleep);
+        }
         let source = self.links.get(pattern.source().unwrap_or(self.last_sender));
         let is_software =
             self.moves_in_software() && source.is_none_or(|link| link.neighbour.is_none());

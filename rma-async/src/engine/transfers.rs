@@ -21,13 +21,20 @@ pub(crate) struct Site<'a> {
 }
 
 impl State {
-    /// Checks all that the origin can check, and returns the offset.
-    pub(super) fn admit_site(&mut self, site: &Site<'_>, writes: bool) -> Result<usize> {
+    /// Checks all that the origin can check, and returns the offset. What `is_begun` needs no room in
+    /// the queue, since a full one promises that nothing was done.
+    pub(super) fn admit_site(
+        &mut self,
+        site: &Site<'_>,
+        writes: bool,
+        is_begun: bool,
+    ) -> Result<usize> {
         let offset = site.offset.clone()?;
         if writes && site.attachment.region.writable == 0 {
             return Err(Cause::ReadOnly { rank: site.attachment.peer }.into());
         }
-        self.admit(site.attachment.peer)?;
+        let peer = site.attachment.peer;
+        if is_begun { self.reach(peer) } else { self.admit(peer) }?;
         site.attachment.check_attached()?;
         Ok(offset)
     }
@@ -51,7 +58,7 @@ impl State {
             Some(peer),
             None,
         );
-        match (self.admit_site(&site, plan.action.writes()), buffer) {
+        match (self.admit_site(&site, plan.action.writes(), plan.positions.start > 0), buffer) {
             (Ok(offset), Ok(mut buffer)) => {
                 if let (Action::Put, true, Some(tag)) = (plan.action, plan.is_plain(), notify) {
                     match self.try_carry(&site, offset, buffer, tag) {

@@ -239,6 +239,13 @@ impl<'a> View<'a> {
         answer: &mut [u8],
     ) -> Result<(), Stop> {
         match item {
+            Item::Transfer { action: Action::Accumulate(how), part, data }
+                if data.len() == how.number.size() && part.slot == 0 =>
+            {
+                let narrow = || data.try_into().map_or(0, u32::from_le_bytes).into();
+                let operand = data.try_into().map_or_else(|_| narrow(), u64::from_le_bytes);
+                self.apply(part.offset, how.on_word(operand)).map(drop)
+            }
             Item::Transfer { action, part, data } => {
                 if let Action::GetAccumulate(_) = action {
                     answer[done..].copy_from_slice(&data[done..]);

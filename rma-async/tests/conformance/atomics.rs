@@ -67,18 +67,6 @@ async fn every_atomic_works_on_both_floats(worlds: Vec<World>) -> Result<()> {
     close(worlds).await
 }
 
-/// The owner's own handle to `region`, and every rank's attached one.
-async fn everyone<T: rma_async::Pod>(
-    worlds: &[World],
-    region: &Region<Buf<T>>,
-) -> Result<Vec<Remote<T>>> {
-    let mut remotes = vec![Remote::clone(region)];
-    for world in worlds {
-        remotes.push(world.peer(region.rank())?.attach(region.token()).await?);
-    }
-    Ok(remotes)
-}
-
 async fn all_ranks_and_the_owner_draw_distinct_tickets(worlds: Vec<World>) -> Result<()> {
     let region = worlds[0].expose(worlds[0].buf::<u64>(1)?)?;
     let remotes = everyone(&worlds, &region).await?;

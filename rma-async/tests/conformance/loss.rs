@@ -1,6 +1,6 @@
 //! Peers that die or are cut off.
 
-use futures::future::{FutureExt, LocalBoxFuture, join_all};
+use futures::future::join_all;
 use rma_async::Simulation;
 
 use crate::harness::watch;
@@ -16,12 +16,6 @@ promises! {
     a_death_fails_one_wait_for_any_rank_and_spares_the_survivors([3, 9]);
     a_death_that_a_cancelled_wait_took_fails_the_next([3]);
     a_rank_that_aborts_fails_its_own_waiters([1, 2]);
-}
-
-fn erased<T, E: Into<Error>>(
-    future: impl Future<Output = Result<T, E>> + 'static,
-) -> LocalBoxFuture<'static, Result<()>> {
-    future.map(|result| result.map(drop).map_err(Into::into)).boxed_local()
 }
 
 /// What rank 0 has pending on rank 1 at `cut` fails, and so does what it starts afterwards.

@@ -3,9 +3,11 @@
 use std::fmt::Debug;
 use std::task::Poll;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{FutureExt, LocalBoxFuture, join_all, try_join_all};
 use futures::poll;
-pub use rma_async::{Buf, Error, ErrorKind, Peer, Region, Remote, Result, World};
+pub use rma_async::{
+    Buf, Error, ErrorKind, Layout, Peer, Reduction, Region, Remote, Result, World,
+};
 use rma_async::{Pod, Source};
 
 pub const EAGER: usize = 4096;
@@ -68,6 +70,21 @@ pub async fn share_zeros<T: Pod>(
     len: usize,
 ) -> Result<(Region<Buf<T>>, Remote<T>)> {
     share(worlds, last(worlds).buf(len)?).await
+}
+
+/// The owner's own handle to `region`, and every rank's attached one.
+pub async fn everyone<T: Pod>(worlds: &[World], region: &Region<Buf<T>>) -> Result<Vec<Remote<T>>> {
+    let mut remotes = vec![Remote::clone(region)];
+    for world in worlds {
+        remotes.push(world.peer(region.rank())?.attach(region.token()).await?);
+    }
+    Ok(remotes)
+}
+
+pub fn erased<T, E: Into<Error>>(
+    future: impl Future<Output = Result<T, E>> + 'static,
+) -> LocalBoxFuture<'static, Result<()>> {
+    future.map(|result| result.map(drop).map_err(Into::into)).boxed_local()
 }
 
 /// Checks that `result` is an error of `kind`, and gives it.

@@ -5,5 +5,7 @@ mod support;
 
 mod allocator;
 mod idle;
+mod messages;
 mod release;
+mod resources;
 mod small;

@@ -1,7 +1,7 @@
 //! After warming up, a small operation makes no allocation and no system call.
 
 use futures::executor::block_on;
-use rma_async::{Buf, Peer, ProgressPlace, RemoteBox, Result, World};
+use rma_async::{Batch, Buf, Layout, Peer, ProgressPlace, Reduction, RemoteBox, Result, World};
 
 use crate::allocator::allocations;
 use crate::support::processes::{Processes, alone};
@@ -16,6 +16,8 @@ struct Rig {
     to_zero: Peer,
     theirs: RemoteBox<u64>,
     tile: Option<Buf<u64>>,
+    batch: Option<Batch>,
+    layout: Layout<u64>,
 }
 
 impl Rig {
@@ -29,7 +31,8 @@ impl Rig {
                 break theirs.unwrap();
             }
         };
-        Self { to_one, to_zero, theirs, tile: Some(zero.buf(8).unwrap()) }
+        let (batch, layout) = (Some(to_one.batch()), Layout::strided(2, &[(4, 5)]).unwrap());
+        Self { to_one, to_zero, theirs, tile: Some(zero.buf(8).unwrap()), batch, layout }
     }
 
     fn tile(&mut self) -> Buf<u64> {
@@ -86,6 +89,21 @@ cases! { costs_nothing:
         rig.theirs.put_slice(0, &[1, 2, 3]).await?;
         assert_eq!(rig.theirs.get_value(2).await?, 3);
         rig.theirs.put_value(2, 0).await
+    });
+    layouts_and_accumulates_cost_nothing(ProgressPlace::Thread, async |rig| {
+        let tile = rig.tile();
+        let tile = rig.theirs.select(&rig.layout).put(1, tile).await?;
+        rig.tile = Some(rig.theirs.get_accumulate(0, tile, Reduction::SUM).await?);
+        rig.theirs.accumulate_slice(0, &[1; 64], Reduction::XOR).await
+    });
+    a_reused_batch_costs_nothing(ProgressPlace::Thread, async |rig| {
+        let mut batch = rig.batch.take().unwrap();
+        batch.put(&rig.theirs, 1, &[1, 2])?;
+        let ticket = batch.get_value(&rig.theirs, 0)?;
+        let replies = batch.finish().await?;
+        assert_eq!(replies.value(ticket)?, 0);
+        rig.batch = Some(replies.into_batch());
+        Ok(())
     });
     a_notified_put_and_its_wait_cost_nothing(ProgressPlace::Manual, async |rig| {
         let tile = rig.tile();

@@ -30,5 +30,6 @@ mod wake_ups;
 mod allgather;
 #[path = "../support/hosts.rs"]
 mod hosts;
+mod lanes;
 mod loading;
 mod traps;

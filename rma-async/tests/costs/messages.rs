@@ -1,0 +1,179 @@
+//! How many parcels cross the fabric. Both ranks are driven by hand, so the counts are exact.
+
+use std::cell::Cell;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use rma_async::{Buf, Layout, ProgressPlace, Reduction, Region, Remote, Transport, World};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
+
+use crate::allocator::allocations;
+use crate::support::processes::alone;
+use crate::support::{cases, other, pair};
+
+const LEN: usize = 1 << 16;
+
+thread_local!(static PARCELS: Cell<usize> = const { Cell::new(0) });
+
+struct Counter;
+
+impl Subscriber for Counter {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event()
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        event.record(&mut |field: &tracing::field::Field, value: &dyn Debug| {
+            let is_parcel = field.name() == "kind" && format!("{value:?}") == "\"Packed\"";
+            PARCELS.set(PARCELS.get() + usize::from(is_parcel));
+        });
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+struct Rig {
+    worlds: [World; 2],
+    region: Region<Buf<u64>>,
+    remote: Remote<u64>,
+}
+
+fn drive<T, E: Debug>(target: &World, future: impl Future<Output = Result<T, E>>) -> T {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return result.unwrap();
+        }
+        target.endpoint().progress();
+    }
+}
+
+impl Rig {
+    fn new(coalesces: bool) -> Self {
+        let builder = World::builder().transport(Transport::Fabric).provider("tcp");
+        let worlds = pair(builder.progress_place(ProgressPlace::Manual).coalescing(coalesces));
+        let region = worlds[1].expose(worlds[1].buf(LEN).unwrap()).unwrap();
+        let remote = drive(&worlds[1], other(&worlds[0]).attach(region.token()));
+        Self { worlds, region, remote }
+    }
+
+    fn wait<T, E: Debug>(&self, future: impl Future<Output = Result<T, E>>) -> T {
+        drive(&self.worlds[1], future)
+    }
+
+    fn buf(&self, len: usize) -> Buf<u64> {
+        self.worlds[0].buf(len).unwrap()
+    }
+
+    /// Drives only the target, until the element at `offset` has `value`.
+    fn arrives(&self, offset: usize, value: u64) {
+        while self.wait(self.region.get_value(offset)) != value {
+            self.worlds[1].endpoint().progress();
+        }
+    }
+
+    /// The parcels that the target gets for all that `start` starts.
+    fn parcels(&self, start: impl FnOnce()) -> usize {
+        tracing::subscriber::with_default(Counter, || {
+            start();
+            self.wait(self.worlds[0].flush());
+        });
+        PARCELS.take()
+    }
+}
+
+fn small_operations_take(coalesces: bool, parcels: [usize; 2]) {
+    alone(|| {
+        let rig = Rig::new(coalesces);
+        let puts = || (0..200).for_each(|at| drop(rig.remote.put_value(at, 1)));
+        let atomics = || (0..200).for_each(|at| drop(rig.remote.fetch_add(at, 1)));
+        assert_eq!([rig.parcels(puts), rig.parcels(atomics)], parcels);
+        assert_eq!(rig.wait(rig.remote.get_vec(0, 200)), [2; 200]);
+    });
+}
+
+// The first goes alone, and a put that does so is no parcel.
+cases! { small_operations_take:
+    operations_that_queue_behind_another_share_a_message(true, [1, 2]);
+    with_coalescing_off_each_operation_goes_by_itself(false, [0, 200]);
+}
+
+#[test]
+fn a_lone_operation_and_a_full_batch_go_with_no_further_call() {
+    alone(|| {
+        let rig = Rig::new(true);
+        for at in 0..3 {
+            let lone = match at {
+                0 => rig.remote.put_value(at, 7),
+                1 => rig.remote.store(at, 7),
+                _ => rig.remote.accumulate_slice(at, &[7], Reduction::SUM),
+            };
+            rig.arrives(at, 7);
+            rig.wait(lone);
+        }
+        let mut batch = other(&rig.worlds[0]).batch();
+        (0..400).for_each(|at| batch.put(&rig.remote, at, &[9]).unwrap());
+        rig.arrives(0, 9);
+        assert_eq!(rig.wait(rig.region.get_value(399)), 0);
+    });
+}
+
+#[test]
+fn a_batch_and_an_aggregator_send_as_few_messages_as_their_bounds_allow() {
+    alone(|| {
+        let rig = Rig::new(false);
+        let batched = rig.parcels(|| {
+            let mut batch = other(&rig.worlds[0]).batch();
+            (0..1000).for_each(|at| batch.put(&rig.remote, at, &[1]).unwrap());
+        });
+        let aggregated = rig.parcels(|| {
+            let mut updates = rig.worlds[0].aggregator(100).unwrap();
+            (0..1000).for_each(|at| rig.wait(updates.put(&rig.remote, at, &[1])));
+        });
+        assert_eq!((batched, aggregated), (3, 10));
+    });
+}
+
+#[test]
+fn a_reused_batch_allocates_nothing_over_the_fabric() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let (mut batch, mut before) = (other(&rig.worlds[0]).batch(), 0);
+        for round in 0..200 {
+            if round == 100 {
+                before = allocations();
+            }
+            (1..300).for_each(|at| batch.put(&rig.remote, at, &[round]).unwrap());
+            let ticket = batch.fetch_add(&rig.remote, 0, 1).unwrap();
+            let replies = rig.wait(batch.finish());
+            assert_eq!(replies.value(ticket).unwrap(), round);
+            batch = replies.into_batch();
+        }
+        assert_eq!(allocations() - before, 0);
+    });
+}
+
+#[test]
+fn a_layout_is_sent_once_and_only_its_small_blocks_are_packed() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let get = |layout: &Layout<u64>| {
+            rig.parcels(|| drop(rig.remote.select(layout).get(0, rig.buf(layout.len()))))
+        };
+        // Its elements fill four parcels, and its description eight.
+        let scattered = Layout::elements((0..4000).map(|index| index * 7 % LEN)).unwrap();
+        let [first, second, third] = [get(&scattered), get(&scattered), get(&scattered.clone())];
+        assert!(first >= 11 && (second, third) == (4, 4), "{first}, {second}, {third}");
+        assert_eq!(get(&Layout::strided(1024, &[(20, 2048)]).unwrap()), 0);
+        assert_eq!(get(&Layout::indexed([0..20_000, 30_000..30_002, 40_000..60_000]).unwrap()), 1);
+    });
+}
