@@ -7,7 +7,7 @@ mod cursor;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use cursor::Cursor;
+pub use cursor::{Cursor, Row};
 
 pub const LEVELS: usize = 8;
 const STRIDED: u64 = 0;

@@ -160,9 +160,42 @@ impl<'a> Item<'a> {
     }
 }
 
+/// A put or get with no layout, which is most of what batches hold and is quicker to read than an [`Item`].
+pub struct Plain {
+    pub is_put: bool,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Plain {
+    /// If `bytes` start with one, gives it and all that follows its head.
+    #[inline(always)]
+    pub fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let Head { kind: kind @ (PUT | GET), slot: 0, len, offset, .. } = take(&mut bytes)? else {
+            return None;
+        };
+        Some((Self { is_put: kind == PUT, offset: offset as usize, len: len as usize }, bytes))
+    }
+}
+
+/// As `copy_from_slice`, with no call for a single word.
+#[inline(always)]
+pub fn copy_short(to: &mut [u8], from: &[u8]) {
+    match (<&mut [u8; 8]>::try_from(&mut *to), from.try_into()) {
+        (Ok(to), Ok(word)) => *to = word,
+        _ => to.copy_from_slice(from),
+    }
+}
+
 #[inline(always)]
 fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
     T::read_from_bytes(bytes.split_off(..size_of::<T>())?).ok()
+}
+
+#[inline(always)]
+fn give(room: &mut &mut [u8], value: impl IntoBytes + Immutable) {
+    let place = room.split_off_mut(..size_of_val(&value)).expect("there is room for it");
+    place.copy_from_slice(value.as_bytes());
 }
 
 /// A parcel as it is filled. Each method needs the [room](Self::room) for its data.
@@ -208,15 +241,23 @@ impl Parcel {
         Self::ROOM.saturating_sub(self.len.max(self.fetched)) & !7
     }
 
+    /// A quicker test than `room`, which may still have space for the last few bytes.
+    #[inline(always)]
+    pub fn has_plenty(&self, len: usize) -> bool {
+        let most = (Self::ROOM - 8).saturating_sub(len);
+        self.len < most && self.fetched < most
+    }
+
     #[inline(always)]
     fn extend(&mut self, len: usize) -> &mut [u8] {
+        let place = &mut self.bytes[self.len..][..len];
         self.len += len;
-        &mut self.bytes[self.len - len..self.len]
+        place
     }
 
     #[inline(always)]
     fn push(&mut self, value: impl IntoBytes + Immutable) {
-        self.extend(size_of_val(&value)).copy_from_slice(value.as_bytes());
+        give(&mut self.extend(size_of_val(&value)), value);
     }
 
     #[inline]
@@ -240,15 +281,18 @@ impl Parcel {
             .reduce()
             .map_or((0, 0, None), |how| (how.code as u8, how.number as u8, how.scale));
         let code = code | scale.map_or(0, |_| SCALED);
-        self.push(Head { kind, code, number, slot, len: len as u32, offset: offset as u64 });
+        let extras = 8 * (usize::from(scale.is_some()) + usize::from(slot != 0));
+        self.fetched += if action.fetches() { len } else { 0 };
+        let mut room =
+            self.extend(size_of::<Head>() + extras + if action.writes() { len } else { 0 });
+        give(&mut room, Head { kind, code, number, slot, len: len as u32, offset: offset as u64 });
         if let Some(scale) = scale {
-            self.push(scale);
+            give(&mut room, scale);
         }
         if slot != 0 {
-            self.push(position);
+            give(&mut room, position);
         }
-        self.fetched += if action.fetches() { len } else { 0 };
-        self.extend(if action.writes() { len } else { 0 })
+        room
     }
 
     /// It takes eight bytes of room.

@@ -14,7 +14,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-pub use vectors::accumulate;
+pub use vectors::{accumulate, copy_row};
 
 use crate::amo::{Amo, Code};
 

@@ -15,8 +15,9 @@ use crate::board::Board;
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Memory};
 
-/// Every transport carries frames of up to this many bytes.
-pub const MAX_FRAME: usize = 8192 + 72;
+/// Every transport carries frames of up to this many bytes. With the fabric's stamp, that is the most
+/// that rxm sends in one piece.
+pub const MAX_FRAME: usize = 16384 - 16;
 
 /// How a peer reaches registered bytes. Adding to `address` moves along them.
 #[derive(

@@ -14,7 +14,7 @@ pub const HEADER: usize = size_of::<Header>();
 /// Room for the header and any body.
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = 8192;
-pub const MAX_PARCEL: usize = MAX_FRAME - HEADER - size_of::<Packed>();
+pub const MAX_PARCEL: usize = MAX_FRAME - HEADER - size_of::<Unpacked>();
 const _: () = assert!(HEADER + size_of::<Carry>() + MAX_EAGER <= MAX_FRAME);
 
 macro_rules! layouts {
@@ -101,8 +101,9 @@ frames! {
     /// Ends an attachment. A peer that does not map the region answers with `Drained`.
     11 Revoke { region: RegionId }
     12 Drained { region: RegionId }
-    /// A [parcel](crate::parcel) follows, whose items fetch `fetched` bytes.
-    13 Packed { fetched: u64 }
+    /// A [parcel](crate::parcel) follows, whose items fetch `fetched` bytes. If it is `followed`, another
+    /// is sure to come, and so it needs no answer of its own unless it fetches or is refused.
+    13 Packed { fetched: u32, followed: u32 }
     14 Answer { op: u64, status: u64 }
 
     /// Asks for `wanted` bytes, or failing that for `least`.
@@ -131,8 +132,9 @@ frames! {
     27 Watch { reserved: u64 }
     /// Somebody has lost `rank`, whose goodbye, if it said one, counted `barriers`.
     28 Suspect { rank: u64, barriers: u64 }
-    /// Answers the oldest `Packed`, with a bit for each section that was refused. What it fetched follows.
-    29 Unpacked { refused: u64 }
+    /// Answers the oldest `Packed` after `passed` that needed no answer, with a bit for each section that
+    /// was refused. What it fetched follows.
+    29 Unpacked { refused: u64, passed: u64 }
 }
 
 /// The values of a `status` field.

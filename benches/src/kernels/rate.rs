@@ -45,6 +45,12 @@ impl Flight {
         })
         .await
     }
+
+    /// Gives the sum of the stamps.
+    async fn get(&mut self, source: &Remote<u8>) -> Result<u64> {
+        self.fly(|slot, buffer| source.get(slot * buffer.len(), buffer)).await?;
+        Ok(self.buffers.iter_mut().map(|buffer| take_stamp(buffer)).fold(0, u64::wrapping_add))
+    }
 }
 
 /// Checks what `count` puts have left in `DEPTH` slots.
@@ -63,24 +69,76 @@ fn per_transfer(figure: Figure) -> Figure {
     Figure::ns(figure.value / DEPTH as f64)
 }
 
+/// A batch, and `DEPTH` slots of local memory.
+struct Batched {
+    batch: Option<Batch>,
+    local: Buf<u8>,
+    claims: Vec<Reply<[u8]>>,
+}
+
+impl Batched {
+    async fn put(&mut self, target: &Remote<u8>, count: u64) -> Result<()> {
+        let (mut batch, size) = (take(&mut self.batch)?, self.local.len() / DEPTH);
+        for (slot, data) in self.local.chunks_exact_mut(size).enumerate() {
+            stamp::write(data, count + 1 + slot as u64);
+            batch.put(target, slot * size, data)?;
+        }
+        self.batch = Some(batch.finish().await?.into_batch());
+        Ok(())
+    }
+
+    /// Gives the sum of the stamps.
+    async fn get(&mut self, source: &Remote<u8>) -> Result<u64> {
+        let (mut batch, size) = (take(&mut self.batch)?, self.local.len() / DEPTH);
+        for slot in 0..DEPTH {
+            self.claims.push(batch.get(source, slot * size, size)?);
+        }
+        let (replies, mut sum) = (batch.finish().await?, 0u64);
+        for (claim, data) in self.claims.drain(..).zip(self.local.chunks_exact_mut(size)) {
+            replies.read(claim, data)?;
+            sum = sum.wrapping_add(take_stamp(data));
+        }
+        self.batch = Some(replies.into_batch());
+        Ok(sum)
+    }
+}
+
+#[inline(always)]
+fn take_stamp(data: &mut [u8]) -> u64 {
+    let found = stamp::read(data);
+    stamp::write(data, 0);
+    found
+}
+
+enum Way {
+    Batched(Batched),
+    Apart(Flight),
+}
+
+impl Way {
+    fn new(world: &World, remote: &Remote<u8>, size: usize, may_batch: bool) -> Result<Self> {
+        let flight = Flight::new(world, size)?;
+        if !may_batch || !(1..=BATCHED).contains(&size) {
+            return Ok(Self::Apart(flight));
+        }
+        let local = world.buf_from(&flight.buffers[0].repeat(DEPTH))?;
+        let batch = Some(world.peer(remote.rank())?.batch());
+        Ok(Self::Batched(Batched { batch, local, claims: Vec::new() }))
+    }
+}
+
 struct Puts {
     target: Remote<u8>,
-    flight: Flight,
-    batch: Option<Batch>,
+    way: Way,
     count: u64,
 }
 
 impl Steps for Puts {
     async fn run(&mut self, steps: u64) -> Result<()> {
         for _ in 0..steps {
-            if let Some(mut batch) = self.batch.take() {
-                for (slot, buffer) in self.flight.buffers.iter_mut().enumerate() {
-                    stamp::write(buffer, self.count + 1 + slot as u64);
-                    batch.put(&self.target, slot * buffer.len(), buffer)?;
-                }
-                self.batch = Some(batch.finish().await?.into_batch());
-            } else {
-                self.flight.put(&self.target, self.count).await?;
+            match &mut self.way {
+                Way::Batched(batched) => batched.put(&self.target, self.count).await?,
+                Way::Apart(flight) => flight.put(&self.target, self.count).await?,
             }
             self.count += DEPTH as u64;
         }
@@ -90,8 +148,7 @@ impl Steps for Puts {
 
 pub async fn put(world: &World, size: usize, may_batch: bool) -> Result<Figure> {
     let (ours, target) = exchange(world, slots(world, size)?).await?;
-    let batch = Some(world.peer(target.rank())?.batch()).filter(|_| may_batch && size <= BATCHED);
-    let kernel = Puts { target, flight: Flight::new(world, size)?, batch, count: 0 };
+    let kernel = Puts { way: Way::new(world, &target, size, may_batch)?, target, count: 0 };
     let (figure, steps, _) = time_origin(world, kernel).await?;
     if world.rank() == 1 {
         check_slots(world, &ours.revoke().await?, steps * DEPTH as u64)?;
@@ -101,33 +158,17 @@ pub async fn put(world: &World, size: usize, may_batch: bool) -> Result<Figure> 
 
 struct Gets {
     source: Remote<u8>,
-    size: usize,
-    flight: Flight,
-    batch: Option<Batch>,
-    claims: Vec<Reply<[u8]>>,
+    way: Way,
     sum: u64,
 }
 
 impl Steps for Gets {
     async fn run(&mut self, steps: u64) -> Result<()> {
         for _ in 0..steps {
-            if self.size <= BATCHED {
-                let mut batch = take(&mut self.batch)?;
-                for slot in 0..DEPTH {
-                    self.claims.push(batch.get(&self.source, slot * self.size, self.size)?);
-                }
-                let replies = batch.finish().await?;
-                for (claim, buffer) in self.claims.drain(..).zip(&mut self.flight.buffers) {
-                    replies.read(claim, buffer)?;
-                }
-                self.batch = Some(replies.into_batch());
-            } else {
-                self.flight.fly(|slot, buffer| self.source.get(slot * self.size, buffer)).await?;
-            }
-            for buffer in &mut self.flight.buffers {
-                self.sum = self.sum.wrapping_add(stamp::read(buffer));
-                stamp::write(buffer, 0);
-            }
+            self.sum = self.sum.wrapping_add(match &mut self.way {
+                Way::Batched(batched) => batched.get(&self.source).await?,
+                Way::Apart(flight) => flight.get(&self.source).await?,
+            });
         }
         Ok(())
     }
@@ -138,8 +179,7 @@ pub async fn get(world: &World, size: usize) -> Result<Figure> {
     (0..DEPTH)
         .for_each(|slot| stamp::write(&mut stamped[slot * size..][..size], STAMP + slot as u64));
     let (_ours, source) = exchange(world, stamped).await?;
-    let (flight, batch) = (Flight::new(world, size)?, Some(world.peer(source.rank())?.batch()));
-    let kernel = Gets { source, size, flight, batch, claims: Vec::new(), sum: 0 };
+    let kernel = Gets { way: Way::new(world, &source, size, true)?, source, sum: 0 };
     let (figure, steps, kernel) = time_origin(world, kernel).await?;
     let stamps = (0..DEPTH as u64).map(|slot| stamp::expected(size, STAMP + slot));
     let expected = stamps.fold(0, u64::wrapping_add).wrapping_mul(steps);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::amo::{Amo, Code};
 use rma_core::error::{Cause, Result, within};
-use rma_core::parcel::{Action, Part};
+use rma_core::parcel::{Action, Part, copy_short};
 
 pub use aggregator::Aggregator;
 pub use replies::{Replies, Reply};
@@ -195,10 +195,8 @@ impl Batch {
         let load = self.contents();
         let at = load.replied + load.parcel.fetched();
         if is_whole {
-            load.parcel
-                .transfer(action, Part { offset, len, ..Part::default() })
-                .copy_from_slice(data);
             load.count += 1;
+            copy_short(load.parcel.transfer(action, Part { offset, len, ..Part::default() }), data);
         } else {
             self.transfer_in_parts(action, remote, offset..offset + len, data);
         }

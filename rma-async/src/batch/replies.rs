@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use rma_core::error::{Cause, Result, invalid};
+use rma_core::parcel::copy_short;
 
 use super::Batch;
 use super::sending::next_round;
@@ -62,7 +63,7 @@ impl Replies {
         if into.len() != reply.len {
             return Err(Cause::Unequal { local: into.len(), remote: reply.len }.into());
         }
-        bytemuck::cast_slice_mut(into).copy_from_slice(self.bytes(reply, size_of::<T>())?);
+        copy_short(bytemuck::cast_slice_mut(into), self.bytes(reply, size_of::<T>())?);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
-use rma_core::parcel::{Action, Item, Parcel, Part};
+use rma_core::parcel::{Action, Item, Parcel, Part, Plain};
 
 use super::{Batch, Replies};
 use crate::engine::{BlockUse, Found, Handle, Load};
@@ -21,6 +21,12 @@ pub(super) fn next_round(last: u64) -> u64 {
     const STEP: u64 = 1 << 16;
     static NEXT: AtomicU64 = AtomicU64::new(0);
     if last % STEP == STEP - 1 { NEXT.fetch_add(STEP, Relaxed) } else { last + 1 }
+}
+
+/// Names what a [`Remote`] keeps alive, for as long as a target does too. It is never all zeros.
+#[inline(always)]
+fn aim_of<T: Pod>(remote: &Remote<T>) -> [usize; 2] {
+    [Arc::as_ptr(remote.attachment()).addr(), remote.block().map_or(0, BlockUse::address)]
 }
 
 impl Batch {
@@ -42,15 +48,11 @@ impl Batch {
             && remote.attachment().peer == self.contents().peer
     }
 
-    /// Aims the parcel at `remote`, and tells whether it has room for `len` bytes. It has for some.
+    /// Aims the parcel at `remote`, and tells whether it has room for `len` bytes. If not, it is empty.
     #[inline(always)]
     pub(super) fn make_room<T: Pod>(&mut self, remote: &Remote<T>, len: usize) -> Result<bool> {
         let load = self.contents();
-        let is_aimed = load.targets.last().is_some_and(|(attachment, block)| {
-            Arc::ptr_eq(attachment, remote.attachment())
-                && block.as_ref().map(BlockUse::block) == remote.block().map(BlockUse::block)
-        });
-        if is_aimed && len.max(1) <= load.parcel.room() {
+        if load.aim == aim_of(remote) && load.parcel.has_plenty(len) {
             Ok(true)
         } else {
             self.turn_to(remote, len, false)
@@ -77,6 +79,7 @@ impl Batch {
         let load = self.contents();
         let is_whole = len <= load.parcel.room();
         load.parcel.region(remote.attachment().region.id);
+        load.aim = aim_of(remote);
         load.targets.push((remote.attachment().clone(), remote.block().cloned()));
         Ok(is_whole)
     }
@@ -107,6 +110,7 @@ impl Batch {
         let Some(load) = self.load.as_mut().filter(|load| !load.targets.is_empty()) else {
             return Ok(());
         };
+        load.aim = Default::default();
         if self.round.is_none() && apply_mapped(load, &self.handle) {
             return Ok(());
         }
@@ -207,6 +211,9 @@ impl Progress<'_> {
     fn apply_section(&mut self, view: &View<'_>) -> std::result::Result<(), Stop> {
         let (mut rest, mut answers) = (self.rest, std::mem::take(&mut self.answers));
         let outcome = loop {
+            if Plain::read(rest).is_some() {
+                view.unpack_plain(&mut rest, &mut answers);
+            }
             let mut after = rest;
             let Some(item) = Item::read_in_section(&mut after) else { break Ok(()) };
             if let Err(stop) = view.unpack(item, None, 0, &mut answers[..item.fetched()]) {

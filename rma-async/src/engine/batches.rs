@@ -14,7 +14,7 @@ use super::op::{Op, Step, Work};
 use super::packing::{Claim, Claimant, Job};
 use super::{Attachment, State};
 
-/// A parcel holds as much memory as this many operations, and counts as no fewer against the queue limit.
+/// A parcel holds much memory however little is in it, so it counts as this many operations at least.
 const LEAST_WEIGHT: usize = 16;
 
 /// All that a batch reuses from one round to the next.
@@ -26,6 +26,8 @@ pub(crate) struct Load {
     /// The operations in `parcel`, and what each of its sections is aimed at.
     pub(crate) count: usize,
     pub(crate) targets: Vec<(Arc<Attachment>, Option<BlockUse>)>,
+    /// Names the last of `targets`, or is zeros, so that a call need not look there.
+    pub(crate) aim: [usize; 2],
     /// What the earlier parcels of this round fetch, and its length, which stays here while the engine has it.
     pub(crate) replies: Vec<u8>,
     pub(crate) replied: usize,

@@ -1,7 +1,7 @@
 //! Which lane an operation starts in, and opening a new one.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rma_core::board::SLOTS;
@@ -34,6 +34,8 @@ pub(crate) struct Lanes {
     opened: AtomicUsize,
     /// How many threads and `Lane`s have been given one. Held while one is opened.
     given: Mutex<usize>,
+    /// Set once some have been given twice, and so all are open.
+    are_shared: AtomicBool,
     /// By the thread's number, so one that starts after another has ended takes its place. Each is a hint.
     of_thread: Box<[AtomicU8]>,
 }
@@ -48,6 +50,7 @@ impl Lanes {
             others: (1..settings.lane_limit).map(|_| OnceLock::new()).collect(),
             opened: 0.into(),
             given: Mutex::new((settings.lane_policy == LanePolicy::Scalable).into()),
+            are_shared: false.into(),
             of_thread: (0..SLOTS).map(|_| UNPLACED.into()).collect(),
         }
     }
@@ -82,6 +85,11 @@ impl Handle {
         let is_dedicated = self.settings.lane_policy == LanePolicy::Dedicated;
         if lane >= UNPLACED + COLLISIONS || (lane == UNPLACED && is_dedicated) {
             lane = self.place_thread(entry);
+        }
+        // Threads that must share do so by core, so that those that run at once seldom meet.
+        // Acquire pairs with the store in `next_lane`.
+        if chosen.is_none() && !self.is_simulated && self.lanes.are_shared.load(Acquire) {
+            lane = (rustix::thread::sched_getcpu() % self.settings.lane_limit) as u8;
         }
         if (1..UNPLACED).contains(&lane) {
             let state = self.lane(lane.into()).lock();
@@ -125,6 +133,7 @@ impl Handle {
             self.open_lane(lane, opener(lane)?)?;
         }
         *given += 1;
+        self.lanes.are_shared.store(*given > self.settings.lane_limit, Release);
         Ok(lane as u8)
     }
 

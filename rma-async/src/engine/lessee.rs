@@ -79,6 +79,12 @@ impl BlockUse {
         *self.0
     }
 
+    /// The same for all its shares, and no other's while one lives.
+    #[inline(always)]
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     #[inline]
     fn into_last(self) -> Option<usize> {
         Arc::into_inner(self.0)

@@ -27,6 +27,8 @@ pub(super) const SMALL: usize = 1024;
 const ITEM: usize = 16;
 /// Sending in software takes time, so after this many the rest wait for the next thread to poll.
 const PARCELS_PER_PUMP: usize = 16;
+/// One answer covers up to this many parcels of a stream.
+const PARCELS_PER_ANSWER: usize = PARCELS / 4;
 const MOST_SPARES: usize = 16;
 
 pub(super) enum Job {
@@ -57,6 +59,8 @@ pub(super) struct Packing {
     /// One that the transport had no room for. It goes first, since it may describe a layout.
     stuck: Option<(Parcel, Receipt)>,
     sent: VecDeque<Receipt>,
+    /// How many of the latest were promised a follower, and wait for its answer.
+    followed: usize,
     /// Small transfers that went alone, by the transport's own means, and have not ended.
     pub(super) lone: usize,
     pub(super) layouts: catalogue::Sent,
@@ -66,6 +70,8 @@ pub(super) struct Packing {
 #[derive(Default)]
 pub(super) struct Receipt {
     fetched: usize,
+    /// It has nothing but a part of a transfer, the rest of which is yet to be packed.
+    is_midstream: bool,
     pub(super) claims: Vec<Claim>,
     /// The remote allocations that a batch's parcel is aimed at.
     pub(super) blocks: Vec<BlockUse>,
@@ -178,20 +184,28 @@ impl State {
     pub(super) fn pump_parcels(&mut self, peer: Rank) -> Result<(), Busy> {
         for _ in 0..PARCELS_PER_PUMP {
             let packing = self.packing(peer);
-            let has_work =
-                packing.due > 0 || !packing.streams.is_empty() || packing.stuck.is_some();
+            let has_work = packing.due > 0
+                || packing.followed > 0
+                || !packing.streams.is_empty()
+                || packing.stuck.is_some();
             if !has_work || packing.sent.len() >= PARCELS {
                 return Ok(());
             }
             let (mut parcel, mut receipt) = packing.stuck.take().unwrap_or_else(|| self.pack(peer));
             receipt.fetched = parcel.fetched();
             let link = self.links.get_mut(peer).expect("the peer has a link");
-            let frame = wire::Packed { fetched: receipt.fetched as u64 }.into();
-            let via = &mut *self.transports[link.transport];
-            if parcel.bytes().is_empty() {
+            let (via, followed) =
+                (&mut *self.transports[link.transport], link.outbox.packing.followed);
+            let is_followed = receipt.is_midstream && followed + 1 < PARCELS_PER_ANSWER;
+            let frame =
+                wire::Packed { fetched: receipt.fetched as u32, followed: is_followed.into() }
+                    .into();
+            if parcel.bytes().is_empty() && followed == 0 {
                 keep_spare(&mut self.spares.receipts, receipt);
             } else if link.outbox.transmit(via, peer, frame, parcel.bytes()).is_ok() {
+                receipt.is_midstream = false;
                 link.outbox.packing.sent.push_back(receipt);
+                link.outbox.packing.followed = if is_followed { followed + 1 } else { 0 };
             } else {
                 link.outbox.packing.stuck = Some((parcel, receipt));
                 return Err(Busy);
@@ -228,6 +242,7 @@ impl State {
             let Some(job) = queue.pop_front_if(fits) else { break };
             packing.due = packing.due.saturating_sub(is_small.into());
             if let Some(rest) = self.pack_job(peer, job, &mut packer) {
+                packer.receipt.is_midstream = packer.receipt.claims.len() == 1;
                 let streams = &mut self.packing(peer).streams;
                 streams.insert(streams.len().min(catalogue::AT_ONCE - 1), rest);
                 break;
@@ -257,9 +272,14 @@ impl State {
     pub(super) fn on_unpacked(
         &mut self,
         peer: Rank,
-        refused: u64,
+        wire::Unpacked { refused, passed }: wire::Unpacked,
         answer: &[u8],
     ) -> Result<(), Violation> {
+        (0..passed).try_for_each(|_| self.redeem_oldest(peer, 0, &[]))?;
+        self.redeem_oldest(peer, refused, answer)
+    }
+
+    fn redeem_oldest(&mut self, peer: Rank, refused: u64, answer: &[u8]) -> Result<(), Violation> {
         let packing = self.packing(peer);
         let receipt = packing.sent.pop_front_if(|receipt| receipt.fetched == answer.len());
         let mut receipt = receipt.ok_or(Violation("it answered a parcel that was not sent"))?;

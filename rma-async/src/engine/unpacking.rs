@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use rma_core::catalogue;
 use rma_core::credit::PARCELS;
 use rma_core::error::Violation;
-use rma_core::parcel::{Item, LAST_SECTION};
+use rma_core::parcel::{Item, LAST_SECTION, Plain};
 use rma_core::wire::{self, MAX_PARCEL, RegionId};
 use rma_core::{Rank, lane};
 
@@ -25,6 +25,8 @@ pub(super) struct Unpacking {
     layouts: catalogue::Received,
     stalled: VecDeque<(Vec<u8>, Progress)>,
     answers: VecDeque<(wire::Unpacked, Vec<u8>)>,
+    /// Parcels that the next answer covers too.
+    passed: u64,
 }
 
 /// How far a parcel has been applied.
@@ -38,24 +40,25 @@ struct Progress {
     sections: u32,
     refused: u64,
     answer: Vec<u8>,
+    is_followed: bool,
 }
 
 impl State {
     pub(super) fn on_packed(
         &mut self,
         peer: Rank,
-        fetched: u64,
+        wire::Packed { fetched, followed }: wire::Packed,
         parcel: &[u8],
     ) -> Result<(), Violation> {
         let mut answer = self.spares.answers.pop().unwrap_or_default();
         let unpacking = &mut self.link(peer).unpacking;
         if unpacking.stalled.len() + unpacking.answers.len() >= PARCELS
-            || fetched > MAX_PARCEL as u64
+            || fetched > MAX_PARCEL as u32
         {
             return Err(Violation("it sent more than its credit allows"));
         }
         answer.resize(fetched as usize, 0);
-        let mut progress = Progress { answer, ..Progress::default() };
+        let mut progress = Progress { answer, is_followed: followed != 0, ..Progress::default() };
         if !unpacking.stalled.is_empty() || !self.unpack(peer, parcel, &mut progress)? {
             self.link(peer).unpacking.stalled.push_back((parcel.into(), progress));
             if !self.stalled.contains(&peer) {
@@ -66,7 +69,7 @@ impl State {
         Ok(())
     }
 
-    /// Goes on with a parcel, and tells whether it has been answered.
+    /// Goes on with a parcel, and tells whether it is done.
     fn unpack(
         &mut self,
         peer: Rank,
@@ -77,6 +80,15 @@ impl State {
         let view_of = |region| self.regions.view(region, lane::rank_of(peer), self.rank);
         let (mut view, mut rest) = (view_of(progress.region), &parcel[progress.at..]);
         while !rest.is_empty() {
+            if let (Some(view), Some(_)) = (&view, Plain::read(rest)) {
+                let (total, before) = (progress.answer.len(), rest.len());
+                let mut room = &mut progress.answer[progress.answered..];
+                view.unpack_plain(&mut rest, &mut room);
+                (progress.at, progress.answered) = (parcel.len() - rest.len(), total - room.len());
+                if rest.len() < before {
+                    continue;
+                }
+            }
             let item = Item::read(&mut rest)?;
             let answer =
                 progress.answer.get_mut(progress.answered..progress.answered + item.fetched());
@@ -110,7 +122,13 @@ impl State {
             (progress.at, progress.done) = (parcel.len() - rest.len(), 0);
         }
         let answer = std::mem::take(&mut progress.answer);
-        unpacking.answers.push_back((wire::Unpacked { refused: progress.refused }, answer));
+        if progress.is_followed && progress.refused == 0 && answer.is_empty() {
+            unpacking.passed += 1;
+            keep_spare(&mut self.spares.answers, answer);
+            return Ok(true);
+        }
+        let (refused, passed) = (progress.refused, std::mem::take(&mut unpacking.passed));
+        unpacking.answers.push_back((wire::Unpacked { refused, passed }, answer));
         self.stir(peer);
         Ok(true)
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use rma_core::amo::Amo;
 use rma_core::gate::{Closed, GateId, Gates, Obstacle, STRIPE};
 use rma_core::layout::{Cursor, Shape};
-use rma_core::parcel::{Action, Item};
+use rma_core::parcel::{Action, Item, Plain};
 use rma_core::racy;
 use rma_core::reduce::Reduce;
 
@@ -229,6 +229,32 @@ impl<'a> View<'a> {
         })
     }
 
+    /// Does the plain puts and gets that `items` starts with, and takes them off it, and what they
+    /// fetch off `answers`. It stops before anything else, and before what it would refuse.
+    #[inline(never)]
+    pub(crate) fn unpack_plain(&self, items: &mut &[u8], answers: &mut &mut [u8]) {
+        let (&Self { base, len: limit, writable, .. }, mut rest) = (self, *items);
+        let mut room = std::mem::take(answers);
+        while let Some((Plain { is_put, offset, len }, after)) = Plain::read(rest) {
+            let is_possible =
+                if is_put { writable && len <= after.len() } else { len <= room.len() };
+            if !is_possible || offset.checked_add(len).is_none_or(|end| end > limit) {
+                break;
+            }
+            // SAFETY: V1 to V3, and it is allowed, as just checked.
+            unsafe {
+                if is_put {
+                    racy::copy(after.as_ptr(), base.add(offset), len);
+                    rest = &after[len..];
+                } else {
+                    racy::copy(base.add(offset), room.as_mut_ptr(), len);
+                    (rest, room) = (after, &mut room[len..]);
+                }
+            }
+        }
+        (*items, *answers) = (rest, room);
+    }
+
     /// Applies an item of a parcel from byte `done` on. `answer` is as long as what it fetches.
     #[inline(always)]
     pub(crate) fn unpack(
@@ -268,12 +294,14 @@ impl<'a> View<'a> {
 ///
 /// As for [`racy::copy`], of `len` bytes at each place.
 #[inline(never)]
-unsafe fn copy_runs(from: (*mut u8, Place<'_>), to: (*mut u8, Place<'_>), len: usize) {
-    let Ok(()) = zip::<std::convert::Infallible>(from.1, to.1, len, |source, destination, run| {
+unsafe fn copy_runs(from: (*mut u8, Place<'_>), to: (*mut u8, Place<'_>), mut len: usize) {
+    let (mut source, mut destination) = (from.1.cursor(), to.1.cursor());
+    while len > 0 {
+        let row = source.take_row(&mut destination, len);
         // SAFETY: the caller vouches for every run.
-        unsafe { racy::copy(from.0.add(source), to.0.add(destination), run) };
-        Ok(())
-    });
+        unsafe { racy::copy_row(from.0, to.0, &row) };
+        len -= row.len * row.count;
+    }
 }
 
 /// # Safety

@@ -58,7 +58,9 @@ pub enum ProgressPlace {
 #[non_exhaustive]
 pub enum LanePolicy {
     /// Threads share the libfabric domain and its registrations. One that keeps finding the operations
-    /// of another in its way gets a lane, a new one up to a small limit.
+    /// of another in its way gets a lane, a new one up to a small limit. Past that, threads use the
+    /// lane of the core that they are on. The native tcp provider of libfabric 2 locks a whole domain
+    /// for each call, so there each lane has its own.
     #[default]
     Scalable,
     /// All threads use one lane.

@@ -433,7 +433,7 @@ struct Target {
 }
 
 impl Target {
-    const LEN: usize = 16_000;
+    const LEN: usize = 24_000;
 
     fn add(&mut self, batch: &mut Batch, step: &Step, salt: u64) -> Result<Option<Check>> {
         let is_slice =
@@ -508,7 +508,7 @@ async fn any_batches_agree_with_a_vec(worlds: Vec<World>) -> Result<()> {
         // Some rounds are so terse that a parcel changes region hundreds of times.
         let lengths = match round % 3 {
             0 => (0..3usize).boxed(),
-            _ => prop_oneof![20 => 0..4usize, 4 => 4..400usize, 1 => 2020..2060usize, 1 => 2060..7000usize].boxed(),
+            _ => prop_oneof![20 => 0..4usize, 4 => 4..400usize, 1 => 4050..4100usize, 1 => 4100..9000usize].boxed(),
         };
         let calls = [Put, Get, Accumulate, GetAccumulate, GetValue, Load, Exchange, Fetch];
         let step = (select(calls.to_vec()), 0..targets.len(), lengths, 0..9usize)

@@ -1,4 +1,4 @@
-//! How many parcels cross the fabric. Both ranks are driven by hand, so the counts are exact.
+//! How many parcels and answers cross the fabric. Both ranks are driven by hand, so the counts are exact.
 
 use std::cell::Cell;
 use std::fmt::Debug;
@@ -15,7 +15,10 @@ use crate::support::{cases, other, pair};
 
 const LEN: usize = 1 << 16;
 
-thread_local!(static PARCELS: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static PARCELS: Cell<usize> = const { Cell::new(0) };
+    static ANSWERS: Cell<usize> = const { Cell::new(0) };
+}
 
 struct Counter;
 
@@ -26,8 +29,10 @@ impl Subscriber for Counter {
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |field: &tracing::field::Field, value: &dyn Debug| {
-            let is_parcel = field.name() == "kind" && format!("{value:?}") == "\"Packed\"";
-            PARCELS.set(PARCELS.get() + usize::from(is_parcel));
+            for (count, kind) in [(&PARCELS, "\"Packed\""), (&ANSWERS, "\"Unpacked\"")] {
+                let is_one = field.name() == "kind" && format!("{value:?}") == kind;
+                count.set(count.get() + usize::from(is_one));
+            }
         });
     }
 
@@ -121,9 +126,9 @@ fn a_lone_operation_and_a_full_batch_go_with_no_further_call() {
             rig.wait(lone);
         }
         let mut batch = other(&rig.worlds[0]).batch();
-        (0..400).for_each(|at| batch.put(&rig.remote, at, &[9]).unwrap());
+        (0..800).for_each(|at| batch.put(&rig.remote, at, &[9]).unwrap());
         rig.arrives(0, 9);
-        assert_eq!(rig.wait(rig.region.get_value(399)), 0);
+        assert_eq!(rig.wait(rig.region.get_value(799)), 0);
     });
 }
 
@@ -133,7 +138,7 @@ fn a_batch_and_an_aggregator_send_as_few_messages_as_their_bounds_allow() {
         let rig = Rig::new(false);
         let batched = rig.parcels(|| {
             let mut batch = other(&rig.worlds[0]).batch();
-            (0..1000).for_each(|at| batch.put(&rig.remote, at, &[1]).unwrap());
+            (0..2000).for_each(|at| batch.put(&rig.remote, at, &[1]).unwrap());
         });
         let aggregated = rig.parcels(|| {
             let mut updates = rig.worlds[0].aggregator(100).unwrap();
@@ -170,10 +175,30 @@ fn a_layout_is_sent_once_and_only_its_small_blocks_are_packed() {
             rig.parcels(|| drop(rig.remote.select(layout).get(0, rig.buf(layout.len()))))
         };
         // Its elements fill four parcels, and its description eight.
-        let scattered = Layout::elements((0..4000).map(|index| index * 7 % LEN)).unwrap();
+        let scattered = Layout::elements((0..8000).map(|index| index * 7 % LEN)).unwrap();
         let [first, second, third] = [get(&scattered), get(&scattered), get(&scattered.clone())];
         assert!(first >= 11 && (second, third) == (4, 4), "{first}, {second}, {third}");
         assert_eq!(get(&Layout::strided(1024, &[(20, 2048)]).unwrap()), 0);
         assert_eq!(get(&Layout::indexed([0..20_000, 30_000..30_002, 40_000..60_000]).unwrap()), 1);
+    });
+}
+
+#[test]
+fn a_stream_that_fetches_nothing_has_one_answer_for_sixteen_parcels() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let parcels = rig.parcels(|| drop(rig.remote.accumulate(0, rig.buf(LEN), Reduction::SUM)));
+        assert_eq!((parcels, ANSWERS.take()), (33, 3));
+    });
+}
+
+#[test]
+fn a_small_operation_does_not_wait_for_the_end_of_a_stream() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let ones = || rig.worlds[0].buf_from(&[1; LEN]).unwrap();
+        (0..20).for_each(|_| drop(rig.remote.accumulate(0, ones(), Reduction::SUM)));
+        let seen = rig.wait(rig.remote.load(LEN - 1));
+        assert!(seen < 10, "it came after {seen} of 20");
     });
 }

@@ -129,7 +129,8 @@ fn six_threads_come_to_have(policy: &str, limit: usize, lanes: usize, domains: u
             });
             let now = resources();
             assert_eq!((now.lanes(), now.endpoints(), now.queues()), (lanes, lanes, lanes));
-            assert_eq!(now.domains(), domains);
+            let is_native_tcp = world.endpoint().transport().ends_with("tcp");
+            assert_eq!(now.domains(), if is_native_tcp { lanes } else { domains });
             assert!(now.fds() - before.fds() <= procfs::open_files("self").len() - files);
         }
         assert_eq!(world.broadcast_value(0, added).await?, counter.load(0).await?);

@@ -15,6 +15,14 @@ pub struct Cursor<'a> {
     rest: Rest<'a>,
 }
 
+/// `count` runs of `len` bytes, on each of two sides.
+pub struct Row {
+    pub offsets: [usize; 2],
+    pub steps: [usize; 2],
+    pub len: usize,
+    pub count: usize,
+}
+
 enum Rest<'a> {
     Rows { start: usize, levels: &'a [Level], indices: [usize; LEVELS] },
     Blocks { origin: usize, blocks: &'a [Block] },
@@ -79,6 +87,39 @@ impl<'a> Cursor<'a> {
         self.left -= len;
         self.at += len;
         self.at - len
+    }
+
+    /// How many whole blocks of `len` bytes come next in the row, if the run is one of them.
+    #[inline(always)]
+    fn blocks(&self, len: usize) -> Option<usize> {
+        (self.left == len && self.block == len).then_some(self.row_left + 1)
+    }
+
+    /// Moves past `count` pieces, which are whole blocks of the row or lie within the run. Returns
+    /// the offset of the first, and the step from one to the next, which may wrap.
+    #[inline(always)]
+    fn take_pieces(&mut self, len: usize, count: usize) -> (usize, usize) {
+        if len * count <= self.left {
+            return (self.take(len * count), len);
+        }
+        let (first, step) = (self.at, self.block.wrapping_add(self.gap));
+        self.at = first.wrapping_add(step.wrapping_mul(count - 1)) + len;
+        (self.left, self.row_left) = (0, self.row_left + 1 - count);
+        (first, step)
+    }
+
+    /// Moves both past as many runs as are evenly spaced on both sides, of `most` bytes in all.
+    #[inline(always)]
+    pub fn take_row(&mut self, other: &mut Self, most: usize) -> Row {
+        let len = most.min(self.run()).min(other.run());
+        let count = match (self.blocks(len), other.blocks(len)) {
+            (None | Some(1), None | Some(1)) => 1,
+            (Some(ours), Some(theirs)) => ours.min(theirs).min(most / len),
+            (Some(ours), None) => ours.min(most.min(other.left) / len),
+            (None, Some(theirs)) => theirs.min(most.min(self.left) / len),
+        };
+        let sides = [self.take_pieces(len, count), other.take_pieces(len, count)];
+        Row { offsets: sides.map(|side| side.0), steps: sides.map(|side| side.1), len, count }
     }
 }
 

@@ -1,9 +1,10 @@
-//! Accumulates a vector at a time. Loads and stores are assembly (R1), and the compiler sees only
-//! the arithmetic between them.
+//! Accumulates, and copies short runs, a vector at a time. Loads and stores are assembly (R1), and the
+//! compiler sees only the arithmetic between them.
 
 use std::arch::asm;
 
 use super::copy;
+use crate::layout::Row;
 use crate::reduce::{Arithmetic, Kernel, Reduce};
 
 /// # Safety
@@ -47,6 +48,43 @@ use std::arch::aarch64::uint8x16_t as Narrow;
 #[cfg(target_arch = "aarch64")]
 vector!(Narrow, vreg, "ldr {v:q}, [{p}]", "str {v:q}, [{p}]");
 
+/// Copies the runs of `row`, from its first side to its second.
+///
+/// # Safety
+///
+/// As for [`copy`], of each run.
+#[inline(always)]
+pub unsafe fn copy_row(from: *const u8, to: *mut u8, row: &Row) {
+    #[inline(always)]
+    fn each(from: *const u8, to: *mut u8, row: &Row, copy: impl Fn(*const u8, *mut u8)) {
+        let (mut from, mut to) =
+            (from.wrapping_add(row.offsets[0]), to.wrapping_add(row.offsets[1]));
+        for _ in 0..row.count {
+            copy(from, to);
+            (from, to) = (from.wrapping_add(row.steps[0]), to.wrapping_add(row.steps[1]));
+        }
+    }
+    const WIDTH: usize = size_of::<Narrow>();
+    // SAFETY: the caller vouches for each run, and every vector lies within one.
+    unsafe {
+        let vector =
+            |from: *const u8, to: *mut u8, at| Narrow::load(from.add(at)).store(to.add(at));
+        // The last of each length overlaps the one before.
+        match row.len {
+            8 => each(from, to, row, |from, to| copy(from, to, 8)),
+            len @ WIDTH..=32 => each(from, to, row, |from, to| {
+                [0, len - WIDTH].into_iter().for_each(|at| vector(from, to, at));
+            }),
+            len @ 33..=64 => each(from, to, row, |from, to| {
+                let places = [0, WIDTH, len - 2 * WIDTH, len - WIDTH];
+                let vectors = places.map(|at| Narrow::load(from.add(at)));
+                vectors.into_iter().zip(places).for_each(|(vector, at)| vector.store(to.add(at)));
+            }),
+            len => each(from, to, row, |from, to| copy(from, to, len)),
+        }
+    }
+}
+
 /// Made only by [`accumulate`], whose terms it carries, and with a `V` that the processor has.
 struct Sweep<V> {
     target: *mut u8,
@@ -61,19 +99,32 @@ impl<V: Vector> Kernel for Sweep<V> {
     fn run<T: Arithmetic>(self, combine: impl Fn(T, T) -> T) {
         let Self { target, operands, len, fetches, .. } = self;
         let (width, size) = (size_of::<V>(), size_of::<T>());
-        let whole = len / width * width;
+        let (whole, unrolled) = (len / width * width, len / (4 * width) * (4 * width));
         // SAFETY: every access lies within `len` of the two pointers. A vector is plain bytes, as
         // many as its lanes have, and aligned for them.
         unsafe {
-            for at in (0..whole).step_by(width) {
-                let (old, operand) = (V::load(target.add(at)), V::load(operands.add(at)));
-                let mut new = old;
-                let (lanes, others) =
-                    ((&raw mut new).cast::<T>(), (&raw const operand).cast::<T>());
-                for lane in 0..width / size {
-                    *lanes.add(lane) = combine(*lanes.add(lane), *others.add(lane));
-                }
-                new.store(target.add(at));
+            macro_rules! sweep {
+                ($at:expr) => {{
+                    let (old, operand) = (V::load(target.add($at)), V::load(operands.add($at)));
+                    let mut new = old;
+                    let (lanes, others) =
+                        ((&raw mut new).cast::<T>(), (&raw const operand).cast::<T>());
+                    for lane in 0..width / size {
+                        *lanes.add(lane) = combine(*lanes.add(lane), *others.add(lane));
+                    }
+                    new.store(target.add($at));
+                    old
+                }};
+            }
+            let unrolled = if fetches { 0 } else { unrolled };
+            for at in (0..unrolled).step_by(4 * width) {
+                sweep!(at);
+                sweep!(at + width);
+                sweep!(at + 2 * width);
+                sweep!(at + 3 * width);
+            }
+            for at in (unrolled..whole).step_by(width) {
+                let old = sweep!(at);
                 if fetches {
                     old.store(operands.add(at));
                 }

@@ -61,6 +61,8 @@ impl Family {
         lane: usize,
         shares_domain: bool,
     ) -> Result<FabricTransport> {
+        // Native tcp has nothing in a domain to share, and one lock and one epoll set for all in it.
+        let shares_domain = shares_domain && self.provider != "tcp";
         let domain =
             shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
         let Membership { rank, size, .. } = self.membership;

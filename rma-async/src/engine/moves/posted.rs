@@ -11,7 +11,7 @@ use crate::engine::lock::Kick;
 use crate::engine::outbox::Busy;
 
 const OPENING_PIECE: usize = 60 << 10;
-/// A run of a layout goes in place from this length on, where it would fill a parcel.
+/// A run of a layout goes in place from this length on, where it would take half a parcel.
 const LONG_RUN: usize = 8 << 10;
 
 /// Bytes that are contiguous on both sides.
