@@ -18,7 +18,7 @@ use crate::{LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap
 /// default. A bad value is an error when the world is made, and says what would be right.
 ///
 /// ```
-/// use rma_async::{LanePolicy, ProgressMode, World};
+/// use rma_async::{ProgressMode, World};
 ///
 /// let worlds = World::builder().progress_mode(ProgressMode::Interrupt).heap_limit(64 << 20).local(2)?;
 /// # Ok::<(), rma_async::Error>(())
@@ -75,15 +75,16 @@ impl Builder {
         self
     }
 
-    /// How many operations may be unfinished on one peer before new ones fail. `RMA_QUEUE_LIMIT`;
-    /// by default 1,048,576.
+    /// How many operations may be unfinished on one peer, in one lane, before new ones fail. Each
+    /// message of a batch counts as 16 or more. `RMA_QUEUE_LIMIT`; by default 1,048,576.
     pub fn queue_limit(mut self, operations: usize) -> Self {
         self.choices.queue_limit = Some(operations);
         self
     }
 
     /// Whether small puts, gets, accumulates and atomics that queue behind others to the same peer
-    /// share a message. `RMA_COALESCING`; by default they do.
+    /// share a message, and the answer to a notified put may share that of the put that returns it.
+    /// `RMA_COALESCING`; by default they do.
     pub fn coalescing(mut self, is_on: bool) -> Self {
         self.choices.coalesces = Some(is_on);
         self

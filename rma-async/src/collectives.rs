@@ -17,6 +17,9 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 /// run one after another, in the background like any operation, and none ends before all ranks have
 /// called it. If ranks disagree, or one is lost, has closed or has a bad argument, all get an error.
 ///
+/// If a rank is lost in the middle, those that already have all they need succeed. One that cannot
+/// get the memory to take its partner's data disconnects that partner, which would otherwise wait.
+///
 /// ```
 /// use rma_async::{Reduction, Result, World};
 ///

@@ -16,8 +16,8 @@ use crate::memory::resolve;
 ///
 /// [`Remote::select`](crate::Remote::select) applies one to the remote side of an operation, and
 /// [`select_local`](crate::Remote::select_local) to its buffer. Small blocks are packed, and large
-/// ones move in place. Make it once and reuse it: it is cheap to clone, is checked once, and is sent
-/// to each peer once. Offsets, lengths and strides count elements.
+/// ones move in place. Make it once and reuse it: it is cheap to clone, is checked once, and a peer
+/// remembers the last 255 that it was sent. Offsets, lengths and strides count elements.
 ///
 /// ```
 /// use rma_async::Layout;

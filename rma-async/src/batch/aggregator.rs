@@ -24,7 +24,8 @@ const WINDOW: usize = 16;
 ///
 /// An update's future resolves when there is room for the next, which is mostly at once, and not when
 /// the update is done: [`flush`](Self::flush) waits for that. It fails as a call on a batch does, or
-/// with the error of earlier updates. Dropping the aggregator sends what it holds.
+/// with the error of earlier updates. Dropping the aggregator sends what it holds, but closing the
+/// world does not.
 ///
 /// ```
 /// use rma_async::Reduction;

@@ -28,7 +28,8 @@ const WORTH_A_HAZARD: usize = 256;
 /// Each call copies its data into the batch, which sends itself whenever it has filled a message, and
 /// the rest at [`finish`](Self::finish). The operations may be aimed at any regions of that peer.
 /// Like all that are in flight together they are unordered, and until the batch is finished or
-/// dropped, [`flush`](crate::Peer::flush) does not wait for those that it still holds.
+/// dropped, those that it still holds have not started: [`flush`](crate::Peer::flush),
+/// [`deliver`](crate::RemoteBox::deliver) and [`close`](crate::World::close) know nothing of them.
 ///
 /// A call fails, and adds nothing, if it is out of bounds, would write a read-only region, names
 /// another peer's, or finds the peer's [queue](crate::Peer::ready) full. Any other failure is that of

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::error::{Error, Result, invalid};
+use rma_core::lane::MOST_RANKS;
 
 use super::records::failure_of;
 use super::{Bootstrap, Store, failure};
@@ -25,8 +26,7 @@ pub(crate) struct Allgather<'a> {
 
 impl<'a> Allgather<'a> {
     pub(crate) fn new(rank: usize, size: usize, call: &'a mut Call<'a>) -> Result<Self> {
-        const MOST_RANKS: usize = 1 << 24;
-        if rank >= size || size > MOST_RANKS {
+        if rank >= size || size > MOST_RANKS as usize {
             return Err(invalid(format!(
                 "there is no rank {rank} of {size}: a rank is below the size, which is at most {MOST_RANKS}"
             )));
