@@ -231,7 +231,8 @@ impl Peer {
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that
     /// waits on it fails, and a revoke no longer waits for it. It may still reach a region that it
-    /// has attached until that is revoked, and never afterwards.
+    /// has attached until that is revoked, and never afterwards. If it resumes in the middle of an
+    /// accumulate there, it may overwrite what others have added meanwhile.
     ///
     /// A rank cannot disconnect itself, so on one's own rank this does nothing.
     pub fn disconnect(&self) {

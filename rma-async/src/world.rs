@@ -203,8 +203,9 @@ impl World {
     ///
     /// From the call on, new operations and unmatched receives fail, on every clone. Operations
     /// that are under way drain, and this rank's memory stays within reach until all ranks have
-    /// closed. It fails if a rank was lost, or with an error that [`flush`](Self::flush) has not
-    /// reported; the world is closed either way.
+    /// closed. A barrier or collective that this rank has entered ends first, so it waits for the
+    /// others to enter that or to close. It fails if a rank was lost, or with an error that
+    /// [`flush`](Self::flush) has not reported; the world is closed either way.
     ///
     /// # Cancel safety
     ///

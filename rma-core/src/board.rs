@@ -23,8 +23,10 @@ pub const fn generations_end(regions: usize) -> usize {
     (SLOTS * LINE + gate::WORDS + regions) * 8
 }
 
-/// The word, beside the first slot, that is set when the endpoint goes down.
+/// The words, beside the first slot, that are set when the endpoint goes down, and when it first
+/// takes a region back with a peer still inside.
 const DOWN: usize = 1;
+const IMPATIENT: usize = 2;
 
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
@@ -97,6 +99,17 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
 
     pub fn is_down(&self) -> bool {
         self.0[DOWN].load(Relaxed) != 0
+    }
+
+    /// Called before the pages of a withdrawn region go back to the system with no wait for hazards.
+    pub fn mark_impatient(&self) {
+        self.0[IMPATIENT].store(1, Relaxed);
+        W::fence(); // keeps it before the discarding of the pages
+    }
+
+    /// Whether every region so far has outlasted the hazards in it.
+    pub fn has_always_waited(&self) -> bool {
+        self.0[IMPATIENT].load(Relaxed) == 0 && !self.is_down()
     }
 
     pub fn is_using(&self, generation: u64) -> bool {

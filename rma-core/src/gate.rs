@@ -122,11 +122,29 @@ impl<'a, W: Word, const SEATED: usize, const SPINS: usize> Gates<'a, W, SEATED, 
         })
     }
 
-    /// Opens the gates and frees the seats of ranks that are lost.
+    /// Opens the gates and frees the seats of a rank that has died.
+    pub fn bury(&self, dead: Rank) {
+        Self::free(self.words, |rank| rank == dead);
+    }
+
+    /// Opens the gates of ranks that are lost, and may yet resume. A seat is left with a plain store,
+    /// which would turn out whoever had taken it since; and it only makes accumulates slower. So
+    /// they keep their seats, unless that leaves none.
     pub fn evict(&self, is_lost: impl Fn(Rank) -> bool) {
-        for word in self.words {
+        let (seats, gates) = self.words.split_at(SEATED * LINE);
+        let is_kept = |seat: &W| Self::holder_of(seat.load(Relaxed)).is_some_and(&is_lost);
+        let leaves_none = seats.iter().step_by(LINE).all(is_kept);
+        Self::free(if leaves_none { self.words } else { gates }, is_lost);
+    }
+
+    fn holder_of(mark: u64) -> Option<Rank> {
+        (mark >> HOLDER_SHIFT).checked_sub(1).map(|rank| rank as Rank)
+    }
+
+    fn free(words: &[W], is_gone: impl Fn(Rank) -> bool) {
+        for word in words {
             let mark = word.load(Relaxed);
-            if mark != 0 && is_lost((mark >> HOLDER_SHIFT).wrapping_sub(1) as Rank) {
+            if Self::holder_of(mark).is_some_and(&is_gone) {
                 word.replace(mark, 0);
             }
         }
@@ -166,9 +184,16 @@ mod tests {
         assert!(ours.sit(seated, 0).is_some() && ours.close(free).is_ok());
 
         ours.evict(|rank| rank == 1);
-        assert!(ours.close(seated).is_ok());
+        assert_eq!(ours.close(seated).err(), Some(Obstacle::Seated));
         let _ours = ours.close(closed).ok().unwrap();
         drop(late);
         assert!(ours.sit(closed, 0).is_none());
+        ours.bury(1);
+        assert!(ours.close(seated).is_ok());
+
+        (0..SEATS).for_each(|_| std::mem::forget(theirs.sit(seated, 0).unwrap()));
+        assert!(ours.sit(free, 0).is_none());
+        ours.evict(|rank| rank == 1);
+        assert!(ours.sit(free, 0).is_some());
     }
 }

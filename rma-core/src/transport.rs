@@ -105,6 +105,12 @@ pub trait Transport: Send {
     /// Cuts `peer` off for good, and lets it know. Only completions may follow from it.
     fn disconnect(&mut self, peer: Rank);
 
+    /// Sends no more to a connected `peer`, and reports it [lost](Event::Lost) after the frames that it
+    /// has already sent. Tells whether it does; if not, the engine disconnects the peer at once.
+    fn give_up(&mut self, _peer: Rank, _why: &str) -> bool {
+        false
+    }
+
     /// Whether a peer that has been cut off may not know it yet, and so would believe what it reads.
     fn is_parting(&self, _peer: Rank) -> bool {
         false

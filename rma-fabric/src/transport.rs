@@ -194,6 +194,16 @@ impl Transport for FabricTransport {
         self.cut(peer);
     }
 
+    fn give_up(&mut self, peer: Rank, why: &str) -> bool {
+        let is_connected = self.links.get(peer).is_some_and(|link| link.is_open && !link.is_cut());
+        if is_connected {
+            // Its `Bye` says how many messages there are to wait for.
+            self.read_socket(peer);
+            self.fail(peer, why);
+        }
+        is_connected
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
         self.send_message(peer, head, body)
     }

@@ -22,18 +22,21 @@ use crate::{Integer, Reduction, Remote, Word};
 
 /// A put of at least this many bytes to mapped memory is done at the call, and so is copied only once.
 const WORTH_A_HAZARD: usize = 256;
+/// The bytes of one call, which are copied outside the heap and queued whatever the queue holds.
+const LONGEST: usize = 64 << 20;
 
 /// Many small operations on one peer under one future, from [`Peer::batch`](crate::Peer::batch).
 ///
 /// Each call copies its data into the batch, which sends itself whenever it has filled a message, and
 /// the rest at [`finish`](Self::finish). The operations may be aimed at any regions of that peer.
 /// Like all that are in flight together they are unordered, and until the batch is finished or
-/// dropped, those that it still holds have not started: [`flush`](crate::Peer::flush),
-/// [`deliver`](crate::RemoteBox::deliver) and [`close`](crate::World::close) know nothing of them.
+/// dropped, those that it still holds have not started: [`flush`](crate::Peer::flush) and
+/// [`close`](crate::World::close) pass them over, and the [delivery](crate::RemoteBox::deliver) of a
+/// box that they are aimed at waits for them.
 ///
 /// A call fails, and adds nothing, if it is out of bounds, would write a read-only region, names
-/// another peer's, or finds the peer's [queue](crate::Peer::ready) full. Any other failure is that of
-/// the whole batch, some of which may have been done.
+/// another peer's, is longer than 64 MiB, or finds the peer's [queue](crate::Peer::ready) full. Any
+/// other failure is that of the whole batch, some of which may have been done.
 ///
 /// ```
 /// # futures::executor::block_on(async {
@@ -81,7 +84,7 @@ impl Batch {
     /// Adds a put of `data` at `offset`.
     #[inline(always)]
     pub fn put<T: Pod>(&mut self, remote: &Remote<T>, offset: usize, data: &[T]) -> Result<()> {
-        if size_of_val(data) >= WORTH_A_HAZARD
+        if (WORTH_A_HAZARD..=LONGEST).contains(&size_of_val(data))
             && self.is_for(remote)
             && remote.write_inline(offset, data)
         {

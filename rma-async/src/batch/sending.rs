@@ -9,9 +9,9 @@ use rma_core::Rank;
 use rma_core::error::{Result, invalid};
 use rma_core::parcel::{Action, Item, Parcel, Part, Plain};
 
-use super::{Batch, Replies};
+use super::{Batch, LONGEST, Replies};
 use crate::engine::{BlockUse, Found, Handle, Load};
-use crate::memory::{self, Stop, View};
+use crate::memory::{self, Mapped, Stop, View};
 use crate::operation::Entry;
 use crate::{Operation, Remote};
 
@@ -67,10 +67,15 @@ impl Batch {
                 "a batch for rank {ours} cannot reach memory of rank {theirs}, or of another world"
             )));
         }
+        if len > LONGEST {
+            return Err(invalid(format!(
+                "an operation in a batch has at most {LONGEST} bytes, not {len}; call it on the `Remote`, which needs no copy"
+            )));
+        }
         // Finishing sends whatever the queue holds, so a round needs room to begin.
         let is_first = self.round.is_none() && self.contents().targets.is_empty();
-        if is_first && !forced && remote.attachment().mapped.is_none() {
-            let attachment = remote.attachment();
+        let attachment = remote.attachment();
+        if is_first && !forced && attachment.mapped.as_ref().is_none_or(Mapped::is_backed_up) {
             self.handle.lock_lane(attachment, remote.lane()).check_room(attachment.peer)?;
         } else if len.max(1) > self.contents().parcel.room() {
             self.send(forced)?;

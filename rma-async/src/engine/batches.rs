@@ -2,6 +2,7 @@
 //! future waits for them all.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
@@ -44,9 +45,15 @@ pub(crate) struct Round {
 impl State {
     /// Fails for a full queue, and for nothing else.
     pub(crate) fn check_room(&mut self, peer: Rank) -> Result<()> {
-        match self.admit(peer) {
-            Err(error) if error.kind() == ErrorKind::QueueFull => Err(error),
-            _ => Ok(()),
+        let refusal = self.admit(peer).err().filter(|error| error.kind() == ErrorKind::QueueFull);
+        self.note_backlog(peer, refusal.is_some());
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// Batches for a mapped peer take no lock, and so ask for room only when told that it may be short.
+    fn note_backlog(&self, peer: Rank, is_backed_up: bool) {
+        if let Some(neighbour) = self.links.get(peer).and_then(|link| link.neighbour.as_ref()) {
+            neighbour.is_backed_up.store(is_backed_up, Relaxed);
         }
     }
 
@@ -84,6 +91,7 @@ impl State {
                     at: 0,
                 });
                 self.pack_stream(peer, Job::Batch(parcel, receipt));
+                self.note_backlog(peer, true);
                 id
             }
             Err(error) => {

@@ -52,6 +52,11 @@ impl State {
             self.closing = Some(Closing::Flushing);
             self.stop_receiving(Cause::Closed.into());
             self.order(Order::Close);
+            // Peers are told only once our collectives have ended, which one that is in a barrier prevents.
+            if !self.collectives.is_idle() && self.connect_partners().is_ok() {
+                let (first, culprit) = (self.barriers.entered, self.rank);
+                self.tell_targets(wire::Broken { first, culprit, closed: 1 });
+            }
             self.unsettle();
         }
     }

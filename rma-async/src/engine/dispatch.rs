@@ -107,10 +107,7 @@ impl State {
                 self.on_piece_done(id, result)
             }
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
-            Event::Parted { peer } => {
-                self.regions.on_parted(peer);
-                self.evict_lost();
-            }
+            Event::Parted { peer } => self.regions.on_parted(peer),
             Event::Traffic => self.turns.on_traffic(),
             Event::Failed(error) => self.go_down(error),
         }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use rma_core::Rank;
 use rma_core::board::SLOTS;
 use rma_core::error::Result;
 use rma_core::lane::MOST_LANES;
@@ -92,11 +93,8 @@ impl Handle {
             lane = (rustix::thread::sched_getcpu() % self.settings.lane_limit) as u8;
         }
         if (1..UNPLACED).contains(&lane) {
-            let state = self.lane(lane.into()).lock();
-            // If the peer is out of this lane's reach, the first either gets there or has the better reason.
-            if state.refusal.is_none()
-                && state.links.get(attachment.peer).is_none_or(|l| !l.is_lost())
-            {
+            let mut state = self.lane(lane.into()).lock();
+            if state.serves(attachment.peer, chosen.is_some()) {
                 return state;
             }
         }
@@ -176,6 +174,29 @@ impl Handle {
 }
 
 impl State {
+    /// Whether this further lane takes an operation on `peer`, whom it dials if need be. If not, the
+    /// first either gets there or has the better reason.
+    #[inline]
+    fn serves(&mut self, peer: Rank, is_chosen: bool) -> bool {
+        if self.refusal.is_some() {
+            return false;
+        }
+        match self.connect(peer).map(|link| &link.status) {
+            Ok(Status::Open) => true,
+            Ok(Status::Lost(_)) => false,
+            Ok(Status::Connecting) if is_chosen => true,
+            // The peer may have no room for it, and a lane that nobody asked for must not cost anything.
+            Ok(Status::Connecting) => {
+                self.service();
+                self.turn();
+                false
+            }
+            Err(error) => {
+                self.lose(peer, error, false, 0);
+                false
+            }
+        }
+    }
     /// Whether `id` waits for the other lanes, which its future should then help along.
     pub(crate) fn waits_for_lanes(&self, id: OpId) -> bool {
         self.live_lanes > 0 && self.ops[id].work.spans_lanes()

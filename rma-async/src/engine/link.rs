@@ -17,6 +17,7 @@ use super::attach::Attached;
 use super::joints::JointKind;
 use super::lessee::Lessee;
 use super::lock::Kick;
+use super::mail::Order;
 use super::op::{Op, Work};
 use super::outbox::Outbox;
 use super::unpacking::Unpacking;
@@ -205,6 +206,18 @@ impl State {
             }
         }
         self.in_all_lanes(id, JointKind::Ready(peer))
+    }
+
+    /// Ends the wait for room that is `id`, or a part of it, in every lane.
+    pub(super) fn cancel_ready(&mut self, id: OpId, peer: Rank) {
+        self.order(Order::CancelReady(id, peer));
+        let Some(Link { wants_room, .. }) = self.links.get_mut(peer).map(Box::as_mut) else {
+            return;
+        };
+        let is_it = |&waiter: &OpId| waiter == id || self.ops[waiter].parent == Some(id);
+        if let Some(waiter) = wants_room.iter().position(is_it).map(|at| wants_room.remove(at)) {
+            self.complete(waiter, Ok(()));
+        }
     }
 
     pub(crate) fn start_closed(&mut self, peer: Rank) -> OpId {

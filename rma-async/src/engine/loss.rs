@@ -171,7 +171,7 @@ impl State {
         if link.is_lost() {
             return;
         }
-        let was_busy = matches!(link.status, Status::Open) && link.queued > 0;
+        let was_busy = link.queued > 0;
         link.status = Status::Lost(error.clone());
         let Link { outbox, neighbour, transport, is_closing, .. } = link;
         let (outbox, transport, was_closing) = (std::mem::take(outbox), *transport, *is_closing);
@@ -189,7 +189,7 @@ impl State {
         }
         // One that may still run keeps its gates until somebody waits for them.
         if was_mapped && is_silent {
-            self.evict_lost();
+            self.regions.board().gates(self.rank).bury(peer);
         }
         if peer != self.rank {
             self.order(Order::Lose(peer, error.clone()));

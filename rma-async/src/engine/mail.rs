@@ -10,7 +10,7 @@ use rma_core::wire::RegionId;
 
 use super::joints::{Joint, JointKind};
 use super::op::{Op, Work};
-use super::{BlockUse, Engine, State};
+use super::{BlockUse, Engine, Kick, NETWORK, State};
 
 pub(super) enum Mail {
     /// To the lanes that there are, which is this many.
@@ -23,6 +23,8 @@ pub(super) enum Order {
     /// Each lane does these too, as a part of that operation.
     Flush(OpId, Option<Rank>),
     Ready(OpId, Rank),
+    /// Nobody awaits that `Ready` any more.
+    CancelReady(OpId, Rank),
     Lose(Rank, Error),
     Close,
     GoDown(Error),
@@ -105,6 +107,7 @@ impl State {
                 self.adopt(parent, part);
             }
             Order::Ready(parent, _) => self.report(Report::PartEnded(parent)),
+            Order::CancelReady(parent, peer) => self.cancel_ready(parent, peer),
             Order::Lose(peer, error) if !self.is_down() => self.on_lost(peer, error, false),
             Order::Lose(..) => {}
             Order::Close => self.begin_closing(),
@@ -133,8 +136,10 @@ impl State {
             Report::Unheard(peer, error) => self.keep_unheard(Some(peer), error),
             Report::Lost(peer, error) => {
                 // The peer's last messages may be waiting here.
-                self.turn();
-                if !self.is_down() {
+                let Some(network) = self.transports.get_mut(NETWORK) else { return };
+                if network.give_up(peer, "a lane has lost its connection to it") {
+                    self.kick(Kick::Now);
+                } else {
                     self.on_lost(peer, error, false);
                 }
             }

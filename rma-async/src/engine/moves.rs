@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, Result, lost};
+use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
 use rma_core::layout::Shape;
 use rma_core::ops::OpId;
 use rma_core::parcel::Action;
@@ -197,7 +197,11 @@ impl State {
                 if is_lone {
                     self.on_lone_ended(attachment.peer);
                 }
-                self.leave_attachment(&attachment)
+                match error.as_ref().filter(|error| error.kind() == ErrorKind::PeerLost) {
+                    // A write of it may yet land, so the owner must not be told that the region has drained.
+                    Some(error) => self.report_if_lost(error),
+                    None => self.leave_attachment(&attachment),
+                }
             }
             Far::Region { .. } => {}
         }

@@ -362,11 +362,8 @@ impl State {
         match self.ops[id].work {
             Work::Receive(_) => self.cancel_receive(id),
             Work::Notified(_) => self.end_notified(id, Ok(())),
-            Work::Ready => {
-                let peer = self.ops[id].peer.expect("`ready` has a peer");
-                self.link(peer).wants_room.retain(|&waiter| waiter != id);
-                self.resolve(id, Ok(()));
-            }
+            Work::Ready => self.cancel_ready(id, self.ops[id].peer.expect("`ready` has a peer")),
+            Work::Joint(Joint { kind: JointKind::Ready(peer), .. }) => self.cancel_ready(id, peer),
             Work::Closed => self.resolve(id, Ok(())),
             _ => {}
         }

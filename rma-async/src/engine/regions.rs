@@ -346,6 +346,9 @@ impl State {
             return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
         }
         let is_reachable = !holders.is_empty();
+        if holders.iter().any(|holder| holder.board.is_some()) {
+            self.regions.board.mark_impatient();
+        }
         let network = self.transports.get(NETWORK);
         let readers = holders.iter().flat_map(|holder| {
             let link = self.links.get(holder.peer).expect("a holder has a link");

@@ -151,8 +151,7 @@ impl State {
         }
     }
 
-    /// Takes the gates and seats that lost peers hold.
-    pub(super) fn evict_lost(&self) {
+    fn evict_lost(&self) {
         let is_lost =
             |rank| rank != self.rank && self.links.get(rank).is_some_and(|link| link.is_lost());
         self.regions.board().gates(self.rank).evict(is_lost);

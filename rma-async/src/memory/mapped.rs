@@ -32,11 +32,14 @@ pub(crate) struct Neighbour {
     cut: AtomicBool,
     /// Set when it is cut, and as soon as we begin to close. Work that has begun ignores it.
     refuses_new: AtomicBool,
+    /// A hint that what had to be left to the peer may have filled our queue for it.
+    pub(crate) is_backed_up: AtomicBool,
 }
 
 impl Neighbour {
     pub(crate) fn new(rank: Rank, ours: Board, theirs: Board) -> Arc<Self> {
-        Arc::new(Self { rank, ours, theirs, cut: false.into(), refuses_new: false.into() })
+        let (cut, refuses_new, is_backed_up) = Default::default();
+        Arc::new(Self { rank, ours, theirs, cut, refuses_new, is_backed_up })
     }
 
     pub(crate) fn cut(&self) {
@@ -114,6 +117,11 @@ impl Mapped {
         })
     }
 
+    #[inline(always)]
+    pub(crate) fn is_backed_up(&self) -> bool {
+        self.neighbour.is_backed_up.load(Relaxed)
+    }
+
     /// Whether the region is still there. What has been read before this was the region's: an owner
     /// that has cut us off waits for no hazard before it gives the pages back, and they then read as zeros.
     #[inline(always)]
@@ -143,9 +151,11 @@ impl Mapped {
             .is_some()
     }
 
+    /// One that an ordinary revoke has waited for is applied, and so must not be reported as failed.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
-        self.with_view(Entry::New, false, |view| view.apply(offset, amo)).ok()
+        let old = self.with_view(Entry::New, false, |view| view.apply(offset, amo)).ok()?;
+        (self.is_live() || self.neighbour.theirs.has_always_waited()).then_some(old)
     }
 
     /// Does any number of accesses inside one hazard. If one `fetches`, they fail unless the region

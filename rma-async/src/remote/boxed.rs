@@ -84,6 +84,7 @@ impl<T: Pod> RemoteBox<T> {
     ///
     /// It takes its place among this rank's messages now, and can be received once the operations
     /// that are under way on it have ended. Resolves when it is on its way, like a small send.
+    /// If a batch or an aggregator still holds an operation on it, finish or flush that before you await this.
     ///
     /// # Errors
     ///

@@ -133,6 +133,10 @@ impl Transport for Router {
         self.fabric.disconnect(peer);
     }
 
+    fn give_up(&mut self, peer: Rank, why: &str) -> bool {
+        self.fabric.give_up(peer, why)
+    }
+
     fn is_parting(&self, peer: Rank) -> bool {
         self.fabric.is_parting(peer)
     }

@@ -242,3 +242,17 @@ async fn an_aggregator_keeps_below_its_limit_and_loses_nothing(worlds: Vec<World
     assert_eq!(regions[1].load(0).await?, models[2][0] + 40);
     close(worlds).await
 }
+
+#[test]
+fn an_operation_that_is_too_long_for_a_batch_is_refused() {
+    crate::harness::watch("one rank".into(), async || {
+        let worlds = World::local(1)?;
+        let (_region, remote) = share_zeros::<u8>(&worlds, 64 * MIB + 1).await?;
+        let mut batch = worlds[0].peer(0)?.batch();
+        fails(batch.get(&remote, 0, remote.len()), ErrorKind::InvalidInput);
+        fails(batch.put(&remote, 0, &vec![1; remote.len()]), ErrorKind::InvalidInput);
+        let first = batch.get_value(&remote, 0)?;
+        assert_eq!(batch.finish().await?.value(first)?, 0);
+        Ok(())
+    });
+}

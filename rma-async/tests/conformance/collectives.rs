@@ -17,6 +17,7 @@ promises! {
     a_disagreement_fails_every_rank_and_spares_the_next_collective([2, 5], offloading);
     a_collective_fails_on_every_rank_when_one_closes_instead([3]);
     a_collective_fails_on_every_rank_when_one_aborts([5]);
+    a_barrier_fails_when_a_rank_closes_in_the_middle_of_a_collective([2, 5]);
 }
 
 fn offloading(builder: Builder) -> Builder {
@@ -197,6 +198,19 @@ async fn a_collective_fails_on_every_rank_when_one_closes_instead(
         blames(outcome, ErrorKind::Closed, 1);
     }
     futures::try_join!(closing, close(worlds)).map(drop)
+}
+
+async fn a_barrier_fails_when_a_rank_closes_in_the_middle_of_a_collective(
+    mut worlds: Vec<World>,
+) -> Result<()> {
+    let leaver = worlds.remove(1);
+    let (stranded, closing) = (ALLREDUCE(&leaver, 1), leaver.close());
+    for outcome in join_all(worlds.iter().map(World::barrier)).await {
+        blames(outcome, ErrorKind::Closed, 1);
+    }
+    futures::try_join!(closing, close(worlds))?;
+    fails(stranded.await, ErrorKind::Closed);
+    Ok(())
 }
 
 async fn a_collective_fails_on_every_rank_when_one_aborts(mut worlds: Vec<World>) -> Result<()> {

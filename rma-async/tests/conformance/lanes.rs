@@ -16,6 +16,7 @@ promises! {
     threads_that_share_a_lane_keep_every_promise([2], |b| with(b, LanePolicy::Shared));
     scalable_lanes_keep_every_promise([2], |b| with(b, LanePolicy::Scalable));
     dedicated_lanes_keep_every_promise([2], |b| with(b, LanePolicy::Dedicated));
+    a_flush_reports_the_failure_of_the_first_operation_of_a_lane([2], |b| with(b, LanePolicy::Scalable));
     a_loss_fails_what_waits_in_scalable_lanes([4], |b| with(b, LanePolicy::Scalable));
     a_loss_fails_what_waits_in_dedicated_lanes([4], |b| with(b, LanePolicy::Dedicated));
 }
@@ -168,6 +169,17 @@ async fn flush_covers_every_lane(worlds: &[World], lanes: &[Lane]) -> Result<()>
         }
     }
     Ok(())
+}
+
+async fn a_flush_reports_the_failure_of_the_first_operation_of_a_lane(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let ((_region, remote), (peer, _)) = (share_zeros::<u64>(&worlds, 1).await?, ends(&worlds)?);
+    for remote in on_each(&lanes(&worlds[0])?, &remote)? {
+        drop(remote.put_value(1, 7));
+        fails(peer.flush().await, ErrorKind::OutOfBounds);
+    }
+    close(worlds).await
 }
 
 /// A batch of `QUEUE` operations fills a queue by itself, unless the memory is mapped.

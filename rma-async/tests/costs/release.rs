@@ -1,8 +1,8 @@
 //! A world that ends gives back its files, threads and mappings.
 
-use rma_async::{ErrorKind, ProgressPlace, Result, World};
+use rma_async::{ErrorKind, ProgressPlace, Result, Simulation, World};
 
-use crate::support::processes::{Processes, alone, job};
+use crate::support::processes::{Processes, alone, alone_async, job};
 use crate::support::procfs::{self, Holdings};
 use crate::support::{MIB, assert_fails, attach_sent, cases, one_thread_runtime, settles_at};
 
@@ -74,5 +74,25 @@ fn an_idle_rank_with_one_peer_stays_under_16_mib_resident() {
         let resident = procfs::memory("VmHWM");
         assert!(resident < 16 * MIB, "{resident} bytes are resident");
         world.close().await
+    });
+}
+
+#[test]
+fn a_cancelled_wait_for_room_leaves_nothing_in_any_lane() {
+    alone_async(async {
+        let builder = World::builder().queue_limit(1).lane_limit(2);
+        let worlds = builder.simulated(2, Simulation::new(1))?;
+        let peer = worlds[0].peer(1)?;
+        let word = peer.alloc::<u64>(1).await?;
+        // The network stands still while nothing is awaited, so both queues stay full.
+        for _ in 0..2 {
+            drop(word.on(&worlds[0].endpoint().lane()?)?.fetch_add(0, 1));
+        }
+        let before = procfs::memory("VmRSS");
+        (0..50_000).for_each(|_| drop(peer.ready()));
+        assert!(procfs::memory("VmRSS") < before + MIB);
+        peer.flush().await?;
+        assert_eq!(word.load(0).await?, 2);
+        Ok(())
     });
 }

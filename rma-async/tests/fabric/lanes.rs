@@ -6,7 +6,7 @@ use futures::executor::block_on;
 use futures::future::join_all;
 use rma_async::{Reduction, Remote, Result, World};
 
-use crate::support::kernel::{KILLED, assert_sleeps, die, kill, stop};
+use crate::support::kernel::{KILLED, assert_sleeps, die, kill, leave_room_for_files, stop};
 use crate::support::processes::Processes;
 use crate::support::{MIB, assert_lost, attach_sent, cases, other, procfs, settles_at};
 
@@ -105,6 +105,54 @@ fn a_target_outlives_an_origin_that_dies_with_its_lanes_busy() {
         Ok(())
     });
     outcome.ends(KILLED, 1);
+}
+
+#[test]
+fn the_last_messages_of_a_rank_arrive_though_a_lane_is_first_to_see_it_leave() {
+    const MESSAGES: u64 = 300;
+    let ranks = with_lanes("scalable").env("RMA_PROGRESS_PLACE", "manual");
+    let outcome = ranks.join(async |world| {
+        let (peer, region) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
+        if world.rank() == 1 {
+            peer.send_value(1, region.token()).await?;
+            peer.recv_value::<u8>(2).await?;
+            for number in 0..MESSAGES {
+                peer.send_value(3, number).await?;
+            }
+            return Ok(());
+        }
+        let remote = in_a_new_lane(&world).await?;
+        remote.store(0, 1).await?;
+        peer.send_value(2, 0u8).await?;
+        // With no progress task, these drive their own lane alone.
+        while remote.fetch_add(0, 1).await.is_ok() {}
+        for number in 0..MESSAGES {
+            assert_eq!(peer.recv_value::<u64>(3).await?, number);
+        }
+        assert_lost(peer.closed().await, 1);
+        Ok(())
+    });
+    outcome.succeeds();
+}
+
+#[test]
+fn a_thread_whose_lane_cannot_dial_goes_on_in_the_first() {
+    let outcome = with_lanes("dedicated").join(async |world| {
+        let (peer, region) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
+        peer.send_value(1, region.token()).await?;
+        let counter = attach_sent::<u64>(&peer, 1).await?;
+        if world.rank() == 0 {
+            // All are opened now, and the next thread is given one that has dialled nobody.
+            (0..4).try_for_each(|_| world.endpoint().lane().map(drop))?;
+            let _no_files = leave_room_for_files(0);
+            for count in 0..100 {
+                assert_eq!(counter.fetch_add(0, 1).await?, count);
+            }
+        }
+        world.barrier().await?;
+        world.close().await
+    });
+    outcome.succeeds();
 }
 
 fn six_threads_come_to_have(policy: &str, limit: usize, lanes: usize, domains: usize) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rma_async::{Reduction, Remote, Result, World};
+use rma_async::{ErrorKind, Reduction, Remote, Result, World};
 use tokio::time::timeout;
 
 use crate::support::kernel::{KILLED, kill, resume, stop};
@@ -14,6 +14,7 @@ const VICTIM: usize = 1;
 /// Two stripes, so that an accumulate that the second holds up is half done.
 const LEN: usize = 16_384;
 const LAST: usize = LEN - 1;
+const QUEUE: usize = 1000;
 
 /// Adds ones until told not to, and returns how many.
 async fn accumulate(world: &World, sums: &Remote<u64>) -> Result<u64> {
@@ -51,6 +52,10 @@ async fn add_behind_the_gate(world: &World, sums: &Remote<u64>, dies: bool) -> R
     };
     let mut all = std::pin::pin!(all);
     assert!(timeout(Duration::from_millis(50), &mut all).await.is_err());
+    let owner = world.peer(OWNER)?;
+    let refusal =
+        (0..QUEUE).find_map(|_| owner.batch().accumulate(sums, LAST, &[0], Reduction::SUM).err());
+    assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::QueueFull));
     if dies {
         kill(pid)
     } else {
@@ -70,7 +75,7 @@ async fn add_behind_the_gate(world: &World, sums: &Remote<u64>, dies: bool) -> R
 
 fn others_wait_and_lose_nothing(dies: bool, offload_threshold: &str) {
     let ranks = Processes::ranks(3).keep_going().env("RMA_OFFLOAD_THRESHOLD", offload_threshold);
-    let outcome = ranks.join(async |world| {
+    let outcome = ranks.env("RMA_QUEUE_LIMIT", QUEUE).join(async |world| {
         let region = world.expose(world.buf::<u64>(LEN)?)?;
         let token = world.broadcast_value(OWNER, region.token()).await?;
         let sums = world.peer(OWNER)?.attach(token).await?;

@@ -135,3 +135,32 @@ fn a_reader_that_is_cut_off_half_way_gets_an_error_and_never_zeros() {
         Ok(())
     });
 }
+
+#[test]
+fn an_atomic_that_is_cut_off_half_way_gets_an_error_and_never_zero() {
+    const READERS: usize = 12;
+    job(1 + READERS as u32, async |world| {
+        if world.rank() > 0 {
+            let owner = world.peer(0)?;
+            let remote = attach_sent::<u64>(&owner, 1).await?;
+            owner.send_value(2, std::process::id()).await?;
+            while let Ok(word) = remote.load(MIB / 16).await {
+                assert_eq!(word, 7);
+            }
+            assert_lost(owner.closed().await, 0);
+            return Ok(());
+        }
+        for reader in (1..=READERS).map(|rank| world.peer(rank).unwrap()) {
+            let region = world.expose(world.buf_from(&vec![7u64; MIB / 8])?)?;
+            reader.send_value(1, region.token()).await?;
+            let pid = reader.recv_value(2).await?;
+            std::thread::sleep(Duration::from_millis(5));
+            stop(pid);
+            reader.disconnect();
+            drop(region.revoke().await?);
+            resume(pid);
+            settles_at(true, || procfs::has_ended(pid));
+        }
+        Ok(())
+    });
+}
