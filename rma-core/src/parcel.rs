@@ -4,7 +4,7 @@
 //! items are aimed at that region. The answer has a bit for each section that was refused, and
 //! what the items fetch, in their order.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use crate::amo::{Amo, Code, Number};
 use crate::error::Violation;
@@ -168,6 +168,7 @@ pub struct Plain {
 }
 
 impl Plain {
+    pub const HEAD: usize = size_of::<Head>();
     /// If `bytes` start with one, gives it and all that follows its head.
     #[inline(always)]
     pub fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
@@ -175,6 +176,15 @@ impl Plain {
             return None;
         };
         Some((Self { is_put: kind == PUT, offset: offset as usize, len: len as usize }, bytes))
+    }
+
+    /// The offset of the item that has this `head`, if it is a put, or else a get, of eight bytes.
+    #[inline(always)]
+    pub fn word_at(head: &[u8; Self::HEAD], is_put: bool) -> Option<usize> {
+        let like = Head { kind: if is_put { PUT } else { GET }, len: 8, ..Head::default() };
+        let ([ours, _], [theirs, offset]): ([u64; 2], [u64; 2]) =
+            (transmute!(like), transmute!(*head));
+        (ours == theirs).then_some(offset as usize)
     }
 }
 
@@ -244,8 +254,8 @@ impl Parcel {
     /// A quicker test than `room`, which may still have space for the last few bytes.
     #[inline(always)]
     pub fn has_plenty(&self, len: usize) -> bool {
-        let most = (Self::ROOM - 8).saturating_sub(len);
-        self.len < most && self.fetched < most
+        const MOST: usize = Parcel::ROOM - 8;
+        self.len < MOST && self.len.max(self.fetched).saturating_add(len) < MOST
     }
 
     #[inline(always)]

@@ -90,7 +90,7 @@ impl Batch {
         {
             return Ok(());
         }
-        self.transfer(Action::Put, remote, offset, data.len(), data).map(drop)
+        self.transfer::<T, ()>(Action::Put, remote, offset, data.len(), data).map(drop)
     }
 
     /// Adds a get of `len` elements from `offset`.
@@ -101,13 +101,13 @@ impl Batch {
         offset: usize,
         len: usize,
     ) -> Result<Reply<[T]>> {
-        self.transfer(Action::Get, remote, offset, len, &[]).map(|at| self.reply(at, len))
+        self.transfer(Action::Get, remote, offset, len, &[])
     }
 
     /// Adds a get of the element at `offset`.
     #[inline(always)]
     pub fn get_value<T: Pod>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Reply<T>> {
-        self.transfer(Action::Get, remote, offset, 1, &[]).map(|at| self.reply(at, 1))
+        self.transfer(Action::Get, remote, offset, 1, &[])
     }
 
     /// Adds a [`Remote::accumulate`] of `data`. With one element it is an atomic that needs no reply.
@@ -119,7 +119,8 @@ impl Batch {
         data: &[T],
         how: Reduction<T>,
     ) -> Result<()> {
-        self.transfer(Action::Accumulate(how.reduce), remote, offset, data.len(), data).map(drop)
+        self.transfer::<T, ()>(Action::Accumulate(how.reduce), remote, offset, data.len(), data)
+            .map(drop)
     }
 
     /// Adds a [`Remote::get_accumulate`] of `data`.
@@ -131,9 +132,7 @@ impl Batch {
         data: &[T],
         how: Reduction<T>,
     ) -> Result<Reply<[T]>> {
-        let at =
-            self.transfer(Action::GetAccumulate(how.reduce), remote, offset, data.len(), data)?;
-        Ok(self.reply(at, data.len()))
+        self.transfer(Action::GetAccumulate(how.reduce), remote, offset, data.len(), data)
     }
 
     /// Adds a [`Remote::load`].
@@ -183,39 +182,42 @@ impl Batch {
         Ok(remote.byte_offset(offset))
     }
 
-    /// Returns the place among the replies of what it fetches.
     #[inline(always)]
-    fn transfer<T: Pod>(
+    fn transfer<T: Pod, R: ?Sized>(
         &mut self,
         action: Action,
         remote: &Remote<T>,
         offset: usize,
         len: usize,
         data: &[T],
-    ) -> Result<usize> {
+    ) -> Result<Reply<R>> {
         let offset = Self::check(remote, offset, len, action.writes())?;
-        let (len, data) = (len * size_of::<T>(), bytemuck::cast_slice(data));
-        let is_whole = self.make_room(remote, len)?;
+        let (bytes, data) = (len * size_of::<T>(), bytemuck::cast_slice(data));
         let load = self.contents();
-        let at = load.replied + load.parcel.fetched();
-        if is_whole {
-            load.count += 1;
-            copy_short(load.parcel.transfer(action, Part { offset, len, ..Part::default() }), data);
-        } else {
-            self.transfer_in_parts(action, remote, offset..offset + len, data);
+        if !load.takes(remote.identity(), bytes) {
+            let at = self.transfer_in_parts(action, remote, offset..offset + bytes, data)?;
+            return Ok(Reply::new(self.contents().round, at, len));
         }
-        Ok(at)
+        let reply = Reply::new(load.round, load.next_reply(), len);
+        load.count += 1;
+        copy_short(
+            load.parcel.transfer(action, Part { offset, len: bytes, ..Part::default() }),
+            data,
+        );
+        Ok(reply)
     }
 
     #[inline(always)]
     fn atomic<T: Word>(&mut self, remote: &Remote<T>, offset: usize, amo: Amo) -> Result<Reply<T>> {
         let offset = Self::check(remote, offset, 1, amo.writes())?;
-        self.make_room(remote, 8)?;
+        if !self.contents().takes(remote.identity(), 8) {
+            self.turn_to(remote, 8, false)?;
+        }
         let load = self.contents();
-        let at = load.replied + load.parcel.fetched();
+        let reply = Reply::new(load.round, load.next_reply(), 1);
         load.parcel.atomic(offset, amo);
         load.count += 1;
-        Ok(self.reply(at, 1))
+        Ok(reply)
     }
 }
 

@@ -22,10 +22,10 @@ pub struct Reply<T: ?Sized> {
 /// What a finished [`Batch`] has fetched, and the way to use the batch again.
 pub struct Replies(Batch);
 
-impl Batch {
+impl<T: ?Sized> Reply<T> {
     #[inline(always)]
-    pub(super) fn reply<T: ?Sized>(&mut self, at: usize, len: usize) -> Reply<T> {
-        Reply { round: self.contents().round, at, len, element: PhantomData }
+    pub(super) fn new(round: u64, at: usize, len: usize) -> Self {
+        Self { round, at, len, element: PhantomData }
     }
 }
 

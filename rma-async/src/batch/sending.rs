@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
-use rma_core::parcel::{Action, Item, Parcel, Part, Plain};
+use rma_core::parcel::{Action, Item, Parcel, Part, Plain, copy_short};
 
 use super::{Batch, LONGEST, Replies};
-use crate::engine::{BlockUse, Found, Handle, Load};
+use crate::engine::{Found, Handle, Load};
 use crate::memory::{self, Mapped, Stop, View};
 use crate::operation::Entry;
 use crate::{Operation, Remote};
@@ -21,12 +21,6 @@ pub(super) fn next_round(last: u64) -> u64 {
     const STEP: u64 = 1 << 16;
     static NEXT: AtomicU64 = AtomicU64::new(0);
     if last % STEP == STEP - 1 { NEXT.fetch_add(STEP, Relaxed) } else { last + 1 }
-}
-
-/// Names what a [`Remote`] keeps alive, for as long as a target does too. It is never all zeros.
-#[inline(always)]
-fn aim_of<T: Pod>(remote: &Remote<T>) -> [usize; 2] {
-    [Arc::as_ptr(remote.attachment()).addr(), remote.block().map_or(0, BlockUse::address)]
 }
 
 impl Batch {
@@ -48,19 +42,14 @@ impl Batch {
             && remote.attachment().peer == self.contents().peer
     }
 
-    /// Aims the parcel at `remote`, and tells whether it has room for `len` bytes. If not, it is empty.
-    #[inline(always)]
-    pub(super) fn make_room<T: Pod>(&mut self, remote: &Remote<T>, len: usize) -> Result<bool> {
-        let load = self.contents();
-        if load.aim == aim_of(remote) && load.parcel.has_plenty(len) {
-            Ok(true)
-        } else {
-            self.turn_to(remote, len, false)
-        }
-    }
-
+    /// Aims the parcel at `remote`. It then has room for `len` bytes, or is empty but for its region.
     #[inline(never)]
-    fn turn_to<T: Pod>(&mut self, remote: &Remote<T>, len: usize, forced: bool) -> Result<bool> {
+    pub(super) fn turn_to<T: Pod>(
+        &mut self,
+        remote: &Remote<T>,
+        len: usize,
+        forced: bool,
+    ) -> Result<()> {
         if !self.is_for(remote) {
             let (ours, theirs) = (self.contents().peer, remote.rank());
             return Err(invalid(format!(
@@ -82,14 +71,14 @@ impl Batch {
         }
         self.lane = remote.lane();
         let load = self.contents();
-        let is_whole = len <= load.parcel.room();
+
         load.parcel.region(remote.attachment().region.id);
-        load.aim = aim_of(remote);
+        load.aim = remote.identity();
         load.targets.push((remote.attachment().clone(), remote.block().cloned()));
-        Ok(is_whole)
+        Ok(())
     }
 
-    /// Adds a transfer that is too long for one parcel, to one that is empty but for its region.
+    /// Adds a transfer of any length to any region, and gives the place of what it fetches among the replies.
     #[inline(never)]
     pub(super) fn transfer_in_parts<T: Pod>(
         &mut self,
@@ -97,7 +86,9 @@ impl Batch {
         remote: &Remote<T>,
         bytes: Range<usize>,
         data: &[u8],
-    ) {
+    ) -> Result<usize> {
+        self.turn_to(remote, bytes.len(), false)?;
+        let reply = self.contents().next_reply();
         for offset in bytes.clone().step_by(Parcel::ROOM) {
             let (at, len) = (offset - bytes.start, Parcel::ROOM.min(bytes.end - offset));
             if at > 0 {
@@ -105,9 +96,10 @@ impl Batch {
             }
             let load = self.contents();
             let place = load.parcel.transfer(action, Part { offset, len, ..Part::default() });
-            place.copy_from_slice(data.get(at..at + len).unwrap_or_default());
+            copy_short(place, data.get(at..at + len).unwrap_or_default());
             load.count += 1;
         }
+        Ok(reply)
     }
 
     /// Sends what it holds. Unless that is `forced`, a full queue is an error that changes nothing.
@@ -115,7 +107,7 @@ impl Batch {
         let Some(load) = self.load.as_mut().filter(|load| !load.targets.is_empty()) else {
             return Ok(());
         };
-        load.aim = Default::default();
+        load.aim = 0;
         if self.round.is_none() && apply_mapped(load, &self.handle) {
             return Ok(());
         }

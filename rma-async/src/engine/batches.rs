@@ -27,11 +27,25 @@ pub(crate) struct Load {
     /// The operations in `parcel`, and what each of its sections is aimed at.
     pub(crate) count: usize,
     pub(crate) targets: Vec<(Arc<Attachment>, Option<BlockUse>)>,
-    /// Names the last of `targets`, or is zeros, so that a call need not look there.
-    pub(crate) aim: [usize; 2],
+    /// The identity of the last of `targets`, or zero, so that a call need not look there.
+    pub(crate) aim: usize,
     /// What the earlier parcels of this round fetch, and its length, which stays here while the engine has it.
     pub(crate) replies: Vec<u8>,
     pub(crate) replied: usize,
+}
+
+impl Load {
+    /// Whether the parcel, as it is, takes an item of `len` bytes for the target with this identity.
+    #[inline(always)]
+    pub(crate) fn takes(&self, identity: usize, len: usize) -> bool {
+        self.aim == identity && self.parcel.has_plenty(len)
+    }
+
+    /// The place among the replies of what the next item fetches.
+    #[inline(always)]
+    pub(crate) fn next_reply(&self) -> usize {
+        self.replied + self.parcel.fetched()
+    }
 }
 
 /// The engine's part of a batch.

@@ -251,6 +251,28 @@ impl<'a> View<'a> {
                     (rest, room) = (after, &mut room[len..]);
                 }
             }
+            // Single words mostly come in long runs, which are worth a tighter loop.
+            if len == 8 {
+                let word_at = |head| Plain::word_at(head, is_put).filter(|&at| at <= limit - 8);
+                let mut words = 0;
+                if is_put {
+                    for item in rest.as_chunks::<{ Plain::HEAD + 8 }>().0 {
+                        let Some(at) = item.first_chunk().and_then(word_at) else { break };
+                        // SAFETY: as for the put before it.
+                        unsafe { racy::copy(item[Plain::HEAD..].as_ptr(), base.add(at), 8) };
+                        words += 1;
+                    }
+                    rest = &rest[words * (Plain::HEAD + 8)..];
+                } else {
+                    for (head, word) in rest.as_chunks().0.iter().zip(room.as_chunks_mut::<8>().0) {
+                        let Some(at) = word_at(head) else { break };
+                        // SAFETY: as for the get before it.
+                        unsafe { racy::copy(base.add(at), word.as_mut_ptr(), 8) };
+                        words += 1;
+                    }
+                    (rest, room) = (&rest[words * Plain::HEAD..], &mut room[words * 8..]);
+                }
+            }
         }
         (*items, *answers) = (rest, room);
     }

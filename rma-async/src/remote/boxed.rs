@@ -68,12 +68,13 @@ impl<T: Pod> RemoteBox<T> {
     }
 
     fn new(handle: Arc<Handle>, Placement { attachment, offset, len, block }: Placement) -> Self {
-        let keep = Keep::Block(Arc::new(Block { handle, share: Some(BlockUse::new(block)) }));
+        let share = BlockUse::new(block);
         Self(Remote {
             attachment,
             start: offset,
             len: len / size_of::<T>(),
-            keep,
+            identity: share.address(),
+            keep: Keep::Block(Arc::new(Block { handle, share: Some(share) })),
             lane: None,
             element: PhantomData,
         })

@@ -39,6 +39,9 @@ pub struct Remote<T> {
     start: usize,
     len: usize,
     keep: Keep,
+    /// The address of its block's use if it has one, and otherwise of its attachment. Whoever holds a
+    /// share of those can tell by it whether another handle has the same.
+    identity: usize,
     /// The lane that was chosen for it, if any.
     lane: Option<u8>,
     element: PhantomData<fn() -> T>,
@@ -54,6 +57,7 @@ impl<T: Pod> Remote<T> {
     pub(crate) fn whole(handle: Arc<Handle>, attachment: Arc<Attachment>) -> Self {
         let len = attachment.region.len as usize / size_of::<T>();
         Self {
+            identity: Arc::as_ptr(&attachment).addr(),
             attachment,
             start: 0,
             len,
@@ -113,6 +117,11 @@ impl<T: Pod> Remote<T> {
     #[inline(always)]
     pub(crate) fn block(&self) -> Option<&BlockUse> {
         if let Keep::Block(block) = &self.keep { block.share.as_ref() } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn identity(&self) -> usize {
+        self.identity
     }
 
     pub(crate) fn lane(&self) -> Option<u8> {
