@@ -21,6 +21,8 @@ const POLICIES: [(&str, LanePolicy); 3] = [
 const THREADS: [usize; 5] = [1, 2, 4, 8, 16];
 /// Rounds that are not counted, in which lanes open and connect.
 const WARM_UP: usize = 6;
+/// Bytes between the slots of two threads. Without them, a core prefetches lines that the other is writing.
+const GAP: usize = 4096;
 
 /// A thread's puts so far, in cache lines of its own.
 #[derive(Default)]
@@ -65,15 +67,18 @@ pub fn measure(outer: &World, size: usize) -> Result<Vec<String>> {
 }
 
 fn case(world: &World, size: usize, threads: usize, before: Holdings) -> Result<Option<String>> {
-    let ours = world.expose(world.buf::<u8>(size.saturating_mul(threads * DEPTH))?)?;
-    let (token, span) = (block_on(world.broadcast_value(1, ours.token()))?, size * DEPTH);
+    let span = size.saturating_mul(DEPTH);
+    let stride = span.saturating_add(GAP);
+    let ours = world.expose(world.buf::<u8>(stride.saturating_mul(threads))?)?;
+    let token = block_on(world.broadcast_value(1, ours.token()))?;
     let counts: Vec<Count> = (0..threads).map(|_| Count::default()).collect();
     let mut figures = None;
     if world.rank() == 0 {
         let (target, is_over) = (block_on(world.peer(1)?.attach(token))?, AtomicBool::new(false));
         figures = Some(std::thread::scope(|scope| {
             let workers = counts.iter().enumerate().map(|(index, count)| {
-                let (slots, is_over) = (target.slice(index * span..(index + 1) * span), &is_over);
+                let (slots, is_over) =
+                    (target.slice(index * stride..index * stride + span), &is_over);
                 scope.spawn(move || block_on(work(world, slots?, count, is_over)))
             });
             let workers: Vec<_> = workers.collect();
@@ -91,7 +96,7 @@ fn case(world: &World, size: usize, threads: usize, before: Holdings) -> Result<
     if world.rank() == 1 {
         let slots = block_on(ours.revoke())?;
         for (index, &count) in counts.iter().enumerate() {
-            check_slots(world, &slots[index * span..][..span], count)?;
+            check_slots(world, &slots[index * stride..][..span], count)?;
         }
     }
     Ok(figures)
