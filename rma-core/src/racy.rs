@@ -72,6 +72,18 @@ pub unsafe fn zero(to: *mut u8, len: usize) {
     }
 }
 
+/// Starts to bring the line at `at` into the cache. It is a hint, so any address will do.
+#[inline(always)]
+pub fn prefetch(at: *const u8) {
+    // SAFETY: it accesses nothing, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// Applies `amo` to the word at `at`, and returns the bits that the word held.
 ///
 /// # Safety

@@ -207,6 +207,7 @@ impl Progress<'_> {
     #[inline(always)]
     fn apply_section(&mut self, view: &View<'_>) -> std::result::Result<(), Stop> {
         let (mut rest, mut answers) = (self.rest, std::mem::take(&mut self.answers));
+        view.prefetch(rest);
         let outcome = loop {
             if Plain::read(rest).is_some() {
                 view.unpack_plain(&mut rest, &mut answers);

@@ -97,6 +97,7 @@ impl State {
                 (Item::Region(region), _) => {
                     (view, progress.region) = (view_of(region), region);
                     progress.sections += 1;
+                    view.iter().for_each(|view| view.prefetch(rest));
                 }
                 (Item::Define { slot, pairs, data }, _) => {
                     unpacking.layouts.define(slot, pairs, data)?

@@ -12,12 +12,14 @@ use std::sync::atomic::AtomicU64;
 use rma_core::amo::Amo;
 use rma_core::gate::{Closed, GateId, Gates, Obstacle, STRIPE};
 use rma_core::layout::{Cursor, Shape};
-use rma_core::parcel::{Action, Item, Plain};
+use rma_core::parcel::{Action, Item, Part, Plain};
 use rma_core::racy;
 use rma_core::reduce::Reduce;
 
 /// Closing a gate costs about as much as this many bytes of atomics.
 const WORTH_A_GATE: usize = 64;
+/// A region of this many bytes is unlikely to be in a core's own caches.
+const WORTH_A_PREFETCH: usize = 2 << 20;
 
 /// Why an access has not been done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,6 +229,21 @@ impl<'a> View<'a> {
             }
             Ok(())
         })
+    }
+
+    /// Prepares for the section that `items` starts with. An atomic waits for all before it, so
+    /// without this a run of them would take its cache misses one at a time.
+    #[inline]
+    pub(crate) fn prefetch(&self, mut items: &[u8]) {
+        if self.len < WORTH_A_PREFETCH || Plain::read(items).is_some() {
+            return;
+        }
+        while let Some(
+            Item::Atomic { offset, .. } | Item::Transfer { part: Part { offset, .. }, .. },
+        ) = Item::read_in_section(&mut items)
+        {
+            racy::prefetch(self.base.wrapping_add(offset));
+        }
     }
 
     /// Does the plain puts and gets that `items` starts with, and takes them off it, and what they
