@@ -93,7 +93,9 @@ impl Segment {
         // The kernel undoes a call that a signal interrupts, so a long one might never end.
         const STEP: usize = 16 << 20;
         (range.clone().step_by(STEP))
-            .try_for_each(|start| self.fallocate(start..range.end.min(start + STEP)))
+            .try_for_each(|start| {
+                self.fallocate(FallocateFlags::empty(), start..range.end.min(start + STEP))
+            })
             .map_err(|error| system(format!("back {} bytes of shared memory", range.len()), error))
     }
 
@@ -108,20 +110,16 @@ impl Segment {
         // Through the C library, where libfabric listens so as to drop its cached registrations.
         // SAFETY: the range is within the mapping (S1), and no reference covers it.
         match unsafe { libc::madvise(start.cast(), range.len(), libc::MADV_REMOVE) } {
-            0 => Ok(()),
+            // QEMU's user mode reports success and does nothing, which would leave old bytes for zeros.
+            0 => Ok(self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)?),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
-    fn fallocate(&self, range: Range<usize>) -> rustix::io::Result<()> {
+    fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
         let file = self.file.as_ref().ok_or(Errno::BADF)?;
         rustix::io::retry_on_intr(|| {
-            rustix::fs::fallocate(
-                file,
-                FallocateFlags::empty(),
-                range.start as u64,
-                range.len() as u64,
-            )
+            rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64)
         })
     }
 }
