@@ -71,10 +71,9 @@ impl Batch {
         }
         self.lane = remote.lane();
         let load = self.contents();
-
-        load.parcel.region(remote.attachment().region.id);
+        load.parcel.region(attachment.region.id);
         load.aim = remote.identity();
-        load.targets.push((remote.attachment().clone(), remote.block().cloned()));
+        load.targets.push((attachment.clone(), remote.block().cloned()));
         Ok(())
     }
 

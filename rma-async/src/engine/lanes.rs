@@ -16,7 +16,7 @@ use super::mail::Order;
 use super::{Attachment, Engine, Guard, Handle, Parts, State, new_board};
 use crate::memory::thread_number;
 use crate::progress;
-use crate::settings::{LanePolicy, Settings};
+use crate::settings::{LanePolicy, ProgressPlace, Settings};
 
 /// Opens the transport of the lane with this number.
 pub(crate) type Opener = Box<dyn Fn(usize) -> Result<Box<dyn Transport>> + Send + Sync>;
@@ -185,10 +185,12 @@ impl State {
             Ok(Status::Open) => true,
             Ok(Status::Lost(_)) => false,
             Ok(Status::Connecting) if is_chosen => true,
-            // The peer may have no room for it, and a lane that nobody asked for must not cost anything.
+            // The peer may refuse it, and a lane that nobody asked for must not fail an operation.
             Ok(Status::Connecting) => {
-                self.service();
-                self.turn();
+                if self.settings.place == ProgressPlace::Manual {
+                    self.service();
+                    self.turn();
+                }
                 false
             }
             Err(error) => {
@@ -197,6 +199,7 @@ impl State {
             }
         }
     }
+
     /// Whether `id` waits for the other lanes, which its future should then help along.
     pub(crate) fn waits_for_lanes(&self, id: OpId) -> bool {
         self.live_lanes > 0 && self.ops[id].work.spans_lanes()

@@ -75,7 +75,9 @@ impl State {
 
     /// A transfer may fail before its link is known to be lost.
     pub(super) fn report_if_lost(&mut self, error: &Error) {
-        if let (1.., ErrorKind::PeerLost, Some(peer)) = (self.lane, error.kind(), error.rank()) {
+        if let (1.., ErrorKind::PeerLost, Some(peer)) = (self.lane, error.kind(), error.rank())
+            && peer != self.rank as usize
+        {
             self.report(Report::Lost(peer as Rank, error.clone()));
         }
     }
