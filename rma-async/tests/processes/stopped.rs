@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rma_async::{Buf, ErrorKind, Peer, Result, World};
+use rma_async::{Buf, ErrorKind, Peer, Pod, Remote, Result, World};
 use tokio::time::timeout;
 
 use crate::support::kernel::{resume, stop};
@@ -106,29 +106,29 @@ fn a_client_stopped_inside_a_put_is_disconnected_and_its_late_put_changes_nothin
     });
 }
 
-#[test]
-fn a_reader_that_is_cut_off_half_way_gets_an_error_and_never_zeros() {
-    const READERS: usize = 8;
-    job(1 + READERS as u32, async |world| {
+/// Each reader does `read` on `len` sevens until that fails, and is stopped and cut off meanwhile.
+fn cut_off_readers<T: Pod + PartialEq + From<u8>>(
+    readers: usize,
+    len: usize,
+    read: impl AsyncFn(&Remote<T>) -> Result<()>,
+) {
+    job(1 + readers as u32, async |world| {
         if world.rank() > 0 {
             let owner = world.peer(0)?;
-            let remote = attach_sent::<u8>(&owner, 1).await?;
+            let remote = attach_sent::<T>(&owner, 1).await?;
             owner.send_value(2, std::process::id()).await?;
-            // One call on shared memory, and one piece on the fabric, so nothing else can fail it.
-            while let Ok(read) = remote.get_vec(0, 4 * MIB).await {
-                assert!(read.ends_with(&[7; 64]), "the read has ended in zeros");
-            }
+            while read(&remote).await.is_ok() {}
             assert_lost(owner.closed().await, 0);
             return Ok(());
         }
-        for reader in (1..=READERS).map(|rank| world.peer(rank).unwrap()) {
-            let region = world.expose(world.buf_from(&vec![7u8; 4 * MIB])?)?;
+        for reader in (1..=readers).map(|rank| world.peer(rank).unwrap()) {
+            let region = world.expose(world.buf_from(&vec![T::from(7); len])?)?;
             reader.send_value(1, region.token()).await?;
             let pid = reader.recv_value(2).await?;
             std::thread::sleep(Duration::from_millis(5));
             stop(pid);
             reader.disconnect();
-            assert!(region.revoke().await?.iter().all(|&byte| byte == 7));
+            assert!(region.revoke().await?.iter().all(|&element| element == T::from(7)));
             resume(pid);
             settles_at(true, || procfs::has_ended(pid));
         }
@@ -137,30 +137,19 @@ fn a_reader_that_is_cut_off_half_way_gets_an_error_and_never_zeros() {
 }
 
 #[test]
+fn a_reader_that_is_cut_off_half_way_gets_an_error_and_never_zeros() {
+    cut_off_readers::<u8>(8, 4 * MIB, async |remote| {
+        // One call on shared memory, and one piece on the fabric, so nothing else can fail it.
+        let read = remote.get_vec(0, 4 * MIB).await?;
+        assert!(read.ends_with(&[7; 64]), "the read has ended in zeros");
+        Ok(())
+    });
+}
+
+#[test]
 fn an_atomic_that_is_cut_off_half_way_gets_an_error_and_never_zero() {
-    const READERS: usize = 12;
-    job(1 + READERS as u32, async |world| {
-        if world.rank() > 0 {
-            let owner = world.peer(0)?;
-            let remote = attach_sent::<u64>(&owner, 1).await?;
-            owner.send_value(2, std::process::id()).await?;
-            while let Ok(word) = remote.load(MIB / 16).await {
-                assert_eq!(word, 7);
-            }
-            assert_lost(owner.closed().await, 0);
-            return Ok(());
-        }
-        for reader in (1..=READERS).map(|rank| world.peer(rank).unwrap()) {
-            let region = world.expose(world.buf_from(&vec![7u64; MIB / 8])?)?;
-            reader.send_value(1, region.token()).await?;
-            let pid = reader.recv_value(2).await?;
-            std::thread::sleep(Duration::from_millis(5));
-            stop(pid);
-            reader.disconnect();
-            drop(region.revoke().await?);
-            resume(pid);
-            settles_at(true, || procfs::has_ended(pid));
-        }
+    cut_off_readers::<u64>(12, MIB / 8, async |remote| {
+        assert_eq!(remote.load(MIB / 16).await?, 7);
         Ok(())
     });
 }
