@@ -1,24 +1,29 @@
 //! The collectives of a [`World`].
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use rma_core::Rank;
-use rma_core::collective::{Call, INLINE, Kind};
+use rma_core::collective::{Call, INLINE, Kind, Rite};
+use rma_core::doubling::Doubling;
 use rma_core::element::Element;
-use rma_core::error::{Error, Result};
+use rma_core::error::{Error, Result, invalid};
+use rma_core::reduce::Reduce;
 
-use crate::engine::{Buffers, Handle, Outcome};
+use crate::engine::{Buffers, Found, Handle, Outcome, Prize};
 use crate::memory::{Fill, Raw, bytes_of, into_raw};
 use crate::operation::Entry;
 use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 
-/// Every rank calls the same collectives in the same order, with the same types and lengths. They
-/// run one after another, in the background like any operation, and none ends before all ranks have
-/// called it. If ranks disagree, or one is lost, has closed or has a bad argument, all get an error.
+/// Every rank of a world calls the same collectives in the same order, with the same types and
+/// lengths. They run one after another, in the background like any operation, and none succeeds
+/// before all ranks have called it. Those of different worlds are independent.
 ///
-/// If a rank is lost in the middle, those that already have all they need succeed. One that cannot
-/// get the memory to take its partner's data disconnects that partner, which would otherwise wait.
+/// If ranks disagree, or one has a bad argument, all get an error and the next collective can succeed.
+/// If a rank is lost, closes or drops the world instead, all get an error from then on; but if it is
+/// lost in the middle, some may already have succeeded. One that cannot get the memory to take its
+/// partner's data disconnects that partner, which would otherwise wait.
 ///
 /// ```
 /// use rma_async::{Reduction, Result, World};
@@ -34,6 +39,20 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 /// # Ok::<(), rma_async::Error>(())
 /// ```
 impl World {
+    /// Enters a barrier, and waits until every rank has. It does not [`flush`](Self::flush).
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank has entered all the same.
+    pub fn barrier(&self) -> Operation<()> {
+        let (circle, call) = (self.handle().circle, Call::rite(Rite::Barrier));
+        Operation::start(
+            self.handle(),
+            |state| state.start_collective(circle, call, Buffers::default(), None),
+            Outcome::into_result,
+        )
+    }
+
     /// Fills every rank's `buffer` with what that of `root` holds.
     ///
     /// # Cancel safety
@@ -67,7 +86,10 @@ impl World {
         how: Reduction<T>,
     ) -> Transfer<B> {
         let data = into_raw(buffer);
-        Operation::waiting(self.enter_allreduce(data.len(), Ok(data), how), Outcome::into_buffer)
+        Operation::waiting(
+            self.enter_reduce(Kind::Allreduce, data.len(), Ok(data), how, Ok(())),
+            Outcome::into_buffer,
+        )
     }
 
     /// An [`allreduce`](Self::allreduce) of one element.
@@ -77,7 +99,28 @@ impl World {
     /// This rank does its part all the same.
     pub fn allreduce_value<T: Word>(&self, value: T, how: Reduction<T>) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
-        Operation::waiting(self.enter_allreduce(size_of::<T>(), data, how), into_value)
+        Operation::waiting(
+            self.enter_reduce(Kind::Allreduce, size_of::<T>(), data, how, Ok(())),
+            into_value,
+        )
+    }
+
+    /// Gives `root` what an [`allreduce`](Self::allreduce) would, and the other ranks `None`. `ours`
+    /// is copied during the call.
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank does its part all the same.
+    pub fn reduce<T: Word>(
+        &self,
+        root: usize,
+        ours: &[T],
+        how: Reduction<T>,
+    ) -> Operation<Option<Buf<T>>> {
+        let data = self.handle().heap.copy_of(bytemuck::cast_slice(ours));
+        let (place, checked) = self.root(root);
+        let kind = |reduce| Kind::Reduce { root: place, reduce };
+        self.for_root(root, self.enter_reduce(kind, size_of_val(ours), data, how, checked))
     }
 
     /// Gives every rank the `ours` of all, in the order of the ranks. It is copied during the call.
@@ -86,31 +129,132 @@ impl World {
     ///
     /// This rank does its part all the same.
     pub fn allgather<T: Pod>(&self, ours: &[T]) -> Operation<Buf<T>> {
-        let (len, all) = (size_of_val(ours), bytes_of::<T>(ours.len().saturating_mul(self.size())));
-        let mut data = all.and_then(|all| self.handle().heap.allocate(all, Fill::Anything));
-        if let Ok(data) = &mut data {
-            data.bytes_mut()[self.rank() * len..][..len]
-                .copy_from_slice(bytemuck::cast_slice(ours));
-        }
-        let entry = self.enter::<T>(Kind::Allgather, len, data, Ok(None));
+        let entry = self.enter_gather(Kind::Allgather, ours, 0..self.size(), Ok(()));
         Operation::waiting(entry, |outcome, handle| Ok(outcome.into_buffer(handle)?))
     }
 
-    fn enter_broadcast<T: Pod>(&self, root: usize, len: usize, data: Result<Raw>) -> Entry {
-        let kind = Kind::Broadcast { root: root as Rank };
-        self.enter::<T>(kind, len, data, self.peer(root).map(|_| None))
+    /// Gives `root` what an [`allgather`](Self::allgather) would, and the other ranks `None`.
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank does its part all the same.
+    pub fn gather<T: Pod>(&self, root: usize, ours: &[T]) -> Operation<Option<Buf<T>>> {
+        let (group, (place, checked)) = (&self.handle().group, self.root(root));
+        let held = Doubling::new(group.place, group.size).gathered(place);
+        let held = held.start as usize..held.end as usize;
+        self.for_root(root, self.enter_gather(Kind::Gather { root: place }, ours, held, checked))
     }
 
-    fn enter_allreduce<T: Word>(
+    /// Takes `buffer` as one block of equal length for each rank, and swaps each with the block that
+    /// its rank has for this one. It connects to every rank.
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank does its part all the same, and the buffer is freed when that ends.
+    pub fn alltoall<B: Destination>(&self, buffer: B) -> Transfer<B> {
+        let (data, size) = (into_raw(buffer), self.size());
+        let len = data.len() / size_of::<B::Element>();
+        let block = len / size * size_of::<B::Element>();
+        let scratch = match len % size {
+            0 => self.scratch(block),
+            _ => {
+                Err(invalid(format!("an alltoall cannot divide {len} elements among {size} ranks")))
+            }
+        };
+        Operation::waiting(
+            self.enter::<B::Element>(Kind::Alltoall, block, Ok(data), scratch),
+            Outcome::into_buffer,
+        )
+    }
+
+    /// Makes a world of the ranks that pass the same `colour`, numbered in the order of their `key`s,
+    /// and for equal keys as they are here.
+    ///
+    /// It has its own tags, collectives and windows, and shares the endpoint. A rank leaves it by
+    /// [`close`](Self::close), or by dropping it and all that came from it. Its errors still name ranks
+    /// by [their number in the job](crate::Peer::rank_in_job).
+    ///
+    /// ```
+    /// # use rma_async::{Reduction, Result, World};
+    /// # async fn rank(world: World) -> Result<()> {
+    /// let row = world.split(world.rank() / 2, world.rank()).await?;
+    /// assert_eq!((row.rank(), row.size()), (world.rank() % 2, 2));
+    /// assert_eq!(row.allreduce_value(1, Reduction::SUM).await?, 2);
+    /// # world.close().await }
+    /// # futures::executor::block_on(futures::future::try_join_all(World::local(4)?.into_iter().map(rank)))?;
+    /// # Ok::<(), rma_async::Error>(())
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank does its part all the same, and then leaves the new world.
+    pub fn split(&self, colour: usize, key: usize) -> Operation<World> {
+        let entry =
+            self.enter_gather(Kind::Split, &[colour as u64, key as u64], 0..self.size(), Ok(()));
+        Operation::waiting(entry, |mut outcome, handle| {
+            let found = std::mem::replace(&mut outcome.found, Found::Nothing);
+            let choices = outcome.into_raw()?;
+            let Some(Prize::World(circle)) = found.into_prize() else {
+                unreachable!("it succeeded")
+            };
+            let group = handle.group.split(bytemuck::cast_slice(choices.bytes()));
+            Ok(World::new(handle.split_off(circle, group)))
+        })
+    }
+
+    /// A root that does not exist is an error, and the call takes its turn with the first rank instead.
+    fn root(&self, root: usize) -> (Rank, Result<()>) {
+        self.handle().member(root).map_or_else(|error| (0, Err(error)), |_| (root as Rank, Ok(())))
+    }
+
+    fn for_root<T: Pod>(&self, root: usize, entry: Entry) -> Operation<Option<Buf<T>>> {
+        match root == self.rank() {
+            true => {
+                Operation::waiting(entry, |outcome, handle| Ok(Some(outcome.into_buffer(handle)?)))
+            }
+            false => Operation::waiting(entry, |outcome, _| outcome.result.map(|()| None)),
+        }
+    }
+
+    /// Room for `len` bytes that cannot land in place, if they will not travel inline.
+    fn scratch(&self, len: usize) -> Result<Option<Raw>> {
+        (len > INLINE && self.size() > 1)
+            .then(|| self.handle().heap.allocate(len, Fill::Anything))
+            .transpose()
+    }
+
+    fn enter_broadcast<T: Pod>(&self, root: usize, len: usize, data: Result<Raw>) -> Entry {
+        let (root, checked) = self.root(root);
+        self.enter::<T>(Kind::Broadcast { root }, len, data, checked.map(|()| None))
+    }
+
+    fn enter_reduce<T: Word>(
         &self,
+        kind: impl FnOnce(Reduce) -> Kind,
         len: usize,
         mut data: Result<Raw>,
         how: Reduction<T>,
+        checked: Result<()>,
     ) -> Entry {
-        let needs_scratch = len > INLINE && self.size() > 1;
-        let scratch = needs_scratch.then(|| self.handle().heap.allocate(len, Fill::Anything));
         let reduce = how.reduce.scale(data.as_mut().map_or(&mut [], Raw::bytes_mut));
-        self.enter::<T>(Kind::Allreduce(reduce), len, data, scratch.transpose())
+        self.enter::<T>(kind(reduce), len, data, checked.and_then(|()| self.scratch(len)))
+    }
+
+    /// This rank comes to hold the data of the ranks `held`.
+    fn enter_gather<T: Pod>(
+        &self,
+        kind: Kind,
+        ours: &[T],
+        held: Range<usize>,
+        checked: Result<()>,
+    ) -> Entry {
+        let (len, all) = (size_of_val(ours), bytes_of::<T>(ours.len().saturating_mul(held.len())));
+        let mut data = all.and_then(|all| self.handle().heap.allocate(all, Fill::Anything));
+        if let Ok(data) = &mut data {
+            data.bytes_mut()[(self.rank() - held.start) * len..][..len]
+                .copy_from_slice(bytemuck::cast_slice(ours));
+        }
+        self.enter::<T>(kind, len, data, checked.map(|()| None))
     }
 
     fn enter<T: Pod>(
@@ -122,8 +266,9 @@ impl World {
     ) -> Entry {
         let failed: Option<Error> = data.as_ref().err().or(scratch.as_ref().err()).cloned();
         let buffers = Buffers { data: data.ok(), scratch: scratch.ok().flatten() };
-        let call = Call { kind, element: Element::of::<T>(), len };
-        Entry::start(self.handle(), |state| state.start_collective(call, buffers, failed))
+        let (circle, call) =
+            (self.handle().circle, Call { kind, element: Element::of::<T>(), len });
+        Entry::start(self.handle(), |state| state.start_collective(circle, call, buffers, failed))
     }
 }
 

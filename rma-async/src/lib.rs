@@ -33,6 +33,7 @@
 //! | hold memory | [`Buf`], [`Frozen`] |
 //! | let peers reach it | [`Region`], [`Token`] |
 //! | put, get, accumulate, and atomics | [`Remote`], [`RemoteBox`], [`Reduction`] |
+//! | do that in epochs or under locks, as with MPI | [`window`] |
 //! | do that to strided or scattered elements | [`Layout`], [`Selection`] |
 //! | do many small ones in few messages | [`Batch`], [`Aggregator`] |
 //! | give threads queues of their own | [`LanePolicy`], [`Lane`] |
@@ -62,6 +63,7 @@ mod resources;
 mod router;
 mod settings;
 mod token;
+pub mod window;
 mod word;
 mod world;
 

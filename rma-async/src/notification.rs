@@ -37,11 +37,13 @@ pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notificat
     Operation::start(
         handle,
         |state| state.start_notified(pattern, 1),
-        |outcome, _| {
+        |outcome, handle| {
             let Found::Arrival { source, tag, .. } = outcome.found else {
                 unreachable!("it was entered as a wait")
             };
-            outcome.result.map(|()| Notification { source: source as usize, tag })
+            outcome
+                .result
+                .map(|()| Notification { source: handle.place_of(source), tag: handle.tag(tag) })
         },
     )
 }
@@ -87,7 +89,10 @@ impl Stream for Notifications {
         this.next = None;
         let Err(error) = &result else { return Poll::Ready(Some(result)) };
         let is_closed = error.kind() == ErrorKind::Closed;
-        if is_closed || this.pattern.source().is_some() || handle.lock().has_reported_all() {
+        if is_closed
+            || this.pattern.source().is_some()
+            || handle.lock().has_reported_all(this.pattern.world)
+        {
             this.handle = None;
         }
         Poll::Ready(Some(result).filter(|_| !is_closed))
@@ -102,9 +107,11 @@ impl FusedStream for Notifications {
 
 impl fmt::Debug for Notifications {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notifications")
-            .field("source", &self.pattern.source())
-            .field("tag", &self.pattern.tag)
-            .finish()
+        let mut out = f.debug_struct("Notifications");
+        if let Some(handle) = &self.handle {
+            out.field("source", &self.pattern.source().map(|source| handle.place_of(source)));
+            out.field("tag", &handle.tag(self.pattern.tag));
+        }
+        out.finish_non_exhaustive()
     }
 }

@@ -12,7 +12,7 @@ use rma_core::error::{Error, Result};
 use rma_core::ops::OpId;
 
 use crate::Failed;
-use crate::engine::{Handle, Outcome, State};
+use crate::engine::{Found, Handle, Outcome, State};
 use crate::memory::{Raw, Source, from_raw};
 use crate::progress::wait;
 
@@ -149,6 +149,20 @@ impl Outcome {
             Ok(()) => Ok(buffer.expect("an operation that succeeds has its buffer")),
             Err(error) => Err(Failed::new(error, buffer)),
         }
+    }
+
+    /// As `into_buffer` for memory that was a region, which may come back as a copy.
+    pub(crate) fn into_revoked<B: Source>(
+        mut self,
+        handle: &Arc<Handle>,
+    ) -> std::result::Result<B, Failed<B>> {
+        if let Found::Retired(retired) = std::mem::replace(&mut self.found, Found::Nothing) {
+            match retired.into_copy(&handle.heap) {
+                Ok(copy) => self.buffer = Some(copy),
+                Err(error) => self.result = self.result.and(Err(error)),
+            }
+        }
+        self.into_buffer(handle)
     }
 }
 

@@ -27,8 +27,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Its rank.
+    /// Its rank in the world that this handle came from.
     pub fn rank(&self) -> usize {
+        self.handle.place_of(self.rank)
+    }
+
+    /// Its rank in the whole job, by which errors name it. The two differ in a world that was
+    /// [split off](crate::World::split).
+    pub fn rank_in_job(&self) -> usize {
         self.rank as usize
     }
 
@@ -43,7 +49,7 @@ impl Peer {
 
     #[inline(always)]
     fn pattern(&self, tag: u64) -> Pattern {
-        Pattern::new(tag, Some(self.rank))
+        Pattern::new(self.handle.tag(tag), Some(self.rank))
     }
 
     /// Sends all of `buffer`. Messages from one sender with one tag keep their order.
@@ -59,6 +65,7 @@ impl Peer {
     #[inline]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
         let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
+        let tag = self.handle.tag(tag);
         let mut state = self.handle.lock();
         if state.try_send(self.rank, tag, element, raw.bytes()) {
             return Operation::ready(Ok(from_raw(raw)));
@@ -77,6 +84,7 @@ impl Peer {
     #[inline]
     pub fn send_slice<T: Pod>(&self, tag: u64, data: &[T]) -> Operation<()> {
         let (element, bytes) = (Element::of::<T>(), bytemuck::cast_slice(data));
+        let tag = self.handle.tag(tag);
         if self.handle.lock().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(Ok(()));
         }
@@ -242,6 +250,6 @@ impl Peer {
 
 impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Peer").field("rank", &self.rank).finish()
+        f.debug_struct("Peer").field("rank", &self.rank()).finish()
     }
 }

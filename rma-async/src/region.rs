@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rma_core::element::Element;
 use rma_core::error::{Result, invalid};
 
-use crate::engine::{Found, Handle, Outcome};
+use crate::engine::{Handle, Outcome};
 use crate::memory::{Source, from_raw, into_raw};
 use crate::{Failed, Operation, Peer, Remote, Token};
 
@@ -55,11 +55,11 @@ impl<B: Source> Region<B> {
     ///
     /// # Errors
     ///
-    /// If `peer` is lost or belongs to another world, or this rank has closed.
+    /// If `peer` is lost or belongs to another endpoint, or this rank has closed.
     pub fn grant(&self, peer: &Peer) -> Result<Token<B::Element>> {
-        if !Arc::ptr_eq(&peer.handle, self.remote.handle()) {
+        if !peer.handle.shares_engine(self.remote.handle()) {
             return Err(invalid(
-                "a region can be granted only to a peer of the world that exposed it",
+                "a region can be granted only to a peer of the endpoint that exposed it",
             ));
         }
         peer.handle.lock().grant(self.token.parts().1, peer.rank).map(|()| self.token)
@@ -89,11 +89,7 @@ impl<B: Source> Region<B> {
 }
 
 fn revoked<B: Source>(outcome: Outcome, handle: &Arc<Handle>) -> Result<B> {
-    outcome.result?;
-    Ok(from_raw(match outcome.found {
-        Found::Retired(retired) => retired.into_copy(&handle.heap)?,
-        _ => outcome.buffer.expect("memory that is not retired comes back"),
-    }))
+    Ok(outcome.into_revoked(handle)?)
 }
 
 impl<B: Source> Drop for Region<B> {

@@ -4,10 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::error::{Cause, Result};
-use rma_core::matching::Pattern;
+use rma_core::error::Result;
 
 use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Fill, bytes_of};
@@ -16,7 +14,7 @@ use crate::{
     Operation, Peer, Region, Simulation, Source, message, notification,
 };
 
-/// This rank's part in a job.
+/// This rank's part in a job, or in a group of its ranks that has been [split off](Self::split).
 ///
 /// It is cheap to clone and can be used from any thread. End with [`close`](Self::close). A rank that
 /// instead drops the world, and every peer, handle and future that came from it, is lost to the others.
@@ -63,12 +61,12 @@ impl World {
 
     /// This rank's number, from zero.
     pub fn rank(&self) -> usize {
-        self.handle().rank as usize
+        self.handle().group.place as usize
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.handle().size as usize
+        self.handle().group.size as usize
     }
 
     /// The transports, heap and progress behind this world.
@@ -82,10 +80,7 @@ impl World {
     ///
     /// If there is no such rank.
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        if rank >= self.size() {
-            return Err(Cause::NoSuchRank { rank, size: self.size() }.into());
-        }
-        Ok(Peer { handle: self.handle().clone(), rank: rank as Rank })
+        Ok(Peer { rank: self.handle().member(rank)?, handle: self.handle().clone() })
     }
 
     /// Allocates `len` zeroed elements.
@@ -127,7 +122,7 @@ impl World {
     ///
     /// As for [`Peer::recv`].
     pub fn recv<T: Pod>(&self, tag: u64) -> Operation<Message<Buf<T>>> {
-        message::recv(self.handle(), Pattern::new(tag, None))
+        message::recv(self.handle(), self.handle().any_source(tag))
     }
 
     /// As [`Peer::recv_into`], from any rank. Deaths fail it as they do [`recv`](Self::recv).
@@ -140,7 +135,7 @@ impl World {
         tag: u64,
         buffer: B,
     ) -> Operation<Message<B>, Failed<B>> {
-        message::recv_into(self.handle(), Pattern::new(tag, None), buffer)
+        message::recv_into(self.handle(), self.handle().any_source(tag), buffer)
     }
 
     /// As [`Peer::notified`], from any rank. Deaths fail it as they do [`recv`](Self::recv).
@@ -149,7 +144,7 @@ impl World {
     ///
     /// As for [`Peer::notified`].
     pub fn notified(&self, tag: u64) -> Operation<Notification> {
-        notification::one(self.handle(), Pattern::new(tag, None))
+        notification::one(self.handle(), self.handle().any_source(tag))
     }
 
     /// As [`Peer::notified_many`], from any ranks. Deaths fail it as they do [`recv`](Self::recv).
@@ -158,12 +153,12 @@ impl World {
     ///
     /// As for [`Peer::notified_many`].
     pub fn notified_many(&self, tag: u64, count: usize) -> Operation<()> {
-        notification::many(self.handle(), Pattern::new(tag, None), count)
+        notification::many(self.handle(), self.handle().any_source(tag), count)
     }
 
     /// As [`Peer::notifications`], from any rank.
     pub fn notifications(&self, tag: u64) -> Notifications {
-        Notifications::new(self.handle(), Pattern::new(tag, None))
+        Notifications::new(self.handle(), self.handle().any_source(tag))
     }
 
     /// A way to send small updates to many ranks, which holds back fewer than `limit` of them.
@@ -175,8 +170,8 @@ impl World {
         Aggregator::new(self.handle().clone(), limit)
     }
 
-    /// Waits for every put, get, accumulate and atomic that started before this call, in any lane,
-    /// awaited or not.
+    /// Waits for every put, get, accumulate and atomic that started before this call, in any lane
+    /// and any world of this rank, awaited or not.
     ///
     /// Fails with the error of an operation whose future was dropped, if there is one that has not
     /// been reported. The first such error is kept for each peer.
@@ -188,17 +183,6 @@ impl World {
         Operation::start(self.handle(), |state| state.start_flush(None), Outcome::into_result)
     }
 
-    /// Enters a barrier, and waits until every rank has. It does not [`flush`](Self::flush).
-    ///
-    /// Fails if a rank is lost or closes instead, and then so do all later barriers.
-    ///
-    /// # Cancel safety
-    ///
-    /// This rank has entered all the same, and its next call enters the next barrier.
-    pub fn barrier(&self) -> Operation<()> {
-        Operation::start(self.handle(), State::start_barrier, Outcome::into_result)
-    }
-
     /// Ends this rank's part in the job. Every rank calls it.
     ///
     /// From the call on, new operations and unmatched receives fail, on every clone. Operations
@@ -207,11 +191,19 @@ impl World {
     /// others to enter that or to close. It fails if a rank was lost, or with an error that
     /// [`flush`](Self::flush) has not reported; the world is closed either way.
     ///
+    /// On a world that was [split off](Self::split), it flushes, waits for that world's ranks to do
+    /// the same, and ends its collectives. Messages, memory and the job go on.
+    ///
     /// # Cancel safety
     ///
     /// Closing goes on only while some other handle to this world is alive.
     pub fn close(self) -> Operation<()> {
-        Operation::start(self.handle(), State::start_close, Outcome::into_result)
+        let handle = self.handle();
+        let start = |state: &mut State| match handle.is_whole_job() {
+            true => state.start_close(),
+            false => state.start_leaving(handle.circle),
+        };
+        Operation::start(handle, start, Outcome::into_result)
     }
 
     /// Drops out of the job at once, as a rank does that dies. The process goes on.

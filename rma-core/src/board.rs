@@ -1,7 +1,9 @@
 //! The board: what an endpoint shows to the peers that map its memory, so that it can take it back.
 //!
 //! A board holds one hazard slot for each of the endpoint's threads, then its [gates](crate::gate),
-//! then one generation word for each of its regions. A thread names a generation in its own board's slot, checks it against the
+//! then one generation word for each of its regions, and last the lock words of its windows.
+//!
+//! A thread names a generation in its own board's slot, checks it against the
 //! owner's board, and only then touches the region. The owner clears the generation and waits
 //! until no slot names it. Generations are random and never zero, so one word identifies a region
 //! among all owners.
@@ -12,21 +14,30 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::Rank;
 use crate::gate::{self, Gates};
 use crate::memory::Words;
+use crate::window::{LOCK_WORDS, LockWords};
 use crate::word::{LINE, Word};
 
 pub const SLOTS: usize = 512;
 pub const REGIONS: usize = 1 << 20;
-pub const BYTES: usize = generations_end(REGIONS);
+pub const LOCK_WINDOWS: usize = 1 << 14;
+pub const BYTES: usize = locks_end(LOCK_WINDOWS);
 
 /// The size in bytes of the part of a board that its first `regions` regions need.
 pub const fn generations_end(regions: usize) -> usize {
     (SLOTS * LINE + gate::WORDS + regions) * 8
 }
 
+/// Where the lock words of the first `windows` end, in bytes.
+pub const fn locks_end(windows: usize) -> usize {
+    generations_end(REGIONS) + windows * LOCK_WORDS * 8
+}
+
 /// The words, beside the first slot, that are set when the endpoint goes down, and when it first
 /// takes a region back with a peer still inside.
 const DOWN: usize = 1;
 const IMPATIENT: usize = 2;
+/// The word, beside each slot, that says which of the thread's handles the hazard is for.
+const HANDLE: usize = 3;
 
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
@@ -57,6 +68,30 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
     #[inline(always)]
     fn generation(&self, region: usize) -> Option<&W> {
         self.0.get(Self::GENERATIONS..)?.get(region)
+    }
+
+    /// `None` if there is no such slot.
+    pub fn lock_words(&self, slot: usize) -> Option<LockWords<S>>
+    where
+        S: Clone,
+    {
+        LockWords::new(self.0.clone(), locks_end(slot) / 8)
+    }
+
+    /// Names the `handle` that the next hazard in `slot` is for.
+    #[inline(always)]
+    pub fn name_handle(&self, slot: usize, handle: u64) {
+        // Release: whoever reads this value has also seen the end of the slot's last use.
+        self.0[slot * LINE + HANDLE].store(handle, Release);
+    }
+
+    /// Whether one of our first `slots` has a hazard for `handle`. A hazard that this misses is over,
+    /// or begins after it, and then sees what the caller had stored.
+    pub fn is_using_handle(&self, handle: u64, slots: impl FnOnce() -> usize) -> bool {
+        W::fence(); // pairs with the fence in `enter`
+        // Acquire pairs with every store to a slot.
+        let word = |slot: usize, word: usize| self.0[slot * LINE + word].load(Acquire);
+        (0..slots()).any(|slot| word(slot, 0) != 0 && word(slot, HANDLE) == handle)
     }
 
     /// Enters `region` of `owner` if it still has `generation`. No two threads may use one `slot` at once.

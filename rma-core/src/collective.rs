@@ -1,4 +1,4 @@
-//! What each rank gives and takes in a collective, and the letters in which partners check that they
+//! What each rank gives and takes in a collective, and the intent by which partners check that they
 //! are in the same one.
 
 use std::ops::Range;
@@ -7,45 +7,71 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Rank;
 use crate::amo::Code;
-use crate::doubling::{Meeting, meetings};
+use crate::doubling::{Doubling, Meeting};
 use crate::element::Element;
-use crate::error::{Cause, Error, ErrorKind, Result, lost};
+use crate::group::Group;
 use crate::reduce::Reduce;
 
-/// A letter is an [`Intent`], and then the data if that has at most `INLINE` bytes.
-pub const LETTER: usize = 4096;
-pub const INLINE: usize = LETTER - size_of::<Intent>();
+/// Data of up to this many bytes travels with the intent.
+pub const INLINE: usize = 4096;
 
-const BROADCAST: u32 = 1;
-const ALLREDUCE: u32 = 2;
-const ALLGATHER: u32 = 3;
-
-const LOST: u32 = 1;
-const CLOSED: u32 = 2;
-const DISCORD: u32 = 3;
-const FAILED: u32 = 4;
-
+/// Roots are places in the group, and a reduction has no scale.
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
+    /// One that moves no data.
+    Rite(Rite),
     Broadcast {
         root: Rank,
     },
-    /// It has no scale.
+    Reduce {
+        root: Rank,
+        reduce: Reduce,
+    },
     Allreduce(Reduce),
+    Gather {
+        root: Rank,
+    },
     Allgather,
+    /// An allgather of colours and keys.
+    Split,
+    /// Once all agree, each rank meets every other.
+    Alltoall,
+}
+
+macro_rules! rites {
+    ($($rite:ident: $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Rite { $($rite),* }
+        const RITES: &[&str] = &[$($name),*];
+    };
+}
+
+rites! {
+    Barrier: "enters a barrier",
+    Close: "closes the world",
+    Fence: "starts a fence epoch",
+    ReadOnlyFence: "starts a read-only fence epoch",
+    LastFence: "ends its fence epoch",
+    Free: "frees or drops the window, or closes",
+    FenceWindow: "makes a `Fence` window",
+    PscwWindow: "makes a `Pscw` window",
+    LockWindow: "makes a `Locks` window",
+    OpenWindow: "makes a `NoEpochs` window",
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub kind: Kind,
+    /// The default if there are no elements.
     pub element: Element,
-    /// The bytes that each rank passes. An allgather's data is that for each rank.
+    /// The bytes that each rank passes, or in an alltoall has for each other.
     pub len: usize,
 }
 
 /// A meeting, in bytes of the data.
 #[derive(Clone, Debug)]
 pub struct Errand {
+    /// Its number in the job.
     pub partner: Rank,
     pub give: Range<usize>,
     pub take: Range<usize>,
@@ -73,104 +99,131 @@ impl Merge {
     }
 }
 
-impl Call {
-    pub fn errands(self, rank: Rank, size: Rank) -> impl Iterator<Item = Errand> {
-        let bytes = move |ranks: &Range<Rank>| match self.kind {
-            Kind::Broadcast { root } if ranks.contains(&root) => 0..self.len,
-            Kind::Allreduce(_) if !ranks.is_empty() => 0..self.len,
-            // It saturates only in a call that has failed for want of memory.
-            Kind::Allgather => {
-                self.len.saturating_mul(ranks.start as usize)
-                    ..self.len.saturating_mul(ranks.end as usize)
-            }
-            _ => 0..0,
-        };
-        meetings(rank, size).map(move |Meeting { partner, given, taken }| {
-            let merge = match self.kind {
-                Kind::Allreduce(reduce) if taken != (0..size) => {
-                    Merge::Fold { reduce, is_ours_first: rank < partner }
-                }
-                _ => Merge::Replace,
-            };
-            Errand { partner, give: bytes(&given), take: bytes(&taken), merge }
-        })
-    }
-
-    /// `number` counts the rank's collectives.
-    pub fn intent(self, number: u64) -> Intent {
-        let (kind, detail) = match self.kind {
-            Kind::Broadcast { root } => (BROADCAST, root),
-            Kind::Allreduce(reduce) => (ALLREDUCE, reduce.code as u32),
-            Kind::Allgather => (ALLGATHER, 0),
-        };
-        let (element, len) = (self.element, self.len as u64);
-        Intent { number, kind, detail, element, len, fault: 0, culprit: 0 }
+impl Errand {
+    /// Whether some of its data is too long for the letters.
+    pub fn is_large(&self) -> bool {
+        self.give.len().max(self.take.len()) > INLINE
     }
 }
 
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+/// The part of an errand's `bytes` that travels in a letter: all or nothing.
+pub fn inline(bytes: &Range<usize>) -> Range<usize> {
+    if bytes.len() <= INLINE { bytes.clone() } else { 0..0 }
+}
+
+impl Call {
+    #[inline]
+    pub fn rite(rite: Rite) -> Self {
+        Self { kind: Kind::Rite(rite), element: Element::default(), len: 0 }
+    }
+
+    /// The errand of a `step`, if there are so many. Ranks that `disagree` go no further than it takes to find that out.
+    #[inline]
+    pub fn errand(self, group: &Group, step: u32, disagree: bool) -> Option<Errand> {
+        let (place, size) = (group.place, group.size);
+        let doubling = Doubling::new(place, size);
+        // It saturates only in a call that has failed for want of memory.
+        let blocks = |places: Range<Rank>, first: Rank| {
+            let at = |place: Rank| self.len.saturating_mul(place.saturating_sub(first) as usize);
+            at(places.start)..at(places.end)
+        };
+        if let Some(turn) = step.checked_sub(doubling.count()) {
+            let goes_on = matches!(self.kind, Kind::Alltoall) && !(disagree && turn == 0);
+            return (goes_on && turn + 1 < size).then(|| {
+                // In each turn the places of all pairs have one sum. We skip the turn with ourselves.
+                let sum = turn + Rank::from(turn >= 2 * place % size);
+                let other = (sum + size - place) % size;
+                let (give, take) = (blocks(other..other + 1, 0), blocks(other..other + 1, 0));
+                Errand { partner: group.member(other), give, take, merge: Merge::Replace }
+            });
+        }
+        let Meeting { partner, given, taken } = match self.kind {
+            Kind::Reduce { root, .. } | Kind::Gather { root } => doubling.toward(root, step),
+            _ => doubling.meeting(step),
+        };
+        let merge = match self.kind {
+            Kind::Allreduce(reduce) | Kind::Reduce { reduce, .. } if taken != (0..size) => {
+                Merge::Fold { reduce, is_ours_first: place < partner }
+            }
+            _ => Merge::Replace,
+        };
+        let [give, take] = [given, taken].map(|places| match self.kind {
+            Kind::Broadcast { root } if places.contains(&root) => 0..self.len,
+            Kind::Allreduce(_) | Kind::Reduce { .. } if !places.is_empty() => 0..self.len,
+            Kind::Gather { root } => blocks(places, doubling.gathered(root).start),
+            Kind::Allgather | Kind::Split => blocks(places, 0),
+            _ => 0..0,
+        });
+        Some(Errand { partner: group.member(partner), give, take, merge })
+    }
+
+    #[inline]
+    pub fn intent(self) -> Intent {
+        let (kind, detail, root) = match self.kind {
+            Kind::Rite(rite) => (RITE, rite as u16, 0),
+            Kind::Broadcast { root } => (BROADCAST, 0, root),
+            Kind::Reduce { root, reduce } => (REDUCE, reduce.code as u16, root),
+            Kind::Allreduce(reduce) => (ALLREDUCE, reduce.code as u16, 0),
+            Kind::Gather { root } => (GATHER, 0, root),
+            Kind::Allgather => (ALLGATHER, 0, 0),
+            Kind::Split => (SPLIT, 0, 0),
+            Kind::Alltoall => (ALLTOALL, 0, 0),
+        };
+        Intent { kind, detail, root, element: self.element, len: self.len as u64 }
+    }
+}
+
+const RITE: u16 = 1;
+const BROADCAST: u16 = 2;
+const REDUCE: u16 = 3;
+const ALLREDUCE: u16 = 4;
+const GATHER: u16 = 5;
+const ALLGATHER: u16 = 6;
+const SPLIT: u16 = 7;
+const ALLTOALL: u16 = 8;
+
+/// A call, as it travels.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub struct Intent {
-    number: u64,
-    kind: u32,
-    detail: u32,
+    kind: u16,
+    detail: u16,
+    root: Rank,
     element: Element,
     len: u64,
-    /// Zero, or why the sender has failed, and because of whom.
-    fault: u32,
-    culprit: Rank,
 }
 
 impl Intent {
-    pub fn failed(self, error: &Error, rank: Rank) -> Self {
-        let fault = match error.kind() {
-            ErrorKind::PeerLost => LOST,
-            ErrorKind::Closed => CLOSED,
-            ErrorKind::Mismatch => DISCORD,
-            _ => FAILED,
-        };
-        Self { fault, culprit: error.rank().map_or(rank, |culprit| culprit as Rank), ..self }
-    }
-
-    /// `letter` has just the room.
-    pub fn write(self, data: &[u8], letter: &mut [u8]) {
-        let (head, rest) = letter.split_at_mut(size_of::<Self>());
-        head.copy_from_slice(self.as_bytes());
-        rest.copy_from_slice(data);
-    }
-
-    /// Gives the `inline` bytes of data in the letter of `partner`, if that agrees and has not failed.
-    pub fn check(self, partner: Rank, letter: &mut [u8], inline: usize) -> Result<&mut [u8]> {
-        let discord = |rank, why: String| Err(Cause::Discord { rank, why }.into());
-        let Some((theirs, _)) =
-            Self::read_from_prefix(letter).ok().filter(|(theirs, _)| theirs.number == self.number)
-        else {
-            return discord(partner, "is out of step since an earlier one failed".into());
-        };
-        let (rank, data) = (theirs.culprit, &mut letter[size_of::<Self>()..]);
-        let agrees = (theirs.kind, theirs.detail, theirs.len) == (self.kind, self.detail, self.len)
-            && theirs.element.fits(self.element);
-        match theirs.fault {
-            LOST => Err(lost(rank, format!("rank {partner} says so"))),
-            CLOSED => Err(Cause::PeerClosed { rank }.into()),
-            _ if !agrees => {
-                discord(partner, format!("calls {}, and this rank {}", theirs.name(), self.name()))
-            }
-            0 if data.len() == inline => Ok(data),
-            0 => discord(partner, "sent data of the wrong length".into()),
-            DISCORD => discord(rank, format!("differs from another, says rank {partner}")),
-            _ => Err(Cause::PeerFailed { rank }.into()),
+    /// If they agree, this becomes the more exact of the two: a struct fits two numbers that do not fit each other.
+    #[inline]
+    pub fn agree(&mut self, theirs: Self) -> bool {
+        let agrees =
+            Self { element: self.element, ..theirs } == *self && theirs.element.fits(self.element);
+        if agrees {
+            self.element = self.element.or(theirs.element);
         }
+        agrees
     }
 
-    fn name(self) -> String {
-        let count = self.len.checked_div(self.element.size() as u64).unwrap_or(0);
-        let data = format!("{count} of {}", self.element);
-        match (self.kind, Code::from_wire(self.detail as u8)) {
-            (BROADCAST, _) => format!("broadcast from rank {} with {data}", self.detail),
-            (ALLREDUCE, Some(code)) => format!("allreduce by {} with {data}", code.name()),
-            (ALLGATHER, _) => format!("allgather with {data}"),
-            _ => "something unknown".into(),
+    /// It follows "this rank".
+    pub fn describe(self) -> String {
+        let Self { root, element, .. } = self;
+        let count = self.len.checked_div(element.size() as u64).unwrap_or(0);
+        let data = format!("with {count} of {element}");
+        let how = Code::from_wire(self.detail as u8).map_or("something unknown", Code::name);
+        match (self.kind, RITES.get(self.detail as usize)) {
+            (RITE, Some(rite)) if element.size() > 0 => format!("{rite} of {element}"),
+            (RITE, Some(&rite)) => rite.into(),
+            (BROADCAST, _) => format!("calls broadcast from rank {root} {data}"),
+            (REDUCE, _) => format!("calls reduce by {how} to rank {root} {data}"),
+            (ALLREDUCE, _) => format!("calls allreduce by {how} {data}"),
+            (GATHER, _) => format!("calls gather to rank {root} {data}"),
+            (ALLGATHER, _) => format!("calls allgather {data}"),
+            (SPLIT, _) => "calls split".into(),
+            (ALLTOALL, _) => format!("calls alltoall {data} for each rank"),
+            _ => "does something unknown".into(),
         }
     }
 }

@@ -18,26 +18,109 @@ pub struct Meeting {
     pub taken: Range<Rank>,
 }
 
-/// The meetings of `rank`, in order.
-pub fn meetings(rank: Rank, size: Rank) -> impl Iterator<Item = Meeting> + Send {
-    let (rounds, pairs) = (size.ilog2(), size - (1 << size.ilog2()));
-    let (is_paired, is_idle) = (rank < 2 * pairs, rank < 2 * pairs && rank.is_multiple_of(2));
-    let place = if is_paired { rank / 2 } else { rank - pairs };
-    let first_rank = move |place: Rank| place + place.min(pairs);
-    let group = move |place: Rank, round: u32| {
-        first_rank(place >> round << round)..first_rank(((place >> round) + 1) << round)
-    };
-    let in_pair = move |ranks: Range<Rank>, gives: bool| {
-        let (given, taken) = if gives { (ranks, 0..0) } else { (0..0, ranks) };
-        is_paired.then_some(Meeting { partner: rank ^ 1, given, taken })
-    };
-    let doubling = (0..if is_idle { 0 } else { rounds }).map(move |round| {
-        let other = place ^ 1 << round;
-        let partner = first_rank(other + 1) - 1;
-        Meeting { partner, given: group(place, round), taken: group(other, round) }
-    });
-    let even = rank & !1;
-    in_pair(even..even + 1, is_idle).into_iter().chain(doubling).chain(in_pair(0..size, !is_idle))
+/// The meetings of one rank.
+#[derive(Clone, Copy)]
+pub struct Doubling {
+    rank: Rank,
+    size: Rank,
+}
+
+enum Leg {
+    Pairing,
+    Round(u32),
+    Return,
+}
+
+impl Doubling {
+    #[inline]
+    pub fn new(rank: Rank, size: Rank) -> Self {
+        Self { rank, size }
+    }
+
+    fn pairs(self) -> Rank {
+        self.size - (1 << self.size.ilog2())
+    }
+
+    fn is_paired(self) -> bool {
+        self.rank < 2 * self.pairs()
+    }
+
+    fn is_idle(self) -> bool {
+        self.is_paired() && self.rank.is_multiple_of(2)
+    }
+
+    /// The number that stands for `rank` in the rounds.
+    fn corner(self, rank: Rank) -> Rank {
+        rank - rank.div_ceil(2).min(self.pairs())
+    }
+
+    #[inline]
+    pub fn count(self) -> u32 {
+        2 * u32::from(self.is_paired()) + if self.is_idle() { 0 } else { self.size.ilog2() }
+    }
+
+    fn leg(self, step: u32) -> Leg {
+        match (self.is_paired(), step) {
+            (false, round) => Leg::Round(round),
+            (true, 0) => Leg::Pairing,
+            (true, _) if step + 1 == self.count() => Leg::Return,
+            (true, _) => Leg::Round(step - 1),
+        }
+    }
+
+    /// `step` is below the [count](Self::count).
+    #[inline]
+    pub fn meeting(self, step: u32) -> Meeting {
+        let first_rank = |corner: Rank| corner + corner.min(self.pairs());
+        let in_pair = |ranks: Range<Rank>, gives: bool| {
+            let (given, taken) = if gives { (ranks, 0..0) } else { (0..0, ranks) };
+            Meeting { partner: self.rank ^ 1, given, taken }
+        };
+        match self.leg(step) {
+            Leg::Pairing => in_pair(self.rank & !1..self.rank | 1, self.is_idle()),
+            Leg::Return => in_pair(0..self.size, !self.is_idle()),
+            Leg::Round(round) => {
+                let side = |corner: Rank| {
+                    first_rank(corner >> round << round)
+                        ..first_rank(((corner >> round) + 1) << round)
+                };
+                let (ours, other) = (self.corner(self.rank), self.corner(self.rank) ^ 1 << round);
+                Meeting {
+                    partner: first_rank(other + 1) - 1,
+                    given: side(ours),
+                    taken: side(other),
+                }
+            }
+        }
+    }
+
+    /// The same meeting, with only those contributions that are on their way to `root`.
+    pub fn toward(self, root: Rank, step: u32) -> Meeting {
+        let (gives, takes) = match self.leg(step) {
+            Leg::Pairing => (true, true),
+            Leg::Return => (root == self.rank & !1, root == self.rank & !1),
+            Leg::Round(round) => {
+                let distance = (self.corner(self.rank) ^ self.corner(root)).trailing_zeros();
+                (distance == round, distance > round)
+            }
+        };
+        let Meeting { partner, given, taken } = self.meeting(step);
+        let only_if = |holds: bool, ranks: Range<Rank>| if holds { ranks } else { 0..0 };
+        Meeting { partner, given: only_if(gives, given), taken: only_if(takes, taken) }
+    }
+
+    /// The ranks whose contributions pass through this one on their way to `root`.
+    pub fn gathered(self, root: Rank) -> Range<Rank> {
+        let taken = (0..self.count()).map(|step| self.toward(root, step).taken);
+        taken.filter(|ranks| !ranks.is_empty()).fold(self.rank..self.rank + 1, |all, ranks| {
+            all.start.min(ranks.start)..all.end.max(ranks.end)
+        })
+    }
+
+    pub fn partners(self) -> impl Iterator<Item = Rank> {
+        let distinct = self.count() - u32::from(self.is_paired());
+        (0..distinct).map(move |step| self.meeting(step).partner)
+    }
 }
 
 #[cfg(test)]
@@ -46,36 +129,50 @@ mod tests {
 
     use super::*;
 
+    /// Holds every meeting, and gives whose contributions each rank ends with.
+    fn play(size: Rank, meeting: impl Fn(Doubling, u32) -> Meeting) -> Vec<Range<Rank>> {
+        let meetings = |ours: Doubling| (0..ours.count()).map(|step| meeting(ours, step)).collect();
+        let mut left: Vec<VecDeque<_>> =
+            (0..size).map(|rank| meetings(Doubling::new(rank, size))).collect();
+        assert!(left.iter().all(|meetings| meetings.len() as u32 <= size.ilog2() + 2));
+        let mut held: Vec<_> = (0..size).map(|rank| rank..rank + 1).collect();
+        let partner = |left: &[VecDeque<Meeting>], rank: usize| {
+            left[rank].front().map(|meeting| meeting.partner as usize)
+        };
+        while let Some(pair) = (0..size as usize).find_map(|a| {
+            partner(&left, a).filter(|&b| partner(&left, b) == Some(a)).map(|b| [a, b])
+        }) {
+            let [a, b] = pair.map(|rank| left[rank].pop_front().unwrap());
+            assert_eq!((&a.given, &a.taken), (&b.taken, &b.given));
+            for (rank, Meeting { given, taken, .. }) in pair.into_iter().zip([a, b]) {
+                let ours = held[rank].clone();
+                assert!(given.is_empty() || given == ours);
+                held[rank] = match () {
+                    _ if taken.is_empty() => ours,
+                    _ if taken == (0..size) => taken,
+                    _ if taken.end == ours.start => taken.start..ours.end,
+                    _ if taken.start == ours.end => ours.start..taken.end,
+                    _ => panic!("{taken:?} is not beside {ours:?}"),
+                };
+            }
+        }
+        assert!(left.iter().all(VecDeque::is_empty));
+        held
+    }
+
     #[test]
     fn partners_agree_and_every_rank_ends_with_each_contribution_once() {
         for size in 1..70 {
-            let mut left: Vec<VecDeque<_>> =
-                (0..size).map(|r| meetings(r, size).collect()).collect();
-            assert!(left.iter().all(|meetings| meetings.len() as u32 <= size.ilog2() + 2));
-            let mut held: Vec<_> = (0..size).map(|rank| rank..rank + 1).collect();
-            let partner = |left: &[VecDeque<Meeting>], rank: usize| {
-                left[rank].front().map(|meeting| meeting.partner as usize)
-            };
-            while let Some(pair) = (0..size as usize).find_map(|a| {
-                partner(&left, a).filter(|&b| partner(&left, b) == Some(a)).map(|b| [a, b])
-            }) {
-                let [a, b] = pair.map(|rank| left[rank].pop_front().unwrap());
-                assert_eq!((&a.given, &a.taken), (&b.taken, &b.given));
-                for (rank, Meeting { given, taken, .. }) in pair.into_iter().zip([a, b]) {
-                    let ours = held[rank].clone();
-                    assert!(given.is_empty() || given == ours);
-                    held[rank] = match () {
-                        _ if taken.is_empty() => ours,
-                        _ if taken == (0..size) => taken,
-                        _ if taken.end == ours.start => taken.start..ours.end,
-                        _ if taken.start == ours.end => ours.start..taken.end,
-                        _ => panic!("{taken:?} is not beside {ours:?}"),
-                    };
-                }
-            }
-            assert!(
-                left.iter().all(VecDeque::is_empty) && held.iter().all(|all| *all == (0..size))
-            );
+            assert!(play(size, Doubling::meeting).iter().all(|all| *all == (0..size)));
+        }
+    }
+
+    #[test]
+    fn any_root_gets_each_contribution_once_through_ranks_that_have_room_for_it() {
+        for (size, root) in (1..30).flat_map(|size| (0..size).map(move |root| (size, root))) {
+            let held = play(size, |ours, step| ours.toward(root, step));
+            assert_eq!(held[root as usize], 0..size);
+            assert!((0..size).map(|rank| Doubling::new(rank, size).gathered(root)).eq(held));
         }
     }
 }

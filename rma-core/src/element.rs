@@ -55,6 +55,12 @@ impl Element {
             && (self.kind == other.kind || self.kind == OTHER || other.kind == OTHER)
     }
 
+    /// Of two that fit, the one that says more.
+    #[inline]
+    pub fn or(self, other: Self) -> Self {
+        if self.kind == OTHER { other } else { self }
+    }
+
     /// Whether `bytes` is a whole number of elements. A peer may claim any size, zero too.
     #[inline]
     pub fn divides(self, bytes: usize) -> bool {

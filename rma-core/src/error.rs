@@ -19,7 +19,7 @@ pub struct Error(Arc<Cause>);
 pub enum ErrorKind {
     /// A peer died, was disconnected, broke the protocol or left without closing.
     PeerLost,
-    /// This rank or the peer has closed.
+    /// This rank or the peer has closed, or has left the world or window in question.
     Closed,
     /// The region was revoked, or the token never named one at that peer.
     Revoked,
@@ -39,16 +39,25 @@ pub enum ErrorKind {
     InvalidInput,
     /// The job could not be started or joined.
     Bootstrap,
+    /// A window was accessed outside the epoch, or the group, that allows it.
+    OutsideEpoch,
+    /// A window's lock will never be free, because of a holder that is lost or has closed.
+    Poisoned,
 }
 
 impl Error {
+    pub(crate) fn cause(&self) -> &Cause {
+        &self.0
+    }
+
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         match *self.0 {
             Cause::Lost { .. } => ErrorKind::PeerLost,
-            Cause::Closed | Cause::PeerClosed { .. } | Cause::Unreceived { .. } => {
-                ErrorKind::Closed
-            }
+            Cause::Closed
+            | Cause::PeerClosed { .. }
+            | Cause::Unreceived { .. }
+            | Cause::Left { .. } => ErrorKind::Closed,
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
@@ -68,15 +77,21 @@ impl Error {
             | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) => ErrorKind::Bootstrap,
+            Cause::EpochEnded | Cause::NotInGroup { .. } => ErrorKind::OutsideEpoch,
+            Cause::Poisoned { .. } => ErrorKind::Poisoned,
         }
     }
 
-    /// The rank of the peer that this error is about, if it is about one.
+    /// The peer that this error is about, if it is about one. Errors name a rank by its number in
+    /// the whole job, also in a world that was split off.
     pub fn rank(&self) -> Option<usize> {
         match *self.0 {
             Cause::Lost { rank, .. }
             | Cause::PeerClosed { rank }
             | Cause::Unreceived { rank }
+            | Cause::Left { rank }
+            | Cause::NotInGroup { rank }
+            | Cause::Poisoned { rank }
             | Cause::Revoked { rank }
             | Cause::ForeignToken { rank }
             | Cause::ReadOnly { rank }
@@ -129,6 +144,14 @@ pub enum Cause {
     PeerClosed { rank: Rank },
     #[error("rank {rank} has closed without receiving a message that was sent to it")]
     Unreceived { rank: Rank },
+    #[error("rank {rank} has left this world or window")]
+    Left { rank: Rank },
+    #[error("this handle is from an epoch that has ended; get another from the epoch that is open")]
+    EpochEnded,
+    #[error("rank {rank} is not among the targets that this epoch was started for")]
+    NotInGroup { rank: Rank },
+    #[error("the lock is poisoned: rank {rank} closed, was lost or was cut off while it held it")]
+    Poisoned { rank: Rank },
     #[error("stale handle: rank {rank} has revoked this region, or never exposed it")]
     Revoked { rank: Rank },
     #[error(
@@ -153,7 +176,7 @@ pub enum Cause {
     Unequal { local: usize, remote: usize },
     #[error("the ranks disagree on a collective: rank {rank} {why}")]
     Discord { rank: Rank, why: String },
-    #[error("rank {rank} cannot do its part of this collective; its own error says why")]
+    #[error("rank {rank} cannot do its part of this collective or epoch; its own error says why")]
     PeerFailed { rank: Rank },
     #[error(
         "cannot allocate {wanted} bytes: the heap holds {used} and its limit is {limit}; raise RMA_HEAP_LIMIT"

@@ -7,11 +7,11 @@
 #[doc(hidden)]
 pub mod amo;
 #[doc(hidden)]
-pub mod barrier;
-#[doc(hidden)]
 pub mod board;
 #[doc(hidden)]
 pub mod catalogue;
+#[doc(hidden)]
+pub mod circle;
 #[doc(hidden)]
 pub mod collective;
 #[doc(hidden)]
@@ -23,9 +23,13 @@ pub mod element;
 #[doc(hidden)]
 pub mod error;
 #[doc(hidden)]
+pub mod fault;
+#[doc(hidden)]
 pub mod flush;
 #[doc(hidden)]
 pub mod gate;
+#[doc(hidden)]
+pub mod group;
 #[doc(hidden)]
 pub mod holes;
 #[doc(hidden)]
@@ -54,6 +58,8 @@ pub mod sequence;
 pub mod tally;
 #[doc(hidden)]
 pub mod transport;
+#[doc(hidden)]
+pub mod window;
 #[doc(hidden)]
 pub mod wire;
 #[doc(hidden)]

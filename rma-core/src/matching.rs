@@ -8,16 +8,23 @@ use crate::Rank;
 const ANY: Rank = Rank::MAX;
 
 /// What a waiter accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     pub tag: u64,
     source: Rank,
+    /// Whose ranks any source stands for. It takes no part in matching, since each world has its own tags.
+    pub world: u32,
 }
 
 impl Pattern {
     #[inline]
     pub fn new(tag: u64, source: Option<Rank>) -> Self {
-        Self { tag, source: source.unwrap_or(ANY) }
+        Self { tag, source: source.unwrap_or(ANY), world: 0 }
+    }
+
+    #[inline]
+    pub fn any_of(world: u32, tag: u64) -> Self {
+        Self { tag, source: ANY, world }
     }
 
     #[inline]
@@ -29,13 +36,13 @@ impl Pattern {
 /// A place in a queue. Lower tickets are older.
 pub type Ticket = u64;
 
-/// One queue for each pattern, in ticket order.
-struct Queues<V>(BTreeMap<(Pattern, Ticket), V>);
+/// One queue for each tag and source, in ticket order.
+struct Queues<V>(BTreeMap<(u64, Rank, Ticket), V>);
 
 impl<V: Copy> Queues<V> {
-    fn first(&self, pattern: Pattern) -> Option<(Ticket, V)> {
-        let (&(found, ticket), &value) = self.0.range((pattern, 0)..).next()?;
-        (found == pattern).then_some((ticket, value))
+    fn first(&self, tag: u64, source: Rank) -> Option<(Ticket, V)> {
+        let (key, &value) = self.0.range((tag, source, 0)..).next()?;
+        ((key.0, key.1) == (tag, source)).then_some((key.2, value))
     }
 }
 
@@ -43,7 +50,7 @@ impl<V: Copy> Queues<V> {
 pub struct Posted<V> {
     /// A waiter that is older than all of `rest`. Most programs have one at a time, and this spares them the tree.
     oldest: Option<(Pattern, Ticket, V)>,
-    rest: Queues<V>,
+    rest: Queues<(Pattern, V)>,
     next: Ticket,
 }
 
@@ -60,7 +67,7 @@ impl<V: Copy> Posted<V> {
         if self.oldest.is_none() && self.rest.0.is_empty() {
             self.oldest = Some((pattern, self.next, waiter));
         } else {
-            self.rest.0.insert((pattern, self.next), waiter);
+            self.rest.0.insert((pattern.tag, pattern.source, self.next), (pattern, waiter));
         }
         self.next
     }
@@ -80,9 +87,8 @@ impl<V: Copy> Posted<V> {
 
     #[inline(never)]
     fn find_in_rest(&self, tag: u64, source: Rank) -> Option<V> {
-        let firsts =
-            [source, ANY].into_iter().filter_map(|source| self.rest.first(Pattern { tag, source }));
-        firsts.min_by_key(|&(ticket, _)| ticket).map(|(_, waiter)| waiter)
+        let firsts = [source, ANY].into_iter().filter_map(|source| self.rest.first(tag, source));
+        firsts.min_by_key(|&(ticket, _)| ticket).map(|(_, (_, waiter))| waiter)
     }
 
     #[inline(always)]
@@ -95,14 +101,12 @@ impl<V: Copy> Posted<V> {
 
     #[inline(never)]
     fn remove_from_rest(&mut self, pattern: Pattern, ticket: Ticket) {
-        self.rest.0.remove(&(pattern, ticket));
+        self.rest.0.remove(&(pattern.tag, pattern.source, ticket));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {
         let oldest = self.oldest.map(|(pattern, _, waiter)| (pattern, waiter));
-        oldest
-            .into_iter()
-            .chain(self.rest.0.iter().map(|(&(pattern, _), &waiter)| (pattern, waiter)))
+        oldest.into_iter().chain(self.rest.0.values().copied())
     }
 }
 
@@ -119,18 +123,22 @@ impl<V> Default for Unexpected<V> {
 impl<V: Copy> Unexpected<V> {
     pub fn insert(&mut self, tag: u64, source: Rank, ticket: Ticket, message: V) {
         for source in [source, ANY] {
-            self.0.0.insert((Pattern { tag, source }, ticket), message);
+            self.0.0.insert((tag, source, ticket), message);
         }
     }
 
     #[inline]
     pub fn find(&self, pattern: Pattern) -> Option<V> {
-        if self.0.0.is_empty() { None } else { self.0.first(pattern).map(|(_, message)| message) }
+        if self.0.0.is_empty() {
+            None
+        } else {
+            self.0.first(pattern.tag, pattern.source).map(|(_, message)| message)
+        }
     }
 
     pub fn remove(&mut self, tag: u64, source: Rank, ticket: Ticket) {
         for source in [source, ANY] {
-            self.0.0.remove(&(Pattern { tag, source }, ticket));
+            self.0.0.remove(&(tag, source, ticket));
         }
     }
 }

@@ -4,8 +4,10 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::collective::{INLINE, Intent};
 use crate::element::Element;
 use crate::error::Violation;
+use crate::fault::Fault;
 use crate::transport::{Locator, MAX_FRAME};
 
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -73,6 +75,7 @@ macro_rules! frames {
                 let room = match frame {
                     Self::Eager(_) | Self::Carry(_) => MAX_EAGER,
                     Self::Packed(_) | Self::Unpacked(_) => MAX_PARCEL,
+                    Self::Letter(_) => INLINE,
                     _ => 0,
                 };
                 if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
@@ -115,13 +118,14 @@ frames! {
     19 Scrubbed { lease: RegionId, offset: u64, len: u64 }
     20 Release { lease: RegionId }
 
-    21 Signal { barrier: u64, round: u64 }
-    /// Barriers from number `first` on cannot complete, because `culprit` is lost or has `closed`.
-    22 Broken { first: u64, culprit: u32, closed: u32 }
-    /// Follows the sender's last message. It will receive no more, and entered `barriers` barriers.
-    23 Closing { barriers: u64 }
-    /// The last frame. The sender passed `barriers` barriers; if `quiet`, it has no transfer in flight.
-    24 Goodbye { barriers: u64, quiet: u64 }
+    /// One side of a meeting in a [circle](crate::circle). Its data follows, if that is small.
+    21 Letter { circle: u64, intent: Intent, fault: Fault }
+    /// The sender's part in the circle has stopped, at the collective with number `first`.
+    22 Broken { circle: u64, first: u64, fault: Fault }
+    /// Follows the sender's last message, but for those of its collectives. It will receive no more.
+    23 Closing { reserved: u64 }
+    /// The last frame. If the sender has `closed`, so have all; if it is `quiet`, it has no transfer in flight.
+    24 Goodbye { closed: u32, quiet: u32 }
     /// A receive waits for `tag`, so the next message with it may come without credit.
     25 Want { tag: u64 }
     /// A notified put whose bytes follow. It is answered by an `Answer`, or by a `Carry` that has
@@ -130,11 +134,25 @@ frames! {
 
     /// Somebody waits for any source, so from now on losses are passed on.
     27 Watch { reserved: u64 }
-    /// Somebody has lost `rank`, whose goodbye, if it said one, counted `barriers`.
-    28 Suspect { rank: u64, barriers: u64 }
+    /// Somebody has lost `rank`, and has its goodbye if that was `orderly`.
+    28 Suspect { rank: u32, orderly: u32 }
     /// Answers the oldest `Packed` after `passed` that needed no answer, with a bit for each section that
     /// was refused. What it fetched follows.
     29 Unpacked { refused: u64, passed: u64 }
+
+    /// Asks for the receiver's part of a [window](crate::window).
+    30 Seek { window: u64 }
+    31 Found { window: u64, status: u64, region: Descriptor }
+    /// The sender takes no more part in the window's epochs, and answers no request for a lock.
+    32 Left { window: u64, fault: Fault }
+    33 Post { window: u64, writable: u64 }
+    34 Complete { window: u64, fault: Fault }
+    /// Answered by a `Verdict`, in its turn.
+    35 Lock { window: u64, ticket: u64, class: u32, flags: u32 }
+    36 Unlock { window: u64, ticket: u64, class: u32, how: u32 }
+    37 Verdict { window: u64, ticket: u64, granted: u64, fault: Fault }
+    /// The receiver may take the lock words in `slot` of the sender's board by itself.
+    38 Seat { window: u64, slot: u32, seat: u32 }
 }
 
 /// The values of a `status` field.
@@ -171,7 +189,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..31, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
+            kind in 0u32..40, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

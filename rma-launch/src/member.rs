@@ -20,8 +20,8 @@ pub enum Leave {
     Closed,
     /// On its own; the other ranks get [`Notice::Gone`] at once.
     Early {
-        /// Passed on to the other ranks.
-        barriers: u64,
+        /// Whether it has finished what it took part in, unlike one that fails. The other ranks are told.
+        is_orderly: bool,
     },
 }
 
@@ -32,8 +32,8 @@ pub enum Notice {
     Gone {
         /// The rank that is gone.
         rank: u32,
-        /// What it gave in [`Leave::Early`], otherwise 0.
-        barriers: u64,
+        /// What it gave in [`Leave::Early`], otherwise false.
+        is_orderly: bool,
     },
     /// The last notice. The descriptor stays readable from now on, so stop watching it.
     LauncherLost,
@@ -127,8 +127,8 @@ impl Member {
             Received::Closed => None,
         };
         match gone {
-            Some(Gone { rank, barriers }) if rank < self.size => {
-                Some(Notice::Gone { rank, barriers })
+            Some(Gone { rank, is_orderly }) if rank < self.size => {
+                Some(Notice::Gone { rank, is_orderly })
             }
             _ => (!self.lost.swap(true, Relaxed)).then_some(Notice::LauncherLost),
         }

@@ -33,7 +33,7 @@ pub enum Reply {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gone {
     pub rank: u32,
-    pub barriers: u64,
+    pub is_orderly: bool,
 }
 
 impl<'a> Request<'a> {
@@ -90,13 +90,14 @@ impl Reply {
 
 impl Gone {
     pub fn encode(self) -> Vec<u8> {
-        [b"N", &self.rank.to_le_bytes()[..], &self.barriers.to_le_bytes()[..]].concat()
+        [b"N", &self.rank.to_le_bytes()[..], &[self.is_orderly.into()]].concat()
     }
 
     pub fn decode(packet: &[u8]) -> Option<Self> {
-        let (rank, barriers) = packet.strip_prefix(b"N")?.split_first_chunk()?;
-        let barriers = u64::from_le_bytes(barriers.try_into().ok()?);
-        Some(Self { rank: u32::from_le_bytes(*rank), barriers })
+        let (rank, &[orderly]) = packet.strip_prefix(b"N")?.split_first_chunk()? else {
+            return None;
+        };
+        Some(Self { rank: u32::from_le_bytes(*rank), is_orderly: orderly != 0 })
     }
 }
 
@@ -104,16 +105,14 @@ impl Leave {
     pub(crate) fn encode(self) -> Vec<u8> {
         match self {
             Self::Closed => vec![b'C'],
-            Self::Early { barriers } => [b"E", &barriers.to_le_bytes()[..]].concat(),
+            Self::Early { is_orderly } => vec![b'E', is_orderly.into()],
         }
     }
 
     pub(crate) fn decode(packet: &[u8]) -> Option<Self> {
         match packet {
             [b'C'] => Some(Self::Closed),
-            [b'E', barriers @ ..] => {
-                Some(Self::Early { barriers: u64::from_le_bytes(barriers.try_into().ok()?) })
-            }
+            &[b'E', orderly] => Some(Self::Early { is_orderly: orderly != 0 }),
             _ => None,
         }
     }
@@ -131,9 +130,9 @@ mod tests {
         let value = &[0; MAX_VALUE + 1];
         assert_eq!(Request::decode(&Request::Put { key: b"k", value }.encode()), None);
         assert_eq!(Reply::decode(b"X\0\0\0"), None);
-        assert_eq!(Leave::decode(b"E\0"), None);
+        assert_eq!(Leave::decode(b"E"), None);
 
-        let gone = Gone { rank: 7, barriers: u64::MAX };
+        let gone = Gone { rank: 7, is_orderly: true };
         let packet = gone.encode();
         assert_eq!(Gone::decode(&packet), Some(gone));
         assert!((0..packet.len()).all(|len| Gone::decode(&packet[..len]).is_none()));

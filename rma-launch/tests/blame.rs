@@ -13,7 +13,7 @@ use rma_launch::{Leave, Member, Notice};
 use rustix::process::{Signal, getpid, kill_process};
 
 const CULPRIT: u32 = 2;
-const EARLY: Leave = Leave::Early { barriers: 0 };
+const EARLY: Leave = Leave::Early { is_orderly: false };
 
 /// Connects every rank to the culprit. Only the culprit returns; a peer waits for its socket to
 /// close, calls `react` and exits with status 1.

@@ -46,7 +46,7 @@ job_test!(a_barrier_names_a_rank_that_never_joined, ranks: 3, || {
         for _ in 0..2 {
             assert!(matches!(member.barrier(), Err(LaunchError::RankGone { rank: 1 })));
         }
-        assert_eq!(next_notice(&member), Notice::Gone { rank: 1, barriers: 0 });
+        assert_eq!(next_notice(&member), Notice::Gone { rank: 1, is_orderly: false });
     }
 });
 
@@ -62,11 +62,11 @@ job_test!(closing_tells_nobody_but_breaks_the_barrier, ranks: 2, || {
 job_test!(leaving_early_is_announced_while_the_rank_lives, ranks: 2, || {
     let member = join();
     if member.rank() == 0 {
-        member.leave(Leave::Early { barriers: 7 });
-        return assert_eq!(next_notice(&member), Notice::Gone { rank: 1, barriers: 0 });
+        member.leave(Leave::Early { is_orderly: true });
+        return assert_eq!(next_notice(&member), Notice::Gone { rank: 1, is_orderly: false });
     }
     assert!(member.barrier().is_err());
-    assert_eq!(next_notice(&member), Notice::Gone { rank: 0, barriers: 7 });
+    assert_eq!(next_notice(&member), Notice::Gone { rank: 0, is_orderly: true });
     assert_eq!(member.poll_notice(), None);
 });
 
@@ -74,22 +74,22 @@ job_test!(a_leave_survives_an_exit_with_unread_notices, ranks: 3, runs: 10, stat
     let member = join();
     if member.rank() == 1 {
         assert!(member.barrier().is_err());
-        member.leave(Leave::Early { barriers: 9 });
+        member.leave(Leave::Early { is_orderly: true });
     } else if member.rank() == 2 {
-        assert_eq!(next_notice(&member), Notice::Gone { rank: 0, barriers: 0 });
-        assert_eq!(next_notice(&member), Notice::Gone { rank: 1, barriers: 9 });
+        assert_eq!(next_notice(&member), Notice::Gone { rank: 0, is_orderly: false });
+        assert_eq!(next_notice(&member), Notice::Gone { rank: 1, is_orderly: true });
     }
 });
 
 job_test!(a_blocked_call_holds_up_neither_polling_nor_leaving, ranks: 2, || {
     let member = join();
     if member.rank() == 1 {
-        return assert_eq!(next_notice(&member), Notice::Gone { rank: 0, barriers: 1 });
+        return assert_eq!(next_notice(&member), Notice::Gone { rank: 0, is_orderly: true });
     }
     thread::scope(|scope| {
         let barrier = scope.spawn(|| member.barrier());
         assert!((0..1000).all(|_| member.poll_notice().is_none()));
-        member.leave(Leave::Early { barriers: 1 });
+        member.leave(Leave::Early { is_orderly: true });
         assert!(barrier.join().unwrap().is_err());
     });
 });
@@ -106,7 +106,7 @@ job_test!(a_rank_that_does_not_read_loses_no_notice_and_blocks_nobody, ranks: 40
         }
         let mut gone: Vec<_> = (1..400).map(|_| next_notice(&member)).collect();
         gone.sort_by_key(|notice| if let Notice::Gone { rank, .. } = notice { *rank } else { 0 });
-        assert!(gone.into_iter().eq((1..400).map(|rank| Notice::Gone { rank, barriers: 0 })));
+        assert!(gone.into_iter().eq((1..400).map(|rank| Notice::Gone { rank, is_orderly: false })));
     }
 });
 
@@ -133,7 +133,7 @@ job_test!(children_do_not_hide_that_a_member_is_gone, ranks: 2, || {
     let children = [before, sleep()];
     member.barrier().unwrap();
     if member.rank() == 1 {
-        assert_eq!(next_notice(&member), Notice::Gone { rank: 0, barriers: 0 });
+        assert_eq!(next_notice(&member), Notice::Gone { rank: 0, is_orderly: false });
         rustix::process::kill_process(pid_of(&member), rustix::process::Signal::KILL).unwrap();
         process::exit(0);
     }

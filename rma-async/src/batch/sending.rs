@@ -38,7 +38,7 @@ impl Batch {
     }
 
     pub(super) fn is_for<T: Pod>(&mut self, remote: &Remote<T>) -> bool {
-        Arc::ptr_eq(remote.handle(), &self.handle)
+        remote.handle().shares_engine(&self.handle)
             && remote.attachment().peer == self.contents().peer
     }
 
@@ -51,9 +51,9 @@ impl Batch {
         forced: bool,
     ) -> Result<()> {
         if !self.is_for(remote) {
-            let (ours, theirs) = (self.contents().peer, remote.rank());
+            let (ours, theirs) = (self.contents().peer, remote.attachment().peer);
             return Err(invalid(format!(
-                "a batch for rank {ours} cannot reach memory of rank {theirs}, or of another world"
+                "a batch for rank {ours} cannot reach memory of rank {theirs}, or of another endpoint"
             )));
         }
         if len > LONGEST {

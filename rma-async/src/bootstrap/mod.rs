@@ -72,7 +72,7 @@ async fn blocking<T: Send + 'static>(
 }
 
 fn run(handle: Arc<Handle>) -> Result<World> {
-    progress::start(&handle.0).map(|()| World::new(handle))
+    progress::start(&handle.engine).map(|()| World::new(handle))
 }
 
 pub(crate) async fn join(settings: Settings) -> Result<World> {
@@ -158,7 +158,7 @@ fn open_all(
     let handles = handles.collect::<Result<Vec<_>>>()?;
     for handle in &handles {
         let others = handles.iter().filter(|other| other.rank != handle.rank);
-        handle.siblings.get_or_init(|| others.map(|other| Arc::downgrade(&other.0)).collect());
+        handle.siblings.get_or_init(|| others.map(|other| Arc::downgrade(&other.engine)).collect());
     }
     Ok(handles)
 }

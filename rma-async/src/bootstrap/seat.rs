@@ -13,7 +13,7 @@ use rma_sim::{Network, SimTransport};
 
 use super::Store;
 use super::records::{Card, HostId, Job, Record};
-use crate::engine::{Engine, Handle, Opener, Parts, new_board};
+use crate::engine::{Handle, Opener, Parts, new_board};
 use crate::router::{Directory, Router, Way};
 use crate::settings::{LanePolicy, ProgressMode, ProgressPlace, Settings};
 
@@ -127,12 +127,12 @@ impl Seat {
         };
         tracing::debug!(rank, size, ?settings, "endpoint open");
         let hears_of_deaths = has_siblings || launcher.is_some();
-        Engine::start(Parts {
+        Handle::start(Parts {
             hears_of_deaths,
             rank,
             size,
             incarnation: job.incarnation,
-            collective_tag: job.collective_tag,
+            circle: job.circle,
             settings,
             board,
             transport,

@@ -1,8 +1,8 @@
 //! The origin's side of regions: which of a peer's we may use, and letting go when it asks.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 
 use rma_core::Rank;
 use rma_core::board::REGIONS;
@@ -28,6 +28,9 @@ pub(crate) struct Attachment {
     pub(super) is_lease: bool,
     /// Present if the owner relies on us to stop, having no hazard slots to look at.
     users: Option<Arc<Users>>,
+    /// For one that is [a pass](super::windows): its epoch has ended; an operation has come to the engine.
+    is_shut: AtomicBool,
+    is_touched: AtomicBool,
 }
 
 pub(super) struct Attached {
@@ -57,6 +60,35 @@ impl Attachment {
         } else {
             Ok(())
         }
+    }
+
+    /// Called for every operation that comes to the engine, under the lock of its lane. The flush
+    /// that follows a `shut` takes that lock too, so the operation fails here or is waited for.
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<()> {
+        if !self.is_touched.load(Relaxed) {
+            self.is_touched.store(true, Relaxed);
+        }
+        if self.is_shut.load(Relaxed) { Err(Cause::EpochEnded.into()) } else { Ok(()) }
+    }
+
+    /// Whether all that was done through it is over and has succeeded, and nobody can do more.
+    #[inline(always)]
+    pub(super) fn is_untouched(this: &Arc<Self>) -> bool {
+        let is_last = Arc::strong_count(this) == 1;
+        fence(Acquire); // pairs with the drop of the last other handle
+        is_last && !this.is_touched.load(Relaxed)
+    }
+
+    /// Nothing new starts through it.
+    pub(super) fn shut(&self) {
+        self.is_shut.store(true, Relaxed);
+        self.mapped.iter().for_each(Mapped::shut);
+    }
+
+    /// Whether an inline access that began before `shut` may still be going on.
+    pub(super) fn is_entered(&self) -> bool {
+        self.mapped.as_ref().is_some_and(Mapped::is_entered)
     }
 
     /// Counts a move, until `leave_attachment`.
@@ -99,11 +131,25 @@ impl State {
             peer,
             region,
             is_lease,
+            is_shut: false.into(),
+            is_touched: false.into(),
         }))
     }
 
     pub(super) fn attachment(&mut self, peer: Rank, region: Descriptor) -> Result<Arc<Attachment>> {
         self.reach_region(peer, region, false)
+    }
+
+    /// Another attachment to a region that `peer` has granted, unless it has been revoked since.
+    pub(super) fn attach_again(
+        &mut self,
+        peer: Rank,
+        region: Descriptor,
+    ) -> Result<Arc<Attachment>> {
+        let link = self.link(peer);
+        link.check_alive()?;
+        link.attached(region.id).ok_or(Cause::Revoked { rank: peer })?;
+        self.attachment(peer, region)
     }
 
     /// What the tokens of `rank` carry to tell them from those of other ranks and runs.

@@ -83,7 +83,9 @@ impl State {
         if !forced {
             self.check_room(peer)?;
         }
-        let admitted = self.reach(peer).map(drop);
+        // Each is checked, since that also tells its epoch to wait.
+        let open = load.targets.iter().map(|(attachment, _)| attachment.check_open());
+        let admitted = open.fold(self.reach(peer).map(drop), Result::and);
         let round = round.unwrap_or_else(|| {
             let replies = std::mem::take(&mut load.replies);
             self.start_joint(Joint::batch(Round { peer, replies, load: None }))

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rma_core::Rank;
 use rma_core::ops::OpId;
 
-use super::collectives::Fold;
+use super::exchange::Fold;
 use super::lock::Kick;
 use super::moves::Piece;
 use super::op::{Step, Work};
@@ -20,7 +20,7 @@ pub(super) struct Chores {
     copies: BTreeMap<u64, usize>,
     next_ticket: u64,
     needs: VecDeque<Need>,
-    fold: Option<Fold>,
+    folds: VecDeque<Fold>,
 }
 
 #[derive(Clone, Copy)]
@@ -56,14 +56,14 @@ impl State {
 
     pub(super) fn need_fold(&mut self, fold: Fold) {
         self.kick(Kick::Now);
-        self.chores.fold = Some(fold);
+        self.chores.folds.push_back(fold);
     }
 
     #[inline(always)]
     pub(crate) fn has_chores(&self) -> bool {
         !self.chores.copies.is_empty()
             || !self.chores.needs.is_empty()
-            || self.chores.fold.is_some()
+            || !self.chores.folds.is_empty()
     }
 
     /// Takes a chore: one for the operation that the caller awaits if there is one, else the oldest.
@@ -81,7 +81,7 @@ impl State {
         if let Some(need) = self.chores.needs.pop_front_if(is_small) {
             return Some(Chore::Allocate(need));
         }
-        if let Some(fold) = self.chores.fold.take_if(|fold| fold.len() <= most) {
+        if let Some(fold) = self.chores.folds.pop_front_if(|fold| fold.len() <= most) {
             return Some(Chore::Fold(fold));
         }
         let (_, &key) = self.chores.copies.first_key_value()?;
@@ -100,10 +100,10 @@ impl Engine {
                 state = self.lock();
                 state.on_piece_copied(copied);
             }
-            Chore::Fold(fold) => {
-                let buffers = fold.run();
+            Chore::Fold(mut fold) => {
+                fold.run();
                 state = self.lock();
-                state.on_folded(buffers);
+                state.on_folded(fold);
             }
             Chore::Allocate(Need::Message { key, len }) => {
                 let memory = self.heap.allocate(len, Fill::Anything);

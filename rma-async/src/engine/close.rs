@@ -3,23 +3,24 @@
 //! A rank that closes stops receiving, lets its own operations end, and tells its peers. It goes on
 //! serving its regions until every rank has done the same, so nobody's last put finds it gone.
 
+use rma_core::collective::{Call, Rite};
 use rma_core::error::{Cause, Error, Result, lost};
 use rma_core::ops::OpId;
 use rma_core::wire;
 use rma_core::{Rank, lane};
 use rma_launch::Leave;
 
-use super::State;
-use super::barrier::LAST;
+use super::circles::Collective;
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::mail::{Order, Report};
 use super::op::{Op, Work};
+use super::{Exit, State};
 
 pub(super) enum Closing {
-    /// Our lanes, one-sided operations, barriers and collectives are ending, and with them our notifications.
+    /// Our lanes, one-sided operations and releases of locks are ending, and with them our notifications.
     Flushing,
-    /// Peers are told, and our messages are being received or refused.
+    /// Peers are told, our messages are being received or refused, and our collectives are ending.
     Draining,
     /// In the last barrier.
     Meeting,
@@ -52,28 +53,23 @@ impl State {
             self.closing = Some(Closing::Flushing);
             self.stop_receiving(Cause::Closed.into());
             self.order(Order::Close);
-            // Peers are told only once our collectives have ended, which one that is in a barrier prevents.
-            if !self.collectives.is_idle() && self.connect_partners().is_ok() {
-                let (first, culprit) = (self.barriers.entered, self.rank);
-                self.tell_targets(wire::Broken { first, culprit, closed: 1 });
-            }
+            self.stop_worlds();
             self.unsettle();
         }
     }
 
-    /// Whether messages with `tag` are still received. Collectives that have begun go on to their end.
+    /// Whether this rank has told its peers, or is about to, that it will release no lock any more.
     #[inline(always)]
-    pub(super) fn receives(&self, tag: u64) -> bool {
-        self.refusal.is_none()
-            || (tag == self.collectives.tag && matches!(self.closing, Some(Closing::Flushing)))
+    pub(super) fn has_flushed(&self) -> bool {
+        self.refusal.is_some() && !matches!(self.closing, Some(Closing::Flushing))
     }
 
     fn stop_receiving(&mut self, error: Error) {
         self.refusal.get_or_insert(error.clone());
         let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
         neighbours.for_each(|neighbour| neighbour.refuse_new());
-        let spared = Some(self.collectives.tag).filter(|&tag| self.receives(tag));
-        self.fail_waiters(&error, |pattern| Some(pattern.tag) != spared);
+        self.fail_waiters(&error, |_| true);
+        self.stop_windows(&error);
         self.review_messages();
         self.forget_notices();
     }
@@ -115,7 +111,7 @@ impl State {
             let is_due = |link: &mut Link| {
                 link.outbox.messages.is_empty() && !std::mem::replace(&mut link.told_closing, true)
             };
-            self.tell_links(is_due, |state, _| wire::Closing { barriers: state.barriers.entered });
+            self.tell_links(is_due, |_, _| wire::Closing { reserved: 0 });
         }
         let Some(phase) = &self.closing else { return };
         let next = match phase {
@@ -126,13 +122,8 @@ impl State {
                 self.stop_receiving(Cause::Closed.into());
                 return self.unsettle();
             }
-            Closing::Draining if self.all_links(Link::is_drained) && !self.is_receiving() => {
-                Some(self.connect_partners().map_or_else(Closing::Lingering, |()| Closing::Meeting))
-            }
-            Closing::Draining => None,
-            Closing::Meeting => self
-                .advance_last_barrier()
-                .map(|met| met.map_or_else(Closing::Lingering, |()| Closing::Parting(Ok(())))),
+            Closing::Draining if self.is_drained() => return self.enter_last_barrier(),
+            Closing::Draining | Closing::Meeting => None,
             Closing::Lingering(error) => {
                 self.all_links(|link| link.is_closing).then(|| Closing::Parting(Err(error.clone())))
             }
@@ -146,27 +137,46 @@ impl State {
 
     fn is_flushed(&self) -> bool {
         self.flushes.is_idle()
-            && self.barriers.waiting.is_empty()
-            && self.collectives.is_idle()
+            && self.windows.are_quiet()
             && self.ended_parts.is_empty()
             && self.live_lanes == 0
     }
 
-    fn part(&mut self, outcome: Result<()>) {
-        let barriers = if outcome.is_ok() { LAST } else { self.barriers.passed };
-        self.say_goodbye(barriers);
-        let is_said = self.all_links(|link| link.outbox.control.is_empty());
-        if is_said && self.transports.iter().all(|transport| transport.is_flushed()) {
-            self.shut_down(Cause::Closed.into(), outcome);
+    fn is_drained(&self) -> bool {
+        self.all_links(Link::is_drained) && !self.is_receiving() && self.circles.are_idle()
+    }
+
+    fn enter_last_barrier(&mut self) {
+        self.closing = Some(Closing::Meeting);
+        let circle = self.circles.last;
+        let id = self.ops.insert(Op::new(Work::Collective { circle, child: None }, None, None));
+        self.abandon(id);
+        self.enter_circle(circle, Collective::new(id, Call::rite(Rite::Close), None));
+        self.unsettle();
+    }
+
+    pub(super) fn on_last_barrier(&mut self, result: Result<()>) {
+        if self.closing.is_some() {
+            self.closing =
+                Some(result.map_or_else(Closing::Lingering, |()| Closing::Parting(Ok(()))));
         }
     }
 
-    fn say_goodbye(&mut self, barriers: u64) {
+    fn part(&mut self, outcome: Result<()>) {
+        self.say_goodbye(outcome.is_ok());
+        let is_said = self.all_links(|link| link.outbox.control.is_empty());
+        if is_said && self.transports.iter().all(|transport| transport.is_flushed()) {
+            let exit = if outcome.is_ok() { Exit::Closed } else { Exit::Left };
+            self.shut_down(Cause::Closed.into(), outcome, exit);
+        }
+    }
+
+    fn say_goodbye(&mut self, has_closed: bool) {
         let rank = self.rank;
         self.link(rank).told_goodbye = true;
         let is_due = |link: &mut Link| !std::mem::replace(&mut link.told_goodbye, true);
         self.tell_links(is_due, |state, peer| wire::Goodbye {
-            barriers,
+            closed: has_closed.into(),
             quiet: (!state.has_moves_posted_to(peer) && state.live_lanes == 0).into(),
         });
     }
@@ -177,20 +187,19 @@ impl State {
             return;
         }
         self.closing = None;
-        self.tell_launcher(Leave::Early { barriers: self.barriers.passed });
-        self.say_goodbye(self.barriers.passed);
+        self.tell_launcher(Leave::Early { is_orderly: true });
+        self.say_goodbye(false);
         self.settle();
-        self.go_down(Cause::Closed.into());
+        self.shut_down(Cause::Closed.into(), Err(Cause::Closed.into()), Exit::Left);
     }
 
     /// Goes down with no word to anyone, as a process does that dies.
     pub(crate) fn abort(&mut self) {
-        self.barriers.passed = 0;
         self.go_down(lost(self.rank, "it aborted"));
     }
 
     pub(super) fn go_down(&mut self, error: Error) {
-        self.shut_down(error.clone(), Err(error));
+        self.shut_down(error.clone(), Err(error), Exit::Died);
     }
 
     fn tell_launcher(&mut self, how: Leave) {
@@ -200,34 +209,38 @@ impl State {
     }
 
     /// Fails all that is unfinished with `error`, and `close` with `outcome`.
-    fn shut_down(&mut self, error: Error, outcome: Result<()>) {
+    fn shut_down(&mut self, error: Error, outcome: Result<()>, exit: Exit) {
         if self.is_down() {
             return;
         }
-        let barriers = self.barriers.passed;
-        if outcome.is_ok() {
+        if exit == Exit::Closed {
             self.tell_launcher(Leave::Closed);
         } else {
-            self.tell_launcher(Leave::Early { barriers });
-            self.tell_siblings(barriers);
+            self.tell_launcher(Leave::Early { is_orderly: exit == Exit::Left });
+            self.tell_siblings(exit);
         }
         self.regions.board().mark_down();
         self.order(Order::GoDown(error.clone()));
         self.closing = None;
         self.refusal = Some(error.clone());
         self.stop_receiving(error.clone());
-        for id in std::mem::take(&mut self.barriers.waiting) {
-            self.complete(id, Err(error.clone()));
-        }
-        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
-            // After the last barrier no peer has a transfer in flight, nor will it start one.
-            let is_silent = outcome.is_ok() && self.link(peer).neighbour.is_none();
-            self.lose(peer, error.clone(), is_silent, LAST);
+        // Our own link goes first, which stops every circle. What ends with it may dial others.
+        self.lose(self.rank, error.clone(), false, Exit::Closed);
+        let live = |state: &Self| -> Vec<Rank> {
+            state.links.iter().filter(|(_, link)| !link.is_lost()).map(|(peer, _)| peer).collect()
+        };
+        while let peers @ [_, ..] = &live(self)[..] {
+            for &peer in peers {
+                // After the last barrier no peer has a transfer in flight, nor will it start one.
+                let is_silent = outcome.is_ok() && self.link(peer).neighbour.is_none();
+                self.lose(peer, error.clone(), is_silent, Exit::Closed);
+            }
         }
         self.regions.withdraw_all();
         self.transports.clear();
         self.forget_posted_moves();
         self.regions.on_all_parted();
+        self.recheck_drains();
         let closes = self.ops.iter_unfinished().filter(|(_, op)| matches!(op.work, Work::Close));
         for id in closes.map(|(id, _)| id).collect::<Vec<_>>() {
             self.complete(id, outcome.clone());

@@ -42,6 +42,7 @@ impl State {
             }
             self.retry_blocked();
             self.recheck_hazards();
+            self.recheck_drains();
             self.nudge_close();
         }
         self.settle();
@@ -49,7 +50,7 @@ impl State {
 
     #[inline(always)]
     fn is_watching(&self) -> bool {
-        self.regions.is_watching() || !self.stalled.is_empty()
+        self.regions.is_watching() || self.windows.is_watching() || !self.stalled.is_empty()
     }
 
     /// Does a bounded amount of whatever can be done, and tells whether there was any event.
@@ -185,12 +186,23 @@ impl State {
             Frame::Scrub(scrub) => self.on_scrub(peer, scrub)?,
             Frame::Scrubbed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
             Frame::Release(release) => self.on_release(peer, release.lease)?,
-            Frame::Signal(signal) => self.on_signal(peer, signal)?,
-            Frame::Broken(broken) => self.on_broken(peer, broken)?,
+            Frame::Letter(letter) => self.on_letter(peer, letter, payload)?,
+            Frame::Broken(broken) => self.on_broken(peer, broken),
             Frame::Watch(_) => self.on_watch(),
             Frame::Suspect(news) => self.on_suspect(news)?,
-            Frame::Closing(closing) => self.on_closing(peer, closing.barriers),
+            Frame::Closing(_) => self.on_closing(peer),
             Frame::Goodbye(goodbye) => self.on_goodbye(peer, goodbye),
+            Frame::Seek(wire::Seek { window })
+            | Frame::Found(wire::Found { window, .. })
+            | Frame::Left(wire::Left { window, .. })
+            | Frame::Post(wire::Post { window, .. })
+            | Frame::Complete(wire::Complete { window, .. })
+            | Frame::Lock(wire::Lock { window, .. })
+            | Frame::Unlock(wire::Unlock { window, .. })
+            | Frame::Verdict(wire::Verdict { window, .. })
+            | Frame::Seat(wire::Seat { window, .. }) => {
+                self.on_window_frame(peer, window, frame)?
+            }
         }
         self.link(peer).outbox.check_replies()
     }

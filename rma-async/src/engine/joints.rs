@@ -1,4 +1,4 @@
-//! Operations that are made of others: a batch, a collective, or a wait that spans lanes.
+//! Operations that are made of others: a batch, a collective, the end of an epoch, or a wait that spans lanes.
 //!
 //! A *part* has no future. When it ends, it is handed to its parent as the engine settles, so that no
 //! handler runs inside another.
@@ -94,9 +94,15 @@ impl State {
 
     fn hand_in(&mut self, part: Op, result: Result<()>) {
         let parent = part.parent.expect("a part has a parent");
-        match part.work {
-            _ if parent.lane() != self.lane => self.report_part(parent, &part),
-            Work::Send { .. } | Work::Receive(_) => self.on_collective_part(parent, part, result),
+        if parent.lane() != self.lane {
+            return self.report_part(parent, &part);
+        }
+        match (&self.ops[parent].work, &part.work) {
+            (&Work::Collective { circle, .. }, Work::Send { .. } | Work::Receive(_)) => {
+                self.on_exchange_part(circle, part, result)
+            }
+            (&Work::Collective { circle, .. }, _) => self.on_collective_flushed(circle, parent),
+            (Work::Window(_), _) => self.on_drain_flushed(parent),
             _ => self.end_part(parent, result.err()),
         }
     }

@@ -13,7 +13,7 @@ use rma_core::transport::Transport;
 
 use super::link::Status;
 use super::mail::Order;
-use super::{Attachment, Engine, Guard, Handle, Parts, State, new_board};
+use super::{Attachment, Engine, Exit, Guard, Handle, Parts, State, new_board};
 use crate::memory::thread_number;
 use crate::progress;
 use crate::settings::{LanePolicy, ProgressPlace, Settings};
@@ -140,7 +140,7 @@ impl Handle {
             rank: self.rank,
             size: self.size,
             incarnation: 0,
-            collective_tag: 0,
+            circle: 0,
             settings: self.settings.clone(),
             board: new_board()?.0,
             transport,
@@ -149,7 +149,7 @@ impl Handle {
             hears_of_deaths: true,
             is_simulated: self.is_simulated,
         };
-        let new = Engine::new(parts, Some((lane, &self.0)))?;
+        let new = Engine::new(parts, Some((lane, &self.engine)))?;
         progress::start_lane(self, &new)?;
         // Until the new lane is published, its lock is as good as ours, and it has nothing to report.
         let (mut state, mut theirs) = (self.lock(), new.lock());
@@ -194,7 +194,7 @@ impl State {
                 false
             }
             Err(error) => {
-                self.lose(peer, error, false, 0);
+                self.lose(peer, error, false, Exit::Died);
                 false
             }
         }

@@ -59,6 +59,8 @@ pub(super) struct Link {
     pub(super) flushes: Flushes<OpId>,
     /// The first failure of an abandoned operation since the last flush.
     pub(super) unheard_error: Option<Error>,
+    /// Why one-sided operations have failed that may yet land, in this lane or, as flushes have told, in another.
+    pub(super) doubt: Option<Error>,
 
     /// The peer's regions that we may use, by their index.
     pub(super) attachments: BTreeMap<u64, Attached>,

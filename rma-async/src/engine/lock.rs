@@ -11,10 +11,10 @@ use rma_core::transport::Transport;
 use rma_launch::Member;
 use rma_shm::SharedWords;
 
-use super::State;
 use super::lanes::{Lanes, Opener};
 use super::mail::Mail;
 use super::mutex::{Held, Mutex};
+use super::{Exit, State};
 use crate::memory::{Heap, Raw};
 use crate::progress::{BusyCore, Crew, Parker};
 use crate::settings::Settings;
@@ -25,7 +25,8 @@ pub(crate) struct Parts {
     pub(crate) size: Rank,
     /// Names the job in tokens.
     pub(crate) incarnation: u64,
-    pub(crate) collective_tag: u64,
+    /// The number of the job's own circle.
+    pub(crate) circle: u64,
     pub(crate) settings: Settings,
     pub(crate) board: SharedWords,
     pub(crate) transport: Box<dyn Transport>,
@@ -60,29 +61,7 @@ pub(crate) struct Engine {
     state: Mutex<State>,
 }
 
-/// The program's hold on an engine. When the last is dropped, the endpoint goes down.
-pub(crate) struct Handle(pub(crate) Arc<Engine>);
-
-impl Deref for Handle {
-    type Target = Engine;
-
-    #[inline(always)]
-    fn deref(&self) -> &Engine {
-        &self.0
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.lock().leave();
-    }
-}
-
 impl Engine {
-    pub(crate) fn start(parts: Parts) -> Result<Arc<Handle>> {
-        Self::new(parts, None).map(|engine| Arc::new(Handle(engine)))
-    }
-
     /// A further lane is given its number, and the first.
     pub(super) fn new(mut parts: Parts, further: Option<(usize, &Arc<Self>)>) -> Result<Arc<Self>> {
         let (lane, first) = further.unzip();
@@ -159,8 +138,8 @@ pub(super) struct After {
     buffers: Vec<Raw>,
     mail: Vec<Mail>,
     kick: Kick,
-    /// This rank has left early, having passed so many barriers.
-    left: Option<u64>,
+    /// This rank has left without the others.
+    left: Option<Exit>,
 }
 
 impl State {
@@ -205,9 +184,9 @@ impl State {
         self.after.is_unsettled = true;
     }
 
-    pub(super) fn tell_siblings(&mut self, barriers: u64) {
+    pub(super) fn tell_siblings(&mut self, exit: Exit) {
         self.after.is_due = true;
-        self.after.left = Some(barriers);
+        self.after.left = Some(exit);
     }
 }
 
@@ -233,8 +212,8 @@ impl Engine {
             Kick::Now => self.parker.kick(),
         }
         after.first_waker.into_iter().chain(after.wakers).for_each(Waker::wake);
-        if let Some(barriers) = after.left {
-            self.siblings().for_each(|sibling| sibling.lock().on_gone(self.rank, barriers));
+        if let Some(exit) = after.left {
+            self.siblings().for_each(|sibling| sibling.lock().on_gone(self.rank, exit));
         }
     }
 }

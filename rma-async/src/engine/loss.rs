@@ -1,113 +1,33 @@
 //! What ends when a peer does: by closing, by leaving, by dying, or by being cut off.
 
-use std::collections::VecDeque;
-
-use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
-use rma_core::matching::Pattern;
+use rma_core::error::{Cause, Error, lost};
 use rma_core::ops::OpId;
-use rma_core::wire::{self, Frame};
+use rma_core::wire;
 use rma_core::{Rank, lane};
 
 use super::State;
-use super::barrier::LAST;
 use super::link::{Link, Status};
 use super::mail::{Order, Report};
 use super::op::{Step, Work};
 
-#[derive(Default)]
-pub(super) struct Departures {
-    /// Other ranks that will send no more, and what the latest of them gave as its reason.
-    count: Rank,
-    latest: Option<Error>,
-    /// Deaths that no wait for any source has been told of.
-    unreported: VecDeque<Error>,
+/// How a rank has gone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// With no word, or by being disconnected.
+    Died,
+    /// Without the others, but having done its part of all that it has finished.
+    Left,
+    /// Past the last barrier.
+    Closed,
+}
+
+impl Exit {
+    pub(crate) fn early(is_orderly: bool) -> Self {
+        if is_orderly { Self::Left } else { Self::Died }
+    }
 }
 
 impl State {
-    /// Whether no other rank will ever send again.
-    fn is_deserted(&self) -> bool {
-        self.is_down()
-            || (self.departures.latest.is_some() && self.departures.count == self.size - 1)
-    }
-
-    /// Whether a wait for any source has nothing left to learn.
-    pub(crate) fn has_reported_all(&self) -> bool {
-        self.is_down() || (self.is_deserted() && self.departures.unreported.is_empty())
-    }
-
-    /// Fails if it is futile to wait for `pattern`, or if there is a death to report first.
-    #[inline(always)]
-    pub(super) fn check_can_wait(&mut self, pattern: Pattern) -> Result<()> {
-        if let Some(peer) = pattern.source() {
-            if !self.receives(pattern.tag) {
-                self.check_running()?;
-            }
-            return self.connect(peer)?.check_listening(peer);
-        }
-        self.check_running()?;
-        self.keep_watch()?;
-        let last_word = self.departures.latest.clone().filter(|_| self.is_deserted());
-        self.departures.unreported.pop_front().or(last_word).map_or_else(|| self.seek_sender(), Err)
-    }
-
-    /// A wait for any source was dropped with `error` in it. If that is a death, the next must hear of it.
-    pub(super) fn give_back_death(&mut self, error: &Error) {
-        let unreported = &mut self.departures.unreported;
-        if error.kind() == ErrorKind::PeerLost
-            && unreported.iter().all(|other| other.rank() != error.rank())
-        {
-            unreported.push_front(error.clone());
-        }
-    }
-
-    /// A rank that closes tells only those that it has a link to. So once all that we know have
-    /// gone, a wait for any source dials another, to learn whether that one has too.
-    fn seek_sender(&mut self) -> Result<()> {
-        let gone = self.departures.count as usize;
-        if gone == 0 || gone + 1 < self.links.count() - self.guests {
-            return Ok(());
-        }
-        let stranger = (0..self.size).find(|rank| !self.links.contains(*rank));
-        stranger.map_or(Ok(()), |rank| self.connect(rank).map(drop))
-    }
-
-    /// Fails the receives and notification waits whose pattern `is_hit`. Tells whether there were any.
-    pub(super) fn fail_waiters(&mut self, error: &Error, is_hit: impl Fn(Pattern) -> bool) -> bool {
-        let hit = |(pattern, id): (Pattern, OpId)| is_hit(pattern).then_some(id);
-        let receives: Vec<OpId> = self.inbox.posted.iter().filter_map(hit).collect();
-        let waits: Vec<OpId> = self.notices.posted.iter().filter_map(hit).collect();
-        for &id in &receives {
-            self.fail_receive(id, error.clone());
-        }
-        for &id in &waits {
-            // What one gives back may complete the next.
-            if self.ops.is_unfinished(id) {
-                self.end_notified(id, Err(error.clone()));
-            }
-        }
-        !receives.is_empty() || !waits.is_empty()
-    }
-
-    /// `peer` will send no more messages or notifications.
-    fn on_silence(&mut self, peer: Rank, error: &Error, is_death: bool) {
-        self.fail_waiters(error, |pattern| pattern.source() == Some(peer));
-        if peer == self.rank {
-            return;
-        }
-        self.departures.count += 1;
-        self.departures.latest = Some(error.clone());
-        let is_reported = (is_death || self.is_deserted())
-            && self.fail_waiters(error, |pattern| pattern.source().is_none());
-        if is_death && !is_reported {
-            self.departures.unreported.push_back(error.clone());
-        }
-        let is_waiting = (self.inbox.posted.iter().chain(self.notices.posted.iter()))
-            .any(|(pattern, _)| pattern.source().is_none());
-        if is_waiting && let Err(error) = self.seek_sender() {
-            self.fail_waiters(&error, |pattern| pattern.source().is_none());
-        }
-    }
-
     fn ops_on(&self, peer: Rank) -> Vec<OpId> {
         self.ops
             .iter_unfinished()
@@ -116,7 +36,7 @@ impl State {
             .collect()
     }
 
-    pub(super) fn on_closing(&mut self, peer: Rank, barriers: u64) {
+    pub(super) fn on_closing(&mut self, peer: Rank) {
         if std::mem::replace(&mut self.link(peer).is_closing, true) {
             return;
         }
@@ -127,7 +47,7 @@ impl State {
                 self.complete(id, Ok(()));
             }
         }
-        self.break_barriers(wire::Broken { first: barriers, culprit: peer, closed: 1 }, error);
+        self.lose_window_peer(peer, None);
         self.stir(peer);
     }
 
@@ -137,7 +57,12 @@ impl State {
         let is_silent = goodbye.quiet != 0 && link.neighbour.is_none();
         let error =
             if link.is_closing { Cause::PeerClosed { rank: peer }.into() } else { left(peer) };
-        self.lose(peer, error, is_silent, goodbye.barriers);
+        self.lose(
+            peer,
+            error,
+            is_silent,
+            if goodbye.closed != 0 { Exit::Closed } else { Exit::Left },
+        );
     }
 
     pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
@@ -146,13 +71,13 @@ impl State {
         }
         // A peer that has our goodbye cuts the link, which is no reason to retire memory.
         let is_finished = self.have_all_closed() && self.link_or_new(peer).neighbour.is_none();
-        self.lose(peer, error, is_silent || is_finished, 0);
+        self.lose(peer, error, is_silent || is_finished, Exit::Died);
     }
 
     /// Word from the launcher. Where there is a link, its end says the same after the last frame.
-    pub(crate) fn on_gone(&mut self, peer: Rank, barriers: u64) {
+    pub(crate) fn on_gone(&mut self, peer: Rank, exit: Exit) {
         if peer < self.size && !self.is_down() && !self.links.contains(peer) {
-            self.lose(peer, lost(peer, "it died, or left without closing"), true, barriers);
+            self.lose(peer, lost(peer, "it died, or left without closing"), true, exit);
         }
     }
 
@@ -162,8 +87,8 @@ impl State {
         }
     }
 
-    /// Ends the link to `peer`, which passed `barriers` barriers, and all that waits on it.
-    pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, barriers: u64) {
+    /// Ends the link to `peer`, and all that waits on it.
+    pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, exit: Exit) {
         if lane::is_guest(peer) {
             return self.dismiss_guest(peer, error);
         }
@@ -172,6 +97,9 @@ impl State {
             return;
         }
         let was_busy = link.queued > 0;
+        if !link.flushes.is_idle() {
+            link.doubt.get_or_insert_with(|| error.clone());
+        }
         link.status = Status::Lost(error.clone());
         let Link { outbox, neighbour, transport, is_closing, .. } = link;
         let (outbox, transport, was_closing) = (std::mem::take(outbox), *transport, *is_closing);
@@ -197,9 +125,6 @@ impl State {
         if was_busy && self.lane > 0 {
             self.report(Report::Lost(peer, error.clone()));
         }
-        self.on_signals_dropped(
-            outbox.control.iter().filter(|frame| matches!(frame, Frame::Signal(_))).count(),
-        );
 
         self.drop_packing(outbox.packing);
         self.fail_moves(peer, &error);
@@ -211,11 +136,9 @@ impl State {
         for id in self.ops_on(peer) {
             self.fail_on_loss(id, &error);
         }
-        self.suspect(peer, barriers);
-        // One that passed the last barrier stops no other: we are in that one too.
-        if barriers != LAST && peer != self.rank {
-            self.break_barriers(wire::Broken { first: barriers, culprit: peer, closed: 0 }, error);
-        }
+        self.suspect(peer, exit);
+        self.lose_partner(peer, &error, exit);
+        self.lose_window_peer(peer, Some(&error));
         self.nudge_close();
     }
 
@@ -223,7 +146,8 @@ impl State {
         if !self.ops.is_unfinished(id) {
             return;
         }
-        match self.ops[id].work {
+        match &self.ops[id].work {
+            Work::Receive(receive) if receive.is_posted() => self.fail_receive(id, error.clone()),
             // These end with their move, their message, or the operations that they wait for.
             Work::OneSided { step: Step::Moving(_), .. }
             | Work::Receive(_)

@@ -37,6 +37,8 @@ pub(super) enum Report {
     /// Operations of the lane may yet reach this peer, and the lane can no longer tell. It goes ahead
     /// of whatever would let the first lane tell the peer that they have ended.
     Lost(Rank, Error),
+    /// The same, said again ahead of the end of each flush, which another thread may be the one to report.
+    Doubt(Rank, Error),
     Drained(Rank, RegionId),
     BlockUnused(usize),
     /// A share of a block that must not be given up before the earlier reports have come.
@@ -75,10 +77,19 @@ impl State {
 
     /// A transfer may fail before its link is known to be lost.
     pub(super) fn report_if_lost(&mut self, error: &Error) {
-        if let (1.., ErrorKind::PeerLost, Some(peer)) = (self.lane, error.kind(), error.rank())
+        if let (ErrorKind::PeerLost, Some(peer)) = (error.kind(), error.rank())
             && peer != self.rank as usize
         {
-            self.report(Report::Lost(peer as Rank, error.clone()));
+            self.doubt(peer as Rank, error);
+            if self.lane > 0 {
+                self.report(Report::Lost(peer as Rank, error.clone()));
+            }
+        }
+    }
+
+    pub(super) fn doubt(&mut self, peer: Rank, error: &Error) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.doubt.get_or_insert_with(|| error.clone());
         }
     }
 
@@ -120,6 +131,8 @@ impl State {
     pub(super) fn report_part(&mut self, parent: OpId, part: &Op) {
         if matches!(part.work, Work::Flush) {
             self.report_unheard();
+            let doubt = |peer| Some(Report::Doubt(peer, self.links.get(peer)?.doubt.clone()?));
+            part.peer.and_then(doubt).into_iter().for_each(|report| self.report(report));
         }
         self.report(Report::PartEnded(parent));
     }
@@ -145,6 +158,7 @@ impl State {
                     self.on_lost(peer, error, false);
                 }
             }
+            Report::Doubt(peer, error) => self.doubt(peer, &error),
             Report::Drained(peer, region) => self.finish_draining(peer, region),
             Report::BlockUnused(block) => self.release_block(block),
             Report::LetGo(share) => self.let_go(share),

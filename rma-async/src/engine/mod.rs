@@ -6,15 +6,17 @@
 
 mod atomics;
 mod attach;
-mod barrier;
 mod batches;
 mod carried;
 mod chores;
+mod circles;
 mod close;
-mod collectives;
+mod departures;
 mod dispatch;
+mod exchange;
 mod express;
 mod guests;
+mod handle;
 mod joints;
 mod lanes;
 mod lessee;
@@ -37,6 +39,7 @@ mod transfers;
 mod unpacking;
 mod wants;
 mod watch;
+mod windows;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,6 +48,7 @@ use rma_core::Rank;
 use rma_core::board::Board;
 use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
+use rma_core::group::Group;
 use rma_core::ops::{OpId, Ops};
 use rma_core::ranks::RankMap;
 use rma_core::transport::{MAX_FRAME, Transport, Usage};
@@ -52,14 +56,17 @@ use rma_shm::SharedWords;
 
 pub(crate) use attach::Attachment;
 pub(crate) use batches::Load;
-pub(crate) use collectives::Buffers;
+pub(crate) use exchange::Buffers;
+pub(crate) use handle::Handle;
 pub(crate) use lanes::Opener;
 pub(crate) use lessee::{BlockUse, Placement};
-pub(crate) use lock::{Engine, Guard, Handle, Kick, Parts};
+pub(crate) use lock::{Engine, Guard, Kick, Parts};
+pub(crate) use loss::Exit;
 pub(crate) use moves::Plan;
-pub(crate) use op::{Found, Outcome};
+pub(crate) use op::{Found, Outcome, Prize};
 pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
+pub(crate) use windows::{Begun, Grant, OWN_EPOCH, Request};
 
 use crate::memory::Heap;
 use crate::progress::Turns;
@@ -108,9 +115,10 @@ pub(crate) struct State {
     chores: chores::Chores,
     regions: regions::Regions,
     blocks: slab::Slab<lessee::Block>,
-    barriers: barrier::Barriers,
-    collectives: collectives::Collectives,
-    departures: loss::Departures,
+    circles: circles::Circles,
+    /// The first is the whole job.
+    worlds: slab::Slab<departures::Departures>,
+    windows: windows::Windows,
     watch: watch::Watch,
     closing: Option<close::Closing>,
     /// Why new operations fail, once they do.
@@ -126,6 +134,7 @@ impl State {
     fn new(parts: Parts, lane: usize, heap: Arc<Heap>) -> Result<Self> {
         let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
         let loopback = Box::new(loopback::Loopback::new(rank));
+        let job = Arc::new(Group::whole(rank, size));
         let mut state = Self {
             rank,
             size,
@@ -156,9 +165,9 @@ impl State {
             chores: chores::Chores::default(),
             regions: regions::Regions::new(board),
             blocks: slab::Slab::new(),
-            barriers: barrier::Barriers::new(rank, size),
-            collectives: collectives::Collectives::new(parts.collective_tag),
-            departures: loss::Departures::default(),
+            circles: circles::Circles::new(parts.circle, &job),
+            worlds: [(0, departures::Departures::new(job))].into_iter().collect(),
+            windows: windows::Windows::default(),
             watch: watch::Watch::new(parts.hears_of_deaths),
             closing: None,
             refusal: None,

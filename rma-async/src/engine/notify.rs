@@ -19,7 +19,7 @@ pub(super) struct Notices {
 }
 
 pub(crate) struct Notified {
-    pattern: Pattern,
+    pub(super) pattern: Pattern,
     ticket: Option<Ticket>,
     missing: u64,
     /// What has been collected, kept by source so that it can be given back. The latest run is

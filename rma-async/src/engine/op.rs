@@ -10,7 +10,8 @@ use rma_core::ops::{Completed, OpId};
 use super::joints::{Joint, JointKind};
 use super::notify::Notified;
 use super::receive::Receive;
-use super::{Attachment, BlockUse, Load, Placement, State};
+use super::windows::WindowWork;
+use super::{Attachment, BlockUse, Grant, Load, Placement, State};
 use crate::memory::{Lent, Raw};
 
 pub(crate) struct Op {
@@ -62,8 +63,14 @@ pub(crate) enum Work {
     },
     Joint(Joint),
     Flush,
-    Barrier,
-    Collective,
+    /// A split founds the circle `child`.
+    Collective {
+        circle: u64,
+        child: Option<u64>,
+    },
+    Window(WindowWork),
+    /// It has ended, with something that must be undone if no future takes it.
+    Won(Option<Box<Prize>>),
     Ready,
     Closed,
     Close,
@@ -95,6 +102,25 @@ pub(crate) enum Found {
     Load(Box<Load>),
     /// The memory of a revoked region, which a lost peer may still reach.
     Retired(Lent),
+    Prize(Box<Prize>),
+}
+
+impl Found {
+    pub(crate) fn into_prize(self) -> Option<Prize> {
+        if let Self::Prize(prize) = self { Some(*prize) } else { None }
+    }
+}
+
+pub(crate) enum Prize {
+    /// The circle of a world that has been split off.
+    World(u64),
+    Window(u64),
+    Pass(Arc<Attachment>),
+    Epoch {
+        window: u64,
+        epoch: u64,
+    },
+    Lock(Grant),
 }
 
 /// What a one-sided operation holds up until it ends.
@@ -122,6 +148,7 @@ impl Work {
     pub(super) fn spans_lanes(&self) -> bool {
         match self {
             Self::Joint(joint) => !matches!(joint.kind, JointKind::Batch(_)),
+            Self::Window(work) => work.is_draining(),
             work => matches!(work, Self::Close),
         }
     }
@@ -137,9 +164,9 @@ impl Work {
             Self::Deliver { .. } => "deliver",
             Self::Revoke { .. } => "revoke",
             Self::Joint(_) => "joint",
-            Self::Collective => "collective",
+            Self::Collective { .. } => "collective",
+            Self::Window(_) | Self::Won(_) => "window",
             Self::Flush => "flush",
-            Self::Barrier => "barrier",
             Self::Ready => "ready",
             Self::Closed => "closed",
             Self::Close => "close",
@@ -227,6 +254,21 @@ impl State {
             self.complete_queued(id, result);
         } else {
             self.resolve(id, result);
+        }
+    }
+
+    pub(super) fn award(&mut self, id: OpId, prize: Prize) {
+        self.ops[id].work = Work::Won(Some(Box::new(prize)));
+        self.resolve(id, Ok(()));
+    }
+
+    fn give_back(&mut self, prize: Prize) {
+        match prize {
+            Prize::World(circle) => self.leave_circle(circle),
+            Prize::Window(window) => self.drop_window(window),
+            Prize::Pass(_) => {}
+            Prize::Epoch { window, epoch } => self.give_back_epoch(window, epoch),
+            Prize::Lock(grant) => self.drop_lock(grant),
         }
     }
 
@@ -333,6 +375,7 @@ impl State {
                 Found::Nothing
             }
             Work::Joint(joint) => joint.found(),
+            Work::Won(prize) => prize.take().map_or(Found::Nothing, Found::Prize),
             // Taken only now, so that a flush that is dropped loses no error.
             Work::Flush | Work::Close => {
                 let peer = op.peer;
@@ -365,6 +408,7 @@ impl State {
             Work::Ready => self.cancel_ready(id, self.ops[id].peer.expect("`ready` has a peer")),
             Work::Joint(Joint { kind: JointKind::Ready(peer), .. }) => self.cancel_ready(id, peer),
             Work::Closed => self.resolve(id, Ok(())),
+            Work::Window(_) => self.cancel_window_wait(id, Ok(())),
             _ => {}
         }
     }
@@ -376,10 +420,12 @@ impl State {
             self.ended_parts.push_back((op, result));
             return self.unsettle();
         }
-        if let (Work::Receive(_) | Work::Notified(_), None, Err(error)) =
-            (&op.work, op.peer, &result)
+        if let (
+            Work::Receive(Receive { pattern, .. }) | Work::Notified(Notified { pattern, .. }),
+            Err(error),
+        ) = (&op.work, &result)
         {
-            self.give_back_death(error);
+            self.give_back_death(*pattern, error);
         }
         match (op.work, result) {
             (Work::Receive(receive), Ok(())) => self.give_back_message(receive, &mut op.buffer),
@@ -391,6 +437,8 @@ impl State {
             (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), Err(error)) => {
                 self.keep_unheard(Some(round.peer), error)
             }
+            (Work::Window(work), Err(error)) if work.is_release() => self.keep_unheard(None, error),
+            (Work::Won(Some(prize)), _) => self.give_back(*prize),
             _ => {}
         }
         self.free(op.buffer);

@@ -24,6 +24,8 @@ pub(super) struct Outbox {
     pub(super) control: VecDeque<Frame>,
     /// How many of `control` are replies. The peer's request credit bounds it.
     replies: u32,
+    /// Circles that have a letter for the peer.
+    pub(super) letters: VecDeque<u64>,
     pub(super) requests: VecDeque<Frame>,
     pub(super) notices: VecDeque<(u64, OpId)>,
     /// Sends and deliveries.
@@ -186,12 +188,11 @@ impl State {
         while let Some(&frame) = self.link(peer).outbox.control.front() {
             self.transmit(peer, frame)?;
             self.link(peer).outbox.pop_control();
-            match frame {
-                Frame::Signal(_) => self.on_signal_sent(),
-                Frame::Sealed(sealed) => self.on_sealed_sent(sealed),
-                _ => {}
+            if let Frame::Sealed(sealed) = frame {
+                self.on_sealed_sent(sealed);
             }
         }
+        self.pump_letters(peer)?;
         self.pump_answers(peer)?;
         loop {
             let outbox = &mut self.link(peer).outbox;

@@ -85,7 +85,7 @@ pub(crate) enum Shape {
 }
 
 pub(crate) struct Receive {
-    pattern: Pattern,
+    pub(super) pattern: Pattern,
     pub(super) element: Element,
     shape: Shape,
     stage: Stage,
@@ -110,6 +110,10 @@ impl Receive {
             Stage::Filled(Envelope { source, tag, len, .. }) => Found::Arrival { source, tag, len },
             _ => Found::Nothing,
         }
+    }
+
+    pub(super) fn is_posted(&self) -> bool {
+        matches!(self.stage, Stage::Posted(_))
     }
 
     /// Where it is posted, if it is, and takes any length that its buffer has room for.
@@ -164,7 +168,7 @@ impl State {
     ) -> OpId {
         let receive = Receive { pattern, element, shape, stage: Stage::Idle };
         let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
-        if self.receives(pattern.tag)
+        if self.refusal.is_none()
             && let Some(key) = self.inbox.unexpected.find(pattern)
         {
             self.unqueue(key);
@@ -173,9 +177,7 @@ impl State {
         } else if let Err(error) = self.check_can_wait(pattern) {
             self.complete(id, Err(error));
         } else {
-            receive_of(&mut self.ops[id]).stage =
-                Stage::Posted(self.inbox.posted.push(pattern, id));
-            self.review_wants();
+            self.post_receive(pattern, id);
             // Nobody may be polling when a large message comes, and its copy should start at once.
             if matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold) {
                 self.expect_large_message(pattern);
@@ -184,11 +186,27 @@ impl State {
         id
     }
 
-    fn expect_large_message(&mut self, pattern: Pattern) {
-        // Asking for an interrupt handles events, and a collective receives in the middle of a step.
-        if pattern.tag == self.collectives.tag {
-            return self.kick(Kick::IfAsleep);
+    /// A receive for [a collective](super::exchange), whose message has not come.
+    pub(super) fn start_private_receive(&mut self, peer: Rank, tag: u64, buffer: Raw) -> OpId {
+        let (pattern, shape) = (Pattern::new(tag, Some(peer)), Shape::AtMost(buffer.len()));
+        let receive = Receive { pattern, element: Element::of::<u8>(), shape, stage: Stage::Idle };
+        let id = self.ops.insert(Op::new(Work::Receive(receive), Some(peer), Some(buffer)));
+        match self.link(peer).check_alive() {
+            Ok(()) => self.post_receive(pattern, id),
+            lost => self.complete(id, lost),
         }
+        // Asking for an interrupt handles events, and this is called in the middle of a step.
+        self.kick(Kick::IfAsleep);
+        id
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, pattern: Pattern, id: OpId) {
+        receive_of(&mut self.ops[id]).stage = Stage::Posted(self.inbox.posted.push(pattern, id));
+        self.review_wants();
+    }
+
+    fn expect_large_message(&mut self, pattern: Pattern) {
         let source = self.links.get(pattern.source().unwrap_or(self.last_sender));
         let is_software =
             self.moves_in_software() && source.is_none_or(|link| link.neighbour.is_none());

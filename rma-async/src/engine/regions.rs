@@ -157,6 +157,15 @@ impl Regions {
         Some(found.memory.view(Some(Gatehouse { gates, region, thread: 0 })))
     }
 
+    pub(super) fn chunk(&self, id: RegionId) -> Chunk {
+        self.table[id.index as usize].memory.chunk()
+    }
+
+    /// Puts pages behind these bytes of the board.
+    pub(super) fn back(&self, bytes: std::ops::Range<usize>) -> Result<()> {
+        self.memory.back(bytes)
+    }
+
     pub(super) fn backed_bytes(&self) -> usize {
         board::generations_end(self.backed)
     }

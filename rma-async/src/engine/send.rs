@@ -100,8 +100,9 @@ impl State {
 
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some(&id) = self.link(peer).outbox.messages.front() {
+            let is_private = self.ops[id].parent.is_some();
             let link = self.link(peer);
-            if let Err(error) = link.check_listening(peer) {
+            if let (Err(error), false) = (link.check_listening(peer), is_private) {
                 link.outbox.pop_message();
                 self.fail_message(id, error);
                 continue;

@@ -29,6 +29,7 @@ impl State {
         writes: bool,
         is_begun: bool,
     ) -> Result<usize> {
+        site.attachment.check_open()?;
         let offset = site.offset.clone()?;
         if writes && site.attachment.region.writable == 0 {
             return Err(Cause::ReadOnly { rank: site.attachment.peer }.into());

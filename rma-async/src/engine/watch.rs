@@ -1,8 +1,8 @@
 //! Spreads word of deaths where no launcher does.
 //!
-//! A link tells of its own peer's death, and a barrier passes its failure on. Only a wait for any
+//! A link tells of its own peer's death, and a collective passes its failure on. Only a wait for any
 //! source can be left waiting for a rank that it has no link to. The first such wait has every rank
-//! link up with its barrier partners, as it would to close, and from then on report losses to them.
+//! link up with those a power of two away from it, and from then on report losses to them.
 
 use std::collections::BTreeMap;
 
@@ -10,14 +10,13 @@ use rma_core::Rank;
 use rma_core::error::{Result, Violation};
 use rma_core::wire;
 
-use super::State;
-use super::barrier::LAST;
+use super::{Exit, State};
 
 pub(super) enum Watch {
     /// Our launcher, or the other ranks in this process, tell of every death.
     Needless,
-    /// Holds the ranks that somebody has lost, and how many barriers each is known to have passed.
-    Kept { is_on: bool, suspects: BTreeMap<Rank, u64> },
+    /// Holds the ranks that somebody has lost, and how.
+    Kept { is_on: bool, suspects: BTreeMap<Rank, Exit> },
 }
 
 impl Watch {
@@ -28,6 +27,10 @@ impl Watch {
             Self::Kept { is_on: false, suspects: BTreeMap::new() }
         }
     }
+}
+
+fn distances(size: Rank) -> impl Iterator<Item = Rank> {
+    (0..size.next_power_of_two().ilog2()).map(|round| 1 << round)
 }
 
 impl State {
@@ -42,15 +45,25 @@ impl State {
 
     #[cold]
     fn start_watch(&mut self) -> Result<()> {
-        self.connect_partners()?;
-        self.tell_targets(wire::Watch { reserved: 0 });
+        let (rank, size) = (self.rank, self.size);
+        for distance in distances(size) {
+            self.connect((rank + distance) % size)?;
+            self.connect((rank + size - distance) % size)?;
+        }
+        self.tell_watchers(wire::Watch { reserved: 0 });
         if let Watch::Kept { is_on, suspects } = &mut self.watch {
             *is_on = true;
-            for (rank, barriers) in suspects.clone() {
-                self.tell_targets(wire::Suspect { rank: rank.into(), barriers });
+            for (rank, exit) in suspects.clone() {
+                self.tell_watchers(wire::Suspect { rank, orderly: (exit == Exit::Left).into() });
             }
         }
         Ok(())
+    }
+
+    /// If each rank does this once, all hear the news.
+    fn tell_watchers(&mut self, news: impl Into<wire::Frame> + Copy) {
+        distances(self.size)
+            .for_each(|distance| self.post((self.rank + distance) % self.size, news));
     }
 
     pub(super) fn on_watch(&mut self) {
@@ -60,24 +73,25 @@ impl State {
     }
 
     /// Passes on a loss, once.
-    pub(super) fn suspect(&mut self, rank: Rank, barriers: u64) {
+    pub(super) fn suspect(&mut self, rank: Rank, exit: Exit) {
         if let Watch::Kept { is_on, suspects } = &mut self.watch
-            && barriers != LAST
+            && exit != Exit::Closed
             && rank != self.rank
-            && suspects.insert(rank, barriers).is_none()
+            && suspects.insert(rank, exit).is_none()
             && *is_on
         {
-            self.tell_targets(wire::Suspect { rank: rank.into(), barriers });
+            self.tell_watchers(wire::Suspect { rank, orderly: (exit == Exit::Left).into() });
         }
     }
 
     pub(super) fn on_suspect(&mut self, news: wire::Suspect) -> std::result::Result<(), Violation> {
-        let rank = Rank::try_from(news.rank).ok().filter(|&rank| rank < self.size);
+        let rank = Some(news.rank).filter(|&rank| rank < self.size);
         let rank = rank.ok_or(Violation("it suspects a rank that does not exist"))?;
-        self.suspect(rank, news.barriers);
-        if news.barriers > 0 {
-            // Only its own goodbye gives a count.
-            self.on_gone(rank, news.barriers);
+        let exit = Exit::early(news.orderly != 0);
+        self.suspect(rank, exit);
+        if exit == Exit::Left {
+            // It has said so itself.
+            self.on_gone(rank, exit);
         } else if self.refusal.is_none() {
             // It may only have been disconnected, so we see for ourselves.
             let _ = self.connect(rank);

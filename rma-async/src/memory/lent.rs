@@ -1,6 +1,7 @@
 //! Bytes that are out on loan to peers or to a transfer.
 //!
-//! L1. A `Lent` gives out no reference to its bytes: all access goes through `racy`.
+//! L1. A `Lent` gives out no reference to its bytes: all access goes through `racy`, unless the caller
+//!     vouches that the peers keep out meanwhile, as a window's protocols make them.
 //! L2. It becomes a `Raw` again only when the caller vouches that the loan has ended.
 //! L3. Dropped without that, it is retired, so whoever may still reach it harms nobody.
 #![allow(unsafe_code)]
@@ -104,6 +105,28 @@ pub(crate) struct Chunk(Raw);
 impl Chunk {
     pub(crate) fn view(&self) -> View<'_> {
         view_of(&self.0, None)
+    }
+
+    /// # Safety
+    ///
+    /// Nobody writes these bytes while the reference lives.
+    #[inline(always)]
+    pub(crate) unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: live while the `Raw` is, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// They are not frozen, and nobody else reads or writes them while the reference lives.
+    #[inline(always)]
+    pub(crate) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.len()) }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(crate) fn near(&self) -> Near<'_> {

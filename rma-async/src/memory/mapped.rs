@@ -19,7 +19,7 @@ use rma_core::racy;
 
 use rma_core::wire::Descriptor;
 
-use super::slot::with_slot;
+use super::slot::{slots_in_use, with_slot};
 use super::{Gatehouse, Stop, View};
 
 /// A peer whose memory we can map.
@@ -65,6 +65,8 @@ pub(crate) struct Mapped {
     writable: bool,
     region: usize,
     generation: u64,
+    /// The epoch of the window that it is for has ended.
+    is_shut: AtomicBool,
     neighbour: Arc<Neighbour>,
     _memory: Arc<dyn Memory>,
 }
@@ -75,7 +77,7 @@ unsafe impl Send for Mapped {}
 unsafe impl Sync for Mapped {}
 
 /// Each access returns false or `None`, and touches nothing, if it is out of bounds or not
-/// allowed, if the region is revoked, or if the peer is lost. The engine works out which.
+/// allowed, if the region is revoked, if this is shut, or if the peer is lost. The engine works out which.
 impl Mapped {
     /// `None` if the descriptor does not lie within `memory`.
     pub(crate) fn new(
@@ -92,6 +94,7 @@ impl Mapped {
             writable: region.writable != 0,
             region: region.id.index as usize,
             generation: region.id.generation,
+            is_shut: false.into(),
             neighbour,
             _memory: memory,
         })
@@ -112,9 +115,26 @@ impl Mapped {
             return None;
         }
         with_slot(|slot| {
+            ours.name_handle(slot, self.name());
             let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
-            Some(access(self.base.as_ptr().wrapping_add(offset), slot))
+            // After the fence in `enter`: we see this set, or `is_entered` sees us.
+            let is_shut = entry == Entry::New && self.is_shut.load(Relaxed);
+            (!is_shut).then(|| access(self.base.as_ptr().wrapping_add(offset), slot))
         })
+    }
+
+    #[inline(always)]
+    fn name(&self) -> u64 {
+        std::ptr::from_ref(self).addr() as u64
+    }
+
+    pub(crate) fn shut(&self) {
+        self.is_shut.store(true, Relaxed);
+    }
+
+    /// Whether a thread may be inside an access. Once this is false after `shut`, no new one gets in.
+    pub(crate) fn is_entered(&self) -> bool {
+        self.neighbour.ours.is_using_handle(self.name(), slots_in_use)
     }
 
     #[inline(always)]

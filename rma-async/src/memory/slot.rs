@@ -3,6 +3,7 @@
 //! The number is the same on the board of every endpoint in the process.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rma_core::board::SLOTS;
@@ -11,6 +12,7 @@ use rma_core::board::SLOTS;
 const SHARED: usize = 0;
 
 static TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
+static HIGHEST: AtomicUsize = AtomicUsize::new(SHARED);
 static SHARED_TURN: Mutex<()> = Mutex::new(());
 
 thread_local! {
@@ -30,6 +32,7 @@ impl Tenancy {
         let mut taken = lock(&TAKEN);
         if let Some(slot) = (SHARED + 1..SLOTS).find(|&slot| !taken[slot]) {
             taken[slot] = true;
+            HIGHEST.fetch_max(slot, Relaxed);
             SLOT.set(slot);
         }
         Self
@@ -51,6 +54,11 @@ pub(super) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
         (slot, _turn) = find_slot();
     }
     access(slot)
+}
+
+/// No thread has had a slot from this number on. A thread raises it before the fence of its first hazard.
+pub(super) fn slots_in_use() -> usize {
+    HIGHEST.load(Relaxed) + 1
 }
 
 /// A small number that no other live thread has, unless there are very many.

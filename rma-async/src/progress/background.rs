@@ -8,7 +8,7 @@ use rma_core::transport::Sleep;
 use rma_launch::Notice;
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::engine::{Engine, Guard, Kick};
+use crate::engine::{Engine, Exit, Guard, Kick};
 use crate::settings::ProgressMode;
 
 /// While the program polls, the task looks now and then whether it still does. Each look takes a
@@ -141,7 +141,7 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
     let has_traffic = state.service();
     while let Some(notice) = engine.launcher.as_ref().and_then(|launcher| launcher.poll_notice()) {
         match notice {
-            Notice::Gone { rank, barriers } => state.on_gone(rank, barriers),
+            Notice::Gone { rank, is_orderly } => state.on_gone(rank, Exit::early(is_orderly)),
             // The launcher was killed, and this process was out of reach of its clean-up.
             Notice::LauncherLost => _ = kill_process(getpid(), Signal::KILL),
         }

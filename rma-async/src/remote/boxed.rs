@@ -106,7 +106,7 @@ impl<T: Pod> RemoteBox<T> {
         });
         match taken {
             Ok(share) => {
-                let id = state.start_delivery(share, tag, Element::of::<T>());
+                let id = state.start_delivery(share, handle.tag(tag), Element::of::<T>());
                 Operation::waiting(Entry::new(&handle, id), |outcome, _| {
                     outcome.result.map_err(|error| Failed::new(error, None))
                 })

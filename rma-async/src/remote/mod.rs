@@ -19,20 +19,20 @@ use rma_core::error::{Result, invalid, within};
 pub use boxed::RemoteBox;
 pub use selection::Selection;
 
-use crate::Lane;
 use crate::engine::{Attachment, BlockUse, Guard, Handle, Site};
 use crate::memory::{Mapped, resolve};
+use crate::{Lane, Operation, Peer};
 
 /// Elements in the memory of some rank, this one included: what put, get, accumulate and atomics are called on.
 ///
-/// It comes from [`Peer::attach`](crate::Peer::attach), or by deref from a [`RemoteBox`] or a
-/// [`Region`](crate::Region). Offsets and lengths count elements.
+/// It comes from [`Peer::attach`], from an epoch of a [window](crate::window), or by deref from a
+/// [`RemoteBox`] or a [`Region`](crate::Region). Offsets and lengths count elements.
 ///
 /// Operations that are in flight together are unordered, and a get that races with a put may see
 /// parts of both. Await one before you start another that depends on it.
 ///
 /// Any operation fails if it is out of bounds, if the region is revoked or is read-only and would be
-/// written, or if either rank is lost or has closed.
+/// written, if its epoch has ended, or if either rank is lost or has closed.
 pub struct Remote<T> {
     attachment: Arc<Attachment>,
     /// In bytes from the start of the region.
@@ -77,9 +77,9 @@ impl<T: Pod> Remote<T> {
         self.len == 0
     }
 
-    /// The rank whose memory this is.
+    /// The rank whose memory this is, in the world that the handle came from.
     pub fn rank(&self) -> usize {
-        self.attachment.peer as usize
+        self.handle().place_of(self.attachment.peer)
     }
 
     /// Whether the owner lets it be written.
@@ -103,10 +103,26 @@ impl<T: Pod> Remote<T> {
     ///
     /// If the lane is of another endpoint.
     pub fn on(&self, lane: &Lane) -> Result<Self> {
-        if !Arc::ptr_eq(&lane.handle, self.handle()) {
+        if !lane.handle.shares_engine(self.handle()) {
             return Err(invalid("a lane can be used only with the endpoint that it is from"));
         }
         Ok(Self { lane: Some(lane.number), ..self.clone() })
+    }
+
+    /// As [`Peer::flush`], for the rank whose memory this is.
+    ///
+    /// # Cancel safety
+    ///
+    /// An error that it would have reported is kept for the next flush.
+    pub fn flush(&self) -> Operation<()> {
+        Peer { handle: self.handle().clone(), rank: self.attachment.peer }.flush()
+    }
+
+    /// Takes apart one that is [whole](Self::whole).
+    #[inline(always)]
+    pub(crate) fn into_parts(self) -> (Arc<Handle>, Arc<Attachment>) {
+        let Keep::Endpoint(handle) = self.keep else { unreachable!("it is no box") };
+        (handle, self.attachment)
     }
 
     #[inline(always)]

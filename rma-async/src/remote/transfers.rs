@@ -92,6 +92,7 @@ impl<T: Pod> Remote<T> {
     /// Sends the notification, if any, of a transfer that was done inline. If it must wait, so does the buffer.
     #[inline(always)]
     pub(super) fn notify(&self, raw: Raw, tag: Option<u64>) -> std::result::Result<Raw, Entry> {
+        let tag = tag.map(|tag| self.handle().tag(tag));
         match tag.filter(|&tag| !self.handle().lock().try_notify(self.attachment.peer, tag)) {
             Some(tag) => Err(self.enter_notice(raw, tag)),
             None => Ok(raw),
@@ -127,6 +128,7 @@ impl<T: Pod> Remote<T> {
         {
             self.handle().busy_core.claim();
         }
+        let tag = tag.map(|tag| self.handle().tag(tag));
         let mut state = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
         Entry::new(self.handle(), state.start_transfer(site, plan, buffer, tag))
     }

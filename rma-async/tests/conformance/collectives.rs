@@ -8,16 +8,16 @@ use crate::support::*;
 
 const OFFLOAD: usize = 32 << 10;
 /// The most words that travel with a collective's header.
-const INLINE: usize = 507;
-/// Lengths in words: empty, small, around the most that goes inline and 4 KiB, and offloaded.
-const LENGTHS: [usize; 6] = [0, 1, INLINE, INLINE + 1, 513, 9001];
+const INLINE: usize = 512;
+/// Lengths in words: empty, small, around the most that goes inline, past the eager limit, and offloaded.
+const LENGTHS: [usize; 6] = [0, 1, INLINE, INLINE + 1, 1025, 9001];
 
 promises! {
     collectives_give_every_rank_the_same_right_result([1, 2, 3, 5], offloading);
     a_disagreement_fails_every_rank_and_spares_the_next_collective([2, 5], offloading);
     a_collective_fails_on_every_rank_when_one_closes_instead([3]);
     a_collective_fails_on_every_rank_when_one_aborts([5]);
-    a_barrier_fails_when_a_rank_closes_in_the_middle_of_a_collective([2, 5]);
+    waits_on_a_rank_fail_when_it_closes_inside_a_collective_that_the_others_never_enter([2, 5]);
 }
 
 fn offloading(builder: Builder) -> Builder {
@@ -200,12 +200,15 @@ async fn a_collective_fails_on_every_rank_when_one_closes_instead(
     futures::try_join!(closing, close(worlds)).map(drop)
 }
 
-async fn a_barrier_fails_when_a_rank_closes_in_the_middle_of_a_collective(
+async fn waits_on_a_rank_fail_when_it_closes_inside_a_collective_that_the_others_never_enter(
     mut worlds: Vec<World>,
 ) -> Result<()> {
+    let others = try_join_all(worlds.iter().map(|world| world.split(0, 0))).await?;
     let leaver = worlds.remove(1);
-    let (stranded, closing) = (ALLREDUCE(&leaver, 1), leaver.close());
-    for outcome in join_all(worlds.iter().map(World::barrier)).await {
+    let (stranded, closing) = (ALLREDUCE(&leaver, 1000), leaver.close());
+    blames(worlds[0].peer(1)?.recv::<u8>(1).await, ErrorKind::Closed, 1);
+    let barriers = others.iter().filter(|world| world.rank() != 1).map(World::barrier);
+    for outcome in join_all(barriers).await {
         blames(outcome, ErrorKind::Closed, 1);
     }
     futures::try_join!(closing, close(worlds))?;

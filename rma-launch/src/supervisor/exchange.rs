@@ -60,14 +60,14 @@ impl Exchange {
 
     pub fn on_leave(&mut self, rank: u32, how: Leave) {
         let first = !mem::replace(&mut self.seats[rank as usize].left, true);
-        if let (true, Leave::Early { barriers }) = (first, how) {
-            self.notices.push(Gone { rank, barriers });
+        if let (true, Leave::Early { is_orderly }) = (first, how) {
+            self.notices.push(Gone { rank, is_orderly });
             self.mark_absent(rank);
         }
     }
 
     pub fn on_disconnect(&mut self, rank: u32) {
-        self.on_leave(rank, Leave::Early { barriers: 0 });
+        self.on_leave(rank, Leave::Early { is_orderly: false });
         self.mark_absent(rank);
     }
 
@@ -126,9 +126,9 @@ mod tests {
     fn a_rank_is_announced_at_most_once() {
         let mut exchange = Exchange::new(3);
         exchange.on_leave(0, Leave::Closed);
-        exchange.on_leave(1, Leave::Early { barriers: 5 });
+        exchange.on_leave(1, Leave::Early { is_orderly: true });
         (0..3).chain(0..3).for_each(|rank| exchange.on_disconnect(rank));
-        let expected = [Gone { rank: 1, barriers: 5 }, Gone { rank: 2, barriers: 0 }];
+        let expected = [Gone { rank: 1, is_orderly: true }, Gone { rank: 2, is_orderly: false }];
         assert_eq!(exchange.notices(), expected);
     }
 }

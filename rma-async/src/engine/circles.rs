@@ -1,0 +1,324 @@
+//! Runs the [circles](rma_core::circle) of worlds and windows: queues their collectives, and carries their letters.
+//!
+//! A circle is made as its rank enters the collective that founds it, and so before any letter for it
+//! can come. One that is not known has therefore been left.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::circle::{Circle, Step};
+use rma_core::collective::{Call, Kind, Rite};
+use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::fault::Fault;
+use rma_core::group::Group;
+use rma_core::ops::OpId;
+use rma_core::wire;
+
+use super::State;
+use super::exchange::{Buffers, Exchange};
+use super::loss::Exit;
+use super::op::{Op, Prize, Work};
+use super::outbox::Busy;
+
+pub(super) struct Circles {
+    hosts: BTreeMap<u64, Box<Host>>,
+    /// Why those were left that a loss had stopped, so that the blame stays with the lost rank.
+    ruins: BTreeMap<u64, Fault>,
+    /// The circle for the one barrier with which the job closes.
+    pub(super) last: u64,
+}
+
+struct Host {
+    circle: Circle,
+    entered: u64,
+    /// The first is under way.
+    queue: VecDeque<Collective>,
+    /// It goes once its queue is empty.
+    is_left: bool,
+}
+
+pub(super) struct Collective {
+    pub(super) id: OpId,
+    call: Call,
+    failed: Option<Error>,
+    /// It begins only when a flush has ended.
+    awaits_flush: bool,
+    pub(super) buffers: Buffers,
+    pub(super) exchange: Option<Box<Exchange>>,
+}
+
+impl Collective {
+    /// A rank that has `failed` at the call still takes its turn, so that the others fail too.
+    pub(super) fn new(id: OpId, call: Call, failed: Option<Error>) -> Self {
+        Self { id, call, failed, awaits_flush: false, buffers: Buffers::default(), exchange: None }
+    }
+}
+
+/// A number that looks random, and is the same on every rank. The job's own is random, so two of
+/// these are as unlikely to meet as two generations are.
+pub(super) fn derive(parent: u64, number: u64) -> u64 {
+    let mixed = parent.wrapping_add(number.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ mixed >> 31
+}
+
+impl Circles {
+    pub(super) fn new(job: u64, group: &Arc<Group>) -> Self {
+        let mut new = Self { hosts: BTreeMap::new(), ruins: BTreeMap::new(), last: !job };
+        new.found(job, group.clone());
+        new.found(!job, group.clone());
+        new
+    }
+
+    pub(super) fn found(&mut self, id: u64, group: Arc<Group>) {
+        let (circle, queue) = (Circle::new(id, group), VecDeque::new());
+        self.hosts.insert(id, Box::new(Host { circle, entered: 0, queue, is_left: false }));
+    }
+
+    fn host(&mut self, id: u64) -> &mut Host {
+        self.hosts.get_mut(&id).expect("a circle lasts while it is used")
+    }
+
+    pub(super) fn circle(&mut self, id: u64) -> &mut Circle {
+        &mut self.host(id).circle
+    }
+
+    /// The collective that is under way.
+    pub(super) fn first(&mut self, id: u64) -> &mut Collective {
+        self.host(id).queue.front_mut().expect("a collective is under way")
+    }
+
+    /// The circle that the next collective of `parent` founds, if it founds one.
+    pub(super) fn next_child(&mut self, parent: u64) -> u64 {
+        derive(parent, self.host(parent).entered)
+    }
+
+    pub(super) fn are_idle(&self) -> bool {
+        self.hosts.values().all(|host| host.queue.is_empty())
+    }
+
+    fn ids(&self) -> Vec<u64> {
+        self.hosts.keys().copied().collect()
+    }
+}
+
+impl State {
+    pub(crate) fn start_collective(
+        &mut self,
+        circle: u64,
+        call: Call,
+        buffers: Buffers,
+        failed: Option<Error>,
+    ) -> OpId {
+        let child = matches!(call.kind, Kind::Split).then(|| self.circles.next_child(circle));
+        let mut op = Op::new(Work::Collective { circle, child }, None, None);
+        if let Err(error) = self.check_running() {
+            op.buffer = buffers.data;
+            self.free(buffers.scratch);
+            return self.fail(op, error);
+        }
+        if let Some(child) = child {
+            self.circles.found(child, Arc::new(Group::whole(self.rank, 0)));
+        }
+        let id = self.ops.insert(op);
+        self.enter_circle(circle, Collective { buffers, ..Collective::new(id, call, failed) });
+        id
+    }
+
+    /// Flushes, meets the other ranks of a world that was split off, and enters nothing more there.
+    pub(crate) fn start_leaving(&mut self, circle: u64) -> OpId {
+        let op = Op::new(Work::Collective { circle, child: None }, None, None);
+        if let Err(error) = self.check_running() {
+            return self.fail(op, error);
+        }
+        let (id, flush) = (self.ops.insert(op), self.start_flush(None));
+        self.adopt(id, flush);
+        let close = Collective::new(id, Call::rite(Rite::Close), None);
+        self.enter_circle(circle, Collective { awaits_flush: true, ..close });
+        self.stop_circle(circle, Cause::Left { rank: self.rank }.into());
+        id
+    }
+
+    pub(super) fn on_collective_flushed(&mut self, circle: u64, id: OpId) {
+        let mut queue = self.circles.host(circle).queue.iter_mut();
+        queue.find(|this| this.id == id).expect("it waits for its flush").awaits_flush = false;
+        self.advance_circle(circle);
+    }
+
+    pub(super) fn enter_circle(&mut self, circle: u64, collective: Collective) {
+        let host = self.circles.host(circle);
+        host.queue.push_back(collective);
+        host.entered += 1;
+        if host.entered == 1 {
+            // All are dialled at once. One that cannot be fails the meeting with it.
+            for partner in host.circle.partners().collect::<Vec<_>>() {
+                let _ = self.connect(partner);
+            }
+        }
+        self.advance_circle(circle);
+    }
+
+    pub(super) fn advance_circle(&mut self, id: u64) {
+        while let Some(host) = self.circles.hosts.get_mut(&id) {
+            if host.circle.is_idle()
+                && let Some(next) = host.queue.front_mut().filter(|next| !next.awaits_flush)
+            {
+                host.circle.begin(next.call, next.failed.take());
+            }
+            match host.circle.next_step() {
+                Some(Step::Write(partner)) => self.write_letter(id, partner),
+                Some(Step::Exchange(errand, inline)) => self.exchange(id, errand, inline),
+                Some(Step::End(result)) => {
+                    let ended = host.queue.pop_front().expect("it has begun");
+                    self.end_collective(ended, result);
+                }
+                Some(Step::Tell(peer, broken)) if self.links.contains(peer) => {
+                    self.post(peer, broken)
+                }
+                Some(Step::Tell(..)) => {}
+                None if host.is_left && host.queue.is_empty() => return self.remove_circle(id),
+                None => return,
+            }
+        }
+    }
+
+    fn write_letter(&mut self, circle: u64, partner: Rank) {
+        match self.connect(partner).and_then(|link| link.check_alive().map(|()| link)) {
+            Ok(link) => {
+                link.outbox.letters.push_back(circle);
+                self.stir(partner);
+            }
+            Err(error) => self.circles.circle(circle).on_gone(partner, &error),
+        }
+    }
+
+    pub(super) fn pump_letters(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
+        loop {
+            let link = self.links.get_mut(peer).expect("the peer has a link");
+            let Some(&id) = link.outbox.letters.front() else { return Ok(()) };
+            // The circle may have stopped meanwhile.
+            if let Some(Host { circle, queue, .. }) =
+                self.circles.hosts.get_mut(&id).map(Box::as_mut)
+                && let Some((letter, bytes)) = circle.letter(peer)
+            {
+                let data =
+                    queue[0].buffers.data.as_ref().map_or(&[][..], |data| &data.bytes()[bytes]);
+                let via = &mut *self.transports[link.transport];
+                link.outbox.transmit(via, peer, letter.into(), data)?;
+                circle.on_sent();
+            }
+            link.outbox.letters.pop_front();
+            self.advance_circle(id);
+        }
+    }
+
+    fn end_collective(&mut self, ended: Collective, result: Result<()>) {
+        let Collective { id, buffers: Buffers { data, scratch }, .. } = ended;
+        self.free(scratch);
+        self.nudge_close();
+        match self.ops[id].work {
+            Work::Collective { circle, .. } if circle == self.circles.last => {
+                self.complete(id, Ok(()));
+                self.on_last_barrier(result);
+            }
+            Work::Collective { child, .. } => {
+                self.ops[id].buffer = data;
+                match (child, result) {
+                    (Some(child), Ok(())) => self.award(id, Prize::World(child)),
+                    (child, result) => {
+                        child.inspect(|&child| self.leave_circle(child));
+                        self.complete(id, result);
+                    }
+                }
+            }
+            _ => self.on_window_met(id, result),
+        }
+    }
+
+    pub(super) fn on_letter(
+        &mut self,
+        peer: Rank,
+        letter: wire::Letter,
+        data: &[u8],
+    ) -> std::result::Result<(), Violation> {
+        let circle = letter.circle;
+        match self.circles.hosts.get_mut(&circle) {
+            Some(host) => host.circle.on_letter(peer, letter, data)?,
+            None => {
+                self.post(peer, wire::Broken { circle, first: 0, fault: self.why_left(circle) })
+            }
+        }
+        self.advance_circle(circle);
+        Ok(())
+    }
+
+    pub(super) fn on_broken(&mut self, peer: Rank, broken: wire::Broken) {
+        // Closing must blame the rank that was lost, and not those that have failed to close since.
+        if broken.fault.is_loss() {
+            self.circles.circle(self.circles.last).obstruct(0, broken.fault.error(peer));
+            self.advance_circle(self.circles.last);
+        }
+        if let Some(host) = self.circles.hosts.get_mut(&broken.circle) {
+            host.circle.on_broken(peer, broken);
+            self.advance_circle(broken.circle);
+        }
+    }
+
+    /// What to tell those who still count on us in a circle, or in its window.
+    pub(super) fn why_left(&self, id: u64) -> Fault {
+        let obstacle = self.circles.hosts.get(&id).and_then(|host| host.circle.obstacle());
+        let known = obstacle.map(|error| Fault::of(error, self.rank));
+        let left = || Fault::of(&Cause::Left { rank: self.rank }.into(), self.rank);
+        known.or_else(|| self.circles.ruins.get(&id).copied()).unwrap_or_else(left)
+    }
+
+    /// The collectives that this rank has entered go on, and later ones fail with `error`.
+    pub(super) fn stop_circle(&mut self, id: u64, error: Error) {
+        let host = self.circles.host(id);
+        host.circle.obstruct(host.entered, error);
+        self.advance_circle(id);
+    }
+
+    pub(super) fn leave_circle(&mut self, id: u64) {
+        self.circles.host(id).is_left = true;
+        self.stop_circle(id, Cause::Left { rank: self.rank }.into());
+    }
+
+    fn remove_circle(&mut self, id: u64) {
+        let fault = self.why_left(id);
+        if fault.is_loss() {
+            self.circles.ruins.insert(id, fault);
+        }
+        self.circles.hosts.remove(&id);
+    }
+
+    /// This rank is closing, and enters no more collectives in any world.
+    pub(super) fn stop_worlds(&mut self) {
+        for id in self.circles.ids() {
+            if id != self.circles.last
+                && !self.windows.has(id)
+                && self.circles.hosts.contains_key(&id)
+            {
+                self.stop_circle(id, Cause::Closed.into());
+            }
+        }
+    }
+
+    /// A death stops every circle of `peer` at once. One that has left in order may have done its
+    /// part of what is under way, and stops only what turns out to need it.
+    pub(super) fn lose_partner(&mut self, peer: Rank, error: &Error, exit: Exit) {
+        for id in self.circles.ids() {
+            let Some(Host { circle, .. }) = self.circles.hosts.get_mut(&id).map(Box::as_mut) else {
+                continue;
+            };
+            let is_fatal = exit == Exit::Died || (exit == Exit::Left && id == self.circles.last);
+            if (is_fatal && circle.group().contains(peer)) || peer == self.rank {
+                circle.obstruct(0, error.clone());
+            }
+            circle.on_gone(peer, error);
+            self.advance_circle(id);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Moves the data of one meeting in a collective. What is too long for the letters goes as messages,
+//! whose tag is the circle's number.
+//!
+//! Each partner posts its receive as it reads the other's letter, which comes ahead of the message.
+//! So none of these is ever unexpected, and they go on while either rank is closing.
+
+use std::ops::Range;
+
+use rma_core::Rank;
+use rma_core::collective::{Errand, INLINE, Merge, inline};
+use rma_core::element::Element;
+use rma_core::error::{Cause, Error, ErrorKind, Result};
+use rma_core::ops::OpId;
+
+use super::State;
+use super::op::{Found, Op, Work};
+use crate::memory::{Fill, Raw};
+
+/// The memory of a collective. Data that is too large to go inline, and cannot land in place, comes into `scratch`.
+#[derive(Default)]
+pub(crate) struct Buffers {
+    pub(crate) data: Option<Raw>,
+    pub(crate) scratch: Option<Raw>,
+}
+
+pub(super) struct Exchange {
+    errand: Errand,
+    /// The data is in pieces, of which those with these indices are being sent and filled.
+    pieces: Vec<Option<Raw>>,
+    sent: Option<usize>,
+    filled: Option<usize>,
+    /// Sends and receives that have not ended.
+    parts: usize,
+    error: Option<Error>,
+}
+
+/// Merges the scratch into the data, which needs no lock.
+pub(crate) struct Fold {
+    circle: u64,
+    errand: Errand,
+    data: Raw,
+    scratch: Raw,
+}
+
+impl Fold {
+    pub(super) fn len(&self) -> usize {
+        self.errand.take.len()
+    }
+
+    pub(super) fn run(&mut self) {
+        let Errand { take, merge, .. } = self.errand.clone();
+        merge.apply(&mut self.data.bytes_mut()[take], self.scratch.bytes_mut());
+    }
+}
+
+impl State {
+    pub(super) fn exchange(&mut self, circle: u64, errand: Errand, mut theirs: Vec<u8>) {
+        let this = self.circles.first(circle);
+        let mut data = this.buffers.data.take().expect("one that has not failed has its data");
+        errand.merge.apply(&mut data.bytes_mut()[inline(&errand.take)], &mut theirs);
+        if !errand.is_large() {
+            this.buffers.data = Some(data);
+            return self.circles.circle(circle).on_exchanged(Ok(()));
+        }
+        let [give, take] = [&errand.give, &errand.take]
+            .map(|range| Some(range.clone()).filter(|range| range.len() > INLINE));
+        let in_place = take.clone().filter(|_| errand.merge == Merge::Replace && give != take);
+        let (mut pieces, [sent, filled]) = cut(data, [give, in_place]);
+        let mut piece = |index: usize| pieces[index].take();
+        let (source, destination) = (sent.and_then(&mut piece), filled.and_then(piece));
+        let destination = take.and_then(|_| destination.or_else(|| this.buffers.scratch.take()));
+        let parts = usize::from(source.is_some()) + usize::from(destination.is_some());
+        let (id, partner) = (this.id, errand.partner);
+        this.exchange =
+            Some(Box::new(Exchange { errand, pieces, sent, filled, parts, error: None }));
+        if let Some(source) = source {
+            self.send_part(id, circle, partner, Ok(source));
+        }
+        if let Some(destination) = destination {
+            let part = self.start_private_receive(partner, circle, destination);
+            self.adopt(id, part);
+        }
+    }
+
+    fn send_part(&mut self, id: OpId, tag: u64, partner: Rank, buffer: Result<Raw>) {
+        let element = Element::of::<u8>();
+        let mut op = Op::new(Work::Send { tag, element, region: None }, Some(partner), None);
+        let admitted = buffer.and_then(|buffer| {
+            op.buffer = Some(buffer);
+            self.link(partner).check_alive()
+        });
+        let part = match admitted {
+            Ok(()) => self.enqueue_message(partner, op),
+            Err(error) => self.fail(op, error),
+        };
+        self.adopt(id, part);
+    }
+
+    pub(super) fn on_exchange_part(&mut self, circle: u64, mut part: Op, mut result: Result<()>) {
+        let this = self.circles.first(circle);
+        let exchange = this.exchange.as_mut().expect("it waits for its parts");
+        let (id, partner) = (this.id, exchange.errand.partner);
+        // The partner would wait for ever for its message, or for the receiver of its own.
+        let mut strands_partner = result.as_ref().is_err_and(is_local);
+        let mut owes_stand_in = false;
+        if let Work::Receive(receive) = &part.work {
+            let place = exchange.filled.map(|index| &mut exchange.pieces[index]);
+            *place.unwrap_or(&mut this.buffers.scratch) = part.buffer.take();
+            if matches!(receive.found(), Found::Arrival { len, .. } if len != exchange.errand.take.len())
+            {
+                result = Err(Cause::PeerLimit { rank: partner }.into());
+            }
+        } else if let Some(index) = exchange.sent.take() {
+            exchange.pieces[index] = part.buffer.take();
+            owes_stand_in = std::mem::take(&mut strands_partner);
+        }
+        exchange.error = exchange.error.take().or(result.err());
+        exchange.parts -= usize::from(!owes_stand_in);
+        let ended = this.exchange.take_if(|exchange| exchange.parts == 0);
+        self.free(part.buffer);
+        if owes_stand_in {
+            // A full heap must not keep a rank from saying that it has failed.
+            self.send_part(id, circle, partner, self.heap.allocate(0, Fill::Replacement));
+        }
+        if strands_partner {
+            self.disconnect(partner);
+        }
+        if let Some(ended) = ended {
+            self.end_exchange(circle, *ended);
+        }
+    }
+
+    fn end_exchange(&mut self, circle: u64, exchange: Exchange) {
+        let Exchange { errand, pieces, filled, error, .. } = exchange;
+        let buffers = &mut self.circles.first(circle).buffers;
+        buffers.data = rejoin(pieces);
+        if error.is_some() || filled.is_some() || errand.take.len() <= INLINE {
+            self.circles.circle(circle).on_exchanged(error.map_or(Ok(()), Err));
+            return self.advance_circle(circle);
+        }
+        let Buffers { data: Some(data), scratch: Some(scratch) } = std::mem::take(buffers) else {
+            unreachable!("an exchange that succeeds gives both back")
+        };
+        let mut fold = Fold { circle, errand, data, scratch };
+        if fold.len() < self.settings.offload_threshold {
+            fold.run();
+            self.on_folded(fold);
+        } else {
+            self.need_fold(fold);
+        }
+    }
+
+    pub(super) fn on_folded(&mut self, Fold { circle, data, scratch, .. }: Fold) {
+        self.circles.first(circle).buffers = Buffers { data: Some(data), scratch: Some(scratch) };
+        self.circles.circle(circle).on_exchanged(Ok(()));
+        self.advance_circle(circle);
+    }
+}
+
+/// Whether it comes from this rank's want of memory or registrations, which the partner cannot know of.
+fn is_local(error: &Error) -> bool {
+    error.rank().is_none() && error.kind() != ErrorKind::Closed
+}
+
+/// Cuts `data` so that each of the `ranges`, which share no byte, is a piece, and gives their indices.
+fn cut(mut data: Raw, ranges: [Option<Range<usize>>; 2]) -> (Vec<Option<Raw>>, [Option<usize>; 2]) {
+    let ends = ranges.iter().flatten().flat_map(|range| [range.start, range.end]);
+    let mut starts: Vec<usize> = ends.chain([0]).filter(|&at| at < data.len()).collect();
+    starts.sort_unstable();
+    starts.dedup();
+    let mut pieces: Vec<_> = starts[1..].iter().rev().map(|&at| Some(data.split_off(at))).collect();
+    pieces.push(Some(data));
+    pieces.reverse();
+    (pieces, ranges.map(|range| starts.binary_search(&range?.start).ok()))
+}
+
+/// `None` if a piece has been lost with a peer.
+fn rejoin(pieces: Vec<Option<Raw>>) -> Option<Raw> {
+    pieces.into_iter().reduce(|head, tail| {
+        let mut head = head?;
+        head.join(tail?).ok().map(|()| head)
+    })?
+}

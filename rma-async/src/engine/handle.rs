@@ -1,0 +1,97 @@
+//! The program's hold on an engine, through one world.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Result};
+use rma_core::group::Group;
+use rma_core::matching::Pattern;
+
+use super::circles::derive;
+use super::{Engine, Parts};
+
+/// When the last of the job's is dropped, the endpoint goes down. The engine knows a rank by its
+/// number in the job and has one space of tags, so this translates.
+pub(crate) struct Handle {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) group: Arc<Group>,
+    pub(crate) circle: u64,
+    /// The key of its [departures](super::departures).
+    pub(crate) world: u32,
+    /// Mixed into every tag. It is random, so that those of two worlds meet once in 2^64 pairs.
+    salt: u64,
+    /// The job's own, if this world was split off.
+    job: Option<Arc<Handle>>,
+}
+
+impl Handle {
+    pub(crate) fn start(parts: Parts) -> Result<Arc<Self>> {
+        let (group, circle) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.circle);
+        let engine = Engine::new(parts, None)?;
+        Ok(Arc::new(Self { engine, group, circle, world: 0, salt: 0, job: None }))
+    }
+
+    /// The handle to the world that a split of this one has founded.
+    pub(crate) fn split_off(self: &Arc<Self>, circle: u64, group: Group) -> Arc<Self> {
+        let (engine, group) = (self.engine.clone(), Arc::new(group));
+        let world = engine.lock().open_world(circle, &group);
+        let (salt, job) = (derive(!circle, 0), Some(self.job.as_ref().unwrap_or(self).clone()));
+        Arc::new(Self { engine, group, circle, world, salt, job })
+    }
+
+    pub(crate) fn is_whole_job(&self) -> bool {
+        self.job.is_none()
+    }
+
+    #[inline(always)]
+    pub(crate) fn shares_engine(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.engine, &other.engine)
+    }
+
+    /// Turns a tag of this world into the engine's, or back.
+    #[inline(always)]
+    pub(crate) fn tag(&self, tag: u64) -> u64 {
+        tag ^ self.salt
+    }
+
+    #[inline(always)]
+    pub(crate) fn any_source(&self, tag: u64) -> Pattern {
+        Pattern::any_of(self.world, self.tag(tag))
+    }
+
+    /// The number in the job of this world's `rank`.
+    #[inline(always)]
+    pub(crate) fn member(&self, rank: usize) -> Result<Rank> {
+        let size = self.group.size as usize;
+        if rank < size {
+            Ok(self.group.member(rank as Rank))
+        } else {
+            Err(Cause::NoSuchRank { rank, size }.into())
+        }
+    }
+
+    /// The reverse, for a rank that has been reached through this world.
+    #[inline(always)]
+    pub(crate) fn place_of(&self, rank: Rank) -> usize {
+        self.group.place_of(rank).unwrap_or(rank) as usize
+    }
+}
+
+impl Deref for Handle {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        match self.job {
+            None => self.lock().leave(),
+            Some(_) => self.lock().leave_world(self.world, self.circle),
+        }
+    }
+}

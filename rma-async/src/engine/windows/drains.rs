@@ -1,0 +1,115 @@
+//! Waits until nothing that went through an epoch's passes is under way.
+//!
+//! The passes are shut first. An operation that the engine had admitted is covered by a flush of its
+//! peer in every lane, and an inline one by its thread's hazard slot.
+
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::collective::Call;
+use rma_core::error::Error;
+use rma_core::ops::OpId;
+
+use super::{Task, WindowWork};
+use crate::engine::circles::Collective;
+use crate::engine::lock::Kick;
+use crate::engine::{Attachment, State};
+
+pub(super) struct Drain {
+    passes: Vec<Arc<Attachment>>,
+    flushes: usize,
+}
+
+/// An operation on `peer` has failed: unheard, or so that it may yet land.
+pub(super) struct Mishap {
+    pub(super) peer: Rank,
+    pub(super) error: Error,
+    pub(super) may_yet_land: bool,
+}
+
+impl super::Windows {
+    #[inline(always)]
+    pub(in crate::engine) fn is_watching(&self) -> bool {
+        !self.watched.is_empty()
+    }
+}
+
+impl State {
+    /// The task of `id` goes on when `passes` have drained.
+    pub(super) fn drain(&mut self, id: OpId, passes: Vec<Arc<Attachment>>) {
+        if passes.is_empty() {
+            return self.on_drained_epoch(id, &[]);
+        }
+        for pass in &passes {
+            let flush = self.start_flush(Some(pass.peer));
+            self.adopt(id, flush);
+        }
+        let work = self.window_work(id);
+        work.drain = Some(Box::new(Drain { flushes: passes.len(), passes }));
+        let window = work.window;
+        self.windows.get(window).drains += 1;
+    }
+
+    pub(in crate::engine) fn on_drain_flushed(&mut self, id: OpId) {
+        let drain = self.window_work(id).drain.as_mut().expect("it waits for its flushes");
+        drain.flushes -= 1;
+        if drain.flushes == 0 && !self.finish_drain_if_free(id) {
+            self.windows.watched.push(id);
+            self.kick(Kick::IfAsleep);
+        }
+    }
+
+    pub(in crate::engine) fn recheck_drains(&mut self) {
+        for id in std::mem::take(&mut self.windows.watched) {
+            if !self.finish_drain_if_free(id) {
+                self.windows.watched.push(id);
+            }
+        }
+    }
+
+    fn finish_drain_if_free(&mut self, id: OpId) -> bool {
+        // Once we are down nothing is released, and nobody would look again.
+        let is_down = self.is_down();
+        let WindowWork { window, task, drain } = self.window_work(id);
+        let is_free =
+            |drain: &mut Box<Drain>| is_down || !drain.passes.iter().any(|pass| pass.is_entered());
+        let Some(drain) = drain.take_if(is_free) else { return false };
+        let (window, reports) = (*window, !matches!(task, Task::Free { is_awaited: false }));
+        self.windows.get(window).drains -= 1;
+        let mishaps = drain.passes.iter().filter_map(|pass| self.mishap(pass.peer, reports));
+        let mishaps: Vec<Mishap> = mishaps.collect();
+        self.on_drained_epoch(id, &mishaps);
+        true
+    }
+
+    fn mishap(&mut self, peer: Rank, takes_unheard: bool) -> Option<Mishap> {
+        let link = self.link(peer);
+        let error = link.unheard_error.take_if(|_| takes_unheard).or(link.doubt.clone())?;
+        Some(Mishap { peer, error, may_yet_land: link.doubt.is_some() })
+    }
+
+    fn on_drained_epoch(&mut self, id: OpId, mishaps: &[Mishap]) {
+        let failed = mishaps.first().map(|mishap| mishap.error.clone());
+        let WindowWork { window, task, .. } = self.window_work(id);
+        let window = *window;
+        match task {
+            &mut Task::Fence(rite) => {
+                self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));
+            }
+            Task::Free { .. } => self.windows.get(window).heir = Some((id, failed)),
+            Task::End(epoch) => {
+                let (epoch, result) =
+                    (epoch.take().expect("it is drained once"), failed.map_or(Ok(()), Err));
+                match self.release_guard(window, epoch, mishaps) {
+                    Ok(Some(ticket)) => {
+                        self.window_work(id).task = Task::Unlocking(result);
+                        self.windows.get(window).waits.insert(ticket, id);
+                    }
+                    released => self.complete(id, result.and(released.map(drop))),
+                }
+            }
+            _ => unreachable!("no other task drains"),
+        }
+        self.review_window(window);
+    }
+}

@@ -1,0 +1,210 @@
+//! Passes frames and losses to a window's protocols, and acts on what comes out.
+
+use rma_core::Rank;
+use rma_core::error::{Error, Result, Violation};
+use rma_core::ops::OpId;
+use rma_core::window::{Event, Events, Ticket};
+use rma_core::wire::{self, Frame, status};
+
+use super::epochs::Epoch;
+use super::{Part, Protocol, Task, Window};
+use crate::engine::State;
+use crate::engine::op::Prize;
+use crate::engine::send::refusal;
+
+type Checked = std::result::Result<(), Violation>;
+
+impl Window {
+    /// `peer` will answer nothing more.
+    fn on_gone(&mut self, peer: Rank, error: &Error) {
+        self.directory.on_answer(peer, Err(error.clone()), &mut self.events);
+        match &mut self.protocol {
+            Protocol::Pscw(pscw) => pscw.on_gone(peer, error, &mut self.events),
+            Protocol::Locks { locks, .. } => locks.on_owner_gone(peer, error, &mut self.events),
+            Protocol::None => {}
+        }
+    }
+}
+
+impl State {
+    pub(in crate::engine) fn on_window_frame(
+        &mut self,
+        peer: Rank,
+        window: u64,
+        frame: Frame,
+    ) -> Checked {
+        if let Frame::Found(wire::Found { status: status::OK, region, .. }) = frame {
+            // Its revocation follows, even if the window is gone here.
+            self.on_grant(peer, region)?;
+        }
+        let theirs = self.links.get(peer).and_then(|link| Some(&link.neighbour.as_ref()?.theirs));
+        let Some(this) = self.windows.table.get_mut(&window) else {
+            if let Frame::Seek(_) | Frame::Post(_) | Frame::Lock(_) | Frame::Unlock(_) = frame {
+                self.post(peer, wire::Left { window, fault: self.why_left(window) });
+            }
+            return Ok(());
+        };
+        let events = &mut this.events;
+        let checked = match (frame, &mut this.protocol) {
+            (Frame::Seek(_), _) => {
+                self.on_seek(peer, window);
+                Ok(())
+            }
+            (Frame::Found(wire::Found { status, region, .. }), _) => {
+                let part = (status == status::OK).then_some(Part { region, spare: None });
+                this.directory.on_answer(peer, part.ok_or_else(|| refusal(peer, status)), events);
+                Ok(())
+            }
+            (Frame::Left(left), _) => {
+                this.on_gone(peer, &left.fault.error(peer));
+                Ok(())
+            }
+            (Frame::Post(post), Protocol::Pscw(pscw)) => pscw.on_post(peer, post, events),
+            (Frame::Complete(done), Protocol::Pscw(pscw)) => pscw.on_complete(peer, done, events),
+            (Frame::Lock(lock), Protocol::Locks { locks, slot }) => {
+                let (seat, slot) = (theirs.and_then(|_| locks.new_seat(peer)), *slot as u32);
+                let checked = locks.on_lock(peer, lock, events);
+                seat.inspect(|&seat| self.post(peer, wire::Seat { window, slot, seat }));
+                checked
+            }
+            (Frame::Unlock(unlock), Protocol::Locks { locks, .. }) => {
+                locks.on_unlock(peer, unlock, events)
+            }
+            (Frame::Verdict(verdict), Protocol::Locks { locks, .. }) => {
+                locks.on_verdict(peer, verdict, events)
+            }
+            (Frame::Seat(wire::Seat { slot, seat, .. }), Protocol::Locks { locks, .. }) => {
+                locks.on_seat(peer, theirs.and_then(|board| board.lock_words(slot as usize)), seat)
+            }
+            _ => Err(Violation("it used a window in another mode")),
+        };
+        self.review_window(window);
+        checked
+    }
+
+    fn on_seek(&mut self, peer: Rank, window: u64) {
+        let Some(region) = self.windows.get(window).region else {
+            return self.post(peer, wire::Left { window, fault: self.why_left(window) });
+        };
+        let offer = self.offer(region, peer);
+        let (status, region) = (offer.err().unwrap_or(status::OK), offer.unwrap_or_default());
+        self.post(peer, wire::Found { window, status, region });
+        let this = self.windows.get(window);
+        if let Protocol::Pscw(pscw) = &mut this.protocol {
+            pscw.on_interest(peer, &mut this.events);
+        }
+    }
+
+    /// `peer` will release no lock any more. If it is `lost`, it will answer nothing either.
+    pub(in crate::engine) fn lose_window_peer(&mut self, peer: Rank, lost: Option<&Error>) {
+        for window in self.windows.ids() {
+            let Some(this) = self.windows.table.get_mut(&window) else { continue };
+            lost.inspect(|error| this.on_gone(peer, error));
+            if let Some((locks, events)) = this.locks() {
+                locks.on_holder_gone(peer, events);
+            }
+            self.review_window(window);
+        }
+    }
+
+    /// Acts on the window's events, and on whatever else has changed.
+    #[inline(always)]
+    pub(super) fn review_window(&mut self, window: u64) {
+        let is_due = |this: &Window| !this.events.is_empty() || this.is_given_up();
+        if self.refusal.is_some()
+            || self.windows.table.get(&window).is_some_and(|this| is_due(this))
+        {
+            self.review_window_now(window);
+        }
+    }
+
+    #[inline(never)]
+    fn review_window_now(&mut self, window: u64) {
+        while let Some(event) =
+            self.windows.table.get_mut(&window).and_then(|this| this.events.take())
+        {
+            self.on_window_event(window, event);
+        }
+        self.wind_up(window);
+        self.nudge_close();
+    }
+
+    fn on_window_event(&mut self, window: u64, event: Event) {
+        match event {
+            Event::Send(peer, frame) => {
+                match self.connect(peer).and_then(|link| link.check_alive()) {
+                    Ok(()) => self.post(peer, frame),
+                    Err(error) => self.windows.get(window).on_gone(peer, &error),
+                }
+            }
+            Event::Found(ticket, result) => self.on_found(window, ticket, result),
+            Event::Started(ticket, posts) => {
+                let this = self.windows.get(window);
+                let prize = posts.map(|posts| Prize::Epoch {
+                    window,
+                    epoch: this.open_epoch(Epoch::Access(posts)),
+                });
+                self.end_wait(window, ticket, prize.map(Some));
+            }
+            Event::Waited(ticket, Ok(())) => {
+                self.end_wait(window, ticket, Ok(Some(Prize::Window(window))))
+            }
+            Event::Waited(ticket, Err(error)) => {
+                let id = self.windows.get(window).waits.remove(&ticket);
+                self.ruin(id.expect("a wait is never cancelled"), error);
+            }
+            Event::Locked(ticket, hold) => {
+                let id = self.windows.get(window).waits[&ticket];
+                let Task::Lock { request, .. } = self.window_work(id).task else {
+                    unreachable!("it is a lock")
+                };
+                let prize = hold.and_then(|hold| {
+                    hold.map(|hold| self.grant_lock(window, request, hold)).transpose()
+                });
+                self.end_wait(window, ticket, prize);
+            }
+            // Nobody waits for the release of what a failed request had taken.
+            Event::Unlocked(ticket) => {
+                if let Some(&id) = self.windows.get(window).waits.get(&ticket)
+                    && let Task::Unlocking(result) = &self.window_work(id).task
+                {
+                    let result = result.clone();
+                    self.end_wait(window, ticket, result.map(|()| None));
+                }
+            }
+        }
+    }
+
+    fn on_found(&mut self, window: u64, ticket: Ticket, result: Result<()>) {
+        let Some(&id) = self.windows.get(window).waits.get(&ticket) else { return };
+        let prize = result.and_then(|()| match self.window_work(id).task {
+            Task::Target { epoch, peer, .. } => {
+                Ok(self.pass_of(window, epoch, peer)?.map(Prize::Pass))
+            }
+            Task::Lock { request, .. } => self.resume_lock(window, ticket, request),
+            _ => unreachable!("no other task looks a part up"),
+        });
+        if !matches!(prize, Ok(None)) {
+            self.end_wait(window, ticket, prize);
+        }
+    }
+
+    fn end_wait(&mut self, window: u64, ticket: Ticket, result: Result<Option<Prize>>) {
+        let id: OpId = self.windows.get(window).waits.remove(&ticket).expect("it is waiting");
+        match result {
+            Ok(Some(prize)) => self.award(id, prize),
+            result => self.complete(id, result.map(drop)),
+        }
+    }
+
+    /// What a window that has been removed still had to say.
+    pub(super) fn send_last_words(&mut self, mut events: Events) {
+        while let Some(event) = events.take() {
+            if let Event::Send(peer, frame) = event
+                && self.links.contains(peer)
+            {
+                self.post(peer, frame);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Fence epochs.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use rma_core::collective::Rite;
+
+use super::tenure::{Keeper, Tenure};
+use super::{Fence, Handover, ReadOnly, ReadWrite, Rights, Window};
+use crate::{Operation, Remote};
+
+/// The time between two fences, in which every rank may access every part. A [`ReadOnly`] one derefs
+/// to this rank's part.
+///
+/// Each fence is a collective of the window: if ranks disagree on what follows it, or one has dropped
+/// the window or is lost, all get an error. Dropping this drops the window.
+#[must_use = "the window is dropped with it"]
+pub struct FenceEpoch<T, R: Rights = ReadWrite> {
+    pub(super) tenure: Tenure<T>,
+    rights: PhantomData<fn() -> R>,
+}
+
+fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, rite: Rite) -> Handover<K, T> {
+    tenure.lend(|state, id| state.start_fence(id, rite))
+}
+
+impl<T: Pod> Window<T, Fence> {
+    /// Starts an epoch, once every rank has given up its slice.
+    ///
+    /// # Cancel safety
+    ///
+    /// This rank does its part all the same, and then drops the window.
+    pub fn fence(self) -> Handover<FenceEpoch<T>, T> {
+        fence(self.tenure, Rite::Fence)
+    }
+
+    /// Starts an epoch in which ranks may only read, and so keep their slices for reading.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`fence`](Self::fence).
+    pub fn fence_read_only(self) -> Handover<FenceEpoch<T, ReadOnly>, T> {
+        fence(self.tenure, Rite::ReadOnlyFence)
+    }
+}
+
+impl<T: Pod, R: Rights> FenceEpoch<T, R> {
+    /// A handle to the part of `rank`, for this epoch. The window's first for each rank costs a round trip.
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn target(&self, rank: usize) -> Operation<Remote<T>> {
+        self.tenure.target(rank)
+    }
+
+    /// Ends this epoch, and gives the window back once the operations of all ranks have ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Window::fence`].
+    pub fn end(self) -> Handover<Window<T, Fence>, T> {
+        fence(self.tenure, Rite::LastFence)
+    }
+
+    /// An [`end`](Self::end) and a [`fence`](Window::fence), with one barrier.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Window::fence`].
+    pub fn next(self) -> Handover<FenceEpoch<T>, T> {
+        fence(self.tenure, Rite::Fence)
+    }
+
+    /// An [`end`](Self::end) and a [`fence_read_only`](Window::fence_read_only), with one barrier.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Window::fence`].
+    pub fn next_read_only(self) -> Handover<FenceEpoch<T, ReadOnly>, T> {
+        fence(self.tenure, Rite::ReadOnlyFence)
+    }
+}
+
+impl<T: Pod, R: Rights> Keeper<T> for FenceEpoch<T, R> {
+    fn keep(tenure: Tenure<T>) -> Self {
+        Self { tenure, rights: PhantomData }
+    }
+}
+
+impl<T: Pod, R: Rights> fmt::Debug for FenceEpoch<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FenceEpoch").field("len", &self.tenure.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,275 @@
+//! Locks, and their guards.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::Rank;
+use rma_core::window::{Hold, Scope};
+
+use super::tenure::{Guard, Won, begin, ending};
+use super::{Locks, Window};
+use crate::engine::{Grant, Handle, Prize, Request};
+use crate::memory::Chunk;
+use crate::{Operation, Remote};
+
+/// A shared or exclusive lock on one rank's part. It derefs to a [`Remote`] for that part. Dropping it
+/// is an [`unlock`](Self::unlock) that nobody awaits.
+#[must_use = "the lock is released when this is dropped"]
+pub struct Lock<T: Pod> {
+    /// `None` once it has been released.
+    remote: Option<Remote<T>>,
+    window: u64,
+    hold: Hold,
+}
+
+/// An exclusive lock on this rank's own part. It derefs to that part as a slice. Dropping it is an
+/// [`unlock`](Self::unlock) that nobody awaits.
+#[must_use = "the lock is released when this is dropped"]
+pub struct LocalLock<T> {
+    handle: Arc<Handle>,
+    pub(super) home: Chunk,
+    /// `None` once it has been released.
+    grant: Option<Grant>,
+    element: PhantomData<fn() -> T>,
+}
+
+/// A shared lock on every rank's part. Dropping it is an [`unlock`](Self::unlock) that nobody awaits.
+#[must_use = "the lock is released when this is dropped"]
+pub struct LockAll<T> {
+    guard: Guard,
+    element: PhantomData<fn() -> T>,
+}
+
+/// Any task of any rank may ask for a lock. Those that have to wait sleep, and get it in the order in
+/// which they reach its owner, so readers cannot starve a writer. As with any fair lock, a task that
+/// asks again for one that it holds may wait for ever.
+///
+/// A holder that is lost, or closes, may still be writing. So it keeps its lock for good, and whoever
+/// would have to wait for that fails with [`Poisoned`](crate::ErrorKind::Poisoned). Exclusive locks and
+/// lock-all also need rank 0 of the world, and fail if that is lost.
+///
+/// ```
+/// use rma_async::window::{Locks, Window};
+/// # use rma_async::{Result, World};
+/// # async fn rank(world: World) -> Result<()> {
+///
+/// let window = Window::<u64, Locks>::allocate(&world, 1).await?;
+/// let counter = window.lock(0).await?;
+/// counter.put_value(0, counter.get_value(0).await? + 1).await?;
+/// counter.unlock().await?;
+///
+/// world.barrier().await?;
+/// let ours = window.lock_local().await?;
+/// assert_eq!(ours[0], if world.rank() == 0 { 3 } else { 0 });
+/// ours.unlock().await?;
+/// # world.close().await }
+/// # futures::executor::block_on(futures::future::try_join_all(World::local(3)?.into_iter().map(rank)))?;
+/// # Ok::<(), rma_async::Error>(())
+/// ```
+impl<T: Pod> Window<T, Locks> {
+    /// Locks the part of `rank` against every other holder.
+    ///
+    /// # Cancel safety
+    ///
+    /// The request is withdrawn, or the lock released if it has been granted.
+    #[inline]
+    pub fn lock(&self, rank: usize) -> Operation<Lock<T>> {
+        self.request(rank, Scope::Exclusive, false)
+    }
+
+    /// Locks the part of `rank` against exclusive locks. As in MPI, its holders may write too.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    #[inline]
+    pub fn lock_shared(&self, rank: usize) -> Operation<Lock<T>> {
+        self.request(rank, Scope::Shared, false)
+    }
+
+    /// A [`lock`](Self::lock) that gives `None` rather than wait for a holder or pass one who waits.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    pub fn try_lock(&self, rank: usize) -> Operation<Option<Lock<T>>> {
+        self.request(rank, Scope::Exclusive, true)
+    }
+
+    /// The same for [`lock_shared`](Self::lock_shared).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    pub fn try_lock_shared(&self, rank: usize) -> Operation<Option<Lock<T>>> {
+        self.request(rank, Scope::Shared, true)
+    }
+
+    /// A [`lock`](Self::lock) on this rank's own part, which gives it as a slice.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    pub fn lock_local(&self) -> Operation<LocalLock<T>> {
+        let scope = Scope::Exclusive(self.tenure.handle.rank);
+        self.begin(Request { scope, tries: false, is_local: true })
+    }
+
+    /// A [`lock_shared`](Self::lock_shared) on every part at once, for the price of one. Exclusive
+    /// locks that are asked for later wait behind it, but for those of a rank that holds a lock already.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    pub fn lock_all(&self) -> Operation<LockAll<T>> {
+        self.begin(Request { scope: Scope::All, tries: false, is_local: false })
+    }
+
+    #[inline(always)]
+    fn request<R: Won>(&self, rank: usize, scope: fn(Rank) -> Scope, tries: bool) -> Operation<R> {
+        match self.tenure.handle.member(rank) {
+            Ok(target) => self.begin(Request { scope: scope(target), tries, is_local: false }),
+            Err(error) => Operation::ready(Err(error)),
+        }
+    }
+
+    #[inline(always)]
+    fn begin<R: Won>(&self, request: Request) -> Operation<R> {
+        begin(&self.tenure.handle, |state| state.start_lock(self.tenure.id, request))
+    }
+}
+
+impl<T: Pod> Lock<T> {
+    /// Waits for the operations under this lock, and then releases it.
+    ///
+    /// # Cancel safety
+    ///
+    /// The lock is released all the same, and an error is kept for the next flush.
+    #[inline]
+    pub fn unlock(mut self) -> Operation<()> {
+        self.release()
+    }
+
+    #[inline(always)]
+    fn release(&mut self) -> Operation<()> {
+        let Some((handle, pass)) = self.remote.take().map(Remote::into_parts) else {
+            return Operation::ready(Ok(()));
+        };
+        let grant = Grant { window: self.window, hold: self.hold, pass: Some(pass) };
+        ending(&handle, |state| state.unlock(grant))
+    }
+}
+
+impl<T> LocalLock<T> {
+    /// Releases the lock.
+    ///
+    /// # Cancel safety
+    ///
+    /// The lock is released all the same.
+    pub fn unlock(mut self) -> Operation<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Operation<()> {
+        match self.grant.take() {
+            Some(grant) => ending(&self.handle, |state| state.unlock(grant)),
+            None => Operation::ready(Ok(())),
+        }
+    }
+}
+
+impl<T: Pod> LockAll<T> {
+    /// A handle to the part of `rank`, for as long as this lock is held. The window's first for each
+    /// rank costs a round trip.
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn target(&self, rank: usize) -> Operation<Remote<T>> {
+        self.guard.target(rank)
+    }
+
+    /// Waits for the operations under this lock, and then releases it.
+    ///
+    /// # Cancel safety
+    ///
+    /// The lock is released all the same, and an error is kept for the next flush.
+    pub fn unlock(mut self) -> Operation<()> {
+        self.guard.end()
+    }
+}
+
+impl<T: Pod> Won for Option<Lock<T>> {
+    #[inline(always)]
+    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
+        prize.map(|prize| Lock::from_prize(Some(prize), handle))
+    }
+}
+
+impl<T: Pod> Won for Lock<T> {
+    #[inline(always)]
+    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
+        let Some(Prize::Lock(Grant { window, hold, pass: Some(pass) })) = prize else {
+            unreachable!("a lock on a target has a pass")
+        };
+        Self { remote: Some(Remote::whole(handle.clone(), pass)), window, hold }
+    }
+}
+
+impl<T> Won for LocalLock<T> {
+    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
+        let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
+        let home = handle.lock().home_of(grant.window);
+        Self { handle: handle.clone(), home, grant: Some(grant), element: PhantomData }
+    }
+}
+
+impl<T> Won for LockAll<T> {
+    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
+        Self { guard: Guard::from_prize(prize, handle), element: PhantomData }
+    }
+}
+
+impl<T: Pod> Deref for Lock<T> {
+    type Target = Remote<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Remote<T> {
+        self.remote.as_ref().expect("only its release takes it")
+    }
+}
+
+impl<T: Pod> Drop for Lock<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        drop(self.release());
+    }
+}
+
+impl<T> Drop for LocalLock<T> {
+    fn drop(&mut self) {
+        drop(self.release());
+    }
+}
+
+impl<T: Pod> fmt::Debug for Lock<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_shared = matches!(self.hold.scope(), Scope::Shared(_));
+        f.debug_struct("Lock").field("remote", &**self).field("is_shared", &is_shared).finish()
+    }
+}
+
+impl<T: Pod> fmt::Debug for LocalLock<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalLock").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for LockAll<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockAll").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! Post, start, complete and wait.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rma_core::Rank;
+use rma_core::error::Result;
+
+use super::tenure::{Guard, Tenure, Won, begin};
+use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
+use crate::engine::{Handle, Prize};
+use crate::{Failed, Operation, Remote};
+
+/// The time in which the ranks that this one has [posted](Window::post) for may access its part. A
+/// [`ReadOnly`] one derefs to that part. Dropping it drops the window.
+///
+/// ```
+/// use rma_async::window::{Pscw, Window};
+/// # use rma_async::{Result, World};
+/// # async fn rank(world: World) -> Result<()> {
+/// # let (left, right) = ((world.rank() + 2) % 3, (world.rank() + 1) % 3);
+///
+/// let window = Window::<usize, Pscw>::allocate(&world, 1).await?;
+/// let exposure = window.post([left]).await?;
+/// let access = exposure.start([right]).await?;
+/// access.target(right).await?.put_value(0, world.rank()).await?;
+/// access.complete().await?;
+/// assert_eq!(*exposure.wait().await?, [left]);
+/// # world.close().await }
+/// # futures::executor::block_on(futures::future::try_join_all(World::local(3)?.into_iter().map(rank)))?;
+/// # Ok::<(), rma_async::Error>(())
+/// ```
+#[must_use = "the window is dropped with it"]
+pub struct Exposure<T, R: Rights = ReadWrite> {
+    pub(super) tenure: Tenure<T>,
+    rights: PhantomData<fn() -> R>,
+}
+
+/// The time in which this rank may access the parts of those that it has [started](Window::start) an
+/// epoch for. Dropping it is a [`complete`](Self::complete) that nobody awaits.
+#[must_use = "the epoch ends when this is dropped"]
+pub struct Access<T> {
+    guard: Guard,
+    element: PhantomData<fn() -> T>,
+}
+
+/// Their numbers in the job, in order and each once.
+fn members(handle: &Handle, ranks: impl IntoIterator<Item = usize>) -> Result<Vec<Rank>> {
+    let mut members =
+        ranks.into_iter().map(|rank| handle.member(rank)).collect::<Result<Vec<_>>>()?;
+    members.sort_unstable();
+    members.dedup();
+    Ok(members)
+}
+
+fn start<T: Pod>(
+    tenure: &Tenure<T>,
+    targets: impl IntoIterator<Item = usize>,
+) -> Operation<Access<T>> {
+    match members(&tenure.handle, targets) {
+        Ok(targets) => begin(&tenure.handle, |state| state.start_access(tenure.id, &targets)),
+        Err(error) => Operation::ready(Err(error)),
+    }
+}
+
+impl<T: Pod> Window<T, Pscw> {
+    /// Lets each of `origins` have one access epoch on this rank's part. It does not wait for them.
+    ///
+    /// Fails, and gives the window back, if there is no such rank or this one has closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// The origins have their epochs all the same, and the window is dropped.
+    pub fn post(
+        self,
+        origins: impl IntoIterator<Item = usize>,
+    ) -> Operation<Exposure<T>, Failed<Self>> {
+        self.expose(origins, true)
+    }
+
+    /// A [`post`](Self::post) after which the origins may only read, and so this rank keeps its slice for reading.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`post`](Self::post).
+    pub fn post_read_only(
+        self,
+        origins: impl IntoIterator<Item = usize>,
+    ) -> Operation<Exposure<T, ReadOnly>, Failed<Self>> {
+        self.expose(origins, false)
+    }
+
+    fn expose<R: Rights>(
+        self,
+        origins: impl IntoIterator<Item = usize>,
+        is_writable: bool,
+    ) -> Operation<Exposure<T, R>, Failed<Self>> {
+        let Tenure { handle, id, .. } = &self.tenure;
+        let posted = members(handle, origins)
+            .and_then(|origins| handle.lock().post_window(*id, &origins, is_writable));
+        Operation::ready(match posted {
+            Ok(()) => Ok(Exposure { tenure: self.tenure, rights: PhantomData }),
+            Err(error) => Err(Failed::new(error, Some(self))),
+        })
+    }
+
+    /// Starts an access epoch, once each of `targets` has posted for this rank. Several may be open,
+    /// and those that name the same target get its posts in turn.
+    ///
+    /// Fails if a target is lost, closes or drops the window instead of posting.
+    ///
+    /// # Cancel safety
+    ///
+    /// The posts are taken only as the future returns. Otherwise the next start gets them.
+    pub fn start(&self, targets: impl IntoIterator<Item = usize>) -> Operation<Access<T>> {
+        start(&self.tenure, targets)
+    }
+}
+
+impl<T: Pod, R: Rights> Exposure<T, R> {
+    /// As [`Window::start`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Window::start`].
+    pub fn start(&self, targets: impl IntoIterator<Item = usize>) -> Operation<Access<T>> {
+        start(&self.tenure, targets)
+    }
+
+    /// Gives the window back once every origin has completed its epoch.
+    ///
+    /// Fails if one is lost, closes or drops the window instead, or if an operation of its on this
+    /// rank has failed unheard.
+    ///
+    /// # Cancel safety
+    ///
+    /// The window is dropped.
+    pub fn wait(self) -> Handover<Window<T, Pscw>, T> {
+        self.tenure.lend(|state, id| state.start_wait(id))
+    }
+}
+
+impl<T: Pod> Access<T> {
+    /// A handle to the part of `rank`, for this epoch. Fails if that is not one of its targets.
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn target(&self, rank: usize) -> Operation<Remote<T>> {
+        self.guard.target(rank)
+    }
+
+    /// Ends this epoch: waits for its operations, and then tells its targets.
+    ///
+    /// # Cancel safety
+    ///
+    /// The epoch ends all the same, and an error is kept for the next flush.
+    pub fn complete(mut self) -> Operation<()> {
+        self.guard.end()
+    }
+}
+
+impl<T> Won for Access<T> {
+    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
+        Self { guard: Guard::from_prize(prize, handle), element: PhantomData }
+    }
+}
+
+impl<T: Pod, R: Rights> fmt::Debug for Exposure<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exposure").field("len", &self.tenure.len()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Access<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Access").finish_non_exhaustive()
+    }
+}

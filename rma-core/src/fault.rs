@@ -1,0 +1,64 @@
+//! An error in two words, so that ranks can pass on why they have failed, and because of whom.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::Rank;
+use crate::error::{Cause, Error, ErrorKind, lost};
+
+const LOST: u32 = 1;
+const CLOSED: u32 = 2;
+const LEFT: u32 = 3;
+const DISCORD: u32 = 4;
+const POISONED: u32 = 5;
+const FAILED: u32 = 6;
+
+/// The default stands for no error.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(C)]
+pub struct Fault {
+    code: u32,
+    culprit: Rank,
+}
+
+impl Fault {
+    /// The `error` that `rank` has.
+    pub fn of(error: &Error, rank: Rank) -> Self {
+        let code = match error.cause() {
+            Cause::Lost { .. } => LOST,
+            Cause::Left { .. } => LEFT,
+            Cause::Discord { .. } => DISCORD,
+            Cause::Poisoned { .. } => POISONED,
+            _ if error.kind() == ErrorKind::Closed => CLOSED,
+            Cause::PeerFailed { .. } | Cause::PeerLimit { .. } => FAILED,
+            _ => return Self { code: FAILED, culprit: rank },
+        };
+        Self { code, culprit: error.rank().map_or(rank, |culprit| culprit as Rank) }
+    }
+
+    #[inline(always)]
+    pub fn is_none(self) -> bool {
+        self.code == 0
+    }
+
+    /// What it means to whoever has heard it from `teller`.
+    pub fn error(self, teller: Rank) -> Error {
+        let rank = self.culprit;
+        match self.code {
+            LOST => return lost(rank, format!("rank {teller} says so")),
+            CLOSED => Cause::PeerClosed { rank },
+            LEFT => Cause::Left { rank },
+            DISCORD => {
+                Cause::Discord { rank, why: format!("differs from another, says rank {teller}") }
+            }
+            POISONED => Cause::Poisoned { rank },
+            _ => Cause::PeerFailed { rank },
+        }
+        .into()
+    }
+
+    pub fn is_loss(self) -> bool {
+        self.code == LOST
+    }
+}

@@ -1,0 +1,76 @@
+//! The ranks of one world, and their numbers there.
+
+use crate::Rank;
+
+/// A *place* is a rank's number in the group. Everything on the wire uses its number in the job.
+#[derive(Debug)]
+pub struct Group {
+    /// Our own place.
+    pub place: Rank,
+    pub size: Rank,
+    /// Absent for the whole job, which so needs no table.
+    members: Option<Members>,
+}
+
+#[derive(Debug)]
+struct Members {
+    by_place: Box<[Rank]>,
+    /// Each rank with its place, in the order of the ranks.
+    by_rank: Box<[(Rank, Rank)]>,
+}
+
+impl Group {
+    pub fn whole(rank: Rank, size: Rank) -> Self {
+        Self { place: rank, size, members: None }
+    }
+
+    /// Those with our colour, ordered by key and then by place. There is a colour and a key for each place.
+    pub fn split(&self, choices: &[[u64; 2]]) -> Self {
+        let [ours, _] = choices[self.place as usize];
+        let alike = (0..).zip(choices).filter(|(_, [colour, _])| *colour == ours);
+        let mut order: Vec<(u64, Rank)> = alike.map(|(place, &[_, key])| (key, place)).collect();
+        order.sort_unstable();
+        let by_place: Box<[Rank]> = order.iter().map(|&(_, place)| self.member(place)).collect();
+        let mut by_rank: Box<[_]> = by_place.iter().copied().zip(0..).collect();
+        by_rank.sort_unstable();
+        let place = order.iter().take_while(|&&(_, place)| place != self.place).count() as Rank;
+        Self { place, size: order.len() as Rank, members: Some(Members { by_place, by_rank }) }
+    }
+
+    /// Our own number in the job.
+    pub fn rank(&self) -> Rank {
+        self.member(self.place)
+    }
+
+    #[inline(always)]
+    pub fn member(&self, place: Rank) -> Rank {
+        self.members.as_ref().map_or(place, |members| members.by_place[place as usize])
+    }
+
+    #[inline(always)]
+    pub fn place_of(&self, rank: Rank) -> Option<Rank> {
+        let Some(Members { by_rank, .. }) = &self.members else {
+            return (rank < self.size).then_some(rank);
+        };
+        by_rank.binary_search_by_key(&rank, |entry| entry.0).ok().map(|at| by_rank[at].1)
+    }
+
+    pub fn contains(&self, rank: Rank) -> bool {
+        self.place_of(rank).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_split_orders_by_key_and_then_by_place_and_can_be_split_again() {
+        let group = Group::whole(3, 5).split(&[[1, 9], [0, 0], [1, 2], [1, 9], [1, 2]]);
+        assert_eq!([0, 1, 2, 3].map(|place| group.member(place)), [2, 4, 0, 3]);
+        assert_eq!((group.place, group.size, group.rank()), (3, 4, 3));
+        assert_eq!([4, 1, 7].map(|rank| group.place_of(rank)), [Some(1), None, None]);
+        let again = group.split(&[[0, 0], [5, 1], [0, 0], [5, 0]]);
+        assert_eq!((again.place, again.member(0), again.member(1)), (0, 3, 4));
+    }
+}

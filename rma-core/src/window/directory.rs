@@ -1,0 +1,44 @@
+//! Where the other ranks' parts of a window are. Each is looked up on first use.
+
+use std::collections::BTreeMap;
+
+use super::{Event, Events, Ticket};
+use crate::Rank;
+use crate::error::Result;
+use crate::wire::Seek;
+
+pub struct Directory<P> {
+    window: u64,
+    known: BTreeMap<Rank, P>,
+    sought: BTreeMap<Rank, Vec<Ticket>>,
+}
+
+impl<P> Directory<P> {
+    pub fn new(window: u64) -> Self {
+        Self { window, known: BTreeMap::new(), sought: BTreeMap::new() }
+    }
+
+    #[inline]
+    pub fn get(&mut self, rank: Rank) -> Option<&mut P> {
+        self.known.get_mut(&rank)
+    }
+
+    /// Asks for the part of `rank`, unless that has been done. A `ticket` waits for the answer.
+    pub fn seek(&mut self, rank: Rank, ticket: Option<Ticket>, events: &mut Events) {
+        if self.known.contains_key(&rank) {
+            return ticket.into_iter().for_each(|ticket| events.push(Event::Found(ticket, Ok(()))));
+        }
+        let waiters = self.sought.entry(rank).or_insert_with(|| {
+            events.send(rank, Seek { window: self.window });
+            Vec::new()
+        });
+        waiters.extend(ticket);
+    }
+
+    /// `rank` has answered, or never will.
+    pub fn on_answer(&mut self, rank: Rank, part: Result<P>, events: &mut Events) {
+        let Some(waiters) = self.sought.remove(&rank) else { return };
+        let result = part.map(|part| _ = self.known.insert(rank, part));
+        waiters.into_iter().for_each(|ticket| events.push(Event::Found(ticket, result.clone())));
+    }
+}

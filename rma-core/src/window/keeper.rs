@@ -1,0 +1,220 @@
+//! The owner's side of its [lock words](super::latch): those who wait, in order, and what a lost holder leaves.
+//!
+//! A holder that is lost may still be running, so it keeps its hold for good. That *poisons* the word:
+//! whoever would have to wait for it gets an error instead.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, without};
+use super::{Events, MOST_REQUESTS, Ticket};
+use crate::Rank;
+use crate::error::{Cause, Violation};
+use crate::fault::Fault;
+use crate::wire::{Left, Lock, Unlock, Verdict};
+use crate::word::Word;
+
+type Checked<T = ()> = Result<T, Violation>;
+
+/// The `flags` of a `Lock`: it does not wait; it goes ahead of those that do.
+pub(super) const TRIES: u32 = 1;
+pub(super) const JUMPS: u32 = 2;
+
+/// The `how` of an `Unlock`.
+pub(super) mod how {
+    /// Of a hold that was granted by message. It is answered.
+    pub const RELEASE: u32 = 0;
+    /// The sender has left its seat while somebody waited.
+    pub const NUDGE: u32 = 1;
+    /// Its request is withdrawn, unless that has been answered.
+    pub const CANCEL: u32 = 2;
+    /// Operations under its hold may yet land.
+    pub const FORFEIT: u32 = 3;
+}
+
+pub(super) struct Keeper<S> {
+    window: u64,
+    words: LockWords<S>,
+    queues: [Queue; 2],
+    /// Who has each seat, and the bits of those that are lost.
+    seated: Vec<Rank>,
+    lost_seats: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Request>,
+    /// Those who wait or hold by message, and the sum of their holds.
+    clients: BTreeMap<Rank, Client>,
+    holds: u64,
+    poisoner: Option<Rank>,
+}
+
+#[derive(Default)]
+struct Client {
+    waits: usize,
+    holds: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    rank: Rank,
+    ticket: Ticket,
+    class: Class,
+    tries: bool,
+}
+
+fn class_of(class: u32) -> Checked<Class> {
+    Class::from_wire(class).ok_or(Violation("it named an unknown kind of lock"))
+}
+
+impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
+    pub(super) fn new(window: u64, words: LockWords<S>) -> Self {
+        words.clear();
+        Self { window, words, queues: Default::default(), seated: Vec::new(), lost_seats: 0 }
+    }
+
+    /// A seat for `rank`, unless it has one or there are no more.
+    pub(super) fn new_seat(&mut self, rank: Rank) -> Option<u32> {
+        let seat = self.seated.len() as u32;
+        (seat < SEATS && !self.seated.contains(&rank)).then(|| {
+            self.seated.push(rank);
+            seat
+        })
+    }
+
+    pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
+        let (class, tries) = (class_of(lock.class)?, lock.flags & TRIES != 0);
+        // A holder may have left its seat, and word of that be behind this.
+        self.serve(class.word(), events);
+        let queue = &mut self.queues[class.word()];
+        let client = queue.clients.entry(rank).or_default();
+        if client.waits == MOST_REQUESTS {
+            return Err(Violation("it asked for more locks than it may"));
+        }
+        client.waits += 1;
+        let request = Request { rank, ticket: lock.ticket, class, tries };
+        if lock.flags & JUMPS != 0 {
+            queue.waiting.push_front(request);
+        } else if tries && !queue.waiting.is_empty() {
+            self.answer(request, false, events);
+        } else {
+            queue.waiting.push_back(request);
+        }
+        self.serve(class.word(), events);
+        Ok(())
+    }
+
+    pub(super) fn on_unlock(&mut self, rank: Rank, unlock: Unlock, events: &mut Events) -> Checked {
+        let (index, ticket) = (class_of(unlock.class)?.word(), unlock.ticket);
+        let queue = &mut self.queues[index];
+        match unlock.how {
+            how::RELEASE => {
+                let client = queue.clients.get_mut(&rank).filter(|client| client.holds > 0);
+                client.ok_or(Violation("it released a lock that it does not hold"))?.holds -= 1;
+                queue.holds -= 1;
+                if queue.holds == 0 && queue.poisoner.is_none() {
+                    self.update(index, |word| without(word, BY_MESSAGE));
+                }
+                events.send(rank, Verdict { window: self.window, ticket, ..Verdict::default() });
+            }
+            how::CANCEL => {
+                let is_it = |request: &Request| (request.rank, request.ticket) == (rank, ticket);
+                let at = queue.waiting.iter().position(is_it);
+                if let Some(request) = at.and_then(|at| queue.waiting.remove(at)) {
+                    self.answer(request, false, events);
+                }
+            }
+            how::FORFEIT => self.poison(index, rank),
+            _ => {}
+        }
+        self.serve(index, events);
+        Ok(())
+    }
+
+    /// `rank` will release nothing any more.
+    pub(super) fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
+        if let Some(seat) = self.seated.iter().position(|&seated| seated == rank) {
+            self.lost_seats |= 1 << seat;
+        }
+        for index in 0..2 {
+            let queue = &mut self.queues[index];
+            if let Some(client) = queue.clients.remove(&rank) {
+                queue.waiting.retain(|request| request.rank != rank);
+                if client.holds > 0 {
+                    self.poison(index, rank);
+                }
+            }
+            self.serve(index, events);
+        }
+    }
+
+    /// Turns away those who wait, and has those with a seat ask from now on.
+    pub(super) fn retire(&mut self, fault: Fault, events: &mut Events) {
+        for index in 0..2 {
+            self.update(index, |word| word | QUEUED);
+            let clients = std::mem::take(&mut self.queues[index]).clients;
+            let waiters = clients.into_iter().filter(|(_, client)| client.waits > 0);
+            waiters.for_each(|(rank, _)| events.send(rank, Left { window: self.window, fault }));
+        }
+    }
+
+    fn update(&self, index: usize, change: impl Fn(u64) -> u64) {
+        let word = self.words.get(index);
+        let mut old = word.load(Relaxed);
+        while !word.replace(old, change(old)) {
+            old = word.load(Relaxed);
+        }
+    }
+
+    fn poison(&mut self, index: usize, rank: Rank) {
+        self.queues[index].poisoner.get_or_insert(rank);
+        self.update(index, |word| word | BY_MESSAGE);
+    }
+
+    /// Answers those at the head of a queue who need not wait, and marks the word if any must.
+    fn serve(&mut self, index: usize, events: &mut Events) {
+        loop {
+            let (word, queue) = (self.words.get(index), &mut self.queues[index]);
+            // Whatever depends on it is confirmed by an exchange, or is told to us again.
+            let old = word.load(Relaxed);
+            let lost = old & self.lost_seats;
+            if lost != 0 && queue.poisoner.is_none() {
+                if word.replace(old, old | BY_MESSAGE) {
+                    queue.poisoner = Some(self.seated[lost.trailing_zeros() as usize]);
+                }
+                continue;
+            }
+            let first = queue.waiting.front().copied();
+            let is_granted = first.is_some_and(|first| first.class.fits(old));
+            let is_refused = first.is_some_and(|first| first.tries || queue.poisoner.is_some());
+            let new = match first {
+                Some(first) if is_granted => first.class.join(old, BY_MESSAGE),
+                Some(_) if is_refused => old,
+                Some(_) => old | QUEUED,
+                None => old & !QUEUED,
+            };
+            if new != old && !word.replace(old, new) {
+                continue;
+            }
+            let Some(first) = queue.waiting.pop_front_if(|_| is_granted || is_refused) else {
+                return;
+            };
+            self.answer(first, is_granted, events);
+        }
+    }
+
+    fn answer(&mut self, request: Request, is_granted: bool, events: &mut Events) {
+        let Request { rank, ticket, class, .. } = request;
+        let queue = &mut self.queues[class.word()];
+        let client = queue.clients.get_mut(&rank).expect("whoever waits is a client");
+        client.waits -= 1;
+        client.holds += u64::from(is_granted);
+        queue.holds += u64::from(is_granted);
+        let poisoner = queue.poisoner.filter(|_| !is_granted);
+        let fault = poisoner.map(|rank| Fault::of(&Cause::Poisoned { rank }.into(), rank));
+        let (granted, fault) = (is_granted.into(), fault.unwrap_or_default());
+        events.send(rank, Verdict { window: self.window, ticket, granted, fault });
+    }
+}

@@ -1,0 +1,131 @@
+//! The words that say who holds a window's locks.
+//!
+//! Each rank has a word for its part, and the first also one for the whole window, which keeps
+//! lock-all apart from exclusive locks. A word's holders are all of one class. A rank that maps the
+//! word has a *seat*, a bit that it sets and clears by itself, so the owner can always tell who holds
+//! it. The owner holds one more bit on behalf of all who have asked by message.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::word::{LINE, Word};
+
+/// A line for each of the two.
+pub const LOCK_WORDS: usize = 2 * LINE;
+pub const SEATS: u32 = 61;
+
+pub(super) const BY_MESSAGE: u64 = 1 << SEATS;
+const HOLDERS: u64 = (BY_MESSAGE << 1) - 1;
+/// Tells the two classes of a word apart.
+const UPPER: u64 = 1 << 62;
+/// Somebody waits, so newcomers must ask the owner, and those who leave must tell it.
+pub(super) const QUEUED: u64 = 1 << 63;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Shared,
+    Exclusive,
+    /// Has or wants an exclusive lock on some part.
+    Writer,
+    All,
+}
+
+impl Class {
+    pub(super) fn from_wire(class: u32) -> Option<Self> {
+        [Self::Shared, Self::Exclusive, Self::Writer, Self::All].get(class as usize).copied()
+    }
+
+    /// Which of the two words it is a class of.
+    #[inline(always)]
+    pub(super) fn word(self) -> usize {
+        self as usize / 2
+    }
+
+    #[inline(always)]
+    fn mark(self) -> u64 {
+        self as u64 % 2 * UPPER
+    }
+
+    /// Whether one of this class may join the holders in `word`.
+    #[inline(always)]
+    pub(super) fn fits(self, word: u64) -> bool {
+        word & HOLDERS == 0 || (self != Self::Exclusive && word & UPPER == self.mark())
+    }
+
+    /// `word`, which it fits, with one more `holder`.
+    #[inline(always)]
+    pub(super) fn join(self, word: u64, holder: u64) -> u64 {
+        word | holder | self.mark()
+    }
+}
+
+/// `word` without `holder`. A free word is zero, so that taking it needs no look first.
+#[inline(always)]
+pub(super) fn without(word: u64, holder: u64) -> u64 {
+    let rest = word & !holder;
+    if rest & HOLDERS == 0 { rest & QUEUED } else { rest }
+}
+
+/// The two words of one rank.
+pub struct LockWords<S> {
+    words: S,
+    first: usize,
+}
+
+impl<W: Word, S: Deref<Target = [W]>> LockWords<S> {
+    /// `None` if they do not lie within `words`.
+    pub fn new(words: S, first: usize) -> Option<Self> {
+        (first.checked_add(LOCK_WORDS)? <= words.len()).then_some(Self { words, first })
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, word: usize) -> &W {
+        &self.words[self.first + word * LINE]
+    }
+
+    pub(super) fn clear(&self) {
+        // The frame that gives a seat comes after this.
+        (0..2).for_each(|word| self.get(word).store(0, Release));
+    }
+}
+
+/// A rank's own way to another's words. Its tasks share the one bit.
+pub(super) struct Seat<S> {
+    words: LockWords<S>,
+    bit: u64,
+    holds: [u32; 2],
+}
+
+impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
+    pub(super) fn new(words: LockWords<S>, seat: u32) -> Option<Self> {
+        (seat < SEATS).then(|| Self { words, bit: 1 << seat, holds: [0; 2] })
+    }
+
+    /// Takes the word unless that means waiting, or passing those who do, which only one that `jumps` may.
+    #[inline(always)]
+    pub(super) fn take(&mut self, class: Class, jumps: bool) -> bool {
+        let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
+        let mut old = if *holds == 0 { 0 } else { word.load(Acquire) };
+        // The exchange acquires what the last holder released by its own.
+        while (jumps || old & QUEUED == 0) && class.fits(old) {
+            if *holds > 0 || word.replace(old, class.join(old, self.bit)) {
+                *holds += 1;
+                return true;
+            }
+            old = word.load(Relaxed);
+        }
+        false
+    }
+
+    /// Tells whether the owner must hear of it.
+    #[inline(always)]
+    pub(super) fn release(&mut self, class: Class) -> bool {
+        let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
+        *holds -= 1;
+        let mut old = class.join(0, self.bit);
+        while *holds == 0 && !word.replace(old, without(old, self.bit)) {
+            old = word.load(Relaxed);
+        }
+        old & QUEUED != 0
+    }
+}

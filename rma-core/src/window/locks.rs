@@ -1,0 +1,275 @@
+//! Shared locks, exclusive locks and lock-all.
+//!
+//! A shared lock takes the target's word, and lock-all the first rank's word for the whole window. An
+//! exclusive lock takes both. Each is one exchange from a [seat](super::latch), or else one request to
+//! the word's [keeper](super::keeper), which answers when it is that rank's turn.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use super::keeper::{JUMPS, Keeper, TRIES, how};
+use super::latch::{Class, LockWords, Seat};
+use super::{Event, Events, Ticket};
+use crate::Rank;
+use crate::error::{Error, Result, Violation};
+use crate::fault::Fault;
+use crate::wire::{Lock, Unlock, Verdict};
+use crate::word::Word;
+
+type Checked = std::result::Result<(), Violation>;
+
+/// The most locks of one window that a rank may be waiting for.
+pub const MOST_REQUESTS: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Shared(Rank),
+    Exclusive(Rank),
+    All,
+}
+
+/// A lock that is held, or as much of one as has been taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Hold {
+    scope: Scope,
+    /// How many of its words, and which of them were granted by message.
+    taken: u8,
+    by_message: [bool; 2],
+}
+
+impl Hold {
+    #[inline(always)]
+    pub fn scope(self) -> Scope {
+        self.scope
+    }
+}
+
+pub struct Locks<S> {
+    window: u64,
+    /// It keeps the word for the whole window.
+    first_rank: Rank,
+    keeper: Keeper<S>,
+    seats: BTreeMap<Rank, Seat<S>>,
+    attempts: BTreeMap<Ticket, Attempt>,
+    /// The owners that have yet to answer each release.
+    releases: BTreeMap<Ticket, [Option<Rank>; 2]>,
+    held: usize,
+}
+
+struct Attempt {
+    hold: Hold,
+    tries: bool,
+    is_cancelled: bool,
+}
+
+impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
+    pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
+        let (seats, attempts, releases) = Default::default();
+        let keeper = Keeper::new(window, words);
+        Self { window, first_rank, keeper, seats, attempts, releases, held: 0 }
+    }
+
+    /// Whether no answer is due.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.attempts.is_empty() && self.releases.is_empty()
+    }
+
+    /// Whether another call of `acquire` is allowed.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.attempts.len() < MOST_REQUESTS
+    }
+
+    /// The owner and class of the word that comes after `taken` others.
+    #[inline(always)]
+    fn word(&self, scope: Scope, taken: u8) -> Option<(Rank, Class)> {
+        match (scope, taken) {
+            (Scope::Shared(target), 0) => Some((target, Class::Shared)),
+            (Scope::All, 0) => Some((self.first_rank, Class::All)),
+            (Scope::Exclusive(_), 0) => Some((self.first_rank, Class::Writer)),
+            (Scope::Exclusive(target), 1) => Some((target, Class::Exclusive)),
+            _ => None,
+        }
+    }
+
+    /// Gives the lock if that needs no message. Otherwise [`Event::Locked`] follows.
+    #[inline(always)]
+    pub fn acquire(
+        &mut self,
+        ticket: Ticket,
+        scope: Scope,
+        tries: bool,
+        events: &mut Events,
+    ) -> Option<Hold> {
+        self.proceed(ticket, Hold { scope, taken: 0, by_message: [false; 2] }, tries, events)
+    }
+
+    #[inline(always)]
+    fn proceed(
+        &mut self,
+        ticket: Ticket,
+        mut hold: Hold,
+        tries: bool,
+        events: &mut Events,
+    ) -> Option<Hold> {
+        while let Some((owner, class)) = self.word(hold.scope, hold.taken) {
+            // A lock-all that waits may be waiting, through others, for a lock that we hold.
+            let jumps = class == Class::Writer && self.held > 0;
+            if !self.seats.get_mut(&owner).is_some_and(|seat| seat.take(class, jumps)) {
+                let flags = u32::from(tries) * TRIES + u32::from(jumps) * JUMPS;
+                events
+                    .send(owner, Lock { window: self.window, ticket, class: class as u32, flags });
+                self.attempts.insert(ticket, Attempt { hold, tries, is_cancelled: false });
+                return None;
+            }
+            hold.taken += 1;
+        }
+        self.held += 1;
+        Some(hold)
+    }
+
+    /// No event follows for `ticket`, and whatever it has been granted is released.
+    pub fn cancel(&mut self, ticket: Ticket, events: &mut Events) {
+        let Some(attempt) = self.attempts.get_mut(&ticket) else { return };
+        attempt.is_cancelled = true;
+        let Hold { scope, taken, .. } = attempt.hold;
+        let (owner, class) = self.word(scope, taken).expect("an attempt waits for a word");
+        events.send(owner, self.unlock(ticket, class, how::CANCEL));
+    }
+
+    fn unlock(&self, ticket: Ticket, class: Class, how: u32) -> Unlock {
+        Unlock { window: self.window, ticket, class: class as u32, how }
+    }
+
+    /// Tells whether that needed no answer. Otherwise [`Event::Unlocked`] follows. A hold whose
+    /// operations may yet land `is_forfeit`, which poisons the lock.
+    #[inline(always)]
+    pub fn release(
+        &mut self,
+        ticket: Ticket,
+        mut hold: Hold,
+        is_forfeit: bool,
+        events: &mut Events,
+    ) -> bool {
+        self.held -= 1;
+        if is_forfeit {
+            hold.taken -= 1;
+            let (owner, class) = self.word(hold.scope, hold.taken).expect("a lock has a word");
+            events.send(owner, self.unlock(ticket, class, how::FORFEIT));
+        }
+        self.give_up(ticket, hold, events)
+    }
+
+    #[inline(always)]
+    fn give_up(&mut self, ticket: Ticket, hold: Hold, events: &mut Events) -> bool {
+        let mut asked = [None; 2];
+        for index in (0..hold.taken).rev() {
+            let (owner, class) = self.word(hold.scope, index).expect("it was taken");
+            if hold.by_message[index as usize] {
+                asked[index as usize] = Some(owner);
+                events.send(owner, self.unlock(ticket, class, how::RELEASE));
+            } else if self.seats.get_mut(&owner).is_some_and(|seat| seat.release(class)) {
+                events.send(owner, self.unlock(ticket, class, how::NUDGE));
+            }
+        }
+        asked == [None; 2] || {
+            self.releases.insert(ticket, asked);
+            false
+        }
+    }
+
+    pub fn on_verdict(&mut self, from: Rank, verdict: Verdict, events: &mut Events) -> Checked {
+        let ticket = verdict.ticket;
+        if self.on_released(ticket, from, events) {
+            return Ok(());
+        }
+        let attempt = self.take_attempt(ticket, from);
+        let mut attempt = attempt.ok_or(Violation("it answered a lock that was not asked for"))?;
+        if verdict.granted != 0 {
+            attempt.hold.by_message[attempt.hold.taken as usize] = true;
+            attempt.hold.taken += 1;
+        }
+        if verdict.granted == 0 || attempt.is_cancelled {
+            let fault = Some(verdict.fault).filter(|fault| !fault.is_none());
+            self.fail(
+                ticket,
+                attempt,
+                fault.map_or(Ok(()), |fault| Err(fault.error(from))),
+                events,
+            );
+        } else if let Some(hold) = self.proceed(ticket, attempt.hold, attempt.tries, events) {
+            events.push(Event::Locked(ticket, Ok(Some(hold))));
+        }
+        Ok(())
+    }
+
+    /// The attempt, if it waits for `owner`.
+    fn take_attempt(&mut self, ticket: Ticket, owner: Rank) -> Option<Attempt> {
+        let Hold { scope, taken, .. } = self.attempts.get(&ticket)?.hold;
+        self.word(scope, taken).filter(|word| word.0 == owner)?;
+        self.attempts.remove(&ticket)
+    }
+
+    /// Tells whether a release was waiting for `owner`.
+    fn on_released(&mut self, ticket: Ticket, owner: Rank, events: &mut Events) -> bool {
+        let Some(asked) = self.releases.get_mut(&ticket) else { return false };
+        let was_asked =
+            asked.iter_mut().any(|asked| asked.take_if(|rank| *rank == owner).is_some());
+        if *asked == [None; 2] {
+            self.releases.remove(&ticket);
+            events.push(Event::Unlocked(ticket));
+        }
+        was_asked
+    }
+
+    fn fail(&mut self, ticket: Ticket, attempt: Attempt, result: Result<()>, events: &mut Events) {
+        if !attempt.is_cancelled {
+            events.push(Event::Locked(ticket, result.map(|()| None)));
+        }
+        self.give_up(ticket, attempt.hold, events);
+    }
+
+    /// `owner` will answer no more.
+    pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
+        self.seats.remove(&owner);
+        for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
+            if let Some(attempt) = self.take_attempt(ticket, owner) {
+                self.fail(ticket, attempt, Err(error.clone()), events);
+            }
+        }
+        for ticket in self.releases.keys().copied().collect::<Vec<_>>() {
+            while self.on_released(ticket, owner, events) {}
+        }
+    }
+
+    pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
+        let seat = words.and_then(|words| Seat::new(words, seat));
+        let seat = seat.filter(|_| !self.seats.contains_key(&owner));
+        self.seats.insert(owner, seat.ok_or(Violation("it gave a seat that cannot be"))?);
+        Ok(())
+    }
+
+    /// A seat for `rank`, which maps our words, unless it has one or there are no more.
+    pub fn new_seat(&mut self, rank: Rank) -> Option<u32> {
+        self.keeper.new_seat(rank)
+    }
+
+    pub fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
+        self.keeper.on_lock(rank, lock, events)
+    }
+
+    pub fn on_unlock(&mut self, rank: Rank, unlock: Unlock, events: &mut Events) -> Checked {
+        self.keeper.on_unlock(rank, unlock, events)
+    }
+
+    /// `rank` will release nothing any more, which poisons what it holds of ours.
+    pub fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
+        self.keeper.on_holder_gone(rank, events);
+    }
+
+    /// This rank keeps its words no longer.
+    pub fn retire(&mut self, fault: Fault, events: &mut Events) {
+        self.keeper.retire(fault, events);
+    }
+}
