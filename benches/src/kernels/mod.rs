@@ -8,6 +8,7 @@ mod one_sided;
 mod overlap;
 pub mod rate;
 mod round_trip;
+mod sync;
 
 use std::fmt;
 
@@ -44,6 +45,12 @@ pub enum Kernel {
     Notify,
     /// Half a round trip of send and receive
     Pingpong,
+    /// The end of an empty fence epoch, and the start of the next
+    Fence,
+    /// Both ranks post, start, put, complete and wait
+    Pscw,
+    /// An exclusive lock, a put and the unlock
+    Lock,
     /// Allocating at the peer and freeing, from a lease that is held
     Alloc,
     /// Allocating at the peer and keeping it, with a new lease for each megabyte
@@ -95,6 +102,9 @@ impl Kernel {
             Self::FetchAdd => one_sided::fetch_add(world).await,
             Self::Notify => round_trip::notify(world, size).await,
             Self::Pingpong => round_trip::pingpong(world, size).await,
+            Self::Fence => sync::fence(world, size).await,
+            Self::Pscw => sync::pscw(world, size).await,
+            Self::Lock => sync::lock(world, size).await,
             Self::Alloc => alloc::warm(world, size).await,
             Self::AllocCold => alloc::cold(world, size).await,
             Self::OverlapPut => overlap::put(world, size).await,

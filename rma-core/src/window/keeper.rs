@@ -3,6 +3,7 @@
 //! A holder that is lost may still be running, so it keeps its hold for good. That *poisons* the word:
 //! whoever would have to wait for it gets an error instead.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
@@ -65,6 +66,16 @@ struct Request {
     tries: bool,
 }
 
+impl Queue {
+    fn forget_if_idle(&mut self, rank: Rank) {
+        if let Entry::Occupied(client) = self.clients.entry(rank)
+            && (client.get().waits, client.get().holds) == (0, 0)
+        {
+            client.remove();
+        }
+    }
+}
+
 fn class_of(class: u32) -> Checked<Class> {
     Class::from_wire(class).ok_or(Violation("it named an unknown kind of lock"))
 }
@@ -114,6 +125,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
                 let client = queue.clients.get_mut(&rank).filter(|client| client.holds > 0);
                 client.ok_or(Violation("it released a lock that it does not hold"))?.holds -= 1;
                 queue.holds -= 1;
+                queue.forget_if_idle(rank);
                 if queue.holds == 0 && queue.poisoner.is_none() {
                     self.update(index, |word| without(word, BY_MESSAGE));
                 }
@@ -212,6 +224,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         client.waits -= 1;
         client.holds += u64::from(is_granted);
         queue.holds += u64::from(is_granted);
+        queue.forget_if_idle(rank);
         let poisoner = queue.poisoner.filter(|_| !is_granted);
         let fault = poisoner.map(|rank| Fault::of(&Cause::Poisoned { rank }.into(), rank));
         let (granted, fault) = (is_granted.into(), fault.unwrap_or_default());
