@@ -85,12 +85,7 @@ fn received<B: Destination>(
             found: Found::Arrival { source, tag, len },
         } => {
             let len = len / size_of::<B::Element>();
-            Ok(Message {
-                buffer: from_raw(buffer),
-                len,
-                source: handle.place_of(source),
-                tag: handle.tag(tag),
-            })
+            Ok(Message { buffer: from_raw(buffer), len, source: handle.place_of(source), tag })
         }
         failed => {
             Err(failed.into_buffer(handle).err().expect("a receive that succeeds has been filled"))

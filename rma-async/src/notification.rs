@@ -41,9 +41,7 @@ pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notificat
             let Found::Arrival { source, tag, .. } = outcome.found else {
                 unreachable!("it was entered as a wait")
             };
-            outcome
-                .result
-                .map(|()| Notification { source: handle.place_of(source), tag: handle.tag(tag) })
+            outcome.result.map(|()| Notification { source: handle.place_of(source), tag })
         },
     )
 }
@@ -91,7 +89,7 @@ impl Stream for Notifications {
         let is_closed = error.kind() == ErrorKind::Closed;
         if is_closed
             || this.pattern.source().is_some()
-            || handle.lock().has_reported_all(this.pattern.world)
+            || handle.lock().has_reported_all(this.pattern.tag.world)
         {
             this.handle = None;
         }
@@ -110,8 +108,7 @@ impl fmt::Debug for Notifications {
         let mut out = f.debug_struct("Notifications");
         if let Some(handle) = &self.handle {
             out.field("source", &self.pattern.source().map(|source| handle.place_of(source)));
-            out.field("tag", &handle.tag(self.pattern.tag));
         }
-        out.finish_non_exhaustive()
+        out.field("tag", &self.pattern.tag.value).finish_non_exhaustive()
     }
 }

@@ -191,8 +191,8 @@ impl World {
     /// others to enter that or to close. It fails if a rank was lost, or with an error that
     /// [`flush`](Self::flush) has not reported; the world is closed either way.
     ///
-    /// On a world that was [split off](Self::split), it flushes, waits for that world's ranks to do
-    /// the same, and ends its collectives. Messages, memory and the job go on.
+    /// A world that was [split off](Self::split) closes alone. Its messages, waits and collectives end
+    /// in the same way, and this flushes and waits for its other ranks. Memory and the job go on.
     ///
     /// # Cancel safety
     ///

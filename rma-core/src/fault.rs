@@ -19,7 +19,7 @@ const FAILED: u32 = 6;
 #[repr(C)]
 pub struct Fault {
     code: u32,
-    culprit: Rank,
+    pub(crate) culprit: Rank,
 }
 
 impl Fault {

@@ -2,29 +2,45 @@
 
 use std::collections::BTreeMap;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
 use crate::Rank;
 
 /// Stands for any source. No job is large enough to have this rank.
 const ANY: Rank = Rank::MAX;
 
+/// The program's tag, and the world that it is in.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+)]
+#[repr(C)]
+pub struct Tag {
+    pub value: u64,
+    pub world: u64,
+}
+
 /// What a waiter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
-    pub tag: u64,
+    pub tag: Tag,
     source: Rank,
-    /// Whose ranks any source stands for. It takes no part in matching, since each world has its own tags.
-    pub world: u32,
 }
 
 impl Pattern {
     #[inline]
-    pub fn new(tag: u64, source: Option<Rank>) -> Self {
-        Self { tag, source: source.unwrap_or(ANY), world: 0 }
-    }
-
-    #[inline]
-    pub fn any_of(world: u32, tag: u64) -> Self {
-        Self { tag, source: ANY, world }
+    pub fn new(tag: Tag, source: Option<Rank>) -> Self {
+        Self { tag, source: source.unwrap_or(ANY) }
     }
 
     #[inline]
@@ -37,10 +53,10 @@ impl Pattern {
 pub type Ticket = u64;
 
 /// One queue for each tag and source, in ticket order.
-struct Queues<V>(BTreeMap<(u64, Rank, Ticket), V>);
+struct Queues<V>(BTreeMap<(Tag, Rank, Ticket), V>);
 
 impl<V: Copy> Queues<V> {
-    fn first(&self, tag: u64, source: Rank) -> Option<(Ticket, V)> {
+    fn first(&self, tag: Tag, source: Rank) -> Option<(Ticket, V)> {
         let (key, &value) = self.0.range((tag, source, 0)..).next()?;
         ((key.0, key.1) == (tag, source)).then_some((key.2, value))
     }
@@ -73,7 +89,7 @@ impl<V: Copy> Posted<V> {
     }
 
     #[inline(always)]
-    pub fn find(&self, tag: u64, source: Rank) -> Option<V> {
+    pub fn find(&self, tag: Tag, source: Rank) -> Option<V> {
         match self.oldest {
             Some((pattern, _, waiter))
                 if pattern.tag == tag && (pattern.source == source || pattern.source == ANY) =>
@@ -86,7 +102,7 @@ impl<V: Copy> Posted<V> {
     }
 
     #[inline(never)]
-    fn find_in_rest(&self, tag: u64, source: Rank) -> Option<V> {
+    fn find_in_rest(&self, tag: Tag, source: Rank) -> Option<V> {
         let firsts = [source, ANY].into_iter().filter_map(|source| self.rest.first(tag, source));
         firsts.min_by_key(|&(ticket, _)| ticket).map(|(_, (_, waiter))| waiter)
     }
@@ -121,7 +137,7 @@ impl<V> Default for Unexpected<V> {
 }
 
 impl<V: Copy> Unexpected<V> {
-    pub fn insert(&mut self, tag: u64, source: Rank, ticket: Ticket, message: V) {
+    pub fn insert(&mut self, tag: Tag, source: Rank, ticket: Ticket, message: V) {
         for source in [source, ANY] {
             self.0.0.insert((tag, source, ticket), message);
         }
@@ -136,7 +152,7 @@ impl<V: Copy> Unexpected<V> {
         }
     }
 
-    pub fn remove(&mut self, tag: u64, source: Rank, ticket: Ticket) {
+    pub fn remove(&mut self, tag: Tag, source: Rank, ticket: Ticket) {
         for source in [source, ANY] {
             self.0.0.remove(&(tag, source, ticket));
         }
@@ -149,6 +165,8 @@ mod tests {
 
     use super::*;
 
+    const SEVEN: Tag = Tag { value: 7, world: 0 };
+
     proptest! {
         #[test]
         fn an_arrival_finds_the_oldest_waiter_that_accepts_it(
@@ -157,6 +175,7 @@ mod tests {
             let mut posted = Posted::default();
             let mut model: Vec<(Pattern, Ticket, usize)> = Vec::new();
             for (waiter, (post, tag, source)) in steps.into_iter().enumerate() {
+                let tag = Tag { value: tag % 2, world: tag / 2 };
                 if post {
                     let pattern = Pattern::new(tag, source);
                     model.push((pattern, posted.push(pattern, waiter), waiter));
@@ -176,13 +195,13 @@ mod tests {
     #[test]
     fn a_message_given_back_regains_its_place() {
         let mut queue = Unexpected::default();
-        queue.insert(7, 2, 11, 'b');
-        queue.insert(7, 1, 12, 'c');
-        queue.insert(7, 2, 10, 'a');
-        assert_eq!(queue.find(Pattern::new(7, None)), Some('a'));
-        assert_eq!(queue.find(Pattern::new(7, Some(1))), Some('c'));
-        queue.remove(7, 2, 10);
-        assert_eq!(queue.find(Pattern::new(7, Some(2))), Some('b'));
-        assert_eq!(queue.find(Pattern::new(8, None)), None);
+        queue.insert(SEVEN, 2, 11, 'b');
+        queue.insert(SEVEN, 1, 12, 'c');
+        queue.insert(SEVEN, 2, 10, 'a');
+        assert_eq!(queue.find(Pattern::new(SEVEN, None)), Some('a'));
+        assert_eq!(queue.find(Pattern::new(SEVEN, Some(1))), Some('c'));
+        queue.remove(SEVEN, 2, 10);
+        assert_eq!(queue.find(Pattern::new(SEVEN, Some(2))), Some('b'));
+        assert_eq!(queue.find(Pattern::new(Tag { world: 1, ..SEVEN }, None)), None);
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::Rank;
-use crate::matching::Pattern;
+use crate::matching::{Pattern, Tag};
 
 #[derive(Default)]
 pub struct Tally {
-    counts: BTreeMap<(u64, Rank), Count>,
+    counts: BTreeMap<(Tag, Rank), Count>,
     /// Where the next search for any source starts, so that no source starves.
     turn: Rank,
 }
@@ -28,23 +28,21 @@ pub struct Taken {
 
 impl Tally {
     /// Counts an arrival. Returns whether its credit is now held, which is so for one per entry.
-    pub fn arrive(&mut self, tag: u64, source: Rank) -> bool {
+    pub fn arrive(&mut self, tag: Tag, source: Rank) -> bool {
         let entry = self.counts.entry((tag, source)).or_default();
         entry.unseen += 1;
         !std::mem::replace(&mut entry.holds_credit, true)
     }
 
     /// Takes back what a cancelled waiter had collected.
-    pub fn restore(&mut self, tag: u64, source: Rank, count: u64) {
+    pub fn restore(&mut self, tag: Tag, source: Rank, count: u64) {
         self.counts.entry((tag, source)).or_default().unseen += count;
     }
 
-    /// Forgets everything, and yields the source of each credit that was held.
-    pub fn clear(&mut self) -> impl Iterator<Item = Rank> + use<> {
-        std::mem::take(&mut self.counts)
-            .into_iter()
-            .filter(|(_, count)| count.holds_credit)
-            .map(|(key, _)| key.1)
+    /// Forgets those whose tag `is_stale`, and gives the source of each credit that they held.
+    pub fn forget(&mut self, is_stale: impl Fn(Tag) -> bool) -> Vec<Rank> {
+        let stale = self.counts.extract_if(.., |key, _| is_stale(key.0));
+        stale.filter(|(_, count)| count.holds_credit).map(|(key, _)| key.1).collect()
     }
 
     /// Takes up to `most` from one source that `pattern` accepts.
@@ -71,12 +69,14 @@ impl Tally {
 mod tests {
     use super::*;
 
+    const FIVE: Tag = Tag { value: 5, world: 0 };
+
     #[test]
     fn an_entry_holds_one_credit_until_it_is_empty() {
         let mut tally = Tally::default();
-        assert!(tally.arrive(5, 1));
-        assert!(!tally.arrive(5, 1));
-        let pattern = Pattern::new(5, Some(1));
+        assert!(tally.arrive(FIVE, 1));
+        assert!(!tally.arrive(FIVE, 1));
+        let pattern = Pattern::new(FIVE, Some(1));
         assert_eq!(
             tally.take(pattern, 1),
             Some(Taken { source: 1, count: 1, frees_credit: false })
@@ -88,11 +88,12 @@ mod tests {
     #[test]
     fn sources_take_turns() {
         let mut tally = Tally::default();
-        tally.restore(5, 0, 2);
-        tally.restore(5, 3, 2);
-        tally.restore(6, 1, 2);
-        let order: Vec<_> =
-            std::iter::from_fn(|| tally.take(Pattern::new(5, None), 1)).map(|t| t.source).collect();
+        tally.restore(FIVE, 0, 2);
+        tally.restore(FIVE, 3, 2);
+        tally.restore(Tag { value: 6, ..FIVE }, 1, 2);
+        let order: Vec<_> = std::iter::from_fn(|| tally.take(Pattern::new(FIVE, None), 1))
+            .map(|t| t.source)
+            .collect();
         assert_eq!(order, [0, 3, 0, 3]);
     }
 }

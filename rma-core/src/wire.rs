@@ -4,10 +4,12 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::Rank;
 use crate::collective::{INLINE, Intent};
 use crate::element::Element;
 use crate::error::Violation;
 use crate::fault::Fault;
+use crate::matching::Tag;
 use crate::transport::{Locator, MAX_FRAME};
 
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -86,14 +88,14 @@ macro_rules! frames {
 
 frames! {
     /// A whole message; its bytes follow.
-    1 Eager { tag: u64, element: Element }
+    1 Eager { tag: Tag, element: Element }
     /// A message for the receiver to read, and to answer with `Finished`.
-    2 Announce { tag: u64, op: u64, source: Descriptor }
+    2 Announce { tag: Tag, op: u64, source: Descriptor }
     3 Finished { op: u64, status: u64 }
     /// A message that is part of a lease. It may be read once `Sealed` has come.
-    4 Deliver { tag: u64, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }
+    4 Deliver { tag: Tag, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }
     5 Sealed { op: u64 }
-    6 Notify { tag: u64 }
+    6 Notify { tag: Tag }
     7 Credit { messages: u32, eager: u32, notices: u32, reserved: u32 }
 
     /// Answered by `Attached`, or by an `Answer` that refuses.
@@ -127,10 +129,10 @@ frames! {
     /// The last frame. If the sender has `closed`, so have all; if it is `quiet`, it has no transfer in flight.
     24 Goodbye { closed: u32, quiet: u32 }
     /// A receive waits for `tag`, so the next message with it may come without credit.
-    25 Want { tag: u64 }
+    25 Want { tag: Tag }
     /// A notified put whose bytes follow. It is answered by an `Answer`, or by a `Carry` that has
     /// its `op` in `answers`, which is otherwise zero.
-    26 Carry { op: u64, region: RegionId, offset: u64, tag: u64, answers: u64 }
+    26 Carry { op: u64, region: RegionId, offset: u64, tag: Tag, answers: u64 }
 
     /// Somebody waits for any source, so from now on losses are passed on.
     27 Watch { reserved: u64 }
@@ -153,6 +155,10 @@ frames! {
     37 Verdict { window: u64, ticket: u64, granted: u64, fault: Fault }
     /// The receiver may take the lock words in `slot` of the sender's board by itself.
     38 Seat { window: u64, slot: u32, seat: u32 }
+
+    /// Asks for a `Farewell` once the receiver has left this split world.
+    39 Heed { world: u64 }
+    40 Farewell { world: u64, fault: Fault }
 }
 
 /// The values of a `status` field.
@@ -172,6 +178,20 @@ impl Header {
 }
 
 impl Frame {
+    /// The rank that it blames for something, or else zero.
+    #[inline]
+    pub fn culprit(&self) -> Rank {
+        match self {
+            Self::Letter(Letter { fault, .. })
+            | Self::Broken(Broken { fault, .. })
+            | Self::Left(Left { fault, .. })
+            | Self::Complete(Complete { fault, .. })
+            | Self::Verdict(Verdict { fault, .. })
+            | Self::Farewell(Farewell { fault, .. }) => fault.culprit,
+            _ => 0,
+        }
+    }
+
     /// Whether this frame ends a request, and so returns the request's credit.
     #[inline]
     pub fn is_reply(&self) -> bool {
@@ -189,7 +209,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..40, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..20),
+            kind in 0u32..42, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();
@@ -203,8 +223,8 @@ mod tests {
     fn malformed_frames_are_violations() {
         assert!(Header::split(&[0; 7]).is_err());
         assert!(Frame::decode(0, &[0; 8]).is_err());
-        assert!(Frame::decode(6, &[0; 7]).is_err());
-        assert!(Frame::decode(6, &[0; 9]).is_err());
-        assert!(Frame::decode(1, &[0; 17 + MAX_EAGER]).is_err());
+        assert!(Frame::decode(6, &[0; 15]).is_err());
+        assert!(Frame::decode(6, &[0; 17]).is_err());
+        assert!(Frame::decode(1, &[0; 25 + MAX_EAGER]).is_err());
     }
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rma_core::Rank;
 use rma_core::error::Violation;
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::parcel::Action;
 use rma_core::wire::{self, Frame, status};
@@ -22,7 +23,7 @@ impl State {
         site: &Site<'_>,
         offset: usize,
         buffer: Raw,
-        tag: u64,
+        tag: Tag,
     ) -> Result<OpId, Raw> {
         let (peer, region) = (site.attachment.peer, site.attachment.region.id);
         let link = self.links.get_mut(peer).expect("the peer has a link");

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::circle::{Circle, Step};
-use rma_core::collective::{Call, Kind, Rite};
+use rma_core::collective::{Call, Kind};
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::fault::Fault;
 use rma_core::group::Group;
@@ -18,7 +18,7 @@ use rma_core::wire;
 use super::State;
 use super::exchange::{Buffers, Exchange};
 use super::loss::Exit;
-use super::op::{Op, Prize, Work};
+use super::op::{Op, Prize, Sequel, Work};
 use super::outbox::Busy;
 
 pub(super) struct Circles {
@@ -53,11 +53,15 @@ impl Collective {
     pub(super) fn new(id: OpId, call: Call, failed: Option<Error>) -> Self {
         Self { id, call, failed, awaits_flush: false, buffers: Buffers::default(), exchange: None }
     }
+
+    pub(super) fn after_flush(self) -> Self {
+        Self { awaits_flush: true, ..self }
+    }
 }
 
 /// A number that looks random, and is the same on every rank. The job's own is random, so two of
 /// these are as unlikely to meet as two generations are.
-pub(super) fn derive(parent: u64, number: u64) -> u64 {
+fn derive(parent: u64, number: u64) -> u64 {
     let mixed = parent.wrapping_add(number.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -113,31 +117,23 @@ impl State {
         failed: Option<Error>,
     ) -> OpId {
         let child = matches!(call.kind, Kind::Split).then(|| self.circles.next_child(circle));
-        let mut op = Op::new(Work::Collective { circle, child }, None, None);
+        let mut op = Op::new(
+            Work::Collective { circle, sequel: child.map_or(Sequel::Nothing, Sequel::Split) },
+            None,
+            None,
+        );
         if let Err(error) = self.check_running() {
             op.buffer = buffers.data;
             self.free(buffers.scratch);
             return self.fail(op, error);
         }
         if let Some(child) = child {
-            self.circles.found(child, Arc::new(Group::whole(self.rank, 0)));
+            let unknown = Arc::new(Group::whole(self.rank, 0));
+            self.circles.found(child, unknown.clone());
+            self.worlds.found(child, unknown);
         }
         let id = self.ops.insert(op);
         self.enter_circle(circle, Collective { buffers, ..Collective::new(id, call, failed) });
-        id
-    }
-
-    /// Flushes, meets the other ranks of a world that was split off, and enters nothing more there.
-    pub(crate) fn start_leaving(&mut self, circle: u64) -> OpId {
-        let op = Op::new(Work::Collective { circle, child: None }, None, None);
-        if let Err(error) = self.check_running() {
-            return self.fail(op, error);
-        }
-        let (id, flush) = (self.ops.insert(op), self.start_flush(None));
-        self.adopt(id, flush);
-        let close = Collective::new(id, Call::rite(Rite::Close), None);
-        self.enter_circle(circle, Collective { awaits_flush: true, ..close });
-        self.stop_circle(circle, Cause::Left { rank: self.rank }.into());
         id
     }
 
@@ -223,14 +219,15 @@ impl State {
                 self.complete(id, Ok(()));
                 self.on_last_barrier(result);
             }
-            Work::Collective { child, .. } => {
+            Work::Collective { sequel, .. } => {
                 self.ops[id].buffer = data;
-                match (child, result) {
-                    (Some(child), Ok(())) => self.award(id, Prize::World(child)),
-                    (child, result) => {
-                        child.inspect(|&child| self.leave_circle(child));
-                        self.complete(id, result);
+                match (sequel, result) {
+                    (Sequel::Split(world), Ok(())) => self.award(id, Prize::World(world)),
+                    (Sequel::Split(world), Err(error)) => {
+                        self.drop_world(world, Some(error.clone()));
+                        self.complete(id, Err(error));
                     }
+                    (_, result) => self.complete(id, result),
                 }
             }
             _ => self.on_window_met(id, result),
@@ -295,7 +292,7 @@ impl State {
     }
 
     /// This rank is closing, and enters no more collectives in any world.
-    pub(super) fn stop_worlds(&mut self) {
+    pub(super) fn stop_collectives(&mut self) {
         for id in self.circles.ids() {
             if id != self.circles.last
                 && !self.windows.has(id)

@@ -14,7 +14,7 @@ use super::circles::Collective;
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::mail::{Order, Report};
-use super::op::{Op, Work};
+use super::op::{Op, Sequel, Work};
 use super::{Exit, State};
 
 pub(super) enum Closing {
@@ -53,7 +53,7 @@ impl State {
             self.closing = Some(Closing::Flushing);
             self.stop_receiving(Cause::Closed.into());
             self.order(Order::Close);
-            self.stop_worlds();
+            self.stop_collectives();
             self.unsettle();
         }
     }
@@ -71,7 +71,7 @@ impl State {
         self.fail_waiters(&error, |_| true);
         self.stop_windows(&error);
         self.review_messages();
-        self.forget_notices();
+        self.forget_notices(|_| true);
     }
 
     #[inline(always)]
@@ -79,6 +79,11 @@ impl State {
         if self.closing.is_some() {
             self.unsettle();
         }
+    }
+
+    /// From here on a peer may be gone before it has answered a dial.
+    pub(super) fn has_entered_last_barrier(&self) -> bool {
+        !matches!(self.closing, None | Some(Closing::Flushing | Closing::Draining))
     }
 
     /// After the last barrier no peer has a transfer in flight, nor will it start one.
@@ -149,7 +154,11 @@ impl State {
     fn enter_last_barrier(&mut self) {
         self.closing = Some(Closing::Meeting);
         let circle = self.circles.last;
-        let id = self.ops.insert(Op::new(Work::Collective { circle, child: None }, None, None));
+        let id = self.ops.insert(Op::new(
+            Work::Collective { circle, sequel: Sequel::Nothing },
+            None,
+            None,
+        ));
         self.abandon(id);
         self.enter_circle(circle, Collective::new(id, Call::rite(Rite::Close), None));
         self.unsettle();

@@ -1,83 +1,68 @@
 //! What a rank's going means to the receives and notification waits, in each world that it is in.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
-use rma_core::group::Group;
 use rma_core::matching::Pattern;
 use rma_core::ops::OpId;
 
 use super::State;
-use super::link::Link;
 use super::op::Work;
+use super::worlds::World;
 
+#[derive(Default)]
 pub(super) struct Departures {
-    group: Arc<Group>,
-    /// Other members that will send no more, and what the latest of them gave as its reason.
-    count: Rank,
+    /// Other members that will send no more, with their reasons, and the latest of those.
+    gone: BTreeMap<Rank, Error>,
     latest: Option<Error>,
     /// Deaths that no wait for any source has been told of.
     unreported: VecDeque<Error>,
 }
 
 impl Departures {
-    pub(super) fn new(group: Arc<Group>) -> Self {
-        Self { group, count: 0, latest: None, unreported: VecDeque::new() }
+    pub(super) fn check_present(&self, peer: Rank) -> Result<()> {
+        self.gone.get(&peer).cloned().map_or(Ok(()), Err)
     }
+}
 
+impl World {
     /// Why no other member will ever send again, if none will.
     fn last_word(&self) -> Option<&Error> {
-        self.latest.as_ref().filter(|_| self.count == self.group.size - 1)
+        let Departures { gone, latest, .. } = &self.departures;
+        latest.as_ref().filter(|_| gone.len() + 1 == self.group.size as usize)
     }
 }
 
 impl State {
-    /// Completes a world that a split has founded, and gives its key.
-    pub(super) fn open_world(&mut self, circle: u64, group: &Arc<Group>) -> u32 {
-        let world = self.worlds.insert(Departures::new(group.clone())) as u32;
-        self.circles.circle(circle).set_group(group.clone());
-        let gone = self.links.iter().filter(|&(peer, _)| peer != self.rank && group.contains(peer));
-        let gone = gone.filter_map(|(peer, link)| Some((peer, link.check_listening(peer).err()?)));
-        for (peer, error) in gone.collect::<Vec<_>>() {
-            let is_death = !self.link(peer).is_closing;
-            self.depart_from(world, &error, is_death);
-            if is_death {
-                self.stop_circle(circle, error);
-            }
-        }
-        world
-    }
-
-    pub(super) fn leave_world(&mut self, world: u32, circle: u64) {
-        self.worlds.remove(world as usize);
-        self.leave_circle(circle);
-    }
-
     /// Whether a wait for any source has nothing left to learn.
-    pub(crate) fn has_reported_all(&self, world: u32) -> bool {
-        let departures = &self.worlds[world as usize];
-        self.is_down() || (departures.last_word().is_some() && departures.unreported.is_empty())
+    pub(crate) fn has_reported_all(&mut self, world: u64) -> bool {
+        let is_over = |world: &mut World| {
+            world.last_word().is_some() && world.departures.unreported.is_empty()
+        };
+        self.is_down() || self.worlds.get(world).is_none_or(is_over)
     }
 
     /// Fails if it is futile to wait for `pattern`, or if there is a death to report first.
     #[inline(always)]
     pub(super) fn check_can_wait(&mut self, pattern: Pattern) -> Result<()> {
         self.check_running()?;
+        let id = pattern.tag.world;
         if let Some(peer) = pattern.source() {
-            return self.connect(peer)?.check_listening(peer);
+            self.connect(peer)?.check_listening(peer)?;
+            return if id == self.worlds.job { Ok(()) } else { self.heed(id, peer) };
         }
         self.keep_watch()?;
-        let departures = &mut self.worlds[pattern.world as usize];
-        let news = departures.unreported.pop_front().or_else(|| departures.last_word().cloned());
-        news.map_or_else(|| self.seek_sender(pattern.world), Err)
+        let world = self.world(id)?;
+        let news = world.departures.unreported.pop_front().or_else(|| world.last_word().cloned());
+        news.map_or_else(|| self.seek_sender(id), Err)
     }
 
     /// A wait was dropped with `error` in it. If that is a death, the next for any source must hear of it.
     pub(super) fn give_back_death(&mut self, pattern: Pattern, error: &Error) {
-        let unreported = &mut self.worlds[pattern.world as usize].unreported;
-        if pattern.source().is_none()
+        if let Some(World { departures: Departures { unreported, .. }, .. }) =
+            self.worlds.get(pattern.tag.world)
+            && pattern.source().is_none()
             && error.kind() == ErrorKind::PeerLost
             && unreported.iter().all(|other| other.rank() != error.rank())
         {
@@ -85,21 +70,30 @@ impl State {
         }
     }
 
-    /// A rank that closes tells only those that it has a link to, which are its partners in the job at
-    /// least. So once we know of no member that is still there, a wait for any source dials another.
-    fn seek_sender(&mut self, world: u32) -> Result<()> {
-        let Departures { group, count, .. } = &self.worlds[world as usize];
-        let is_there = |(peer, link): (Rank, &Link)| {
-            peer != self.rank && !link.is_lost() && !link.is_closing && group.contains(peer)
-        };
-        if (*count == 0 && world == 0)
-            || self.links.iter().any(|(peer, link)| is_there((peer, link)))
-        {
+    /// A wait for any source needs one member that will tell us when it goes, and then finds the next.
+    /// In the job a link does that, and our partners make one as they close.
+    fn seek_sender(&mut self, id: u64) -> Result<()> {
+        let (rank, is_job) = (self.rank, id == self.worlds.job);
+        let Some(World { group, departures: Departures { gone, .. }, heeded, .. }) =
+            self.worlds.get(id)
+        else {
             return Ok(());
-        }
-        let mut members = (0..group.size).map(|place| group.member(place));
-        let stranger = members.find(|rank| !self.links.contains(*rank));
-        stranger.map_or(Ok(()), |rank| self.connect(rank).map(drop))
+        };
+        let is_there =
+            |peer: Rank| peer != rank && group.contains(peer) && !gone.contains_key(&peer);
+        let is_covered = match is_job {
+            true => gone.is_empty() || self.links.iter().any(|(peer, _)| is_there(peer)),
+            false => heeded.iter().any(|&peer| is_there(peer)),
+        };
+        // Each starts with its neighbour, so that no rank is dialled by all.
+        let mut others =
+            (1..group.size).map(|step| group.member((group.place + step) % group.size));
+        let Some(next) = (!is_covered).then(|| others.find(|&peer| is_there(peer))).flatten()
+        else {
+            return Ok(());
+        };
+        self.connect(next)?;
+        if is_job { Ok(()) } else { self.heed(id, next) }
     }
 
     /// The program's receives and notification waits whose pattern `is_hit`.
@@ -124,30 +118,32 @@ impl State {
         !waiters.is_empty()
     }
 
-    /// `peer` will send no more messages or notifications.
+    /// `peer` will send no more messages or notifications, in any world.
     pub(super) fn on_silence(&mut self, peer: Rank, error: &Error, is_death: bool) {
-        self.fail_waiters(error, |pattern| pattern.source() == Some(peer));
-        let worlds =
-            self.worlds.iter().filter(|(_, it)| peer != self.rank && it.group.contains(peer));
-        for world in worlds.map(|(world, _)| world as u32).collect::<Vec<_>>() {
-            self.depart_from(world, error, is_death);
+        for world in self.worlds.with_member(peer) {
+            self.depart_from(world, peer, error, is_death);
         }
     }
 
-    fn depart_from(&mut self, world: u32, error: &Error, is_death: bool) {
-        let departures = &mut self.worlds[world as usize];
-        departures.count += 1;
-        departures.latest = Some(error.clone());
-        let is_hit = |pattern: Pattern| pattern.source().is_none() && pattern.world == world;
+    pub(super) fn depart_from(&mut self, id: u64, peer: Rank, error: &Error, is_death: bool) {
+        let is_from = move |source| {
+            move |pattern: Pattern| pattern.tag.world == id && pattern.source() == source
+        };
+        self.fail_waiters(error, is_from(Some(peer)));
+        let is_news =
+            |world: &&mut World| peer != self.rank && !world.departures.gone.contains_key(&peer);
+        let Some(world) = self.worlds.get(id).filter(is_news) else { return };
+        world.departures.gone.insert(peer, error.clone());
+        world.departures.latest = Some(error.clone());
         let is_reported =
-            (is_death || departures.last_word().is_some()) && self.fail_waiters(error, is_hit);
-        if is_death && !is_reported {
-            self.worlds[world as usize].unreported.push_back(error.clone());
+            (is_death || world.last_word().is_some()) && self.fail_waiters(error, is_from(None));
+        if let Some(world) = self.worlds.get(id).filter(|_| is_death && !is_reported) {
+            world.departures.unreported.push_back(error.clone());
         }
-        if self.waiters(is_hit).next().is_some()
-            && let Err(error) = self.seek_sender(world)
+        if self.waiters(is_from(None)).next().is_some()
+            && let Err(error) = self.seek_sender(id)
         {
-            self.fail_waiters(&error, is_hit);
+            self.fail_waiters(&error, is_from(None));
         }
     }
 }

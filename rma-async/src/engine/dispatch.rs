@@ -155,6 +155,9 @@ impl State {
         if lane::is_guest(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
             return Err(Violation("one of its lanes sent what is no parcel"));
         }
+        if frame.culprit() >= self.size {
+            return Err(Violation("it blamed a rank that does not exist"));
+        }
         if frame.is_reply() {
             self.link(peer).outbox.request_credit.refund(1)?;
             self.stir(peer);
@@ -188,6 +191,8 @@ impl State {
             Frame::Release(release) => self.on_release(peer, release.lease)?,
             Frame::Letter(letter) => self.on_letter(peer, letter, payload)?,
             Frame::Broken(broken) => self.on_broken(peer, broken),
+            Frame::Heed(heed) => self.on_heed(peer, heed.world),
+            Frame::Farewell(farewell) => self.on_farewell(peer, farewell),
             Frame::Watch(_) => self.on_watch(),
             Frame::Suspect(news) => self.on_suspect(news)?,
             Frame::Closing(_) => self.on_closing(peer),

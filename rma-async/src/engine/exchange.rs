@@ -1,5 +1,4 @@
-//! Moves the data of one meeting in a collective. What is too long for the letters goes as messages,
-//! whose tag is the circle's number.
+//! Moves the data of one meeting in a collective. What is too long for the letters goes as messages.
 //!
 //! Each partner posts its receive as it reads the other's letter, which comes ahead of the message.
 //! So none of these is ever unexpected, and they go on while either rank is closing.
@@ -10,6 +9,7 @@ use rma_core::Rank;
 use rma_core::collective::{Errand, INLINE, Merge, inline};
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, ErrorKind, Result};
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 
 use super::State;
@@ -77,13 +77,18 @@ impl State {
             self.send_part(id, circle, partner, Ok(source));
         }
         if let Some(destination) = destination {
-            let part = self.start_private_receive(partner, circle, destination);
+            let part = self.start_private_receive(partner, self.private_tag(circle), destination);
             self.adopt(id, part);
         }
     }
 
-    fn send_part(&mut self, id: OpId, tag: u64, partner: Rank, buffer: Result<Raw>) {
-        let element = Element::of::<u8>();
+    /// It is in no world, so no receive of the program's can take it.
+    fn private_tag(&self, circle: u64) -> Tag {
+        Tag { value: circle, world: self.circles.last }
+    }
+
+    fn send_part(&mut self, id: OpId, circle: u64, partner: Rank, buffer: Result<Raw>) {
+        let (tag, element) = (self.private_tag(circle), Element::of::<u8>());
         let mut op = Op::new(Work::Send { tag, element, region: None }, Some(partner), None);
         let admitted = buffer.and_then(|buffer| {
             op.buffer = Some(buffer);

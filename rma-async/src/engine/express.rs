@@ -99,7 +99,11 @@ impl State {
         let buffer = op.buffer.take();
         self.ops.vacate(id);
         self.leave_turns(id);
-        Some(Outcome { result: Ok(()), buffer, found: Found::Arrival { source, tag, len } })
+        Some(Outcome {
+            result: Ok(()),
+            buffer,
+            found: Found::Arrival { source, tag: tag.value, len },
+        })
     }
 }
 

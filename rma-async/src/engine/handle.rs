@@ -6,21 +6,17 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::error::{Cause, Result};
 use rma_core::group::Group;
-use rma_core::matching::Pattern;
+use rma_core::matching::{Pattern, Tag};
 
-use super::circles::derive;
 use super::{Engine, Parts};
 
 /// When the last of the job's is dropped, the endpoint goes down. The engine knows a rank by its
-/// number in the job and has one space of tags, so this translates.
+/// number in the job, so this translates.
 pub(crate) struct Handle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) group: Arc<Group>,
+    /// The number of the world, and of its circle.
     pub(crate) circle: u64,
-    /// The key of its [departures](super::departures).
-    pub(crate) world: u32,
-    /// Mixed into every tag. It is random, so that those of two worlds meet once in 2^64 pairs.
-    salt: u64,
     /// The job's own, if this world was split off.
     job: Option<Arc<Handle>>,
 }
@@ -29,15 +25,15 @@ impl Handle {
     pub(crate) fn start(parts: Parts) -> Result<Arc<Self>> {
         let (group, circle) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.circle);
         let engine = Engine::new(parts, None)?;
-        Ok(Arc::new(Self { engine, group, circle, world: 0, salt: 0, job: None }))
+        Ok(Arc::new(Self { engine, group, circle, job: None }))
     }
 
     /// The handle to the world that a split of this one has founded.
     pub(crate) fn split_off(self: &Arc<Self>, circle: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
-        let world = engine.lock().open_world(circle, &group);
-        let (salt, job) = (derive(!circle, 0), Some(self.job.as_ref().unwrap_or(self).clone()));
-        Arc::new(Self { engine, group, circle, world, salt, job })
+        engine.lock().open_world(circle, &group);
+        let job = Some(self.job.as_ref().unwrap_or(self).clone());
+        Arc::new(Self { engine, group, circle, job })
     }
 
     pub(crate) fn is_whole_job(&self) -> bool {
@@ -49,15 +45,14 @@ impl Handle {
         Arc::ptr_eq(&self.engine, &other.engine)
     }
 
-    /// Turns a tag of this world into the engine's, or back.
     #[inline(always)]
-    pub(crate) fn tag(&self, tag: u64) -> u64 {
-        tag ^ self.salt
+    pub(crate) fn tag(&self, value: u64) -> Tag {
+        Tag { value, world: self.circle }
     }
 
     #[inline(always)]
     pub(crate) fn any_source(&self, tag: u64) -> Pattern {
-        Pattern::any_of(self.world, self.tag(tag))
+        Pattern::new(self.tag(tag), None)
     }
 
     /// The number in the job of this world's `rank`.
@@ -91,7 +86,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         match self.job {
             None => self.lock().leave(),
-            Some(_) => self.lock().leave_world(self.world, self.circle),
+            Some(_) => self.lock().drop_world(self.circle, None),
         }
     }
 }

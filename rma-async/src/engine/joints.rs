@@ -102,6 +102,7 @@ impl State {
                 self.on_exchange_part(circle, part, result)
             }
             (&Work::Collective { circle, .. }, _) => self.on_collective_flushed(circle, parent),
+            (&Work::Farewell { peer, .. }, _) => self.on_farewell_flushed(parent, peer),
             (Work::Window(_), _) => self.on_drain_flushed(parent),
             _ => self.end_part(parent, result.err()),
         }

@@ -11,6 +11,7 @@ use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::holes::Holes;
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, status};
 use slab::Slab;
@@ -356,13 +357,8 @@ impl State {
         self.post(peer, wire::Release { lease: region.id });
     }
 
-    /// Fails if a delivery to `peer` cannot start.
-    pub(crate) fn check_deliverable(&mut self, peer: Rank) -> Result<()> {
-        self.admit(peer)?.check_listening(peer)
-    }
-
-    /// Takes over the program's share of a block, after `check_deliverable`.
-    pub(crate) fn start_delivery(&mut self, share: BlockUse, tag: u64, element: Element) -> OpId {
+    /// Takes over the program's share of a block, after `check_can_send`.
+    pub(crate) fn start_delivery(&mut self, share: BlockUse, tag: Tag, element: Element) -> OpId {
         let block = share.block();
         self.blocks[block].users += 1;
         self.let_go(share);

@@ -7,6 +7,7 @@ use rma_core::board::Board;
 use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
@@ -51,7 +52,7 @@ pub(super) struct Link {
     pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
     pub(super) notices: Ledger<{ credit::NOTICES }>,
     /// Tags that the peer has been asked for, and has not sent since.
-    pub(super) asked_tags: BTreeSet<u64>,
+    pub(super) asked_tags: BTreeSet<Tag>,
 
     /// Unfinished operations that count against the queue limit, and who waits for there to be fewer.
     pub(super) queued: usize,

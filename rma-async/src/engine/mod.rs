@@ -40,6 +40,7 @@ mod unpacking;
 mod wants;
 mod watch;
 mod windows;
+mod worlds;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -116,8 +117,7 @@ pub(crate) struct State {
     regions: regions::Regions,
     blocks: slab::Slab<lessee::Block>,
     circles: circles::Circles,
-    /// The first is the whole job.
-    worlds: slab::Slab<departures::Departures>,
+    worlds: worlds::Worlds,
     windows: windows::Windows,
     watch: watch::Watch,
     closing: Option<close::Closing>,
@@ -166,7 +166,7 @@ impl State {
             regions: regions::Regions::new(board),
             blocks: slab::Slab::new(),
             circles: circles::Circles::new(parts.circle, &job),
-            worlds: [(0, departures::Departures::new(job))].into_iter().collect(),
+            worlds: worlds::Worlds::new(parts.circle, job),
             windows: windows::Windows::default(),
             watch: watch::Watch::new(parts.hears_of_deaths),
             closing: None,

@@ -2,7 +2,7 @@
 
 use rma_core::Rank;
 use rma_core::error::{Result, Violation};
-use rma_core::matching::{Pattern, Posted, Ticket};
+use rma_core::matching::{Pattern, Posted, Tag, Ticket};
 use rma_core::ops::OpId;
 use rma_core::tally::Tally;
 use rma_core::wire;
@@ -32,7 +32,7 @@ impl Notified {
     /// The last notification collected.
     #[inline(always)]
     pub(super) fn found(&self) -> Found {
-        Found::Arrival { source: self.latest.0, tag: self.pattern.tag, len: 0 }
+        Found::Arrival { source: self.latest.0, tag: self.pattern.tag.value, len: 0 }
     }
 
     /// Where it is posted, if it is, and waits for just one.
@@ -74,7 +74,7 @@ fn notified_of(op: &mut Op) -> &mut Notified {
 impl State {
     /// Notifies `peer` now if nothing stands in the way.
     #[inline]
-    pub(crate) fn try_notify(&mut self, peer: Rank, tag: u64) -> bool {
+    pub(crate) fn try_notify(&mut self, peer: Rank, tag: Tag) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let (outbox, transport) = (&mut link.outbox, link.transport);
         let sent = self.refusal.is_none()
@@ -104,16 +104,16 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn on_notify(&mut self, peer: Rank, tag: u64) -> std::result::Result<(), Violation> {
+    pub(super) fn on_notify(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
-        let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.refusal.is_none();
+        let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.receives(tag);
         let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);
         self.return_credit(peer, |link| link.notices.release((!holds_credit).into()));
         Ok(())
     }
 
     /// Gives notifications to those who wait, and returns how many are left.
-    fn offer_notices(&mut self, tag: u64, source: Rank, mut count: u64) -> u64 {
+    fn offer_notices(&mut self, tag: Tag, source: Rank, mut count: u64) -> u64 {
         while count > 0
             && let Some(id) = self.notices.posted.find(tag, source)
         {
@@ -169,9 +169,9 @@ impl State {
         self.give_back_notices(collected);
     }
 
-    /// Nobody will await what is left, and its senders may be waiting for the credit.
-    pub(super) fn forget_notices(&mut self) {
-        for source in self.notices.tally.clear() {
+    /// Nobody will await these, and their senders may be waiting for the credit.
+    pub(super) fn forget_notices(&mut self, is_stale: impl Fn(Tag) -> bool) {
+        for source in self.notices.tally.forget(is_stale) {
             self.return_credit(source, |link| link.notices.release(1));
         }
     }
@@ -180,8 +180,10 @@ impl State {
         let tag = notified.pattern.tag;
         for (source, count) in notified.earlier.into_iter().chain([notified.latest]) {
             match self.offer_notices(tag, source, count) {
-                0 => {}
-                left => self.notices.tally.restore(tag, source, left),
+                left @ 1.. if self.worlds.has(tag.world) => {
+                    self.notices.tally.restore(tag, source, left)
+                }
+                _ => {}
             }
         }
     }

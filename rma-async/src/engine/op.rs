@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
+use rma_core::matching::Tag;
 use rma_core::ops::{Completed, OpId};
 
 use super::joints::{Joint, JointKind};
@@ -31,13 +32,13 @@ pub(crate) enum Work {
     OneSided {
         effects: Option<Effects>,
         step: Step,
-        notify: Option<u64>,
+        notify: Option<Tag>,
         value: u64,
         expected: u64,
     },
     /// `region` is where the receiver reads it, once it has been announced.
     Send {
-        tag: u64,
+        tag: Tag,
         element: Element,
         region: Option<usize>,
     },
@@ -53,7 +54,7 @@ pub(crate) enum Work {
     },
     /// It holds a use of `block` until it has been announced.
     Deliver {
-        tag: u64,
+        tag: Tag,
         element: Element,
         block: Option<usize>,
     },
@@ -63,10 +64,14 @@ pub(crate) enum Work {
     },
     Joint(Joint),
     Flush,
-    /// A split founds the circle `child`.
     Collective {
         circle: u64,
-        child: Option<u64>,
+        sequel: Sequel,
+    },
+    /// Tells `peer` that we have left a split world.
+    Farewell {
+        world: u64,
+        peer: Rank,
     },
     Window(WindowWork),
     /// It has ended, with something that must be undone if no future takes it.
@@ -74,6 +79,16 @@ pub(crate) enum Work {
     Ready,
     Closed,
     Close,
+}
+
+/// What a collective does beside meeting.
+#[derive(Clone, Copy)]
+pub(crate) enum Sequel {
+    Nothing,
+    /// It founds the world with this number.
+    Split(u64),
+    /// It reports errors as a flush does.
+    Flush,
 }
 
 /// What a future gets of its operation.
@@ -112,7 +127,7 @@ impl Found {
 }
 
 pub(crate) enum Prize {
-    /// The circle of a world that has been split off.
+    /// A world that has been split off.
     World(u64),
     Window(u64),
     Pass(Arc<Attachment>),
@@ -141,7 +156,7 @@ pub(crate) enum Step {
 }
 
 impl Work {
-    pub(super) fn one_sided(step: Step, notify: Option<u64>, expected: u64) -> Self {
+    pub(super) fn one_sided(step: Step, notify: Option<Tag>, expected: u64) -> Self {
         Self::OneSided { effects: None, step, notify, value: 0, expected }
     }
 
@@ -149,7 +164,7 @@ impl Work {
         match self {
             Self::Joint(joint) => !matches!(joint.kind, JointKind::Batch(_)),
             Self::Window(work) => work.is_draining(),
-            work => matches!(work, Self::Close),
+            work => matches!(work, Self::Close | Self::Collective { sequel: Sequel::Flush, .. }),
         }
     }
 
@@ -166,6 +181,7 @@ impl Work {
             Self::Joint(_) => "joint",
             Self::Collective { .. } => "collective",
             Self::Window(_) | Self::Won(_) => "window",
+            Self::Farewell { .. } => "farewell",
             Self::Flush => "flush",
             Self::Ready => "ready",
             Self::Closed => "closed",
@@ -264,7 +280,7 @@ impl State {
 
     fn give_back(&mut self, prize: Prize) {
         match prize {
-            Prize::World(circle) => self.leave_circle(circle),
+            Prize::World(world) => self.drop_world(world, None),
             Prize::Window(window) => self.drop_window(window),
             Prize::Pass(_) => {}
             Prize::Epoch { window, epoch } => self.give_back_epoch(window, epoch),
@@ -377,7 +393,7 @@ impl State {
             Work::Joint(joint) => joint.found(),
             Work::Won(prize) => prize.take().map_or(Found::Nothing, Found::Prize),
             // Taken only now, so that a flush that is dropped loses no error.
-            Work::Flush | Work::Close => {
+            Work::Flush | Work::Close | Work::Collective { sequel: Sequel::Flush, .. } => {
                 let peer = op.peer;
                 result = self.take_unheard(peer).and(result);
                 Found::Nothing

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, VecDeque};
 use rma_core::Rank;
 use rma_core::credit::{self, Wallet};
 use rma_core::error::Violation;
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::transport::{Post, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
@@ -27,13 +28,13 @@ pub(super) struct Outbox {
     /// Circles that have a letter for the peer.
     pub(super) letters: VecDeque<u64>,
     pub(super) requests: VecDeque<Frame>,
-    pub(super) notices: VecDeque<(u64, OpId)>,
-    /// Sends and deliveries.
+    pub(super) notices: VecDeque<(Tag, OpId)>,
+    /// Sends, deliveries and farewells.
     pub(super) messages: VecDeque<OpId>,
     /// How many at the front of `messages` the peer has asked for, so that they need no credit.
     pub(super) wanted_messages: usize,
     /// Tags that the peer has asked for, and that no other queued message has.
-    pub(super) wanted_tags: BTreeSet<u64>,
+    pub(super) wanted_tags: BTreeSet<Tag>,
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
     pub(super) packing: Packing,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
-use rma_core::matching::{Pattern, Posted, Ticket, Unexpected};
+use rma_core::matching::{Pattern, Posted, Tag, Ticket, Unexpected};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, status};
 use slab::Slab;
@@ -37,7 +37,7 @@ pub(super) struct Inbox {
 #[derive(Clone, Copy)]
 struct Envelope {
     source: Rank,
-    tag: u64,
+    tag: Tag,
     /// In bytes.
     len: usize,
     element: Element,
@@ -107,7 +107,9 @@ impl Receive {
     #[inline(always)]
     pub(super) fn found(&self) -> Found {
         match self.stage {
-            Stage::Filled(Envelope { source, tag, len, .. }) => Found::Arrival { source, tag, len },
+            Stage::Filled(Envelope { source, tag, len, .. }) => {
+                Found::Arrival { source, tag: tag.value, len }
+            }
             _ => Found::Nothing,
         }
     }
@@ -168,7 +170,7 @@ impl State {
     ) -> OpId {
         let receive = Receive { pattern, element, shape, stage: Stage::Idle };
         let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
-        if self.refusal.is_none()
+        if self.receives(pattern.tag)
             && let Some(key) = self.inbox.unexpected.find(pattern)
         {
             self.unqueue(key);
@@ -187,7 +189,7 @@ impl State {
     }
 
     /// A receive for [a collective](super::exchange), whose message has not come.
-    pub(super) fn start_private_receive(&mut self, peer: Rank, tag: u64, buffer: Raw) -> OpId {
+    pub(super) fn start_private_receive(&mut self, peer: Rank, tag: Tag, buffer: Raw) -> OpId {
         let (pattern, shape) = (Pattern::new(tag, Some(peer)), Shape::AtMost(buffer.len()));
         let receive = Receive { pattern, element: Element::of::<u8>(), shape, stage: Stage::Idle };
         let id = self.ops.insert(Op::new(Work::Receive(receive), Some(peer), Some(buffer)));
@@ -259,6 +261,12 @@ impl State {
     pub(super) fn move_of_receive(&self, receive: &Receive) -> Option<usize> {
         let Stage::Matched { message, .. } = receive.stage else { return None };
         if let Body::Moving { key, .. } = self.inbox.messages[message].body { key } else { None }
+    }
+
+    /// Whether the program can still ask for what comes with `tag`.
+    #[inline(always)]
+    pub(super) fn receives(&self, tag: Tag) -> bool {
+        self.refusal.is_none() && self.worlds.has(tag.world)
     }
 
     /// Whether a message is on its way into memory of ours.

@@ -4,6 +4,7 @@
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::transport::Transport;
 use rma_core::wire::{self, status};
@@ -53,12 +54,13 @@ impl State {
     pub(crate) fn try_send(
         &mut self,
         peer: Rank,
-        tag: u64,
+        tag: Tag,
         element: Element,
         bytes: &[u8],
     ) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let is_clear = self.refusal.is_none()
+            && self.worlds.has(tag.world)
             && matches!(link.status, Status::Open)
             && !link.is_closing
             && link.outbox.control.is_empty()
@@ -77,19 +79,25 @@ impl State {
     pub(crate) fn start_send(
         &mut self,
         peer: Rank,
-        tag: u64,
+        tag: Tag,
         element: Element,
         buffer: Result<Raw>,
     ) -> OpId {
         let mut op = Op::new(Work::Send { tag, element, region: None }, Some(peer), None);
         let admitted = buffer.and_then(|buffer| {
             op.buffer = Some(buffer);
-            self.admit(peer)?.check_listening(peer)
+            self.check_can_send(peer, tag)
         });
         match admitted {
             Ok(()) => self.enqueue_message(peer, op),
             Err(error) => self.fail(op, error),
         }
+    }
+
+    /// Fails if a send or a delivery cannot start.
+    pub(crate) fn check_can_send(&mut self, peer: Rank, tag: Tag) -> Result<()> {
+        self.admit(peer)?.check_listening(peer)?;
+        self.world(tag.world)?.departures.check_present(peer)
     }
 
     pub(super) fn enqueue_message(&mut self, peer: Rank, op: Op) -> OpId {
@@ -100,6 +108,12 @@ impl State {
 
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some(&id) = self.link(peer).outbox.messages.front() {
+            if let Work::Farewell { world, .. } = self.ops[id].work {
+                self.transmit(peer, wire::Farewell { world, fault: self.why_left(world) }.into())?;
+                self.link(peer).outbox.pop_message();
+                self.complete(id, Ok(()));
+                continue;
+            }
             let is_private = self.ops[id].parent.is_some();
             let link = self.link(peer);
             if let (Err(error), false) = (link.check_listening(peer), is_private) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rma_core::error::{Cause, Result};
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::parcel::Action;
 
@@ -45,7 +46,7 @@ impl State {
         site: Site<'_>,
         plan: Plan,
         buffer: Result<Raw>,
-        notify: Option<u64>,
+        notify: Option<Tag>,
     ) -> OpId {
         let peer = site.attachment.peer;
         // The caller may compute from here on, and the progress task must then take over at once.
@@ -92,7 +93,7 @@ impl State {
     }
 
     /// Sends the notification of a transfer that was done inline.
-    pub(crate) fn start_notice(&mut self, attachment: &Attachment, buffer: Raw, tag: u64) -> OpId {
+    pub(crate) fn start_notice(&mut self, attachment: &Attachment, buffer: Raw, tag: Tag) -> OpId {
         let peer = attachment.peer;
         let op = Op::new(Work::one_sided(Step::Notice, Some(tag), 0), Some(peer), Some(buffer));
         if let Err(error) = self.admit(peer) {

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use rma_core::Rank;
+use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::wire;
 
@@ -23,7 +24,7 @@ pub(super) struct Crowded {
 impl State {
     /// A message has come from a sender that is out of credit, or that has been asked for a tag.
     #[cold]
-    pub(super) fn on_crowded_arrival(&mut self, sender: Rank, tag: u64) {
+    pub(super) fn on_crowded_arrival(&mut self, sender: Rank, tag: Tag) {
         self.link(sender).asked_tags.remove(&tag);
         self.crowded.senders.insert(sender);
         self.review_wants();
@@ -63,10 +64,11 @@ impl State {
         }
     }
 
-    pub(super) fn on_want(&mut self, peer: Rank, tag: u64) {
+    pub(super) fn on_want(&mut self, peer: Rank, tag: Tag) {
         let outbox = &mut self.links.get_mut(peer).expect("the peer has a link").outbox;
         let mut waiting = outbox.messages.iter().enumerate().skip(outbox.wanted_messages);
-        let oldest = waiting.find(|&(_, &id)| tag_of(&self.ops[id].work) == tag).map(|(at, _)| at);
+        let oldest =
+            waiting.find(|&(_, &id)| tag_of(&self.ops[id].work) == Some(tag)).map(|(at, _)| at);
         outbox.wanted_tags.insert(tag);
         if let Some(id) = oldest.and_then(|at| outbox.messages.remove(at)) {
             self.queue_message(peer, id);
@@ -77,7 +79,7 @@ impl State {
     pub(super) fn queue_message(&mut self, peer: Rank, id: OpId) {
         let tag = tag_of(&self.ops[id].work);
         let outbox = &mut self.link(peer).outbox;
-        if outbox.wanted_tags.remove(&tag) {
+        if tag.is_some_and(|tag| outbox.wanted_tags.remove(&tag)) {
             outbox.messages.insert(outbox.wanted_messages, id);
             outbox.wanted_messages += 1;
         } else {
@@ -87,9 +89,9 @@ impl State {
     }
 }
 
-fn tag_of(work: &Work) -> u64 {
+fn tag_of(work: &Work) -> Option<Tag> {
     match *work {
-        Work::Send { tag, .. } | Work::Deliver { tag, .. } => tag,
-        _ => unreachable!("only sends and deliveries are messages"),
+        Work::Send { tag, .. } | Work::Deliver { tag, .. } => Some(tag),
+        _ => None,
     }
 }

@@ -67,7 +67,9 @@ impl State {
     }
 
     pub(super) fn on_watch(&mut self) {
-        if let Err(error) = self.keep_watch() {
+        if !self.has_entered_last_barrier()
+            && let Err(error) = self.keep_watch()
+        {
             tracing::warn!(rank = self.rank, %error, "cannot watch for deaths");
         }
     }

@@ -98,7 +98,7 @@ impl<T: Pod> RemoteBox<T> {
         let (handle, peer) = (self.0.handle().clone(), self.0.attachment.peer);
         let Keep::Block(block) = &mut self.0.keep else { unreachable!("a box has a block") };
         let mut state = handle.lock();
-        let taken = state.check_deliverable(peer).and_then(|()| {
+        let taken = state.check_can_send(peer, handle.tag(tag)).and_then(|()| {
             let share = Arc::get_mut(block).and_then(|block| block.share.take());
             share.ok_or_else(|| {
                 invalid("a box cannot be delivered while a clone or slice of it exists")

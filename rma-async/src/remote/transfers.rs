@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use rma_core::error::Result;
+use rma_core::matching::Tag;
 use rma_core::parcel::Action;
 use rma_core::transport::Direction;
 
@@ -100,7 +101,7 @@ impl<T: Pod> Remote<T> {
     }
 
     #[inline(never)]
-    fn enter_notice(&self, raw: Raw, tag: u64) -> Entry {
+    fn enter_notice(&self, raw: Raw, tag: Tag) -> Entry {
         Entry::start(self.handle(), |state| state.start_notice(&self.attachment, raw, tag))
     }
 

@@ -9,7 +9,7 @@ impl State {
     fn envelope(
         &mut self,
         source: Rank,
-        tag: u64,
+        tag: Tag,
         element: Element,
         len: usize,
         eager: u32,

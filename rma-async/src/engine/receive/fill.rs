@@ -43,7 +43,7 @@ impl State {
 
     /// Keeps a message for a later receive, or lets it go if there can be none.
     fn shelve(&mut self, key: usize) {
-        let is_wanted = self.refusal.is_none();
+        let is_wanted = self.receives(self.inbox.messages[key].envelope.tag);
         let message = &mut self.inbox.messages[key];
         let Envelope { tag, source, ticket, .. } = message.envelope;
         let is_busy =
