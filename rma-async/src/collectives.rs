@@ -133,7 +133,8 @@ impl World {
         Operation::waiting(entry, |outcome, handle| Ok(outcome.into_buffer(handle)?))
     }
 
-    /// Gives `root` what an [`allgather`](Self::allgather) would, and the other ranks `None`.
+    /// Gives `root` what an [`allgather`](Self::allgather) would, and the other ranks `None`. All
+    /// pass the same length.
     ///
     /// # Cancel safety
     ///

@@ -20,7 +20,7 @@ use crate::progress::wait;
 ///
 /// The operation started at the call that made this, as a spawned task does, and goes on whether
 /// or not this is polled. It runs on any executor. Polling it helps the work along for a short,
-/// bounded time, and never blocks.
+/// bounded time, and never blocks. Once it has given its result, it stays pending for ever.
 ///
 /// # Cancel safety
 ///

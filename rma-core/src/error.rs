@@ -146,7 +146,7 @@ pub enum Cause {
     Unreceived { rank: Rank },
     #[error("rank {rank} has left this world or window")]
     Left { rank: Rank },
-    #[error("this handle is from an epoch that has ended; get another from the epoch that is open")]
+    #[error("this handle has outlived its epoch, its lock or its window")]
     EpochEnded,
     #[error("rank {rank} is not among the targets that this epoch was started for")]
     NotInGroup { rank: Rank },
@@ -162,7 +162,7 @@ pub enum Cause {
     OutOfBounds { offset: usize, len: usize, limit: usize },
     #[error("there is no rank {rank} in a world of {size}")]
     NoSuchRank { rank: usize, size: usize },
-    #[error("rank {rank} exposed this region read-only")]
+    #[error("rank {rank} exposed this memory read-only")]
     ReadOnly { rank: Rank },
     #[error("the elements of rank {rank} are {theirs}, but {ours} were asked for")]
     ElementMismatch { rank: Rank, theirs: Element, ours: Element },

@@ -21,6 +21,8 @@ use super::loss::Exit;
 use super::op::{Op, Prize, Sequel, Work};
 use super::outbox::Busy;
 
+const MOST_RUINS: usize = 4096;
+
 pub(super) struct Circles {
     hosts: BTreeMap<u64, Box<Host>>,
     /// Why those were left that a loss had stopped, so that the blame stays with the lost rank.
@@ -286,6 +288,9 @@ impl State {
     fn remove_circle(&mut self, id: u64) {
         let fault = self.why_left(id);
         if fault.is_loss() {
+            if self.circles.ruins.len() == MOST_RUINS {
+                self.circles.ruins.pop_first();
+            }
             self.circles.ruins.insert(id, fault);
         }
         self.circles.hosts.remove(&id);

@@ -453,7 +453,9 @@ impl State {
             (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), Err(error)) => {
                 self.keep_unheard(Some(round.peer), error)
             }
-            (Work::Window(work), Err(error)) if work.is_release() => self.keep_unheard(None, error),
+            (Work::Window(WindowWork { failed_on: peer @ Some(_), .. }), Err(error)) => {
+                self.keep_unheard(peer, error)
+            }
             (Work::Won(Some(prize)), _) => self.give_back(*prize),
             _ => {}
         }

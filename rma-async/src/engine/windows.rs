@@ -38,6 +38,8 @@ pub(super) struct Windows {
     /// Slots for lock words on the board: how many have been used, and those that are free again.
     slots: usize,
     free_slots: Vec<usize>,
+    /// The locks that this rank holds, of all windows.
+    locks_held: usize,
     /// Operations whose drain waits for a thread that is still inside an access.
     watched: Vec<OpId>,
 }
@@ -86,6 +88,8 @@ pub(crate) struct WindowWork {
     window: u64,
     task: Task,
     drain: Option<Box<drains::Drain>>,
+    /// The rank on which an operation of the epoch that it ends has failed.
+    pub(super) failed_on: Option<Rank>,
 }
 
 enum Task {
@@ -125,11 +129,6 @@ pub(crate) enum Begun<T> {
 impl WindowWork {
     pub(super) fn is_draining(&self) -> bool {
         self.drain.is_some()
-    }
-
-    /// Whether its error is that of the operations in an epoch.
-    pub(super) fn is_release(&self) -> bool {
-        matches!(self.task, Task::End(_) | Task::Unlocking(_))
     }
 }
 
@@ -173,7 +172,11 @@ impl Window {
 
 impl State {
     fn window_op(&mut self, window: u64, task: Task) -> OpId {
-        self.ops.insert(Op::new(Work::Window(WindowWork { window, task, drain: None }), None, None))
+        self.ops.insert(Op::new(
+            Work::Window(WindowWork { window, task, drain: None, failed_on: None }),
+            None,
+            None,
+        ))
     }
 
     fn window_work(&mut self, id: OpId) -> &mut WindowWork {
@@ -375,9 +378,12 @@ impl State {
         let mut this = self.windows.table.remove(&window).expect("it is removed once");
         match &mut this.protocol {
             Protocol::Pscw(pscw) => pscw.leave(fault, &mut this.events),
-            // Unless all have agreed that they are done, some may yet use their seats.
-            Protocol::Locks { slot, .. } if result.is_ok() => self.windows.free_slots.push(*slot),
-            Protocol::Locks { locks, .. } => locks.retire(fault, &mut this.events),
+            Protocol::Locks { locks, slot } => {
+                locks.retire(fault, &mut this.events);
+                // Unless all have agreed that they are done, some may yet use their seats.
+                let is_free = result.is_ok() || !locks.has_given_seats();
+                self.windows.free_slots.extend(is_free.then_some(*slot));
+            }
             Protocol::None => {}
         }
         self.send_last_words(this.events);
@@ -397,7 +403,9 @@ impl State {
                     self.cancel_window_wait(id, Err(error.clone()));
                 }
             }
-            self.review_window(window);
+            if self.has_flushed() && self.windows.has(window) {
+                self.leave_epochs(window);
+            }
         }
     }
 }

@@ -119,7 +119,9 @@ impl<T: Pod> Window<T, Locks> {
     }
 
     /// A [`lock_shared`](Self::lock_shared) on every part at once, for the price of one. Exclusive
-    /// locks that are asked for later wait behind it, but for those of a rank that holds a lock already.
+    /// locks that are asked for later wait behind it. But a rank that already holds a lock, of any
+    /// window, goes ahead and takes them along, so that locks taken in one order cannot deadlock. This
+    /// therefore waits for as long as ranks keep doing that.
     ///
     /// # Cancel safety
     ///

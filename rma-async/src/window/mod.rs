@@ -125,7 +125,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// Makes a window in which this rank's part is `len` zeroed elements.
     ///
     /// It is a [collective](World::barrier) of `world`. The ranks agree on the mode and the element
-    /// type, and each has its own length, which may be zero.
+    /// type, and each has its own length, which may be zero. If one cannot get its memory, all fail.
     ///
     /// # Cancel safety
     ///

@@ -129,7 +129,8 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
         start(&self.tenure, targets)
     }
 
-    /// Gives the window back once every origin has completed its epoch.
+    /// Gives the window back once every origin has completed its epoch. Complete your own first, or
+    /// neighbours that do the same will wait for each other.
     ///
     /// Fails if one is lost, closes or drops the window instead, or if an operation of its on this
     /// rank has failed unheard.
@@ -152,7 +153,8 @@ impl<T: Pod> Access<T> {
         self.guard.target(rank)
     }
 
-    /// Ends this epoch: waits for its operations, and then tells its targets.
+    /// Ends this epoch: waits for its operations, and then tells its targets. That goes on in the
+    /// background, so call it before you compute and await it afterwards.
     ///
     /// # Cancel safety
     ///

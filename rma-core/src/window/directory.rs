@@ -1,6 +1,6 @@
 //! Where the other ranks' parts of a window are. Each is looked up on first use.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Event, Events, Ticket};
 use crate::Rank;
@@ -10,7 +10,7 @@ use crate::wire::Seek;
 pub struct Directory<P> {
     window: u64,
     known: BTreeMap<Rank, P>,
-    sought: BTreeMap<Rank, Vec<Ticket>>,
+    sought: BTreeMap<Rank, BTreeSet<Ticket>>,
 }
 
 impl<P> Directory<P> {
@@ -30,9 +30,13 @@ impl<P> Directory<P> {
         }
         let waiters = self.sought.entry(rank).or_insert_with(|| {
             events.send(rank, Seek { window: self.window });
-            Vec::new()
+            BTreeSet::new()
         });
         waiters.extend(ticket);
+    }
+
+    pub fn cancel(&mut self, rank: Rank, ticket: Ticket) {
+        self.sought.entry(rank).and_modify(|waiters| _ = waiters.remove(&ticket));
     }
 
     /// `rank` has answered, or never will.

@@ -95,6 +95,10 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         })
     }
 
+    pub(super) fn has_given_seats(&self) -> bool {
+        !self.seated.is_empty()
+    }
+
     pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
         let (class, tries) = (class_of(lock.class)?, lock.flags & TRIES != 0);
         // A holder may have left its seat, and word of that be behind this.
@@ -108,6 +112,10 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         let request = Request { rank, ticket: lock.ticket, class, tries };
         if lock.flags & JUMPS != 0 {
             queue.waiting.push_front(request);
+            // Jumps may keep a lock-all out for long, and those behind it must not starve with it.
+            if class.fits(self.words.get(class.word()).load(Relaxed)) {
+                queue.waiting.make_contiguous().sort_by_key(|request| request.class != class);
+            }
         } else if tries && !queue.waiting.is_empty() {
             self.answer(request, false, events);
         } else {

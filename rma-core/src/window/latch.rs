@@ -101,13 +101,13 @@ impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
         (seat < SEATS).then(|| Self { words, bit: 1 << seat, holds: [0; 2] })
     }
 
-    /// Takes the word unless that means waiting, or passing those who do, which only one that `jumps` may.
+    /// Takes the word unless that means waiting, or passing those who do.
     #[inline(always)]
-    pub(super) fn take(&mut self, class: Class, jumps: bool) -> bool {
+    pub(super) fn take(&mut self, class: Class) -> bool {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
         let mut old = if *holds == 0 { 0 } else { word.load(Acquire) };
         // The exchange acquires what the last holder released by its own.
-        while (jumps || old & QUEUED == 0) && class.fits(old) {
+        while old & QUEUED == 0 && class.fits(old) {
             if *holds > 0 || word.replace(old, class.join(old, self.bit)) {
                 *holds += 1;
                 return true;

@@ -44,21 +44,31 @@ impl Hold {
     }
 }
 
+/// How a lock is asked for.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// It does not wait.
+    pub tries: bool,
+    /// The rank holds another. A lock-all that waits may be waiting for that, through other ranks, so
+    /// this one must not wait behind it.
+    pub is_nested: bool,
+}
+
 pub struct Locks<S> {
     window: u64,
     /// It keeps the word for the whole window.
     first_rank: Rank,
     keeper: Keeper<S>,
-    seats: BTreeMap<Rank, Seat<S>>,
+    /// `None` once the owner is gone.
+    seats: BTreeMap<Rank, Option<Seat<S>>>,
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
     releases: BTreeMap<Ticket, [Option<Rank>; 2]>,
-    held: usize,
 }
 
 struct Attempt {
     hold: Hold,
-    tries: bool,
+    manner: Manner,
     is_cancelled: bool,
 }
 
@@ -66,7 +76,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
         let (seats, attempts, releases) = Default::default();
         let keeper = Keeper::new(window, words);
-        Self { window, first_rank, keeper, seats, attempts, releases, held: 0 }
+        Self { window, first_rank, keeper, seats, attempts, releases }
     }
 
     /// Whether no answer is due.
@@ -93,16 +103,21 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         }
     }
 
+    #[inline(always)]
+    fn seat(&mut self, owner: Rank) -> Option<&mut Seat<S>> {
+        self.seats.get_mut(&owner)?.as_mut()
+    }
+
     /// Gives the lock if that needs no message. Otherwise [`Event::Locked`] follows.
     #[inline(always)]
     pub fn acquire(
         &mut self,
         ticket: Ticket,
         scope: Scope,
-        tries: bool,
+        manner: Manner,
         events: &mut Events,
     ) -> Option<Hold> {
-        self.proceed(ticket, Hold { scope, taken: 0, by_message: [false; 2] }, tries, events)
+        self.proceed(ticket, Hold { scope, taken: 0, by_message: [false; 2] }, manner, events)
     }
 
     #[inline(always)]
@@ -110,22 +125,20 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         &mut self,
         ticket: Ticket,
         mut hold: Hold,
-        tries: bool,
+        manner: Manner,
         events: &mut Events,
     ) -> Option<Hold> {
         while let Some((owner, class)) = self.word(hold.scope, hold.taken) {
-            // A lock-all that waits may be waiting, through others, for a lock that we hold.
-            let jumps = class == Class::Writer && self.held > 0;
-            if !self.seats.get_mut(&owner).is_some_and(|seat| seat.take(class, jumps)) {
-                let flags = u32::from(tries) * TRIES + u32::from(jumps) * JUMPS;
+            if !self.seat(owner).is_some_and(|seat| seat.take(class)) {
+                let jumps = class == Class::Writer && manner.is_nested;
+                let flags = u32::from(manner.tries) * TRIES + u32::from(jumps) * JUMPS;
                 events
                     .send(owner, Lock { window: self.window, ticket, class: class as u32, flags });
-                self.attempts.insert(ticket, Attempt { hold, tries, is_cancelled: false });
+                self.attempts.insert(ticket, Attempt { hold, manner, is_cancelled: false });
                 return None;
             }
             hold.taken += 1;
         }
-        self.held += 1;
         Some(hold)
     }
 
@@ -148,17 +161,21 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     pub fn release(
         &mut self,
         ticket: Ticket,
-        mut hold: Hold,
+        hold: Hold,
         is_forfeit: bool,
         events: &mut Events,
     ) -> bool {
-        self.held -= 1;
         if is_forfeit {
-            hold.taken -= 1;
-            let (owner, class) = self.word(hold.scope, hold.taken).expect("a lock has a word");
+            self.forfeit(ticket, hold, events);
+        }
+        is_forfeit || self.give_up(ticket, hold, events)
+    }
+
+    #[cold]
+    fn forfeit(&self, ticket: Ticket, hold: Hold, events: &mut Events) {
+        for (owner, class) in (0..hold.taken).filter_map(|taken| self.word(hold.scope, taken)) {
             events.send(owner, self.unlock(ticket, class, how::FORFEIT));
         }
-        self.give_up(ticket, hold, events)
     }
 
     #[inline(always)]
@@ -169,7 +186,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
             if hold.by_message[index as usize] {
                 asked[index as usize] = Some(owner);
                 events.send(owner, self.unlock(ticket, class, how::RELEASE));
-            } else if self.seats.get_mut(&owner).is_some_and(|seat| seat.release(class)) {
+            } else if self.seat(owner).is_some_and(|seat| seat.release(class)) {
                 events.send(owner, self.unlock(ticket, class, how::NUDGE));
             }
         }
@@ -183,6 +200,11 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         let ticket = verdict.ticket;
         if self.on_released(ticket, from, events) {
             return Ok(());
+        }
+        let is_refusal = verdict.granted == 0 && verdict.fault.is_none();
+        let must_wait = |attempt: &Attempt| !attempt.manner.tries && !attempt.is_cancelled;
+        if is_refusal && self.attempts.get(&ticket).is_some_and(must_wait) {
+            return Err(Violation("it refused a lock for no reason"));
         }
         let attempt = self.take_attempt(ticket, from);
         let mut attempt = attempt.ok_or(Violation("it answered a lock that was not asked for"))?;
@@ -198,7 +220,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
                 fault.map_or(Ok(()), |fault| Err(fault.error(from))),
                 events,
             );
-        } else if let Some(hold) = self.proceed(ticket, attempt.hold, attempt.tries, events) {
+        } else if let Some(hold) = self.proceed(ticket, attempt.hold, attempt.manner, events) {
             events.push(Event::Locked(ticket, Ok(Some(hold))));
         }
         Ok(())
@@ -232,7 +254,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
-        self.seats.remove(&owner);
+        self.seats.entry(owner).and_modify(|seat| *seat = None);
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -246,13 +268,18 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
         let seat = words.and_then(|words| Seat::new(words, seat));
         let seat = seat.filter(|_| !self.seats.contains_key(&owner));
-        self.seats.insert(owner, seat.ok_or(Violation("it gave a seat that cannot be"))?);
+        self.seats.insert(owner, Some(seat.ok_or(Violation("it gave a seat that cannot be"))?));
         Ok(())
     }
 
     /// A seat for `rank`, which maps our words, unless it has one or there are no more.
     pub fn new_seat(&mut self, rank: Rank) -> Option<u32> {
         self.keeper.new_seat(rank)
+    }
+
+    /// Whether any rank may touch our words by itself.
+    pub fn has_given_seats(&self) -> bool {
+        self.keeper.has_given_seats()
     }
 
     pub fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {

@@ -189,7 +189,11 @@ impl Pscw {
         let fault = Some(complete.fault).filter(|fault| !fault.is_none());
         let was_inside = self.let_out(rank, fault.map_or(Ok(()), |fault| Err(fault.error(rank))));
         self.review_exposure(events);
-        was_inside.then_some(()).ok_or(Violation("it completed an epoch that was not posted"))
+        // One whose own wait has failed says that it has left, and may still complete.
+        let is_gone = self.neighbours.get(&rank).is_some_and(|origin| origin.gone.is_some());
+        (was_inside || is_gone)
+            .then_some(())
+            .ok_or(Violation("it completed an epoch that was not posted"))
     }
 
     fn let_out(&mut self, rank: Rank, result: Result<()>) -> bool {

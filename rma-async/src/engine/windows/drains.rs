@@ -70,7 +70,7 @@ impl State {
     fn finish_drain_if_free(&mut self, id: OpId) -> bool {
         // Once we are down nothing is released, and nobody would look again.
         let is_down = self.is_down();
-        let WindowWork { window, task, drain } = self.window_work(id);
+        let WindowWork { window, task, drain, .. } = self.window_work(id);
         let is_free =
             |drain: &mut Box<Drain>| is_down || !drain.passes.iter().any(|pass| pass.is_entered());
         let Some(drain) = drain.take_if(is_free) else { return false };
@@ -90,8 +90,9 @@ impl State {
 
     fn on_drained_epoch(&mut self, id: OpId, mishaps: &[Mishap]) {
         let failed = mishaps.first().map(|mishap| mishap.error.clone());
-        let WindowWork { window, task, .. } = self.window_work(id);
+        let WindowWork { window, task, failed_on, .. } = self.window_work(id);
         let window = *window;
+        *failed_on = mishaps.first().map(|mishap| mishap.peer);
         match task {
             &mut Task::Fence(rite) => {
                 self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));

@@ -146,9 +146,12 @@ impl State {
         while let Some((&key, _)) = this.passes.range((number, 0)..=(number, Rank::MAX)).next() {
             busy.extend(this.passes.remove(&key).and_then(|pass| this.take_back(pass)));
         }
-        let is_late = |_: &Ticket, id: &mut OpId| matches!(self.ops[*id].work, Work::Window(WindowWork { task: Task::Target { epoch, .. }, .. }) if epoch == number);
-        for (_, id) in this.waits.extract_if(.., is_late).collect::<Vec<_>>() {
-            self.complete(id, Err(Cause::EpochEnded.into()));
+        let is_late = |&id: &OpId| match self.ops[id].work {
+            Work::Window(WindowWork { task: Task::Target { epoch, .. }, .. }) => epoch == number,
+            _ => false,
+        };
+        for id in this.waits.values().copied().filter(is_late).collect::<Vec<_>>() {
+            self.cancel_window_wait(id, Err(Cause::EpochEnded.into()));
         }
         (epoch, busy)
     }
@@ -190,6 +193,7 @@ impl State {
         mishaps: &[Mishap],
     ) -> Result<Option<Ticket>> {
         let (rank, has_flushed) = (self.rank, self.has_flushed());
+        self.windows.locks_held -= usize::from(matches!(epoch, Epoch::Locked(_)));
         let this = self.windows.get(window);
         this.guards -= 1;
         match epoch {
@@ -273,13 +277,15 @@ impl State {
     /// Ends an operation that only waits, if `id` is one, and leaves nothing taken.
     pub(in crate::engine) fn cancel_window_wait(&mut self, id: OpId, result: Result<()>) {
         let Work::Window(WindowWork { window, task, .. }) = &self.ops[id].work else { return };
-        let (Task::Target { ticket, .. } | Task::Start { ticket } | Task::Lock { ticket, .. }) =
-            *task
-        else {
-            return;
+        let (ticket, sought) = match *task {
+            Task::Target { ticket, peer, .. } => (ticket, Some(peer)),
+            Task::Lock { ticket, request } => (ticket, request.target()),
+            Task::Start { ticket } => (ticket, None),
+            _ => return,
         };
         let window = *window;
         let this = self.windows.get(window);
+        sought.inspect(|&peer| this.directory.cancel(peer, ticket));
         match &mut this.protocol {
             Protocol::Pscw(pscw) => pscw.cancel(ticket, &mut this.events),
             Protocol::Locks { locks, .. } => locks.cancel(ticket, &mut this.events),

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use rma_core::Rank;
 use rma_core::error::{Cause, Result};
 use rma_core::memory::Words;
 use rma_core::ops::OpId;
-use rma_core::window::{Events, Hold, Locks, MOST_REQUESTS, Scope, Ticket};
+use rma_core::window::{Events, Hold, Locks, MOST_REQUESTS, Manner, Scope, Ticket};
 
 use super::epochs::Epoch;
 use super::{Begun, Protocol, Task, Window};
@@ -30,7 +31,7 @@ pub(crate) struct Grant {
 impl Request {
     /// The rank that it needs a pass to.
     #[inline(always)]
-    fn target(self) -> Option<rma_core::Rank> {
+    pub(super) fn target(self) -> Option<Rank> {
         match self.scope {
             Scope::Shared(target) | Scope::Exclusive(target) if !self.is_local => Some(target),
             _ => None,
@@ -47,7 +48,12 @@ impl Window {
 
     /// Gives the lock if that needs no message. Otherwise an event follows for `ticket`.
     #[inline(always)]
-    fn acquire(&mut self, ticket: Ticket, request: Request) -> Result<Option<Hold>> {
+    fn acquire(
+        &mut self,
+        ticket: Ticket,
+        request: Request,
+        is_nested: bool,
+    ) -> Result<Option<Hold>> {
         if let Some(target) =
             request.target().filter(|&target| self.directory.get(target).is_none())
         {
@@ -61,7 +67,7 @@ impl Window {
             );
             return Err(Cause::Limit(why).into());
         }
-        Ok(locks.acquire(ticket, request.scope, request.tries, events))
+        Ok(locks.acquire(ticket, request.scope, Manner { tries: request.tries, is_nested }, events))
     }
 
     /// Gives a ticket if there is an answer to wait for.
@@ -79,9 +85,10 @@ impl State {
         if let Err(error) = self.check_running() {
             return Begun::Done(Err(error));
         }
+        let is_nested = self.windows.locks_held > 0;
         let this = self.windows.get(window);
         let ticket = this.next_serial();
-        match this.acquire(ticket, request) {
+        match this.acquire(ticket, request, is_nested) {
             Ok(Some(hold)) => Begun::Done(self.grant_lock(window, request, hold)),
             Ok(None) => Begun::Waiting(self.await_lock(window, ticket, request)),
             Err(error) => Begun::Done(Err(error)),
@@ -102,7 +109,8 @@ impl State {
         ticket: Ticket,
         request: Request,
     ) -> Result<Option<Prize>> {
-        let hold = self.windows.get(window).acquire(ticket, request)?;
+        let is_nested = self.windows.locks_held > 0;
+        let hold = self.windows.get(window).acquire(ticket, request, is_nested)?;
         hold.map(|hold| self.grant_lock(window, request, hold)).transpose()
     }
 
@@ -113,6 +121,7 @@ impl State {
         request: Request,
         hold: Hold,
     ) -> Result<Prize> {
+        self.windows.locks_held += 1;
         let this = self.windows.get(window);
         if request.scope == Scope::All {
             return Ok(Prize::Epoch { window, epoch: this.open_epoch(Epoch::Locked(hold)) });
