@@ -16,4 +16,9 @@ impl NasRandom {
         self.0 = self.0.wrapping_mul(MULTIPLIER) % MODULUS;
         self.0 as f64 / MODULUS as f64
     }
+
+    /// Passes over `draws` numbers, in time that grows with the logarithm of that.
+    pub fn skip(&mut self, draws: u32) {
+        self.0 = self.0.wrapping_mul(MULTIPLIER.wrapping_pow(draws)) % MODULUS;
+    }
 }

@@ -14,7 +14,7 @@ const RCOND: f64 = 0.1;
 /// The rows in `ours`. Any vector may add to them, so every rank draws all the vectors.
 pub fn rows(problem: &Problem, ours: Range<usize>) -> Vec<Row> {
     let mut random = NasRandom::new();
-    random.draw(); // the definition discards the first
+    random.skip(1); // the definition discards the first
     let diagonal = |row| Row::from([(row, RCOND - problem.shift)]);
     let mut rows: Vec<Row> = ours.clone().map(diagonal).collect();
     for i in 0..problem.rows {

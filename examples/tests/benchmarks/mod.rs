@@ -2,6 +2,7 @@
 
 mod gups;
 mod nas_cg;
+mod nas_mg;
 
 use std::process::Output;
 
