@@ -1,6 +1,7 @@
 //! The examples that are public benchmarks with known answers.
 
 mod gups;
+mod hashtable;
 mod nas_cg;
 mod nas_mg;
 
