@@ -6,7 +6,7 @@ mod programs;
 use std::path::PathBuf;
 use std::process::Output;
 
-use programs::{assert_verifies, built, overlap_on_the_fabric, reports, watched};
+use programs::{assert_verifies, built, launched, overlap_on_the_fabric, reports, watched};
 
 fn run(example: &str, args: &[&str]) -> Output {
     watched(built(&format!("examples/{example}"))).args(args).output().unwrap()
@@ -27,6 +27,36 @@ fn the_first_program_in_the_readme_is_hello_and_runs() {
         output.status.success() && text.contains("from rank 0") && text.contains("from rank 1"),
         "{output:?}"
     );
+}
+
+#[track_caller]
+fn assert_halo_matches(output: Output, ranks: usize) {
+    assert!(output.status.success(), "{output:?}");
+    let line =
+        format!("100 steps in a world of {ranks} match a serial run: the mean is 41.453915\n");
+    assert_eq!(String::from_utf8_lossy(&output.stdout), line);
+}
+
+#[test]
+fn halo_starts_two_ranks_and_matches_a_serial_run() {
+    assert_halo_matches(run("halo", &[]), 2);
+}
+
+#[test]
+fn halo_matches_with_strips_that_are_short_or_empty() {
+    // Of the 60 rows, the last of 7 ranks has fewer and the last of 11 none. 61 have one each, or none.
+    for ranks in [1, 3, 7, 11, 61] {
+        assert_halo_matches(launched("halo", ranks, "shm").output().unwrap(), ranks);
+    }
+}
+
+#[test]
+fn halo_matches_over_tcp() {
+    for ranks in [1, 2, 4] {
+        let mut command = launched("halo", ranks, "fabric");
+        command.env("RMA_PROVIDER", "tcp").env("FI_OFI_RXM_MSG_RX_SIZE", "128");
+        assert_halo_matches(command.output().unwrap(), ranks);
+    }
 }
 
 #[test]
