@@ -71,6 +71,10 @@ struct Part {
     spare: Option<Arc<Attachment>>,
 }
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a window is boxed whole, and a lock takes nanoseconds"
+)]
 enum Protocol {
     None,
     Pscw(Pscw),
@@ -397,8 +401,8 @@ impl State {
     pub(super) fn stop_windows(&mut self, error: &Error) {
         for window in self.windows.ids() {
             let waits =
-                self.windows.table.get(&window).map(|this| this.waits.values().copied().collect());
-            for id in waits.unwrap_or_else(Vec::new) {
+                self.windows.table.get(&window).into_iter().flat_map(|this| this.waits.values());
+            for id in waits.copied().collect::<Vec<_>>() {
                 if self.ops.is_unfinished(id) {
                     self.cancel_window_wait(id, Err(error.clone()));
                 }
