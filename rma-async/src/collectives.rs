@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use rma_core::Rank;
-use rma_core::collective::{Call, INLINE, Kind, Rite};
+use rma_core::collective::{Call, INLINE, Kind};
 use rma_core::doubling::Doubling;
 use rma_core::element::Element;
 use rma_core::error::{Error, Result, invalid};
@@ -45,12 +45,8 @@ impl World {
     ///
     /// This rank has entered all the same.
     pub fn barrier(&self) -> Operation<()> {
-        let (circle, call) = (self.handle().circle, Call::rite(Rite::Barrier));
-        Operation::start(
-            self.handle(),
-            |state| state.start_collective(circle, call, Buffers::default(), None),
-            Outcome::into_result,
-        )
+        let circle = self.handle().circle;
+        Operation::start(self.handle(), |state| state.start_barrier(circle), Outcome::into_result)
     }
 
     /// Fills every rank's `buffer` with what that of `root` holds.

@@ -59,6 +59,12 @@ impl Entry {
         Self { handle: Some(handle.clone()), id }
     }
 
+    /// The same for a caller that has no more use for its `handle`.
+    #[inline(always)]
+    pub(crate) fn with(handle: Arc<Handle>, id: OpId) -> Self {
+        Self { handle: Some(handle), id }
+    }
+
     #[inline(always)]
     pub(crate) fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut State) -> OpId) -> Self {
         let id = start(&mut handle.lock());

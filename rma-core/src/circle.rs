@@ -5,10 +5,11 @@
 //! the next collective can succeed. A rank that is lost or leaves stops the circle for good instead.
 //! Whoever learns of that tells its partners as its own collective fails, and any that write later.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Rank;
-use crate::collective::{Call, Errand, Intent, inline};
+use crate::collective::{Call, Errand, Intent, Kind, inline};
 use crate::doubling::Doubling;
 use crate::error::{Cause, Error, Result, Violation};
 use crate::fault::Fault;
@@ -21,29 +22,36 @@ const MOST_UNREAD: usize = 2;
 pub struct Circle {
     id: u64,
     group: Arc<Group>,
+    doubling: Doubling,
     /// How many collectives have run to their end.
     ended: u64,
-    round: Option<Round>,
     unread: Vec<Unread>,
     /// The first collective that cannot end, and why.
     obstacle: Option<(u64, Error)>,
     /// Those who are yet to hear of it, and whether our partners have been among them.
     untold: Vec<Rank>,
     has_told_partners: bool,
-}
 
-struct Round {
-    call: Call,
-    intent: Intent,
-    step: u32,
+    /// The rest is about the collective that is under way. One that moves no data needs no `call`.
     stage: Stage,
+    call: Option<Call>,
+    intent: Intent,
     error: Option<Error>,
+    /// The meetings begun so far, and the latest: with whom, any data, and what of that has come inline.
+    meetings: u32,
+    partner: Rank,
+    errand: Option<Errand>,
+    inline: Vec<u8>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    Idle,
     Between,
-    Writing(Errand),
-    Waiting(Errand),
+    Writing,
+    Waiting,
+    /// The partners agree, and have data to exchange.
+    Met,
     Exchanging,
 }
 
@@ -53,48 +61,38 @@ struct Unread {
     data: Vec<u8>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Step {
     /// The [letter](Circle::letter) for this rank is to be sent.
     Write(Rank),
-    /// The partners agree, and this is the inline data. [`Circle::on_exchanged`] follows when all has moved.
-    Exchange(Errand, Vec<u8>),
-    End(Result<()>),
-    Tell(Rank, Broken),
-}
-
-impl Round {
-    /// The partner starts to move large data once it has our letter, so from then on we must see that through.
-    fn is_committed(&self) -> bool {
-        match &self.stage {
-            Stage::Waiting(errand) => self.error.is_none() && errand.is_large(),
-            stage => matches!(stage, Stage::Exchanging),
-        }
-    }
-
-    fn read(&mut self, errand: &Errand, Unread { from, letter, data }: &Unread) -> Result<()> {
-        let discord = |why: String| Err(Cause::Discord { rank: *from, why }.into());
-        if letter.fault.is_loss() {
-            Err(letter.fault.error(*from))
-        } else if !self.intent.agree(letter.intent) {
-            discord(format!(
-                "{}, and this rank {}",
-                letter.intent.describe(),
-                self.intent.describe()
-            ))
-        } else if !letter.fault.is_none() {
-            Err(letter.fault.error(*from))
-        } else if data.len() != inline(&errand.take).len() {
-            discord("sent data of the wrong length".into())
-        } else {
-            Ok(())
-        }
-    }
+    /// The [errand](Circle::take_errand) is to be run.
+    Exchange,
+    /// The collective has its [result](Circle::take_result).
+    End,
+    /// This rank is to be sent the [news](Circle::news).
+    Tell(Rank),
 }
 
 impl Circle {
     pub fn new(id: u64, group: Arc<Group>) -> Self {
-        let (ended, round, unread, obstacle, untold, has_told_partners) = Default::default();
-        Self { id, group, ended, round, unread, obstacle, untold, has_told_partners }
+        Self {
+            id,
+            doubling: Doubling::new(group.place, group.size),
+            group,
+            ended: 0,
+            unread: Vec::new(),
+            obstacle: None,
+            untold: Vec::new(),
+            has_told_partners: false,
+            stage: Stage::Idle,
+            call: None,
+            intent: Intent::default(),
+            error: None,
+            meetings: 0,
+            partner: 0,
+            errand: None,
+            inline: Vec::new(),
+        }
     }
 
     pub fn group(&self) -> &Arc<Group> {
@@ -103,32 +101,27 @@ impl Circle {
 
     /// Letters may come before a split has told us who the members are.
     pub fn set_group(&mut self, group: Arc<Group>) {
-        self.group = group;
+        (self.doubling, self.group) = (Doubling::new(group.place, group.size), group);
     }
 
     pub fn partners(&self) -> impl Iterator<Item = Rank> {
-        let places = Doubling::new(self.group.place, self.group.size).partners();
-        places.map(|place| self.group.member(place))
-    }
-
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.round.is_none()
+        self.doubling.partners().map(|place| self.group.member(place))
     }
 
     pub fn obstacle(&self) -> Option<&Error> {
         self.obstacle.as_ref().map(|(_, error)| error)
     }
 
-    /// Starts the next collective, once idle. A rank that has `failed` takes its turn, so that the others fail too.
-    #[inline]
+    /// Starts a collective, once the last has ended. A rank that has `failed` takes its turn, so that the others fail too.
+    #[inline(always)]
     pub fn begin(&mut self, call: Call, failed: Option<Error>) {
-        let (intent, stage) = (call.intent(), Stage::Between);
-        self.round = Some(Round { call, intent, step: 0, stage, error: failed });
+        self.call = Some(call).filter(|call| !matches!(call.kind, Kind::Rite(_)));
+        (self.stage, self.meetings) = (Stage::Between, 0);
+        (self.intent, self.error) = (call.intent(), failed);
     }
 
     /// What is to be done next, until there is more news.
-    #[inline]
+    #[inline(always)]
     pub fn next_step(&mut self) -> Option<Step> {
         loop {
             if self.obstacle.is_some()
@@ -136,99 +129,157 @@ impl Circle {
             {
                 return Some(step);
             }
-            let round = self.round.as_mut()?;
-            match &round.stage {
+            match self.stage {
                 Stage::Between => {
-                    let disagree = round.error.is_some();
-                    let Some(errand) = round.call.errand(&self.group, round.step, disagree) else {
-                        self.ended += 1;
-                        return Some(Step::End(self.round.take()?.error.map_or(Ok(()), Err)));
-                    };
-                    let partner = errand.partner;
-                    (round.stage, round.step) = (Stage::Writing(errand), round.step + 1);
-                    return Some(Step::Write(partner));
-                }
-                Stage::Waiting(errand) => {
-                    let at = self.unread.iter().position(|unread| unread.from == errand.partner)?;
-                    let (unread, errand) = (self.unread.remove(at), errand.clone());
-                    round.error = round.error.take().or_else(|| round.read(&errand, &unread).err());
-                    if round.error.is_none() && !(errand.give.is_empty() && errand.take.is_empty())
-                    {
-                        round.stage = Stage::Exchanging;
-                        return Some(Step::Exchange(errand, unread.data));
+                    if self.plan_meeting() {
+                        (self.stage, self.meetings) = (Stage::Writing, self.meetings + 1);
+                        return Some(Step::Write(self.partner));
                     }
-                    round.stage = Stage::Between;
+                    (self.stage, self.ended) = (Stage::Idle, self.ended + 1);
+                    return Some(Step::End);
                 }
-                Stage::Writing(_) | Stage::Exchanging => return None,
+                Stage::Waiting => {
+                    let at = self.unread.iter().position(|unread| unread.from == self.partner)?;
+                    let Unread { letter, data, .. } = self.unread.remove(at);
+                    self.read(letter, &data);
+                }
+                Stage::Met => {
+                    self.stage = Stage::Exchanging;
+                    return Some(Step::Exchange);
+                }
+                Stage::Idle | Stage::Writing | Stage::Exchanging => return None,
             }
+        }
+    }
+
+    /// Tells whether there is another.
+    #[inline(always)]
+    fn plan_meeting(&mut self) -> bool {
+        if self.call.is_some() {
+            return self.plan_errand();
+        }
+        let goes_on = self.meetings < self.doubling.count();
+        if goes_on {
+            self.partner = self.group.member(self.doubling.partner(self.meetings));
+        }
+        goes_on
+    }
+
+    #[inline(never)]
+    fn plan_errand(&mut self) -> bool {
+        let errand = |call: Call| call.errand(&self.group, self.meetings, self.error.is_some());
+        let Some(errand) = self.call.and_then(errand) else { return false };
+        self.partner = errand.partner;
+        let has_data = self.error.is_none() && !(errand.give.is_empty() && errand.take.is_empty());
+        self.errand = has_data.then_some(errand);
+        true
+    }
+
+    #[inline(always)]
+    fn read(&mut self, letter: Letter, data: &[u8]) {
+        if letter.intent != self.intent || !letter.fault.is_none() || self.errand.is_some() {
+            self.read_closely(letter, data)
+        } else {
+            self.stage = Stage::Between
+        }
+    }
+
+    #[inline(never)]
+    fn read_closely(&mut self, letter: Letter, data: &[u8]) {
+        self.error = self.error.take().or_else(|| self.check(letter, data).err());
+        self.errand.take_if(|_| self.error.is_some());
+        self.stage = if self.errand.is_some() { Stage::Met } else { Stage::Between };
+        self.inline = data.into();
+    }
+
+    fn check(&mut self, Letter { intent, fault, .. }: Letter, data: &[u8]) -> Result<()> {
+        let discord = |why: String| Err(Cause::Discord { rank: self.partner, why }.into());
+        if !fault.is_loss() && !self.intent.agree(intent) {
+            discord(format!("{}, and this rank {}", intent.describe(), self.intent.describe()))
+        } else if !fault.is_none() {
+            Err(fault.error(self.partner))
+        } else if data.len() != self.errand.as_ref().map_or(0, |errand| inline(&errand.take).len())
+        {
+            discord("sent data of the wrong length".into())
+        } else {
+            Ok(())
         }
     }
 
     #[cold]
     fn stop_if_obstructed(&mut self) -> Option<Step> {
         let (_, error) = self.obstacle.clone().filter(|(first, _)| *first <= self.ended)?;
-        if let Some(round) = &self.round {
-            let is_over = matches!(round.stage, Stage::Between)
-                && round.step > 0
-                && round.call.errand(&self.group, round.step, round.error.is_some()).is_none();
-            if is_over || round.is_committed() {
-                return None;
-            }
-            if !std::mem::replace(&mut self.has_told_partners, true) {
-                self.untold = self.partners().collect();
-            }
+        let goes_on = match self.stage {
+            Stage::Between => self.meetings > 0 && !self.plan_meeting(),
+            // The partner starts to move large data once it has our letter, so we must see that through.
+            Stage::Waiting => self.errand.as_ref().is_some_and(Errand::is_large),
+            Stage::Met | Stage::Exchanging => true,
+            Stage::Idle | Stage::Writing => false,
+        };
+        if goes_on {
+            return None;
+        }
+        if self.stage != Stage::Idle && !std::mem::replace(&mut self.has_told_partners, true) {
+            self.untold = self.partners().collect();
         }
         self.untold.extend(self.unread.drain(..).map(|unread| unread.from));
-        let fault = Fault::of(&error, self.group.rank());
-        match self.untold.pop() {
-            Some(rank) => {
-                Some(Step::Tell(rank, Broken { circle: self.id, first: self.ended, fault }))
-            }
-            None => self.round.take().map(|_| Step::End(Err(error))),
-        }
+        self.untold.pop().map(Step::Tell).or_else(|| {
+            (self.error, self.errand) = (Some(error), None);
+            (std::mem::replace(&mut self.stage, Stage::Idle) != Stage::Idle).then_some(Step::End)
+        })
+    }
+
+    #[inline(always)]
+    pub fn take_result(&mut self) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// With the data that has come inline. [`Self::on_exchanged`] follows when all has moved.
+    pub fn take_errand(&mut self) -> (Errand, Vec<u8>) {
+        (self.errand.take().expect("it is due"), std::mem::take(&mut self.inline))
+    }
+
+    pub fn news(&self) -> Broken {
+        let fault = self.obstacle().map(|error| Fault::of(error, self.group.rank()));
+        Broken { circle: self.id, first: self.ended, fault: fault.unwrap_or_default() }
     }
 
     /// The letter that is due to `partner`, if one is, and the bytes of the data that go with it.
-    #[inline]
-    pub fn letter(&self, partner: Rank) -> Option<(Letter, std::ops::Range<usize>)> {
-        let Round { intent, stage: Stage::Writing(errand), error, .. } = self.round.as_ref()?
-        else {
-            return None;
-        };
-        let (fault, data) = match error {
-            Some(error) => (Fault::of(error, self.group.rank()), 0..0),
-            None => (Fault::default(), inline(&errand.give)),
-        };
-        (errand.partner == partner)
-            .then_some((Letter { circle: self.id, intent: *intent, fault }, data))
+    #[inline(always)]
+    pub fn letter(&self, partner: Rank) -> Option<(Letter, Range<usize>)> {
+        (self.stage == Stage::Writing && self.partner == partner).then(|| {
+            let fault = self.error.as_ref().map(|error| Fault::of(error, self.group.rank()));
+            let letter =
+                Letter { circle: self.id, intent: self.intent, fault: fault.unwrap_or_default() };
+            (letter, self.errand.as_ref().map_or(0..0, |errand| inline(&errand.give)))
+        })
     }
 
     /// The transport has the letter. A rank that went on sooner might leave with it unsent.
-    #[inline]
+    #[inline(always)]
     pub fn on_sent(&mut self) {
-        if let Some(Round { stage, .. }) = &mut self.round
-            && let Stage::Writing(errand) = stage
-        {
-            *stage = Stage::Waiting(errand.clone());
-        }
+        self.stage = Stage::Waiting;
     }
 
     pub fn on_exchanged(&mut self, result: Result<()>) {
-        let round = self.round.as_mut().expect("a round outlasts its exchange");
-        (round.stage, round.error) = (Stage::Between, result.err());
+        (self.stage, self.error) = (Stage::Between, result.err());
     }
 
-    #[inline]
+    /// All steps have been taken.
+    #[inline(always)]
     pub fn on_letter(
         &mut self,
         from: Rank,
         letter: Letter,
         data: &[u8],
     ) -> std::result::Result<(), Violation> {
-        if self.unread.iter().filter(|unread| unread.from == from).count() == MOST_UNREAD {
+        if self.stage == Stage::Waiting && self.partner == from {
+            self.read(letter, data);
+        } else if self.unread.iter().filter(|unread| unread.from == from).count() < MOST_UNREAD {
+            self.unread.push(Unread { from, letter, data: data.into() });
+        } else {
             return Err(Violation("it went ahead in a collective"));
         }
-        self.unread.push(Unread { from, letter, data: data.into() });
         Ok(())
     }
 
@@ -254,17 +305,11 @@ impl Circle {
     }
 
     fn stop_waiting_for(&mut self, rank: Rank) -> bool {
-        match &mut self.round {
-            Some(Round { stage, .. }) => match stage {
-                Stage::Writing(errand) | Stage::Waiting(errand) if errand.partner == rank => {
-                    // It will not act on our letter, so that commits us to nothing.
-                    *stage = Stage::Writing(errand.clone());
-                    true
-                }
-                _ => false,
-            },
-            None => false,
-        }
+        let is_meeting =
+            matches!(self.stage, Stage::Writing | Stage::Waiting) && self.partner == rank;
+        // It will not act on our letter, so that commits us to nothing.
+        self.errand.take_if(|_| is_meeting);
+        is_meeting
     }
 }
 

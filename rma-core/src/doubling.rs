@@ -23,6 +23,8 @@ pub struct Meeting {
 pub struct Doubling {
     rank: Rank,
     size: Rank,
+    pairs: Rank,
+    count: u32,
 }
 
 enum Leg {
@@ -34,15 +36,16 @@ enum Leg {
 impl Doubling {
     #[inline]
     pub fn new(rank: Rank, size: Rank) -> Self {
-        Self { rank, size }
-    }
-
-    fn pairs(self) -> Rank {
-        self.size - (1 << self.size.ilog2())
+        let rounds = size.checked_ilog2().unwrap_or(0);
+        let new = Self { rank, size, pairs: size.saturating_sub(1 << rounds), count: 0 };
+        Self {
+            count: 2 * u32::from(new.is_paired()) + if new.is_idle() { 0 } else { rounds },
+            ..new
+        }
     }
 
     fn is_paired(self) -> bool {
-        self.rank < 2 * self.pairs()
+        self.rank < 2 * self.pairs
     }
 
     fn is_idle(self) -> bool {
@@ -51,12 +54,12 @@ impl Doubling {
 
     /// The number that stands for `rank` in the rounds.
     fn corner(self, rank: Rank) -> Rank {
-        rank - rank.div_ceil(2).min(self.pairs())
+        rank - rank.div_ceil(2).min(self.pairs)
     }
 
     #[inline]
     pub fn count(self) -> u32 {
-        2 * u32::from(self.is_paired()) + if self.is_idle() { 0 } else { self.size.ilog2() }
+        self.count
     }
 
     fn leg(self, step: u32) -> Leg {
@@ -68,28 +71,36 @@ impl Doubling {
         }
     }
 
+    #[inline(always)]
+    fn first_rank(self, corner: Rank) -> Rank {
+        corner + corner.min(self.pairs)
+    }
+
     /// `step` is below the [count](Self::count).
+    #[inline(always)]
+    pub fn partner(self, step: u32) -> Rank {
+        match self.leg(step) {
+            Leg::Round(round) => self.first_rank((self.corner(self.rank) ^ 1 << round) + 1) - 1,
+            Leg::Pairing | Leg::Return => self.rank ^ 1,
+        }
+    }
+
     #[inline]
     pub fn meeting(self, step: u32) -> Meeting {
-        let first_rank = |corner: Rank| corner + corner.min(self.pairs());
         let in_pair = |ranks: Range<Rank>, gives: bool| {
             let (given, taken) = if gives { (ranks, 0..0) } else { (0..0, ranks) };
-            Meeting { partner: self.rank ^ 1, given, taken }
+            Meeting { partner: self.partner(step), given, taken }
         };
         match self.leg(step) {
             Leg::Pairing => in_pair(self.rank & !1..self.rank | 1, self.is_idle()),
             Leg::Return => in_pair(0..self.size, !self.is_idle()),
             Leg::Round(round) => {
                 let side = |corner: Rank| {
-                    first_rank(corner >> round << round)
-                        ..first_rank(((corner >> round) + 1) << round)
+                    self.first_rank(corner >> round << round)
+                        ..self.first_rank(((corner >> round) + 1) << round)
                 };
                 let (ours, other) = (self.corner(self.rank), self.corner(self.rank) ^ 1 << round);
-                Meeting {
-                    partner: first_rank(other + 1) - 1,
-                    given: side(ours),
-                    taken: side(other),
-                }
+                Meeting { partner: self.partner(step), given: side(ours), taken: side(other) }
             }
         }
     }
@@ -119,7 +130,7 @@ impl Doubling {
 
     pub fn partners(self) -> impl Iterator<Item = Rank> {
         let distinct = self.count() - u32::from(self.is_paired());
-        (0..distinct).map(move |step| self.meeting(step).partner)
+        (0..distinct).map(move |step| self.partner(step))
     }
 }
 

@@ -33,6 +33,8 @@ pub mod group;
 #[doc(hidden)]
 pub mod holes;
 #[doc(hidden)]
+pub mod ids;
+#[doc(hidden)]
 pub mod lane;
 #[doc(hidden)]
 pub mod layout;

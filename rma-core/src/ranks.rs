@@ -50,20 +50,27 @@ impl<V> RankMap<V> {
         self.get(rank).is_some()
     }
 
+    #[inline(always)]
     pub fn get_or_insert_with(&mut self, rank: Rank, new: impl FnOnce() -> V) -> &mut V {
-        if !self.contains(rank) {
-            let len = self.len + 1;
-            if len * 2 > self.slots.len() {
-                let old = std::mem::replace(self, Self::with_slots(self.slots.len() * 2));
-                for entry in old.slots.into_iter().flatten() {
-                    let slot = self.slot(entry.0);
-                    self.slots[slot] = Some(entry);
-                }
-            }
-            self.len = len;
+        let mut slot = self.slot(rank);
+        if self.slots[slot].is_none() {
+            slot = self.make_room(rank);
         }
-        let slot = self.slot(rank);
         &mut self.slots[slot].get_or_insert_with(|| (rank, new())).1
+    }
+
+    #[cold]
+    fn make_room(&mut self, rank: Rank) -> usize {
+        let len = self.len + 1;
+        if len * 2 > self.slots.len() {
+            let old = std::mem::replace(self, Self::with_slots(self.slots.len() * 2));
+            for entry in old.slots.into_iter().flatten() {
+                let slot = self.slot(entry.0);
+                self.slots[slot] = Some(entry);
+            }
+        }
+        self.len = len;
+        self.slot(rank)
     }
 
     pub fn count(&self) -> usize {

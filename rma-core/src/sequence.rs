@@ -45,7 +45,9 @@ impl Resequencer {
         self.next = self.next.wrapping_add(1);
     }
 
+    #[inline(always)]
     pub fn take_due(&mut self) -> Option<Box<[u8]>> {
+        (!self.early.is_empty()).then_some(())?;
         let frame = self.early.remove(&self.next)?;
         self.advance();
         Some(frame)

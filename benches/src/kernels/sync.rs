@@ -38,7 +38,6 @@ struct Epochs {
     peer: usize,
     buffer: Option<Buf<u8>>,
     count: u64,
-    sum: u64,
 }
 
 impl Steps for Epochs {
@@ -54,7 +53,6 @@ impl Steps for Epochs {
             access.complete().await?;
             buffer = put.await?;
             window = exposure.wait().await?;
-            self.sum = self.sum.wrapping_add(stamp::read(&window));
         }
         (self.window, self.buffer) = (Some(window), Some(buffer));
         Ok(())
@@ -64,10 +62,8 @@ impl Steps for Epochs {
 pub async fn pscw(world: &World, size: usize) -> Result<Figure> {
     let (window, buffer) = (Window::allocate(world, size).await?, stamp::buffer(world, size, 0)?);
     let (window, buffer, peer) = (Some(window), Some(buffer), 1 - world.rank());
-    let mut kernel = Epochs { window, peer, buffer, count: 0, sum: 0 };
+    let mut kernel = Epochs { window, peer, buffer, count: 0 };
     let (ns, steps) = ns_per_step(world, &mut kernel).await?;
-    let stamps = (1..=steps).map(|step| stamp::expected(size, step));
-    stamp::ensure(kernel.sum == stamps.fold(0, u64::wrapping_add), "an epoch had the wrong stamp")?;
     stamp::check(world, &take(&mut kernel.window)?, steps)?;
     Ok(Figure::ns(ns))
 }

@@ -8,52 +8,96 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::circle::{Circle, Step};
-use rma_core::collective::{Call, Kind};
+use rma_core::collective::{Call, Kind, Rite};
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::fault::Fault;
 use rma_core::group::Group;
+use rma_core::ids::IdMap;
 use rma_core::ops::OpId;
+use rma_core::ranks::RankMap;
+use rma_core::transport::Transport;
 use rma_core::wire;
 
 use super::State;
 use super::exchange::{Buffers, Exchange};
+use super::link::Link;
 use super::loss::Exit;
 use super::op::{Op, Prize, Sequel, Work};
-use super::outbox::Busy;
+use super::outbox::{Busy, try_transmit};
 
 const MOST_RUINS: usize = 4096;
 
 pub(super) struct Circles {
-    hosts: BTreeMap<u64, Box<Host>>,
+    hosts: IdMap<Host>,
     /// Why those were left that a loss had stopped, so that the blame stays with the lost rank.
     ruins: BTreeMap<u64, Fault>,
     /// The circle for the one barrier with which the job closes.
     pub(super) last: u64,
 }
 
-struct Host {
-    circle: Circle,
+pub(super) struct Host {
+    pub(super) circle: Circle,
     entered: u64,
-    /// The first is under way.
+    /// The operation whose collective is under way, and what that has.
+    pub(super) current: Option<OpId>,
+    pub(super) buffers: Buffers,
+    pub(super) exchange: Option<Exchange>,
     queue: VecDeque<Collective>,
-    /// It goes once its queue is empty.
+    /// It goes once its collectives have ended.
     is_left: bool,
 }
 
 pub(super) struct Collective {
-    pub(super) id: OpId,
+    id: OpId,
     call: Call,
     failed: Option<Error>,
     /// It begins only when a flush has ended.
     awaits_flush: bool,
-    pub(super) buffers: Buffers,
-    pub(super) exchange: Option<Box<Exchange>>,
+    buffers: Buffers,
+}
+
+impl Host {
+    /// Sends the letters that can go at once, and gives the step after those.
+    #[inline(always)]
+    fn next_step(
+        &mut self,
+        links: &mut RankMap<Box<Link>>,
+        transports: &mut [Box<dyn Transport>],
+    ) -> Option<Step> {
+        loop {
+            let step = self.circle.next_step();
+            let Some(Step::Write(peer)) = step else { return step };
+            if !self.send_letter(
+                peer,
+                #[inline(always)]
+                |letter, data| try_transmit(links, transports, peer, letter.into(), data),
+            ) {
+                return step;
+            }
+        }
+    }
+
+    /// Has `transmit` send the letter that is due to `peer`. Tells whether none is due any more.
+    #[inline(always)]
+    fn send_letter(
+        &mut self,
+        peer: Rank,
+        transmit: impl FnOnce(wire::Letter, &[u8]) -> bool,
+    ) -> bool {
+        let Some((letter, bytes)) = self.circle.letter(peer) else { return true };
+        let data = self.buffers.data.as_ref().map_or(&[][..], |data| &data.bytes()[bytes]);
+        let is_sent = transmit(letter, data);
+        if is_sent {
+            self.circle.on_sent();
+        }
+        is_sent
+    }
 }
 
 impl Collective {
     /// A rank that has `failed` at the call still takes its turn, so that the others fail too.
     pub(super) fn new(id: OpId, call: Call, failed: Option<Error>) -> Self {
-        Self { id, call, failed, awaits_flush: false, buffers: Buffers::default(), exchange: None }
+        Self { id, call, failed, awaits_flush: false, buffers: Buffers::default() }
     }
 
     pub(super) fn after_flush(self) -> Self {
@@ -70,30 +114,31 @@ fn derive(parent: u64, number: u64) -> u64 {
     mixed ^ mixed >> 31
 }
 
+fn barrier_op(circle: u64) -> Op {
+    Op::new(Work::Collective { circle, sequel: Sequel::Nothing }, None, None)
+}
+
 impl Circles {
     pub(super) fn new(job: u64, group: &Arc<Group>) -> Self {
-        let mut new = Self { hosts: BTreeMap::new(), ruins: BTreeMap::new(), last: !job };
+        let mut new = Self { hosts: IdMap::default(), ruins: BTreeMap::new(), last: !job };
         new.found(job, group.clone());
         new.found(!job, group.clone());
         new
     }
 
     pub(super) fn found(&mut self, id: u64, group: Arc<Group>) {
-        let (circle, queue) = (Circle::new(id, group), VecDeque::new());
-        self.hosts.insert(id, Box::new(Host { circle, entered: 0, queue, is_left: false }));
+        let (entered, current, buffers, exchange, queue, is_left) = Default::default();
+        let circle = Circle::new(id, group);
+        self.hosts.insert(id, Host { circle, entered, current, buffers, exchange, queue, is_left });
     }
 
-    fn host(&mut self, id: u64) -> &mut Host {
-        self.hosts.get_mut(&id).expect("a circle lasts while it is used")
+    #[inline(always)]
+    pub(super) fn host(&mut self, id: u64) -> &mut Host {
+        self.hosts.get_mut(id).expect("a circle lasts while it is used")
     }
 
     pub(super) fn circle(&mut self, id: u64) -> &mut Circle {
         &mut self.host(id).circle
-    }
-
-    /// The collective that is under way.
-    pub(super) fn first(&mut self, id: u64) -> &mut Collective {
-        self.host(id).queue.front_mut().expect("a collective is under way")
     }
 
     /// The circle that the next collective of `parent` founds, if it founds one.
@@ -102,11 +147,7 @@ impl Circles {
     }
 
     pub(super) fn are_idle(&self) -> bool {
-        self.hosts.values().all(|host| host.queue.is_empty())
-    }
-
-    fn ids(&self) -> Vec<u64> {
-        self.hosts.keys().copied().collect()
+        self.hosts.values().all(|host| host.current.is_none() && host.queue.is_empty())
     }
 }
 
@@ -139,6 +180,17 @@ impl State {
         id
     }
 
+    pub(crate) fn start_barrier(&mut self, circle: u64) -> OpId {
+        match self.check_running() {
+            Ok(()) => self.enter_barrier(circle, Rite::Barrier),
+            Err(error) => self.fail(barrier_op(circle), error),
+        }
+    }
+
+    pub(super) fn enter_barrier(&mut self, circle: u64, rite: Rite) -> OpId {
+        self.enter_rite(circle, rite, |state| state.ops.insert(barrier_op(circle)))
+    }
+
     pub(super) fn on_collective_flushed(&mut self, circle: u64, id: OpId) {
         let mut queue = self.circles.host(circle).queue.iter_mut();
         queue.find(|this| this.id == id).expect("it waits for its flush").awaits_flush = false;
@@ -158,31 +210,80 @@ impl State {
         self.advance_circle(circle);
     }
 
+    /// The same for a rank that has not failed and has no data, which mostly need not queue. Its
+    /// operation is entered while its first letter travels.
+    #[inline(always)]
+    pub(super) fn enter_rite(
+        &mut self,
+        circle: u64,
+        rite: Rite,
+        enter: impl FnOnce(&mut Self) -> OpId,
+    ) -> OpId {
+        let host = self.circles.host(circle);
+        if host.entered == 0 || host.current.is_some() || !host.queue.is_empty() {
+            let id = enter(self);
+            self.enter_circle(circle, Collective::new(id, Call::rite(rite), None));
+            return id;
+        }
+        (host.entered, host.current) = (host.entered + 1, Some(self.ops.next_id()));
+        host.circle.begin(Call::rite(rite), None);
+        let step = host.next_step(&mut self.links, &mut self.transports);
+        let id = enter(self);
+        if step.is_some() && self.take_step(circle, step) {
+            self.advance_circle(circle);
+        }
+        id
+    }
+
     pub(super) fn advance_circle(&mut self, id: u64) {
-        while let Some(host) = self.circles.hosts.get_mut(&id) {
-            if host.circle.is_idle()
-                && let Some(next) = host.queue.front_mut().filter(|next| !next.awaits_flush)
-            {
-                host.circle.begin(next.call, next.failed.take());
-            }
-            match host.circle.next_step() {
-                Some(Step::Write(partner)) => self.write_letter(id, partner),
-                Some(Step::Exchange(errand, inline)) => self.exchange(id, errand, inline),
-                Some(Step::End(result)) => {
-                    let ended = host.queue.pop_front().expect("it has begun");
-                    self.end_collective(ended, result);
-                }
-                Some(Step::Tell(peer, broken)) if self.links.contains(peer) => {
-                    self.post(peer, broken)
-                }
-                Some(Step::Tell(..)) => {}
-                None if host.is_left && host.queue.is_empty() => return self.remove_circle(id),
-                None => return,
+        while let Some(host) = self.circles.hosts.get_mut(id) {
+            let step = host.next_step(&mut self.links, &mut self.transports);
+            if !self.take_step(id, step) {
+                return;
             }
         }
     }
 
-    fn write_letter(&mut self, circle: u64, partner: Rank) {
+    /// Tells whether there may be more to do.
+    #[inline(always)]
+    fn take_step(&mut self, id: u64, step: Option<Step>) -> bool {
+        let host = self.circles.host(id);
+        let Some(Step::End) = step else { return self.take_rare_step(id, step) };
+        let (ended, result) =
+            (host.current.take().expect("it has begun"), host.circle.take_result());
+        let is_last = host.queue.is_empty() && !host.is_left && host.circle.obstacle().is_none();
+        match self.ops[ended].work {
+            Work::Window(_) => self.on_window_met(ended, result),
+            _ => self.end_collective(id, ended, result),
+        }
+        self.nudge_close();
+        !is_last
+    }
+
+    #[inline(never)]
+    fn take_rare_step(&mut self, id: u64, step: Option<Step>) -> bool {
+        let host = self.circles.host(id);
+        match step {
+            Some(Step::Write(partner)) => self.queue_letter(id, partner),
+            Some(Step::Exchange) => self.exchange(id),
+            Some(Step::Tell(peer)) => {
+                let news = host.circle.news();
+                self.links.contains(peer).then(|| self.post(peer, news));
+            }
+            _ if host.current.is_some() => return false,
+            _ if host.is_left && host.queue.is_empty() => self.remove_circle(id),
+            _ => {
+                let Some(next) = host.queue.pop_front_if(|next| !next.awaits_flush) else {
+                    return false;
+                };
+                (host.current, host.buffers) = (Some(next.id), next.buffers);
+                host.circle.begin(next.call, next.failed);
+            }
+        }
+        true
+    }
+
+    fn queue_letter(&mut self, circle: u64, partner: Rank) {
         match self.connect(partner).and_then(|link| link.check_alive().map(|()| link)) {
             Ok(link) => {
                 link.outbox.letters.push_back(circle);
@@ -196,28 +297,26 @@ impl State {
         loop {
             let link = self.links.get_mut(peer).expect("the peer has a link");
             let Some(&id) = link.outbox.letters.front() else { return Ok(()) };
+            let via = &mut *self.transports[link.transport];
+            let transmit = |letter: wire::Letter, data: &[u8]| {
+                link.outbox.transmit(via, peer, letter.into(), data).is_ok()
+            };
             // The circle may have stopped meanwhile.
-            if let Some(Host { circle, queue, .. }) =
-                self.circles.hosts.get_mut(&id).map(Box::as_mut)
-                && let Some((letter, bytes)) = circle.letter(peer)
+            if self.circles.hosts.get_mut(id).is_some_and(|host| !host.send_letter(peer, transmit))
             {
-                let data =
-                    queue[0].buffers.data.as_ref().map_or(&[][..], |data| &data.bytes()[bytes]);
-                let via = &mut *self.transports[link.transport];
-                link.outbox.transmit(via, peer, letter.into(), data)?;
-                circle.on_sent();
+                return Err(Busy);
             }
             link.outbox.letters.pop_front();
             self.advance_circle(id);
         }
     }
 
-    fn end_collective(&mut self, ended: Collective, result: Result<()>) {
-        let Collective { id, buffers: Buffers { data, scratch }, .. } = ended;
+    #[inline(never)]
+    fn end_collective(&mut self, circle: u64, id: OpId, result: Result<()>) {
+        let Buffers { data, scratch } = std::mem::take(&mut self.circles.host(circle).buffers);
         self.free(scratch);
-        self.nudge_close();
         match self.ops[id].work {
-            Work::Collective { circle, .. } if circle == self.circles.last => {
+            _ if circle == self.circles.last => {
                 self.complete(id, Ok(()));
                 self.on_last_barrier(result);
             }
@@ -232,10 +331,11 @@ impl State {
                     (_, result) => self.complete(id, result),
                 }
             }
-            _ => self.on_window_met(id, result),
+            _ => unreachable!("it is a collective"),
         }
     }
 
+    #[inline(always)]
     pub(super) fn on_letter(
         &mut self,
         peer: Rank,
@@ -243,7 +343,7 @@ impl State {
         data: &[u8],
     ) -> std::result::Result<(), Violation> {
         let circle = letter.circle;
-        match self.circles.hosts.get_mut(&circle) {
+        match self.circles.hosts.get_mut(circle) {
             Some(host) => host.circle.on_letter(peer, letter, data)?,
             None => {
                 self.post(peer, wire::Broken { circle, first: 0, fault: self.why_left(circle) })
@@ -259,7 +359,7 @@ impl State {
             self.circles.circle(self.circles.last).obstruct(0, broken.fault.error(peer));
             self.advance_circle(self.circles.last);
         }
-        if let Some(host) = self.circles.hosts.get_mut(&broken.circle) {
+        if let Some(host) = self.circles.hosts.get_mut(broken.circle) {
             host.circle.on_broken(peer, broken);
             self.advance_circle(broken.circle);
         }
@@ -267,7 +367,7 @@ impl State {
 
     /// What to tell those who still count on us in a circle, or in its window.
     pub(super) fn why_left(&self, id: u64) -> Fault {
-        let obstacle = self.circles.hosts.get(&id).and_then(|host| host.circle.obstacle());
+        let obstacle = self.circles.hosts.get(id).and_then(|host| host.circle.obstacle());
         let known = obstacle.map(|error| Fault::of(error, self.rank));
         let left = || Fault::of(&Cause::Left { rank: self.rank }.into(), self.rank);
         known.or_else(|| self.circles.ruins.get(&id).copied()).unwrap_or_else(left)
@@ -293,16 +393,13 @@ impl State {
             }
             self.circles.ruins.insert(id, fault);
         }
-        self.circles.hosts.remove(&id);
+        self.circles.hosts.remove(id);
     }
 
     /// This rank is closing, and enters no more collectives in any world.
     pub(super) fn stop_collectives(&mut self) {
-        for id in self.circles.ids() {
-            if id != self.circles.last
-                && !self.windows.has(id)
-                && self.circles.hosts.contains_key(&id)
-            {
+        for id in self.circles.hosts.ids() {
+            if id != self.circles.last && !self.windows.has(id) && self.circles.hosts.contains(id) {
                 self.stop_circle(id, Cause::Closed.into());
             }
         }
@@ -311,8 +408,8 @@ impl State {
     /// A death stops every circle of `peer` at once. One that has left in order may have done its
     /// part of what is under way, and stops only what turns out to need it.
     pub(super) fn lose_partner(&mut self, peer: Rank, error: &Error, exit: Exit) {
-        for id in self.circles.ids() {
-            let Some(Host { circle, .. }) = self.circles.hosts.get_mut(&id).map(Box::as_mut) else {
+        for id in self.circles.hosts.ids() {
+            let Some(Host { circle, .. }) = self.circles.hosts.get_mut(id) else {
                 continue;
             };
             let is_fatal = exit == Exit::Died || (exit == Exit::Left && id == self.circles.last);

@@ -3,18 +3,17 @@
 //! A rank that closes stops receiving, lets its own operations end, and tells its peers. It goes on
 //! serving its regions until every rank has done the same, so nobody's last put finds it gone.
 
-use rma_core::collective::{Call, Rite};
+use rma_core::collective::Rite;
 use rma_core::error::{Cause, Error, Result, lost};
 use rma_core::ops::OpId;
 use rma_core::wire;
 use rma_core::{Rank, lane};
 use rma_launch::Leave;
 
-use super::circles::Collective;
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::mail::{Order, Report};
-use super::op::{Op, Sequel, Work};
+use super::op::{Op, Work};
 use super::{Exit, State};
 
 pub(super) enum Closing {
@@ -153,14 +152,8 @@ impl State {
 
     fn enter_last_barrier(&mut self) {
         self.closing = Some(Closing::Meeting);
-        let circle = self.circles.last;
-        let id = self.ops.insert(Op::new(
-            Work::Collective { circle, sequel: Sequel::Nothing },
-            None,
-            None,
-        ));
+        let id = self.enter_barrier(self.circles.last, Rite::Close);
         self.abandon(id);
-        self.enter_circle(circle, Collective::new(id, Call::rite(Rite::Close), None));
         self.unsettle();
     }
 

@@ -54,8 +54,9 @@ impl Fold {
 }
 
 impl State {
-    pub(super) fn exchange(&mut self, circle: u64, errand: Errand, mut theirs: Vec<u8>) {
-        let this = self.circles.first(circle);
+    pub(super) fn exchange(&mut self, circle: u64) {
+        let this = self.circles.host(circle);
+        let (errand, mut theirs) = this.circle.take_errand();
         let mut data = this.buffers.data.take().expect("one that has not failed has its data");
         errand.merge.apply(&mut data.bytes_mut()[inline(&errand.take)], &mut theirs);
         if !errand.is_large() {
@@ -70,9 +71,8 @@ impl State {
         let (source, destination) = (sent.and_then(&mut piece), filled.and_then(piece));
         let destination = take.and_then(|_| destination.or_else(|| this.buffers.scratch.take()));
         let parts = usize::from(source.is_some()) + usize::from(destination.is_some());
-        let (id, partner) = (this.id, errand.partner);
-        this.exchange =
-            Some(Box::new(Exchange { errand, pieces, sent, filled, parts, error: None }));
+        let (id, partner) = (this.current.expect("it is under way"), errand.partner);
+        this.exchange = Some(Exchange { errand, pieces, sent, filled, parts, error: None });
         if let Some(source) = source {
             self.send_part(id, circle, partner, Ok(source));
         }
@@ -102,9 +102,9 @@ impl State {
     }
 
     pub(super) fn on_exchange_part(&mut self, circle: u64, mut part: Op, mut result: Result<()>) {
-        let this = self.circles.first(circle);
+        let this = self.circles.host(circle);
         let exchange = this.exchange.as_mut().expect("it waits for its parts");
-        let (id, partner) = (this.id, exchange.errand.partner);
+        let (id, partner) = (this.current.expect("it is under way"), exchange.errand.partner);
         // The partner would wait for ever for its message, or for the receiver of its own.
         let mut strands_partner = result.as_ref().is_err_and(is_local);
         let mut owes_stand_in = false;
@@ -131,13 +131,13 @@ impl State {
             self.disconnect(partner);
         }
         if let Some(ended) = ended {
-            self.end_exchange(circle, *ended);
+            self.end_exchange(circle, ended);
         }
     }
 
     fn end_exchange(&mut self, circle: u64, exchange: Exchange) {
         let Exchange { errand, pieces, filled, error, .. } = exchange;
-        let buffers = &mut self.circles.first(circle).buffers;
+        let buffers = &mut self.circles.host(circle).buffers;
         buffers.data = rejoin(pieces);
         if error.is_some() || filled.is_some() || errand.take.len() <= INLINE {
             self.circles.circle(circle).on_exchanged(error.map_or(Ok(()), Err));
@@ -156,7 +156,7 @@ impl State {
     }
 
     pub(super) fn on_folded(&mut self, Fold { circle, data, scratch, .. }: Fold) {
-        self.circles.first(circle).buffers = Buffers { data: Some(data), scratch: Some(scratch) };
+        self.circles.host(circle).buffers = Buffers { data: Some(data), scratch: Some(scratch) };
         self.circles.circle(circle).on_exchanged(Ok(()));
         self.advance_circle(circle);
     }

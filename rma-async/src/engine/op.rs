@@ -13,7 +13,7 @@ use super::notify::Notified;
 use super::receive::Receive;
 use super::windows::WindowWork;
 use super::{Attachment, BlockUse, Grant, Load, Placement, State};
-use crate::memory::{Lent, Raw};
+use crate::memory::{Chunk, Lent, Raw};
 
 pub(crate) struct Op {
     pub(crate) work: Work,
@@ -75,7 +75,7 @@ pub(crate) enum Work {
     },
     Window(WindowWork),
     /// It has ended, with something that must be undone if no future takes it.
-    Won(Option<Box<Prize>>),
+    Won(Option<Prize>),
     Ready,
     Closed,
     Close,
@@ -117,25 +117,25 @@ pub(crate) enum Found {
     Load(Box<Load>),
     /// The memory of a revoked region, which a lost peer may still reach.
     Retired(Lent),
-    Prize(Box<Prize>),
+    Prize(Prize),
 }
 
 impl Found {
     pub(crate) fn into_prize(self) -> Option<Prize> {
-        if let Self::Prize(prize) = self { Some(*prize) } else { None }
+        if let Self::Prize(prize) = self { Some(prize) } else { None }
     }
 }
 
+#[repr(u64)]
 pub(crate) enum Prize {
     /// A world that has been split off.
     World(u64),
-    Window(u64),
+    /// A window, and this rank's part of it.
+    Window(u64, Chunk),
     Pass(Arc<Attachment>),
-    Epoch {
-        window: u64,
-        epoch: u64,
-    },
-    Lock(Grant),
+    /// A window, and an epoch of it.
+    Epoch(u64, u32),
+    Lock(Box<Grant>),
 }
 
 /// What a one-sided operation holds up until it ends.
@@ -273,18 +273,19 @@ impl State {
         }
     }
 
+    #[inline(always)]
     pub(super) fn award(&mut self, id: OpId, prize: Prize) {
-        self.ops[id].work = Work::Won(Some(Box::new(prize)));
+        self.ops[id].work = Work::Won(Some(prize));
         self.resolve(id, Ok(()));
     }
 
     fn give_back(&mut self, prize: Prize) {
         match prize {
             Prize::World(world) => self.drop_world(world, None),
-            Prize::Window(window) => self.drop_window(window),
+            Prize::Window(window, _) => self.drop_window(window),
             Prize::Pass(_) => {}
-            Prize::Epoch { window, epoch } => self.give_back_epoch(window, epoch),
-            Prize::Lock(grant) => self.drop_lock(grant),
+            Prize::Epoch(window, epoch) => self.give_back_epoch(window, epoch),
+            Prize::Lock(grant) => self.drop_lock(*grant),
         }
     }
 
@@ -456,7 +457,7 @@ impl State {
             (Work::Window(WindowWork { failed_on: peer @ Some(_), .. }), Err(error)) => {
                 self.keep_unheard(peer, error)
             }
-            (Work::Won(Some(prize)), _) => self.give_back(*prize),
+            (Work::Won(Some(prize)), _) => self.give_back(prize),
             _ => {}
         }
         self.free(op.buffer);

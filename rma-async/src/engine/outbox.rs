@@ -10,13 +10,14 @@ use rma_core::credit::{self, Wallet};
 use rma_core::error::Violation;
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
+use rma_core::ranks::RankMap;
 use rma_core::transport::{Post, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 
-use super::link::Status;
+use super::link::{Link, Status};
 use super::lock::Kick;
 use super::packing::Packing;
-use super::{LOOPBACK, State};
+use super::{LOOPBACK, NETWORK, State};
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -91,6 +92,22 @@ impl Outbox {
         self.eager_credit.refund(credit.eager)?;
         self.notice_credit.refund(credit.notices)
     }
+}
+
+/// Sends a frame to another rank now, if it would overtake no control frame, and tells whether it did.
+#[inline(always)]
+pub(super) fn try_transmit(
+    links: &mut RankMap<Box<Link>>,
+    transports: &mut [Box<dyn Transport>],
+    peer: Rank,
+    frame: Frame,
+    body: &[u8],
+) -> bool {
+    let Some(link) = links.get_mut(peer) else { return false };
+    matches!(link.status, Status::Open)
+        && link.transport == NETWORK
+        && link.outbox.control.is_empty()
+        && link.outbox.transmit(&mut *transports[NETWORK], peer, frame, body).is_ok()
 }
 
 impl State {

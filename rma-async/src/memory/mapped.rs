@@ -114,13 +114,16 @@ impl Mapped {
         if offset.checked_add(len)? > self.len || (writes && !self.writable) || bar.load(Relaxed) {
             return None;
         }
-        with_slot(|slot| {
-            ours.name_handle(slot, self.name());
-            let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
-            // After the fence in `enter`: we see this set, or `is_entered` sees us.
-            let is_shut = entry == Entry::New && self.is_shut.load(Relaxed);
-            (!is_shut).then(|| access(self.base.as_ptr().wrapping_add(offset), slot))
-        })
+        with_slot(
+            #[inline(always)]
+            |slot| {
+                ours.name_handle(slot, self.name());
+                let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
+                // After the fence in `enter`: we see this set, or `is_entered` sees us.
+                let is_shut = entry == Entry::New && self.is_shut.load(Relaxed);
+                (!is_shut).then(|| access(self.base.as_ptr().wrapping_add(offset), slot))
+            },
+        )
     }
 
     #[inline(always)]

@@ -54,6 +54,7 @@ enum Keep {
 }
 
 impl<T: Pod> Remote<T> {
+    #[inline(always)]
     pub(crate) fn whole(handle: Arc<Handle>, attachment: Arc<Attachment>) -> Self {
         let len = attachment.region.len as usize / size_of::<T>();
         Self {

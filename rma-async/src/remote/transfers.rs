@@ -93,10 +93,11 @@ impl<T: Pod> Remote<T> {
     /// Sends the notification, if any, of a transfer that was done inline. If it must wait, so does the buffer.
     #[inline(always)]
     pub(super) fn notify(&self, raw: Raw, tag: Option<u64>) -> std::result::Result<Raw, Entry> {
-        let tag = tag.map(|tag| self.handle().tag(tag));
-        match tag.filter(|&tag| !self.handle().lock().try_notify(self.attachment.peer, tag)) {
-            Some(tag) => Err(self.enter_notice(raw, tag)),
-            None => Ok(raw),
+        match tag.map(|tag| self.handle().tag(tag)) {
+            Some(tag) if !self.handle().lock().try_notify(self.attachment.peer, tag) => {
+                Err(self.enter_notice(raw, tag))
+            }
+            _ => Ok(raw),
         }
     }
 

@@ -22,7 +22,7 @@ pub struct FenceEpoch<T, R: Rights = ReadWrite> {
 }
 
 fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, rite: Rite) -> Handover<K, T> {
-    tenure.lend(|state, id| state.start_fence(id, rite))
+    tenure.lend(|state, id, home| state.start_fence(id, home, rite))
 }
 
 impl<T: Pod> Window<T, Fence> {

@@ -9,9 +9,9 @@ use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::window::{Hold, Scope};
 
-use super::tenure::{Guard, Won, begin, ending};
+use super::tenure::{Guard, Won, begin, ending, locked};
 use super::{Locks, Window};
-use crate::engine::{Grant, Handle, Prize, Request};
+use crate::engine::{Attachment, Begun, Grant, Handle, Prize, Request};
 use crate::memory::Chunk;
 use crate::{Operation, Remote};
 
@@ -32,7 +32,7 @@ pub struct LocalLock<T> {
     handle: Arc<Handle>,
     pub(super) home: Chunk,
     /// `None` once it has been released.
-    grant: Option<Grant>,
+    grant: Option<Box<Grant>>,
     element: PhantomData<fn() -> T>,
 }
 
@@ -75,7 +75,7 @@ impl<T: Pod> Window<T, Locks> {
     /// # Cancel safety
     ///
     /// The request is withdrawn, or the lock released if it has been granted.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self, rank: usize) -> Operation<Lock<T>> {
         self.request(rank, Scope::Exclusive, false)
     }
@@ -85,7 +85,7 @@ impl<T: Pod> Window<T, Locks> {
     /// # Cancel safety
     ///
     /// As for [`lock`](Self::lock).
-    #[inline]
+    #[inline(always)]
     pub fn lock_shared(&self, rank: usize) -> Operation<Lock<T>> {
         self.request(rank, Scope::Shared, false)
     }
@@ -114,8 +114,8 @@ impl<T: Pod> Window<T, Locks> {
     ///
     /// As for [`lock`](Self::lock).
     pub fn lock_local(&self) -> Operation<LocalLock<T>> {
-        let scope = Scope::Exclusive(self.tenure.handle.rank);
-        self.begin(Request { scope, tries: false, is_local: true })
+        let scope = Scope::Exclusive(self.tenure.handle().rank);
+        self.begin(Request { scope, tries: false, target: None })
     }
 
     /// A [`lock_shared`](Self::lock_shared) on every part at once, for the price of one. Exclusive
@@ -127,32 +127,58 @@ impl<T: Pod> Window<T, Locks> {
     ///
     /// As for [`lock`](Self::lock).
     pub fn lock_all(&self) -> Operation<LockAll<T>> {
-        self.begin(Request { scope: Scope::All, tries: false, is_local: false })
+        self.begin(Request { scope: Scope::All, tries: false, target: None })
     }
 
     #[inline(always)]
-    fn request<R: Won>(&self, rank: usize, scope: fn(Rank) -> Scope, tries: bool) -> Operation<R> {
-        match self.tenure.handle.member(rank) {
-            Ok(target) => self.begin(Request { scope: scope(target), tries, is_local: false }),
-            Err(error) => Operation::ready(Err(error)),
+    fn request<R: Won + From<Lock<T>>>(
+        &self,
+        rank: usize,
+        scope: fn(Rank) -> Scope,
+        tries: bool,
+    ) -> Operation<R> {
+        let (handle, window) = (self.tenure.handle(), self.tenure.id());
+        let target = match handle.member(rank) {
+            Ok(target) => target,
+            Err(error) => return Operation::ready(Err(error)),
+        };
+        match locked(
+            handle,
+            #[inline(always)]
+            |state| state.lock_at_once(window, scope(target), target),
+        ) {
+            Some((hold, pass)) => {
+                Operation::ready(Ok(Lock::new(handle, window, hold, pass).into()))
+            }
+            None => self.begin(Request { scope: scope(target), tries, target: Some(target) }),
         }
     }
 
     #[inline(always)]
     fn begin<R: Won>(&self, request: Request) -> Operation<R> {
-        begin(&self.tenure.handle, |state| state.start_lock(self.tenure.id, request))
+        begin(self.tenure.handle(), |state| state.start_lock(self.tenure.id(), request))
     }
 }
 
 impl<T: Pod> Lock<T> {
+    #[inline(always)]
+    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, pass: Arc<Attachment>) -> Self {
+        Self { remote: Some(Remote::whole(handle.clone(), pass)), window, hold }
+    }
+
     /// Waits for the operations under this lock, and then releases it.
     ///
     /// # Cancel safety
     ///
     /// The lock is released all the same, and an error is kept for the next flush.
-    #[inline]
+    #[inline(always)]
     pub fn unlock(mut self) -> Operation<()> {
         self.release()
+    }
+
+    #[inline(never)]
+    fn release_unawaited(&mut self) {
+        drop(self.release());
     }
 
     #[inline(always)]
@@ -160,8 +186,15 @@ impl<T: Pod> Lock<T> {
         let Some((handle, pass)) = self.remote.take().map(Remote::into_parts) else {
             return Operation::ready(Ok(()));
         };
-        let grant = Grant { window: self.window, hold: self.hold, pass: Some(pass) };
-        ending(&handle, |state| state.unlock(grant))
+        let (window, hold) = (self.window, self.hold);
+        ending(
+            &handle,
+            #[inline(always)]
+            |state| match state.unlock_at_once(window, hold, pass) {
+                None => Begun::Done(Ok(())),
+                pass => state.unlock(Grant { window, hold, pass }),
+            },
+        )
     }
 }
 
@@ -177,7 +210,7 @@ impl<T> LocalLock<T> {
 
     fn release(&mut self) -> Operation<()> {
         match self.grant.take() {
-            Some(grant) => ending(&self.handle, |state| state.unlock(grant)),
+            Some(grant) => ending(&self.handle, |state| state.unlock(*grant)),
             None => Operation::ready(Ok(())),
         }
     }
@@ -214,10 +247,13 @@ impl<T: Pod> Won for Option<Lock<T>> {
 impl<T: Pod> Won for Lock<T> {
     #[inline(always)]
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Lock(Grant { window, hold, pass: Some(pass) })) = prize else {
-            unreachable!("a lock on a target has a pass")
-        };
-        Self { remote: Some(Remote::whole(handle.clone(), pass)), window, hold }
+        let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
+        Self::new(
+            handle,
+            grant.window,
+            grant.hold,
+            grant.pass.expect("a lock on a target has a pass"),
+        )
     }
 }
 
@@ -247,7 +283,9 @@ impl<T: Pod> Deref for Lock<T> {
 impl<T: Pod> Drop for Lock<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        drop(self.release());
+        if self.remote.is_some() {
+            self.release_unawaited();
+        }
     }
 }
 
@@ -259,7 +297,7 @@ impl<T> Drop for LocalLock<T> {
 
 impl<T: Pod> fmt::Debug for Lock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_shared = matches!(self.hold.scope(), Scope::Shared(_));
+        let is_shared = !self.hold.is_exclusive();
         f.debug_struct("Lock").field("remote", &**self).field("is_shared", &is_shared).finish()
     }
 }

@@ -172,8 +172,9 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// The window is freed all the same, and so is its buffer.
     pub fn free(self) -> Transfer<Buf<T>> {
-        match self.tenure.hand_over(|state, id| state.start_free(id)) {
-            Ok(entry) => Operation::waiting(entry, Outcome::into_revoked),
+        let (handle, id, _) = self.tenure.into_parts();
+        match tenure::locked(&handle, |state| state.start_free(id)) {
+            Ok(id) => Operation::waiting(Entry::with(handle, id), Outcome::into_revoked),
             Err(error) => Operation::ready(Err(Failed::new(error, None))),
         }
     }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::error::Result;
+use smallvec::SmallVec;
 
-use super::tenure::{Guard, Tenure, Won, begin};
+use super::tenure::{Guard, Tenure, Won, begin, locked};
 use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
-use crate::engine::{Handle, Prize};
+use crate::engine::{Handle, Prize, State};
 use crate::{Failed, Operation, Remote};
 
 /// The time in which the ranks that this one has [posted](Window::post) for may access its part. A
@@ -47,20 +48,26 @@ pub struct Access<T> {
 }
 
 /// Their numbers in the job, in order and each once.
-fn members(handle: &Handle, ranks: impl IntoIterator<Item = usize>) -> Result<Vec<Rank>> {
-    let mut members =
-        ranks.into_iter().map(|rank| handle.member(rank)).collect::<Result<Vec<_>>>()?;
-    members.sort_unstable();
-    members.dedup();
+#[inline(always)]
+fn members(handle: &Handle, ranks: impl IntoIterator<Item = usize>) -> Result<SmallVec<[Rank; 8]>> {
+    let mut members = SmallVec::new();
+    for rank in ranks {
+        members.push(handle.member(rank)?);
+    }
+    if members.len() > 1 {
+        members.sort_unstable();
+        members.dedup();
+    }
     Ok(members)
 }
 
+#[inline(always)]
 fn start<T: Pod>(
     tenure: &Tenure<T>,
     targets: impl IntoIterator<Item = usize>,
 ) -> Operation<Access<T>> {
-    match members(&tenure.handle, targets) {
-        Ok(targets) => begin(&tenure.handle, |state| state.start_access(tenure.id, &targets)),
+    match members(tenure.handle(), targets) {
+        Ok(targets) => begin(tenure.handle(), |state| state.start_access(tenure.id(), &targets)),
         Err(error) => Operation::ready(Err(error)),
     }
 }
@@ -97,9 +104,10 @@ impl<T: Pod> Window<T, Pscw> {
         origins: impl IntoIterator<Item = usize>,
         is_writable: bool,
     ) -> Operation<Exposure<T, R>, Failed<Self>> {
-        let Tenure { handle, id, .. } = &self.tenure;
-        let posted = members(handle, origins)
-            .and_then(|origins| handle.lock().post_window(*id, &origins, is_writable));
+        let (handle, id) = (self.tenure.handle(), self.tenure.id());
+        let posted = members(handle, origins).and_then(|origins| {
+            locked(handle, |state| state.post_window(id, &origins, is_writable))
+        });
         Operation::ready(match posted {
             Ok(()) => Ok(Exposure { tenure: self.tenure, rights: PhantomData }),
             Err(error) => Err(Failed::new(error, Some(self))),
@@ -139,7 +147,7 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
     ///
     /// The window is dropped.
     pub fn wait(self) -> Handover<Window<T, Pscw>, T> {
-        self.tenure.lend(|state, id| state.start_wait(id))
+        self.tenure.lend(State::start_wait)
     }
 }
 

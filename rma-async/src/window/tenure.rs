@@ -14,12 +14,13 @@ use crate::{Buf, Failed, Operation, Remote};
 
 /// The window itself. There is one at a time, held by the program or by an operation.
 pub(super) struct Tenure<T> {
-    pub(super) handle: Arc<Handle>,
-    pub(super) id: u64,
+    claim: Claim,
     pub(super) home: Chunk,
-    is_handed_over: bool,
     element: PhantomData<fn() -> T>,
 }
+
+/// Drops the window, unless its handle has been taken.
+struct Claim(Option<Arc<Handle>>, u64);
 
 /// A type that holds the tenure, and so says what state the window is in.
 pub(super) trait Keeper<T> {
@@ -27,53 +28,70 @@ pub(super) trait Keeper<T> {
 }
 
 impl<T: Pod> Tenure<T> {
+    #[inline(always)]
+    pub(super) fn handle(&self) -> &Arc<Handle> {
+        self.claim.0.as_ref().expect("it is taken only with the window")
+    }
+
+    #[inline(always)]
+    pub(super) fn id(&self) -> u64 {
+        self.claim.1
+    }
+
     pub(super) fn len(&self) -> usize {
         self.home.len() / size_of::<T>()
     }
 
+    #[inline]
     pub(super) fn target(&self, rank: usize) -> Operation<Remote<T>> {
-        target(&self.handle, self.id, OWN_EPOCH, rank)
+        target(self.handle(), self.id(), OWN_EPOCH, rank)
     }
 
-    /// Gives the window to the engine, whether or not that starts an operation.
-    pub(super) fn hand_over<E>(
-        mut self,
-        start: impl FnOnce(&mut State, u64) -> Result<OpId, E>,
-    ) -> Result<Entry, E> {
-        self.is_handed_over = true;
-        let id = start(&mut self.handle.lock(), self.id)?;
-        Ok(Entry::new(&self.handle, id))
+    /// The caller gives the window to the engine.
+    #[inline(always)]
+    pub(super) fn into_parts(self) -> (Arc<Handle>, u64, Chunk) {
+        let Self { mut claim, home, .. } = self;
+        (claim.0.take().expect("it is taken only with the window"), claim.1, home)
     }
 
-    /// The same for an operation that gives it back, in the state `K`.
+    /// Gives the window to an operation that gives it back, in the state `K`.
+    #[inline(always)]
     pub(super) fn lend<K: Keeper<T>>(
         self,
-        start: impl FnOnce(&mut State, u64) -> OpId,
+        start: impl FnOnce(&mut State, u64, Chunk) -> OpId,
     ) -> Handover<K, T> {
-        let Ok(entry) =
-            self.hand_over(|state, id| Ok::<_, std::convert::Infallible>(start(state, id)));
-        Operation::waiting(entry, regain)
+        let (handle, window, home) = self.into_parts();
+        let id = locked(&handle, |state| start(state, window, home));
+        Operation::waiting(Entry::with(handle, id), regain)
     }
 }
 
-impl<T> Drop for Tenure<T> {
+impl Drop for Claim {
+    #[inline(always)]
     fn drop(&mut self) {
-        if !self.is_handed_over {
-            self.handle.lock().drop_window(self.id);
+        if let Some(handle) = &self.0 {
+            handle.lock().drop_window(self.1);
         }
     }
 }
 
+#[inline(always)]
+pub(super) fn locked<R>(handle: &Handle, call: impl FnOnce(&mut State) -> R) -> R {
+    let mut state = handle.lock();
+    let result = call(&mut state);
+    state.unlock();
+    result
+}
+
+#[inline(always)]
 pub(super) fn regain<T: Pod, K: Keeper<T>>(
     outcome: Outcome,
     handle: &Arc<Handle>,
 ) -> Result<K, Failed<Buf<T>>> {
-    let Found::Prize(prize) = &outcome.found else {
-        return Err(outcome.into_revoked(handle).expect_err("one that succeeds has a prize"));
+    let Found::Prize(Prize::Window(id, home)) = outcome.found else {
+        return Err(outcome.into_revoked(handle).expect_err("one that succeeds has the window"));
     };
-    let Prize::Window(id) = **prize else { unreachable!("it had the window") };
-    let (handle, home) = (handle.clone(), handle.lock().home_of(id));
-    Ok(K::keep(Tenure { handle, id, home, is_handed_over: false, element: PhantomData }))
+    Ok(K::keep(Tenure { claim: Claim(Some(handle.clone()), id), home, element: PhantomData }))
 }
 
 /// What a call gives that may need no entry in the operation table.
@@ -87,10 +105,7 @@ pub(super) fn begin<R: Won>(
     handle: &Arc<Handle>,
     start: impl FnOnce(&mut State) -> Begun<Prize>,
 ) -> Operation<R> {
-    let mut state = handle.lock();
-    let begun = start(&mut state);
-    state.unlock();
-    match begun {
+    match locked(handle, start) {
         Begun::Done(prize) => {
             Operation::ready(prize.map(|prize| R::from_prize(Some(prize), handle)))
         }
@@ -106,26 +121,25 @@ pub(super) fn ending(
     handle: &Arc<Handle>,
     start: impl FnOnce(&mut State) -> Begun<()>,
 ) -> Operation<()> {
-    let mut state = handle.lock();
-    let begun = start(&mut state);
-    state.unlock();
-    match begun {
+    match locked(handle, start) {
         Begun::Done(result) => Operation::ready(result),
         Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), Outcome::into_result),
     }
 }
 
 impl<T: Pod> Won for Remote<T> {
+    #[inline(always)]
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
         let Some(Prize::Pass(pass)) = prize else { unreachable!("a target gives a pass") };
         Self::whole(handle.clone(), pass)
     }
 }
 
+#[inline(always)]
 fn target<T: Pod>(
     handle: &Arc<Handle>,
     window: u64,
-    epoch: u64,
+    epoch: u32,
     rank: usize,
 ) -> Operation<Remote<T>> {
     match handle.member(rank) {
@@ -139,12 +153,13 @@ pub(super) struct Guard {
     handle: Arc<Handle>,
     window: u64,
     /// `None` once it has been ended.
-    epoch: Option<u64>,
+    epoch: Option<u32>,
 }
 
 impl Won for Guard {
+    #[inline(always)]
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Epoch { window, epoch }) = prize else { unreachable!("it opens an epoch") };
+        let Some(Prize::Epoch(window, epoch)) = prize else { unreachable!("it opens an epoch") };
         Self { handle: handle.clone(), window, epoch: Some(epoch) }
     }
 }
@@ -154,6 +169,7 @@ impl Guard {
         target(&self.handle, self.window, self.epoch.expect("only its end takes it"), rank)
     }
 
+    #[inline]
     pub(super) fn end(&mut self) -> Operation<()> {
         match self.epoch.take() {
             Some(epoch) => ending(&self.handle, |state| state.end_epoch(self.window, epoch)),
@@ -163,7 +179,10 @@ impl Guard {
 }
 
 impl Drop for Guard {
+    #[inline(always)]
     fn drop(&mut self) {
-        drop(self.end());
+        if self.epoch.is_some() {
+            drop(self.end());
+        }
     }
 }

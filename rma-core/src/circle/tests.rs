@@ -18,9 +18,12 @@ fn run(circles: &mut [Circle]) -> Vec<(usize, Result<()>)> {
                 circles[at].on_sent();
                 circles[to as usize].on_letter(at as Rank, letter, &[]).unwrap();
             }
-            Step::Tell(to, broken) => circles[to as usize].on_broken(at as Rank, broken),
-            Step::End(result) => ended.push((at, result)),
-            Step::Exchange(..) => panic!("a rite has no data"),
+            Step::Tell(to) => {
+                let news = circles[at].news();
+                circles[to as usize].on_broken(at as Rank, news)
+            }
+            Step::End => ended.push((at, circles[at].take_result())),
+            Step::Exchange => panic!("a rite has no data"),
         }
     }
     ended

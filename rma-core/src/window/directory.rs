@@ -5,29 +5,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::Result;
+use crate::ranks::RankMap;
 use crate::wire::Seek;
 
 pub struct Directory<P> {
     window: u64,
-    known: BTreeMap<Rank, P>,
+    known: RankMap<P>,
     sought: BTreeMap<Rank, BTreeSet<Ticket>>,
 }
 
 impl<P> Directory<P> {
     pub fn new(window: u64) -> Self {
-        Self { window, known: BTreeMap::new(), sought: BTreeMap::new() }
+        Self { window, known: RankMap::default(), sought: BTreeMap::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, rank: Rank) -> Option<&mut P> {
-        self.known.get_mut(&rank)
+        self.known.get_mut(rank)
     }
 
     /// Asks for the part of `rank`, unless that has been done. A `ticket` waits for the answer.
+    #[inline(always)]
     pub fn seek(&mut self, rank: Rank, ticket: Option<Ticket>, events: &mut Events) {
-        if self.known.contains_key(&rank) {
+        if self.known.contains(rank) {
             return ticket.into_iter().for_each(|ticket| events.push(Event::Found(ticket, Ok(()))));
         }
+        self.ask(rank, ticket, events);
+    }
+
+    #[cold]
+    fn ask(&mut self, rank: Rank, ticket: Option<Ticket>, events: &mut Events) {
         let waiters = self.sought.entry(rank).or_insert_with(|| {
             events.send(rank, Seek { window: self.window });
             BTreeSet::new()
@@ -42,7 +49,7 @@ impl<P> Directory<P> {
     /// `rank` has answered, or never will.
     pub fn on_answer(&mut self, rank: Rank, part: Result<P>, events: &mut Events) {
         let Some(waiters) = self.sought.remove(&rank) else { return };
-        let result = part.map(|part| _ = self.known.insert(rank, part));
+        let result = part.map(|part| _ = self.known.get_or_insert_with(rank, || part));
         waiters.into_iter().for_each(|ticket| events.push(Event::Found(ticket, result.clone())));
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, without};
+use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, update, without};
 use super::{Events, MOST_REQUESTS, Ticket};
 use crate::Rank;
 use crate::error::{Cause, Violation};
@@ -135,7 +135,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
                 queue.holds -= 1;
                 queue.forget_if_idle(rank);
                 if queue.holds == 0 && queue.poisoner.is_none() {
-                    self.update(index, |word| without(word, BY_MESSAGE));
+                    update(self.words.get(index), |word| without(word, BY_MESSAGE));
                 }
                 events.send(rank, Verdict { window: self.window, ticket, ..Verdict::default() });
             }
@@ -173,24 +173,16 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
     /// Turns away those who wait, and has those with a seat ask from now on.
     pub(super) fn retire(&mut self, fault: Fault, events: &mut Events) {
         for index in 0..2 {
-            self.update(index, |word| word | QUEUED);
+            update(self.words.get(index), |word| word | QUEUED);
             let clients = std::mem::take(&mut self.queues[index]).clients;
             let waiters = clients.into_iter().filter(|(_, client)| client.waits > 0);
             waiters.for_each(|(rank, _)| events.send(rank, Left { window: self.window, fault }));
         }
     }
 
-    fn update(&self, index: usize, change: impl Fn(u64) -> u64) {
-        let word = self.words.get(index);
-        let mut old = word.load(Relaxed);
-        while !word.replace(old, change(old)) {
-            old = word.load(Relaxed);
-        }
-    }
-
     fn poison(&mut self, index: usize, rank: Rank) {
         self.queues[index].poisoner.get_or_insert(rank);
-        self.update(index, |word| word | BY_MESSAGE);
+        update(self.words.get(index), |word| word | BY_MESSAGE);
     }
 
     /// Answers those at the head of a queue who need not wait, and marks the word if any must.

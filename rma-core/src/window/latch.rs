@@ -6,7 +6,7 @@
 //! it. The owner holds one more bit on behalf of all who have asked by message.
 
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::word::{LINE, Word};
 
@@ -105,16 +105,10 @@ impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
     #[inline(always)]
     pub(super) fn take(&mut self, class: Class) -> bool {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
-        let mut old = if *holds == 0 { 0 } else { word.load(Acquire) };
         // The exchange acquires what the last holder released by its own.
-        while old & QUEUED == 0 && class.fits(old) {
-            if *holds > 0 || word.replace(old, class.join(old, self.bit)) {
-                *holds += 1;
-                return true;
-            }
-            old = word.load(Relaxed);
-        }
-        false
+        let is_taken = word.replace(0, class.join(0, self.bit)) || join(word, class, self.bit);
+        *holds += u32::from(is_taken);
+        is_taken
     }
 
     /// Tells whether the owner must hear of it.
@@ -122,10 +116,26 @@ impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
     pub(super) fn release(&mut self, class: Class) -> bool {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
         *holds -= 1;
-        let mut old = class.join(0, self.bit);
-        while *holds == 0 && !word.replace(old, without(old, self.bit)) {
-            old = word.load(Relaxed);
+        *holds == 0
+            && !word.replace(class.join(0, self.bit), 0)
+            && update(word, |old| without(old, self.bit)) & QUEUED != 0
+    }
+}
+
+/// Joins the holders of a word that was not free.
+#[inline(never)]
+fn join(word: &impl Word, class: Class, holder: u64) -> bool {
+    let admits = |old| old & QUEUED == 0 && class.fits(old);
+    admits(update(word, |old| if admits(old) { class.join(old, holder) } else { old }))
+}
+
+/// Gives what the word held before.
+#[inline(never)]
+pub(super) fn update(word: &impl Word, change: impl Fn(u64) -> u64) -> u64 {
+    loop {
+        let old = word.load(Relaxed);
+        if word.replace(old, change(old)) {
+            return old;
         }
-        old & QUEUED != 0
     }
 }

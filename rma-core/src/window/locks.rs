@@ -13,6 +13,7 @@ use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::{Error, Result, Violation};
 use crate::fault::Fault;
+use crate::ranks::RankMap;
 use crate::wire::{Lock, Unlock, Verdict};
 use crate::word::Word;
 
@@ -28,10 +29,13 @@ pub enum Scope {
     All,
 }
 
-/// A lock that is held, or as much of one as has been taken.
+/// A lock that is held, or as much of one as has been taken. It is one word, which a guard carries in a register.
 #[derive(Clone, Copy, Debug)]
+#[repr(align(8))]
 pub struct Hold {
-    scope: Scope,
+    target: Rank,
+    /// That of its last word.
+    class: Class,
     /// How many of its words, and which of them were granted by message.
     taken: u8,
     by_message: [bool; 2],
@@ -39,8 +43,23 @@ pub struct Hold {
 
 impl Hold {
     #[inline(always)]
-    pub fn scope(self) -> Scope {
-        self.scope
+    fn new(scope: Scope) -> Self {
+        let (target, class) = match scope {
+            Scope::Shared(target) => (target, Class::Shared),
+            Scope::Exclusive(target) => (target, Class::Exclusive),
+            Scope::All => (0, Class::All),
+        };
+        Self { target, class, taken: 0, by_message: [false; 2] }
+    }
+
+    pub fn is_exclusive(self) -> bool {
+        self.class == Class::Exclusive
+    }
+
+    /// Whether it can be released with no answer to wait for.
+    #[inline(always)]
+    pub fn is_seated(self) -> bool {
+        self.by_message == [false; 2]
     }
 }
 
@@ -60,7 +79,7 @@ pub struct Locks<S> {
     first_rank: Rank,
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
-    seats: BTreeMap<Rank, Option<Seat<S>>>,
+    seats: RankMap<Option<Seat<S>>>,
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
     releases: BTreeMap<Ticket, [Option<Rank>; 2]>,
@@ -93,62 +112,93 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// The owner and class of the word that comes after `taken` others.
     #[inline(always)]
-    fn word(&self, scope: Scope, taken: u8) -> Option<(Rank, Class)> {
-        match (scope, taken) {
-            (Scope::Shared(target), 0) => Some((target, Class::Shared)),
-            (Scope::All, 0) => Some((self.first_rank, Class::All)),
-            (Scope::Exclusive(_), 0) => Some((self.first_rank, Class::Writer)),
-            (Scope::Exclusive(target), 1) => Some((target, Class::Exclusive)),
+    fn word(&self, hold: Hold, taken: u8) -> Option<(Rank, Class)> {
+        match (hold.class, taken) {
+            (Class::All, 0) => Some((self.first_rank, Class::All)),
+            (Class::Exclusive, 0) => Some((self.first_rank, Class::Writer)),
+            (class @ Class::Shared, 0) | (class @ Class::Exclusive, 1) => {
+                Some((hold.target, class))
+            }
             _ => None,
         }
     }
 
     #[inline(always)]
     fn seat(&mut self, owner: Rank) -> Option<&mut Seat<S>> {
-        self.seats.get_mut(&owner)?.as_mut()
+        self.seats.get_mut(owner)?.as_mut()
     }
 
-    /// Gives the lock if that needs no message. Otherwise [`Event::Locked`] follows.
+    /// Takes a lock on one part if that needs no message and no wait.
     #[inline(always)]
-    pub fn acquire(
-        &mut self,
-        ticket: Ticket,
-        scope: Scope,
-        manner: Manner,
-        events: &mut Events,
-    ) -> Option<Hold> {
-        self.proceed(ticket, Hold { scope, taken: 0, by_message: [false; 2] }, manner, events)
+    pub fn take_at_once(&mut self, scope: Scope, events: &mut Events) -> Option<Hold> {
+        let hold = Hold::new(scope);
+        if hold.is_exclusive() && !self.seat(self.first_rank)?.take(Class::Writer) {
+            return None;
+        }
+        if let Some(seat) = self.seat(hold.target)
+            && seat.take(hold.class)
+        {
+            return Some(Hold { taken: 1 + u8::from(hold.is_exclusive()), ..hold });
+        }
+        if hold.is_exclusive() {
+            self.leave_seat(self.first_rank, Class::Writer, events);
+        }
+        None
+    }
+
+    /// Releases a lock on one part that [is seated](Hold::is_seated).
+    #[inline(always)]
+    pub fn release_at_once(&mut self, hold: Hold, events: &mut Events) {
+        if hold.is_exclusive() {
+            self.leave_seat(hold.target, Class::Exclusive, events);
+            self.leave_seat(self.first_rank, Class::Writer, events);
+        } else {
+            self.leave_seat(hold.target, Class::Shared, events);
+        }
     }
 
     #[inline(always)]
-    fn proceed(
-        &mut self,
-        ticket: Ticket,
-        mut hold: Hold,
-        manner: Manner,
-        events: &mut Events,
-    ) -> Option<Hold> {
-        while let Some((owner, class)) = self.word(hold.scope, hold.taken) {
+    fn leave_seat(&mut self, owner: Rank, class: Class, events: &mut Events) {
+        if let Some(seat) = self.seat(owner)
+            && seat.release(class)
+        {
+            events.send(owner, self.unlock(0, class, how::NUDGE));
+        }
+    }
+
+    /// [`Event::Locked`] follows.
+    pub fn acquire(&mut self, ticket: Ticket, scope: Scope, manner: Manner, events: &mut Events) {
+        self.proceed(
+            ticket,
+            Attempt { hold: Hold::new(scope), manner, is_cancelled: false },
+            events,
+        );
+    }
+
+    fn proceed(&mut self, ticket: Ticket, mut attempt: Attempt, events: &mut Events) {
+        let Attempt { hold, manner, .. } = &mut attempt;
+        while let Some((owner, class)) = self.word(*hold, hold.taken) {
             if !self.seat(owner).is_some_and(|seat| seat.take(class)) {
                 let jumps = class == Class::Writer && manner.is_nested;
                 let flags = u32::from(manner.tries) * TRIES + u32::from(jumps) * JUMPS;
                 events
                     .send(owner, Lock { window: self.window, ticket, class: class as u32, flags });
-                self.attempts.insert(ticket, Attempt { hold, manner, is_cancelled: false });
-                return None;
+                self.attempts.insert(ticket, attempt);
+                return;
             }
             hold.taken += 1;
         }
-        Some(hold)
+        events.push(Event::Locked(ticket, Ok(Some(*hold))));
     }
 
-    /// No event follows for `ticket`, and whatever it has been granted is released.
-    pub fn cancel(&mut self, ticket: Ticket, events: &mut Events) {
-        let Some(attempt) = self.attempts.get_mut(&ticket) else { return };
+    /// Tells whether `ticket` was waiting. If so, only [`Event::Unlocked`] follows, once all that it has been granted is released.
+    pub fn cancel(&mut self, ticket: Ticket, events: &mut Events) -> bool {
+        let Some(attempt) = self.attempts.get_mut(&ticket) else { return false };
         attempt.is_cancelled = true;
-        let Hold { scope, taken, .. } = attempt.hold;
-        let (owner, class) = self.word(scope, taken).expect("an attempt waits for a word");
+        let hold = attempt.hold;
+        let (owner, class) = self.word(hold, hold.taken).expect("an attempt waits for a word");
         events.send(owner, self.unlock(ticket, class, how::CANCEL));
+        true
     }
 
     fn unlock(&self, ticket: Ticket, class: Class, how: u32) -> Unlock {
@@ -157,7 +207,6 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// Tells whether that needed no answer. Otherwise [`Event::Unlocked`] follows. A hold whose
     /// operations may yet land `is_forfeit`, which poisons the lock.
-    #[inline(always)]
     pub fn release(
         &mut self,
         ticket: Ticket,
@@ -171,23 +220,21 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         is_forfeit || self.give_up(ticket, hold, events)
     }
 
-    #[cold]
     fn forfeit(&self, ticket: Ticket, hold: Hold, events: &mut Events) {
-        for (owner, class) in (0..hold.taken).filter_map(|taken| self.word(hold.scope, taken)) {
+        for (owner, class) in (0..hold.taken).filter_map(|taken| self.word(hold, taken)) {
             events.send(owner, self.unlock(ticket, class, how::FORFEIT));
         }
     }
 
-    #[inline(always)]
     fn give_up(&mut self, ticket: Ticket, hold: Hold, events: &mut Events) -> bool {
         let mut asked = [None; 2];
         for index in (0..hold.taken).rev() {
-            let (owner, class) = self.word(hold.scope, index).expect("it was taken");
+            let (owner, class) = self.word(hold, index).expect("it was taken");
             if hold.by_message[index as usize] {
                 asked[index as usize] = Some(owner);
                 events.send(owner, self.unlock(ticket, class, how::RELEASE));
-            } else if self.seat(owner).is_some_and(|seat| seat.release(class)) {
-                events.send(owner, self.unlock(ticket, class, how::NUDGE));
+            } else {
+                self.leave_seat(owner, class, events);
             }
         }
         asked == [None; 2] || {
@@ -220,16 +267,16 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
                 fault.map_or(Ok(()), |fault| Err(fault.error(from))),
                 events,
             );
-        } else if let Some(hold) = self.proceed(ticket, attempt.hold, attempt.manner, events) {
-            events.push(Event::Locked(ticket, Ok(Some(hold))));
+        } else {
+            self.proceed(ticket, attempt, events);
         }
         Ok(())
     }
 
     /// The attempt, if it waits for `owner`.
     fn take_attempt(&mut self, ticket: Ticket, owner: Rank) -> Option<Attempt> {
-        let Hold { scope, taken, .. } = self.attempts.get(&ticket)?.hold;
-        self.word(scope, taken).filter(|word| word.0 == owner)?;
+        let hold = self.attempts.get(&ticket)?.hold;
+        self.word(hold, hold.taken).filter(|word| word.0 == owner)?;
         self.attempts.remove(&ticket)
     }
 
@@ -249,12 +296,14 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         if !attempt.is_cancelled {
             events.push(Event::Locked(ticket, result.map(|()| None)));
         }
-        self.give_up(ticket, attempt.hold, events);
+        if self.give_up(ticket, attempt.hold, events) {
+            events.push(Event::Unlocked(ticket));
+        }
     }
 
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
-        self.seats.entry(owner).and_modify(|seat| *seat = None);
+        self.seats.get_mut(owner).map(Option::take);
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -267,8 +316,10 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
         let seat = words.and_then(|words| Seat::new(words, seat));
-        let seat = seat.filter(|_| !self.seats.contains_key(&owner));
-        self.seats.insert(owner, Some(seat.ok_or(Violation("it gave a seat that cannot be"))?));
+        let seat = seat
+            .filter(|_| !self.seats.contains(owner))
+            .ok_or(Violation("it gave a seat that cannot be"))?;
+        self.seats.get_or_insert_with(owner, || Some(seat));
         Ok(())
     }
 

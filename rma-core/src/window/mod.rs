@@ -23,14 +23,14 @@ use crate::wire::Frame;
 pub type Ticket = u64;
 
 pub enum Event {
-    Send(Rank, Frame),
+    Send(Rank, Box<Frame>),
     /// The directory has the part that was sought.
     Found(Ticket, Result<()>),
     /// All its targets have posted.
     Started(Ticket, Result<Vec<Target>>),
     /// All the origins have completed.
     Waited(Ticket, Result<()>),
-    /// `None` if it was only a try, and the lock is taken.
+    /// `None` if it was only a try, and the lock is taken. Unless there is a hold, `Unlocked` follows.
     Locked(Ticket, Result<Option<Hold>>),
     Unlocked(Ticket),
 }
@@ -49,11 +49,13 @@ impl Events {
         self.0.is_empty()
     }
 
+    #[inline(always)]
     fn push(&mut self, event: Event) {
         self.0.push_back(event);
     }
 
-    fn send(&mut self, to: Rank, frame: impl Into<Frame>) {
-        self.push(Event::Send(to, frame.into()));
+    #[inline(never)]
+    pub fn send(&mut self, to: Rank, frame: impl Into<Frame>) {
+        self.push(Event::Send(to, Box::new(frame.into())));
     }
 }

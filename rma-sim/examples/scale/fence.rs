@@ -19,7 +19,7 @@ fn advance(rank: Rank, circle: &mut Circle, network: &mut Network) -> bool {
                 network.send(rank, partner, letter.into());
                 circle.on_sent();
             }
-            Some(Step::End(result)) => return result.is_ok(),
+            Some(Step::End) => return circle.take_result().is_ok(),
             Some(_) => panic!("a fence has no data, and nobody is lost"),
             None => return false,
         }

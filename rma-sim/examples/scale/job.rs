@@ -37,7 +37,7 @@ impl Network {
     pub fn relay(&mut self, rank: Rank, events: &mut Events) -> Option<Event> {
         loop {
             match events.take()? {
-                Event::Send(to, frame) => self.send(rank, to, frame),
+                Event::Send(to, frame) => self.send(rank, to, *frame),
                 other => return Some(other),
             }
         }

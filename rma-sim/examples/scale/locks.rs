@@ -100,9 +100,8 @@ impl Job {
     /// The remote atomics that it takes to get the lock, which is then released.
     fn lock(&mut self, rank: Rank, scope: Scope) -> usize {
         self.atomics = 0;
-        let at_once =
-            self.locks[rank as usize].acquire(0, scope, Manner::default(), &mut self.events);
-        let hold = self.settle(rank).or(at_once).expect("nobody is in its way");
+        self.locks[rank as usize].acquire(0, scope, Manner::default(), &mut self.events);
+        let hold = self.settle(rank).expect("nobody is in its way");
         let atomics = self.atomics;
         self.locks[rank as usize].release(0, hold, false, &mut self.events);
         self.settle(rank);

@@ -28,9 +28,7 @@ fn react(rank: Rank, pscw: &mut Pscw, events: &mut Events, network: &mut Network
     while let Some(event) = network.relay(rank, events) {
         match event {
             Event::Started(_, Ok(targets)) => {
-                targets
-                    .iter()
-                    .for_each(|target| pscw.complete(target.rank, Fault::default(), events));
+                pscw.complete(targets, |_| Fault::default(), |to, done| events.send(to, done));
                 pscw.wait(0, events);
             }
             Event::Waited(_, Ok(())) => has_waited = true,
@@ -44,7 +42,7 @@ fn epoch(states: &mut [State], network: &mut Network) {
     let (ranks, mut events, mut ended) = (states.len() as Rank, Events::default(), 0);
     for (rank, State { directory, pscw }) in (0..).zip(&mut *states) {
         let group = neighbours(rank, ranks);
-        pscw.post(&group, true, &mut events);
+        pscw.post(&group, true, |to, post| events.send(to, post));
         group.iter().for_each(|&target| directory.seek(target, None, &mut events));
         pscw.start(0, &group, &mut events);
         assert!(!react(rank, pscw, &mut events, network));

@@ -3,20 +3,19 @@
 //! The passes are shut first. An operation that the engine had admitted is covered by a flush of its
 //! peer in every lane, and an inline one by its thread's hazard slot.
 
-use std::sync::Arc;
-
 use rma_core::Rank;
 use rma_core::collective::Call;
 use rma_core::error::Error;
 use rma_core::ops::OpId;
 
+use super::epochs::Passes;
 use super::{Task, WindowWork};
+use crate::engine::State;
 use crate::engine::circles::Collective;
 use crate::engine::lock::Kick;
-use crate::engine::{Attachment, State};
 
 pub(super) struct Drain {
-    passes: Vec<Arc<Attachment>>,
+    passes: Passes,
     flushes: usize,
 }
 
@@ -36,7 +35,7 @@ impl super::Windows {
 
 impl State {
     /// The task of `id` goes on when `passes` have drained.
-    pub(super) fn drain(&mut self, id: OpId, passes: Vec<Arc<Attachment>>) {
+    pub(super) fn drain(&mut self, id: OpId, passes: Passes) {
         if passes.is_empty() {
             return self.on_drained_epoch(id, &[]);
         }
@@ -98,15 +97,12 @@ impl State {
                 self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));
             }
             Task::Free { .. } => self.windows.get(window).heir = Some((id, failed)),
-            Task::End(epoch) => {
-                let (epoch, result) =
-                    (epoch.take().expect("it is drained once"), failed.map_or(Ok(()), Err));
-                match self.release_guard(window, epoch, mishaps) {
-                    Ok(Some(ticket)) => {
-                        self.window_work(id).task = Task::Unlocking(result);
-                        self.windows.get(window).waits.insert(ticket, id);
-                    }
-                    released => self.complete(id, result.and(released.map(drop))),
+            Task::End(guarded) => {
+                let guarded = guarded.take().expect("it is drained once");
+                let result = failed.map_or(Ok(()), Err);
+                match self.release_guard(window, id, guarded, mishaps) {
+                    Some(released) => self.complete(id, result.and(released)),
+                    None => self.window_work(id).task = Task::Unlocking(result),
                 }
             }
             _ => unreachable!("no other task drains"),

@@ -8,268 +8,245 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::collective::Rite;
-use rma_core::error::{Cause, Result};
-use rma_core::fault::Fault;
+use rma_core::error::{Cause, Error, Result};
 use rma_core::ops::OpId;
-use rma_core::window::{Events, Hold, Pscw, Target, Ticket};
+use rma_core::window::{Directory, Hold, Target};
 use rma_core::wire::Descriptor;
+use slab::Slab;
 
 use super::drains::Mishap;
-use super::{Begun, Protocol, Task, Window, WindowWork};
+use super::{Begun, Task, WindowWork};
 use crate::engine::op::{Prize, Work};
 use crate::engine::{Attachment, State};
 
+pub(super) type Passes = Vec<Arc<Attachment>>;
+
 /// The number of the epoch that needs no guard: between two fences, or all of a window's life.
-pub(crate) const OWN_EPOCH: u64 = 0;
+pub(crate) const OWN_EPOCH: u32 = 0;
 
-pub(super) enum Epoch {
-    Own { is_writable: bool },
+/// Another rank's part, or our own.
+pub(super) struct Part {
+    pub(super) region: Descriptor,
+    /// A pass that the program has no handle to, for the next epoch.
+    pub(super) spare: Option<Arc<Attachment>>,
+}
+
+pub(super) struct Epochs {
+    table: Slab<Epoch>,
+    /// The last guard's list, so that the next allocates nothing.
+    spare: Passes,
+    /// Whether the own epoch may write. Nobody can name it while it is not open.
+    is_own_writable: bool,
+}
+
+struct Epoch {
+    guarded: Option<Guarded>,
+    /// In the order of their ranks.
+    passes: Passes,
+}
+
+pub(super) enum Guarded {
     Access(Vec<Target>),
-    Locked(Hold),
+    Lock(Hold),
 }
 
-impl Epoch {
-    /// Whether it may write the part of `peer`.
-    fn rights(&self, peer: Rank) -> Result<bool> {
-        match self {
-            Self::Own { is_writable } => Ok(*is_writable),
-            Self::Access(targets) => {
-                match targets.binary_search_by_key(&peer, |target| target.rank) {
-                    Ok(at) => Ok(targets[at].is_writable),
-                    Err(_) => Err(Cause::NotInGroup { rank: peer }.into()),
-                }
-            }
-            Self::Locked(_) => Ok(true),
-        }
-    }
-}
-
-impl Window {
-    pub(super) fn open_own_epoch(&mut self, after: Rite) {
-        if let Rite::Fence | Rite::ReadOnlyFence | Rite::OpenWindow = after {
-            self.epochs.insert(OWN_EPOCH, Epoch::Own { is_writable: after != Rite::ReadOnlyFence });
-        }
+impl Epochs {
+    pub(super) fn new() -> Self {
+        let mut table = Slab::new();
+        table.insert(Epoch { guarded: None, passes: Vec::new() });
+        Self { table, spare: Vec::new(), is_own_writable: false }
     }
 
-    /// Opens one that a guard will end, and gives its number.
-    pub(super) fn open_epoch(&mut self, epoch: Epoch) -> u64 {
-        let number = self.next_serial();
-        self.epochs.insert(number, epoch);
-        self.guards += 1;
-        number
-    }
-
-    /// Gives the pass back if it has to be drained.
     #[inline(always)]
-    pub(super) fn take_back(&mut self, pass: Arc<Attachment>) -> Option<Arc<Attachment>> {
-        if !Attachment::is_untouched(&pass) {
-            pass.shut();
-            return Some(pass);
-        }
-        if let Some(part) = self.directory.get(pass.peer) {
-            part.spare = Some(pass);
-        }
-        None
+    pub(super) fn open_own(&mut self, after: Rite) {
+        self.is_own_writable = after != Rite::ReadOnlyFence;
     }
 
-    fn pscw(&mut self) -> (&mut Pscw, &mut Events) {
-        let Protocol::Pscw(pscw) = &mut self.protocol else {
-            unreachable!("the type has this mode")
-        };
-        (pscw, &mut self.events)
+    #[inline]
+    pub(super) fn open(&mut self, guarded: Guarded) -> u32 {
+        self.table.insert(Epoch { guarded: Some(guarded), passes: std::mem::take(&mut self.spare) })
+            as u32
     }
+
+    /// It has no passes.
+    #[inline]
+    pub(super) fn remove(&mut self, epoch: u32) -> Guarded {
+        let Epoch { guarded, passes } = self.table.remove(epoch as usize);
+        self.spare = passes;
+        guarded.expect("the own epoch stays")
+    }
+
+    /// Whether it may write the part of `peer`.
+    #[inline]
+    fn rights(&self, epoch: u32, peer: Rank) -> Result<bool> {
+        match &self.table[epoch as usize].guarded {
+            None => Ok(self.is_own_writable),
+            Some(Guarded::Lock(_)) => Ok(true),
+            Some(Guarded::Access(targets)) => {
+                let at = targets.binary_search_by_key(&peer, |target| target.rank).ok();
+                at.and_then(|at| targets[at].is_writable)
+                    .ok_or_else(|| Cause::NotInGroup { rank: peer }.into())
+            }
+        }
+    }
+}
+
+/// Gives the pass back if it has to be drained.
+#[inline(always)]
+pub(super) fn take_back(
+    directory: &mut Directory<Part>,
+    pass: Arc<Attachment>,
+) -> Option<Arc<Attachment>> {
+    if !Attachment::is_untouched(&pass) {
+        pass.shut();
+        return Some(pass);
+    }
+    if let Some(part) = directory.get(pass.peer) {
+        part.spare = Some(pass);
+    }
+    None
 }
 
 impl State {
-    /// Enters an operation that waits for the event with `ticket`.
-    pub(super) fn await_ticket(&mut self, window: u64, ticket: Ticket, task: Task) -> OpId {
-        let id = self.window_op(window, task);
-        self.windows.get(window).waits.insert(ticket, id);
-        id
-    }
-
-    /// A pass to the part of `peer`, whose address is known.
+    /// A pass to the part of `peer`, if its address is known.
     #[inline(always)]
     pub(super) fn new_pass(
         &mut self,
         window: u64,
         peer: Rank,
         is_writable: bool,
-    ) -> Result<Arc<Attachment>> {
-        let part = self.windows.get(window).directory.get(peer).expect("it has been found");
-        let region = Descriptor { writable: is_writable.into(), ..part.region };
-        let spare = part.spare.take().filter(|spare| spare.region.writable == region.writable);
-        spare.map_or_else(|| self.attach_again(peer, region), Ok)
+    ) -> Result<Option<Arc<Attachment>>> {
+        let Some(part) = self.windows.get(window).directory.get(peer) else { return Ok(None) };
+        let writable = is_writable.into();
+        if let Some(spare) = part.spare.take().filter(|spare| spare.region.writable == writable) {
+            return Ok(Some(spare));
+        }
+        let region = Descriptor { writable, ..part.region };
+        self.attach_again(peer, region).map(Some)
     }
 
     /// `None` if the address has to be looked up first.
+    #[inline]
     pub(super) fn pass_of(
         &mut self,
         window: u64,
-        epoch: u64,
+        epoch: u32,
         peer: Rank,
     ) -> Result<Option<Arc<Attachment>>> {
         self.reach(peer)?;
-        let this = self.windows.get(window);
-        if let Some(pass) = this.passes.get(&(epoch, peer)) {
-            return Ok(Some(pass.clone()));
-        }
-        let is_writable = this.epochs.get(&epoch).ok_or(Cause::EpochEnded)?.rights(peer)?;
-        if this.directory.get(peer).is_none() {
-            return Ok(None);
-        }
-        let pass = self.new_pass(window, peer, is_writable)?;
-        self.windows.get(window).passes.insert((epoch, peer), pass.clone());
-        Ok(Some(pass))
-    }
-
-    pub(crate) fn start_target(&mut self, window: u64, epoch: u64, peer: Rank) -> Begun<Prize> {
-        if let Some(pass) = self.pass_of(window, epoch, peer).transpose() {
-            return Begun::Done(pass.map(Prize::Pass));
-        }
-        let this = self.windows.get(window);
-        let ticket = this.next_serial();
-        this.directory.seek(peer, Some(ticket), &mut this.events);
-        let id = self.await_ticket(window, ticket, Task::Target { ticket, epoch, peer });
-        self.review_window(window);
-        Begun::Waiting(id)
-    }
-
-    /// Lets nothing more start in an epoch, and gives the passes that have to be drained.
-    pub(super) fn close_epoch(
-        &mut self,
-        window: u64,
-        number: u64,
-    ) -> (Option<Epoch>, Vec<Arc<Attachment>>) {
-        let this = self.windows.get(window);
-        let (epoch, mut busy) = (this.epochs.remove(&number), Vec::new());
-        while let Some((&key, _)) = this.passes.range((number, 0)..=(number, Rank::MAX)).next() {
-            busy.extend(this.passes.remove(&key).and_then(|pass| this.take_back(pass)));
-        }
-        let is_late = |&id: &OpId| match self.ops[id].work {
-            Work::Window(WindowWork { task: Task::Target { epoch, .. }, .. }) => epoch == number,
-            _ => false,
+        let epochs = &mut self.windows.get(window).epochs;
+        let passes = &epochs.table[epoch as usize].passes;
+        let at = match passes.binary_search_by_key(&peer, |pass| pass.peer) {
+            Ok(at) => return Ok(Some(passes[at].clone())),
+            Err(at) => at,
         };
-        for id in this.waits.values().copied().filter(is_late).collect::<Vec<_>>() {
-            self.cancel_window_wait(id, Err(Cause::EpochEnded.into()));
-        }
-        (epoch, busy)
-    }
-
-    /// Ends an access epoch or a lock-all.
-    pub(crate) fn end_epoch(&mut self, window: u64, number: u64) -> Begun<()> {
-        let (epoch, busy) = self.close_epoch(window, number);
-        self.end_guard(window, epoch.expect("its guard ends it once"), busy)
+        let is_writable = epochs.rights(epoch, peer)?;
+        let pass = self.new_pass(window, peer, is_writable)?;
+        let passes = &mut self.windows.get(window).epochs.table[epoch as usize].passes;
+        Ok(pass.inspect(|pass| passes.insert(at, pass.clone())))
     }
 
     #[inline(always)]
-    pub(super) fn end_guard(
-        &mut self,
-        window: u64,
-        epoch: Epoch,
-        busy: Vec<Arc<Attachment>>,
-    ) -> Begun<()> {
+    pub(crate) fn start_target(&mut self, window: u64, epoch: u32, peer: Rank) -> Begun<Prize> {
+        match self.pass_of(window, epoch, peer).transpose() {
+            Some(pass) => Begun::Done(pass.map(Prize::Pass)),
+            None => Begun::Waiting(self.look_up(window, epoch, peer)),
+        }
+    }
+
+    #[cold]
+    fn look_up(&mut self, window: u64, epoch: u32, peer: Rank) -> OpId {
+        let id = self.window_op(window, Task::Target { epoch, peer }, None);
+        let this = self.windows.get(window);
+        this.lookups += 1;
+        this.directory.seek(peer, Some(id.to_wire()), &mut this.events);
+        self.review_window(window);
+        id
+    }
+
+    /// Lets nothing more start in an epoch, and gives the passes that have to be drained.
+    #[inline(always)]
+    pub(super) fn close_epoch(&mut self, window: u64, number: u32) -> Passes {
+        let (this, mut busy) = (self.windows.get(window), Vec::new());
+        while let Some(pass) = this.epochs.table[number as usize].passes.pop() {
+            busy.extend(take_back(&mut this.directory, pass));
+        }
+        if this.lookups > 0 {
+            self.cancel_window_waits(&Cause::EpochEnded.into(), |work| {
+                work.window == window
+                    && matches!(work.task, Task::Target { epoch, .. } if epoch == number)
+            });
+        }
+        busy
+    }
+
+    /// Ends an access epoch or a lock-all.
+    #[inline]
+    pub(crate) fn end_epoch(&mut self, window: u64, number: u32) -> Begun<()> {
+        let busy = self.close_epoch(window, number);
+        let guarded = self.windows.get(window).epochs.remove(number);
+        self.end_guard(window, guarded, busy)
+    }
+
+    #[inline(always)]
+    pub(super) fn end_guard(&mut self, window: u64, guarded: Guarded, busy: Passes) -> Begun<()> {
         if !busy.is_empty() && !self.has_flushed() {
-            let id = self.window_op(window, Task::End(Some(epoch)));
+            let id = self.window_op(window, Task::End(Some(guarded)), None);
             self.drain(id, busy);
             return Begun::Waiting(id);
         }
-        let begun = match self.release_guard(window, epoch, &[]) {
-            Ok(Some(ticket)) => {
-                Begun::Waiting(self.await_ticket(window, ticket, Task::Unlocking(Ok(()))))
-            }
-            done => Begun::Done(done.map(drop)),
+        let begun = match self.release_guard(window, self.ops.next_id(), guarded, &[]) {
+            Some(result) => Begun::Done(result),
+            None => Begun::Waiting(self.window_op(window, Task::Unlocking(Ok(())), None)),
         };
         self.review_window(window);
         begun
     }
 
-    /// Lets the next rank in, after a drain. Gives a ticket if there is an answer to wait for.
+    /// Lets the next rank in, after a drain. `None` if `id` has to wait for an answer.
     #[inline(always)]
     pub(super) fn release_guard(
         &mut self,
         window: u64,
-        epoch: Epoch,
+        id: OpId,
+        guarded: Guarded,
         mishaps: &[Mishap],
-    ) -> Result<Option<Ticket>> {
-        let (rank, has_flushed) = (self.rank, self.has_flushed());
-        self.windows.locks_held -= usize::from(matches!(epoch, Epoch::Locked(_)));
-        let this = self.windows.get(window);
-        this.guards -= 1;
-        match epoch {
+    ) -> Option<Result<()>> {
+        self.windows.locks_held -= usize::from(matches!(guarded, Guarded::Lock(_)));
+        self.windows.get(window).guards -= 1;
+        match guarded {
             // Peers have been told that we release nothing more, and may have reused their lock words.
-            _ if has_flushed => self.check_running().map(|()| None),
-            Epoch::Locked(hold) => {
-                Ok(this.release_lock(hold, mishaps.iter().any(|it| it.may_yet_land)))
-            }
-            Epoch::Access(targets) => {
-                let (pscw, events) = this.pscw();
-                for Target { rank: target, .. } in targets {
-                    let mishap = mishaps.iter().find(|mishap| mishap.peer == target);
-                    pscw.complete(
-                        target,
-                        mishap.map_or_else(Fault::default, |it| Fault::of(&it.error, rank)),
-                        events,
-                    );
-                }
-                Ok(None)
-            }
-            Epoch::Own { .. } => unreachable!("it has no guard"),
+            _ if self.has_flushed() => return Some(self.check_running()),
+            Guarded::Access(targets) => self.complete_access(window, targets, mishaps),
+            Guarded::Lock(hold) => self.release_lock(window, id, hold, mishaps).then_some(())?,
         }
-    }
-
-    /// `origins` is in order, and has no rank twice.
-    pub(crate) fn post_window(
-        &mut self,
-        window: u64,
-        origins: &[Rank],
-        is_writable: bool,
-    ) -> Result<()> {
-        self.check_running()?;
-        let (pscw, events) = self.windows.get(window).pscw();
-        pscw.post(origins, is_writable, events);
-        self.review_window(window);
-        Ok(())
-    }
-
-    pub(crate) fn start_wait(&mut self, window: u64) -> OpId {
-        let this = self.windows.get(window);
-        let ticket = this.next_serial();
-        let (pscw, events) = this.pscw();
-        pscw.wait(ticket, events);
-        let id = self.await_ticket(window, ticket, Task::Wait);
-        self.review_window(window);
-        id
-    }
-
-    /// `targets` is in order, and has no rank twice. Looking each up also tells it that we count on it.
-    pub(crate) fn start_access(&mut self, window: u64, targets: &[Rank]) -> Begun<Prize> {
-        if let Err(error) = self.check_running() {
-            return Begun::Done(Err(error));
-        }
-        let this = self.windows.get(window);
-        let ticket = this.next_serial();
-        targets.iter().for_each(|&target| this.directory.seek(target, None, &mut this.events));
-        let (pscw, events) = this.pscw();
-        pscw.start(ticket, targets, events);
-        let id = self.await_ticket(window, ticket, Task::Start { ticket });
-        self.review_window(window);
-        Begun::Waiting(id)
+        Some(Ok(()))
     }
 
     /// Undoes the start of an epoch that the program has never seen.
-    pub(in crate::engine) fn give_back_epoch(&mut self, window: u64, number: u64) {
-        let this = self.windows.get(window);
-        match this.epochs.remove(&number) {
-            Some(Epoch::Access(posts)) => {
-                this.guards -= 1;
-                let (pscw, events) = this.pscw();
-                pscw.give_back(posts, events);
-                self.review_window(window);
-            }
-            epoch => {
-                let begun = self.end_guard(window, epoch.expect("it is open"), Vec::new());
+    pub(in crate::engine) fn give_back_epoch(&mut self, window: u64, number: u32) {
+        match self.windows.get(window).epochs.remove(number) {
+            Guarded::Access(targets) => self.give_back_posts(window, targets),
+            lock => {
+                let begun = self.end_guard(window, lock, Vec::new());
                 self.let_run(begun);
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn cancel_window_waits(
+        &mut self,
+        error: &Error,
+        is_hit: impl Fn(&WindowWork) -> bool,
+    ) {
+        let waits = self
+            .ops
+            .iter_unfinished()
+            .filter(|(_, op)| matches!(&op.work, Work::Window(work) if is_hit(work)));
+        for id in waits.map(|(id, _)| id).collect::<Vec<_>>() {
+            if self.ops.is_unfinished(id) {
+                self.cancel_window_wait(id, Err(error.clone()));
             }
         }
     }
@@ -277,27 +254,23 @@ impl State {
     /// Ends an operation that only waits, if `id` is one, and leaves nothing taken.
     pub(in crate::engine) fn cancel_window_wait(&mut self, id: OpId, result: Result<()>) {
         let Work::Window(WindowWork { window, task, .. }) = &self.ops[id].work else { return };
-        let (ticket, sought) = match *task {
-            Task::Target { ticket, peer, .. } => (ticket, Some(peer)),
-            Task::Lock { ticket, request } => (ticket, request.target()),
-            Task::Start { ticket } => (ticket, None),
-            _ => return,
-        };
         let window = *window;
-        let this = self.windows.get(window);
-        sought.inspect(|&peer| this.directory.cancel(peer, ticket));
-        match &mut this.protocol {
-            Protocol::Pscw(pscw) => pscw.cancel(ticket, &mut this.events),
-            Protocol::Locks { locks, .. } => locks.cancel(ticket, &mut this.events),
-            Protocol::None => {}
+        match *task {
+            Task::Target { peer, .. } => {
+                let this = self.windows.get(window);
+                this.lookups -= 1;
+                this.directory.cancel(peer, id.to_wire());
+                self.complete(id, result);
+            }
+            Task::Start => self.cancel_start(window, id, result),
+            Task::Lock(request) => self.cancel_lock(window, id, request, result),
+            _ => return,
         }
-        this.waits.remove(&ticket);
-        self.complete(id, result);
         self.review_window(window);
     }
 
     /// Nobody will await it.
-    pub(crate) fn let_run(&mut self, begun: Begun<()>) {
+    pub(super) fn let_run(&mut self, begun: Begun<()>) {
         if let Begun::Waiting(id) = begun {
             self.abandon(id);
         }

@@ -3,11 +3,11 @@
 use rma_core::Rank;
 use rma_core::error::{Error, Result, Violation};
 use rma_core::ops::OpId;
-use rma_core::window::{Event, Events, Ticket};
+use rma_core::window::{Event, Events};
 use rma_core::wire::{self, Frame, status};
 
-use super::epochs::Epoch;
-use super::{Part, Protocol, Task, Window};
+use super::epochs::Part;
+use super::{Protocol, Task, Window};
 use crate::engine::State;
 use crate::engine::op::Prize;
 use crate::engine::send::refusal;
@@ -38,7 +38,7 @@ impl State {
             self.on_grant(peer, region)?;
         }
         let theirs = self.links.get(peer).and_then(|link| Some(&link.neighbour.as_ref()?.theirs));
-        let Some(this) = self.windows.table.get_mut(&window) else {
+        let Some(this) = self.windows.table.get_mut(window) else {
             if let Frame::Seek(_) | Frame::Post(_) | Frame::Lock(_) | Frame::Unlock(_) = frame {
                 self.post(peer, wire::Left { window, fault: self.why_left(window) });
             }
@@ -97,104 +97,76 @@ impl State {
 
     /// `peer` will release no lock any more. If it is `lost`, it will answer nothing either.
     pub(in crate::engine) fn lose_window_peer(&mut self, peer: Rank, lost: Option<&Error>) {
-        for window in self.windows.ids() {
-            let Some(this) = self.windows.table.get_mut(&window) else { continue };
+        for window in self.windows.table.ids() {
+            let Some(this) = self.windows.table.get_mut(window) else { continue };
             lost.inspect(|error| this.on_gone(peer, error));
-            if let Some((locks, events)) = this.locks() {
-                locks.on_holder_gone(peer, events);
+            if let Protocol::Locks { locks, .. } = &mut this.protocol {
+                locks.on_holder_gone(peer, &mut this.events);
             }
             self.review_window(window);
         }
     }
 
     /// Acts on the window's events, and on whatever else has changed.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn review_window(&mut self, window: u64) {
-        let is_due = |this: &Window| !this.events.is_empty() || this.is_given_up();
-        if self.refusal.is_some()
-            || self.windows.table.get(&window).is_some_and(|this| is_due(this))
-        {
-            self.review_window_now(window);
+        while let Some(this) = self.windows.table.get_mut(window) {
+            match this.events.take() {
+                Some(event) => self.on_window_event(window, event),
+                None if this.is_given_up() || self.refusal.is_some() => {
+                    return self.wind_up(window);
+                }
+                None => return,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn on_window_event(&mut self, window: u64, event: Event) {
+        let op = |state: &Self, ticket| {
+            state.ops.unfinished(ticket).expect("a ticket is an operation that waits")
+        };
+        match event {
+            Event::Started(ticket, targets) => self.on_started(window, op(self, ticket), targets),
+            Event::Waited(ticket, Ok(())) => self.give_window(op(self, ticket)),
+            Event::Waited(ticket, Err(error)) => self.ruin(op(self, ticket), error),
+            Event::Send(peer, frame) => self.send_for_window(window, peer, *frame),
+            Event::Found(ticket, result) => self.on_found(window, op(self, ticket), result),
+            Event::Locked(ticket, hold) => self.on_locked(window, op(self, ticket), hold),
+            Event::Unlocked(ticket) => self.on_unlocked(op(self, ticket)),
         }
     }
 
     #[inline(never)]
-    fn review_window_now(&mut self, window: u64) {
-        while let Some(event) =
-            self.windows.table.get_mut(&window).and_then(|this| this.events.take())
-        {
-            self.on_window_event(window, event);
+    fn send_for_window(&mut self, window: u64, peer: Rank, frame: Frame) {
+        match self.connect(peer).and_then(|link| link.check_alive()) {
+            Ok(()) => self.post(peer, frame),
+            Err(error) => self.windows.get(window).on_gone(peer, &error),
         }
-        self.wind_up(window);
-        self.nudge_close();
     }
 
-    fn on_window_event(&mut self, window: u64, event: Event) {
-        match event {
-            Event::Send(peer, frame) => {
-                match self.connect(peer).and_then(|link| link.check_alive()) {
-                    Ok(()) => self.post(peer, frame),
-                    Err(error) => self.windows.get(window).on_gone(peer, &error),
+    #[inline(never)]
+    fn on_found(&mut self, window: u64, id: OpId, result: Result<()>) {
+        match (&self.window_work(id).task, result) {
+            (&Task::Target { epoch, peer }, result) => {
+                self.windows.get(window).lookups -= 1;
+                match result.and_then(|()| self.pass_of(window, epoch, peer)) {
+                    Ok(pass) => self.award(id, Prize::Pass(pass.expect("it has been found"))),
+                    Err(error) => self.complete(id, Err(error)),
                 }
             }
-            Event::Found(ticket, result) => self.on_found(window, ticket, result),
-            Event::Started(ticket, posts) => {
-                let this = self.windows.get(window);
-                let prize = posts.map(|posts| Prize::Epoch {
-                    window,
-                    epoch: this.open_epoch(Epoch::Access(posts)),
-                });
-                self.end_wait(window, ticket, prize.map(Some));
-            }
-            Event::Waited(ticket, Ok(())) => {
-                self.end_wait(window, ticket, Ok(Some(Prize::Window(window))))
-            }
-            Event::Waited(ticket, Err(error)) => {
-                let id = self.windows.get(window).waits.remove(&ticket);
-                self.ruin(id.expect("a wait is never cancelled"), error);
-            }
-            Event::Locked(ticket, hold) => {
-                let id = self.windows.get(window).waits[&ticket];
-                let Task::Lock { request, .. } = self.window_work(id).task else {
-                    unreachable!("it is a lock")
-                };
-                let prize = hold.and_then(|hold| {
-                    hold.map(|hold| self.grant_lock(window, request, hold)).transpose()
-                });
-                self.end_wait(window, ticket, prize);
-            }
-            // Nobody waits for the release of what a failed request had taken.
-            Event::Unlocked(ticket) => {
-                if let Some(&id) = self.windows.get(window).waits.get(&ticket)
-                    && let Task::Unlocking(result) = &self.window_work(id).task
-                {
-                    let result = result.clone();
-                    self.end_wait(window, ticket, result.map(|()| None));
-                }
-            }
+            (&Task::Lock(request), Ok(())) => self.acquire(window, id, request),
+            (_, result) => self.refuse_lock(window, id, result),
         }
     }
 
-    fn on_found(&mut self, window: u64, ticket: Ticket, result: Result<()>) {
-        let Some(&id) = self.windows.get(window).waits.get(&ticket) else { return };
-        let prize = result.and_then(|()| match self.window_work(id).task {
-            Task::Target { epoch, peer, .. } => {
-                Ok(self.pass_of(window, epoch, peer)?.map(Prize::Pass))
-            }
-            Task::Lock { request, .. } => self.resume_lock(window, ticket, request),
-            _ => unreachable!("no other task looks a part up"),
-        });
-        if !matches!(prize, Ok(None)) {
-            self.end_wait(window, ticket, prize);
-        }
-    }
-
-    fn end_wait(&mut self, window: u64, ticket: Ticket, result: Result<Option<Prize>>) {
-        let id: OpId = self.windows.get(window).waits.remove(&ticket).expect("it is waiting");
-        match result {
-            Ok(Some(prize)) => self.award(id, prize),
-            result => self.complete(id, result.map(drop)),
-        }
+    #[inline(never)]
+    fn on_unlocked(&mut self, id: OpId) {
+        let Task::Unlocking(result) = &self.window_work(id).task else {
+            unreachable!("it has let go")
+        };
+        let result = result.clone();
+        self.complete(id, result);
     }
 
     /// What a window that has been removed still had to say.
@@ -203,7 +175,7 @@ impl State {
             if let Event::Send(peer, frame) = event
                 && self.links.contains(peer)
             {
-                self.post(peer, frame);
+                self.post(peer, *frame);
             }
         }
     }

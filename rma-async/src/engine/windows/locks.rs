@@ -1,4 +1,4 @@
-//! Taking and releasing a window's [locks](rma_core::window::Locks). One that needs no message gets no entry in the operation table.
+//! Taking and releasing a window's [locks](rma_core::window::Locks).
 
 use std::sync::Arc;
 
@@ -6,9 +6,10 @@ use rma_core::Rank;
 use rma_core::error::{Cause, Result};
 use rma_core::memory::Words;
 use rma_core::ops::OpId;
-use rma_core::window::{Events, Hold, Locks, MOST_REQUESTS, Manner, Scope, Ticket};
+use rma_core::window::{Events, Hold, Locks, MOST_REQUESTS, Manner, Scope};
 
-use super::epochs::Epoch;
+use super::drains::Mishap;
+use super::epochs::{Guarded, take_back};
 use super::{Begun, Protocol, Task, Window};
 use crate::engine::op::Prize;
 use crate::engine::{Attachment, State};
@@ -17,8 +18,8 @@ use crate::engine::{Attachment, State};
 pub(crate) struct Request {
     pub(crate) scope: Scope,
     pub(crate) tries: bool,
-    /// The program wants its own part as a slice, and so no pass.
-    pub(crate) is_local: bool,
+    /// The rank that it needs a pass to. A lock that gives a slice has none, nor has lock-all.
+    pub(crate) target: Option<Rank>,
 }
 
 /// A lock on one rank's part.
@@ -28,123 +29,160 @@ pub(crate) struct Grant {
     pub(crate) pass: Option<Arc<Attachment>>,
 }
 
-impl Request {
-    /// The rank that it needs a pass to.
-    #[inline(always)]
-    pub(super) fn target(self) -> Option<Rank> {
-        match self.scope {
-            Scope::Shared(target) | Scope::Exclusive(target) if !self.is_local => Some(target),
-            _ => None,
-        }
-    }
-}
-
 impl Window {
     #[inline(always)]
-    pub(super) fn locks(&mut self) -> Option<(&mut Locks<Words>, &mut Events)> {
-        let Protocol::Locks { locks, .. } = &mut self.protocol else { return None };
-        Some((locks, &mut self.events))
-    }
-
-    /// Gives the lock if that needs no message. Otherwise an event follows for `ticket`.
-    #[inline(always)]
-    fn acquire(
-        &mut self,
-        ticket: Ticket,
-        request: Request,
-        is_nested: bool,
-    ) -> Result<Option<Hold>> {
-        if let Some(target) =
-            request.target().filter(|&target| self.directory.get(target).is_none())
-        {
-            self.directory.seek(target, Some(ticket), &mut self.events);
-            return Ok(None);
-        }
-        let (locks, events) = self.locks().expect("the type has this mode");
-        if !locks.has_room() {
-            let why = format!(
-                "this rank already waits for {MOST_REQUESTS} locks of the window, which is the limit"
-            );
-            return Err(Cause::Limit(why).into());
-        }
-        Ok(locks.acquire(ticket, request.scope, Manner { tries: request.tries, is_nested }, events))
-    }
-
-    /// Gives a ticket if there is an answer to wait for.
-    #[inline(always)]
-    pub(super) fn release_lock(&mut self, hold: Hold, is_forfeit: bool) -> Option<Ticket> {
-        let ticket = self.next_serial();
-        let (locks, events) = self.locks().expect("the type has this mode");
-        (!locks.release(ticket, hold, is_forfeit, events)).then_some(ticket)
+    fn locks(&mut self) -> (&mut Locks<Words>, &mut Events) {
+        let Protocol::Locks { locks, .. } = &mut self.protocol else {
+            unreachable!("the type has this mode")
+        };
+        (locks, &mut self.events)
     }
 }
 
 impl State {
+    /// Takes a lock on `target` if that needs no message and no new pass, and so no entry in the operation table.
     #[inline(always)]
+    pub(crate) fn lock_at_once(
+        &mut self,
+        window: u64,
+        scope: Scope,
+        target: Rank,
+    ) -> Option<(Hold, Arc<Attachment>)> {
+        self.refusal.is_none().then_some(())?;
+        let this = self.windows.get(window);
+        let Window { directory, protocol: Protocol::Locks { locks, .. }, events, guards, .. } =
+            this
+        else {
+            return None;
+        };
+        let spare = &mut directory.get(target).filter(|part| part.spare.is_some())?.spare;
+        let hold = locks.take_at_once(scope, events)?;
+        *guards += 1;
+        let pass = spare.take()?;
+        self.windows.locks_held += 1;
+        Some((hold, pass))
+    }
+
+    /// The reverse. It gives the pass back if there is more to it.
+    #[inline(always)]
+    pub(crate) fn unlock_at_once(
+        &mut self,
+        window: u64,
+        hold: Hold,
+        pass: Arc<Attachment>,
+    ) -> Option<Arc<Attachment>> {
+        let this = self.windows.get(window);
+        if self.refusal.is_some() || this.heir.is_some() || !hold.is_seated() {
+            return Some(pass);
+        }
+        let busy = take_back(&mut this.directory, pass);
+        if busy.is_none() {
+            this.guards -= 1;
+            let (locks, events) = this.locks();
+            locks.release_at_once(hold, events);
+            let has_waiters = !events.is_empty();
+            self.windows.locks_held -= 1;
+            if has_waiters {
+                self.review_window(window);
+            }
+        }
+        busy
+    }
+
+    #[inline(never)]
     pub(crate) fn start_lock(&mut self, window: u64, request: Request) -> Begun<Prize> {
         if let Err(error) = self.check_running() {
             return Begun::Done(Err(error));
         }
-        let is_nested = self.windows.locks_held > 0;
+        let id = self.window_op(window, Task::Lock(request), None);
         let this = self.windows.get(window);
-        let ticket = this.next_serial();
-        match this.acquire(ticket, request, is_nested) {
-            Ok(Some(hold)) => Begun::Done(self.grant_lock(window, request, hold)),
-            Ok(None) => Begun::Waiting(self.await_lock(window, ticket, request)),
-            Err(error) => Begun::Done(Err(error)),
-        }
-    }
-
-    #[inline(never)]
-    fn await_lock(&mut self, window: u64, ticket: Ticket, request: Request) -> OpId {
-        let id = self.await_ticket(window, ticket, Task::Lock { ticket, request });
-        self.review_window(window);
-        id
-    }
-
-    /// The address of its target has been found. `None` if it waits on.
-    pub(super) fn resume_lock(
-        &mut self,
-        window: u64,
-        ticket: Ticket,
-        request: Request,
-    ) -> Result<Option<Prize>> {
-        let is_nested = self.windows.locks_held > 0;
-        let hold = self.windows.get(window).acquire(ticket, request, is_nested)?;
-        hold.map(|hold| self.grant_lock(window, request, hold)).transpose()
-    }
-
-    #[inline(always)]
-    pub(super) fn grant_lock(
-        &mut self,
-        window: u64,
-        request: Request,
-        hold: Hold,
-    ) -> Result<Prize> {
-        self.windows.locks_held += 1;
-        let this = self.windows.get(window);
-        if request.scope == Scope::All {
-            return Ok(Prize::Epoch { window, epoch: this.open_epoch(Epoch::Locked(hold)) });
-        }
         this.guards += 1;
-        match request.target().map(|target| self.new_pass(window, target, true)).transpose() {
-            Ok(pass) => Ok(Prize::Lock(Grant { window, hold, pass })),
+        match request.target {
+            Some(target) => this.directory.seek(target, Some(id.to_wire()), &mut this.events),
+            None => self.acquire(window, id, request),
+        }
+        self.review_window(window);
+        Begun::Waiting(id)
+    }
+
+    /// The address of its target is known.
+    pub(super) fn acquire(&mut self, window: u64, id: OpId, Request { scope, tries, .. }: Request) {
+        let manner = Manner { tries, is_nested: self.windows.locks_held > 0 };
+        let (locks, events) = self.windows.get(window).locks();
+        if locks.has_room() {
+            return locks.acquire(id.to_wire(), scope, manner, events);
+        }
+        let why = format!(
+            "this rank already waits for {MOST_REQUESTS} locks of the window, which is the limit"
+        );
+        self.refuse_lock(window, id, Err(Cause::Limit(why).into()));
+    }
+
+    /// Ends a request that has taken nothing.
+    pub(super) fn refuse_lock(&mut self, window: u64, id: OpId, result: Result<()>) {
+        self.windows.get(window).guards -= 1;
+        self.complete(id, result);
+    }
+
+    /// Ends a request with `result` once what it has taken is released.
+    fn withdraw_lock(&mut self, window: u64, id: OpId, result: Result<()>) {
+        self.windows.get(window).guards -= 1;
+        self.window_work(id).task = Task::Unlocking(result);
+    }
+
+    pub(super) fn cancel_lock(
+        &mut self,
+        window: u64,
+        id: OpId,
+        request: Request,
+        result: Result<()>,
+    ) {
+        let this = self.windows.get(window);
+        request.target.inspect(|&target| this.directory.cancel(target, id.to_wire()));
+        let (locks, events) = this.locks();
+        match locks.cancel(id.to_wire(), events) {
+            true => self.withdraw_lock(window, id, result),
+            false => self.refuse_lock(window, id, result),
+        }
+    }
+
+    pub(super) fn on_locked(&mut self, window: u64, id: OpId, hold: Result<Option<Hold>>) {
+        let Ok(Some(hold)) = hold else { return self.withdraw_lock(window, id, hold.map(drop)) };
+        let Task::Lock(request) = self.window_work(id).task else { unreachable!("it has asked") };
+        self.windows.locks_held += 1;
+        if request.scope == Scope::All {
+            let epoch = self.windows.get(window).epochs.open(Guarded::Lock(hold));
+            return self.award(id, Prize::Epoch(window, epoch));
+        }
+        match request.target.map_or(Ok(None), |target| self.new_pass(window, target, true)) {
+            Ok(pass) => self.award(id, Prize::Lock(Box::new(Grant { window, hold, pass }))),
             Err(error) => {
+                self.complete(id, Err(error));
                 self.drop_lock(Grant { window, hold, pass: None });
-                Err(error)
             }
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn unlock(&mut self, Grant { window, hold, pass }: Grant) -> Begun<()> {
-        let busy = pass.and_then(|pass| self.windows.get(window).take_back(pass));
-        self.end_guard(window, Epoch::Locked(hold), busy.into_iter().collect())
+        let busy = pass.and_then(|pass| take_back(&mut self.windows.get(window).directory, pass));
+        self.end_guard(window, Guarded::Lock(hold), busy.into_iter().collect())
     }
 
-    #[inline(never)]
-    pub(crate) fn drop_lock(&mut self, grant: Grant) {
+    pub(in crate::engine) fn drop_lock(&mut self, grant: Grant) {
         let begun = self.unlock(grant);
         self.let_run(begun);
+    }
+
+    /// Tells whether that needed no answer, for `id` to wait for.
+    pub(super) fn release_lock(
+        &mut self,
+        window: u64,
+        id: OpId,
+        hold: Hold,
+        mishaps: &[Mishap],
+    ) -> bool {
+        let (locks, events) = self.windows.get(window).locks();
+        locks.release(id.to_wire(), hold, mishaps.iter().any(|mishap| mishap.may_yet_land), events)
     }
 }
