@@ -146,6 +146,11 @@ impl Circles {
         derive(parent, self.host(parent).entered)
     }
 
+    /// This rank is going down, and writes no more letters.
+    pub(super) fn obstruct_all(&mut self, error: &Error) {
+        self.hosts.ids().into_iter().for_each(|id| self.circle(id).obstruct(0, error.clone()));
+    }
+
     pub(super) fn are_idle(&self) -> bool {
         self.hosts.values().all(|host| host.current.is_none() && host.queue.is_empty())
     }
@@ -413,7 +418,7 @@ impl State {
                 continue;
             };
             let is_fatal = exit == Exit::Died || (exit == Exit::Left && id == self.circles.last);
-            if (is_fatal && circle.group().contains(peer)) || peer == self.rank {
+            if is_fatal && circle.group().contains(peer) {
                 circle.obstruct(0, error.clone());
             }
             circle.on_gone(peer, error);

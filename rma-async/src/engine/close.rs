@@ -225,9 +225,9 @@ impl State {
         self.order(Order::GoDown(error.clone()));
         self.closing = None;
         self.refusal = Some(error.clone());
+        self.circles.obstruct_all(&error);
         self.stop_receiving(error.clone());
-        // Our own link goes first, which stops every circle. What ends with it may dial others.
-        self.lose(self.rank, error.clone(), false, Exit::Closed);
+        // What ends with one link may dial another.
         let live = |state: &Self| -> Vec<Rank> {
             state.links.iter().filter(|(_, link)| !link.is_lost()).map(|(peer, _)| peer).collect()
         };

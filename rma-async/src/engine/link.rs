@@ -62,6 +62,8 @@ pub(super) struct Link {
     pub(super) unheard_error: Option<Error>,
     /// Why one-sided operations have failed that may yet land, in this lane or, as flushes have told, in another.
     pub(super) doubt: Option<Error>,
+    /// The peer is lost and has stopped for good, so nothing that lands there matters.
+    pub(super) is_dead: bool,
 
     /// The peer's regions that we may use, by their index.
     pub(super) attachments: BTreeMap<u64, Attached>,

@@ -100,7 +100,7 @@ impl State {
         if !link.flushes.is_idle() {
             link.doubt.get_or_insert_with(|| error.clone());
         }
-        link.status = Status::Lost(error.clone());
+        (link.status, link.is_dead) = (Status::Lost(error.clone()), is_silent);
         let Link { outbox, neighbour, transport, is_closing, .. } = link;
         let (outbox, transport, was_closing) = (std::mem::take(outbox), *transport, *is_closing);
         let was_mapped = neighbour.take().inspect(|neighbour| neighbour.cut()).is_some();

@@ -1,4 +1,4 @@
-//! Broadcast, allreduce and allgather.
+//! The collectives that move data.
 
 use futures::future::{LocalBoxFuture, join_all, try_join_all};
 use rma_async::{Builder, Simulation};
@@ -56,10 +56,19 @@ async fn take_part(world: &World, len: usize, root: usize) -> Result<Vec<u64>> {
     let replaced = world.allreduce(ours()?, Reduction::REPLACE);
     let floats = world.allreduce(world.buf_from(&awkward(rank, len))?, Reduction::SUM);
     let gathered = world.allgather(&words(rank, len));
+    let reduced = world.reduce(root, &awkward(rank, len), Reduction::SUM);
+    let rooted = world.gather(root, &words(rank, len));
+    let blocks = |pair: fn(usize, usize) -> usize| {
+        all().flat_map(move |other| words(pair(rank, other), len))
+    };
+    let swapped = world.alltoall(world.buf_from(&Vec::from_iter(blocks(|us, to| 20 * us + to)))?);
     let odd = world.allgather(&pattern(len + 2, rank));
     assert!(odd.await?.iter().copied().eq(all().flat_map(|rank| pattern(len + 2, rank))));
-    assert!(gathered.await?.iter().copied().eq(all().flat_map(|rank| words(rank, len))));
-    let floats = floats.await?;
+    assert!(swapped.await?.iter().copied().eq(blocks(|us, from| 20 * from + us)));
+    let (gathered, floats) = (gathered.await?, floats.await?);
+    assert!(gathered.iter().copied().eq(all().flat_map(|rank| words(rank, len))));
+    assert!(rooted.await?.as_deref() == (rank == root).then_some(&gathered[..]));
+    assert!(reduced.await?.as_deref() == (rank == root).then_some(&floats[..]));
     assert!(*replaced.await? == words(world.size() - 1, len));
     let (mut total, mut rough) = (vec![0; len], vec![0.0; len]);
     for rank in all() {
@@ -101,6 +110,9 @@ async fn collectives_give_every_rank_the_same_right_result(worlds: Vec<World>) -
         let half = if rank == 0 { 0.5 } else { f32::NAN };
         assert_eq!(world.allreduce_value(half, Reduction::MAX).await?, 0.5);
         fails(world.broadcast_value(size, 0u8).await, ErrorKind::OutOfBounds);
+        fails(world.gather(size, &[0u8]).await, ErrorKind::OutOfBounds);
+        fails(world.reduce(size, &[0], Reduction::SUM).await, ErrorKind::OutOfBounds);
+        assert_eq!(world.alltoall(world.buf::<u8>(size + 1)?).await.is_ok(), size == 1);
         Ok::<_, Error>(())
     });
     try_join_all(ranks).await?;
@@ -134,13 +146,23 @@ const BROADCAST: Call = |world, len| erased(world.broadcast(0, zeros::<u64>(worl
 const ALLREDUCE: Call =
     |world, len| erased(world.allreduce(zeros::<u64>(world, len), Reduction::SUM));
 const ALLGATHER: Call = |world, len| erased(world.allgather(&vec![0u64; len]));
+const GATHER: Call = |world, len| erased(world.gather(0, &vec![0u64; len]));
+const ALLTOALL: Call = |world, len| erased(world.alltoall(zeros::<u64>(world, len * world.size())));
+const BARRIER: Call = |world, _| erased(world.barrier());
 
 async fn a_disagreement_fails_every_rank_and_spares_the_next_collective(
     worlds: Vec<World>,
 ) -> Result<()> {
     let size = worlds.len();
-    let disagreements: [(Call, Call); 11] = [
+    let disagreements: [(Call, Call); 18] = [
         (BROADCAST, ALLREDUCE),
+        (BARRIER, ALLREDUCE),
+        (ALLTOALL, BARRIER),
+        (ALLTOALL, |world, len| ALLTOALL(world, len + 1)),
+        (ALLGATHER, |world, _| erased(world.split(0, 0))),
+        (GATHER, ALLGATHER),
+        (GATHER, |world, len| erased(world.gather(1, &vec![0u64; len]))),
+        (ALLREDUCE, |world, len| erased(world.reduce(0, &vec![0u64; len], Reduction::SUM))),
         (ALLREDUCE, ALLGATHER),
         (ALLGATHER, BROADCAST),
         (BROADCAST, |world, len| BROADCAST(world, len + 1)),
@@ -182,7 +204,7 @@ async fn a_disagreement_fails_every_rank_and_spares_the_next_collective(
 }
 
 fn start_all(worlds: &[World]) -> Vec<LocalBoxFuture<'static, Result<()>>> {
-    let calls = [(BROADCAST, 1), (ALLREDUCE, 1000), (ALLGATHER, 1)];
+    let calls = [(BROADCAST, 1), (ALLREDUCE, 1000), (ALLGATHER, 1), (ALLTOALL, 1000)];
     worlds.iter().flat_map(|world| calls.map(|(call, len)| call(world, len))).collect()
 }
 

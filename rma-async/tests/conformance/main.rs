@@ -25,5 +25,7 @@ mod messages;
 mod models;
 mod notifications;
 mod regions;
+mod splits;
 mod transfers;
+mod windows;
 mod workload;

@@ -147,3 +147,13 @@ pub async fn close(worlds: Vec<World>) -> Result<()> {
 pub fn used(world: &World) -> usize {
     world.endpoint().heap_used()
 }
+
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % bound
+    }
+}

@@ -15,16 +15,6 @@ use crate::support::*;
 const LANE: usize = 120_000;
 const STEPS: usize = 60;
 
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 =
-            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) as usize % bound
-    }
-}
-
 #[derive(Clone, Copy)]
 enum Action {
     Put,

@@ -9,3 +9,4 @@ mod messages;
 mod release;
 mod resources;
 mod small;
+mod windows;

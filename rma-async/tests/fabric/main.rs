@@ -14,6 +14,8 @@ mod contact;
 mod container;
 #[path = "../processes/death.rs"]
 mod death;
+#[path = "../processes/epochs.rs"]
+mod epochs;
 #[path = "../progress/fairness.rs"]
 mod fairness;
 #[path = "../costs/idle.rs"]

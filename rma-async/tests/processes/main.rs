@@ -8,6 +8,7 @@ mod contact;
 mod container;
 mod crowding;
 mod death;
+mod epochs;
 mod gates;
 mod isolation;
 mod leftovers;

@@ -84,7 +84,7 @@ impl State {
     fn mishap(&mut self, peer: Rank, takes_unheard: bool) -> Option<Mishap> {
         let link = self.link(peer);
         let error = link.unheard_error.take_if(|_| takes_unheard).or(link.doubt.clone())?;
-        Some(Mishap { peer, error, may_yet_land: link.doubt.is_some() })
+        Some(Mishap { peer, error, may_yet_land: link.doubt.is_some() && !link.is_dead })
     }
 
     fn on_drained_epoch(&mut self, id: OpId, mishaps: &[Mishap]) {
