@@ -108,6 +108,7 @@ impl Circle {
         self.doubling.partners().map(|place| self.group.member(place))
     }
 
+    #[inline(always)]
     pub fn obstacle(&self) -> Option<&Error> {
         self.obstacle.as_ref().map(|(_, error)| error)
     }
@@ -227,6 +228,11 @@ impl Circle {
             (self.error, self.errand) = (Some(error), None);
             (std::mem::replace(&mut self.stage, Stage::Idle) != Stage::Idle).then_some(Step::End)
         })
+    }
+
+    #[inline(always)]
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 
     #[inline(always)]

@@ -37,6 +37,17 @@ layouts! {
     Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u64 }
 }
 
+pub trait Body: FromBytes + Sized {
+    const KIND: u32;
+
+    /// The body of `frame`, if that is of this kind, has this number, and has no payload.
+    #[inline(always)]
+    fn from_frame(sequence: u32, frame: &[u8]) -> Option<Self> {
+        let (header, rest) = Header::split(frame).ok()?;
+        Self::read_from_bytes(rest).ok().filter(|_| header == Header { kind: Self::KIND, sequence })
+    }
+}
+
 macro_rules! frames {
     ($($(#[$doc:meta])* $kind:literal $name:ident { $($fields:tt)* })*) => {
         layouts! { $($(#[$doc])* $name { $($fields)* })* }
@@ -48,6 +59,10 @@ macro_rules! frames {
         $(impl From<$name> for Frame {
             #[inline(always)]
             fn from(body: $name) -> Self { Self::$name(body) }
+        })*
+
+        $(impl Body for $name {
+            const KIND: u32 = $kind;
         })*
 
         impl Frame {

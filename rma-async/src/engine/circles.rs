@@ -57,9 +57,21 @@ pub(super) struct Collective {
 }
 
 impl Host {
+    /// Whether nothing is to follow the collective that has ended.
+    #[inline(always)]
+    fn is_last(&self) -> bool {
+        self.queue.is_empty() && !self.is_left && self.circle.obstacle().is_none()
+    }
+
+    /// If so, and it has succeeded, lets the caller finish its operation.
+    #[inline(always)]
+    pub(super) fn end_if_last(&mut self) -> bool {
+        self.is_last() && !self.circle.has_failed() && self.current.take().is_some()
+    }
+
     /// Sends the letters that can go at once, and gives the step after those.
     #[inline(always)]
-    fn next_step(
+    pub(super) fn next_step(
         &mut self,
         links: &mut RankMap<Box<Link>>,
         transports: &mut [Box<dyn Transport>],
@@ -234,10 +246,17 @@ impl State {
         host.circle.begin(Call::rite(rite), None);
         let step = host.next_step(&mut self.links, &mut self.transports);
         let id = enter(self);
-        if step.is_some() && self.take_step(circle, step) {
-            self.advance_circle(circle);
+        if step.is_some() {
+            self.take_steps(circle, step);
         }
         id
+    }
+
+    #[inline(never)]
+    pub(super) fn take_steps(&mut self, id: u64, first: Option<Step>) {
+        if self.take_step(id, first) {
+            self.advance_circle(id);
+        }
     }
 
     pub(super) fn advance_circle(&mut self, id: u64) {
@@ -256,7 +275,7 @@ impl State {
         let Some(Step::End) = step else { return self.take_rare_step(id, step) };
         let (ended, result) =
             (host.current.take().expect("it has begun"), host.circle.take_result());
-        let is_last = host.queue.is_empty() && !host.is_left && host.circle.obstacle().is_none();
+        let is_last = host.is_last();
         match self.ops[ended].work {
             Work::Window(_) => self.on_window_met(ended, result),
             _ => self.end_collective(id, ended, result),

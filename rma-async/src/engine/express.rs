@@ -6,7 +6,7 @@
 
 use rma_core::element::Element;
 use rma_core::ops::OpId;
-use rma_core::transport::Event;
+use rma_core::transport::{Event, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::Status;
@@ -34,6 +34,7 @@ impl State {
             Work::Notified(notified) => {
                 (&mut self.notices.posted, notified.place_if_simple()?, None)
             }
+            Work::Window(_) => return self.express_window(id, looks, give_way),
             _ => return None,
         };
         let (tag, source) = (pattern.tag, pattern.source().unwrap_or(self.last_sender));
@@ -61,14 +62,7 @@ impl State {
         frame.encode(sequence, &mut head);
         let (transport, bytes) = (self.transports.get_mut(NETWORK)?, &mut *self.frame);
 
-        let event = loop {
-            *looks = looks.checked_sub(1)?;
-            match transport.poll(bytes) {
-                Some(event) => break event,
-                None if give_way() => return None,
-                None => std::hint::spin_loop(),
-            }
-        };
+        let event = spin(&mut **transport, bytes, looks, give_way)?;
 
         let taken = match (&event, element) {
             (&Event::Frame { peer, len }, Some(element)) if peer == source => {
@@ -104,6 +98,23 @@ impl State {
             buffer,
             found: Found::Arrival { source, tag: tag.value, len },
         })
+    }
+}
+
+#[inline(always)]
+pub(super) fn spin(
+    transport: &mut dyn Transport,
+    frame: &mut [u8],
+    looks: &mut usize,
+    give_way: impl Fn() -> bool,
+) -> Option<Event> {
+    loop {
+        *looks = looks.checked_sub(1)?;
+        match transport.poll(frame) {
+            None if give_way() => return None,
+            None => std::hint::spin_loop(),
+            event => return event,
+        }
     }
 }
 

@@ -128,7 +128,7 @@ pub(crate) enum Kick {
 #[derive(Default)]
 pub(super) struct After {
     /// Whether any other field is set. The common case costs one test.
-    is_due: bool,
+    pub(super) is_due: bool,
     /// Outboxes, the loopback or a close have steps to take first.
     pub(super) is_unsettled: bool,
     /// Kept apart so that waking one future allocates nothing.

@@ -100,15 +100,21 @@ enum Stage {
         message: usize,
         lent: bool,
     },
-    Filled(Envelope),
+    /// The envelope, but for the tag: every operation is as large as the largest.
+    Filled {
+        source: Rank,
+        len: usize,
+        element: Element,
+        ticket: Ticket,
+    },
 }
 
 impl Receive {
     #[inline(always)]
     pub(super) fn found(&self) -> Found {
         match self.stage {
-            Stage::Filled(Envelope { source, tag, len, .. }) => {
-                Found::Arrival { source, tag: tag.value, len }
+            Stage::Filled { source, len, .. } => {
+                Found::Arrival { source, tag: self.pattern.tag.value, len }
             }
             _ => Found::Nothing,
         }
@@ -230,7 +236,7 @@ impl State {
                 self.inbox.messages[message].receiver = None;
                 return Some(message);
             }
-            Stage::Idle | Stage::Filled(_) => {}
+            Stage::Idle | Stage::Filled { .. } => {}
         }
         None
     }
@@ -250,9 +256,10 @@ impl State {
 
     /// Queues again what a receive was filled with, if anything.
     pub(super) fn give_back_message(&mut self, receive: Receive, buffer: &mut Option<Raw>) {
-        if let Stage::Filled(envelope) = receive.stage
+        if let Stage::Filled { source, len, element, ticket } = receive.stage
             && let Some(buffer) = buffer.take()
         {
+            let envelope = Envelope { source, tag: receive.pattern.tag, len, element, ticket };
             self.arrive(envelope, Body::Stored(buffer), None);
         }
     }

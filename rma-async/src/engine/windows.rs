@@ -6,6 +6,7 @@
 mod access;
 mod drains;
 mod epochs;
+mod express;
 mod frames;
 mod locks;
 mod parting;
@@ -243,11 +244,16 @@ impl State {
         }
     }
 
-    /// Ends an operation that has the window.
+    /// What an operation that has the window ends with.
+    #[inline(always)]
+    fn window_prize(&mut self, id: OpId) -> Prize {
+        let WindowWork { window, home, .. } = self.window_work(id);
+        Prize::Window(*window, home.take().expect("it has the window"))
+    }
+
     #[inline(always)]
     fn give_window(&mut self, id: OpId) {
-        let WindowWork { window, home, .. } = self.window_work(id);
-        let prize = Prize::Window(*window, home.take().expect("it has the window"));
+        let prize = self.window_prize(id);
         self.award(id, prize);
     }
 }

@@ -134,7 +134,8 @@ impl State {
     fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
         let op = &mut self.ops[id];
         op.buffer = Some(buffer);
-        receive_of(op).stage = Stage::Filled(envelope);
+        let Envelope { source, len, element, ticket, .. } = envelope;
+        receive_of(op).stage = Stage::Filled { source, len, element, ticket };
         self.complete(id, Ok(()));
     }
 

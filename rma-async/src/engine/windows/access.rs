@@ -16,7 +16,7 @@ use crate::memory::Chunk;
 
 impl Window {
     #[inline(always)]
-    fn pscw(&mut self) -> (&mut Pscw, &mut Events) {
+    pub(super) fn pscw(&mut self) -> (&mut Pscw, &mut Events) {
         let Protocol::Pscw(pscw) = &mut self.protocol else {
             unreachable!("the type has this mode")
         };

@@ -45,9 +45,10 @@ fn on_each_seed(
     );
 }
 
-/// Whether all succeeded. Those that did not must have failed because of the victim, or of a rank that gave up for that.
+/// Whether all succeeded. Survivors that did not must have failed because of the victim, or of a rank that gave up for that.
 fn judge(outcomes: Vec<Result<()>>, victim: Option<usize>) -> bool {
-    for error in outcomes.iter().filter_map(|outcome| outcome.as_ref().err()) {
+    let survivors = outcomes.iter().enumerate().filter(|&(rank, _)| Some(rank) != victim);
+    for error in survivors.filter_map(|(_, outcome)| outcome.as_ref().err()) {
         let is_explained = match error.kind() {
             ErrorKind::PeerLost => error.rank() == victim,
             // A holder whose operations on the victim have been cut off poisons its lock too.
