@@ -19,6 +19,7 @@ pub const HEADER: usize = size_of::<Header>();
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = 8192;
 pub const MAX_PARCEL: usize = MAX_FRAME - HEADER - size_of::<Unpacked>();
+const _: () = assert!(size_of::<Rider>() <= size_of::<Unpacked>());
 const _: () = assert!(HEADER + size_of::<Carry>() + MAX_EAGER <= MAX_FRAME);
 
 macro_rules! layouts {
@@ -91,7 +92,7 @@ macro_rules! frames {
                 };
                 let room = match frame {
                     Self::Eager(_) | Self::Carry(_) => MAX_EAGER,
-                    Self::Packed(_) | Self::Unpacked(_) => MAX_PARCEL,
+                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) => MAX_PARCEL,
                     Self::Letter(_) => INLINE,
                     _ => 0,
                 };
@@ -174,6 +175,8 @@ frames! {
     /// Asks for a `Farewell` once the receiver has left this split world.
     39 Heed { world: u64 }
     40 Farewell { world: u64, fault: Fault }
+    /// A `Packed` that has only puts, and then a `Complete` or the release of a lock of `class`.
+    41 Rider { window: u64, is_lock: u32, class: u32 }
 }
 
 /// The values of a `status` field.
@@ -224,7 +227,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..42, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
+            kind in 0u32..43, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

@@ -1,4 +1,4 @@
-//! The epochs and locks of a window.
+//! The epochs and locks of a window. As on MPI's side, nothing waits between a put and the end of its epoch.
 
 use rma_async::window::{Fence, FenceEpoch, Locks, Pscw, Window};
 use rma_async::{Buf, World};
@@ -48,7 +48,6 @@ impl Steps for Epochs {
             let access = exposure.start([self.peer]).await?;
             self.count += 1;
             stamp::write(&mut buffer, self.count);
-            // As on MPI's side, the put is not waited for by itself.
             let put = access.target(self.peer).await?.put(0, buffer);
             access.complete().await?;
             buffer = put.await?;
@@ -81,8 +80,9 @@ impl Steps for Locking<'_> {
             let target = self.window.lock(1).await?;
             self.count += 1;
             stamp::write(&mut buffer, self.count);
-            buffer = target.put(0, buffer).await?;
+            let put = target.put(0, buffer);
             target.unlock().await?;
+            buffer = put.await?;
         }
         self.buffer = Some(buffer);
         Ok(())

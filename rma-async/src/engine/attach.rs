@@ -31,6 +31,8 @@ pub(crate) struct Attachment {
     /// For one that is [a pass](super::windows): its epoch has ended; an operation has come to the engine.
     is_shut: AtomicBool,
     is_touched: AtomicBool,
+    /// Its small puts wait a little, for the end of its epoch to ride on.
+    pub(super) holds_puts: bool,
 }
 
 pub(super) struct Attached {
@@ -133,6 +135,7 @@ impl State {
             is_lease,
             is_shut: false.into(),
             is_touched: false.into(),
+            holds_puts: false,
         }))
     }
 
@@ -145,11 +148,15 @@ impl State {
         &mut self,
         peer: Rank,
         region: Descriptor,
+        has_riders: bool,
     ) -> Result<Arc<Attachment>> {
         let link = self.link(peer);
         link.check_alive()?;
         link.attached(region.id).ok_or(Cause::Revoked { rank: peer })?;
-        self.attachment(peer, region)
+        let mut new = self.attachment(peer, region)?;
+        Arc::get_mut(&mut new).expect("it is new").holds_puts =
+            has_riders && new.mapped.is_none() && self.settings.coalesces;
+        Ok(new)
     }
 
     /// What the tokens of `rank` carry to tell them from those of other ranks and runs.

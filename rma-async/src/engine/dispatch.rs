@@ -181,6 +181,7 @@ impl State {
             Frame::Revoke(revoke) => self.on_revoke(peer, revoke.region),
             Frame::Drained(drained) => self.on_drained(peer, drained.region),
             Frame::Packed(packed) => self.on_packed(peer, packed, payload)?,
+            Frame::Rider(rider) => self.on_rider(peer, rider, payload)?,
             Frame::Unpacked(unpacked) => self.on_unpacked(peer, unpacked, payload)?,
             Frame::Answer(answer) => self.on_answer(peer, answer)?,
             Frame::Lease(lease) => self.on_lease(peer, lease)?,

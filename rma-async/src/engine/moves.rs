@@ -133,6 +133,12 @@ impl State {
         let Some(peer) = peer else { return self.start_copy(key, len) };
         let packing = &mut self.links.get_mut(peer).expect("the peer has a link").outbox.packing;
         let this = &mut self.moves[key];
+        let is_held = this.attachment().is_some_and(|far| far.holds_puts)
+            && self.other_lanes + self.lane == 0;
+        if is_small && is_held && this.plan.action == Action::Put && packing.is_idle() {
+            let job = this.claim_for_packing(key, this.unclaimed.end);
+            return self.hold_put(peer, job, len);
+        }
         let may_go_alone = this.plan.is_plain() && (packing.is_idle() || !self.settings.coalesces);
         if is_small && !may_go_alone {
             let job = this.claim_for_packing(key, this.unclaimed.end);
@@ -223,6 +229,10 @@ impl State {
             Purpose::Message(key) => self.on_message_moved(key, buffer, result),
             Purpose::None => self.free(buffer),
         }
+    }
+
+    pub(super) fn is_put(&self, key: usize) -> bool {
+        self.moves[key].plan.action == Action::Put
     }
 
     pub(super) fn has_moves_posted_to(&self, peer: Rank) -> bool {

@@ -174,7 +174,7 @@ impl State {
     }
 
     /// Leaves the outbox of `peer` to the next thread that polls.
-    fn put_off(&mut self, peer: Rank) {
+    pub(super) fn put_off(&mut self, peer: Rank) {
         self.hold_back(peer);
         self.kick(Kick::IfAsleep);
     }

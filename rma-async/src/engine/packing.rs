@@ -19,7 +19,7 @@ use rma_core::wire::{self, RegionId};
 use super::State;
 use super::lessee::BlockUse;
 use super::op::Work;
-use super::outbox::Busy;
+use super::outbox::{Busy, try_transmit};
 
 /// Operations of up to this many bytes are coalesced.
 pub(super) const SMALL: usize = 1024;
@@ -168,12 +168,54 @@ impl State {
         let packing = self.packing(peer);
         packing.small.push_back(job);
         packing.small_bytes += ITEM + len;
-        if !coalesces || packing.in_flight() == 0 || packing.small_bytes + SMALL > Parcel::ROOM {
+        if !coalesces
+            || packing.small.len() + packing.in_flight() == 1
+            || packing.small_bytes + SMALL > Parcel::ROOM
+        {
             packing.release();
             self.stir(peer);
         } else {
             self.hold_back(peer);
         }
+    }
+
+    /// Queues a small put while nothing else is under way, for the next thread that polls.
+    pub(super) fn hold_put(&mut self, peer: Rank, job: Job, len: usize) {
+        let packing = self.packing(peer);
+        packing.small.push_back(job);
+        packing.small_bytes += ITEM + len;
+        self.put_off(peer);
+    }
+
+    /// If all that is under way to `peer` is puts that are held back, sends those behind `rider`. Tells whether it did.
+    pub(super) fn send_held_puts(&mut self, peer: Rank, rider: wire::Rider) -> bool {
+        let link = self.links.get(peer).expect("the peer has a link");
+        let Packing { small, stuck, .. } = &link.outbox.packing;
+        let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if self.is_put(key));
+        let is_clear = self.other_lanes == 0 && link.unheard_error.is_none() && stuck.is_none();
+        if !is_clear || small.is_empty() || small.len() != link.queued || !small.iter().all(is_put)
+        {
+            return false;
+        }
+        self.packing(peer).release();
+        let (mut parcel, receipt) = self.pack(peer);
+        let is_sent = self.packing(peer).small.is_empty()
+            && try_transmit(
+                &mut self.links,
+                &mut self.transports,
+                peer,
+                rider.into(),
+                parcel.bytes(),
+            );
+        if is_sent {
+            self.packing(peer).sent.push_back(receipt);
+            parcel.clear();
+            keep_spare(&mut self.spares.parcels, parcel);
+        } else {
+            self.packing(peer).stuck = Some((parcel, receipt));
+            self.stir(peer);
+        }
+        is_sent
     }
 
     pub(super) fn pack_stream(&mut self, peer: Rank, job: Job) {

@@ -10,6 +10,7 @@ mod express;
 mod frames;
 mod locks;
 mod parting;
+mod riders;
 
 use rma_core::Rank;
 use rma_core::board::{LOCK_WINDOWS, locks_end};
@@ -51,7 +52,7 @@ struct Window {
     /// Their tickets are operations.
     events: Events,
     epochs: epochs::Epochs,
-    /// Locks and access epochs that are awaited, or have not been released.
+    /// Locks and access epochs that the program holds or awaits.
     guards: usize,
     /// Operations that wait for an address, and those that drain.
     lookups: usize,

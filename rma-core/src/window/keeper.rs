@@ -32,6 +32,8 @@ pub(super) mod how {
     pub const CANCEL: u32 = 2;
     /// Operations under its hold may yet land.
     pub const FORFEIT: u32 = 3;
+    /// As `RELEASE`, with no answer.
+    pub const QUIETLY: u32 = 4;
 }
 
 pub(super) struct Keeper<S> {
@@ -129,7 +131,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         let (index, ticket) = (class_of(unlock.class)?.word(), unlock.ticket);
         let queue = &mut self.queues[index];
         match unlock.how {
-            how::RELEASE => {
+            how::RELEASE | how::QUIETLY => {
                 let client = queue.clients.get_mut(&rank).filter(|client| client.holds > 0);
                 client.ok_or(Violation("it released a lock that it does not hold"))?.holds -= 1;
                 queue.holds -= 1;
@@ -137,7 +139,10 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
                 if queue.holds == 0 && queue.poisoner.is_none() {
                     update(self.words.get(index), |word| without(word, BY_MESSAGE));
                 }
-                events.send(rank, Verdict { window: self.window, ticket, ..Verdict::default() });
+                if unlock.how == how::RELEASE {
+                    events
+                        .send(rank, Verdict { window: self.window, ticket, ..Verdict::default() });
+                }
             }
             how::CANCEL => {
                 let is_it = |request: &Request| (request.rank, request.ticket) == (rank, ticket);

@@ -56,11 +56,23 @@ impl Hold {
         self.class == Class::Exclusive
     }
 
+    /// If its target has granted its word by message: the class of that, and what is held beside it.
+    pub fn without_target(self) -> Option<(u32, Self)> {
+        let taken = self.taken - 1;
+        let is_by_message = self.class != Class::All && self.by_message[taken as usize];
+        is_by_message.then_some((self.class as u32, Self { taken, ..self }))
+    }
+
     /// Whether it can be released with no answer to wait for.
     #[inline(always)]
     pub fn is_seated(self) -> bool {
         self.by_message == [false; 2]
     }
+}
+
+/// Releases a word that has been [taken out of](Hold::without_target) its hold.
+pub fn unanswered_release(window: u64, class: u32) -> Unlock {
+    Unlock { window, ticket: 0, class, how: how::QUIETLY }
 }
 
 /// How a lock is asked for.

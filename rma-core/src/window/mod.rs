@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 
 pub use directory::Directory;
 pub use latch::{LOCK_WORDS, LockWords, SEATS};
-pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope};
+pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope, unanswered_release};
 pub use pscw::{Pscw, Target};
 
 use crate::Rank;

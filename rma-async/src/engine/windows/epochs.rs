@@ -15,7 +15,7 @@ use rma_core::wire::Descriptor;
 use slab::Slab;
 
 use super::drains::Mishap;
-use super::{Begun, Task, WindowWork};
+use super::{Begun, Protocol, Task, WindowWork};
 use crate::engine::op::{Prize, Work};
 use crate::engine::{Attachment, State};
 
@@ -122,7 +122,8 @@ impl State {
             return Ok(Some(spare));
         }
         let region = Descriptor { writable, ..part.region };
-        self.attach_again(peer, region).map(Some)
+        let has_riders = !matches!(self.windows.get(window).protocol, Protocol::None);
+        self.attach_again(peer, region, has_riders).map(Some)
     }
 
     /// `None` if the address has to be looked up first.
@@ -189,8 +190,17 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn end_guard(&mut self, window: u64, guarded: Guarded, busy: Passes) -> Begun<()> {
+    pub(super) fn end_guard(
+        &mut self,
+        window: u64,
+        mut guarded: Guarded,
+        busy: Passes,
+    ) -> Begun<()> {
+        self.windows.get(window).guards -= 1;
         if !busy.is_empty() && !self.has_flushed() {
+            for pass in busy.iter().filter(|pass| pass.holds_puts) {
+                self.ride(window, &mut guarded, pass.peer);
+            }
             let id = self.window_op(window, Task::End(Some(guarded)), None);
             self.drain(id, busy);
             return Begun::Waiting(id);
@@ -213,7 +223,6 @@ impl State {
         mishaps: &[Mishap],
     ) -> Option<Result<()>> {
         self.windows.locks_held -= usize::from(matches!(guarded, Guarded::Lock(_)));
-        self.windows.get(window).guards -= 1;
         match guarded {
             // Peers have been told that we release nothing more, and may have reused their lock words.
             _ if self.has_flushed() => return Some(self.check_running()),

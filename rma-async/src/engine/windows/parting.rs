@@ -60,9 +60,7 @@ impl State {
     }
 
     pub(crate) fn start_free(&mut self, window: u64) -> Result<OpId> {
-        let this = self.windows.get(window);
-        // Those that are draining have been let go.
-        if this.guards > this.drains {
+        if self.windows.get(window).guards > 0 {
             self.drop_window(window);
             return Err(invalid(
                 "a window cannot be freed while this rank holds or awaits a lock or an access epoch of it; end those first",
