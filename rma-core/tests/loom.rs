@@ -50,6 +50,33 @@ fn the_owner_reuses_a_region_only_after_the_last_access_to_it() {
 }
 
 #[test]
+fn an_epoch_ends_only_after_the_last_access_through_its_pass() {
+    loom::model(|| {
+        let (owner, origin, data) = (board(), board(), region());
+        let is_shut = Arc::new(AtomicU64::new(0));
+        owner.publish(0, 7);
+        let putter = thread::spawn({
+            let (origin, data, is_shut) = (origin.clone(), data.clone(), is_shut.clone());
+            move || {
+                origin.name_handle(0, 1);
+                let hazard = origin.enter(0, &owner, 0, 7).filter(|_| is_shut.load(Relaxed) == 0);
+                let landed = hazard.map(|_hazard| data.set(1)).is_some();
+                // The slot moves on to another pass, which must also release the first.
+                origin.name_handle(0, 2);
+                assert!(origin.enter(0, &owner, 0, 7).is_some());
+                landed
+            }
+        });
+        is_shut.store(1, Relaxed);
+        while origin.is_using_handle(1, || 1) {
+            thread::yield_now();
+        }
+        let seen = data.replace(2);
+        assert_eq!(putter.join().unwrap(), seen == 1);
+    });
+}
+
+#[test]
 fn whoever_enters_a_region_sees_what_it_held_when_it_was_published() {
     loom::model(|| {
         let (owner, peer, data) = (board(), board(), Arc::new(AtomicU64::new(0)));

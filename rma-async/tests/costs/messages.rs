@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
+use rma_async::window::{Locks, Window};
 use rma_async::{Buf, Layout, ProgressPlace, Reduction, Region, Remote, Transport, World};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
@@ -18,6 +19,8 @@ const LEN: usize = 1 << 16;
 thread_local! {
     static PARCELS: Cell<usize> = const { Cell::new(0) };
     static ANSWERS: Cell<usize> = const { Cell::new(0) };
+    static RIDERS: Cell<usize> = const { Cell::new(0) };
+    static UNLOCKS: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counter;
@@ -29,8 +32,14 @@ impl Subscriber for Counter {
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |field: &tracing::field::Field, value: &dyn Debug| {
-            for (count, kind) in [(&PARCELS, "\"Packed\""), (&ANSWERS, "\"Unpacked\"")] {
-                let is_one = field.name() == "kind" && format!("{value:?}") == kind;
+            let kinds = [
+                (&PARCELS, "Packed"),
+                (&ANSWERS, "Unpacked"),
+                (&RIDERS, "Rider"),
+                (&UNLOCKS, "Unlock"),
+            ];
+            for (count, kind) in kinds {
+                let is_one = field.name() == "kind" && format!("{value:?}") == format!("{kind:?}");
                 count.set(count.get() + usize::from(is_one));
             }
         });
@@ -201,4 +210,24 @@ fn a_small_operation_does_not_wait_for_the_end_of_a_stream() {
         let seen = rig.wait(rig.remote.load(LEN - 1));
         assert!(seen < 10, "it came after {seen} of 20");
     });
+}
+
+fn a_put_and_its_unlock_take(coalesces: bool, riders_and_unlocks: (usize, usize)) {
+    alone(|| {
+        let rig = Rig::new(coalesces);
+        let [ours, theirs] = rig.worlds.each_ref().map(|it| Window::<u64, Locks>::allocate(it, 1));
+        let (ours, theirs) = rig.wait(futures::future::try_join(ours, theirs));
+        let part = rig.wait(ours.lock_shared(1));
+        rig.parcels(|| {
+            drop(part.put_value(0, 7));
+            rig.wait(part.unlock());
+        });
+        assert_eq!((RIDERS.take(), UNLOCKS.take()), riders_and_unlocks);
+        assert_eq!(*drive(&rig.worlds[0], theirs.lock_local()), [7]);
+    });
+}
+
+cases! { a_put_and_its_unlock_take:
+    an_unlock_rides_on_a_small_put(true, (1, 0));
+    with_coalescing_off_an_unlock_goes_by_itself(false, (0, 1));
 }

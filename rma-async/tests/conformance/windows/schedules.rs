@@ -189,7 +189,7 @@ fn locks_exclude_each_other_in_any_schedule() {
 
 /// What the origins of round `round` leave in the part of `target`: each its own stretch, or nothing.
 fn writes(seed: u64, round: u64, origin: usize, target: usize) -> bool {
-    Random(seed << 16 | round << 8 | (origin * 8 + target) as u64).below(7) % 2 == 0
+    Random(seed << 16 | round << 8 | (origin * 8 + target) as u64).below(7).is_multiple_of(2)
 }
 
 /// Checks that the part has just the writes of this round, and that nothing lands while we hold it.
