@@ -27,6 +27,15 @@ impl Exit {
     }
 }
 
+/// Word from the launcher that waits its turn. Ranks leave because of a death, and must not take its blame.
+#[derive(Default)]
+pub(super) struct Rumours {
+    /// Their links are yet to end.
+    dead: Vec<Rank>,
+    /// Those that have left since.
+    left: Vec<Rank>,
+}
+
 impl State {
     fn ops_on(&self, peer: Rank) -> Vec<OpId> {
         self.ops
@@ -76,8 +85,23 @@ impl State {
 
     /// Word from the launcher. Where there is a link, its end says the same after the last frame.
     pub(crate) fn on_gone(&mut self, peer: Rank, exit: Exit) {
-        if peer < self.size && !self.is_down() && !self.links.contains(peer) {
-            self.lose(peer, lost(peer, "it died, or left without closing"), true, exit);
+        if peer >= self.size || self.is_down() {
+            return;
+        }
+        let Rumours { dead, left } = &mut self.rumours;
+        match self.links.get(peer) {
+            Some(link) => dead.extend((exit == Exit::Died && !link.is_lost()).then_some(peer)),
+            None if exit == Exit::Left && !dead.is_empty() => left.push(peer),
+            None => self.lose(peer, lost(peer, "it died, or left without closing"), true, exit),
+        }
+    }
+
+    fn confirm_rumours(&mut self, lost: Rank) {
+        self.rumours.dead.retain(|&dead| dead != lost);
+        if self.rumours.dead.is_empty() {
+            for peer in std::mem::take(&mut self.rumours.left) {
+                self.on_gone(peer, Exit::Left);
+            }
         }
     }
 
@@ -139,6 +163,7 @@ impl State {
         self.suspect(peer, exit);
         self.lose_partner(peer, &error, exit);
         self.lose_window_peer(peer, Some(&error));
+        self.confirm_rumours(peer);
         self.nudge_close();
     }
 

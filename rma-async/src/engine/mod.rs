@@ -101,6 +101,7 @@ pub(crate) struct State {
     blocked: Vec<Rank>,
     /// Peers whose parcels wait for a gate.
     stalled: Vec<Rank>,
+    rumours: loss::Rumours,
     /// How many of the links are to the lanes of peers.
     guests: usize,
     spares: packing::Spares,
@@ -152,6 +153,7 @@ impl State {
             stirred: Vec::new(),
             blocked: Vec::new(),
             stalled: Vec::new(),
+            rumours: loss::Rumours::default(),
             guests: 0,
             spares: packing::Spares::default(),
             ops: Ops::of_lane(lane),

@@ -7,6 +7,7 @@ use crate::harness::watch;
 use crate::support::*;
 
 promises! {
+    a_death_is_heard_before_the_ranks_that_leave_because_of_it([3]);
     an_abort_fails_every_waiter([2], |b| b.queue_limit(2));
     disconnecting_fails_every_waiter([2], |b| b.queue_limit(2));
     being_disconnected_fails_every_waiter([2], |b| b.queue_limit(2));
@@ -172,5 +173,21 @@ async fn a_death_that_a_cancelled_wait_took_fails_the_next(worlds: Vec<World>) -
     drop(worlds[0].notified(1));
     blames(worlds[0].recv::<u8>(1).await.map(drop), ErrorKind::PeerLost, 2);
     assert_pending(&mut worlds[0].recv::<u8>(1)).await;
+    Ok(())
+}
+
+async fn a_death_is_heard_before_the_ranks_that_leave_because_of_it(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let [survivor, victim, leaver] = worlds.try_into().unwrap();
+    // Only the victim has a link, whose end takes longer to arrive than the word of either.
+    let (sent, received) =
+        (victim.peer(0)?.send_value(1, 0u8), survivor.peer(1)?.recv_value::<u8>(1));
+    futures::try_join!(sent, received)?;
+    let waiting = survivor.recv::<u8>(1);
+    victim.abort();
+    drop(leaver);
+    assert_eq!(waiting.await.unwrap_err().rank(), Some(1));
+    assert_eq!(survivor.recv::<u8>(1).await.unwrap_err().rank(), Some(2));
     Ok(())
 }

@@ -37,7 +37,8 @@ async fn parts_have_their_own_lengths_and_come_back_as_their_buffers(
     worlds: Vec<World>,
 ) -> Result<()> {
     let ranks = worlds.iter().map(async |world| {
-        let buffer = patterned(world, 10 * world.rank(), world.rank())?;
+        let mut buffer = patterned(world, 10 * world.rank() + 3, world.rank())?;
+        let _rest = buffer.split_off(10 * world.rank())?;
         let address = buffer.as_ptr();
         let window = Window::<u8, NoEpochs>::from_buf(world, buffer).await?;
         assert_eq!((window.len(), window.is_empty()), (10 * world.rank(), world.rank() == 0));
