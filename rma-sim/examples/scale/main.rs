@@ -14,8 +14,8 @@ use std::process::ExitCode;
 use rma_core::Rank;
 use rma_core::lane::MOST_RANKS;
 
-/// The job that the memory of larger ones is held against.
-const SMALL: Rank = 64;
+/// The job that the memory of larger ones is held against. In a power of two no letter comes early, and so none is kept.
+const SMALL: Rank = 100;
 
 /// Each figure is that of the rank for which it is highest.
 struct Costs {
