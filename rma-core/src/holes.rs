@@ -1,12 +1,16 @@
 //! A set of free ranges that coalesces, and the fits that allocate from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod tree;
+
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use tree::Tree;
+
+/// Every method but the iterators takes time that grows with the logarithm of the number of holes.
 #[derive(Default)]
 pub struct Holes {
-    /// End to start. Keyed by the end, so that taking from the front of a hole keeps its key.
-    by_end: BTreeMap<u64, u64>,
+    by_place: Tree,
     /// Length and start.
     by_len: BTreeSet<(u64, u64)>,
     total: u64,
@@ -20,7 +24,7 @@ impl Holes {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
-        self.by_end.iter().map(|(&end, &start)| start..end)
+        std::iter::successors(self.after(0), |hole| self.after(hole.end))
     }
 
     /// The holes of at least `len`.
@@ -28,32 +32,42 @@ impl Holes {
         self.by_len.range((len, 0)..).map(|&(len, start)| start..start + len)
     }
 
-    /// The holes that end after `at`, in order.
-    fn after(&self, at: u64) -> impl Iterator<Item = Range<u64>> {
-        self.by_end.range(at.saturating_add(1)..).map(|(&end, &start)| start..end)
+    /// The first hole that ends after `at`.
+    fn after(&self, at: u64) -> Option<Range<u64>> {
+        self.by_place.first(at, 1)
+    }
+
+    /// The length of the largest hole.
+    pub fn largest(&self) -> u64 {
+        self.by_len.last().map_or(0, |&(len, _)| len)
+    }
+
+    /// Whether any part of `range` is free.
+    pub fn overlaps(&self, range: Range<u64>) -> bool {
+        self.after(range.start).is_some_and(|hole| hole.start < range.end)
     }
 
     fn link(&mut self, hole: Range<u64>) {
         if !hole.is_empty() {
-            self.by_end.insert(hole.end, hole.start);
+            self.by_place.insert(hole.clone());
             self.by_len.insert((hole.end - hole.start, hole.start));
             self.total += hole.end - hole.start;
         }
     }
 
     fn unlink(&mut self, hole: &Range<u64>) {
-        self.by_end.remove(&hole.end);
+        self.by_place.remove(hole.start);
         self.by_len.remove(&(hole.end - hole.start, hole.start));
         self.total -= hole.end - hole.start;
     }
 
     /// Frees `range`, no part of which is free, and returns the hole that it is now part of.
     pub fn insert(&mut self, mut range: Range<u64>) -> Range<u64> {
-        if let Some(&start) = self.by_end.get(&range.start) {
-            self.unlink(&(start..range.start));
-            range.start = start;
+        let mut next = self.after(range.start.saturating_sub(1));
+        if let Some(before) = next.take_if(|hole| hole.end == range.start) {
+            self.unlink(&before);
+            (range.start, next) = (before.start, self.after(before.end));
         }
-        let next = self.after(range.start).next();
         debug_assert!(next.as_ref().is_none_or(|next| next.start >= range.end), "freed twice");
         if let Some(next) = next.filter(|next| next.start == range.end) {
             self.unlink(&next);
@@ -71,9 +85,7 @@ impl Holes {
     }
 
     fn around(&self, range: &Range<u64>) -> Option<Range<u64>> {
-        self.after(range.start)
-            .next()
-            .filter(|hole| hole.start <= range.start && range.end <= hole.end)
+        self.after(range.start).filter(|hole| hole.start <= range.start && range.end <= hole.end)
     }
 
     pub fn contains(&self, range: Range<u64>) -> bool {
@@ -87,39 +99,57 @@ impl Holes {
 
     /// Takes `range`, if it is one whole hole.
     pub fn take_hole(&mut self, range: Range<u64>) -> bool {
-        self.by_end.get(&range.end) == Some(&range.start) && self.take(range)
+        self.after(range.start).as_ref() == Some(&range) && self.take(range)
     }
 
     /// Whether some hole has room for `len`.
     pub fn fits(&self, len: u64) -> bool {
-        self.by_len.last().is_some_and(|&(largest, _)| largest >= len)
+        self.largest() >= len
     }
 
     /// Takes whatever is free within `range`, and returns how much that was.
     pub fn take_within(&mut self, range: Range<u64>) -> u64 {
         let before = self.total;
         loop {
-            let Some(hole) = self.after(range.start).next().filter(|hole| hole.start < range.end)
-            else {
+            let Some(hole) = self.after(range.start).filter(|hole| hole.start < range.end) else {
                 return before - self.total;
             };
             self.carve(hole.clone(), hole.start.max(range.start)..hole.end.min(range.end));
         }
     }
 
-    /// Takes `len` from the first hole with room, going on from where the last search ended.
+    /// The first hole with room for `len`, going on from where the last search ended.
+    fn next_hole(&self, len: u64) -> Option<Range<u64>> {
+        self.by_place.first(self.rover, len).or_else(|| self.by_place.first(0, len))
+    }
+
+    fn take_front(&mut self, hole: Option<Range<u64>>, len: u64) -> Option<u64> {
+        hole.map(|hole| self.carve(hole.clone(), hole.start..hole.start + len))
+    }
+
+    /// Takes `len`, which is not zero, from the next hole with room.
     pub fn next_fit(&mut self, len: u64) -> Option<u64> {
-        self.fits(len).then_some(())?;
-        let hole =
-            self.after(self.rover).chain(self.iter()).find(|hole| hole.end - hole.start >= len)?;
-        self.rover = hole.start + len;
-        Some(self.carve(hole.clone(), hole.start..hole.start + len))
+        self.take_front(self.next_hole(len), len).inspect(|start| self.rover = start + len)
+    }
+
+    /// Takes the whole of the hole that a next-fit would take `len` from.
+    pub fn next_run(&mut self, len: u64) -> Option<Range<u64>> {
+        self.next_hole(len).inspect(|hole| {
+            self.unlink(hole);
+            self.rover = hole.start;
+        })
     }
 
     /// Takes `len` from the smallest hole with room.
     pub fn best_fit(&mut self, len: u64) -> Option<u64> {
-        let hole = self.at_least(len).next()?;
-        Some(self.carve(hole.clone(), hole.start..hole.start + len))
+        let smallest = self.at_least(len).next();
+        self.take_front(smallest, len)
+    }
+
+    /// Takes `len` from the largest hole.
+    pub fn worst_fit(&mut self, len: u64) -> Option<u64> {
+        let largest = self.at_least(len.max(self.largest())).next();
+        self.take_front(largest, len)
     }
 }
 
@@ -140,18 +170,47 @@ mod tests {
         assert_eq!(holes.next_fit(1), None);
     }
 
+    #[test]
+    fn a_search_passes_over_100_000_holes_that_are_too_small_in_a_few_steps() {
+        let mut holes = Holes::default();
+        (0..100_000).for_each(|at| _ = holes.insert(2 * at..2 * at + 1));
+        holes.insert(300_000..300_002);
+        for fit in [Holes::next_fit, Holes::best_fit, Holes::worst_fit, Holes::next_fit] {
+            holes.by_place.visits.set(0);
+            assert_eq!(fit(&mut holes, 2), Some(300_000));
+            holes.insert(300_000..300_002);
+            assert!(holes.by_place.visits.get() < 500, "{}", holes.by_place.visits.get());
+        }
+    }
+
+    /// The holes of a bitmap.
+    fn runs(free: &[bool]) -> Vec<Range<u64>> {
+        let mut end = 0;
+        let all = free.chunk_by(|a, b| a == b).map(|run| {
+            end += run.len() as u64;
+            (run[0], end - run.len() as u64..end)
+        });
+        all.filter_map(|(is_free, run)| is_free.then_some(run)).collect()
+    }
+
     proptest! {
         #[test]
-        fn holes_agree_with_a_bitmap(steps in prop::collection::vec((0u8..5, 0u64..200, 1u64..40), 0..200)) {
+        fn holes_agree_with_a_bitmap(steps in prop::collection::vec((0u8..7, 0u64..200, 1u64..40), 0..200)) {
             let mut holes = Holes::default();
             holes.insert(0..240);
-            let mut free = [true; 240];
+            let (mut free, mut rover) = ([true; 240], 0);
             for (action, at, len) in steps {
                 let cells = |at: u64| at as usize..(at + len) as usize;
                 let taken = match action {
-                    0 | 1 => {
-                        let found = if action == 0 { holes.next_fit(len) } else { holes.best_fit(len) };
-                        prop_assert_eq!(found.is_some(), free.windows(len as usize).any(|w| !w.contains(&false)));
+                    0 | 1 | 5 => {
+                        let roomy: Vec<_> = runs(&free).into_iter().filter(|run| run.end - run.start >= len).collect();
+                        let (found, expected) = match action {
+                            0 => (holes.next_fit(len), roomy.iter().find(|run| run.end > rover).or(roomy.first())),
+                            1 => (holes.best_fit(len), roomy.iter().min_by_key(|run| run.end - run.start)),
+                            _ => (holes.worst_fit(len), roomy.iter().rev().max_by_key(|run| run.end - run.start)),
+                        };
+                        prop_assert_eq!(found, expected.map(|run| run.start));
+                        rover = found.filter(|_| action == 0).map_or(rover, |start| start + len);
                         found
                     }
                     2 => {
@@ -161,8 +220,8 @@ mod tests {
                     _ => {
                         let count = free[cells(at)].iter().filter(|&&cell| cell).count();
                         prop_assert_eq!(holes.take_within(at..at + len), count as u64);
-                        free[cells(at)].fill(action == 4);
-                        if action == 4 {
+                        free[cells(at)].fill(action > 3);
+                        if action > 3 {
                             holes.insert(at..at + len);
                         }
                         None
@@ -172,9 +231,8 @@ mod tests {
                     prop_assert!(!free[cells(at)].contains(&false));
                     free[cells(at)].fill(false);
                 }
-                let runs: Vec<u64> = free.split(|cell| !cell).map(|run| run.len() as u64).filter(|&n| n > 0).collect();
-                prop_assert_eq!(holes.total(), runs.iter().sum::<u64>());
-                prop_assert_eq!(holes.iter().map(|hole| hole.end - hole.start).collect::<Vec<_>>(), runs);
+                prop_assert_eq!(holes.total(), free.iter().filter(|&&cell| cell).count() as u64);
+                prop_assert_eq!(holes.iter().collect::<Vec<_>>(), runs(&free));
             }
         }
     }
