@@ -2,7 +2,7 @@
 
 use crate::Rank;
 
-/// Open addressing with no removal. Its order is the same on every run, as replaying a seed needs.
+/// Open addressing. Its order is the same on every run, as replaying a seed needs.
 pub struct RankMap<V> {
     /// A power of two long, and at most half full.
     slots: Vec<Option<(Rank, V)>>,
@@ -73,6 +73,19 @@ impl<V> RankMap<V> {
         self.slot(rank)
     }
 
+    pub fn remove(&mut self, rank: Rank) -> Option<V> {
+        let mut slot = self.slot(rank);
+        let (_, value) = self.slots[slot].take()?;
+        self.len -= 1;
+        // A search for any of those that follow would now stop at the gap.
+        loop {
+            slot = (slot + 1) & (self.slots.len() - 1);
+            let Some(entry) = self.slots[slot].take() else { return Some(value) };
+            let place = self.slot(entry.0);
+            self.slots[place] = Some(entry);
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.len
     }
@@ -102,6 +115,9 @@ mod tests {
                 prop_assert_eq!(map.get(rank), model.get(&rank));
                 *map.get_or_insert_with(rank, || 0) += 1;
                 *model.entry(rank).or_insert(0) += 1;
+                if model[&rank] == 2 {
+                    prop_assert_eq!(map.remove(rank), model.remove(&rank));
+                }
                 prop_assert_eq!(map.count(), model.len());
             }
             prop_assert_eq!(map.iter().map(|(rank, &n)| (rank, n)).collect::<BTreeMap<_, _>>(), model);

@@ -4,6 +4,7 @@
 //! among frames or transfers, and it sequences, matches, counts credits and revokes by itself.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +28,11 @@ pub const MAX_FRAME: usize = 16384 - 16;
 pub struct Locator {
     pub key: u64,
     pub address: u64,
+}
+
+/// What a [gift](Transport::give) is filed under, among the keys of segments.
+pub fn gift_key(key: u32) -> u64 {
+    1 << 63 | u64::from(key)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +96,20 @@ pub struct Usage {
     pub bytes: usize,
 }
 
-pub trait Transport: Send {
+/// What a handshake has agreed with a peer from outside the job. Each side has numbered the other.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub peer: Rank,
+    /// The number by which the peer knows us.
+    pub alias: Rank,
+    /// Of this connection alone.
+    pub secret: [u8; 32],
+}
+
+/// A transport's wait fd is an epoll set, in which it ignores what others have added with this token.
+pub const FOREIGN_TOKEN: u64 = u64::MAX - 7;
+
+pub trait Transport: Any + Send {
     fn name(&self) -> &str;
 
     /// The name of the way to a connected `peer`, if there are several.
@@ -116,6 +135,12 @@ pub trait Transport: Send {
         false
     }
 
+    /// Drops all that it knows of a peer from outside the job that has been cut off, so that its number
+    /// is free. Tells whether it could yet.
+    fn forget(&mut self, _peer: Rank) -> bool {
+        true
+    }
+
     /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the
     /// answer is never `InFlight`.
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post;
@@ -127,6 +152,16 @@ pub trait Transport: Send {
 
     /// The memory behind a key of a peer that has a board. Addresses are offsets into it.
     fn map(&mut self, peer: Rank, _key: u64) -> Result<Arc<dyn Memory>> {
+        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
+    }
+
+    /// Lets a peer that has a board [`claim`](Self::claim) the whole of `memory`, once. Unlike what is
+    /// registered, it stays mapped only for as long as each side holds it.
+    fn give(&mut self, peer: Rank, _key: u32, _memory: &Arc<dyn Memory>) -> Result<()> {
+        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
+    }
+
+    fn claim(&mut self, peer: Rank, _key: u32) -> Result<Arc<dyn Memory>> {
         Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
     }
 

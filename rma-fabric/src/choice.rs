@@ -80,6 +80,15 @@ pub fn offers(library: &'static Library) -> Vec<Summary> {
 impl Choice {
     /// Unless the job `spans_hosts` or an interface is named, our sockets stay on loopback.
     pub fn make(wishes: &Wishes, spans_hosts: bool) -> Result<Self> {
+        Self::make_near(wishes, spans_hosts, None)
+    }
+
+    /// Unless an interface is named, sockets go where a peer has been reached from, which is `ip`.
+    pub fn make_at(wishes: &Wishes, ip: IpAddr) -> Result<Self> {
+        Self::make_near(wishes, !ip.is_loopback(), Some(ip))
+    }
+
+    fn make_near(wishes: &Wishes, spans_hosts: bool, ip: Option<IpAddr>) -> Result<Self> {
         let (library, interfaces) = (load(wishes)?, interfaces()?);
         if interfaces.is_empty() {
             return Err(invalid("no network interface is up, not even loopback"));
@@ -91,7 +100,7 @@ impl Choice {
                 "RMA_PROVIDER is {local}, which cannot reach another host"
             )));
         }
-        let place = Place::new(wishes.interface.as_deref(), &interfaces, spans_hosts);
+        let place = Place::new(wishes.interface.as_deref(), &interfaces, spans_hosts).near(ip);
         let mut passed_over = Vec::new();
         for family in
             providers(wishes.provider.as_deref()).chunk_by(|a, b| short_name(a) == short_name(b))

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use rma_core::Rank;
 use rma_core::error::Error;
 
-use crate::control::{Record, Socket};
+use crate::control::{Membership, Record, Socket};
 use crate::ofi::Address;
 
 pub(crate) enum Phase {
@@ -13,6 +14,8 @@ pub(crate) enum Phase {
     Dialling(SocketAddr),
     /// Our hello awaits its welcome. That takes as long as the peer is stopped.
     Greeted(SocketAddr),
+    /// It is from outside the job, has proved itself, and has yet to say hello.
+    Adopted,
     Joined,
     /// The peer is lost, and the engine is told once its last messages have come.
     Ending(Error),
@@ -38,6 +41,9 @@ pub(crate) struct Audit {
 
 pub(crate) struct Link {
     pub(crate) phase: Phase,
+    /// The number by which the peer knows us, and the secret that both sign with.
+    pub(crate) alias: Rank,
+    pub(crate) secret: [u8; 32],
     pub(crate) socket: Option<Socket>,
     /// The peer dialled as we did. The lower rank's connection is kept, and the higher rank drops
     /// its own when it takes that; closed by us before then, it would look like our death.
@@ -73,8 +79,10 @@ pub(crate) struct Link {
 
 impl Link {
     /// It is gone until it is given a socket.
-    pub(crate) fn new(token: u64) -> Self {
+    pub(crate) fn new(token: u64, membership: &Membership) -> Self {
         Self {
+            alias: membership.rank,
+            secret: membership.secret,
             phase: Phase::Gone,
             socket: None,
             crossed: None,

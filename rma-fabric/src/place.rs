@@ -36,6 +36,15 @@ impl<'a> Place<'a> {
         Self { domain: wish.filter(|_| named.is_empty()), named, control, reason }
     }
 
+    pub(crate) fn near(self, ip: Option<IpAddr>) -> Self {
+        match ip.filter(|_| self.named.is_empty()) {
+            Some(control) => {
+                Self { control, reason: format!("the connection is at {control}"), ..self }
+            }
+            None => self,
+        }
+    }
+
     /// The least is the best, and `None` will not do.
     pub(crate) fn score(&self, offer: &Summary) -> Option<impl Ord + Copy + use<>> {
         let fits = match (self.domain, offer.ip) {

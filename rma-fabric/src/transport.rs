@@ -1,5 +1,6 @@
 //! The [`Transport`] over one port and a set of links.
 
+mod adopting;
 mod auditing;
 mod family;
 mod joining;
@@ -75,14 +76,18 @@ pub struct FabricTransport {
 impl FabricTransport {
     /// Starts to listen. Without `may_sleep`, the provider is spared the upkeep of a wait fd.
     pub fn open(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let port = Port::open(&choice.offer, None, membership.size, may_sleep)?;
-        let (ip, rank) = (choice.control, membership.rank);
-        let family = Family::new(choice.offer, port.domain(), membership.clone(), may_sleep);
-        let mut this = Self::new(family, port, rank, true)?;
+        let ip = choice.control;
+        let mut this = Self::without_door(choice, membership.clone(), may_sleep)?;
         let door = Door::open(membership, ip, &this.bell.epoll)?;
         this.greeting = this.greeting.clone().with_door(door.address);
         this.door = Some(door);
         Ok(this)
+    }
+
+    fn without_door(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
+        let (port, rank) =
+            (Port::open(&choice.offer, None, membership.size, may_sleep)?, membership.rank);
+        Self::new(Family::new(choice.offer, port.domain(), membership, may_sleep), port, rank, true)
     }
 
     fn new(family: Arc<Family>, port: Port, rank: Rank, has_own_domain: bool) -> Result<Self> {
@@ -137,7 +142,7 @@ impl FabricTransport {
         self.port.as_mut().expect("it is taken only by `drop`")
     }
 
-    /// Links are never removed, so any peer that has been seen has one.
+    /// Any peer that has been seen has one, until it is forgotten.
     #[inline]
     fn link(&mut self, peer: Rank) -> &mut Link {
         self.links.get_mut(peer).expect("the peer has a link")
@@ -147,7 +152,7 @@ impl FabricTransport {
     fn link_or_new(&mut self, peer: Rank, token: u64) -> &mut Link {
         self.links.get_or_insert_with(peer, || {
             self.peers.push(peer);
-            Box::new(Link::new(token))
+            Box::new(Link::new(token, &self.membership))
         })
     }
 
@@ -202,6 +207,10 @@ impl Transport for FabricTransport {
             self.fail(peer, why);
         }
         is_connected
+    }
+
+    fn forget(&mut self, peer: Rank) -> bool {
+        self.remove_link(peer)
     }
 
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {

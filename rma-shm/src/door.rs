@@ -51,13 +51,21 @@ pub(crate) struct Hello {
     pub(crate) eventfd: OwnedFd,
 }
 
+/// What a hello says: the secret, and the number by which its receiver knows its sender.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass {
+    pub(crate) secret: [u8; 32],
+    pub(crate) rank: Rank,
+}
+
 pub(crate) struct Door {
     identity: Identity,
     board: Board,
     pub(crate) epoll: Arc<OwnedFd>,
     /// Peers ring our doorbell by writing to this.
     pub(crate) eventfd: OwnedFd,
-    listener: Socket,
+    /// Absent if there is no other rank.
+    listener: Option<Socket>,
     strangers: VecDeque<Socket>,
     /// Closed to make room when we are out of fds, so that a caller can be told so.
     spare: Option<OwnedFd>,
@@ -69,7 +77,9 @@ pub(crate) fn new_socket() -> rustix::io::Result<OwnedFd> {
 
 impl Door {
     pub(crate) fn fds(&self) -> usize {
-        3 + self.strangers.len() + usize::from(self.spare.is_some())
+        2 + self.strangers.len()
+            + usize::from(self.listener.is_some())
+            + usize::from(self.spare.is_some())
     }
 
     pub(crate) fn open(identity: Identity, board: Board) -> Result<Self> {
@@ -78,11 +88,14 @@ impl Door {
             let eventfd =
                 rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             epoll::add(&epoll, &eventfd, EventData::new_u64(BELL), EventFlags::IN)?;
-            let listener = new_socket()?;
-            rustix::net::bind(&listener, &identity.address(identity.rank))?;
-            rustix::net::listen(&listener, BACKLOG)?;
-            let listener = Socket::new(listener, &epoll, DOOR)?;
-            let spare = Some(new_socket()?);
+            let listen = || {
+                let listener = new_socket()?;
+                rustix::net::bind(&listener, &identity.address(identity.rank))?;
+                rustix::net::listen(&listener, BACKLOG)?;
+                Socket::new(listener, &epoll, DOOR)
+            };
+            let listener = (identity.size > 1).then(listen).transpose()?;
+            let spare = listener.as_ref().map(|_| new_socket()).transpose()?;
             Ok(Self {
                 identity,
                 board,
@@ -110,32 +123,37 @@ impl Door {
         dial().map_err(|error: Errno| system(format!("connect to rank {peer}"), error))
     }
 
-    pub(crate) fn greet(&self, socket: &Socket, outgoing: &Outgoing) -> rustix::io::Result<()> {
-        let mut hello = Packet::new(HELLO, self.identity.rank.into());
-        hello.secret = self.identity.secret;
+    /// For the ranks of our job.
+    pub(crate) fn pass(&self) -> Pass {
+        Pass { secret: self.identity.secret, rank: self.identity.rank }
+    }
+
+    pub(crate) fn greet(
+        &self,
+        socket: &Socket,
+        outgoing: &Outgoing,
+        pass: &Pass,
+    ) -> rustix::io::Result<()> {
+        let mut hello = Packet::new(HELLO, pass.rank.into());
+        hello.secret = pass.secret;
         let board = self.board.words().file().ok_or(Errno::BADF)?;
         socket.send(&hello, &[outgoing.file(), board, self.eventfd.as_fd()])
     }
 
     pub(crate) fn check(
-        &self,
         packet: &Packet,
         files: Vec<OwnedFd>,
+        secret: &[u8; 32],
+        is_expected: bool,
     ) -> std::result::Result<Hello, Refusal> {
         if packet.kind != HELLO {
             return Err(Refusal::Garbage);
         }
         // No early exit, so that the time taken says nothing of the secret.
-        if packet
-            .secret
-            .iter()
-            .zip(&self.identity.secret)
-            .fold(0, |differ, (a, b)| differ | (a ^ b))
-            != 0
-        {
+        if packet.secret.iter().zip(secret).fold(0, |differ, (a, b)| differ | (a ^ b)) != 0 {
             return Err(Refusal::Secret);
         }
-        if packet.value >= self.identity.size.into() || packet.value == self.identity.rank.into() {
+        if !is_expected {
             return Err(Refusal::Unwelcome);
         }
         let [channel, board, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
@@ -171,7 +189,8 @@ impl Door {
     }
 
     fn accept(&self) -> rustix::io::Result<Socket> {
-        Socket::new(rustix::net::accept_with(&self.listener, FLAGS)?, &self.epoll, DOOR)
+        let listener = self.listener.as_ref().ok_or(Errno::AGAIN)?;
+        Socket::new(rustix::net::accept_with(listener, FLAGS)?, &self.epoll, DOOR)
     }
 
     /// Refuses one caller for want of fds, and tells whether there was one.
@@ -183,6 +202,8 @@ impl Door {
     }
 
     fn question(&mut self, socket: Socket, members: &mut Vec<(Socket, Hello)>) {
+        let Identity { secret, rank, size, .. } = self.identity;
+        let is_member = |packet: &Packet| packet.value < size.into() && packet.value != rank.into();
         match socket.receive() {
             Received::Nothing => {
                 if self.strangers.len() == MOST_STRANGERS {
@@ -191,10 +212,12 @@ impl Door {
                 self.strangers.push_back(socket);
             }
             Received::End => {}
-            Received::Packet(packet, files) => match self.check(&packet, files) {
-                Ok(hello) => members.push((socket, hello)),
-                Err(refusal) => socket.refuse(refusal),
-            },
+            Received::Packet(packet, files) => {
+                match Self::check(&packet, files, &secret, is_member(&packet)) {
+                    Ok(hello) => members.push((socket, hello)),
+                    Err(refusal) => socket.refuse(refusal),
+                }
+            }
             Received::OtherVersion(_) => socket.refuse(Refusal::Version),
             Received::Bad(refusal) => socket.refuse(refusal),
         }

@@ -20,6 +20,7 @@ mod transport;
 pub use {
     door::Identity,
     limit::cgroup_limit,
+    packet::is_same_user,
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 use crate::bell;
 use crate::channel::{self, Incoming, Outgoing};
-use crate::door::{Door, Hello};
+use crate::door::{Door, Hello, Pass};
 use crate::packet::{Packet, REFUSED, Received, Refusal, SEGMENT, Socket};
 use crate::segment::Segment;
 
@@ -26,6 +26,7 @@ const MOST_SEGMENTS: usize = 1024;
 
 pub(crate) struct Link {
     pub(crate) peer: Rank,
+    secret: [u8; 32],
     outgoing: Outgoing,
     /// Present once the peer's hello has come.
     open: Option<Open>,
@@ -55,8 +56,14 @@ pub(crate) enum End {
 }
 
 impl Link {
-    pub(crate) fn new(peer: Rank, outgoing: Outgoing, socket: Socket, door: &Door) -> Result<Self> {
-        match door.greet(&socket, &outgoing) {
+    pub(crate) fn new(
+        peer: Rank,
+        outgoing: Outgoing,
+        socket: Socket,
+        door: &Door,
+        pass: Pass,
+    ) -> Result<Self> {
+        match door.greet(&socket, &outgoing, &pass) {
             // Reading the socket tells why the peer hung up.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
             Err(error) => {
@@ -68,6 +75,7 @@ impl Link {
         let (sent, segments) = Default::default();
         Ok(Self {
             peer,
+            secret: pass.secret,
             outgoing,
             open: None,
             sockets: vec![socket],
@@ -147,7 +155,7 @@ impl Link {
     }
 
     /// Handles whatever the sockets hold.
-    pub(crate) fn read_sockets(&mut self, door: &Door) {
+    pub(crate) fn read_sockets(&mut self) {
         for index in 0..self.sockets.len() {
             loop {
                 let fault = match self.sockets[index].receive() {
@@ -156,7 +164,7 @@ impl Link {
                         self.end.get_or_insert(End::HungUp);
                         break;
                     }
-                    Received::Packet(packet, files) => match self.on_packet(&packet, files, door) {
+                    Received::Packet(packet, files) => match self.on_packet(&packet, files) {
                         Ok(()) => continue,
                         Err(why) => why,
                     },
@@ -182,17 +190,13 @@ impl Link {
         &mut self,
         packet: &Packet,
         mut files: Vec<OwnedFd>,
-        door: &Door,
     ) -> std::result::Result<(), String> {
         if packet.kind == REFUSED {
             return Err(format!("it refused us: {}", Refusal::from_wire(packet.value).reason()));
         }
         if !self.is_open() {
-            let hello = door.check(packet, files).map_err(|refusal| self.refuse(refusal))?;
-            if hello.rank != self.peer {
-                return Err(self.refuse(Refusal::Unwelcome));
-            }
-            self.welcome(hello, None);
+            let hello = Door::check(packet, files, &self.secret, packet.value == self.peer.into());
+            self.welcome(hello.map_err(|refusal| self.refuse(refusal))?, None);
             return Ok(());
         }
         let is_new =
@@ -210,30 +214,37 @@ impl Link {
 
     /// Sends the file behind `extent`, unless the peer has it.
     pub(crate) fn share(&mut self, extent: Extent<'_>) -> Result<()> {
-        if self.sent.contains(&extent.segment) {
-            return Ok(());
+        if !self.sent.contains(&extent.segment) {
+            self.pass_file(extent.segment.into(), extent.memory)?;
+            self.sent.insert(extent.segment);
         }
-        let packet = Packet::new(SEGMENT, extent.segment.into());
-        match extent
-            .memory
+        Ok(())
+    }
+
+    pub(crate) fn pass_file(&self, key: u64, memory: &Arc<dyn Memory>) -> Result<()> {
+        let packet = Packet::new(SEGMENT, key);
+        match memory
             .file()
             .ok_or(Errno::BADF)
             .and_then(|file| self.sockets[0].send(&packet, &[file]))
         {
             // A peer that has hung up is reported as lost by `poll`.
-            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(error) => {
-                return Err(system(format!("pass shared memory to rank {}", self.peer), error));
-            }
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            Err(error) => Err(system(format!("pass shared memory to rank {}", self.peer), error)),
         }
-        self.sent.insert(extent.segment);
-        Ok(())
     }
 
-    pub(crate) fn map(&mut self, key: u64, door: &Door) -> Result<Arc<dyn Memory>> {
+    /// As `map`, for the last time.
+    pub(crate) fn take(&mut self, key: u64) -> Result<Arc<dyn Memory>> {
+        let memory = self.map(key);
+        self.segments.remove(&key);
+        memory
+    }
+
+    pub(crate) fn map(&mut self, key: u64) -> Result<Arc<dyn Memory>> {
         if !self.segments.contains_key(&key) {
             // The peer sent the file before it sent the key, so the file is in the socket.
-            self.read_sockets(door);
+            self.read_sockets();
         }
         let memory = match (self.segments.get(&key), &self.end) {
             (Some(TheirSegment::Mapped(memory)), _) => return Ok(memory.clone()),

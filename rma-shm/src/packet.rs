@@ -79,6 +79,12 @@ pub(crate) enum Received {
     Bad(Refusal),
 }
 
+/// Whether the process at the other end of a Unix socket belongs to our user.
+pub fn is_same_user(socket: &OwnedFd) -> bool {
+    rustix::net::sockopt::socket_peercred(socket)
+        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
 /// A socket that the transport's epoll set watches for as long as it lives.
 pub(crate) struct Socket {
     fd: OwnedFd,
@@ -96,8 +102,7 @@ impl Socket {
     }
 
     pub(crate) fn is_same_user(&self) -> bool {
-        rustix::net::sockopt::socket_peercred(&self.fd)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        is_same_user(&self.fd)
     }
 
     pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> Result<()> {

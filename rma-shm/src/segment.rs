@@ -88,6 +88,11 @@ impl Segment {
         })
     }
 
+    /// Maps it again. The result holds no file descriptor.
+    pub fn remap(&self) -> Result<Self> {
+        Self::map(self.file().expect("this process made the segment"))
+    }
+
     /// Puts pages behind `range`, so that a shortage is an error now rather than a signal later.
     pub fn back(&self, range: Range<usize>) -> Result<()> {
         // The kernel undoes a call that a signal interrupts, so a long one might never end.

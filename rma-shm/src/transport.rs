@@ -2,19 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::board::Board;
-use rma_core::error::{Result, lost};
+use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Event, Locator, Post, Sleep, Transport, Usage};
+use rma_core::transport::{
+    Event, FOREIGN_TOKEN, Locator, Post, Sleep, Terms, Transport, Usage, gift_key,
+};
 use rustix::event::{Timespec, epoll};
 
 use crate::bell;
 use crate::channel::Outgoing;
-use crate::door::{BELL, DOOR, Door, Hello, Identity};
+use crate::door::{BELL, DOOR, Door, Hello, Identity, Pass};
 use crate::link::Link;
 use crate::packet::{Refusal, Socket};
 
@@ -34,6 +36,22 @@ impl ShmTransport {
     pub fn new(identity: Identity, board: Board) -> Result<Self> {
         let door = Door::open(identity, board)?;
         Ok(Self { door, links: Vec::new(), turn: 0, absent: Vec::new(), gone: BTreeSet::new() })
+    }
+
+    /// One that belongs to no job, and so has only the links that it [adopts](Self::adopt).
+    pub fn for_outsiders(board: Board) -> Result<Self> {
+        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, board)
+    }
+
+    /// Makes a link of a non-blocking Unix socket of packets. The peer does the same with its end.
+    pub fn adopt(&mut self, socket: OwnedFd, Terms { peer, alias, secret }: Terms) -> Result<()> {
+        let index = self.find(peer).expect_err("the number is new");
+        let socket = Socket::new(socket, &self.door.epoll, peer.into());
+        let socket = socket.map_err(|error| system("watch a connection", error))?;
+        let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
+        let link = Link::new(peer, outgoing, socket, &self.door, Pass { secret, rank: alias })?;
+        self.links.insert(index, link);
+        Ok(())
     }
 
     #[inline(always)]
@@ -64,7 +82,7 @@ impl ShmTransport {
             Ok(index) => self.links[index].welcome(hello, Some(socket)),
             Err(index) => {
                 let Ok(outgoing) = Outgoing::create() else { return socket.refuse(Refusal::Limit) };
-                match Link::new(peer, outgoing, socket, &self.door) {
+                match Link::new(peer, outgoing, socket, &self.door, self.door.pass()) {
                     Ok(mut link) => {
                         link.welcome(hello, None);
                         self.links.insert(index, link);
@@ -79,7 +97,7 @@ impl ShmTransport {
     fn after_hang_up(&mut self, peer: Rank) {
         self.answer_door();
         if let Ok(index) = self.find(peer) {
-            self.links[index].read_sockets(&self.door);
+            self.links[index].read_sockets();
         }
     }
 
@@ -125,9 +143,9 @@ impl Transport for ShmTransport {
         let Err(index) = self.find(peer) else { return Ok(()) };
         let outgoing = Outgoing::create()?;
         match self.door.dial(peer)? {
-            Some(socket) => {
-                self.links.insert(index, Link::new(peer, outgoing, socket, &self.door)?)
-            }
+            Some(socket) => self
+                .links
+                .insert(index, Link::new(peer, outgoing, socket, &self.door, self.door.pass())?),
             // It cannot have sent us anything: sending starts when our hello has come.
             None => {
                 self.gone.insert(peer);
@@ -143,6 +161,11 @@ impl Transport for ShmTransport {
         self.gone.insert(peer);
     }
 
+    fn forget(&mut self, peer: Rank) -> bool {
+        self.gone.remove(&peer);
+        true
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
         self.find(peer).map_or(Post::Busy, |index| self.links[index].send(head, body))
     }
@@ -155,7 +178,16 @@ impl Transport for ShmTransport {
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
         let index = self.linked(peer)?;
-        self.links[index].map(key, &self.door)
+        self.links[index].map(key)
+    }
+
+    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
+        self.links[self.linked(peer)?].pass_file(gift_key(key), memory)
+    }
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
+        let index = self.linked(peer)?;
+        self.links[index].take(gift_key(key))
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
@@ -177,9 +209,10 @@ impl Transport for ShmTransport {
             match token {
                 BELL => drop(rustix::io::read(&self.door.eventfd, &mut [0; 8])),
                 DOOR => self.answer_door(),
+                FOREIGN_TOKEN => {}
                 peer => {
                     let Ok(index) = self.find(peer as Rank) else { continue };
-                    self.links[index].read_sockets(&self.door);
+                    self.links[index].read_sockets();
                     if self.links[index].end.is_some() {
                         self.after_hang_up(peer as Rank);
                     }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rma_core::board::Board;
 use rma_core::error::{Error, lost};
+use rma_core::memory::Memory;
 use rma_core::transport::Event;
 use rma_core::{Rank, lane};
 
@@ -93,6 +94,8 @@ pub(crate) struct Net {
     size: Rank,
     pub(crate) dialled: BTreeSet<(Rank, Rank)>,
     pub(crate) registrations: BTreeMap<u64, Registration>,
+    /// By giver, receiver and key.
+    pub(crate) gifts: BTreeMap<(Rank, Rank, u32), Arc<dyn Memory>>,
     now: u64,
     serial: u64,
     /// By time, then by order of scheduling.

@@ -136,6 +136,16 @@ impl Transport for SimTransport {
             .ok_or_else(|| lost(peer, "it named an unknown key"))
     }
 
+    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
+        self.network.lock().gifts.insert((self.rank, peer, key), memory.clone());
+        Ok(())
+    }
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
+        let gift = self.network.lock().gifts.remove(&(peer, self.rank, key));
+        gift.ok_or_else(|| lost(peer, "it named an unknown key"))
+    }
+
     fn max_transfer(&self) -> usize {
         MAX_TRANSFER
     }

@@ -169,12 +169,12 @@ impl Greeting {
 
     pub(crate) fn signed(
         &self,
-        to: Rank,
+        [from, to]: [Rank; 2],
         token: u64,
         secret: &[u8; 32],
         answers: Option<u64>,
     ) -> Box<Self> {
-        let mut this = Box::new(Self { to, token, ..self.clone() });
+        let mut this = Box::new(Self { from, to, token, ..self.clone() });
         this.proof = this.signer(secret, answers).finalize().into_bytes().into();
         this
     }
@@ -191,7 +191,7 @@ mod tests {
     use super::*;
 
     fn hello() -> Box<Greeting> {
-        Greeting::new(1, "tcp", [1, 2, 3], [7; MAX_NAME]).signed(2, 99, &[5; 32], None)
+        Greeting::new(1, "tcp", [1, 2, 3], [7; MAX_NAME]).signed([1, 2], 99, &[5; 32], None)
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub(super) fn open(address: SocketAddr) -> Result<OwnedFd> {
 
 impl Socket {
     /// Its `token` comes up in `epoll` when there is something to receive.
-    pub(super) fn new(
+    pub(crate) fn new(
         fd: OwnedFd,
         epoll: &Arc<OwnedFd>,
         token: u64,

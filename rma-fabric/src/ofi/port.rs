@@ -1,5 +1,6 @@
 //! One reliable-datagram endpoint with all that it needs: opening it, naming peers, and closing it.
 
+mod addresses;
 mod operations;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,8 @@ use rma_fabric_sys::*;
 use super::queue::Queue;
 use super::slots::Slots;
 use super::{Code, Domain, Object, Offer, Registration, check};
+pub(crate) use addresses::Address;
+use addresses::Book;
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
 
@@ -26,9 +29,6 @@ pub(crate) const MAX_NAME: usize = 256;
 const MOST_RECEIVES: usize = 64;
 /// The locator of no bytes, which providers refuse to register. No registration has this key.
 const NOWHERE: Locator = Locator { key: u64::MAX, address: 0 };
-
-#[derive(Clone, Copy)]
-pub(crate) struct Address(fi_addr_t);
 
 /// The fields are in the order in which they must be dropped (F2, T1).
 pub(crate) struct Port {
@@ -43,6 +43,7 @@ pub(crate) struct Port {
     exposures: u64,
     queue: Queue,
     addresses: Object<fid_av>,
+    book: Book,
     domain: Arc<Domain>,
     slots: Slots,
     free: Vec<usize>,
@@ -116,6 +117,7 @@ impl Port {
             exposures,
             queue,
             addresses,
+            book: Book::default(),
             domain,
             slots,
             free,
@@ -173,19 +175,6 @@ impl Port {
         let failed =
             |code| Cause::Limit(format!("libfabric gives no address: {}", self.describe(code)));
         Ok(check(status as isize).map(|_| name).map_err(failed)?)
-    }
-
-    /// Makes a peer's [`name`](Self::name) usable, unless it is no address.
-    pub(crate) fn insert(&mut self, mut name: [u8; MAX_NAME]) -> Option<Address> {
-        name[MAX_NAME - 1] = 0;
-        // Words, since the provider reads a structure.
-        let name: [u64; MAX_NAME / 8] = zerocopy::transmute!(name);
-        let (at, mut address) = (self.addresses.as_ptr(), 0);
-        // SAFETY: this is `fi_av_insert`. It reads an address as long as ours, or a terminated string.
-        let count = unsafe {
-            call!((*at).ops, insert(at, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
-        };
-        (count == 1).then_some(Address(address))
     }
 
     /// Lets `peer`, and in truth whoever has the locator, reach `extent`.

@@ -46,7 +46,7 @@ impl Family {
     }
 
     pub(super) fn note_door(&self, peer: Rank, door: SocketAddr) {
-        if !lane::is_guest(peer) {
+        if peer < self.membership.size {
             lock(&self.doors).insert(peer, door);
         }
     }

@@ -11,12 +11,12 @@ use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
 use crate::link::{Phase, Route};
 
 /// A door that is short of room turns away those whose hello is late, and they try again.
-const MOST_DIALS: u32 = 4;
+pub(super) const MOST_DIALS: u32 = 4;
 /// Records read in one go, so that a flood of them cannot hold up the engine.
 const RECORDS_PER_TURN: usize = 8;
 pub(super) const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
 
-fn new_token() -> std::io::Result<u64> {
+pub(super) fn new_token() -> std::io::Result<u64> {
     Ok(getrandom::u64()?)
 }
 
@@ -52,8 +52,7 @@ impl FabricTransport {
             Ok(false) => {}
             Ok(true) => {
                 socket.watch(peer.into());
-                socket.send(&Record::Hello(self.greeting.signed(peer, link.token, &self.membership.secret, None)));
-                (link.phase, link.due) = (Phase::Greeted(address), None);
+                self.say_hello(peer, address);
             }
             Err(Errno::CONNREFUSED) => self.fail(
                 peer,
@@ -61,6 +60,19 @@ impl FabricTransport {
             ),
             Err(error) => self.fail_to_reach(peer, address, error),
         }
+    }
+
+    pub(super) fn say_hello(&mut self, peer: Rank, address: SocketAddr) {
+        self.greet(peer, Record::Hello, None);
+        let link = self.link(peer);
+        (link.phase, link.due) = (Phase::Greeted(address), None);
+    }
+
+    fn greet(&self, peer: Rank, record: fn(Box<Greeting>) -> Record, answers: Option<u64>) {
+        let link = self.links.get(peer).expect("the peer has a link");
+        let record =
+            record(self.greeting.signed([link.alias, peer], link.token, &link.secret, answers));
+        link.socket.iter().for_each(|socket| socket.send(&record));
     }
 
     pub(super) fn on_dial_overdue(&mut self, peer: Rank, address: SocketAddr) {
@@ -97,10 +109,13 @@ impl FabricTransport {
             Err(refusal) => return socket.send(&Record::Refuse(refusal)),
         };
         socket.watch(peer.into());
-        let secret = &self.membership.secret;
-        socket.send(&Record::Welcome(self.greeting.signed(peer, token, secret, Some(hello.token))));
-        let link = self.link_or_new(peer, token);
-        (link.phase, link.socket) = (Phase::Joined, Some(socket));
+        self.link_or_new(peer, token).socket = Some(socket);
+        self.welcome(peer, hello);
+    }
+
+    fn welcome(&mut self, peer: Rank, hello: &Greeting) {
+        self.greet(peer, Record::Welcome, Some(hello.token));
+        self.link(peer).phase = Phase::Joined;
         self.join(peer, hello);
     }
 
@@ -157,12 +172,16 @@ impl FabricTransport {
         let link = self.links.get_mut(peer).expect("the peer has a link");
         match (&link.phase, record) {
             (Phase::Greeted(_), Record::Welcome(welcome))
-                if welcome.from == peer
-                    && welcome.is_signed(&self.membership.secret, Some(link.token)) =>
+                if welcome.from == peer && welcome.is_signed(&link.secret, Some(link.token)) =>
             {
                 link.owes_probe = true;
                 self.unsettle(peer);
                 self.join(peer, &welcome);
+            }
+            (Phase::Adopted, Record::Hello(hello))
+                if hello.from == peer && hello.is_signed(&link.secret, None) =>
+            {
+                self.welcome(peer, &hello)
             }
             (Phase::Greeted(address), Record::Refuse(refusal)) => {
                 let why = format!("{address} refused the connection: {}", refusal.reason());

@@ -88,7 +88,7 @@ fn strangers_are_refused_with_the_cause_and_members_still_get_in() {
     let _silent = TcpStream::connect(both[1].address()).unwrap();
     let hello = |from, to, secret| {
         let greeting = Greeting::new(from, "efa", [0; 3], [0; 256]);
-        Record::Hello(greeting.signed(to, 1, secret, None)).encode().to_vec()
+        Record::Hello(greeting.signed([greeting.from, to], 1, secret, None)).encode().to_vec()
     };
     let other_version =
         [&hello(0, 1, &SECRET)[..8], &(PROTOCOL_VERSION + 1).to_le_bytes()].concat();
@@ -133,9 +133,13 @@ fn a_dialler_from_another_job_learns_why_it_was_refused() {
 fn a_listener_that_is_no_member_never_sees_the_secret_and_is_not_believed() {
     let mut newer = Record::Ping(0).encode();
     newer[8] += 1;
-    let forged =
-        Record::Welcome(Greeting::new(1, "efa", [0; 3], [0; 256]).signed(0, 1, &SECRET, Some(0)))
-            .encode();
+    let forged = Record::Welcome(Greeting::new(1, "efa", [0; 3], [0; 256]).signed(
+        [1, 0],
+        1,
+        &SECRET,
+        Some(0),
+    ))
+    .encode();
     for (answer, words) in
         [(&b"SSH-2.0"[..], "no member"), (&forged, "no member"), (&newer, "speaks version")]
     {

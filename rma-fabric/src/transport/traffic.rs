@@ -74,7 +74,9 @@ impl FabricTransport {
 
     #[inline]
     pub(super) fn send_message(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
-        let sender = self.membership.rank.into();
+        let Some(sender) = self.links.get(peer).map(|link| link.alias.into()) else {
+            return Post::Busy;
+        };
         let send = |port: &mut Port, Route { address, token }| {
             port.send(address, peer, [Stamp { sender, token }.as_bytes(), head, body])
         };

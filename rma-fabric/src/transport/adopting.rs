@@ -1,0 +1,58 @@
+//! Links to peers from outside any job, which come and go.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rma_core::Rank;
+use rma_core::error::{Result, system};
+use rma_core::transport::Terms;
+
+use super::FabricTransport;
+use super::joining::{MOST_DIALS, new_token};
+use crate::Choice;
+use crate::control::{Membership, Socket};
+use crate::link::Phase;
+
+impl FabricTransport {
+    /// One that listens for nobody, and so has only the links that it [adopts](Self::adopt).
+    pub fn for_outsiders(choice: Choice, timeout: Duration, may_sleep: bool) -> Result<Self> {
+        Self::without_door(
+            choice,
+            Membership { secret: [0; 32], rank: 0, size: 1, timeout },
+            may_sleep,
+        )
+    }
+
+    /// Makes a non-blocking TCP socket the control connection of a new link. The peer does the same
+    /// with its end, and one of the two has `dialled`.
+    pub fn adopt(
+        &mut self,
+        socket: OwnedFd,
+        terms: Terms,
+        dialled: Option<SocketAddr>,
+    ) -> Result<()> {
+        let Terms { peer, alias, secret } = terms;
+        let failed = |error: std::io::Error| system("take a connection over to the fabric", error);
+        let socket = Socket::new(socket, &self.bell.epoll, peer.into(), self.membership.timeout);
+        let socket = socket.map_err(|error| failed(error.into()))?;
+        let link = self.link_or_new(peer, new_token().map_err(failed)?);
+        (link.alias, link.secret, link.dials) = (alias, secret, MOST_DIALS);
+        (link.phase, link.socket) = (Phase::Adopted, Some(socket));
+        dialled.into_iter().for_each(|address| self.say_hello(peer, address));
+        Ok(())
+    }
+
+    /// Tells whether the link has gone, and the provider has given back all that it had of it.
+    pub(super) fn remove_link(&mut self, peer: Rank) -> bool {
+        let Some(link) = self.links.get(peer) else { return true };
+        if !matches!(link.phase, Phase::Gone) || link.posts > 0 {
+            return false;
+        }
+        link.route.into_iter().for_each(|route| self.port().release(route.address));
+        self.links.remove(peer);
+        self.peers.retain(|&other| other != peer);
+        self.unsettled.remove(&peer);
+        true
+    }
+}
