@@ -10,9 +10,9 @@ use rma_sim::Plan;
 
 use crate::bootstrap::Allgather;
 use crate::settings::Choices;
-use crate::{LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap};
+use crate::{Endpoint, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap};
 
-/// Settings for a [`World`], from [`World::builder`].
+/// Settings for a [`World`] or an [`Endpoint`], from [`World::builder`] or [`Endpoint::builder`].
 ///
 /// What is not set here comes from its `RMA_*` environment variable, and failing that has a
 /// default. A bad value is an error when the world is made, and says what would be right.
@@ -133,10 +133,48 @@ impl Builder {
     }
 
     /// The time within which a peer on a silent or unreachable host is lost, from 2 s to 24 h. A peer
-    /// that is only stopped or busy is never lost. `RMA_PEER_TIMEOUT`; by default 10 s.
+    /// that is only stopped or busy is never lost. It also bounds the handshake of a connection.
+    /// `RMA_PEER_TIMEOUT`; by default 10 s.
     pub fn peer_timeout(mut self, time: Duration) -> Self {
         self.choices.peer_timeout = Some(time);
         self
+    }
+
+    /// How remote allocations are placed. `RMA_FIT`; by default [`Fit::Next`].
+    pub fn fit(mut self, fit: Fit) -> Self {
+        self.choices.fit = Some(fit);
+        self
+    }
+
+    /// The most of this rank's heap that one peer may hold through [`Peer::alloc`](crate::Peer::alloc).
+    /// `RMA_PEER_QUOTA`; by default all of it. [`Peer::set_quota`](crate::Peer::set_quota) overrides it.
+    pub fn peer_quota(mut self, bytes: usize) -> Self {
+        self.choices.peer_quota = Some(bytes);
+        self
+    }
+
+    /// How many clients may be connected at once, to all listeners together, from 1 to 1,048,576.
+    /// `RMA_CONNECTION_LIMIT`; by default 1,024.
+    pub fn connection_limit(mut self, connections: usize) -> Self {
+        self.choices.connection_limit = Some(connections);
+        self
+    }
+
+    /// The largest request or reply of a [service](crate::service), as encoded, from 1 byte to 1 GiB. The
+    /// smaller of the two sides' limits holds. `RMA_CALL_LIMIT`; by default 16 MiB.
+    pub fn call_limit(mut self, bytes: usize) -> Self {
+        self.choices.call_limit = Some(bytes);
+        self
+    }
+
+    /// An endpoint that is in no job, and reaches others by [`listen`](Endpoint::listen) and
+    /// [`connect`](Endpoint::connect). It takes no notice of a launcher, and a process can have any number.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is bad, or the system is at a limit.
+    pub fn endpoint(self) -> Result<Endpoint> {
+        bootstrap::alone(self.choices.resolve()?).map(|world| world.endpoint().clone())
     }
 
     /// Joins the job that `rma run`, `srun`, `mpiexec` or `mpirun` started, and waits for its other

@@ -3,23 +3,113 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::engine::Handle;
-use crate::{Lane, Resources, Result};
+use bytemuck::Pod;
+use rma_core::element::Element;
 
-/// The transports, heap and progress behind a [`World`](crate::World).
+use crate::engine::{Handle, Outcome, State};
+use crate::memory::{Fill, bytes_of};
+use crate::{
+    Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Region, Resources, Result,
+    Source, connection,
+};
+
+/// Transports, a heap and progress: those behind a [`World`](crate::World), or [some of its own](Self::new).
+///
+/// Either kind can [`listen`](Self::listen) and [`connect`](Self::connect), with no launcher. It is cheap to
+/// clone, and lives until every handle and future that came from it has been dropped.
 #[derive(Clone)]
 pub struct Endpoint {
     pub(crate) handle: Arc<Handle>,
 }
 
 impl Endpoint {
-    /// The transports to other ranks, for people to read: `shm`, `shm+fabric:verbs;ofi_rxm`, or `sim`
-    /// in a simulated world. It contains `shm` and `fabric` if those are in use; the rest may change.
+    /// Settings for an endpoint, which [`Builder::endpoint`] then makes.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// An endpoint that is in no job, with default settings. See [`Builder::endpoint`].
+    pub fn new() -> Result<Self> {
+        Self::builder().endpoint()
+    }
+
+    /// Starts to take connections at `HOST:PORT`, where port 0 picks a free one. This blocks while it
+    /// resolves a name, and with [`Transport::Fabric`](crate::Transport::Fabric) while it loads libfabric.
+    ///
+    /// The listener makes up a secret. Pass a whole [`Address`] as text to keep an earlier one, so that
+    /// clients find a server again that has restarted.
+    ///
+    /// # Errors
+    ///
+    /// If `at` is malformed or in use, or this endpoint has closed or is simulated.
+    pub fn listen(&self, at: &str) -> Result<Listener> {
+        Listener::open(self.handle.job(), at)
+    }
+
+    /// Connects to a [`Listener`]: over shared memory if that is of the same user on this host, and
+    /// otherwise over the fabric, as far as the two [`Transport`](crate::Transport) settings allow.
+    ///
+    /// It fails with [`Refused`](crate::ErrorKind::Refused) if nothing listens, the secret is wrong, or there is no
+    /// answer within the [peer timeout](Builder::peer_timeout), and with [`Limit`](crate::ErrorKind::Limit) if the listener is full.
+    ///
+    /// # Cancel safety
+    ///
+    /// The connection is closed. The listener may still accept it.
+    pub fn connect(&self, address: &Address) -> Operation<Peer> {
+        connection::connect(self.handle.job(), address)
+    }
+
+    /// Stops accepting, [closes](Peer::close) every connection in good order, and shuts down. For the
+    /// endpoint of a job, it is the [`close`](crate::World::close) of the whole job's world.
+    ///
+    /// A connection that is lost meanwhile is no error.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing goes on only while some other handle to this endpoint is alive.
+    pub fn close(self) -> Operation<()> {
+        Operation::start(self.handle.job(), State::start_close, Outcome::into_result)
+    }
+
+    /// Allocates `len` zeroed elements.
+    ///
+    /// # Errors
+    ///
+    /// If the heap is at its [limit](Builder::heap_limit), or the system at one of its own.
+    pub fn buf<T: Pod>(&self, len: usize) -> Result<Buf<T>> {
+        // Checks the element type's size and alignment at compile time.
+        Element::of::<T>();
+        self.handle.heap.allocate(bytes_of::<T>(len)?, Fill::Zeros).map(Buf::new)
+    }
+
+    /// Allocates a copy of `data`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`buf`](Self::buf).
+    pub fn buf_from<T: Pod>(&self, data: &[T]) -> Result<Buf<T>> {
+        Element::of::<T>();
+        self.handle.heap.copy_of(bytemuck::cast_slice(data)).map(Buf::new)
+    }
+
+    /// Lets every peer that is told its token reach `buffer`: to read and write a [`Buf`], or to read a
+    /// [`Frozen`](crate::Frozen).
+    ///
+    /// # Errors
+    ///
+    /// If this endpoint has closed, or has 1,048,576 regions already.
+    pub fn expose<B: Source>(&self, buffer: B) -> Result<Region<B>, Failed<B>> {
+        Region::expose(&self.handle, buffer)
+    }
+
+    /// The transports to the other ranks of its job, for people to read: `shm`, `shm+fabric:verbs;ofi_rxm`,
+    /// `sim` in a simulated world, or `none` with no job. It contains `shm` and `fabric` if those are in use;
+    /// the rest may change. For a connection, ask [`Peer::transport`].
     pub fn transport(&self) -> &str {
         &self.handle.transport_name
     }
 
-    /// The bytes of the heap that are in use: buffers, regions, and what peers have leased.
+    /// The bytes of the heap that are in use: buffers, regions, pipes, and what peers have leased.
     pub fn heap_used(&self) -> usize {
         self.handle.heap.used()
     }

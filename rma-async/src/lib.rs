@@ -36,15 +36,20 @@
 //! | do that in epochs or under locks, as with MPI | [`window`] |
 //! | do that to strided or scattered elements | [`Layout`], [`Selection`] |
 //! | do many small ones in few messages | [`Batch`], [`Aggregator`] |
+//! | stream messages or bytes to a peer | [`PipeWriter`], [`PipeReader`] |
+//! | take clients, or be one, with no launcher | [`Endpoint`], [`Listener`], [`Address`] |
+//! | make typed calls to a peer | [`service`] |
 //! | give threads queues of their own | [`LanePolicy`], [`Lane`] |
 //! | await or abandon any of them | [`Operation`] |
 //!
 //! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
 
+mod alloc_stats;
 mod batch;
 mod bootstrap;
 mod builder;
 mod collectives;
+mod connection;
 mod endpoint;
 mod engine;
 mod eventfd;
@@ -56,21 +61,25 @@ mod message;
 mod notification;
 mod operation;
 mod peer;
+mod pipe;
 mod progress;
 mod region;
 mod remote;
 mod resources;
 mod router;
+pub mod service;
 mod settings;
 mod token;
 pub mod window;
 mod word;
 mod world;
 
+pub use alloc_stats::AllocStats;
 pub use batch::{Aggregator, Batch, Replies, Reply};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
+pub use connection::{Address, Listener};
 pub use endpoint::Endpoint;
 pub use failed::Failed;
 pub use lane::Lane;
@@ -80,12 +89,13 @@ pub use message::Message;
 pub use notification::{Notification, Notifications};
 pub use operation::{Operation, Transfer};
 pub use peer::Peer;
+pub use pipe::{PipeMessage, PipeReader, PipeWriter, Reservation};
 pub use region::Region;
 pub use remote::{Remote, RemoteBox, Selection};
 pub use resources::Resources;
 #[doc(inline)]
 pub use rma_core::error::{Error, ErrorKind};
-pub use settings::{LanePolicy, ProgressMode, ProgressPlace, Transport};
+pub use settings::{Fit, LanePolicy, ProgressMode, ProgressPlace, Transport};
 pub use token::Token;
 pub use word::{Integer, Reduction, Word};
 pub use world::World;

@@ -40,7 +40,7 @@ pub struct Operation<T, E = Error> {
     has_slept: bool,
 }
 
-type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
+pub(crate) type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
 
 /// An operation that owns a buffer, and gives it back when it ends.
 pub type Transfer<B> = Operation<B, Failed<B>>;
@@ -115,6 +115,11 @@ impl<T, E> Operation<T, E> {
         }
     }
 
+    /// One that has given its result.
+    pub(crate) fn spent() -> Self {
+        Self { ready: None, waiting: None, finish: None, has_yielded: false, has_slept: false }
+    }
+
     /// When `entry` is done, `finish` makes its result.
     #[inline(always)]
     pub(crate) fn waiting(entry: Entry, finish: Finish<T, E>) -> Self {
@@ -186,16 +191,23 @@ fn has_budget() -> bool {
     }
 }
 
+/// Gives way to other tasks if the budget is spent, unless the caller `has_yielded` for this result already.
+#[inline(always)]
+pub(crate) fn poll_budget(has_yielded: &mut bool, cx: &mut Context<'_>) -> Poll<()> {
+    if !has_budget() && !std::mem::replace(has_yielded, true) {
+        cx.waker().wake_by_ref();
+        return Poll::Pending;
+    }
+    Poll::Ready(())
+}
+
 impl<T, E> Future for Operation<T, E> {
     type Output = std::result::Result<T, E>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        if !has_budget() && !std::mem::replace(this.has_yielded, true) {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
+        ready!(poll_budget(this.has_yielded, cx));
         if let Some(result) = this.ready.take() {
             return Poll::Ready(result);
         }

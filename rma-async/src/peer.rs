@@ -6,20 +6,26 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::matching::Pattern;
+use rma_core::error::{Error, Violation};
+use rma_core::matching::{Pattern, Tag};
 
 use crate::engine::{Found, Handle, Outcome};
 use crate::memory::{from_raw, into_raw};
 use crate::operation::Entry;
 use crate::{
-    Batch, Buf, Destination, Failed, Message, Notification, Notifications, Operation, Remote,
-    RemoteBox, Source, Token, Transfer, message, notification,
+    AllocStats, Batch, Buf, Destination, Endpoint, Failed, Message, Notification, Notifications,
+    Operation, PipeReader, PipeWriter, Remote, RemoteBox, Result, Source, Token, Transfer, message,
+    notification,
 };
 
-/// One rank of a [`World`](crate::World), as seen from this one. It may be this one.
+/// A rank of a [`World`](crate::World), which may be this one, or the other end of a connection from
+/// [`Endpoint::connect`] or [`Listener::accept`](crate::Listener::accept).
 ///
-/// It is cheap to clone. The connection is made on first use. If the rank dies or is disconnected,
-/// everything that waits on it fails with an error that names it.
+/// It is cheap to clone. A rank of a world is connected on first use. If the peer dies or is
+/// disconnected, everything that waits on it fails with an error that names it.
+///
+/// A connection [closes](Self::close) by itself when its `Peer`, and every handle and future that came
+/// from that, have been dropped.
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) handle: Arc<Handle>,
@@ -27,7 +33,29 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub(crate) fn of_connection(handle: Arc<Handle>) -> Self {
+        Self { rank: handle.connection.expect("it is a connection's"), handle }
+    }
+
+    pub(crate) fn is_connection(&self) -> bool {
+        self.handle.connection.is_some()
+    }
+
+    /// Gives up a peer that has done what no correct one does.
+    pub(crate) fn expel(&self, violation: Violation) -> Error {
+        self.handle.lock().expel(self.rank, violation);
+        violation.by(self.rank)
+    }
+
+    /// The endpoint on this side.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { handle: self.handle.job().clone() }
+    }
+
     /// Its rank in the world that this handle came from.
+    ///
+    /// A connection has a rank above those of the job, which no other has while a handle to it lives.
+    /// Each side numbers the other by itself.
     pub fn rank(&self) -> usize {
         self.handle.place_of(self.rank)
     }
@@ -64,11 +92,18 @@ impl Peer {
     /// The message is still sent.
     #[inline]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
-        let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
+        let (element, mut raw) = (Element::of::<B::Element>(), into_raw(buffer));
         let tag = self.handle.tag(tag);
         let mut state = self.handle.lock();
         if state.try_send(self.rank, tag, element, raw.bytes()) {
             return Operation::ready(Ok(from_raw(raw)));
+        }
+        if raw.is_foreign() {
+            drop(state);
+            if let Err(error) = raw.move_into(&self.handle.heap) {
+                return Operation::ready(Err(Failed::new(error, Some(from_raw(raw)))));
+            }
+            state = self.handle.lock();
         }
         Operation::waiting(
             Entry::new(&self.handle, state.start_send(self.rank, tag, element, Ok(raw))),
@@ -83,8 +118,11 @@ impl Peer {
     /// The message is still sent.
     #[inline]
     pub fn send_slice<T: Pod>(&self, tag: u64, data: &[T]) -> Operation<()> {
-        let (element, bytes) = (Element::of::<T>(), bytemuck::cast_slice(data));
-        let tag = self.handle.tag(tag);
+        self.send_copy(self.handle.tag(tag), Element::of::<T>(), bytemuck::cast_slice(data))
+    }
+
+    #[inline]
+    pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
         if self.handle.lock().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(Ok(()));
         }
@@ -190,14 +228,58 @@ impl Peer {
 
     /// Allocates `len` zeroed elements in this peer's memory. Its program takes no part.
     ///
-    /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by
-    /// next-fit. Fails if the peer's heap is at its limit.
+    /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by the chosen
+    /// [`Fit`](crate::Fit). If the peer's heap is full, or this rank is at its quota there, this **waits
+    /// for room**, behind earlier calls that do. It fails at once if it would not fit even in an empty heap.
+    ///
+    /// # Cancel safety
+    ///
+    /// It stops waiting, or the memory is freed.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Operation<RemoteBox<T>> {
+        RemoteBox::alloc(&self.handle, self.rank, len, true)
+    }
+
+    /// As [`alloc`](Self::alloc), but fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) where that
+    /// would wait for room. It may still take a round trip.
     ///
     /// # Cancel safety
     ///
     /// The memory is freed.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Operation<RemoteBox<T>> {
-        RemoteBox::alloc(&self.handle, self.rank, len)
+    pub fn try_alloc<T: Pod>(&self, len: usize) -> Operation<RemoteBox<T>> {
+        RemoteBox::alloc(&self.handle, self.rank, len, false)
+    }
+
+    /// What this rank has allocated at the peer, and the peer here.
+    pub fn alloc_stats(&self) -> AllocStats {
+        self.handle.lock().alloc_stats(self.rank)
+    }
+
+    /// Sets the most of this rank's heap that the peer may hold, in place of
+    /// [the default](crate::Builder::peer_quota). What it holds already is not taken from it.
+    pub fn set_quota(&self, bytes: usize) {
+        self.handle.lock().set_quota(self.rank, bytes);
+    }
+
+    /// Opens the reading end of a pipe from this peer, with room for `capacity` elements in this
+    /// rank's memory. The peer opens the other with [`pipe_writer`](Self::pipe_writer) and the same `name`,
+    /// before or after. If a name is used again, ends pair up in the order in which they were opened.
+    ///
+    /// # Errors
+    ///
+    /// If `capacity` is zero or more than 1 GiB, the heap has no room, 4,096 pipes from the peer
+    /// are open, or the peer is lost or has closed.
+    pub fn pipe_reader<T: Pod>(&self, name: &str, capacity: usize) -> Result<PipeReader<T>> {
+        PipeReader::open(self, name, capacity)
+    }
+
+    /// Opens the writing end of a pipe to this peer. It waits until that has opened the
+    /// [reading end](Self::pipe_reader), and fails if the elements there are not `T`s.
+    ///
+    /// # Cancel safety
+    ///
+    /// The reader is taken only as the future returns. Otherwise the next call gets it.
+    pub fn pipe_writer<T: Pod>(&self, name: &str) -> Operation<PipeWriter<T>> {
+        PipeWriter::open(self, name)
     }
 
     /// An empty batch of operations on this peer's memory.
@@ -228,13 +310,29 @@ impl Peer {
         Operation::start(&self.handle, |state| state.start_ready(self.rank), Outcome::into_result)
     }
 
-    /// Waits until this peer calls `close`, or fails when it is lost.
+    /// Waits until this peer closes its world or the connection, or fails when it is lost.
     ///
     /// # Cancel safety
     ///
     /// It only waits.
     pub fn closed(&self) -> Operation<()> {
         Operation::start(&self.handle, |state| state.start_closed(self.rank), Outcome::into_result)
+    }
+
+    /// Closes a connection in good order, on every clone.
+    ///
+    /// New operations and unmatched receives fail from here on, and at the peer once it hears. What is
+    /// under way drains: the peer can still receive what has been sent, and this waits until it has taken
+    /// or dropped the large messages. Put a timeout around it, and [`disconnect`](Self::disconnect) a peer that is stuck.
+    ///
+    /// It fails if the peer is lost first, with an error that [`flush`](Self::flush) has not reported, or
+    /// if this is a rank of a world, which closes as a whole.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing goes on for as long as the endpoint lives.
+    pub fn close(&self) -> Operation<()> {
+        Operation::start(&self.handle, |state| state.start_hang_up(self.rank), Outcome::into_result)
     }
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that

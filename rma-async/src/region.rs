@@ -12,7 +12,8 @@ use crate::memory::{Source, from_raw, into_raw};
 use crate::{Failed, Operation, Peer, Remote, Token};
 
 /// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf), read-only if it is a
-/// [`Frozen`](crate::Frozen). [`World::expose`](crate::World::expose) makes one.
+/// [`Frozen`](crate::Frozen). [`World::expose`](crate::World::expose) or
+/// [`Endpoint::expose`](crate::Endpoint::expose) makes one.
 ///
 /// Peers may be writing it, so it is no slice. Its owner uses it as they do, through the [`Remote`]
 /// that it derefs to, or takes the buffer back with [`revoke`](Self::revoke). Dropping it revokes it.
@@ -38,11 +39,15 @@ pub struct Region<B: Source> {
 
 impl<B: Source> Region<B> {
     pub(crate) fn expose(handle: &Arc<Handle>, buffer: B) -> std::result::Result<Self, Failed<B>> {
-        let mut memory = Some(into_raw(buffer));
+        let mut memory = into_raw(buffer);
+        if let Err(error) = memory.move_into(&handle.heap) {
+            return Err(Failed::new(error, Some(from_raw(memory))));
+        }
+        let mut memory = Some(memory);
         let mut state = handle.lock();
         let exposed = state.expose(&mut memory, Element::of::<B::Element>());
         let attachment = exposed.map_err(|error| Failed::new(error, memory.map(from_raw)))?;
-        let token = Token::new(state.incarnation_of(handle.rank), attachment.region.id);
+        let token = Token::new(handle.incarnation, attachment.region.id);
         Ok(Self { remote: Remote::whole(handle.clone(), attachment), token, is_revoked: false })
     }
 

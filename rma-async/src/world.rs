@@ -4,11 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::element::Element;
 use rma_core::error::Result;
 
 use crate::engine::{Handle, Outcome, State};
-use crate::memory::{Fill, bytes_of};
 use crate::{
     Aggregator, Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications,
     Operation, Peer, Region, Simulation, Source, message, notification,
@@ -89,9 +87,7 @@ impl World {
     ///
     /// If the heap is at its [limit](Builder::heap_limit), or the system at one of its own.
     pub fn buf<T: Pod>(&self, len: usize) -> Result<Buf<T>> {
-        // Checks the element type's size and alignment at compile time.
-        Element::of::<T>();
-        self.handle().heap.allocate(bytes_of::<T>(len)?, Fill::Zeros).map(Buf::new)
+        self.endpoint.buf(len)
     }
 
     /// Allocates a copy of `data`.
@@ -100,8 +96,7 @@ impl World {
     ///
     /// As for [`buf`](Self::buf).
     pub fn buf_from<T: Pod>(&self, data: &[T]) -> Result<Buf<T>> {
-        Element::of::<T>();
-        self.handle().heap.copy_of(bytemuck::cast_slice(data)).map(Buf::new)
+        self.endpoint.buf_from(data)
     }
 
     /// Lets peers reach `buffer`: to read and write a [`Buf`], or to read a [`Frozen`](crate::Frozen).
@@ -110,7 +105,7 @@ impl World {
     ///
     /// If this rank has closed, or has 1,048,576 regions already.
     pub fn expose<B: Source>(&self, buffer: B) -> std::result::Result<Region<B>, Failed<B>> {
-        Region::expose(self.handle(), buffer)
+        self.endpoint.expose(buffer)
     }
 
     /// As [`Peer::recv`], from any rank.
@@ -189,7 +184,8 @@ impl World {
     /// that are under way drain, and this rank's memory stays within reach until all ranks have
     /// closed. A barrier or collective that this rank has entered ends first, so it waits for the
     /// others to enter that or to close. It fails if a rank was lost, or with an error that
-    /// [`flush`](Self::flush) has not reported; the world is closed either way.
+    /// [`flush`](Self::flush) has not reported; the world is closed either way. Connections
+    /// [close](Peer::close) with it.
     ///
     /// A world that was [split off](Self::split) closes alone. Its messages, waits and collectives end
     /// in the same way, and this flushes and waits for its other ranks. Memory and the job go on.

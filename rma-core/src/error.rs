@@ -27,9 +27,9 @@ pub enum ErrorKind {
     OutOfBounds,
     /// The region may only be read.
     ReadOnly,
-    /// The two sides disagree on an element type, a length or a collective.
+    /// The two sides disagree on an element type, a length, a collective, or the types of a call.
     Mismatch,
-    /// A heap is at its limit.
+    /// A heap is at its limit, or this rank at its quota in a peer's.
     OutOfMemory,
     /// Too many operations are queued for the peer; await `Peer::ready`.
     QueueFull,
@@ -43,6 +43,14 @@ pub enum ErrorKind {
     OutsideEpoch,
     /// A window's lock will never be free, because of a holder that is lost or has closed.
     Poisoned,
+    /// Nothing listens at an address, or what does has turned the connection down.
+    Refused,
+    /// The reader of a pipe has gone.
+    BrokenPipe,
+    /// A request or a reply is over the limit on their size.
+    TooLarge,
+    /// The service has panicked while it handled this call.
+    Panicked,
 }
 
 impl Error {
@@ -57,7 +65,9 @@ impl Error {
             Cause::Closed
             | Cause::PeerClosed { .. }
             | Cause::Unreceived { .. }
-            | Cause::Left { .. } => ErrorKind::Closed,
+            | Cause::Left { .. }
+            | Cause::HungUp { .. }
+            | Cause::Deaf => ErrorKind::Closed,
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
@@ -65,25 +75,32 @@ impl Error {
             | Cause::TooLong { .. }
             | Cause::NotOne { .. }
             | Cause::Unequal { .. }
-            | Cause::Discord { .. } => ErrorKind::Mismatch,
-            Cause::HeapFull { .. } | Cause::PeerHeapFull { .. } | Cause::Overflow { .. } => {
-                ErrorKind::OutOfMemory
-            }
+            | Cause::Discord { .. }
+            | Cause::Unreadable { .. } => ErrorKind::Mismatch,
+            Cause::HeapFull { .. }
+            | Cause::PeerHeapFull { .. }
+            | Cause::OverQuota { .. }
+            | Cause::Overflow { .. } => ErrorKind::OutOfMemory,
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
             Cause::System { .. }
             | Cause::PeerLimit { .. }
             | Cause::PeerFailed { .. }
+            | Cause::CallFailed { .. }
             | Cause::TooManyRegions { .. }
             | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) => ErrorKind::Bootstrap,
             Cause::EpochEnded | Cause::NotInGroup { .. } => ErrorKind::OutsideEpoch,
             Cause::Poisoned { .. } => ErrorKind::Poisoned,
+            Cause::Refused { .. } => ErrorKind::Refused,
+            Cause::BrokenPipe { .. } => ErrorKind::BrokenPipe,
+            Cause::TooLarge { .. } => ErrorKind::TooLarge,
+            Cause::Panicked { .. } => ErrorKind::Panicked,
         }
     }
 
     /// The peer that this error is about, if it is about one. Errors name a rank by its number in
-    /// the whole job, also in a world that was split off.
+    /// the whole job, also in a world that was split off, and a connection by the rank that it was given.
     pub fn rank(&self) -> Option<usize> {
         match *self.0 {
             Cause::Lost { rank, .. }
@@ -100,6 +117,13 @@ impl Error {
             | Cause::NotOne { rank, .. }
             | Cause::Discord { rank, .. }
             | Cause::PeerHeapFull { rank, .. }
+            | Cause::OverQuota { rank, .. }
+            | Cause::HungUp { rank }
+            | Cause::BrokenPipe { rank }
+            | Cause::TooLarge { rank, .. }
+            | Cause::Panicked { rank, .. }
+            | Cause::Unreadable { rank, .. }
+            | Cause::CallFailed { rank, .. }
             | Cause::PeerLimit { rank }
             | Cause::PeerFailed { rank }
             | Cause::QueueFull { rank, .. } => Some(rank as usize),
@@ -122,6 +146,22 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The result has the nearest kind, and this error inside it.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::BrokenPipe => io::ErrorKind::BrokenPipe,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Closed => io::ErrorKind::ConnectionAborted,
+            ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
+            ErrorKind::InvalidInput | ErrorKind::OutOfBounds => io::ErrorKind::InvalidInput,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
 
 #[doc(hidden)]
 impl From<Cause> for Error {
@@ -202,6 +242,28 @@ pub enum Cause {
         "this rank already exposes {limit} regions, leases and large messages, which is the limit"
     )]
     TooManyRegions { limit: usize },
+    #[error("cannot connect to {address}: {why}")]
+    Refused { address: String, why: String },
+    #[error("the connection to rank {rank} has been closed")]
+    HungUp { rank: Rank },
+    #[error("the listener has been dropped")]
+    Deaf,
+    #[error(
+        "rank {rank} cannot allocate {wanted} bytes: our quota there is {quota}; raise RMA_PEER_QUOTA there"
+    )]
+    OverQuota { rank: Rank, wanted: usize, quota: u64 },
+    #[error("broken pipe: rank {rank} has dropped its reader")]
+    BrokenPipe { rank: Rank },
+    #[error(
+        "the {what} has {len} bytes, and the limit for calls to rank {rank} is {limit}; move bulk data by RMA, or raise RMA_CALL_LIMIT on both sides"
+    )]
+    TooLarge { rank: Rank, what: &'static str, len: u64, limit: u64 },
+    #[error("the call has failed at rank {rank}: {why}")]
+    CallFailed { rank: Rank, why: String },
+    #[error("the service at rank {rank} has panicked in this call: {message}")]
+    Panicked { rank: Rank, message: String },
+    #[error("the call to rank {rank} and its service disagree on the type of the {what}: {why}")]
+    Unreadable { rank: Rank, what: &'static str, why: String },
     #[error("{0}")]
     Limit(String),
     #[error("{0}")]
@@ -244,6 +306,13 @@ fn remedy(error: &io::Error) -> &'static str {
 /// What a peer did that no correct peer does. It costs that peer its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
+
+impl Violation {
+    /// The error with which `peer` is lost for it.
+    pub fn by(self, peer: Rank) -> Error {
+        lost(peer, format!("it broke the protocol: {}", self.0))
+    }
+}
 
 /// Checks that `len` items from `offset` lie within `limit`.
 #[inline(always)]

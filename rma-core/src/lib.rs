@@ -47,6 +47,8 @@ pub mod ops;
 #[doc(hidden)]
 pub mod parcel;
 #[doc(hidden)]
+pub mod pipe;
+#[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
 pub mod rally;

@@ -30,6 +30,26 @@ pub struct Tag {
     pub world: u64,
 }
 
+/// Worlds that every endpoint has. The others have random numbers.
+pub mod world {
+    /// The program's messages on a connection from outside the job.
+    pub const CONNECTION: u64 = 1;
+    /// Requests and replies.
+    pub const CALLS: u64 = 2;
+    /// Messages of pipes that do not go through their ring.
+    pub const PIPES: u64 = 3;
+
+    #[inline(always)]
+    pub fn is_fixed(world: u64) -> bool {
+        world <= PIPES
+    }
+
+    /// Whether the library sends in it for its own ends, and so a flush has nothing to say of a failure.
+    pub fn is_internal(world: u64) -> bool {
+        matches!(world, CALLS | PIPES)
+    }
+}
+
 /// What a waiter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {

@@ -39,9 +39,9 @@ impl Tally {
         self.counts.entry((tag, source)).or_default().unseen += count;
     }
 
-    /// Forgets those whose tag `is_stale`, and gives the source of each credit that they held.
-    pub fn forget(&mut self, is_stale: impl Fn(Tag) -> bool) -> Vec<Rank> {
-        let stale = self.counts.extract_if(.., |key, _| is_stale(key.0));
+    /// Forgets those whose tag and source `is_stale`, and gives the source of each credit that they held.
+    pub fn forget(&mut self, is_stale: impl Fn(Tag, Rank) -> bool) -> Vec<Rank> {
+        let stale = self.counts.extract_if(.., |key, _| is_stale(key.0, key.1));
         stale.filter(|(_, count)| count.holds_credit).map(|(key, _)| key.1).collect()
     }
 

@@ -9,7 +9,7 @@ use crate::collective::{INLINE, Intent};
 use crate::element::Element;
 use crate::error::Violation;
 use crate::fault::Fault;
-use crate::matching::Tag;
+use crate::matching::{Tag, world};
 use crate::transport::{Locator, MAX_FRAME};
 
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -92,7 +92,7 @@ macro_rules! frames {
                 };
                 let room = match frame {
                     Self::Eager(_) | Self::Carry(_) => MAX_EAGER,
-                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) => MAX_PARCEL,
+                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) | Self::Stream(_) => MAX_PARCEL,
                     Self::Letter(_) => INLINE,
                     _ => 0,
                 };
@@ -127,10 +127,11 @@ frames! {
     13 Packed { fetched: u32, followed: u32 }
     14 Answer { op: u64, status: u64 }
 
-    /// Asks for `wanted` bytes, or failing that for `least`.
+    /// Asks for `wanted` bytes, or failing that for no fewer than `least`.
     15 Lease { least: u64, wanted: u64 }
     16 Leased { region: Descriptor }
-    17 LeaseRefused { status: u64, heap_limit: u64 }
+    /// No lease of more than `ceiling` can ever be had. If this one can, `Room` follows when it might.
+    17 LeaseRefused { status: u64, heap_limit: u64, ceiling: u64 }
     /// Asks the owner to zero freed bytes of a lease.
     18 Scrub { lease: RegionId, offset: u64, len: u64 }
     19 Scrubbed { lease: RegionId, offset: u64, len: u64 }
@@ -177,6 +178,17 @@ frames! {
     40 Farewell { world: u64, fault: Fault }
     /// A `Packed` that has only puts, and then a `Complete` or the release of a lock of `class`.
     41 Rider { window: u64, is_lock: u32, class: u32 }
+    /// Follows `Closing` on a connection, when all that the sender has started there has ended.
+    42 Quiet { reserved: u64 }
+    43 Room { reserved: u64 }
+    /// The owner is short of memory, and wants the next lease back that is empty.
+    44 Recall { reserved: u64 }
+    /// The reader of a [pipe](crate::pipe) is there. Its ring `is_given` if the two map each other.
+    45 Offer { name: [u64; 2], pipe: u32, cells: u32, element: Element, is_given: u64 }
+    /// Between the ends of a pipe. `kind` is a [signal](crate::pipe::signal).
+    46 Signal { pipe: u32, kind: u32, cells: u32, messages: u32 }
+    /// The next bytes of the stream of a pipe follow. If there are none, its writer has ended.
+    47 Stream { pipe: u64 }
 }
 
 /// The values of a `status` field.
@@ -186,6 +198,7 @@ pub mod status {
     pub const CLOSED: u64 = 2;
     pub const HEAP_FULL: u64 = 3;
     pub const LIMIT: u64 = 4;
+    pub const OVER_QUOTA: u64 = 5;
 }
 
 impl Header {
@@ -210,6 +223,22 @@ impl Frame {
         }
     }
 
+    /// Whether only a rank of the same job has any business sending it.
+    pub fn is_for_members(&self) -> bool {
+        use Frame::*;
+        match self {
+            Eager(self::Eager { tag, .. })
+            | Announce(self::Announce { tag, .. })
+            | Deliver(self::Deliver { tag, .. })
+            | Notify(self::Notify { tag })
+            | Carry(self::Carry { tag, .. }) => !world::is_fixed(tag.world),
+            Letter(_) | Broken(_) | Heed(_) | Farewell(_) | Watch(_) | Suspect(_) | Seek(_)
+            | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_) | Verdict(_)
+            | Seat(_) | Rider(_) => true,
+            _ => false,
+        }
+    }
+
     /// Whether this frame ends a request, and so returns the request's credit.
     #[inline]
     pub fn is_reply(&self) -> bool {
@@ -227,7 +256,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..43, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
+            kind in 0u32..50, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

@@ -21,7 +21,8 @@ pub(crate) use launchers::spawn_unless_launched;
 use crate::engine::Handle;
 use crate::settings::{Settings, Transport};
 use crate::{World, progress};
-use records::{HostId, Job, Record};
+pub(crate) use records::HostId;
+use records::{Job, Record};
 use seat::Seat;
 
 /// What a launcher offers. Its calls block.
@@ -134,6 +135,11 @@ fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+pub(crate) fn alone(settings: Settings) -> Result<World> {
+    let seat = Seat::alone(Job::new(&settings, false)?, settings)?;
+    run(seat.start(Arc::new(Vec::new()), None, true)?)
 }
 
 pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<World>> {

@@ -45,7 +45,7 @@ pub(super) trait Record: Pod {
 /// The same for ranks that can share memory.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct HostId([u8; 32]);
+pub(crate) struct HostId([u8; 32]);
 
 impl Record for HostId {
     const KEY: &str = "rma-host";
@@ -53,7 +53,7 @@ impl Record for HostId {
 
 impl HostId {
     /// Sharing takes one kernel, one user, and one network namespace for the sockets' names.
-    pub(super) fn ours(settings: &Settings) -> Self {
+    pub(crate) fn ours(settings: &Settings) -> Self {
         let name = settings
             .host_id
             .clone()

@@ -14,8 +14,8 @@ use rma_sim::{Network, SimTransport};
 use super::Store;
 use super::records::{Card, HostId, Job, Record};
 use crate::engine::{Handle, Opener, Parts, new_board};
-use crate::router::{Directory, Router, Way};
-use crate::settings::{LanePolicy, ProgressMode, ProgressPlace, Settings};
+use crate::router::{Directory, Nobody, Router, Way};
+use crate::settings::{LanePolicy, Settings};
 
 /// A rank that listens, and does not yet know where the others are.
 pub(super) struct Seat {
@@ -28,7 +28,7 @@ pub(super) struct Seat {
 }
 
 enum Transports {
-    Shm(Box<ShmTransport>),
+    Plain(Box<dyn Transport>),
     Simulated(Box<SimTransport>, Network),
     Routed { shm: Option<Box<ShmTransport>>, fabric: Box<FabricTransport>, card: Card },
 }
@@ -77,9 +77,8 @@ impl Seat {
             tracing::debug!(rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
             let membership =
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
-            let may_sleep =
-                settings.mode != ProgressMode::Poll && settings.place != ProgressPlace::Manual;
-            let fabric = Box::new(FabricTransport::open(choice, membership, may_sleep)?);
+
+            let fabric = Box::new(FabricTransport::open(choice, membership, settings.may_sleep())?);
             let card = Card::new(HostId::ours(&settings), fabric.address());
             Transports::Routed {
                 shm: (!job.is_fabric_only()).then(|| shm(board)).transpose()?,
@@ -87,9 +86,15 @@ impl Seat {
                 card,
             }
         } else {
-            Transports::Shm(shm(board)?)
+            Transports::Plain(shm(board)?)
         };
         Ok(Self { rank, size, job, settings, board: memory, transports })
+    }
+
+    /// The only rank of a job that nobody else will join.
+    pub(super) fn alone(job: Job, settings: Settings) -> Result<Self> {
+        let transports = Transports::Plain(Box::new(Nobody::new()?));
+        Ok(Self { rank: 0, size: 1, job, settings, board: new_board()?.0, transports })
     }
 
     /// What peers need to reach this rank, which is nothing within one host.
@@ -111,7 +116,7 @@ impl Seat {
         let is_simulated = matches!(transports, Transports::Simulated(..));
         let opener = transports.opener(rank, settings.lane_policy);
         let transport: Box<dyn Transport> = match transports {
-            Transports::Shm(shm) => shm,
+            Transports::Plain(transport) => transport,
             Transports::Simulated(simulated, _) => simulated,
             Transports::Routed { shm, fabric, card: ours } => {
                 let directory = Directory::start(move |peer| {

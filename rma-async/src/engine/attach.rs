@@ -160,8 +160,9 @@ impl State {
     }
 
     /// What the tokens of `rank` carry to tell them from those of other ranks and runs.
-    pub(crate) fn incarnation_of(&self, rank: Rank) -> u64 {
-        self.incarnation.wrapping_add(rank.into())
+    fn incarnation_of(&self, rank: Rank) -> u64 {
+        let connection = self.links.get(rank).and_then(|link| link.connection.as_ref());
+        connection.map_or(self.incarnation.wrapping_add(rank.into()), |it| it.incarnation)
     }
 
     pub(crate) fn start_attach(

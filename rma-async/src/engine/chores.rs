@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rma_core::Rank;
 use rma_core::ops::OpId;
 
 use super::exchange::Fold;
+use super::lessor::Application;
 use super::lock::Kick;
 use super::moves::Piece;
 use super::op::{Step, Work};
@@ -23,10 +23,9 @@ pub(super) struct Chores {
     folds: VecDeque<Fold>,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) enum Need {
     Message { key: usize, len: usize },
-    Lease { peer: Rank, least: usize, wanted: usize },
+    Lease(Application),
 }
 
 pub(crate) enum Chore {
@@ -77,7 +76,7 @@ impl State {
         if let Some(piece) = own.and_then(|key| self.take_piece(key, true)) {
             return Some(Chore::Copy(piece));
         }
-        let is_small = |need: &mut Need| matches!(*need, Need::Message { len, .. } | Need::Lease { wanted: len, .. } if len <= most);
+        let is_small = |need: &mut Need| matches!(*need, Need::Message { len, .. } | Need::Lease(Application { wanted: len, .. }) if len <= most);
         if let Some(need) = self.chores.needs.pop_front_if(is_small) {
             return Some(Chore::Allocate(need));
         }
@@ -110,13 +109,11 @@ impl Engine {
                 state = self.lock();
                 state.on_message_memory(key, memory);
             }
-            Chore::Allocate(Need::Lease { peer, least, wanted }) => {
-                let memory = self
-                    .heap
-                    .allocate(wanted, Fill::Zeros)
-                    .or_else(|_| self.heap.allocate(least, Fill::Zeros));
+            Chore::Allocate(Need::Lease(application)) => {
+                let frees = self.heap.frees(None);
+                let memory = application.allocate(&self.heap);
                 state = self.lock();
-                state.on_lease_memory(peer, memory);
+                state.on_lease_memory(application, memory, frees);
             }
         }
         state.settle();

@@ -32,7 +32,7 @@ pub(super) enum Closing {
 impl Link {
     /// A dial that is still under way could find its peer gone by the last barrier, and take that for a death.
     fn is_drained(&self) -> bool {
-        self.queued == 0 && matches!(self.status, Status::Open)
+        self.queued == 0 && self.pipes.is_flushed() && matches!(self.status, Status::Open)
     }
 }
 
@@ -70,12 +70,16 @@ impl State {
         self.fail_waiters(&error, |_| true);
         self.stop_windows(&error);
         self.review_messages();
-        self.forget_notices(|_| true);
+        self.forget_notices(|_, _| true);
+        for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
+            self.stop_waiting_on(peer, &error);
+        }
+        self.stop_connections(&error);
     }
 
     #[inline(always)]
     pub(super) fn nudge_close(&mut self) {
-        if self.closing.is_some() {
+        if self.closing.is_some() || !self.outside.closing.is_empty() {
             self.unsettle();
         }
     }
@@ -113,7 +117,9 @@ impl State {
         if !matches!(phase, Closing::Flushing) && self.lane == 0 {
             // It follows our last message, so that it fails no receive that would have matched.
             let is_due = |link: &mut Link| {
-                link.outbox.messages.is_empty() && !std::mem::replace(&mut link.told_closing, true)
+                link.connection.is_none()
+                    && link.has_said_all()
+                    && !std::mem::replace(&mut link.told_closing, true)
             };
             self.tell_links(is_due, |_, _| wire::Closing { reserved: 0 });
         }
@@ -147,7 +153,10 @@ impl State {
     }
 
     fn is_drained(&self) -> bool {
-        self.all_links(Link::is_drained) && !self.is_receiving() && self.circles.are_idle()
+        self.outside.live == 0
+            && self.all_links(Link::is_drained)
+            && !self.is_receiving()
+            && self.circles.are_idle()
     }
 
     fn enter_last_barrier(&mut self) {

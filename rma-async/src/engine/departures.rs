@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
-use rma_core::matching::Pattern;
+use rma_core::matching::{Pattern, world};
 use rma_core::ops::OpId;
 
 use super::State;
@@ -50,7 +50,12 @@ impl State {
         let id = pattern.tag.world;
         if let Some(peer) = pattern.source() {
             self.connect(peer)?.check_listening(peer)?;
-            return if id == self.worlds.job { Ok(()) } else { self.heed(id, peer) };
+            self.link(peer).check_usable()?;
+            return if id == self.worlds.job || world::is_fixed(id) {
+                Ok(())
+            } else {
+                self.heed(id, peer)
+            };
         }
         self.keep_watch()?;
         let world = self.world(id)?;
@@ -123,6 +128,9 @@ impl State {
         for world in self.worlds.with_member(peer) {
             self.depart_from(world, peer, error, is_death);
         }
+        self.fail_waiters(error, |pattern| {
+            world::is_fixed(pattern.tag.world) && pattern.source() == Some(peer)
+        });
     }
 
     pub(super) fn depart_from(&mut self, id: u64, peer: Rank, error: &Error, is_death: bool) {

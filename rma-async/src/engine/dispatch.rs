@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use rma_core::error::{Violation, lost};
+use rma_core::error::Violation;
 use rma_core::transport::{Event, Sleep};
 use rma_core::wire::{self, Frame, Header, status};
 use rma_core::{Rank, lane};
@@ -45,6 +45,9 @@ impl State {
             self.recheck_drains();
             self.nudge_close();
         }
+        if self.shortage.has_waiters() {
+            self.announce_room();
+        }
         self.settle();
     }
 
@@ -56,6 +59,7 @@ impl State {
     /// Does a bounded amount of whatever can be done, and tells whether there was any event.
     pub(crate) fn turn(&mut self) -> bool {
         let events = (0..EVENTS_PER_TURN).take_while(|_| self.poll()).count();
+        self.return_idle_leases();
         self.tend();
         events > 0
     }
@@ -108,7 +112,10 @@ impl State {
                 self.on_piece_done(id, result)
             }
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
-            Event::Parted { peer } => self.regions.on_parted(peer),
+            Event::Parted { peer } => {
+                self.regions.on_parted(peer);
+                self.plan_sweep();
+            }
             Event::Traffic => self.turns.on_traffic(),
             Event::Failed(error) => self.go_down(error),
         }
@@ -126,8 +133,8 @@ impl State {
     }
 
     #[cold]
-    pub(super) fn expel(&mut self, peer: Rank, violation: Violation) {
-        self.on_lost(peer, lost(peer, format!("it broke the protocol: {}", violation.0)), false);
+    pub(crate) fn expel(&mut self, peer: Rank, violation: Violation) {
+        self.on_lost(peer, violation.by(peer), false);
     }
 
     fn on_bytes(&mut self, peer: Rank, bytes: &[u8]) -> Result<(), Violation> {
@@ -154,6 +161,9 @@ impl State {
         tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
         if lane::is_guest(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
             return Err(Violation("one of its lanes sent what is no parcel"));
+        }
+        if self.is_outsider(peer) && frame.is_for_members() {
+            return Err(Violation("it spoke for a job that it is not in"));
         }
         if frame.culprit() >= self.size {
             return Err(Violation("it blamed a rank that does not exist"));
@@ -190,6 +200,12 @@ impl State {
             Frame::Scrub(scrub) => self.on_scrub(peer, scrub)?,
             Frame::Scrubbed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
             Frame::Release(release) => self.on_release(peer, release.lease)?,
+            Frame::Room(_) => self.on_room(peer),
+            Frame::Recall(_) => self.on_recall(peer),
+            Frame::Offer(offer) => self.on_offer(peer, offer)?,
+            Frame::Signal(signal) => self.on_signal(peer, signal)?,
+            Frame::Stream(stream) => self.on_stream(peer, stream, payload)?,
+            Frame::Quiet(_) => self.on_quiet(peer)?,
             Frame::Letter(letter) => self.on_letter(peer, letter, payload)?,
             Frame::Broken(broken) => self.on_broken(peer, broken),
             Frame::Heed(heed) => self.on_heed(peer, heed.world),

@@ -1,4 +1,4 @@
-//! The program's hold on an engine, through one world.
+//! The program's hold on an engine, through one world or one connection.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::error::{Cause, Result};
 use rma_core::group::Group;
-use rma_core::matching::{Pattern, Tag};
+use rma_core::matching::{Pattern, Tag, world};
 
 use super::{Engine, Parts};
 
@@ -17,23 +17,40 @@ pub(crate) struct Handle {
     pub(crate) group: Arc<Group>,
     /// The number of the world, and of its circle.
     pub(crate) circle: u64,
-    /// The job's own, if this world was split off.
+    /// The job's own, if this is that of a split world or of a connection.
     job: Option<Arc<Handle>>,
+    pub(crate) connection: Option<Rank>,
 }
 
 impl Handle {
     pub(crate) fn start(parts: Parts) -> Result<Arc<Self>> {
         let (group, circle) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.circle);
         let engine = Engine::new(parts, None)?;
-        Ok(Arc::new(Self { engine, group, circle, job: None }))
+        Ok(Arc::new(Self { engine, group, circle, job: None, connection: None }))
     }
 
     /// The handle to the world that a split of this one has founded.
     pub(crate) fn split_off(self: &Arc<Self>, circle: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
         engine.lock().open_world(circle, &group);
-        let job = Some(self.job.as_ref().unwrap_or(self).clone());
-        Arc::new(Self { engine, group, circle, job })
+        Arc::new(Self { engine, group, circle, job: Some(self.job().clone()), connection: None })
+    }
+
+    /// The one handle to the connection that has the rank `peer`.
+    pub(crate) fn connect(self: &Arc<Self>, peer: Rank) -> Arc<Self> {
+        let job = self.job().clone();
+        let (engine, group) = (job.engine.clone(), job.group.clone());
+        Arc::new(Self {
+            engine,
+            group,
+            circle: world::CONNECTION,
+            job: Some(job),
+            connection: Some(peer),
+        })
+    }
+
+    pub(crate) fn job(self: &Arc<Self>) -> &Arc<Self> {
+        self.job.as_ref().unwrap_or(self)
     }
 
     pub(crate) fn is_whole_job(&self) -> bool {
@@ -84,9 +101,10 @@ impl Deref for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        match self.job {
-            None => self.lock().leave(),
-            Some(_) => self.lock().drop_world(self.circle, None),
+        match (&self.job, self.connection) {
+            (None, _) => self.lock().leave(),
+            (_, Some(peer)) => self.lock().release_connection(peer),
+            (_, None) => self.lock().drop_world(self.circle, None),
         }
     }
 }

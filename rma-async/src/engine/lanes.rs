@@ -77,7 +77,11 @@ impl Handle {
     /// Locks the lane for an operation on `attachment`: the one that is `chosen`, or the thread's.
     #[inline]
     pub(crate) fn lock_lane(&self, attachment: &Attachment, chosen: Option<u8>) -> Guard<'_> {
-        if attachment.mapped.is_some() || self.lanes.opener.is_none() {
+        // A connection from outside the job has only the first.
+        if attachment.mapped.is_some()
+            || self.lanes.opener.is_none()
+            || attachment.peer >= self.size
+        {
             return self.lock();
         }
         let thread = thread_number();
@@ -153,7 +157,9 @@ impl Handle {
         progress::start_lane(self, &new)?;
         // Until the new lane is published, its lock is as good as ours, and it has nothing to report.
         let (mut state, mut theirs) = (self.lock(), new.lock());
-        for (peer, link) in state.links.iter().filter(|(peer, _)| *peer != self.rank) {
+        for (peer, link) in
+            state.links.iter().filter(|(peer, _)| *peer != self.rank && *peer < self.size)
+        {
             if let Status::Lost(error) = &link.status {
                 theirs.obey(Order::Lose(peer, error.clone()));
             }

@@ -1,26 +1,30 @@
-//! The origin's side of remote allocation: next-fit within leased chunks, with no message.
+//! The origin's side of remote allocation: blocks are fitted into leased chunks, with no message.
 //!
 //! A block is handed out zeroed. In a mapped lease we zero it ourselves when it is reused. In any
 //! other, freed blocks pile up until the owner is asked to scrub them all at once.
 
-use std::collections::VecDeque;
+mod idle;
+mod waiting;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::error::Violation;
 use rma_core::holes::Holes;
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
-use rma_core::wire::{self, Descriptor, status};
+use rma_core::wire::{self, Descriptor};
 use slab::Slab;
 
 use super::mail::Report;
 use super::op::{Op, Work};
 use super::outbox::Busy;
-use super::send::refusal;
 use super::{Attachment, Engine, State};
+use crate::{AllocStats, Fit};
+pub(super) use idle::IdleCheck;
 
 /// The size of a lease, unless one block needs more or the owner cannot spare it.
 pub(super) const LEASE: usize = 1 << 20;
@@ -34,10 +38,19 @@ type Checked = std::result::Result<(), Violation>;
 pub(super) struct Lessee {
     free: Holes,
     leases: Slab<Lease>,
+    /// Their keys, by the index of their region.
+    keys: BTreeMap<u64, usize>,
+    leased: usize,
+    blocks: usize,
     /// An empty lease that is kept, so that allocating and freeing in a loop sends nothing.
     spare: Option<usize>,
+    /// The spare has been used since the last check for idle leases.
+    is_spare_fresh: bool,
+    /// The owner wants the next one back.
+    is_recalled: bool,
     /// Allocations in order. The first is what a lease or a scrub is being asked for.
     waiting: VecDeque<OpId>,
+    parked: waiting::Parked,
     /// The least size of the lease that has been asked for.
     asked: Option<usize>,
     /// Addresses that the owner is scrubbing.
@@ -117,15 +130,23 @@ fn addresses(lease: usize, offset: usize, len: usize) -> Range<u64> {
 
 impl State {
     /// Allocates from the leases that we hold, unless others are waiting first.
-    pub(crate) fn try_alloc(&mut self, peer: Rank, len: usize) -> Option<Placement> {
+    pub(crate) fn alloc_inline(&mut self, peer: Rank, len: usize) -> Option<Placement> {
         self.refusal.is_none().then_some(())?;
-        self.links.get(peer).filter(|link| link.lessee.waiting.is_empty())?;
+        self.links.get(peer).filter(|link| {
+            link.shut.is_none() && link.lessee.waiting.is_empty() && link.lessee.parked.is_empty()
+        })?;
         self.place(peer, len)
     }
 
     fn place(&mut self, peer: Rank, len: usize) -> Option<Placement> {
-        let (lessee, size) = (&mut self.link(peer).lessee, size_for(len));
-        let address = lessee.free.next_fit(size as u64)?;
+        let (fit, size) = (self.settings.fit, size_for(len));
+        let lessee = &mut self.link(peer).lessee;
+        let address = match fit {
+            Fit::Next => lessee.free.next_fit(size as u64),
+            Fit::Best => lessee.free.best_fit(size as u64),
+            Fit::Worst => lessee.free.worst_fit(size as u64),
+        }?;
+        lessee.blocks += 1;
         let (key, offset) =
             ((address >> OFFSET_BITS) as usize, (address % (1 << OFFSET_BITS)) as usize);
         let lease = &mut lessee.leases[key];
@@ -142,42 +163,30 @@ impl State {
         Some(Placement { attachment, offset, len, block })
     }
 
-    pub(crate) fn start_alloc(&mut self, peer: Rank, len: Result<usize>) -> OpId {
-        let op = Op::new(
-            Work::Alloc { len: *len.as_ref().unwrap_or(&0), placed: None },
-            Some(peer),
-            None,
-        );
-        if let Err(error) = len.and_then(|_| self.admit(peer)) {
-            return self.fail(op, error);
+    pub(crate) fn alloc_stats(&self, peer: Rank) -> AllocStats {
+        let Some(link) = self.links.get(peer) else { return AllocStats::default() };
+        let Lessee { free, leases, scrubbing, leased, blocks, .. } = &link.lessee;
+        let dirty = leases.iter().flat_map(|(key, lease)| {
+            lease.dirty.iter().map(move |hole| {
+                addresses(key, hole.start as usize, (hole.end - hole.start) as usize)
+            })
+        });
+        // What has yet to be scrubbed is free too, and joins the holes beside it.
+        let mut all = Holes::default();
+        dirty.chain(scrubbing.iter()).for_each(|hole| _ = all.insert(hole));
+        if all.total() > 0 {
+            free.iter().for_each(|hole| _ = all.insert(hole));
         }
-        let id = self.enqueue(peer, op);
-        self.link(peer).lessee.waiting.push_back(id);
-        self.stir(peer);
-        id
-    }
-
-    fn first_waiting(&mut self, peer: Rank) -> Option<(OpId, usize)> {
-        let id = *self.link(peer).lessee.waiting.front()?;
-        let Work::Alloc { len, .. } = self.ops[id].work else {
-            unreachable!("only allocations wait here")
-        };
-        Some((id, len))
-    }
-
-    /// Places the waiting allocations in order, and asks for more memory for the first that does not fit.
-    pub(super) fn serve_allocs(&mut self, peer: Rank) {
-        while let Some((id, len)) = self.first_waiting(peer) {
-            let lessee = &self.link(peer).lessee;
-            if lessee.asked.is_some() || lessee.scrubbing.total() > 0 {
-                return;
-            }
-            let Some(placement) = self.place(peer, len) else {
-                return self.ask_for_memory(peer, size_for(len));
-            };
-            self.link(peer).lessee.waiting.pop_front();
-            self.ops[id].work = Work::Alloc { len, placed: Some(placement.into()) };
-            self.complete(id, Ok(()));
+        let all = if all.total() > 0 { &all } else { free };
+        let (free, largest_hole, lent) =
+            (all.total() as usize, all.largest() as usize, link.lessor.account.held());
+        AllocStats {
+            leases: leases.len(),
+            leased: *leased,
+            blocks: *blocks,
+            free,
+            largest_hole,
+            lent,
         }
     }
 
@@ -187,9 +196,7 @@ impl State {
             return;
         }
         // It was too small or too used up, and the owner may need the room.
-        if let Some(spare) = self.link(peer).lessee.spare.take() {
-            self.release_lease(peer, spare);
-        }
+        self.release_spare(peer);
         self.link(peer).lessee.asked = Some(least);
         self.request(peer, wire::Lease { least: least as u64, wanted: least.max(LEASE) as u64 });
     }
@@ -220,11 +227,7 @@ impl State {
     pub(super) fn on_scrubbed(&mut self, peer: Rank, scrubbed: wire::Scrubbed) -> Checked {
         const UNASKED: Violation = Violation("it scrubbed what was not asked");
         let lessee = &mut self.link(peer).lessee;
-        let (key, _) = lessee
-            .leases
-            .iter()
-            .find(|(_, l)| l.attachment.region.id == scrubbed.lease)
-            .ok_or(UNASKED)?;
+        let &key = lessee.keys.get(&scrubbed.lease.index).ok_or(UNASKED)?;
         if scrubbed.offset > LEASE as u64 || scrubbed.len > LEASE as u64 {
             return Err(UNASKED);
         }
@@ -246,10 +249,11 @@ impl State {
             .take()
             .ok_or(Violation("it gave a lease that was not asked for"))?;
         let len = region.len as usize;
-        if (len != least && len != least.max(LEASE))
-            || len >= 1 << OFFSET_BITS
-            || region.writable == 0
-        {
+        let is_new = !self.link(peer).lessee.keys.contains_key(&region.id.index);
+        let is_sized = (least..=least.max(LEASE)).contains(&len)
+            && len.is_multiple_of(ALIGN)
+            && len < 1 << OFFSET_BITS;
+        if !is_new || !is_sized || region.writable == 0 {
             return Err(Violation("it gave a lease other than the one asked for"));
         }
         match self.reach_region(peer, region, true) {
@@ -262,8 +266,10 @@ impl State {
                     dirty: Holes::default(),
                 });
                 lessee.free.insert(addresses(key, 0, len));
+                lessee.keys.insert(region.id.index, key);
+                lessee.leased += len;
                 // If a block freed meanwhile serves instead, nothing else would ever give this back.
-                self.keep_or_release(peer, key, true);
+                self.keep_as_spare(peer, key);
             }
             Err(error) => {
                 self.post(peer, wire::Release { lease: region.id });
@@ -271,34 +277,6 @@ impl State {
             }
         }
         Ok(())
-    }
-
-    pub(super) fn on_lease_refused(&mut self, peer: Rank, refused: wire::LeaseRefused) -> Checked {
-        self.link(peer)
-            .lessee
-            .asked
-            .take()
-            .ok_or(Violation("it refused a lease that was not asked for"))?;
-        // Blocks may have been freed while we waited, and now even a few bytes are worth scrubbing.
-        let fits = self
-            .first_waiting(peer)
-            .is_some_and(|(_, len)| self.link(peer).lessee.free.fits(size_for(len) as u64));
-        if !fits && !self.scrub(peer, 1) {
-            self.fail_first_alloc(peer, |wanted| match refused.status {
-                status::HEAP_FULL => {
-                    Cause::PeerHeapFull { rank: peer, wanted, limit: refused.heap_limit }.into()
-                }
-                other => refusal(peer, other),
-            });
-        }
-        Ok(())
-    }
-
-    fn fail_first_alloc(&mut self, peer: Rank, error: impl FnOnce(usize) -> Error) {
-        if let Some((id, len)) = self.first_waiting(peer) {
-            self.link(peer).lessee.waiting.pop_front();
-            self.complete(id, Err(error(len)));
-        }
     }
 
     /// Drops a share of a block's use. Any lane may.
@@ -320,9 +298,10 @@ impl State {
             return;
         }
         let Block { peer, lease: key, offset, len, delivery, .. } = self.blocks.remove(block);
-        let lessee = &mut self.link(peer).lessee;
         // A lost peer has no leases.
+        let Some(lessee) = self.links.get_mut(peer).map(|link| &mut link.lessee) else { return };
         let Some(lease) = lessee.leases.get_mut(key) else { return };
+        lessee.blocks -= 1;
         match delivery {
             Some(id) => self.post(peer, wire::Sealed { op: id.to_wire() }),
             None if lease.attachment.mapped.is_some() => {
@@ -334,19 +313,15 @@ impl State {
     }
 
     fn leave_lease(&mut self, peer: Rank, key: usize) {
-        let lease = &mut self.link(peer).lessee.leases[key];
+        let lessee = &mut self.link(peer).lessee;
+        let (lease, is_awaited) = (&mut lessee.leases[key], !lessee.parked.is_empty());
         lease.users -= 1;
         if lease.users == 0 {
-            let is_standard = lease.attachment.region.len == LEASE as u64;
-            self.keep_or_release(peer, key, is_standard);
+            let is_kept = lease.attachment.region.len <= LEASE as u64 && !lessee.is_recalled;
+            if is_kept { self.keep_as_spare(peer, key) } else { self.release_lease(peer, key) }
         }
-    }
-
-    /// Makes an empty lease the spare, or gives it back.
-    fn keep_or_release(&mut self, peer: Rank, key: usize, keep: bool) {
-        let surplus = if keep { self.link(peer).lessee.spare.replace(key) } else { Some(key) };
-        if let Some(surplus) = surplus {
-            self.release_lease(peer, surplus);
+        if is_awaited {
+            self.stir(peer);
         }
     }
 
@@ -354,6 +329,8 @@ impl State {
         let lessee = &mut self.link(peer).lessee;
         let region = lessee.leases.remove(key).attachment.region;
         lessee.free.take_within(addresses(key, 0, region.len as usize));
+        lessee.keys.remove(&region.id.index);
+        (lessee.leased, lessee.is_recalled) = (lessee.leased - region.len as usize, false);
         self.post(peer, wire::Release { lease: region.id });
     }
 

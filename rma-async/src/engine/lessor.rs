@@ -1,9 +1,12 @@
 //! The owner's side of remote allocation: it leases zeroed chunks, and takes no part in dividing them.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+use std::task::Waker;
+
 use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::error::{ErrorKind, Result, Violation};
+use rma_core::error::{Cause, ErrorKind, Result, Violation};
 use rma_core::holes::Holes;
 use rma_core::wire::{self, RegionId, status};
 
@@ -11,25 +14,101 @@ use super::State;
 use super::chores::Need;
 use super::lessee::{ALIGN, LEASE};
 use super::regions::Role;
-use crate::memory::{Lent, Raw};
+use crate::memory::{Account, Fill, Heap, Lent, Raw};
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
 
+/// What the owner keeps for one peer.
+#[derive(Default)]
+pub(super) struct Lessor {
+    /// The peer has asked for a lease, and may not ask again before the answer.
+    pub(super) is_asked: bool,
+    /// If it differs from the default.
+    quota: Option<usize>,
+    /// Its leases count until their memory is freed, which a delivered box puts off.
+    pub(super) account: Account,
+    /// It has been sent a `Recall`, and has given nothing back since.
+    is_recalled: bool,
+}
+
+/// Peers that have been refused a lease which they could have later.
+pub(super) struct Shortage {
+    /// Each with the least that it has asked for, and the heap's count of frees before that failed.
+    waiters: Vec<(Rank, usize, u64)>,
+    /// Brings the progress task.
+    kick: Waker,
+}
+
+impl Shortage {
+    pub(super) fn new(kick: Waker) -> Self {
+        Self { waiters: Vec::new(), kick }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+}
+
+/// A request for a lease, which is decided outside the lock: what has been released by then is free.
+pub(crate) struct Application {
+    peer: Rank,
+    least: usize,
+    pub(super) wanted: usize,
+    quota: usize,
+    account: Account,
+}
+
+impl Application {
+    pub(super) fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
+        let Self { peer: rank, least, wanted, quota, ref account } = *self;
+        let room = quota.saturating_sub(account.held()) / ALIGN * ALIGN;
+        if least > room {
+            return Err(Cause::OverQuota { rank, wanted: least, quota: quota as u64 }.into());
+        }
+        let memory = heap
+            .allocate(wanted.min(room), Fill::Zeros)
+            .or_else(|_| heap.allocate(least, Fill::Zeros));
+        memory.inspect(|memory| memory.charge(account))
+    }
+}
+
 impl State {
+    fn quota_of(&mut self, peer: Rank) -> usize {
+        let default = self.settings.peer_quota;
+        self.link(peer).lessor.quota.unwrap_or(default)
+    }
+
+    pub(crate) fn set_quota(&mut self, peer: Rank, bytes: usize) {
+        let Ok(link) = self.connect(peer) else { return };
+        link.lessor.quota = Some(bytes);
+        // What it waits for may now fit, or never.
+        if self.shortage.waiters.extract_if(.., |waiter| waiter.0 == peer).count() > 0 {
+            self.post(peer, wire::Room { reserved: 0 });
+        }
+    }
+
     pub(super) fn on_lease(&mut self, peer: Rank, lease: wire::Lease) -> Checked {
-        if std::mem::replace(&mut self.link(peer).wants_lease, true) || lease.least > lease.wanted {
+        let (least, wanted, quota) =
+            (lease.least as usize, lease.wanted as usize, self.quota_of(peer));
+        let lessor = &mut self.link(peer).lessor;
+        if std::mem::replace(&mut lessor.is_asked, true) || least > wanted {
             return Err(Violation("it asked for a lease out of turn"));
         }
-        self.need_memory(Need::Lease {
-            peer,
-            least: lease.least as usize,
-            wanted: lease.wanted as usize,
-        });
+        let account = lessor.account.clone();
+        self.need_memory(Need::Lease(Application { peer, least, wanted, quota, account }));
         Ok(())
     }
 
-    pub(super) fn on_lease_memory(&mut self, peer: Rank, memory: Result<Raw>) {
-        self.link(peer).wants_lease = false;
+    /// `frees` is the heap's count from before the allocation.
+    pub(super) fn on_lease_memory(
+        &mut self,
+        application: Application,
+        memory: Result<Raw>,
+        frees: u64,
+    ) {
+        let Application { peer, least, quota, .. } = application;
+        self.link(peer).lessor.is_asked = false;
         let leased = memory.and_then(|memory| {
             self.regions.reserve()?;
             let mut undelivered = Box::<Holes>::default();
@@ -38,21 +117,74 @@ impl State {
                 self.regions.insert(memory, Element::of::<u8>(), Role::Lease { undelivered });
             self.admit_holder(index, peer).inspect_err(|_| self.end_region(index, None, Ok(())))
         });
-        match leased {
-            Ok(region) => self.post(peer, wire::Leased { region }),
-            Err(error) => {
-                tracing::debug!(rank = self.rank, peer, %error, "refused a lease");
-                let status = if error.kind() == ErrorKind::OutOfMemory {
-                    status::HEAP_FULL
-                } else {
-                    status::LIMIT
-                };
-                self.post(
-                    peer,
-                    wire::LeaseRefused { status, heap_limit: self.heap.limit() as u64 },
-                );
+        let error = match leased {
+            Ok(region) => {
+                self.post(peer, wire::Leased { region });
+                return self.recall_leases();
             }
+            Err(error) => error,
+        };
+        tracing::debug!(rank = self.rank, peer, %error, "refused a lease");
+        let status = match (error.kind(), error.rank()) {
+            (ErrorKind::OutOfMemory, Some(_)) => status::OVER_QUOTA,
+            (ErrorKind::OutOfMemory, None) => status::HEAP_FULL,
+            _ => status::LIMIT,
+        };
+        let ceiling = if status == status::LIMIT { 0 } else { quota.min(self.heap.limit()) };
+        self.post(
+            peer,
+            wire::LeaseRefused {
+                status,
+                heap_limit: self.heap.limit() as u64,
+                ceiling: ceiling as u64,
+            },
+        );
+        if least <= ceiling && quota != self.quota_of(peer) {
+            self.post(peer, wire::Room { reserved: 0 });
+        } else if least <= ceiling {
+            match self.shortage.waiters.iter_mut().find(|waiter| waiter.0 == peer) {
+                Some(waiter) => waiter.1 = waiter.1.min(least),
+                None => self.shortage.waiters.push((peer, least, frees)),
+            }
+            self.recall_leases();
+            self.announce_room();
         }
+    }
+
+    /// While some peer waits for room, asks the others to keep no empty lease.
+    fn recall_leases(&mut self) {
+        if !self.shortage.has_waiters() {
+            return;
+        }
+        let holders = self.links.iter_mut().filter_map(|(peer, link)| {
+            let is_due = link.lessor.account.held() > 0
+                && !std::mem::replace(&mut link.lessor.is_recalled, true);
+            is_due.then_some(peer)
+        });
+        for peer in holders.collect::<Vec<_>>() {
+            self.post(peer, wire::Recall { reserved: 0 });
+        }
+    }
+
+    /// Tells those who wait if enough has been freed, and has the next free bring the progress task.
+    #[cold]
+    pub(super) fn announce_room(&mut self) {
+        let frees = self.heap.frees(Some(&self.shortage.kick));
+        let room = self.heap.limit().saturating_sub(self.heap.used());
+        let mut waiters = std::mem::take(&mut self.shortage.waiters);
+        waiters.retain(|&(peer, least, seen)| {
+            let Some(link) = self.links.get(peer).filter(|link| !link.is_lost()) else {
+                return false;
+            };
+            let held = link.lessor.account.held();
+            let is_due =
+                seen != frees && least <= room.min(self.quota_of(peer).saturating_sub(held));
+            if is_due {
+                self.post(peer, wire::Room { reserved: 0 });
+            }
+            !is_due
+        });
+        self.shortage.waiters = waiters;
     }
 
     /// A lease of `peer`, and the parts of it that are still the peer's.
@@ -78,6 +210,8 @@ impl State {
         self.lease_of(peer, lease)?;
         self.drop_holder(lease.index as usize, peer);
         self.end_region(lease.index as usize, None, Ok(()));
+        self.link(peer).lessor.is_recalled = false;
+        self.recall_leases();
         Ok(())
     }
 

@@ -15,12 +15,15 @@ use rma_core::wire;
 use rma_core::{Rank, lane};
 
 use super::attach::Attached;
+use super::connections::Connection;
 use super::joints::JointKind;
 use super::lessee::Lessee;
+use super::lessor::Lessor;
 use super::lock::Kick;
 use super::mail::Order;
 use super::op::{Op, Work};
 use super::outbox::Outbox;
+use super::pipes::Pipes;
 use super::unpacking::Unpacking;
 use super::{LOOPBACK, NETWORK, State};
 use crate::memory::Neighbour;
@@ -71,8 +74,14 @@ pub(super) struct Link {
     pub(super) grants: Vec<wire::RegionId>,
     pub(super) rally: Rally,
     pub(super) lessee: Lessee,
-    /// The peer has asked for a lease, and may not ask again before the answer.
-    pub(super) wants_lease: bool,
+    pub(super) lessor: Lessor,
+    pub(super) pipes: Pipes,
+    /// The number of the latest call that we have made to it.
+    pub(super) calls: u64,
+    /// Present if it is from outside the job.
+    pub(super) connection: Option<Box<Connection>>,
+    /// Why new operations fail, once either side has closed that connection.
+    pub(super) shut: Option<Error>,
     /// The peer will send no more messages, and receive none.
     pub(super) is_closing: bool,
     pub(super) told_closing: bool,
@@ -93,6 +102,17 @@ impl Link {
         matches!(self.status, Status::Lost(_))
     }
 
+    /// Fails if nothing new may start.
+    #[inline(always)]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.shut.as_ref().map_or_else(|| self.check_alive(), |error| Err(error.clone()))
+    }
+
+    /// Whether no message and nothing of a pipe waits to go.
+    pub(super) fn has_said_all(&self) -> bool {
+        self.outbox.messages.is_empty() && self.pipes.is_flushed()
+    }
+
     /// Fails if no message can pass any more, in either direction.
     #[inline(always)]
     pub(super) fn check_listening(&self, peer: Rank) -> Result<()> {
@@ -102,7 +122,7 @@ impl Link {
 }
 
 impl State {
-    /// Links are never removed, so any peer that has been seen has one.
+    /// Any peer that has been seen has one, but for a connection that nothing refers to any more.
     #[inline(always)]
     pub(super) fn link(&mut self, peer: Rank) -> &mut Link {
         self.links.get_mut(peer).expect("the peer has a link")
@@ -148,8 +168,14 @@ impl State {
         if lane::is_guest(peer) {
             return self.on_guest_connected(peer);
         }
+        let is_outsider = self.is_outsider(peer);
+        let alias = match self.links.get(peer).and_then(|link| link.connection.as_ref()) {
+            Some(connection) => connection.alias,
+            None if is_outsider => return,
+            None => self.rank,
+        };
         let neighbour =
-            board.map(|theirs| Neighbour::new(self.rank, self.regions.board().clone(), theirs));
+            board.map(|theirs| Neighbour::new(alias, self.regions.board().clone(), theirs));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         let link = self.link_or_new(peer);
         if matches!(link.status, Status::Connecting) {
@@ -160,6 +186,9 @@ impl State {
                 }
             }
             self.stir(peer);
+            if is_outsider {
+                self.on_connection_open(peer);
+            }
         }
     }
 
@@ -174,7 +203,7 @@ impl State {
     pub(super) fn reach(&mut self, peer: Rank) -> Result<&mut Link> {
         self.check_running()?;
         let link = self.connect(peer)?;
-        link.check_alive().map(|()| link)
+        link.check_usable().map(|()| link)
     }
 
     /// As `reach`, if there is also room for one more operation.

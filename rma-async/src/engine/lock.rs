@@ -41,6 +41,8 @@ pub(crate) struct Parts {
 pub(crate) struct Engine {
     pub(crate) rank: Rank,
     pub(crate) size: Rank,
+    /// What its tokens carry.
+    pub(crate) incarnation: u64,
     pub(crate) settings: Settings,
     pub(crate) heap: Arc<Heap>,
     pub(crate) transport_name: String,
@@ -51,8 +53,10 @@ pub(crate) struct Engine {
     /// The first lane has the others, and each of those has the first.
     pub(crate) lanes: Lanes,
     first_lane: Weak<Engine>,
+    /// Held while a transport for connections is opened.
+    pub(crate) opening: std::sync::Mutex<()>,
     pub(crate) crew: Crew,
-    pub(crate) parker: Parker,
+    pub(crate) parker: Arc<Parker>,
     pub(crate) busy_core: BusyCore,
     /// Whether there is a progress task that a future can leave its waiting to.
     pub(crate) has_background: AtomicBool,
@@ -67,9 +71,12 @@ impl Engine {
         let (lane, first) = further.unzip();
         let heap =
             first.map_or_else(|| Heap::new(parts.settings.heap_limit), |first| first.heap.clone());
+        let parker = Arc::new(Parker::new()?);
         Ok(Arc::new(Self {
             rank: parts.rank,
             size: parts.size,
+            incarnation: parts.incarnation.wrapping_add(parts.rank.into()),
+            opening: Default::default(),
             settings: parts.settings.clone(),
             heap: heap.clone(),
             transport_name: parts.transport.name().into(),
@@ -79,11 +86,11 @@ impl Engine {
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
             crew: Crew::default(),
-            parker: Parker::new()?,
+            parker: parker.clone(),
             busy_core: BusyCore::new(),
             has_background: false.into(),
             is_polled: false.into(),
-            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap)?),
+            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, parker.into())?),
         }))
     }
 

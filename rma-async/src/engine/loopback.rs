@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Event, Locator, Post, Sleep, Transport};
+use rma_core::transport::{Event, Locator, Post, Sleep, Transport, gift_key};
 
 pub(super) struct Loopback {
     rank: Rank,
@@ -51,6 +51,17 @@ impl Transport for Loopback {
             .get(&key)
             .cloned()
             .ok_or_else(|| lost(peer, "it named memory that it never registered"))
+    }
+
+    fn give(&mut self, _peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
+        self.segments.insert(gift_key(key), memory.clone());
+        Ok(())
+    }
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
+        self.segments
+            .remove(&gift_key(key))
+            .ok_or_else(|| lost(peer, "it named memory that it never gave"))
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {

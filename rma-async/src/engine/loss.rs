@@ -37,7 +37,7 @@ pub(super) struct Rumours {
 }
 
 impl State {
-    fn ops_on(&self, peer: Rank) -> Vec<OpId> {
+    pub(super) fn ops_on(&self, peer: Rank) -> Vec<OpId> {
         self.ops
             .iter_unfinished()
             .filter(|(_, op)| op.peer == Some(peer))
@@ -51,6 +51,10 @@ impl State {
         }
         let error: Error = Cause::PeerClosed { rank: peer }.into();
         self.on_silence(peer, &error, false);
+        self.stop_waiting_on(peer, &error);
+        if self.is_outsider(peer) {
+            self.shut(peer, &error);
+        }
         for id in self.ops_on(peer) {
             if matches!(self.ops[id].work, Work::Closed) {
                 self.complete(id, Ok(()));
@@ -58,6 +62,12 @@ impl State {
         }
         self.lose_window_peer(peer, None);
         self.stir(peer);
+    }
+
+    /// Ends the waits for what only the program at `peer` could bring about, other than messages.
+    pub(super) fn stop_waiting_on(&mut self, peer: Rank, error: &Error) {
+        self.fail_parked_allocs(peer, error);
+        self.stop_pipes(peer, error);
     }
 
     pub(super) fn on_goodbye(&mut self, peer: Rank, goodbye: wire::Goodbye) {
@@ -77,6 +87,9 @@ impl State {
     pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
         if lane::is_guest(peer) {
             return self.on_guest_lost(peer);
+        }
+        if self.is_outsider(peer) && !self.links.contains(peer) {
+            return;
         }
         // A peer that has our goodbye cuts the link, which is no reason to retire memory.
         let is_finished = self.have_all_closed() && self.link_or_new(peer).neighbour.is_none();
@@ -120,7 +133,8 @@ impl State {
         if link.is_lost() {
             return;
         }
-        let was_busy = link.queued > 0;
+        let (was_busy, was_open) = (link.queued > 0, matches!(link.status, Status::Open));
+        let is_outsider = link.connection.is_some();
         if !link.flushes.is_idle() {
             link.doubt.get_or_insert_with(|| error.clone());
         }
@@ -130,7 +144,7 @@ impl State {
         let was_mapped = neighbour.take().inspect(|neighbour| neighbour.cut()).is_some();
         (link.order, link.unpacking, link.attachments, link.grants, link.lessee) =
             Default::default();
-        if was_closing || self.refusal.is_some() || self.lane > 0 {
+        if was_closing || is_outsider && !was_open || self.refusal.is_some() || self.lane > 0 {
             tracing::debug!(rank = self.rank, peer, %error, "link ended");
         } else {
             tracing::warn!(rank = self.rank, peer, %error, "peer lost");
@@ -143,7 +157,7 @@ impl State {
         if was_mapped && is_silent {
             self.regions.board().gates(self.rank).bury(peer);
         }
-        if peer != self.rank {
+        if peer != self.rank && !is_outsider {
             self.order(Order::Lose(peer, error.clone()));
         }
         if was_busy && self.lane > 0 {
@@ -153,26 +167,35 @@ impl State {
         self.drop_packing(outbox.packing);
         self.fail_moves(peer, &error);
         self.fail_unsealed(peer, &error);
+        self.lose_pipes(peer, &error);
         self.lose_holder(peer, is_silent);
         if !was_closing {
             self.on_silence(peer, &error, true);
         }
         for id in self.ops_on(peer) {
-            self.fail_on_loss(id, &error);
+            self.fail_on_loss(peer, id, &error);
         }
-        self.suspect(peer, exit);
-        self.lose_partner(peer, &error, exit);
-        self.lose_window_peer(peer, Some(&error));
-        self.confirm_rumours(peer);
+        if is_outsider {
+            self.on_connection_ended(peer, was_open);
+        } else {
+            self.suspect(peer, exit);
+            self.lose_partner(peer, &error, exit);
+            self.lose_window_peer(peer, Some(&error));
+            self.confirm_rumours(peer);
+        }
         self.nudge_close();
     }
 
-    fn fail_on_loss(&mut self, id: OpId, error: &Error) {
+    fn fail_on_loss(&mut self, peer: Rank, id: OpId, error: &Error) {
         if !self.ops.is_unfinished(id) {
             return;
         }
         match &self.ops[id].work {
             Work::Receive(receive) if receive.is_posted() => self.fail_receive(id, error.clone()),
+            Work::Close => {
+                let verdict = self.link(peer).verdict();
+                self.complete(id, verdict);
+            }
             // These end with their move, their message, or the operations that they wait for.
             Work::OneSided { step: Step::Moving(_), .. }
             | Work::Receive(_)

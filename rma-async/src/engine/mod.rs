@@ -11,12 +11,14 @@ mod carried;
 mod chores;
 mod circles;
 mod close;
+mod connections;
 mod departures;
 mod dispatch;
 mod exchange;
 mod express;
 mod guests;
 mod handle;
+mod hangups;
 mod joints;
 mod lanes;
 mod lessee;
@@ -32,6 +34,7 @@ mod notify;
 mod op;
 mod outbox;
 mod packing;
+mod pipes;
 mod receive;
 mod regions;
 mod send;
@@ -44,6 +47,7 @@ mod worlds;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
 
 use rma_core::Rank;
 use rma_core::board::Board;
@@ -57,6 +61,7 @@ use rma_shm::SharedWords;
 
 pub(crate) use attach::Attachment;
 pub(crate) use batches::Load;
+pub(crate) use connections::{Introduction, ListenerId};
 pub(crate) use exchange::Buffers;
 pub(crate) use handle::Handle;
 pub(crate) use lanes::Opener;
@@ -65,6 +70,7 @@ pub(crate) use lock::{Engine, Guard, Kick, Parts};
 pub(crate) use loss::Exit;
 pub(crate) use moves::Plan;
 pub(crate) use op::{Found, Outcome, Prize};
+pub(crate) use pipes::{Opened, PipeId, Side};
 pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
 pub(crate) use windows::{Begun, Grant, OWN_EPOCH, Request};
@@ -121,6 +127,9 @@ pub(crate) struct State {
     worlds: worlds::Worlds,
     windows: windows::Windows,
     watch: watch::Watch,
+    outside: connections::Outside,
+    shortage: lessor::Shortage,
+    idle_check: lessee::IdleCheck,
     closing: Option<close::Closing>,
     /// Why new operations fail, once they do.
     refusal: Option<Error>,
@@ -132,7 +141,7 @@ pub(crate) struct State {
 }
 
 impl State {
-    fn new(parts: Parts, lane: usize, heap: Arc<Heap>) -> Result<Self> {
+    fn new(parts: Parts, lane: usize, heap: Arc<Heap>, kick: Waker) -> Result<Self> {
         let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
         let loopback = Box::new(loopback::Loopback::new(rank));
         let job = Arc::new(Group::whole(rank, size));
@@ -171,6 +180,9 @@ impl State {
             worlds: worlds::Worlds::new(parts.circle, job),
             windows: windows::Windows::default(),
             watch: watch::Watch::new(parts.hears_of_deaths),
+            outside: connections::Outside::default(),
+            shortage: lessor::Shortage::new(kick),
+            idle_check: lessee::IdleCheck::new(!parts.is_simulated),
             closing: None,
             refusal: None,
             outcome: Ok(()),

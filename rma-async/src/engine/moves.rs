@@ -239,6 +239,10 @@ impl State {
         self.moves.iter().any(|(_, this)| this.posted_to() == Some(peer))
     }
 
+    pub(super) fn has_moves_of(&self, peer: Rank) -> bool {
+        self.moves.iter().any(|(_, this)| this.attachment().is_some_and(|far| far.peer == peer))
+    }
+
     /// Fails the moves of a lost peer. Chunks that are being copied end soon, and are waited for.
     /// Pieces that a transport has may never end, so their owner is told now and loses its buffer.
     pub(super) fn fail_moves(&mut self, peer: Rank, error: &Error) {

@@ -79,6 +79,7 @@ impl State {
         let (outbox, transport) = (&mut link.outbox, link.transport);
         let sent = self.refusal.is_none()
             && matches!(link.status, Status::Open)
+            && link.shut.is_none()
             && outbox.notices.is_empty()
             && outbox.notice_credit.has(1)
             && outbox
@@ -106,7 +107,7 @@ impl State {
 
     pub(super) fn on_notify(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
-        let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.receives(tag);
+        let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.receives(tag, peer);
         let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);
         self.return_credit(peer, |link| link.notices.release((!holds_credit).into()));
         Ok(())
@@ -170,7 +171,7 @@ impl State {
     }
 
     /// Nobody will await these, and their senders may be waiting for the credit.
-    pub(super) fn forget_notices(&mut self, is_stale: impl Fn(Tag) -> bool) {
+    pub(super) fn forget_notices(&mut self, is_stale: impl Fn(Tag, Rank) -> bool) {
         for source in self.notices.tally.forget(is_stale) {
             self.return_credit(source, |link| link.notices.release(1));
         }

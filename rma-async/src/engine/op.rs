@@ -5,14 +5,14 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
-use rma_core::matching::Tag;
+use rma_core::matching::{Tag, world};
 use rma_core::ops::{Completed, OpId};
 
 use super::joints::{Joint, JointKind};
 use super::notify::Notified;
 use super::receive::Receive;
 use super::windows::WindowWork;
-use super::{Attachment, BlockUse, Grant, Load, Placement, State};
+use super::{Attachment, BlockUse, Grant, ListenerId, Load, Opened, PipeId, Placement, State};
 use crate::memory::{Chunk, Lent, Raw};
 
 pub(crate) struct Op {
@@ -50,6 +50,8 @@ pub(crate) enum Work {
     },
     Alloc {
         len: usize,
+        /// It waits for room.
+        waits: bool,
         placed: Option<Box<Placement>>,
     },
     /// It holds a use of `block` until it has been announced.
@@ -76,8 +78,18 @@ pub(crate) enum Work {
     Window(WindowWork),
     /// It has ended, with something that must be undone if no future takes it.
     Won(Option<Prize>),
+    Connect,
+    Accept(ListenerId),
+    /// The writing end of a pipe waits for a reader with this name.
+    OpenPipe {
+        name: [u64; 2],
+        element: Element,
+    },
+    /// An end of a pipe waits for the other.
+    Pipe(PipeId),
     Ready,
     Closed,
+    /// Of the endpoint, or of the connection to its peer.
     Close,
 }
 
@@ -136,6 +148,8 @@ pub(crate) enum Prize {
     /// A window, and an epoch of it.
     Epoch(u64, u32),
     Lock(Box<Grant>),
+    Connection(Rank),
+    Pipe(Box<Opened>),
 }
 
 /// What a one-sided operation holds up until it ends.
@@ -182,6 +196,9 @@ impl Work {
             Self::Collective { .. } => "collective",
             Self::Window(_) | Self::Won(_) => "window",
             Self::Farewell { .. } => "farewell",
+            Self::Connect => "connect",
+            Self::Accept(_) => "accept",
+            Self::OpenPipe { .. } | Self::Pipe(_) => "pipe",
             Self::Flush => "flush",
             Self::Ready => "ready",
             Self::Closed => "closed",
@@ -286,6 +303,8 @@ impl State {
             Prize::Pass(_) => {}
             Prize::Epoch(window, epoch) => self.give_back_epoch(window, epoch),
             Prize::Lock(grant) => self.drop_lock(*grant),
+            Prize::Connection(peer) => self.offer_connection(peer, true),
+            Prize::Pipe(opened) => self.give_back_pipe(*opened),
         }
     }
 
@@ -358,7 +377,10 @@ impl State {
     pub(super) fn keep_unheard(&mut self, peer: Option<Rank>, error: Error) {
         // A peer that could not even be dialled has no link, so our own keeps its error.
         let peer = peer.filter(|peer| self.links.contains(*peer)).unwrap_or(self.rank);
-        self.link(peer).unheard_error.get_or_insert(error);
+        let link = self.link(peer);
+        if link.connection.as_ref().is_none_or(|connection| !connection.is_released) {
+            link.unheard_error.get_or_insert(error);
+        }
     }
 
     /// Takes the error of an abandoned operation on `peer`, or on any peer.
@@ -420,11 +442,14 @@ impl State {
         }
         // Those that only wait end here. The rest go on.
         match self.ops[id].work {
-            Work::Receive(_) => self.cancel_receive(id),
+            Work::Receive(ref receive) if !receive.discards() => self.cancel_receive(id),
             Work::Notified(_) => self.end_notified(id, Ok(())),
             Work::Ready => self.cancel_ready(id, self.ops[id].peer.expect("`ready` has a peer")),
             Work::Joint(Joint { kind: JointKind::Ready(peer), .. }) => self.cancel_ready(id, peer),
-            Work::Closed => self.resolve(id, Ok(())),
+            Work::Closed | Work::Connect => self.resolve(id, Ok(())),
+            Work::Accept(listener) => self.cancel_accept(id, listener),
+            Work::Alloc { .. } => self.cancel_alloc(id),
+            Work::OpenPipe { .. } | Work::Pipe(_) => self.cancel_pipe_wait(id),
             Work::Window(_) => self.cancel_window_wait(id, Ok(())),
             _ => {}
         }
@@ -448,6 +473,7 @@ impl State {
             (Work::Receive(receive), Ok(())) => self.give_back_message(receive, &mut op.buffer),
             (Work::Notified(notified), _) => self.give_back_notices(notified),
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
+            (Work::Send { tag, .. }, _) if world::is_internal(tag.world) => {}
             (Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. }, Err(error)) => {
                 self.keep_unheard(op.peer, error)
             }

@@ -169,6 +169,7 @@ impl State {
                 self.hand_in_parts();
             }
             self.ask_for_awaited();
+            self.advance_connections();
             self.advance_close();
         }
     }
@@ -191,6 +192,7 @@ impl State {
         let mut blocked = std::mem::take(&mut self.blocked);
         blocked.retain(|&peer| {
             self.packing(peer).on_poll();
+            self.link(peer).pipes.on_poll();
             let is_blocked = self.pump(peer).is_err();
             self.link(peer).is_blocked = is_blocked;
             is_blocked
@@ -225,6 +227,7 @@ impl State {
         }
         self.pump_notices(peer)?;
         self.pump_messages(peer)?;
+        self.pump_pipes(peer)?;
         // Neither waits for the other to have room.
         self.pump_parcels(peer).and(self.pump_moves(peer))
     }

@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
-use rma_core::matching::{Pattern, Posted, Tag, Ticket, Unexpected};
+use rma_core::matching::{Pattern, Posted, Tag, Ticket, Unexpected, world};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, status};
 use slab::Slab;
 
 use super::State;
 use super::chores::Need;
+use super::link::Link;
 use super::lock::Kick;
 use super::moves::{Far, Purpose};
 use super::op::{Found, Op, Work};
@@ -76,12 +77,23 @@ enum Body {
     Failed(Error, Option<Raw>),
 }
 
+impl Body {
+    /// Something is using it that will take its next step.
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::Allocating(_) | Self::Moving { .. } | Self::Unsealed(_))
+    }
+}
+
 /// The lengths that a receive accepts.
 #[derive(Clone, Copy)]
 pub(crate) enum Shape {
     Any,
     One,
     AtMost(usize),
+    /// Up to this many bytes, into a new buffer. A longer message is dropped.
+    Capped(usize),
+    /// Whatever comes is dropped. Such a receive goes on without its future.
+    Discard,
 }
 
 pub(crate) struct Receive {
@@ -120,6 +132,10 @@ impl Receive {
         }
     }
 
+    pub(super) fn discards(&self) -> bool {
+        matches!(self.shape, Shape::Discard)
+    }
+
     pub(super) fn is_posted(&self) -> bool {
         matches!(self.stage, Stage::Posted(_))
     }
@@ -134,10 +150,22 @@ impl Receive {
     fn accepts(&self, envelope: &Envelope) -> bool {
         envelope.element.fits(self.element)
             && match self.shape {
-                Shape::Any => true,
+                Shape::Any | Shape::Capped(_) | Shape::Discard => true,
                 Shape::One => envelope.len == self.element.size(),
                 Shape::AtMost(room) => envelope.len <= room,
             }
+    }
+
+    /// How it ends, if it drops the message unread.
+    fn refusal(&self, envelope: &Envelope) -> Option<Result<()>> {
+        match self.shape {
+            Shape::Discard => Some(Ok(())),
+            Shape::Capped(limit) if envelope.len > limit => {
+                let (rank, len, limit) = (envelope.source, envelope.len as u64, limit as u64);
+                Some(Err(Cause::TooLarge { rank, what: "message", len, limit }.into()))
+            }
+            _ => None,
+        }
     }
 
     fn objection(&self, envelope: &Envelope) -> Error {
@@ -176,7 +204,8 @@ impl State {
     ) -> OpId {
         let receive = Receive { pattern, element, shape, stage: Stage::Idle };
         let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
-        if self.receives(pattern.tag)
+        if self.refusal.is_none()
+            && self.worlds.has(pattern.tag.world)
             && let Some(key) = self.inbox.unexpected.find(pattern)
         {
             self.unqueue(key);
@@ -272,8 +301,19 @@ impl State {
 
     /// Whether the program can still ask for what comes with `tag`.
     #[inline(always)]
-    pub(super) fn receives(&self, tag: Tag) -> bool {
-        self.refusal.is_none() && self.worlds.has(tag.world)
+    pub(super) fn receives(&self, tag: Tag, source: Rank) -> bool {
+        let is_heard = |link: &Link| {
+            link.connection.as_ref().is_none_or(|connection| !connection.is_hung_up)
+                && (tag.world != world::PIPES || link.pipes.is_reading(tag))
+        };
+        self.refusal.is_none()
+            && self.worlds.has(tag.world)
+            && (!world::is_fixed(tag.world)
+                || self.links.get(source).is_some_and(|link| is_heard(link)))
+    }
+
+    pub(super) fn has_messages_of(&self, peer: Rank) -> bool {
+        self.inbox.messages.iter().any(|(_, message)| message.envelope.source == peer)
     }
 
     /// Whether a message is on its way into memory of ours.
@@ -283,8 +323,16 @@ impl State {
 
     /// Looks at every message again, after a change in who can still take or send them.
     pub(super) fn review_messages(&mut self) {
-        let keys: Vec<usize> = self.inbox.messages.iter().map(|(key, _)| key).collect();
-        for key in keys {
+        self.review(|_| true);
+    }
+
+    pub(super) fn review_messages_of(&mut self, peer: Rank) {
+        self.review(|source| source == peer);
+    }
+
+    fn review(&mut self, is_due: impl Fn(Rank) -> bool) {
+        let due = self.inbox.messages.iter().filter(|(_, message)| is_due(message.envelope.source));
+        for key in due.map(|(key, _)| key).collect::<Vec<_>>() {
             if self.inbox.messages.contains(key) {
                 self.advance(key);
             }

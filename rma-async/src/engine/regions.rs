@@ -63,6 +63,9 @@ pub(super) struct Region {
     generation: u64,
     element: Element,
     holders: Vec<Holder>,
+    /// A holder that has been forgotten may still reach it; and that one had it mapped.
+    is_haunted: bool,
+    is_haunted_in_place: bool,
     /// Set once it is being taken back: who gets the memory, and with what result.
     ending: Option<(Option<OpId>, Result<()>)>,
 }
@@ -134,6 +137,8 @@ impl Regions {
             generation,
             element,
             holders: Vec::new(),
+            is_haunted: false,
+            is_haunted_in_place: false,
             ending: None,
         };
         let index = self.table.insert(region);
@@ -350,12 +355,12 @@ impl State {
         self.drop_holders(index, |holder| {
             holder.board.as_ref().is_some_and(|board| !board.is_using(generation))
         });
-        let holders = &self.regions.table[index].holders;
+        let Region { holders, is_haunted, is_haunted_in_place, .. } = &self.regions.table[index];
         if holders.iter().any(|holder| !holder.is_lost) {
             return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
         }
-        let is_reachable = !holders.is_empty();
-        if holders.iter().any(|holder| holder.board.is_some()) {
+        let is_reachable = *is_haunted || !holders.is_empty();
+        if *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some()) {
             self.regions.board.mark_impatient();
         }
         let network = self.transports.get(NETWORK);
@@ -387,6 +392,23 @@ impl State {
         }
         self.complete(id, result);
         false
+    }
+
+    /// Keeps of a lost connection only whether it may still reach each region, so that one which outlives
+    /// many does not grow. One that has said `Closing` enters no public region again.
+    pub(super) fn forget_holder(&mut self, peer: Rank) {
+        let has_stopped = self.link(peer).is_closing;
+        for (_, region) in &mut self.regions.table {
+            for Holder { board, .. } in region.holders.extract_if(.., |holder| holder.peer == peer)
+            {
+                if !has_stopped
+                    || board.as_ref().is_some_and(|board| board.is_using(region.generation))
+                {
+                    region.is_haunted = true;
+                    region.is_haunted_in_place |= board.is_some();
+                }
+            }
+        }
     }
 
     /// Takes back the leases of a lost peer, and stops waiting for it.

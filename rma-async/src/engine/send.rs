@@ -4,7 +4,7 @@
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
-use rma_core::matching::Tag;
+use rma_core::matching::{Tag, world};
 use rma_core::ops::OpId;
 use rma_core::transport::Transport;
 use rma_core::wire::{self, status};
@@ -63,6 +63,7 @@ impl State {
             && self.worlds.has(tag.world)
             && matches!(link.status, Status::Open)
             && !link.is_closing
+            && link.shut.is_none()
             && link.outbox.control.is_empty()
             && link.outbox.messages.is_empty()
             && link.may_send_eagerly(bytes.len(), self.settings.eager_limit);
@@ -94,10 +95,37 @@ impl State {
         }
     }
 
+    /// Numbers a call to `peer`, if its request can be sent with `tag`. That must start before the lock is released.
+    pub(crate) fn number_call(&mut self, peer: Rank, tag: Tag) -> Result<u64> {
+        self.check_can_send(peer, tag)?;
+        let link = self.link(peer);
+        link.calls += 1;
+        Ok(link.calls)
+    }
+
+    /// Starts a send of the library's own, after `check_can_send`.
+    pub(crate) fn send_internal(&mut self, peer: Rank, tag: Tag, bytes: Raw) -> OpId {
+        let work = Work::Send { tag, element: Element::of::<u8>(), region: None };
+        self.enqueue_message(peer, Op::new(work, Some(peer), Some(bytes)))
+    }
+
+    /// The same for a few bytes. It gives no operation if they have gone at once.
+    pub(crate) fn send_internal_copy(
+        &mut self,
+        peer: Rank,
+        tag: Tag,
+        bytes: &[u8],
+    ) -> Result<Option<OpId>> {
+        if self.try_send(peer, tag, Element::of::<u8>(), bytes) {
+            return Ok(None);
+        }
+        self.heap.copy_of(bytes).map(|copy| Some(self.send_internal(peer, tag, copy)))
+    }
+
     /// Fails if a send or a delivery cannot start.
     pub(crate) fn check_can_send(&mut self, peer: Rank, tag: Tag) -> Result<()> {
         self.admit(peer)?.check_listening(peer)?;
-        self.world(tag.world)?.departures.check_present(peer)
+        self.check_both_in(tag.world, peer)
     }
 
     pub(super) fn enqueue_message(&mut self, peer: Rank, op: Op) -> OpId {
@@ -133,7 +161,14 @@ impl State {
             self.link(peer).outbox.pop_message();
             match outcome {
                 Some(Ok(())) => self.complete(id, Ok(())),
-                Some(Err(error)) => self.fail_message(id, error),
+                Some(Err(error)) => {
+                    if let Work::Send { tag: tag @ Tag { world: world::PIPES, .. }, .. } =
+                        self.ops[id].work
+                    {
+                        self.on_spill_failed(peer, tag, error.clone());
+                    }
+                    self.fail_message(id, error)
+                }
                 None => {}
             }
         }

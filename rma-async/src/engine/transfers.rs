@@ -17,7 +17,7 @@ pub(crate) struct Site<'a> {
     pub(crate) attachment: &'a Arc<Attachment>,
     /// The remote allocation that it lies in, if it does.
     pub(crate) block: Option<&'a BlockUse>,
-    /// In bytes from the start of the region, or why the operation is out of bounds.
+    /// In bytes from the start of the region, or why the operation cannot start.
     pub(crate) offset: Result<usize>,
 }
 

@@ -153,8 +153,10 @@ impl State {
     }
 
     fn evict_lost(&self) {
-        let is_lost =
-            |rank| rank != self.rank && self.links.get(rank).is_some_and(|link| link.is_lost());
+        let is_lost = |rank| {
+            rank != self.rank
+                && self.links.get(rank).map_or(self.is_outsider(rank), |link| link.is_lost())
+        };
         self.regions.board().gates(self.rank).evict(is_lost);
     }
 

@@ -21,6 +21,12 @@ pub(super) struct Crowded {
     is_due: bool,
 }
 
+impl Crowded {
+    pub(super) fn forget(&mut self, peer: Rank) {
+        self.senders.remove(&peer);
+    }
+}
+
 impl State {
     /// A message has come from a sender that is out of credit, or that has been asked for a tag.
     #[cold]

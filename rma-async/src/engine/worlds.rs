@@ -10,6 +10,7 @@ use rma_core::Rank;
 use rma_core::collective::{Call, Rite};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::group::Group;
+use rma_core::matching::world;
 use rma_core::ops::OpId;
 use rma_core::wire;
 
@@ -45,7 +46,7 @@ impl Worlds {
 
     #[inline(always)]
     pub(super) fn has(&self, id: u64) -> bool {
-        id == self.job || self.table.contains_key(&id)
+        id == self.job || world::is_fixed(id) || self.table.contains_key(&id)
     }
 
     pub(super) fn get(&mut self, id: u64) -> Option<&mut World> {
@@ -62,6 +63,11 @@ impl Worlds {
 }
 
 impl State {
+    /// Fails if this rank or `peer` has left a split world.
+    pub(super) fn check_both_in(&mut self, id: u64, peer: Rank) -> Result<()> {
+        if world::is_fixed(id) { Ok(()) } else { self.world(id)?.departures.check_present(peer) }
+    }
+
     /// Fails once this rank has left it.
     pub(super) fn world(&mut self, id: u64) -> Result<&mut World> {
         self.worlds.get(id).ok_or_else(|| Cause::Left { rank: self.rank }.into())
@@ -105,7 +111,7 @@ impl State {
         let Some(world) = self.worlds.table.remove(&id) else { return };
         self.fail_waiters(&error, |pattern| pattern.tag.world == id);
         self.review_messages();
-        self.forget_notices(|tag| tag.world == id);
+        self.forget_notices(|tag, _| tag.world == id);
         world.heeders.into_iter().for_each(|peer| self.bid_farewell(id, peer));
         self.stop_circle(id, error);
     }

@@ -5,12 +5,15 @@ use std::marker::PhantomData;
 use std::ops::{Deref, RangeBounds};
 
 use bytemuck::Pod;
+use bytes::Bytes;
+use rma_core::element::Element;
 use rma_core::error::Result;
 
 use super::{Buf, Raw, resolve};
 
 /// A read-only buffer that is cheap to clone and slice, so that many operations can read it at once
-/// while you do too. [`Buf::freeze`] makes one.
+/// while you do too. [`Buf::freeze`] makes one, and [`from_owner`](Self::from_owner) wraps memory that you
+/// already have. One of bytes becomes a [`Bytes`] with no copy.
 ///
 /// ```
 /// # let world = rma_async::World::local(1)?.remove(0);
@@ -33,6 +36,28 @@ impl<T: Pod> Frozen<T> {
         Self { raw, element: PhantomData }
     }
 
+    /// Wraps memory that you already have, such as a mapped file, with no copy. A `Vec` and a
+    /// [`Bytes`] also have `From`.
+    ///
+    /// Peers cannot reach such memory. A put or an accumulate to a peer on this host reads it in place,
+    /// as does a send within the [eager limit](crate::Builder::eager_limit). **Any other operation, and
+    /// `expose`, first copies it into the heap**, during the call. What that gives back is the copy, with
+    /// which the next needs none.
+    ///
+    /// ```
+    /// use bytes::Bytes;
+    /// use rma_async::Frozen;
+    ///
+    /// let frozen = Frozen::from_owner(String::from("borrowed").into_bytes());
+    /// let start = frozen.as_ptr();
+    /// assert_eq!(Bytes::from(frozen).as_ptr(), start);
+    /// ```
+    pub fn from_owner(owner: impl AsRef<[T]> + Send + Sync + 'static) -> Self {
+        // Checks the element type's size and alignment at compile time.
+        Element::of::<T>();
+        Self::new(Raw::foreign(owner, |owner| bytemuck::cast_slice(owner.as_ref())))
+    }
+
     /// A part of this buffer, with no copy.
     ///
     /// # Errors
@@ -47,10 +72,28 @@ impl<T: Pod> Frozen<T> {
     ///
     /// # Errors
     ///
-    /// Gives `self` back while another clone, slice or operation holds the memory, or if a lost
-    /// peer may still be reading it.
+    /// Gives `self` back while another clone, slice or operation holds the memory, if a lost
+    /// peer may still be reading it, or if it never was a `Buf`.
     pub fn thaw(self) -> std::result::Result<Buf<T>, Self> {
         self.raw.thaw().map(Buf::new).map_err(Self::new)
+    }
+}
+
+impl<T: Pod + Send + Sync> From<Vec<T>> for Frozen<T> {
+    fn from(elements: Vec<T>) -> Self {
+        Self::from_owner(elements)
+    }
+}
+
+impl From<Bytes> for Frozen<u8> {
+    fn from(bytes: Bytes) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl From<Frozen<u8>> for Bytes {
+    fn from(frozen: Frozen<u8>) -> Self {
+        Self::from_owner(frozen)
     }
 }
 

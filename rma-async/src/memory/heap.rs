@@ -5,8 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::Waker;
 
 use rma_core::error::{Cause, Error, Result};
 use rma_core::holes::Holes;
@@ -52,6 +53,9 @@ struct Pools {
     warm: Holes,
     cold: Holes,
     backed: usize,
+    /// How often memory has been freed, and who waits for the next time.
+    frees: u64,
+    watcher: Option<Waker>,
 }
 
 /// A range taken from the heap, which goes back when this is dropped.
@@ -61,6 +65,38 @@ pub(super) struct Allocation {
     range: Range<u64>,
     /// A lost peer may still reach it.
     pub(super) retired: std::sync::atomic::AtomicBool,
+    account: OnceLock<Account>,
+}
+
+/// The bytes of the allocations that count against one peer's quota.
+#[derive(Clone, Default)]
+pub(crate) struct Account(Arc<AtomicUsize>);
+
+impl Account {
+    /// The heap's lock orders it with [`Heap::frees`].
+    pub(crate) fn held(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Allocation {
+    pub(super) fn charge(&self, account: &Account) {
+        if self.account.set(account.clone()).is_ok() {
+            account.0.fetch_add(offsets(&self.range).len(), Relaxed);
+        }
+    }
+}
+
+/// Counts memory that lies outside the heap against its limit.
+pub(crate) struct Claim {
+    heap: Arc<Heap>,
+    bytes: usize,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.heap.on_free(|pools| pools.backed -= self.bytes);
+    }
 }
 
 fn offset_of(address: u64) -> usize {
@@ -122,6 +158,7 @@ impl Heap {
             arena,
             range: start..start + size,
             retired: false.into(),
+            account: OnceLock::new(),
         };
         let mut raw = Raw::new(allocation, offset_of(start), len);
         // Cold memory is zero already.
@@ -137,6 +174,42 @@ impl Heap {
         Ok(raw)
     }
 
+    pub(crate) fn claim(self: &Arc<Self>, bytes: usize) -> Result<Claim> {
+        let mut pools = self.lock();
+        if !self.make_room(&mut pools, bytes) {
+            return Err(self.full(&pools, bytes));
+        }
+        pools.backed += bytes;
+        Ok(Claim { heap: self.clone(), bytes })
+    }
+
+    /// Tells whether `bytes` more can be backed within the limit.
+    fn make_room(&self, pools: &mut Pools, bytes: usize) -> bool {
+        let limit = self.limit.saturating_add(GRANULE - 1) / GRANULE * GRANULE;
+        if pools.backed + bytes > limit {
+            pools.trim();
+        }
+        pools.backed + bytes <= limit
+    }
+
+    /// A number that changes whenever memory is freed. `watcher` is woken at the next time.
+    pub(crate) fn frees(&self, watcher: Option<&Waker>) -> u64 {
+        let mut pools = self.lock();
+        if pools.watcher.is_none() {
+            pools.watcher = watcher.cloned();
+        }
+        pools.frees
+    }
+
+    fn on_free(&self, free: impl FnOnce(&mut Pools)) {
+        let mut pools = self.lock();
+        free(&mut pools);
+        pools.frees += 1;
+        let watcher = pools.watcher.take();
+        drop(pools);
+        watcher.into_iter().for_each(Waker::wake);
+    }
+
     fn full(&self, pools: &Pools, wanted: usize) -> Error {
         Cause::HeapFull { wanted, used: pools.used(), limit: self.limit }.into()
     }
@@ -150,14 +223,8 @@ impl Heap {
         fill: Fill,
     ) -> Result<(MutexGuard<'a, Pools>, u64)> {
         let span = (size as usize).next_multiple_of(GRANULE);
-        let is_over = |pools: &Pools| {
-            pools.backed + span > self.limit.saturating_add(GRANULE - 1) / GRANULE * GRANULE
-        };
-        if is_over(&pools) {
-            pools.trim();
-            if is_over(&pools) && fill != Fill::Replacement {
-                return Err(self.full(&pools, wanted));
-            }
+        if !self.make_room(&mut pools, span) && fill != Fill::Replacement {
+            return Err(self.full(&pools, wanted));
         }
         let start = pools.take_cold(span, self.limit)?;
         let range = start..start + span as u64;
@@ -225,6 +292,22 @@ impl Pools {
             .is_ok()
     }
 
+    fn retire(&mut self, range: &Range<u64>) {
+        let pages = interior(range, rustix::param::page_size());
+        if !pages.is_empty() && self.discard(&pages) {
+            self.backed -= offsets(&pages).len();
+        }
+    }
+
+    fn recycle(&mut self, range: Range<u64>) {
+        let hole = self.warm.insert(range);
+        // Only a free that makes a whole granule available can give trimming anything new to do.
+        if self.warm.total() as usize > self.used() + SLACK && !interior(&hole, GRANULE).is_empty()
+        {
+            self.trim();
+        }
+    }
+
     /// Turns all the warm memory that it can into cold.
     fn trim(&mut self) {
         let whole = self
@@ -243,21 +326,14 @@ impl Pools {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let mut pools = self.heap.lock();
-        if *self.retired.get_mut() {
-            let pages = interior(&self.range, rustix::param::page_size());
-            if !pages.is_empty() && pools.discard(&pages) {
-                pools.backed -= offsets(&pages).len();
-            }
-            return;
+        if let Some(account) = self.account.get() {
+            account.0.fetch_sub(offsets(&self.range).len(), Relaxed);
         }
-        let hole = pools.warm.insert(self.range.clone());
-        // Only a free that makes a whole granule available can give trimming anything new to do.
-        if pools.warm.total() as usize > pools.used() + SLACK
-            && !interior(&hole, GRANULE).is_empty()
-        {
-            pools.trim();
-        }
+        let is_retired = *self.retired.get_mut();
+        self.heap.on_free(|pools| match is_retired {
+            true => pools.retire(&self.range),
+            false => pools.recycle(self.range.clone()),
+        });
     }
 }
 

@@ -8,7 +8,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
 use rma_core::Rank;
@@ -24,7 +24,7 @@ use super::{Gatehouse, Stop, View};
 
 /// A peer whose memory we can map.
 pub(crate) struct Neighbour {
-    /// Our own rank, and board.
+    /// The rank by which it knows us, and our board.
     rank: Rank,
     ours: Board,
     pub(crate) theirs: Board,
@@ -49,6 +49,13 @@ impl Neighbour {
 
     pub(crate) fn refuse_new(&self) {
         self.refuses_new.store(true, Relaxed);
+        // Pairs with the fence in `enter`: an access sees the flag, or whoever we tell sees its hazard.
+        fence(SeqCst);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_refusing(&self) -> bool {
+        self.refuses_new.load(Relaxed)
     }
 }
 
@@ -111,7 +118,7 @@ impl Mapped {
     ) -> Option<R> {
         let Neighbour { ours, theirs, cut, refuses_new, .. } = &*self.neighbour;
         let bar = if entry == Entry::New { refuses_new } else { cut };
-        if offset.checked_add(len)? > self.len || (writes && !self.writable) || bar.load(Relaxed) {
+        if offset.checked_add(len)? > self.len || (writes && !self.writable) {
             return None;
         }
         with_slot(
@@ -119,8 +126,9 @@ impl Mapped {
             |slot| {
                 ours.name_handle(slot, self.name());
                 let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
-                // After the fence in `enter`: we see this set, or `is_entered` sees us.
-                let is_shut = entry == Entry::New && self.is_shut.load(Relaxed);
+                // After the fence in `enter`: we see these set, or whoever set them sees us.
+                let is_shut =
+                    bar.load(Relaxed) || (entry == Entry::New && self.is_shut.load(Relaxed));
                 (!is_shut).then(|| access(self.base.as_ptr().wrapping_add(offset), slot))
             },
         )

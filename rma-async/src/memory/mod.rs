@@ -11,6 +11,7 @@ mod lent;
 mod limit;
 mod mapped;
 mod raw;
+mod ring;
 mod slot;
 mod view;
 
@@ -18,11 +19,12 @@ pub use buf::Buf;
 pub use buffer::{Destination, Source};
 pub(crate) use buffer::{from_raw, into_raw};
 pub use frozen::Frozen;
-pub(crate) use heap::{Fill, Heap};
+pub(crate) use heap::{Account, Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
 pub(crate) use limit::default_heap_limit;
 pub(crate) use mapped::{Entry, Mapped, Neighbour};
 pub(crate) use raw::Raw;
+pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};
 pub(crate) use slot::thread_number;
 pub(crate) use view::{Gatehouse, Near, Place, Stop, View};
 

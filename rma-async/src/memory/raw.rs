@@ -1,9 +1,10 @@
-//! Untyped ownership of heap bytes, which `Buf` and `Frozen` give a type to.
+//! Untyped ownership of bytes, which `Buf` and `Frozen` give a type to.
 //!
-//! B1. `start..start + len` is initialised and lies in the allocation that `owner` keeps alive.
+//! B1. `start..start + len` is initialised and lies in the memory that `owner` keeps alive.
 //! B2. With an `Owner::Unique`, no other `Raw` covers these bytes, and no peer or transfer is using
 //!     them. Handing them to one takes the `Raw` and makes it a `Lent`.
 //! B3. With an `Owner::Shared`, any number of `Raw`s and readers may cover them, and nothing writes.
+//! B4. An `Owner::Foreign` is as a shared one, but outside the heap. No peer or transport is shown it.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -12,13 +13,15 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rma_core::memory::Extent;
 
-use super::heap::{ALIGN, Allocation};
+use super::heap::{ALIGN, Account, Allocation, Heap};
 
 #[derive(Clone)]
 enum Owner {
     Unique(Arc<Allocation>),
     /// Holds the `Raw` that was frozen, to give it back on thawing.
     Shared(Arc<Raw>),
+    /// Nothing touches it again but to drop it.
+    Foreign(#[expect(dead_code, reason = "it only keeps the bytes alive")] Arc<dyn Send + Sync>),
 }
 
 struct Span {
@@ -43,6 +46,27 @@ impl Raw {
         // SAFETY: in bounds, as just checked.
         let start = unsafe { allocation.arena.memory.base().add(offset) };
         Self(Arc::new(Span { start, len, owner: Owner::Unique(Arc::new(allocation)) }))
+    }
+
+    /// The bytes that `view` finds in `owner`. It is asked once, when `owner` has stopped moving.
+    pub(super) fn foreign<O: Send + Sync + 'static>(
+        owner: O,
+        view: impl FnOnce(&O) -> &[u8],
+    ) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = view(&owner);
+        let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
+        Self(Arc::new(Span { start, len, owner: Owner::Foreign(owner) }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.0.owner, Owner::Foreign(_))
+    }
+
+    /// Counts the allocation against `account` until it is freed.
+    pub(crate) fn charge(&self, account: &Account) {
+        self.allocation().charge(account);
     }
 
     #[inline(always)]
@@ -81,6 +105,7 @@ impl Raw {
         match &self.0.owner {
             Owner::Unique(allocation) => allocation,
             Owner::Shared(whole) => whole.allocation(),
+            Owner::Foreign(_) => unreachable!("it is copied before it is shown (B4)"),
         }
     }
 
@@ -93,7 +118,9 @@ impl Raw {
 
     /// Keeps the allocation's addresses from ever being handed out again.
     pub(super) fn retire(&self) {
-        self.allocation().retired.store(true, Release); // pairs with the load in `thaw`
+        if !self.is_foreign() {
+            self.allocation().retired.store(true, Release); // pairs with the load in `thaw`
+        }
     }
 
     /// A second `Raw` over part of this one. It allocates unless the part is the whole.
@@ -146,6 +173,16 @@ impl Raw {
         }))
     }
 
+    /// Replaces foreign bytes by a frozen copy in the heap, where peers and transports can reach them.
+    /// This runs the owner's destructor, so no lock may be held.
+    #[inline(always)]
+    pub(crate) fn move_into(&mut self, heap: &Arc<Heap>) -> rma_core::error::Result<()> {
+        if self.is_foreign() {
+            *self = heap.copy_of(self.bytes())?.freeze();
+        }
+        Ok(())
+    }
+
     pub(super) fn share(&self, offset: usize, len: usize) -> Self {
         assert!(!self.is_unique());
         // SAFETY: the owner is shared.
@@ -161,7 +198,7 @@ impl Raw {
                 Ok(whole) => Owner::Shared(Arc::new(whole)),
                 Err(whole) => Owner::Shared(whole),
             },
-            unique => unique,
+            other => other,
         };
         Err(Self(Arc::new(Span { start, len, owner })))
     }

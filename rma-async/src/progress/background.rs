@@ -118,7 +118,11 @@ impl Background {
         match state.arm() {
             Sleep::No => Next::Spin,
             Sleep::AtMost(timer) => rest(Some(timer)),
-            Sleep::UntilReadable => rest(None),
+            // Its timer is too long for anything else to count on.
+            Sleep::UntilReadable if engine.parker.lie_down(false) => {
+                Next::Rest(state.until_leases_idle())
+            }
+            Sleep::UntilReadable => Next::Work,
         }
     }
 }

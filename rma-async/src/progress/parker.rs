@@ -61,3 +61,9 @@ impl Parker {
         self.eventfd.clear();
     }
 }
+
+impl std::task::Wake for Parker {
+    fn wake(self: std::sync::Arc<Self>) {
+        self.kick();
+    }
+}

@@ -125,7 +125,7 @@ fn wait_fds(engine: &Engine) -> Result<Vec<OwnedFd>> {
 }
 
 /// Waits for at most `timer`.
-pub(super) fn poll(fds: &mut [PollFd<'_>], timer: Option<Duration>) {
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timer: Option<Duration>) {
     let timer = timer.and_then(|timer| Timespec::try_from(timer).ok());
     // An interruption is only an early wake-up.
     if rustix::event::poll(fds, timer.as_ref()).is_err() {

@@ -51,20 +51,31 @@ impl Drop for Block {
 }
 
 impl<T: Pod> RemoteBox<T> {
-    pub(crate) fn alloc(handle: &Arc<Handle>, peer: Rank, len: usize) -> Operation<Self> {
+    pub(crate) fn alloc(
+        handle: &Arc<Handle>,
+        peer: Rank,
+        len: usize,
+        waits: bool,
+    ) -> Operation<Self> {
         let bytes = bytes_of::<T>(len);
         // Checks the element type's size and alignment at compile time.
         Element::of::<T>();
         let mut state = handle.lock();
-        if let Some(placement) = bytes.as_ref().ok().and_then(|&bytes| state.try_alloc(peer, bytes))
+        if let Some(placement) =
+            bytes.as_ref().ok().and_then(|&bytes| state.alloc_inline(peer, bytes))
         {
             return Operation::ready(Ok(Self::new(handle.clone(), placement)));
         }
-        Operation::waiting(Entry::new(handle, state.start_alloc(peer, bytes)), |outcome, handle| {
-            outcome.result?;
-            let Found::Placement(placement) = outcome.found else { unreachable!("it succeeded") };
-            Ok(Self::new(handle.clone(), *placement))
-        })
+        Operation::waiting(
+            Entry::new(handle, state.start_alloc(peer, bytes, waits)),
+            |outcome, handle| {
+                outcome.result?;
+                let Found::Placement(placement) = outcome.found else {
+                    unreachable!("it succeeded")
+                };
+                Ok(Self::new(handle.clone(), *placement))
+            },
+        )
     }
 
     fn new(handle: Arc<Handle>, Placement { attachment, offset, len, block }: Placement) -> Self {

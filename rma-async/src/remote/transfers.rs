@@ -121,11 +121,15 @@ impl<T: Pod> Remote<T> {
 
     pub(super) fn enter_transfer(
         &self,
-        site: Site<'_>,
+        mut site: Site<'_>,
         plan: Plan,
-        buffer: Result<Raw>,
+        mut buffer: Result<Raw>,
         tag: Option<u64>,
     ) -> Entry {
+        if let (Ok(raw), None) = (&mut buffer, &self.attachment.mapped) {
+            site.offset =
+                site.offset.and_then(|offset| raw.move_into(&self.handle().heap).map(|()| offset));
+        }
         if self.attachment.mapped.is_none() && plan.positions.len() >= self.attachment.inline_limit
         {
             self.handle().busy_core.claim();

@@ -2,6 +2,7 @@
 //! wanted, and the fabric to the rest. The engine sees one transport, and a one-host job has no router.
 
 mod directory;
+mod gateway;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,6 +19,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 pub(crate) use directory::{Directory, Way};
+pub(crate) use gateway::{Carrier, Gateway, Nobody};
 
 /// Epoll tokens.
 const FABRIC: u64 = 0;
@@ -157,6 +159,14 @@ impl Transport for Router {
         self.to(peer).map(peer, key)
     }
 
+    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
+        self.to(peer).give(peer, key, memory)
+    }
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
+        self.to(peer).claim(peer, key)
+    }
+
     fn max_transfer(&self) -> usize {
         self.fabric.max_transfer()
     }
@@ -189,7 +199,8 @@ impl Transport for Router {
             match event.data.u64() {
                 FABRIC => has_traffic = self.fabric.service(),
                 SHM => self.shm.iter_mut().for_each(|shm| _ = shm.service()),
-                _ => self.dial_found(),
+                DIRECTORY => self.dial_found(),
+                _ => {}
             }
         }
         has_traffic

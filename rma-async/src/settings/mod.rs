@@ -69,6 +69,19 @@ pub enum LanePolicy {
     Dedicated,
 }
 
+/// How [`Peer::alloc`](crate::Peer::alloc) picks among the holes in the memory that it has leased.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fit {
+    /// The first with room, going on from the last allocation.
+    #[default]
+    Next,
+    /// The smallest with room.
+    Best,
+    /// The largest.
+    Worst,
+}
+
 /// What the program chose. The rest comes from the environment, and then from the defaults.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
@@ -86,6 +99,10 @@ pub(crate) struct Choices {
     pub(crate) fabric: Wishes,
     pub(crate) host_id: Option<String>,
     pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) fit: Option<Fit>,
+    pub(crate) peer_quota: Option<usize>,
+    pub(crate) connection_limit: Option<usize>,
+    pub(crate) call_limit: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +121,17 @@ pub(crate) struct Settings {
     pub(crate) fabric: Wishes,
     pub(crate) host_id: Option<String>,
     pub(crate) peer_timeout: Duration,
+    pub(crate) fit: Fit,
+    pub(crate) peer_quota: usize,
+    pub(crate) connection_limit: usize,
+    pub(crate) call_limit: usize,
+}
+
+impl Settings {
+    /// Whether anything will wait on a provider's fd.
+    pub(crate) fn may_sleep(&self) -> bool {
+        self.mode != ProgressMode::Poll && self.place != ProgressPlace::Manual
+    }
 }
 
 const TRANSPORTS: [(&str, Transport); 3] =
@@ -123,6 +151,14 @@ const POLICIES: [(&str, LanePolicy); 3] = [
     ("scalable", LanePolicy::Scalable),
     ("shared", LanePolicy::Shared),
     ("dedicated", LanePolicy::Dedicated),
+];
+const FITS: [(&str, Fit); 6] = [
+    ("next", Fit::Next),
+    ("best", Fit::Best),
+    ("worst", Fit::Worst),
+    ("next-fit", Fit::Next),
+    ("best-fit", Fit::Best),
+    ("worst-fit", Fit::Worst),
 ];
 const SWITCH: [(&str, bool); 8] = [
     ("on", true),
@@ -189,6 +225,19 @@ impl Choices {
                 Ok(text.trim().into())
             })?,
             peer_timeout,
+            fit: choice(env, self.fit, "RMA_FIT", &FITS)?,
+            peer_quota: setting(env, self.peer_quota, "RMA_PEER_QUOTA", parse::size)?
+                .unwrap_or(usize::MAX),
+            connection_limit: bounded(
+                self.connection_limit,
+                "RMA_CONNECTION_LIMIT",
+                parse::count,
+                1,
+                1 << 20,
+            )?
+            .unwrap_or(1024),
+            call_limit: bounded(self.call_limit, "RMA_CALL_LIMIT", parse::size, 1, 1 << 30)?
+                .unwrap_or(16 << 20),
             transport: choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?,
             mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
             place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,

@@ -67,7 +67,7 @@ async fn a_full_heap_is_an_error_that_names_its_limit(worlds: Vec<World>) -> Res
     let small = owner.alloc::<u8>(8).await?;
     drop(small);
     let all = owner.alloc::<u8>(2 * MIB).await?;
-    let remote = fails(owner.alloc::<u8>(1).await, ErrorKind::OutOfMemory);
+    let remote = fails(owner.try_alloc::<u8>(1).await, ErrorKind::OutOfMemory);
     assert_eq!(remote.rank(), Some(1));
     for error in [remote, fails(worlds[1].buf::<u8>(1), ErrorKind::OutOfMemory)] {
         let text = error.to_string();

@@ -77,6 +77,13 @@ impl State {
         self.advance(key);
     }
 
+    /// A message of a pipe has come in pieces, and found no hole in the ring. The pipe's own credit covers it.
+    pub(in crate::engine) fn on_spilled(&mut self, source: Rank, tag: Tag, bytes: Vec<u8>) {
+        self.inbox.arrivals += 1;
+        let (len, element, ticket) = (bytes.len(), Element::of::<u8>(), self.inbox.arrivals);
+        self.arrive(Envelope { source, tag, len, element, ticket }, Body::Eager(bytes), None);
+    }
+
     pub(super) fn arrive(&mut self, envelope: Envelope, body: Body, credit: Option<u32>) {
         let key = self.inbox.messages.insert(Message {
             envelope,

@@ -43,17 +43,18 @@ impl State {
 
     /// Keeps a message for a later receive, or lets it go if there can be none.
     fn shelve(&mut self, key: usize) {
-        let is_wanted = self.receives(self.inbox.messages[key].envelope.tag);
-        let message = &mut self.inbox.messages[key];
-        let Envelope { tag, source, ticket, .. } = message.envelope;
-        let is_busy =
-            matches!(message.body, Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_));
-        if is_wanted || is_busy {
+        let Envelope { tag, source, ticket, .. } = self.inbox.messages[key].envelope;
+        let (is_wanted, message) = (self.receives(tag, source), &mut self.inbox.messages[key]);
+        if is_wanted || message.body.is_busy() {
             if !std::mem::replace(&mut message.is_queued, true) {
                 self.inbox.unexpected.insert(tag, source, ticket, key);
             }
             return;
         }
+        self.turn_down(key, source);
+    }
+
+    fn turn_down(&mut self, key: usize, source: Rank) {
         match self.remove(key) {
             Body::Announced(announced) => {
                 self.post(source, wire::Finished { op: announced.op, status: status::CLOSED })
@@ -80,6 +81,14 @@ impl State {
         let receive = receive_of(op);
         if !receive.accepts(&envelope) {
             return Err(receive.objection(&envelope));
+        }
+        if let Some(result) = receive.refusal(&envelope) {
+            if !self.inbox.messages[key].body.is_busy() {
+                receive.stage = Stage::Idle;
+                self.turn_down(key, envelope.source);
+                self.complete(id, result);
+            }
+            return Ok(());
         }
         let is_own = matches!(receive.stage, Stage::Matched { lent: true, .. });
         match &mut self.inbox.messages[key].body {

@@ -1,0 +1,178 @@
+//! [`Address`].
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+use rma_core::error::{Error, Result, invalid};
+use rustix::net::SocketAddrUnix;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use sha2::{Digest, Sha256};
+
+use crate::bootstrap::HostId;
+use crate::settings::Settings;
+
+const SCHEME: &str = "rma://";
+const SECRET_DIGITS: usize = 32;
+
+/// Where a [`Listener`](crate::Listener) is, and the secret that lets a client in.
+///
+/// As text it is `rma://HOST:PORT/SECRET`. `Display`, `FromStr` and serde use that form, so **treat it
+/// as a password**. `Debug`, errors and logs leave the secret out.
+///
+/// ```
+/// let text = "rma://node7:4000/0123456789abcdef0123456789abcdef";
+/// let address: rma_async::Address = text.parse()?;
+/// assert_eq!(address.to_string(), text);
+/// assert_eq!(format!("{address:?}"), "Address(node7:4000)");
+/// # Ok::<(), rma_async::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub(super) place: Place,
+    pub(super) secret: u128,
+}
+
+/// A `HOST:PORT` that is well formed.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Place {
+    host: String,
+    port: u16,
+}
+
+impl Place {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        let is_name = |host: &str| {
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        let is_well_formed = is_name(host) || text.parse::<SocketAddr>().is_ok();
+        Some(Self { host: host.to_ascii_lowercase(), port: port.parse().ok()? })
+            .filter(|_| is_well_formed)
+    }
+
+    /// This may ask a name server, and so blocks.
+    pub(super) fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
+        Ok(self.to_string().to_socket_addrs()?.collect())
+    }
+}
+
+impl From<SocketAddr> for Place {
+    fn from(address: SocketAddr) -> Self {
+        Self::parse(&address.to_string()).expect("it is well formed")
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+impl Address {
+    /// The host's name or IP address, with brackets around one of IPv6.
+    pub fn host(&self) -> &str {
+        &self.place.host
+    }
+
+    /// The TCP port.
+    pub fn port(&self) -> u16 {
+        self.place.port
+    }
+
+    /// Where the listener also is, for clients that can share its memory. Those of another host or
+    /// user arrive at another name. The whole host sees it, and learns nothing from it.
+    pub(super) fn local_name(&self, settings: &Settings) -> SocketAddrUnix {
+        let digest = Sha256::new()
+            .chain_update(self.secret.to_le_bytes())
+            .chain_update(self.place.port.to_le_bytes())
+            .chain_update(bytemuck::bytes_of(&HostId::ours(settings)))
+            .finalize();
+        SocketAddrUnix::new_abstract_name(format!("rma-service-{digest:x}").as_bytes())
+            .expect("the name is short")
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    /// Surrounding spaces and case do not matter.
+    fn from_str(text: &str) -> Result<Self> {
+        // The text may hold a secret, so no error repeats it.
+        let malformed = |why: &str| {
+            invalid(format!("an address is {SCHEME}HOST:PORT/SECRET, but this one {why}"))
+        };
+        let text = text.trim().to_ascii_lowercase();
+        let rest = text
+            .strip_prefix(SCHEME)
+            .ok_or_else(|| malformed("starts otherwise; use the one that the listener gives"))?;
+        let (place, secret) = rest.split_once('/').ok_or_else(|| malformed("has no secret"))?;
+        let is_whole =
+            secret.len() == SECRET_DIGITS && secret.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let secret = u128::from_str_radix(secret, 16).ok().filter(|_| is_whole);
+        Ok(Self {
+            place: Place::parse(place).ok_or_else(|| malformed("has no valid HOST:PORT"))?,
+            secret: secret
+                .ok_or_else(|| malformed("has a secret that is not 32 hexadecimal digits"))?,
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{SCHEME}{}/{:0SECRET_DIGITS$x}", self.place, self.secret)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({})", self.place)
+    }
+}
+
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: &str = "00112233445566778899aabbccddeeff";
+
+    #[test]
+    fn an_address_is_read_as_people_paste_it() {
+        for place in ["node-7.cluster:4000", "127.0.0.1:1", "[::1]:65535"] {
+            let text = format!("rma://{place}/{SECRET}");
+            let address: Address = format!(" {}\r\n", text.to_uppercase()).parse().unwrap();
+            assert_eq!(
+                (address.to_string(), format!("{address:?}")),
+                (text, format!("Address({place})"))
+            );
+        }
+    }
+
+    #[test]
+    fn a_malformed_address_is_refused_with_the_cause_and_without_its_secret() {
+        for (text, cause) in [
+            (format!("node:1/{SECRET}"), "starts otherwise"),
+            (format!("rma://{SECRET}"), "no secret"),
+            (format!("rma://node/{SECRET}"), "HOST:PORT"),
+            (format!("rma://node:65536/{SECRET}"), "HOST:PORT"),
+            (format!("rma://::1:80/{SECRET}"), "HOST:PORT"),
+            (format!("rma://node:1/{SECRET}0"), "32 hexadecimal"),
+            (format!("rma://node:1/+{}", &SECRET[1..]), "32 hexadecimal"),
+        ] {
+            let error = text.parse::<Address>().unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("112233"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! [`Listener`].
+
+use std::fmt;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use rma_core::error::{Result, invalid, system};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::address::Place;
+use super::reception::Reception;
+use super::{Address, carriers};
+use crate::engine::{Handle, ListenerId, Prize};
+use crate::eventfd::EventFd;
+use crate::router::Carrier;
+use crate::{Operation, Peer, Transport};
+
+const BACKLOG: i32 = 4096;
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Takes connections from whoever has its [`address`](Self::address). [`Endpoint::listen`](crate::Endpoint::listen) makes one.
+///
+/// Handshakes go on in the background, so a client's `connect` does not wait for an `accept`. Dropping
+/// this frees the port and closes the connections that have not been accepted. The others go on.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// use rma_async::Endpoint;
+///
+/// let listener = Endpoint::new()?.listen("127.0.0.1:0")?;
+/// let address = listener.address().to_string(); // give it to a client, which does this:
+/// let server = Endpoint::new()?.connect(&address.parse()?).await?;
+/// server.send_value(0, 42u64).await?;
+///
+/// let client = listener.accept().await?;
+/// assert_eq!(client.recv_value::<u64>(0).await?, 42);
+/// server.close().await?;
+/// client.closed().await
+/// # }).unwrap();
+/// ```
+pub struct Listener {
+    handle: Arc<Handle>,
+    id: ListenerId,
+    address: Address,
+    stop: Arc<EventFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub(super) fn unix_socket() -> rustix::io::Result<OwnedFd> {
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+/// The place and the secret that `text` asks for.
+fn parse(text: &str) -> Result<Address> {
+    if text.contains('/') {
+        return text.parse();
+    }
+    let place = Place::parse(text.trim()).ok_or_else(|| {
+        invalid(format!("cannot listen at {text:?}, which is not HOST:PORT, such as 127.0.0.1:0"))
+    })?;
+    let mut secret = [0; 16];
+    getrandom::fill(&mut secret).map_err(|error| system("get random bytes", error))?;
+    Ok(Address { place, secret: u128::from_le_bytes(secret) })
+}
+
+fn bind(place: &Place) -> std::io::Result<(OwnedFd, SocketAddr)> {
+    let listener = TcpListener::bind(&place.resolve()?[..])?;
+    listener.set_nonblocking(true)?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.local_addr().map(|bound| (listener.into(), bound))
+}
+
+/// What clients can reach a socket by. One that is bound to all addresses gives the likeliest.
+fn advertised(bound: SocketAddr) -> Result<SocketAddr> {
+    if !bound.ip().is_unspecified() {
+        return Ok(bound);
+    }
+    let mut ips = rma_fabric::interfaces()?.into_iter().map(|interface| interface.ip);
+    let ip = ips.find(|ip| ip.is_ipv4() || bound.is_ipv6());
+    Ok(SocketAddr::new(
+        ip.ok_or_else(|| invalid("no network interface is up, not even loopback"))?,
+        bound.port(),
+    ))
+}
+
+impl Listener {
+    pub(crate) fn open(handle: &Arc<Handle>, text: &str) -> Result<Self> {
+        let Address { place, secret } = parse(text)?;
+        handle.lock().gateway()?;
+        let failed = |error| invalid(format!("cannot listen at {place}: {error}"));
+        let (tcp, bound) = bind(&place).map_err(failed)?;
+        let at = advertised(bound)?;
+        let address = Address { place: at.into(), secret };
+        let unix = match handle.settings.transport {
+            // No client could come otherwise, so a missing libfabric is an error now.
+            Transport::Fabric => {
+                carriers::open(handle, carriers::fabric_at(handle, at.ip())).map(|()| None)?
+            }
+            _ => {
+                carriers::open(handle, Carrier::Shm)?;
+                let socket = unix_socket().and_then(|socket| {
+                    rustix::net::bind(&socket, &address.local_name(&handle.settings))?;
+                    rustix::net::listen(&socket, BACKLOG).map(|()| socket)
+                });
+                Some(socket.map_err(|error| failed(error.into()))?)
+            }
+        };
+        let (stop, id) = (Arc::new(EventFd::new()?), handle.lock().open_listener()?);
+        let reception = Reception::new(handle.engine.clone(), id, secret, tcp, unix);
+        let mut this =
+            Self { handle: handle.clone(), id, address, stop: stop.clone(), thread: None };
+        let thread = std::thread::Builder::new().name("rma-listen".into());
+        let thread = thread.spawn(move || reception.run(&stop));
+        this.thread = Some(thread.map_err(|error| system("start a thread", error))?);
+        tracing::debug!(address = ?this.address, "listening");
+        Ok(this)
+    }
+
+    /// What clients pass to [`Endpoint::connect`](crate::Endpoint::connect).
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Waits for the next client. One that has come and gone meanwhile is still given, with the
+    /// messages that it left.
+    ///
+    /// It fails only if the endpoint closes or this listener is dropped, and never because of a client.
+    ///
+    /// # Cancel safety
+    ///
+    /// The connection is taken only as the future returns it.
+    pub fn accept(&self) -> Operation<Peer> {
+        Operation::start(
+            &self.handle,
+            |state| state.start_accept(self.id),
+            |outcome, handle| {
+                outcome.result?;
+                let Some(Prize::Connection(peer)) = outcome.found.into_prize() else {
+                    unreachable!("it succeeded")
+                };
+                Ok(Peer::of_connection(handle.connect(peer)))
+            },
+        )
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.handle.lock().close_listener(self.id);
+        self.stop.ring();
+        // Waiting for it means that the port is free. A waker that it runs may be what drops us.
+        if let Some(thread) =
+            self.thread.take().filter(|it| it.thread().id() != std::thread::current().id())
+        {
+            _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address).finish_non_exhaustive()
+    }
+}

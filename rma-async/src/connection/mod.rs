@@ -1,0 +1,15 @@
+//! Connections between endpoints that share no job.
+//!
+//! A [handshake] runs on a thread of its own, since it resolves names and may load libfabric. It ends
+//! by handing its socket to a transport, and from then on the peer is like any other.
+
+mod address;
+mod carriers;
+mod dial;
+mod handshake;
+mod listener;
+mod reception;
+
+pub use address::Address;
+pub(crate) use dial::connect;
+pub use listener::Listener;

@@ -1,0 +1,353 @@
+//! [`PipeWriter`].
+
+use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytemuck::Pod;
+use rma_core::element::Element;
+use rma_core::error::{Cause, Error, Result, invalid};
+use rma_core::pipe::{Budget, CELL, Entry, Kind, cells_for};
+
+use super::Reservation;
+use super::end::{End, digest};
+use crate::engine::{Handle, Outcome, Prize};
+use crate::memory::{Fill, Neighbour, Raw, RingWriter, bytes_of};
+use crate::operation::poll_budget;
+use crate::{Operation, Peer};
+
+/// The writing end of a pipe, from [`Peer::pipe_writer`]. [`PipeReader`](crate::PipeReader) has an example.
+///
+/// A message takes its size, rounded up to 64 bytes, from the pipe's capacity until the reader drops it. The
+/// writer waits while the next would not fit, or while 65,535 are out. One that is larger than the whole
+/// pipe counts as half of it, and waits in this rank's heap for the reader to fetch it.
+///
+/// It is also a [`Sink`](futures::Sink) of anything that is a slice of `T`s, and one of bytes is tokio's
+/// [`AsyncWrite`](tokio::io::AsyncWrite). Dropping it ends the stream, after all that has been sent.
+pub struct PipeWriter<T> {
+    way: Way,
+    end: End,
+    /// What a sink has been given and has had no room for.
+    pub(super) held: Option<Vec<u8>>,
+    pub(super) cells: usize,
+    has_yielded: bool,
+    element: PhantomData<fn(T)>,
+}
+
+enum Way {
+    Mapped(RingWriter, Arc<Neighbour>),
+    Streamed { budget: Budget, position: u64 },
+    Ended,
+}
+
+fn ended() -> Error {
+    invalid("this pipe has been closed for writing")
+}
+
+fn opened<T>(outcome: Outcome, handle: &Arc<Handle>) -> Result<PipeWriter<T>> {
+    outcome.result?;
+    let Some(Prize::Pipe(opened)) = outcome.found.into_prize() else {
+        unreachable!("it succeeded")
+    };
+    let (cells, end) = (opened.cells(), End::new(handle.clone(), opened.id));
+    let streamed = Way::Streamed { budget: Budget::new(cells), position: 0 };
+    let way = opened.ring.map_or(streamed, |(ring, neighbour)| Way::Mapped(ring, neighbour));
+    Ok(PipeWriter { way, end, held: None, cells, has_yielded: false, element: PhantomData })
+}
+
+impl<T: Pod> PipeWriter<T> {
+    pub(crate) fn open(peer: &Peer, name: &str) -> Operation<Self> {
+        let name = digest(&peer.handle, name);
+        Operation::start(
+            &peer.handle,
+            |state| state.start_pipe_writer(peer.rank, name, Element::of::<T>()),
+            opened,
+        )
+    }
+
+    /// The elements that the reader has made room for, rounded up to 64 bytes.
+    pub fn capacity(&self) -> usize {
+        self.cells * CELL / size_of::<T>()
+    }
+
+    /// Waits for room, and sends a copy of `message`, which may have any length.
+    ///
+    /// Over the fabric, messages that follow each other closely share a frame. That goes when it is
+    /// full, when this rank next waits for anything, at a [`flush`](Self::flush), or else within 2 ms.
+    ///
+    /// # Errors
+    ///
+    /// [`BrokenPipe`](crate::ErrorKind::BrokenPipe) once the reader is known to have been dropped, or if either
+    /// rank is lost or has closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is sent only as the future returns.
+    #[inline]
+    pub async fn send(&mut self, message: impl AsRef<[T]>) -> Result<()> {
+        poll_fn(move |cx| self.poll_send(cx, bytemuck::cast_slice(message.as_ref()))).await
+    }
+
+    /// Waits for room for `len` elements, to be filled and then [committed](Reservation::commit).
+    ///
+    /// On one host they are in the reader's memory, so nothing is copied. The exceptions are a message that is
+    /// larger than the pipe, and one for which the messages that the reader holds leave no hole.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send).
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is reserved.
+    #[inline]
+    pub async fn reserve(&mut self, len: usize) -> Result<Reservation<'_, T>> {
+        let len = bytes_of::<T>(len)?;
+        poll_fn(|cx| {
+            ready!(self.poll_held(cx))?;
+            self.poll_room(cx, len)
+        })
+        .await?;
+        let aside = match self.find_hole(len)? {
+            true => None,
+            false => Some(self.end.handle.heap.allocate(len, Fill::Zeros)?),
+        };
+        Ok(Reservation { writer: self, aside, len })
+    }
+
+    /// Sends what has been held back to share a frame, and waits until the transport has taken it. It
+    /// does not wait for the reader.
+    ///
+    /// # Errors
+    ///
+    /// If the reader's rank is lost first.
+    ///
+    /// # Cancel safety
+    ///
+    /// It still goes.
+    pub async fn flush(&mut self) -> Result<()> {
+        poll_fn(|cx| self.poll_flushed(cx)).await
+    }
+
+    /// Ends the stream, as dropping does, and [flushes](Self::flush).
+    ///
+    /// # Errors
+    ///
+    /// As for `flush`.
+    ///
+    /// # Cancel safety
+    ///
+    /// The writer is dropped.
+    pub async fn close(mut self) -> Result<()> {
+        poll_fn(|cx| self.poll_closed(cx)).await
+    }
+}
+
+impl<T> PipeWriter<T> {
+    #[inline(always)]
+    pub(super) fn poll_send(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<Result<()>> {
+        ready!(self.poll_held(cx))?;
+        ready!(self.poll_room(cx, bytes.len()))?;
+        Poll::Ready(self.write(bytes))
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(len) = self.held.as_ref().map(Vec::len) else { return Poll::Ready(Ok(())) };
+        let room = ready!(self.poll_room(cx, len));
+        let held = self.held.take().unwrap_or_default();
+        Poll::Ready(room.and_then(|()| self.write(&held)))
+    }
+
+    /// Whether `len` bytes can go, as far as is known without asking.
+    #[inline(always)]
+    pub(super) fn has_room(&self, len: usize) -> bool {
+        match &self.way {
+            Way::Mapped(ring, _) => ring.budget().has(ring.budget().cost(len)),
+            Way::Streamed { budget, .. } => budget.has(budget.cost(len)),
+            Way::Ended => false,
+        }
+    }
+
+    #[inline(always)]
+    fn poll_room(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
+        ready!(poll_budget(&mut self.has_yielded, cx));
+        if !self.has_room(len) {
+            ready!(self.poll_refill(cx, len))?;
+        }
+        self.end.stop_waiting();
+        self.has_yielded = false;
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(never)]
+    fn poll_refill(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
+        let id = self.end.id;
+        let ring = match &mut self.way {
+            Way::Mapped(ring, _) => ring,
+            Way::Streamed { budget, .. } => {
+                let cost = budget.cost(len);
+                return self.end.poll_until(cx, |state| state.refill(id, budget, cost));
+            }
+            Way::Ended => return Poll::Ready(Err(ended())),
+        };
+        let (cost, mut reaped) = (ring.budget().cost(len), Ok(()));
+        let mut look = |ring: &mut RingWriter| {
+            reaped = reaped.and(ring.reap());
+            reaped.is_err() || ring.budget().has(cost)
+        };
+        if !look(ring) && !self.end.spin(|| look(ring)) {
+            ready!(self.end.poll_until(cx, |state| {
+                if look(ring) {
+                    return Ok(true);
+                }
+                ring.arm();
+                if look(ring) { Ok(true) } else { state.check_pipe(id).map(|()| false) }
+            }))?;
+        }
+        Poll::Ready(reaped.map_err(|violation| self.end.expel(violation)))
+    }
+
+    /// Whether `len` bytes can be written in place. That makes them the draft.
+    #[inline(always)]
+    fn find_hole(&mut self, len: usize) -> Result<bool> {
+        let Way::Mapped(ring, _) = &mut self.way else { return Ok(false) };
+        ring.find_hole(len).map_err(|violation| self.end.expel(violation))
+    }
+
+    #[inline(always)]
+    pub(super) fn draft(&self, len: usize) -> &[u8] {
+        let Way::Mapped(ring, _) = &self.way else { unreachable!("a hole has been found") };
+        ring.draft(len)
+    }
+
+    #[inline(always)]
+    pub(super) fn draft_mut(&mut self, len: usize) -> &mut [u8] {
+        let Way::Mapped(ring, _) = &mut self.way else { unreachable!("a hole has been found") };
+        ring.draft_mut(len)
+    }
+
+    #[inline(always)]
+    pub(super) fn send_draft(&mut self, len: usize) -> Result<()> {
+        let Way::Mapped(ring, neighbour) = &mut self.way else {
+            unreachable!("a hole has been found")
+        };
+        if ring.is_reader_gone() || neighbour.is_refusing() {
+            return Err(self.why_broken());
+        }
+        if ring.send_draft(len) {
+            self.end.wake_other();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn why_broken(&self) -> Error {
+        let known = self.end.handle.lock().check_pipe(self.end.id).err();
+        known.unwrap_or_else(|| Cause::BrokenPipe { rank: self.end.id.peer }.into())
+    }
+
+    /// Sends a copy of `bytes`, for which there is room.
+    #[inline(always)]
+    pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.find_hole(bytes.len())? {
+            self.draft_mut(bytes.len()).copy_from_slice(bytes);
+            return self.send_draft(bytes.len());
+        }
+        self.write_elsewhere(bytes)
+    }
+
+    #[inline(never)]
+    fn write_elsewhere(&mut self, bytes: &[u8]) -> Result<()> {
+        match self.way {
+            Way::Streamed { .. } if cells_for(bytes.len()) <= self.cells => {
+                self.stream(Entry::new(Kind::InRing, 0, bytes.len()), bytes)
+            }
+            _ => self.spill(self.end.handle.heap.copy_of(bytes)?, bytes.len()),
+        }
+    }
+
+    fn stream(&mut self, entry: Entry, bytes: &[u8]) -> Result<()> {
+        let Way::Streamed { budget, position } = &mut self.way else { return Err(ended()) };
+        self.end.handle.lock().stream(self.end.id, entry, bytes)?;
+        budget.spend(cells_for(entry.bytes()));
+        *position += 1;
+        Ok(())
+    }
+
+    /// Sends the first `len` bytes of a reservation that is not in the ring.
+    pub(super) fn send_aside(&mut self, mut aside: Raw, len: usize) -> Result<()> {
+        if cells_for(len) <= self.cells && self.has_room(len) {
+            return self.write(&aside.bytes()[..len]);
+        }
+        let reserved = aside.len();
+        aside.truncate(len);
+        self.spill(aside, reserved)
+    }
+
+    /// Sends `bytes` as an ordinary message, which counts as `counted` bytes would.
+    fn spill(&mut self, bytes: Raw, counted: usize) -> Result<()> {
+        let (id, cells) = (self.end.id, Budget::new(self.cells).cost(counted));
+        let position = match &self.way {
+            Way::Mapped(ring, _) if ring.is_reader_gone() => return Err(self.why_broken()),
+            Way::Mapped(ring, _) => ring.position(),
+            Way::Streamed { position, .. } => *position,
+            Way::Ended => return Err(ended()),
+        };
+        // Under one lock, so that neither the message nor its entry can go without the other.
+        let mut state = self.end.handle.lock();
+        state.spill(id, position, bytes)?;
+        match &mut self.way {
+            Way::Mapped(ring, _) => {
+                if ring.send_spilled(cells) {
+                    state.wake_other_end(id);
+                }
+                Ok(())
+            }
+            Way::Streamed { budget, position } => {
+                budget.spend(cells);
+                *position += 1;
+                state.stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[])
+            }
+            Way::Ended => unreachable!("it has a position"),
+        }
+    }
+
+    pub(super) fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        ready!(self.poll_held(cx))?;
+        if let Way::Mapped(..) = self.way {
+            return Poll::Ready(Ok(()));
+        }
+        let id = self.end.id;
+        self.end.poll_until(cx, |state| state.flush_outlet(id))
+    }
+
+    pub(super) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        ready!(self.poll_held(cx))?;
+        self.end_ring();
+        self.end.handle.lock().end_outlet(self.end.id);
+        self.poll_flushed(cx)
+    }
+
+    fn end_ring(&mut self) {
+        if let Way::Mapped(ring, _) = std::mem::replace(&mut self.way, Way::Ended) {
+            ring.end();
+        }
+    }
+}
+
+impl<T> Drop for PipeWriter<T> {
+    fn drop(&mut self) {
+        self.end_ring();
+    }
+}
+
+impl<T> fmt::Debug for PipeWriter<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PipeWriter")
+            .field("rank", &self.end.handle.place_of(self.end.id.peer))
+            .finish_non_exhaustive()
+    }
+}

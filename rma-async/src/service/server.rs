@@ -1,0 +1,128 @@
+//! [`Server`].
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures::channel::oneshot;
+use futures::future::{BoxFuture, RemoteHandle, Shared};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, select_biased};
+use rma_core::error::Result;
+
+use super::Service;
+use super::session::Session;
+use crate::{Listener, Peer};
+
+/// Runs a [`Service`] for any number of clients. It is cheap to clone.
+///
+/// Within a tokio runtime each client and each call is a task of its own. On any other executor they
+/// all run, interleaved, within the future that serves them. A client has at most 256 calls handled at
+/// once, and its others wait their turn.
+pub struct Server<S> {
+    service: Arc<S>,
+    /// Dropped to start the drain. Every future that serves holds a clone, so only `drain` does that.
+    trigger: Arc<Mutex<Option<oneshot::Sender<()>>>>,
+    draining: Draining,
+}
+
+pub(super) type Draining = Shared<oneshot::Receiver<()>>;
+
+/// Runs `future` as a task if there is a runtime. Either way, dropping the result drops the future.
+pub(super) fn spawn<T: Send + 'static>(
+    future: impl Future<Output = T> + Send + 'static,
+) -> BoxFuture<'static, T> {
+    let Ok(runtime) = tokio::runtime::Handle::try_current() else { return future.boxed() };
+    let (task, handle): (_, RemoteHandle<T>) = future.remote_handle();
+    runtime.spawn(task);
+    handle.boxed()
+}
+
+impl<S: Service> Server<S> {
+    /// A server that serves nobody yet.
+    pub fn new(service: S) -> Self {
+        let (trigger, draining) = oneshot::channel();
+        Self {
+            service: Arc::new(service),
+            trigger: Arc::new(Mutex::new(Some(trigger))),
+            draining: draining.shared(),
+        }
+    }
+
+    /// The service that it runs.
+    pub fn service(&self) -> &S {
+        &self.service
+    }
+
+    /// Accepts clients and serves each, until a [`drain`](Self::drain) has ended. Nothing that a client does ends it.
+    ///
+    /// # Errors
+    ///
+    /// If the listener's endpoint closes.
+    ///
+    /// # Cancel safety
+    ///
+    /// The calls that are running are dropped, and so are the connections.
+    pub fn serve(&self, listener: Listener) -> impl Future<Output = Result<()>> + Send + use<S> {
+        let this = self.clone();
+        async move {
+            let (mut sessions, mut draining) = (FuturesUnordered::new(), this.draining.clone());
+            let mut next = listener.accept();
+            let result = loop {
+                select_biased! {
+                    _ = draining => break Ok(()),
+                    ended = sessions.select_next_some() => _ = ended,
+                    client = next => match client {
+                        Ok(client) => {
+                            sessions.push(spawn(this.serve_peer(client)));
+                            next = listener.accept();
+                        }
+                        Err(error) => break Err(error),
+                    },
+                }
+            };
+            drop((next, listener));
+            while sessions.next().await.is_some() {}
+            result
+        }
+    }
+
+    /// Serves one client, which may be a rank of a world, until it closes or a [`drain`](Self::drain) has
+    /// ended. A connection is closed then. A peer must have no more than one of these at a time.
+    ///
+    /// # Errors
+    ///
+    /// If the client is lost.
+    ///
+    /// # Cancel safety
+    ///
+    /// The calls that are running are dropped, and get no reply.
+    pub fn serve_peer(&self, client: Peer) -> impl Future<Output = Result<()>> + Send + use<S> {
+        let this = self.clone();
+        async move { Session::new(this.service.clone(), client).run(this.draining.clone()).await }
+    }
+
+    /// Starts a graceful end, on every clone: listeners are dropped, calls that are running finish and are
+    /// answered, others fail with [`Closed`](crate::ErrorKind::Closed), and connections [close](Peer::close).
+    ///
+    /// A client that is stuck holds that up, so put a timeout around the future that serves.
+    pub fn drain(&self) {
+        let trigger = self.trigger.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(trigger);
+    }
+}
+
+impl<S> Clone for Server<S> {
+    fn clone(&self) -> Self {
+        Self {
+            service: self.service.clone(),
+            trigger: self.trigger.clone(),
+            draining: self.draining.clone(),
+        }
+    }
+}
+
+impl<S> fmt::Debug for Server<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").finish_non_exhaustive()
+    }
+}

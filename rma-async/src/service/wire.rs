@@ -1,0 +1,110 @@
+//! The messages of a call. Each has a tag of the world of calls, and ends with a fixed trailer.
+//!
+//! A client numbers its calls in the order of their requests. Each request is answered by exactly one
+//! reply, even if it is cancelled, so that no message is left unreceived.
+
+use bytemuck::{Pod, Zeroable};
+use rma_core::element::Element;
+use rma_core::error::Error;
+use rma_core::matching::{Pattern, Tag, world};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::engine::Shape;
+use crate::memory::Raw;
+use crate::operation::Finish;
+use crate::{Operation, Peer};
+
+/// A request of up to this many bytes has its body with it. A longer one follows, so that it can be refused unread.
+pub(super) const INLINE: usize = 4096 - size_of::<Request>();
+/// The most that a reply has of text that says why a call has failed.
+pub(super) const MOST_TEXT: usize = 1024;
+
+pub(super) const REQUESTS: Tag = tag(0);
+/// Each holds the number of a call.
+pub(super) const CANCELS: Tag = tag(1);
+
+const fn tag(value: u64) -> Tag {
+    Tag { value, world: world::CALLS }
+}
+
+/// Calls are numbered from one.
+pub(super) fn reply_tag(call: u64) -> Tag {
+    tag(call << 1)
+}
+
+pub(super) fn body_tag(call: u64) -> Tag {
+    tag(call << 1 | 1)
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Request {
+    pub(super) call: u64,
+    /// Of the body.
+    pub(super) len: u64,
+    /// The most that the client takes as a reply.
+    pub(super) limit: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Reply {
+    pub(super) status: u64,
+    /// What was too large, and the limit.
+    pub(super) len: u64,
+    pub(super) limit: u64,
+}
+
+/// The values of [`Reply::status`]. The body of any but the first is text.
+pub(super) mod status {
+    pub(in crate::service) const OK: u64 = 0;
+    pub(in crate::service) const CANCELLED: u64 = 1;
+    pub(in crate::service) const PANICKED: u64 = 2;
+    pub(in crate::service) const REQUEST_TOO_LARGE: u64 = 3;
+    pub(in crate::service) const REPLY_TOO_LARGE: u64 = 4;
+    pub(in crate::service) const UNREADABLE: u64 = 5;
+    /// The server could not take the request or send the reply.
+    pub(in crate::service) const FAILED: u64 = 6;
+    pub(in crate::service) const DRAINING: u64 = 7;
+}
+
+pub(super) fn split<T: Pod>(message: &[u8]) -> Option<(&[u8], T)> {
+    let (body, trailer) = message.split_at(message.len().checked_sub(size_of::<T>())?);
+    Some((body, bytemuck::pod_read_unaligned(trailer)))
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
+    postcard::to_stdvec(value).map_err(|error| error.to_string())
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    match postcard::take_from_bytes(bytes).map_err(|error| error.to_string())? {
+        (value, []) => Ok(value),
+        (_, rest) => Err(format!("{} bytes are left over", rest.len())),
+    }
+}
+
+/// Sends a copy of `bytes`. Nobody hears of a later failure, which the peer's loss or closing explains.
+pub(super) fn send(peer: &Peer, tag: Tag, bytes: &[u8]) -> Operation<()> {
+    peer.send_copy(tag, Element::of::<u8>(), bytes)
+}
+
+/// A longer message than `most` is dropped, and is an error.
+pub(super) fn receive(peer: &Peer, tag: Tag, most: usize) -> Operation<Raw> {
+    start(peer, tag, Shape::Capped(most), |outcome, _| outcome.into_raw())
+}
+
+/// Drops the message with `tag`, whenever it comes.
+pub(super) fn discard(peer: &Peer, tag: Tag) {
+    drop(start(peer, tag, Shape::Discard, |outcome, _| outcome.result));
+}
+
+fn start<T>(peer: &Peer, tag: Tag, shape: Shape, finish: Finish<T, Error>) -> Operation<T> {
+    let pattern = Pattern::new(tag, Some(peer.rank));
+    Operation::start(
+        &peer.handle,
+        |state| state.start_receive(pattern, Element::of::<u8>(), shape, None),
+        finish,
+    )
+}
