@@ -1,5 +1,6 @@
 //! The examples that are public benchmarks with known answers.
 
+mod cholesky;
 mod gups;
 mod hashtable;
 mod nas_cg;
