@@ -6,6 +6,7 @@ mod kernels;
 mod stamp;
 mod threads;
 mod timing;
+mod traces;
 
 use std::process::ExitCode;
 

@@ -23,6 +23,7 @@ fn every_kernel_checks_out_at_odd_sizes() {
         "lock",
         "alloc",
         "alloc-cold",
+        "pipe-rate",
         "busy-target",
     ]
     .map(|name| (name, "ns"));
@@ -65,6 +66,17 @@ fn the_threads_kernel_reports_each_policy_and_count() {
     assert_eq!(lines.len(), 15);
     assert!(lines[14]["policy"] == "dedicated" && lines[14]["threads"] == 16);
     assert!(lines.iter().all(|line| line["value"].is_u64() && line["fds"].as_u64() > Some(0)));
+}
+
+#[test]
+fn the_trace_kernel_reports_each_trace_and_fit() {
+    let output = bench(&["alloc-trace", "5000"]);
+    assert!(output.status.success(), "{output:?}");
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let lines: Vec<serde_json::Value> = lines.map(Result::unwrap).collect();
+    assert_eq!(lines.len(), 9);
+    assert!(lines[4]["trace"] == "irregular" && lines[4]["fit"] == "best");
+    assert!(lines.iter().all(|line| (0.0..1.0).contains(&line["fragmentation"].as_f64().unwrap())));
 }
 
 #[test]

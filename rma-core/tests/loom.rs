@@ -1,4 +1,4 @@
-//! Loom models of the hazard slots, the gates and the operation table.
+//! Loom models of the hazard slots, the gates, the operation table and the queues of a pipe.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -9,6 +9,7 @@ use loom::thread;
 use rma_core::board::Board;
 use rma_core::gate::{GateId, Gates};
 use rma_core::ops::{Completed, OpId, Ops};
+use rma_core::pipe::{Bell, Entry, Kind, Queues};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
@@ -173,5 +174,42 @@ fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
         add(0);
         others.into_iter().for_each(|other| _ = other.join().unwrap());
         assert!(add(0) && add(1), "a gate or a seat was left taken");
+    });
+}
+
+fn pipe() -> Queues<Arc<[Modelled]>> {
+    Queues::new((0..Queues::words(1)).map(|_| Modelled::default()).collect(), 1)
+}
+
+#[test]
+fn a_reader_that_arms_its_bell_sees_the_message_or_is_woken() {
+    loom::model(|| {
+        let (queues, data) = (pipe(), region());
+        let writer = thread::spawn({
+            let (queues, data) = (queues.clone(), data.clone());
+            move || {
+                data.set(5);
+                queues.send(0, Entry::new(Kind::InRing, 0, 8))
+            }
+        });
+        queues.arm(Bell::Reader);
+        let seen = queues.sent(0).map(|_| data.get());
+        let is_woken = writer.join().unwrap();
+        assert!(seen == Some(5) || (seen.is_none() && is_woken));
+    });
+}
+
+#[test]
+fn a_writer_reuses_a_cell_only_after_its_last_read_and_is_woken_for_it() {
+    loom::model(|| {
+        let (queues, data) = (pipe(), region());
+        let reader = thread::spawn({
+            let (queues, data) = (queues.clone(), data.clone());
+            move || (data.get(), queues.free(0, Entry::new(Kind::InRing, 0, 8)))
+        });
+        queues.arm(Bell::Writer);
+        let is_reused = queues.freed(0).map(|_| data.set(5)).is_some();
+        let (read, is_woken) = reader.join().unwrap();
+        assert!(read == 0 && (is_reused || is_woken));
     });
 }

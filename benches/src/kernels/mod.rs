@@ -6,6 +6,7 @@ mod busy;
 mod idle;
 mod one_sided;
 mod overlap;
+mod pipe;
 pub mod rate;
 mod round_trip;
 mod sync;
@@ -16,7 +17,7 @@ use clap::ValueEnum;
 use rma_async::{Buf, Pod, Region, Remote, World};
 
 use crate::timing::pin;
-use crate::{Result, threads};
+use crate::{Result, threads, traces};
 
 const TOKEN: u64 = 1;
 const DATA: u64 = 2;
@@ -55,6 +56,10 @@ pub enum Kernel {
     Alloc,
     /// Allocating at the peer and keeping it, with a new lease for each megabyte
     AllocCold,
+    /// Traces of allocations of up to that size under each fit, with a line for each
+    AllocTrace,
+    /// One message of a stream through a pipe with room for 64
+    PipeRate,
     /// How much of a put hides behind computation
     OverlapPut,
     /// How much of a receive hides behind computation
@@ -92,6 +97,8 @@ impl Kernel {
                 let world = world.clone();
                 return tokio::task::spawn_blocking(move || threads::measure(&world, size)).await?;
             }
+            Self::AllocTrace => return traces::measure(world, size).await,
+            Self::PipeRate => pipe::rate(world, size).await,
             Self::PutRate => rate::put(world, size, true).await,
             Self::PutRateUnbatched => rate::put(world, size, false).await,
             Self::GetRate => rate::get(world, size).await,

@@ -4,6 +4,8 @@
 mod harness;
 #[path = "../support/hosts.rs"]
 mod hosts;
+#[path = "../support/service.rs"]
+mod service;
 mod support;
 
 mod accumulates;
@@ -11,19 +13,24 @@ mod alloc;
 mod atomics;
 mod barriers;
 mod batches;
+mod calls;
 mod cancellation;
+mod cases;
 mod close;
 mod collectives;
 mod deliver;
 mod edges;
 mod floods;
 mod flush;
+mod foreign;
 mod lanes;
 mod layouts;
 mod loss;
 mod messages;
 mod models;
 mod notifications;
+mod pipes;
+mod quotas;
 mod regions;
 mod splits;
 mod transfers;

@@ -1,20 +1,15 @@
 //! Random layouts, accumulates and batches, checked against plain `Vec`s.
-//!
-//! The cases follow from the transport, the size of the world and the first of `CONFORMANCE_SEEDS`.
 
 use std::fmt::Debug;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use proptest::collection::vec;
 use proptest::prelude::{Just, Strategy, any, prop_oneof};
 use proptest::sample::select;
-use proptest::strategy::ValueTree;
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rma_async::{Batch, Pod, Replies, Selection, Transfer, Word};
 
-use crate::harness::seeds;
+use crate::cases::{Cases, Trial};
 use crate::support::*;
 
 /// The offload threshold. Cases lie on both sides of it, and the longest are several chunks.
@@ -26,37 +21,6 @@ promises! {
     puts_and_gets_through_any_layouts_agree_with_a_vec([1, 2], |b| b.offload_threshold(OFFLOAD));
     every_reduction_on_every_word_agrees_with_a_vec([1, 2], |b| b.offload_threshold(OFFLOAD));
     any_batches_agree_with_a_vec([1, 2]);
-}
-
-struct Cases(TestRunner);
-
-impl Cases {
-    fn new(worlds: &[World]) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (worlds[0].endpoint().transport(), worlds.len(), seeds(1).start).hash(&mut hasher);
-        let seed = hasher.finish().to_le_bytes().repeat(4);
-        let random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
-        Self(TestRunner::new_with_rng(Config::default(), random))
-    }
-
-    fn draw<S: Strategy>(&mut self, strategy: S) -> S::Value {
-        strategy.new_tree(&mut self.0).expect("nothing is filtered out").current()
-    }
-}
-
-/// Prints a case that ends in an error, a panic or a hang.
-struct Trial<'a>(&'a dyn Debug);
-
-impl Trial<'_> {
-    fn pass(self) {
-        std::mem::forget(self);
-    }
-}
-
-impl Drop for Trial<'_> {
-    fn drop(&mut self) {
-        eprintln!("the case was {:?}", self.0);
-    }
 }
 
 #[track_caller]

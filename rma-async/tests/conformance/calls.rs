@@ -1,0 +1,151 @@
+//! Typed calls between the ranks of a world, on an executor that is not tokio.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use futures::future::{join, join_all, try_join_all};
+use rma_async::service::Server;
+
+use crate::service::{Caller, Request, Tester};
+use crate::support::*;
+
+promises! {
+    calls_run_at_once_and_tokens_travel_both_ways([1, 2]);
+    a_cancelled_call_is_dropped_and_leaves_nothing([2]);
+    a_failed_call_fails_alone([2], |b| b.call_limit(100_000));
+    more_calls_than_may_run_wait_their_turn([2]);
+    a_drain_answers_what_runs_and_refuses_the_rest([2]);
+    a_loss_ends_the_calls_on_both_sides([2]);
+}
+
+/// Runs `client` against a server at the last rank, and then drains that.
+async fn with_server(
+    worlds: &[World],
+    client: impl AsyncFnOnce(Caller, &Server<Tester>) -> Result<()>,
+) -> Result<()> {
+    let ((to, from), server) = (ends(worlds)?, Server::new(Tester::default()));
+    let calling = async {
+        let result = client(Caller::new(to), &server).await;
+        server.drain();
+        result
+    };
+    let (served, called) = join(server.serve_peer(from), calling).await;
+    assert_eq!(server.service().parted.load(SeqCst), 1);
+    called.and(served)
+}
+
+async fn calls_run_at_once_and_tokens_travel_both_ways(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let waiting = client.call(&Request::Wait);
+        let lens = [0, 1, 4060, 4068, 4069, 4070, 4072, 4073, 20_000, LARGE];
+        let echoes =
+            try_join_all(lens.map(|len| client.call(&Request::Echo(pattern(len, len))))).await?;
+        echoes.iter().zip(lens).for_each(|(echo, len)| assert_pattern(&echo.bytes, len, len));
+
+        let ours = worlds[0].expose(patterned(&worlds[0], 70_000, 3)?.freeze())?;
+        let token = client.call(&Request::Copy(ours.token())).await?.token.unwrap();
+        assert_pattern(&client.peer().attach(token).await?.get_vec(0, 70_000).await?, 70_000, 3);
+        server.service().open();
+        waiting.await.map(drop)
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_cancelled_call_is_dropped_and_leaves_nothing(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let waiting = client.call(&Request::Wait);
+        until(&worlds, || server.service().running.load(SeqCst) == 1).await;
+        drop(waiting);
+        until(&worlds, || server.service().running.load(SeqCst) == 0).await;
+
+        for (polls, len) in (0..30).flat_map(|polls| [(polls, 8), (polls, 20_000)]) {
+            let mut call = client.call(&Request::Echo(vec![7; len]));
+            for _ in 0..polls {
+                step(&worlds).await;
+            }
+            poll_times(&mut call, polls % 3).await;
+        }
+        assert_eq!(client.call(&Request::Echo(vec![1])).await?.bytes, [1]);
+        until(&worlds, || used(&worlds[0]) + used(&worlds[1]) == 0).await;
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_failed_call_fails_alone(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let waiting = client.call(&Request::Wait);
+        let panicked = fails(client.call(&Request::Panic).await, ErrorKind::Panicked);
+        assert!(panicked.to_string().contains("as asked") && panicked.rank() == Some(1));
+        for (request, what) in
+            [(Request::Echo(vec![0; 100_000]), "request"), (Request::Make(100_000), "reply")]
+        {
+            let text = fails(client.call(&request).await, ErrorKind::TooLarge).to_string();
+            assert!(
+                [what, "100000", "RMA_CALL_LIMIT"].iter().all(|word| text.contains(word)),
+                "{text}"
+            );
+        }
+        let peer = || client.peer().clone();
+        let wrong_request = rma_async::service::Client::<u8, ()>::new(peer()).call(&99);
+        assert!(fails(wrong_request.await, ErrorKind::Mismatch).to_string().contains("request"));
+        let wrong_reply =
+            rma_async::service::Client::<Request, u8>::new(peer()).call(&Request::Make(9));
+        assert!(fails(wrong_reply.await, ErrorKind::Mismatch).to_string().contains("reply"));
+        server.service().open();
+        waiting.await.map(drop)
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn more_calls_than_may_run_wait_their_turn(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let running = || server.service().running.load(SeqCst);
+        let mut calls: Vec<_> = (0..300).map(|_| client.call(&Request::Wait)).collect();
+        until(&worlds, || running() == 256).await;
+        let mut last = client.call(&Request::Make(0));
+        assert_pending(&mut last).await;
+        assert_eq!(running(), 256);
+        // Cancellations get through, of calls that run and of calls that have yet to.
+        calls.drain(200..).rev().for_each(drop);
+        last.await?;
+        until(&worlds, || running() == 200).await;
+        server.service().open();
+        try_join_all(calls).await.map(drop)
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_drain_answers_what_runs_and_refuses_the_rest(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let waiting = client.call(&Request::Wait);
+        until(&worlds, || server.service().running.load(SeqCst) == 1).await;
+        server.drain();
+        for refused in
+            join_all([8, 20_000].map(|len| client.call(&Request::Echo(vec![0; len])))).await
+        {
+            fails(refused, ErrorKind::Closed);
+        }
+        server.service().open();
+        waiting.await.map(drop)
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_loss_ends_the_calls_on_both_sides(worlds: Vec<World>) -> Result<()> {
+    let served = with_server(&worlds, async |client, server| {
+        let waiting = client.call(&Request::Wait);
+        until(&worlds, || server.service().running.load(SeqCst) == 1).await;
+        client.peer().disconnect();
+        blames(waiting.await, ErrorKind::PeerLost, 1);
+        blames(client.call(&Request::Make(1)).await, ErrorKind::PeerLost, 1);
+        until(&worlds, || server.service().running.load(SeqCst) == 0).await;
+        Ok(())
+    });
+    blames(served.await, ErrorKind::PeerLost, 0);
+    Ok(())
+}

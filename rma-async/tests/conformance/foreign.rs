@@ -1,0 +1,73 @@
+//! Memory that the program already has.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rma_async::Frozen;
+
+use crate::support::*;
+
+promises! {
+    it_can_be_sent_put_and_exposed([1, 2]);
+    a_small_send_and_a_put_to_a_mapping_make_no_copy([1]);
+    a_copy_that_the_heap_has_no_room_for_gives_it_back([2], |b| b.heap_limit(MIB));
+    a_received_message_becomes_bytes_in_place([2]);
+}
+
+async fn it_can_be_sent_put_and_exposed(worlds: Vec<World>) -> Result<()> {
+    let (to, from) = ends(&worlds)?;
+    for len in [0].into_iter().chain(KINDS) {
+        let owner: Arc<[u8]> = pattern(len + 1, 0).into();
+        let frozen = Frozen::from_owner(owner.clone()).slice(1..)?;
+        let (sent, received) = futures::join!(to.send(1, frozen.clone()), from.recv::<u8>(1));
+        [&*sent?, &*received?].into_iter().for_each(|bytes| assert_pattern(bytes, len, 1));
+
+        let theirs = to.alloc::<u8>(len).await?;
+        assert_pattern(&theirs.put(0, frozen.clone()).await?, len, 1);
+        assert_pattern(&theirs.get_vec(0, len).await?, len, 1);
+
+        let (region, remote) = share(&worlds, frozen.thaw().unwrap_err()).await?;
+        assert_pattern(&remote.get_vec(0, len).await?, len, 1);
+        fails(remote.put_slice(0, &[]).await, ErrorKind::ReadOnly);
+        assert_pattern(&region.revoke().await?, len, 1);
+        until(&worlds, || Arc::strong_count(&owner) == 1).await;
+    }
+    let sums = to.alloc::<f64>(5000).await?;
+    sums.accumulate(0, Frozen::from(vec![0.5; 5000]), Reduction::SUM).await?;
+    assert_eq!(sums.get_value(4999).await?, 0.5);
+    close(worlds).await
+}
+
+async fn a_small_send_and_a_put_to_a_mapping_make_no_copy(worlds: Vec<World>) -> Result<()> {
+    let (own, bytes) = (worlds[0].peer(0)?, Bytes::from(pattern(LARGE, 0)));
+    let put = own.alloc(LARGE).await?.put(0, Frozen::from(bytes.clone())).await?;
+    let sent = own.send(1, put.slice(..EAGER)?).await?;
+    assert_eq!([put.as_ptr(), sent.as_ptr()], [bytes.as_ptr(); 2]);
+
+    // A copy is made once.
+    let copy = worlds[0].expose(put)?.revoke().await?;
+    let start = copy.as_ptr();
+    assert_ne!(start, bytes.as_ptr());
+    assert_eq!(worlds[0].expose(copy)?.revoke().await?.as_ptr(), start);
+    close(worlds).await
+}
+
+async fn a_copy_that_the_heap_has_no_room_for_gives_it_back(worlds: Vec<World>) -> Result<()> {
+    let failed = ends(&worlds)?.0.send(1, Frozen::from(pattern(2 * MIB, 0))).await.unwrap_err();
+    assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
+    let failed = worlds[0].expose(failed.into_buffer().unwrap()).unwrap_err();
+    assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
+    assert_pattern(&failed.into_buffer().unwrap(), 2 * MIB, 0);
+    close(worlds).await
+}
+
+async fn a_received_message_becomes_bytes_in_place(worlds: Vec<World>) -> Result<()> {
+    let (to, from) = ends(&worlds)?;
+    drop(to.send_slice(1, &pattern(LARGE, 0)));
+    let frozen = from.recv::<u8>(1).await?.into_buffer().freeze();
+    let (start, bytes) = (frozen.as_ptr(), Bytes::from(frozen));
+    close(worlds).await?;
+    assert_eq!(bytes.as_ptr(), start);
+    assert_pattern(&bytes, LARGE, 0);
+    Ok(())
+}
