@@ -97,8 +97,11 @@ impl<S: Service> Server<S> {
     ///
     /// The calls that are running are dropped, and get no reply.
     pub fn serve_peer(&self, client: Peer) -> impl Future<Output = Result<()>> + Send + use<S> {
-        let this = self.clone();
-        async move { Session::new(this.service.clone(), client).run(this.draining.clone()).await }
+        let Self { service, draining, trigger } = self.clone();
+        async move {
+            let _held = trigger;
+            Session::new(service, client).run(draining).await
+        }
     }
 
     /// Starts a graceful end, on every clone: listeners are dropped, calls that are running finish and are

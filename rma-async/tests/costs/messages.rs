@@ -21,6 +21,8 @@ thread_local! {
     static ANSWERS: Cell<usize> = const { Cell::new(0) };
     static RIDERS: Cell<usize> = const { Cell::new(0) };
     static UNLOCKS: Cell<usize> = const { Cell::new(0) };
+    static STREAMS: Cell<usize> = const { Cell::new(0) };
+    static FRAMES: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counter;
@@ -37,7 +39,9 @@ impl Subscriber for Counter {
                 (&ANSWERS, "Unpacked"),
                 (&RIDERS, "Rider"),
                 (&UNLOCKS, "Unlock"),
+                (&STREAMS, "Stream"),
             ];
+            FRAMES.set(FRAMES.get() + usize::from(field.name() == "kind"));
             for (count, kind) in kinds {
                 let is_one = field.name() == "kind" && format!("{value:?}") == format!("{kind:?}");
                 count.set(count.get() + usize::from(is_one));
@@ -230,4 +234,38 @@ fn a_put_and_its_unlock_take(coalesces: bool, riders_and_unlocks: (usize, usize)
 cases! { a_put_and_its_unlock_take:
     an_unlock_rides_on_a_small_put(true, (1, 0));
     with_coalescing_off_an_unlock_goes_by_itself(false, (0, 1));
+}
+
+#[test]
+fn allocating_from_a_held_lease_and_freeing_send_nothing() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let owner = other(&rig.worlds[0]);
+        let _first = rig.wait(owner.alloc::<u8>(1));
+        rig.parcels(|| {
+            (0..1000).for_each(|len| drop(rig.wait(owner.alloc::<u8>(len))));
+            // Whatever was sent comes before this and its answer.
+            rig.wait(rig.remote.load(0));
+        });
+        assert_eq!(FRAMES.take(), 2);
+    });
+}
+
+fn the_messages_of_a_pipe_take(coalesces: bool, frames: usize) {
+    alone(|| {
+        let rig = Rig::new(coalesces);
+        let mut reader = other(&rig.worlds[1]).pipe_reader::<u8>("p", 1 << 20).unwrap();
+        let mut writer = rig.wait(other(&rig.worlds[0]).pipe_writer::<u8>("p"));
+        rig.parcels(|| {
+            (0..500).for_each(|_| rig.wait(writer.send([1; 64])));
+            (0..500).for_each(|_| drop(drive(&rig.worlds[0], reader.recv())));
+        });
+        assert_eq!(STREAMS.take(), frames);
+    });
+}
+
+// The first goes alone, and 227 fill a frame.
+cases! { the_messages_of_a_pipe_take:
+    messages_that_follow_each_other_through_a_pipe_share_frames(true, 4);
+    with_coalescing_off_each_message_of_a_pipe_goes_by_itself(false, 500);
 }

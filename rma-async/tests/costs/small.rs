@@ -142,6 +142,33 @@ fn an_allocation_from_a_held_lease_makes_no_system_call() {
     });
 }
 
+#[test]
+fn a_message_through_a_pipe_costs_nothing_and_is_read_where_it_was_written() {
+    alone(|| {
+        let [zero, one] = pair(World::builder().progress_place(ProgressPlace::Manual));
+        let mut reader = other(&one).pipe_reader::<u64>("p", 1000).unwrap();
+        let opening =
+            futures::future::select(other(&zero).pipe_writer::<u64>("p"), one.notified(0));
+        let futures::future::Either::Left((Ok(mut writer), _)) = block_on(opening) else {
+            panic!("it does not open")
+        };
+        let mut step = move || {
+            let mut room = block_on(writer.reserve(9)).unwrap();
+            room[8] = 7;
+            // The two map the ring at different addresses, but at the start of a page.
+            let place = room.as_ptr().addr() % 4096;
+            room.commit().unwrap();
+            let message = block_on(reader.recv()).unwrap().unwrap();
+            assert_eq!((message[8], message.as_ptr().addr() % 4096), (7, place));
+        };
+        (0..ROUNDS).for_each(|_| step());
+        let before = (allocations(), zero.endpoint().heap_used());
+        (0..ROUNDS).for_each(|_| step());
+        assert_eq!((allocations(), zero.endpoint().heap_used()), before);
+        assert_eq!(first_system_call(ROUNDS, step), None);
+    });
+}
+
 fn a_ping_pong_makes_no_allocation(transport: &str) {
     let ranks = Processes::ranks(2).env("RMA_TRANSPORT", transport).env("RMA_PROVIDER", "tcp");
     let outcome = ranks.join(async |world| {

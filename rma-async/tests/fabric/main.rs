@@ -6,8 +6,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../processes/clients.rs"]
+mod clients;
 #[path = "../progress/computing.rs"]
 mod computing;
+#[path = "../processes/connections.rs"]
+mod connections;
 #[path = "../processes/contact.rs"]
 mod contact;
 #[path = "../processes/container.rs"]
@@ -22,10 +26,14 @@ mod fairness;
 mod idle;
 #[path = "../processes/isolation.rs"]
 mod isolation;
+#[path = "../progress/pipes.rs"]
+mod pipes;
 #[path = "../processes/size.rs"]
 mod size;
 #[path = "../processes/stopped.rs"]
 mod stopped;
+#[path = "../processes/strangers.rs"]
+mod strangers;
 #[path = "../progress/wake_ups.rs"]
 mod wake_ups;
 

@@ -4,6 +4,8 @@
 mod support;
 
 mod blame;
+mod clients;
+mod connections;
 mod contact;
 mod container;
 mod crowding;
@@ -16,3 +18,4 @@ mod limits;
 mod size;
 mod starting;
 mod stopped;
+mod strangers;

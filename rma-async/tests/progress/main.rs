@@ -6,6 +6,7 @@ mod support;
 mod computing;
 mod executors;
 mod fairness;
+mod pipes;
 mod places;
 mod spans;
 mod tour;

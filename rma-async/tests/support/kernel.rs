@@ -111,6 +111,14 @@ pub fn use_one_core() {
     sched_setaffinity(None, &one).unwrap();
 }
 
+/// The bytes that have been allocated and not freed. Unlike the resident size, that does not grow as a
+/// provider first touches its buffers.
+pub fn malloc_held() -> usize {
+    // SAFETY: it takes no argument.
+    let info = unsafe { libc::mallinfo2() };
+    info.uordblks + info.hblkhd
+}
+
 /// What all the threads of this process have used.
 pub fn cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

@@ -5,6 +5,7 @@ pub mod kernel;
 pub mod processes;
 pub mod procfs;
 pub mod seccomp;
+pub mod service;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};

@@ -12,7 +12,9 @@ use std::{env, thread};
 
 use rma_async::{Result, World};
 use rma_launch::{Job, Member};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{
+    Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
+};
 
 use super::{ON_FABRIC, PATIENCE, one_thread_runtime, procfs};
 
@@ -45,6 +47,15 @@ pub fn alone(body: impl FnOnce()) {
 /// As [`alone`], on `futures::executor`.
 pub fn alone_async(body: impl Future<Output = Result<()>>) {
     alone(|| futures::executor::block_on(body).unwrap());
+}
+
+/// As [`alone`], on a tokio runtime of one thread, and with as many files as the system allows.
+pub fn alone_on_tokio(body: impl Future<Output = Result<()>>) {
+    alone(|| {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+        one_thread_runtime().block_on(body).unwrap();
+    });
 }
 
 /// Runs `body` in each of `ranks` processes, where it must succeed.
