@@ -1,11 +1,13 @@
 //! The examples, run as a user runs them. `cargo test` builds them beside this test.
 
 mod benchmarks;
+mod blob_store;
 mod programs;
 
 use std::path::PathBuf;
 use std::process::Output;
 
+use blob_store::protocol;
 use programs::{assert_verifies, built, launched, overlap_on_the_fabric, reports, watched};
 
 fn run(example: &str, args: &[&str]) -> Output {
