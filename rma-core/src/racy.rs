@@ -84,6 +84,18 @@ pub fn prefetch(at: *const u8) {
     }
 }
 
+/// As [`prefetch`], and takes the line from the cores that share it.
+#[inline(always)]
+pub fn prefetch_to_write(at: *const u8) {
+    // SAFETY: it accesses nothing, and never faults. Processors that lack it do nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        asm!("prefetchw [{}]", in(reg) at, options(nostack, preserves_flags, readonly))
+    };
+    #[cfg(target_arch = "aarch64")]
+    prefetch(at);
+}
+
 /// Applies `amo` to the word at `at`, and returns the bits that the word held.
 ///
 /// # Safety

@@ -13,6 +13,7 @@ mod mapped;
 mod raw;
 mod ring;
 mod slot;
+mod streaming;
 mod view;
 
 pub use buf::Buf;

@@ -20,7 +20,12 @@ use rma_core::pipe::{Bell, Budget, CELL, Entry, Kind, Queues, Space, cells_for};
 use rma_core::racy;
 use rma_shm::Segment;
 
+use super::streaming::Copier;
 use super::{Claim, Heap};
+
+/// The fence of a send waits for its line, which the reader has. So the writer fetches that of so many
+/// freed messages at once.
+const PREFETCHED: u64 = 64;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
 
@@ -117,11 +122,18 @@ pub(crate) struct RingWriter {
     space: Space,
     sent: u64,
     reaped: u64,
+    copier: Copier,
 }
 
 impl RingWriter {
     fn with(mapping: Mapping) -> Self {
-        Self { space: Space::new(mapping.cells), mapping, sent: 0, reaped: 0 }
+        Self {
+            space: Space::new(mapping.cells),
+            mapping,
+            sent: 0,
+            reaped: 0,
+            copier: Copier::default(),
+        }
     }
 
     /// # Safety
@@ -153,8 +165,14 @@ impl RingWriter {
     /// Takes back what the reader has freed.
     #[inline]
     pub(crate) fn reap(&mut self) -> Checked {
+        let soon = self.reaped + PREFETCHED;
         while let Some(entry) = self.mapping.queues.freed(self.reaped) {
             self.space.free(entry)?;
+            if self.reaped < soon {
+                racy::prefetch_to_write(
+                    self.mapping.data.as_ptr().wrapping_add(entry.cell() * CELL),
+                );
+            }
             self.reaped += 1;
         }
         Ok(())
@@ -193,6 +211,14 @@ impl RingWriter {
     pub(crate) fn draft_mut(&mut self, len: usize) -> &mut [u8] {
         // SAFETY: mapped (P1), and free, so ours alone (P4) until a send, which takes `&mut self`.
         unsafe { std::slice::from_raw_parts_mut(self.start(len), len) }
+    }
+
+    /// Makes `bytes` the draft.
+    #[inline(always)]
+    pub(crate) fn fill_draft(&mut self, bytes: &[u8]) {
+        // SAFETY: as in `draft_mut`.
+        let draft = unsafe { std::slice::from_raw_parts_mut(self.start(bytes.len()), bytes.len()) };
+        self.copier.copy(draft, bytes);
     }
 
     /// Sends the first `len` bytes of the draft, which the budget has room for. Like the other sends, it
