@@ -9,8 +9,8 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Violation};
 use rma_core::matching::{Pattern, Tag};
 
-use crate::engine::{Found, Handle, Outcome};
-use crate::memory::{from_raw, into_raw};
+use crate::engine::{Found, Handle, Outcome, State};
+use crate::memory::{Fill, from_raw, into_raw};
 use crate::operation::Entry;
 use crate::{
     AllocStats, Batch, Buf, Destination, Endpoint, Failed, Message, Notification, Notifications,
@@ -25,7 +25,7 @@ use crate::{
 /// disconnected, everything that waits on it fails with an error that names it.
 ///
 /// A connection [closes](Self::close) by itself when its `Peer`, and every handle and future that came
-/// from that, have been dropped.
+/// from that, have been dropped. That waits for a stopped peer for as long as it takes.
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) handle: Arc<Handle>,
@@ -101,7 +101,8 @@ impl Peer {
         if raw.is_foreign() {
             drop(state);
             if let Err(error) = raw.move_into(&self.handle.heap) {
-                return Operation::ready(Err(Failed::new(error, Some(from_raw(raw)))));
+                let fail = |state: &mut State| state.fail_send(self.rank, tag, element, raw, error);
+                return Operation::start(&self.handle, fail, Outcome::into_buffer);
             }
             state = self.handle.lock();
         }
@@ -126,7 +127,7 @@ impl Peer {
         if self.handle.lock().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(Ok(()));
         }
-        let copy = self.handle.heap.copy_of(bytes);
+        let copy = self.handle.heap.copy_as(bytes, Fill::for_message(tag, bytes.len()));
         Operation::start(
             &self.handle,
             |state| state.start_send(self.rank, tag, element, copy),
@@ -263,6 +264,7 @@ impl Peer {
     /// Opens the reading end of a pipe from this peer, with room for `capacity` elements in this
     /// rank's memory. The peer opens the other with [`pipe_writer`](Self::pipe_writer) and the same `name`,
     /// before or after. If a name is used again, ends pair up in the order in which they were opened.
+    /// Each world has its own names, but closing a split world does not end its pipes.
     ///
     /// # Errors
     ///

@@ -1,7 +1,7 @@
 //! [`Address`].
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use rma_core::error::{Error, Result, invalid};
@@ -82,11 +82,13 @@ impl Address {
 
     /// Where the listener also is, for clients that can share its memory. Those of another host or
     /// user arrive at another name. The whole host sees it, and learns nothing from it.
-    pub(super) fn local_name(&self, settings: &Settings) -> SocketAddrUnix {
+    pub(super) fn local_name(&self, bound: IpAddr, settings: &Settings) -> SocketAddrUnix {
+        let bound = Some(bound.to_canonical()).filter(|ip| !ip.is_unspecified());
         let digest = Sha256::new()
             .chain_update(self.secret.to_le_bytes())
             .chain_update(self.place.port.to_le_bytes())
             .chain_update(bytemuck::bytes_of(&HostId::ours(settings)))
+            .chain_update(format!("{bound:?}"))
             .finalize();
         SocketAddrUnix::new_abstract_name(format!("rma-service-{digest:x}").as_bytes())
             .expect("the name is short")

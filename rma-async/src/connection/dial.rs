@@ -1,6 +1,6 @@
 //! The client's side of a handshake.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -61,10 +61,12 @@ impl Dial<'_> {
 
     fn shake_hands(&self, peer: Rank) -> Result<Introduction> {
         let (engine, secret) = (self.engine, self.address.secret);
-        let (socket, dialled) = match self.dial_locally()? {
+        let candidates =
+            self.address.place.resolve().map_err(|error| self.refused(error.to_string()))?;
+        let (socket, dialled) = match self.dial_locally(&candidates)? {
             Some(socket) => (socket, None),
             // Even if the fabric is not wanted, for the listener can say what is wrong.
-            None => self.dial_tcp().map(|(socket, at)| (socket, Some(at)))?,
+            None => self.dial_tcp(&candidates).map(|(socket, at)| (socket, Some(at)))?,
         };
         let mut line = Line::new(socket);
         let challenge = self.hear(&mut line)?;
@@ -85,12 +87,26 @@ impl Dial<'_> {
     }
 
     /// `None` unless the listener can share memory with us.
-    fn dial_locally(&self) -> Result<Option<OwnedFd>> {
+    fn dial_locally(&self, candidates: &[SocketAddr]) -> Result<Option<OwnedFd>> {
         if self.engine.settings.transport == Transport::Fabric {
             return Ok(None);
         }
+        let mut ips = candidates.iter().map(|at| at.ip().to_canonical());
+        if let Some(found) = ips.clone().find_map(|ip| self.dial_name(ip).transpose()) {
+            return found.map(Some);
+        }
+        // Listeners of several hosts may have one port and one secret.
+        let is_ours = |ip: IpAddr| {
+            ip.is_loopback()
+                || rma_fabric::interfaces().is_ok_and(|all| all.iter().any(|it| it.ip == ip))
+        };
+        if ips.any(is_ours) { self.dial_name(Ipv4Addr::UNSPECIFIED.into()) } else { Ok(None) }
+    }
+
+    fn dial_name(&self, bound: IpAddr) -> Result<Option<OwnedFd>> {
         let socket = unix_socket().map_err(|error| system("open a socket", error))?;
-        match rustix::net::connect(&socket, &self.address.local_name(&self.engine.settings)) {
+        match rustix::net::connect(&socket, &self.address.local_name(bound, &self.engine.settings))
+        {
             // Another user may have taken the name of a listener that is gone.
             Ok(()) => Ok(Some(socket).filter(rma_shm::is_same_user)),
             Err(Errno::AGAIN) => Err(self.refused(Refusal {
@@ -101,9 +117,7 @@ impl Dial<'_> {
         }
     }
 
-    fn dial_tcp(&self) -> Result<(OwnedFd, SocketAddr)> {
-        let candidates =
-            self.address.place.resolve().map_err(|error| self.refused(error.to_string()))?;
+    fn dial_tcp(&self, candidates: &[SocketAddr]) -> Result<(OwnedFd, SocketAddr)> {
         let mut failure = self.refused("its name has no address");
         for (index, &at) in candidates.iter().enumerate() {
             let share = self.deadline.saturating_duration_since(Instant::now())

@@ -101,7 +101,7 @@ impl Listener {
             _ => {
                 carriers::open(handle, Carrier::Shm)?;
                 let socket = unix_socket().and_then(|socket| {
-                    rustix::net::bind(&socket, &address.local_name(&handle.settings))?;
+                    rustix::net::bind(&socket, &address.local_name(bound.ip(), &handle.settings))?;
                     rustix::net::listen(&socket, BACKLOG).map(|()| socket)
                 });
                 Some(socket.map_err(|error| failed(error.into()))?)

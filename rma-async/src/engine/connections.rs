@@ -145,7 +145,12 @@ impl State {
     }
 
     pub(crate) fn start_connect(&mut self, peer: Rank) -> OpId {
-        self.ops.insert(Op::new(Work::Connect, Some(peer), None))
+        let op = Op::new(Work::Connect, Some(peer), None);
+        // Another thread may have closed the endpoint since the link was made.
+        match self.link(peer).check_alive() {
+            Ok(()) => self.ops.insert(op),
+            Err(error) => self.fail(op, error),
+        }
     }
 
     pub(super) fn on_connection_open(&mut self, peer: Rank) {

@@ -33,10 +33,18 @@ pub(super) struct Lessor {
 
 /// Peers that have been refused a lease which they could have later.
 pub(super) struct Shortage {
-    /// Each with the least that it has asked for, and the heap's count of frees before that failed.
-    waiters: Vec<(Rank, usize, u64)>,
+    waiters: Vec<Waiter>,
     /// Brings the progress task.
     kick: Waker,
+}
+
+struct Waiter {
+    peer: Rank,
+    least: usize,
+    /// The heap's count of frees before its request failed.
+    frees: u64,
+    /// Its quota has room, so the leases of others are in its way.
+    awaits_heap: bool,
 }
 
 impl Shortage {
@@ -83,7 +91,7 @@ impl State {
         let Ok(link) = self.connect(peer) else { return };
         link.lessor.quota = Some(bytes);
         // What it waits for may now fit, or never.
-        if self.shortage.waiters.extract_if(.., |waiter| waiter.0 == peer).count() > 0 {
+        if self.shortage.waiters.extract_if(.., |waiter| waiter.peer == peer).count() > 0 {
             self.post(peer, wire::Room { reserved: 0 });
         }
     }
@@ -92,7 +100,7 @@ impl State {
         let (least, wanted, quota) =
             (lease.least as usize, lease.wanted as usize, self.quota_of(peer));
         let lessor = &mut self.link(peer).lessor;
-        if std::mem::replace(&mut lessor.is_asked, true) || least > wanted {
+        if std::mem::replace(&mut lessor.is_asked, true) || !(1..=wanted).contains(&least) {
             return Err(Violation("it asked for a lease out of turn"));
         }
         let account = lessor.account.clone();
@@ -142,22 +150,26 @@ impl State {
         if least <= ceiling && quota != self.quota_of(peer) {
             self.post(peer, wire::Room { reserved: 0 });
         } else if least <= ceiling {
-            match self.shortage.waiters.iter_mut().find(|waiter| waiter.0 == peer) {
-                Some(waiter) => waiter.1 = waiter.1.min(least),
-                None => self.shortage.waiters.push((peer, least, frees)),
+            match self.shortage.waiters.iter_mut().find(|waiter| waiter.peer == peer) {
+                Some(waiter) => waiter.least = waiter.least.min(least),
+                None => {
+                    self.shortage.waiters.push(Waiter { peer, least, frees, awaits_heap: false })
+                }
             }
             self.recall_leases();
             self.announce_room();
         }
     }
 
-    /// While some peer waits for room, asks the others to keep no empty lease.
+    /// While some peer waits for room, asks those in its way to keep no empty lease.
     fn recall_leases(&mut self) {
         if !self.shortage.has_waiters() {
             return;
         }
+        let waiters = &self.shortage.waiters;
         let holders = self.links.iter_mut().filter_map(|(peer, link)| {
             let is_due = link.lessor.account.held() > 0
+                && waiters.iter().any(|waiter| waiter.awaits_heap || waiter.peer == peer)
                 && !std::mem::replace(&mut link.lessor.is_recalled, true);
             is_due.then_some(peer)
         });
@@ -172,19 +184,24 @@ impl State {
         let frees = self.heap.frees(Some(&self.shortage.kick));
         let room = self.heap.limit().saturating_sub(self.heap.used());
         let mut waiters = std::mem::take(&mut self.shortage.waiters);
-        waiters.retain(|&(peer, least, seen)| {
+        let mut is_newly_short = false;
+        waiters.retain_mut(|&mut Waiter { peer, least, frees: seen, ref mut awaits_heap }| {
             let Some(link) = self.links.get(peer).filter(|link| !link.is_lost()) else {
                 return false;
             };
             let held = link.lessor.account.held();
-            let is_due =
-                seen != frees && least <= room.min(self.quota_of(peer).saturating_sub(held));
+            let is_in_quota = least <= self.quota_of(peer).saturating_sub(held);
+            is_newly_short |= !std::mem::replace(awaits_heap, is_in_quota) && is_in_quota;
+            let is_due = seen != frees && is_in_quota && least <= room;
             if is_due {
                 self.post(peer, wire::Room { reserved: 0 });
             }
             !is_due
         });
         self.shortage.waiters = waiters;
+        if is_newly_short {
+            self.recall_leases();
+        }
     }
 
     /// A lease of `peer`, and the parts of it that are still the peer's.

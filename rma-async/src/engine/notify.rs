@@ -181,7 +181,7 @@ impl State {
         let tag = notified.pattern.tag;
         for (source, count) in notified.earlier.into_iter().chain([notified.latest]) {
             match self.offer_notices(tag, source, count) {
-                left @ 1.. if self.worlds.has(tag.world) => {
+                left @ 1.. if self.receives(tag, source) => {
                     self.notices.tally.restore(tag, source, left)
                 }
                 _ => {}

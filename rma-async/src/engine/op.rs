@@ -383,11 +383,14 @@ impl State {
         }
     }
 
-    /// Takes the error of an abandoned operation on `peer`, or on any peer.
+    /// Takes the error of an abandoned operation on `peer`, or on any rank of the job.
     fn take_unheard(&mut self, peer: Option<Rank>) -> Result<()> {
         let error = match peer {
             Some(peer) => self.links.get_mut(peer).and_then(|link| link.unheard_error.take()),
-            None => self.links.iter_mut().find_map(|(_, link)| link.unheard_error.take()),
+            None => self
+                .links
+                .iter_mut()
+                .find_map(|(_, link)| link.unheard_error.take_if(|_| link.connection.is_none())),
         };
         error.map_or(Ok(()), Err)
     }

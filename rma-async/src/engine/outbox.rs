@@ -39,6 +39,7 @@ pub(super) struct Outbox {
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
     pub(super) packing: Packing,
+    pipes_go_first: bool,
 
     pub(super) request_credit: Wallet<{ credit::REQUESTS }>,
     pub(super) notice_credit: Wallet<{ credit::NOTICES }>,
@@ -227,8 +228,11 @@ impl State {
         }
         self.pump_notices(peer)?;
         self.pump_messages(peer)?;
-        self.pump_pipes(peer)?;
-        // Neither waits for the other to have room.
-        self.pump_parcels(peer).and(self.pump_moves(peer))
+        // None waits for another to have room, and a pipe that never pauses gets only every other chance.
+        let outbox = &mut self.link(peer).outbox;
+        outbox.pipes_go_first ^= true;
+        let pipes = outbox.pipes_go_first.then(|| self.pump_pipes(peer));
+        let others = self.pump_parcels(peer).and(self.pump_moves(peer));
+        others.and(pipes.unwrap_or_else(|| self.pump_pipes(peer)))
     }
 }

@@ -79,7 +79,8 @@ impl Opened {
 pub(super) struct Pipes {
     latest: u32,
     inlets: BTreeMap<u32, Inlet>,
-    unoffered: VecDeque<(wire::Offer, Ring)>,
+    /// The ring goes with its reader.
+    unoffered: VecDeque<(wire::Offer, Option<Ring>)>,
     gifts: usize,
     outlets: BTreeMap<u32, Outlet>,
     /// For each name, readers that no writer has taken, or else writers that wait for one.
@@ -106,6 +107,7 @@ struct Post {
 struct Inlet {
     post: Post,
     stand_in: Option<StandIn>,
+    spill_failure: Option<Error>,
     is_offered: bool,
     is_dropped: bool,
     is_ended: bool,
@@ -175,7 +177,7 @@ impl State {
         let offer =
             wire::Offer { name, pipe: id.number, cells: cells as u32, element, is_given: 0 };
         match ring.filter(|_| !self.link(id.peer).is_lost()) {
-            Some(ring) => self.pipes(id.peer).unoffered.push_back((offer, ring)),
+            Some(ring) => self.pipes(id.peer).unoffered.push_back((offer, Some(ring))),
             None => _ = self.pipes(id.peer).inlets.remove(&id.number),
         }
         self.stir(id.peer);
@@ -191,17 +193,18 @@ impl State {
         self.pump_streams(peer)
     }
 
-    fn send_offer(&mut self, peer: Rank, offer: wire::Offer, ring: Ring) {
+    fn send_offer(&mut self, peer: Rank, offer: wire::Offer, ring: Option<Ring>) {
         let link = self.links.get_mut(peer).expect("the peer has a link");
         // If the system will not pass the file, a stream serves too.
         let is_given = link.neighbour.is_some()
-            && self.transports[link.transport].give(peer, offer.pipe, &ring.file).is_ok();
+            && ring.as_ref().is_some_and(|ring| {
+                self.transports[link.transport].give(peer, offer.pipe, &ring.file).is_ok()
+            });
         link.pipes.gifts += usize::from(is_given);
         let inlet =
             link.pipes.inlets.get_mut(&offer.pipe).expect("it stays until its writer has ended");
         inlet.is_offered = true;
-        inlet.stand_in =
-            (!is_given && !inlet.is_dropped).then(|| StandIn::new(ring.into_stand_in()));
+        inlet.stand_in = ring.filter(|_| !is_given).map(|ring| StandIn::new(ring.into_stand_in()));
         let is_dropped = inlet.is_dropped;
         self.post(peer, wire::Offer { is_given: is_given.into(), ..offer });
         if is_dropped {
@@ -219,6 +222,7 @@ impl State {
         let outlets = &mut link.pipes.outlets;
         if !(1..=MOST_CELLS).contains(&cells)
             || outlets.len() >= MOST_PIPES
+                && outlets.values().filter(|it| !it.is_ended).count() >= MOST_PIPES
             || outlets.contains_key(&offer.pipe)
         {
             return Err(Violation("it offered an impossible pipe"));
@@ -295,14 +299,24 @@ impl State {
             signal::WAKE_READER => self.ring(reader),
             signal::WAKE_WRITER => self.ring(writer),
             signal::FREED => self.on_freed(writer, cells, messages),
-            signal::GONE => self.fail_end(writer, Cause::BrokenPipe { rank: peer }.into()),
+            signal::GONE => {
+                // The ring no longer counts against its reader's heap, so it must not wait here for a writer.
+                let offers = self.pipes(peer).offers.values_mut().flatten();
+                offers.filter(|it| it.id.number == number).for_each(|it| it.ring = None);
+                self.fail_end(writer, Cause::BrokenPipe { rank: peer }.into())
+            }
             signal::FAILED => {
                 let error: Error = Cause::PeerLimit { rank: peer }.into();
                 self.fail_waiters(&error, |pattern| {
                     (pattern.tag.world, number_in(pattern.tag), pattern.source())
                         == (world::PIPES, number, Some(peer))
                 });
-                self.fail_end(reader, error);
+                let Some(inlet) = self.pipes(peer).inlets.get_mut(&number) else { return Ok(()) };
+                inlet.spill_failure = Some(error.clone());
+                // This overtakes a stream, whose earlier messages are still to be read.
+                if inlet.stand_in.is_none() {
+                    self.fail_end(reader, error);
+                }
             }
             _ => return Err(Violation("it sent a signal of an unknown kind")),
         }
@@ -321,7 +335,9 @@ impl State {
     pub(crate) fn start_spill_receive(&mut self, id: PipeId, position: u64) -> OpId {
         let pattern = Pattern::new(id.tag(position), Some(id.peer));
         let receive = self.start_receive(pattern, Element::of::<u8>(), Shape::Any, None);
-        if let Some(error) = self.pipes(id.peer).post(id).and_then(|post| post.failure.clone()) {
+        if let Some(error) =
+            self.pipes(id.peer).inlets.get(&id.number).and_then(|it| it.spill_failure.clone())
+        {
             self.fail_waiters(&error, |other| other == pattern);
         }
         receive
@@ -406,6 +422,9 @@ impl State {
             inlets.remove(&number);
         } else if inlet.is_offered {
             self.signal(peer, number, signal::GONE);
+        } else {
+            let unoffered = self.pipes(peer).unoffered.iter_mut();
+            unoffered.filter(|(offer, _)| offer.pipe == number).for_each(|(_, ring)| *ring = None);
         }
         self.review_messages_of(peer);
     }

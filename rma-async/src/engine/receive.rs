@@ -4,6 +4,7 @@
 //! returns it. Until then, cancelling puts the message back in its place, in the buffer that was filled.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::element::Element;
@@ -19,7 +20,7 @@ use super::link::Link;
 use super::lock::Kick;
 use super::moves::{Far, Purpose};
 use super::op::{Found, Op, Work};
-use crate::memory::{Fill, Lent, Raw};
+use crate::memory::{Fill, Heap, Lent, Raw};
 
 /// Emptied eager buffers that are kept, so that a message that comes early allocates nothing.
 const SPARE_BUFFERS: usize = 64;
@@ -43,6 +44,12 @@ struct Envelope {
     len: usize,
     element: Element,
     ticket: Ticket,
+}
+
+impl Envelope {
+    fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
+        heap.allocate(self.len, Fill::for_message(self.tag, self.len))
+    }
 }
 
 struct Message {

@@ -95,6 +95,20 @@ impl State {
         }
     }
 
+    pub(crate) fn fail_send(
+        &mut self,
+        peer: Rank,
+        tag: Tag,
+        element: Element,
+        buffer: Raw,
+        error: Error,
+    ) -> OpId {
+        self.fail(
+            Op::new(Work::Send { tag, element, region: None }, Some(peer), Some(buffer)),
+            error,
+        )
+    }
+
     /// Numbers a call to `peer`, if its request can be sent with `tag`. That must start before the lock is released.
     pub(crate) fn number_call(&mut self, peer: Rank, tag: Tag) -> Result<u64> {
         self.check_can_send(peer, tag)?;

@@ -11,6 +11,7 @@ use std::task::Waker;
 
 use rma_core::error::{Cause, Error, Result};
 use rma_core::holes::Holes;
+use rma_core::matching::{Tag, world};
 use rma_core::memory::Memory;
 use rma_shm::Segment;
 
@@ -22,6 +23,7 @@ const GRANULE: usize = 64 << 10;
 const FIRST_SEGMENT: usize = 16 << 20;
 /// Warm memory is kept up to this much more than is in use.
 const SLACK: usize = 128 << 20;
+const SMALL_CALL: usize = 4096;
 /// An address in the heap is a segment's index above this many bits of offset.
 const OFFSET_BITS: u32 = 48;
 
@@ -33,6 +35,17 @@ pub(crate) enum Fill {
     /// As `Anything`, and past the limit if need be, for memory that replaces some that is retired,
     /// or that is small and cannot be done without.
     Replacement,
+}
+
+impl Fill {
+    /// For a copy of a message. A server whose heap is full must still take requests, and say that they fail.
+    pub(crate) fn for_message(tag: Tag, len: usize) -> Self {
+        if tag.world == world::CALLS && len <= SMALL_CALL {
+            Self::Replacement
+        } else {
+            Self::Anything
+        }
+    }
 }
 
 pub(crate) struct Heap {
@@ -52,6 +65,10 @@ struct Pools {
     arenas: Vec<Arc<Arena>>,
     warm: Holes,
     cold: Holes,
+    /// Retired bytes that share their pages with others, and so are still backed.
+    remnants: Holes,
+    /// All that has been retired.
+    retired: u64,
     backed: usize,
     /// How often memory has been freed, and who waits for the next time.
     frees: u64,
@@ -126,6 +143,10 @@ impl Heap {
         self.lock().used()
     }
 
+    pub(crate) fn retired(&self) -> u64 {
+        self.lock().retired
+    }
+
     /// The bytes that have pages behind them, and the number of segments.
     pub(crate) fn backing(&self) -> (usize, usize) {
         let pools = self.lock();
@@ -169,7 +190,11 @@ impl Heap {
     }
 
     pub(crate) fn copy_of(self: &Arc<Self>, bytes: &[u8]) -> Result<Raw> {
-        let mut raw = self.allocate(bytes.len(), Fill::Anything)?;
+        self.copy_as(bytes, Fill::Anything)
+    }
+
+    pub(crate) fn copy_as(self: &Arc<Self>, bytes: &[u8], fill: Fill) -> Result<Raw> {
+        let mut raw = self.allocate(bytes.len(), fill)?;
         raw.bytes_mut().copy_from_slice(bytes);
         Ok(raw)
     }
@@ -293,9 +318,10 @@ impl Pools {
     }
 
     fn retire(&mut self, range: &Range<u64>) {
-        let pages = interior(range, rustix::param::page_size());
+        self.retired += range.end - range.start;
+        let pages = interior(&self.remnants.insert(range.clone()), rustix::param::page_size());
         if !pages.is_empty() && self.discard(&pages) {
-            self.backed -= offsets(&pages).len();
+            self.backed -= self.remnants.take_within(pages) as usize;
         }
     }
 
@@ -365,6 +391,14 @@ mod tests {
         let pools = heap.lock();
         assert_eq!(pools.backed, 0);
         assert_eq!(rustix::fs::fstat(pools.arenas[0].memory.file().unwrap()).unwrap().st_blocks, 0);
+    }
+
+    #[test]
+    fn retired_allocations_that_share_pages_stop_counting_too() {
+        let heap = Heap::new(1 << 20);
+        (0..10_000)
+            .for_each(|round| heap.allocate(64 + round % 3000, Fill::Anything).unwrap().retire());
+        assert!(heap.used() < 1 << 19, "{}", heap.used());
     }
 
     #[test]

@@ -7,6 +7,7 @@
 //! B4. An `Owner::Foreign` is as a shared one, but outside the heap. No peer or transport is shown it.
 #![allow(unsafe_code)]
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -22,6 +23,15 @@ enum Owner {
     Shared(Arc<Raw>),
     /// Nothing touches it again but to drop it.
     Foreign(#[expect(dead_code, reason = "it only keeps the bytes alive")] Arc<dyn Send + Sync>),
+}
+
+/// The progress task may be the one to drop a program's value, and must outlive a panic in that.
+struct Contained<O>(Option<O>);
+
+impl<O> Drop for Contained<O> {
+    fn drop(&mut self) {
+        _ = catch_unwind(AssertUnwindSafe(|| self.0 = None));
+    }
 }
 
 struct Span {
@@ -53,8 +63,8 @@ impl Raw {
         owner: O,
         view: impl FnOnce(&O) -> &[u8],
     ) -> Self {
-        let owner = Arc::new(owner);
-        let bytes = view(&owner);
+        let owner = Arc::new(Contained(Some(owner)));
+        let bytes = view(owner.0.as_ref().expect("it is taken only as it is dropped"));
         let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
         Self(Arc::new(Span { start, len, owner: Owner::Foreign(owner) }))
     }

@@ -38,7 +38,7 @@ pub struct PipeWriter<T> {
 
 enum Way {
     Mapped(RingWriter, Arc<Neighbour>),
-    Streamed { budget: Budget, position: u64 },
+    Streamed { budget: Budget, position: u64, is_backed_up: bool },
     Ended,
 }
 
@@ -52,7 +52,7 @@ fn opened<T>(outcome: Outcome, handle: &Arc<Handle>) -> Result<PipeWriter<T>> {
         unreachable!("it succeeded")
     };
     let (cells, end) = (opened.cells(), End::new(handle.clone(), opened.id));
-    let streamed = Way::Streamed { budget: Budget::new(cells), position: 0 };
+    let streamed = Way::Streamed { budget: Budget::new(cells), position: 0, is_backed_up: false };
     let way = opened.ring.map_or(streamed, |(ring, neighbour)| Way::Mapped(ring, neighbour));
     Ok(PipeWriter { way, end, held: None, cells, has_yielded: false, element: PhantomData })
 }
@@ -166,7 +166,9 @@ impl<T> PipeWriter<T> {
     pub(super) fn has_room(&self, len: usize) -> bool {
         match &self.way {
             Way::Mapped(ring, _) => ring.budget().has(ring.budget().cost(len)),
-            Way::Streamed { budget, .. } => budget.has(budget.cost(len)),
+            Way::Streamed { budget, is_backed_up, .. } => {
+                !is_backed_up && budget.has(budget.cost(len))
+            }
             Way::Ended => false,
         }
     }
@@ -187,9 +189,10 @@ impl<T> PipeWriter<T> {
         let id = self.end.id;
         let ring = match &mut self.way {
             Way::Mapped(ring, _) => ring,
-            Way::Streamed { budget, .. } => {
+            Way::Streamed { budget, is_backed_up, .. } => {
                 let cost = budget.cost(len);
-                return self.end.poll_until(cx, |state| state.refill(id, budget, cost));
+                let refilled = self.end.poll_until(cx, |state| state.refill(id, budget, cost));
+                return refilled.map_ok(|()| *is_backed_up = false);
             }
             Way::Ended => return Poll::Ready(Err(ended())),
         };
@@ -252,8 +255,10 @@ impl<T> PipeWriter<T> {
     /// Sends a copy of `bytes`, for which there is room.
     #[inline(always)]
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        if self.find_hole(bytes.len())? {
-            self.draft_mut(bytes.len()).copy_from_slice(bytes);
+        if self.find_hole(bytes.len())?
+            && let Way::Mapped(ring, _) = &mut self.way
+        {
+            ring.fill_draft(bytes);
             return self.send_draft(bytes.len());
         }
         self.write_elsewhere(bytes)
@@ -270,8 +275,10 @@ impl<T> PipeWriter<T> {
     }
 
     fn stream(&mut self, entry: Entry, bytes: &[u8]) -> Result<()> {
-        let Way::Streamed { budget, position } = &mut self.way else { return Err(ended()) };
-        self.end.handle.lock().stream(self.end.id, entry, bytes)?;
+        let Way::Streamed { budget, position, is_backed_up } = &mut self.way else {
+            return Err(ended());
+        };
+        *is_backed_up = self.end.handle.lock().stream(self.end.id, entry, bytes)?;
         budget.spend(cells_for(entry.bytes()));
         *position += 1;
         Ok(())
@@ -306,10 +313,10 @@ impl<T> PipeWriter<T> {
                 }
                 Ok(())
             }
-            Way::Streamed { budget, position } => {
+            Way::Streamed { budget, position, .. } => {
                 budget.spend(cells);
                 *position += 1;
-                state.stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[])
+                state.stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[]).map(drop)
             }
             Way::Ended => unreachable!("it has a position"),
         }

@@ -61,7 +61,7 @@ impl<S: Service> Server<S> {
     ///
     /// # Cancel safety
     ///
-    /// The calls that are running are dropped, and so are the connections.
+    /// The calls that are running are dropped, and the clients are [disconnected](Peer::disconnect).
     pub fn serve(&self, listener: Listener) -> impl Future<Output = Result<()>> + Send + use<S> {
         let this = self.clone();
         async move {
@@ -95,18 +95,20 @@ impl<S: Service> Server<S> {
     ///
     /// # Cancel safety
     ///
-    /// The calls that are running are dropped, and get no reply.
+    /// The calls that are running are dropped, and get no reply. A connection is disconnected.
     pub fn serve_peer(&self, client: Peer) -> impl Future<Output = Result<()>> + Send + use<S> {
         let Self { service, draining, trigger } = self.clone();
+        let session = Session::new(service, client);
         async move {
             let _held = trigger;
-            Session::new(service, client).run(draining).await
+            session.run(draining).await
         }
     }
 
     /// Starts a graceful end, on every clone: listeners are dropped, calls that are running finish and are
     /// answered, others fail with [`Closed`](crate::ErrorKind::Closed), and connections [close](Peer::close).
     ///
+    /// A rank of a world stays open, and its calls that arrive after the drain has ended wait for the next server.
     /// A client that is stuck holds that up, so put a timeout around the future that serves.
     pub fn drain(&self) {
         let trigger = self.trigger.lock().unwrap_or_else(PoisonError::into_inner).take();

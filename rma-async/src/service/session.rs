@@ -10,6 +10,8 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, select_biased};
 use rma_core::error::{Error, ErrorKind, Result, Violation};
 
+use tokio::task::coop::unconstrained;
+
 use super::Service;
 use super::server::{Draining, spawn};
 use super::wire::{self, CANCELS, INLINE, MOST_TEXT, REQUESTS, Reply, Request, status};
@@ -94,11 +96,16 @@ impl<S: Service> Session<S> {
     async fn take_calls(&mut self, mut draining: Draining) -> Result<()> {
         let (mut request, mut cancel) = (Operation::spent(), Operation::spent());
         loop {
-            if self.is_draining && self.running.is_empty() {
-                return Ok(());
-            }
             if request.is_terminated() && self.running.len() < MOST_RUNNING {
                 request = wire::receive(&self.client, REQUESTS, INLINE + size_of::<Request>());
+            }
+            if self.is_draining && self.running.is_empty() {
+                // A rank of a world is not closed, so those that have come need their answer. Closing gives it.
+                let waiting = (!self.client.is_connection())
+                    .then(|| unconstrained(&mut request).now_or_never());
+                let Some(message) = waiting.flatten() else { return Ok(()) };
+                self.on_request(message?)?;
+                continue;
             }
             if cancel.is_terminated() {
                 cancel = wire::receive(&self.client, CANCELS, size_of::<u64>());
@@ -149,6 +156,15 @@ impl<S: Service> Session<S> {
         self.aborts.insert(request.call, abort);
         self.running.push(spawn(job.run(registration)));
         Ok(())
+    }
+}
+
+impl<S> Drop for Session<S> {
+    /// Unless its connection has ended, it was cancelled, and nobody would be left to give up a client that is stuck.
+    fn drop(&mut self) {
+        if self.client.is_connection() {
+            self.client.disconnect();
+        }
     }
 }
 

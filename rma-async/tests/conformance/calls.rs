@@ -15,6 +15,8 @@ promises! {
     more_calls_than_may_run_wait_their_turn([2]);
     a_drain_answers_what_runs_and_refuses_the_rest([2]);
     a_loss_ends_the_calls_on_both_sides([2]);
+    a_drain_answers_the_requests_that_wait_their_turn([2]);
+    a_server_whose_heap_is_full_fails_only_the_large_calls([2], |b| b.heap_limit(MIB));
 }
 
 /// Runs `client` against a server at the last rank, and then drains that.
@@ -148,4 +150,36 @@ async fn a_loss_ends_the_calls_on_both_sides(worlds: Vec<World>) -> Result<()> {
     });
     blames(served.await, ErrorKind::PeerLost, 0);
     Ok(())
+}
+
+async fn a_drain_answers_the_requests_that_wait_their_turn(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let calls: Vec<_> = (0..300).map(|_| client.call(&Request::Wait)).collect();
+        // It follows them, so they have all come.
+        drop(client.peer().send_value(0, 0u8));
+        worlds[1].recv::<u8>(0).await?;
+        until(&worlds, || server.service().running.load(SeqCst) == 256).await;
+        server.drain();
+        server.service().open();
+        for refused in join_all(calls).await.split_off(256) {
+            fails(refused, ErrorKind::Closed);
+        }
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_server_whose_heap_is_full_fails_only_the_large_calls(worlds: Vec<World>) -> Result<()> {
+    let _all = worlds[1].buf::<u8>(MIB)?;
+    with_server(&worlds, async |client, _| {
+        drop(client.call(&Request::Wait));
+        for large in [Request::Echo(vec![0; 100_000]), Request::Make(100_000)] {
+            assert!(client.call(&large).await.unwrap_err().to_string().contains("RMA_HEAP_LIMIT"));
+        }
+        assert_eq!(client.call(&Request::Echo(vec![1])).await?.bytes, [1]);
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
 }

@@ -12,6 +12,7 @@ promises! {
     a_small_send_and_a_put_to_a_mapping_make_no_copy([1]);
     a_copy_that_the_heap_has_no_room_for_gives_it_back([2], |b| b.heap_limit(MIB));
     a_received_message_becomes_bytes_in_place([2]);
+    an_owner_that_panics_as_it_is_dropped_harms_nothing([2]);
 }
 
 async fn it_can_be_sent_put_and_exposed(worlds: Vec<World>) -> Result<()> {
@@ -57,7 +58,10 @@ async fn a_copy_that_the_heap_has_no_room_for_gives_it_back(worlds: Vec<World>) 
     assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
     let failed = worlds[0].expose(failed.into_buffer().unwrap()).unwrap_err();
     assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
-    assert_pattern(&failed.into_buffer().unwrap(), 2 * MIB, 0);
+    let frozen = failed.into_buffer().unwrap();
+    assert_pattern(&frozen, 2 * MIB, 0);
+    drop(ends(&worlds)?.0.send(1, frozen));
+    fails(worlds[0].flush().await, ErrorKind::OutOfMemory);
     close(worlds).await
 }
 
@@ -70,4 +74,23 @@ async fn a_received_message_becomes_bytes_in_place(worlds: Vec<World>) -> Result
     assert_eq!(bytes.as_ptr(), start);
     assert_pattern(&bytes, LARGE, 0);
     Ok(())
+}
+
+async fn an_owner_that_panics_as_it_is_dropped_harms_nothing(worlds: Vec<World>) -> Result<()> {
+    struct Spiteful(Vec<u8>);
+    impl AsRef<[u8]> for Spiteful {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Spiteful {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    let theirs = ends(&worlds)?.0.alloc(LARGE).await?;
+    drop(theirs.put(0, Frozen::from_owner(Spiteful(pattern(LARGE, 0)))));
+    theirs.flush().await?;
+    assert_pattern(&theirs.get_vec(0, LARGE).await?, LARGE, 0);
+    close(worlds).await
 }

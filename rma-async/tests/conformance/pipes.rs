@@ -11,6 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 
 use crate::cases::{Cases, Trial};
+use crate::harness::watch;
 use crate::support::*;
 
 promises! {
@@ -27,6 +28,7 @@ promises! {
     cancelled_sends_and_receives_lose_and_repeat_nothing([2]);
     it_is_a_stream_and_a_sink([1, 2]);
     tokio_copies_through_it_and_codecs_work([1, 2]);
+    a_pipe_that_never_pauses_lets_a_put_pass([2]);
 }
 
 async fn pipe<T: Pod>(worlds: &[World], capacity: usize) -> Result<(PipeWriter<T>, PipeReader<T>)> {
@@ -320,4 +322,48 @@ async fn tokio_copies_through_it_and_codecs_work(worlds: Vec<World>) -> Result<(
     let reading = FramedRead::new(reader, LengthDelimitedCodec::new()).try_collect::<Vec<_>>();
     assert_eq!(try_join(writing, reading).await.unwrap().1, frames);
     close(worlds).await
+}
+
+async fn a_pipe_that_never_pauses_lets_a_put_pass(worlds: Vec<World>) -> Result<()> {
+    let (mut writer, mut reader) = pipe::<u8>(&worlds, 8 * MIB).await?;
+    let (_region, remote) = share_zeros::<u8>(&worlds, 20_000).await?;
+    let writing = async {
+        let (message, mut put) = (pattern(MIB, 0), None);
+        while put.as_mut().and_then(FutureExt::now_or_never).transpose()?.is_none() {
+            writer.send(&message).await?;
+            put.get_or_insert_with(|| remote.put_slice(0, &message[..20_000]));
+        }
+        writer.close().await
+    };
+    let reading = async {
+        while reader.recv().await?.is_some() {}
+        Ok(())
+    };
+    try_join(writing, reading).await.map(drop)
+}
+
+#[test]
+fn a_writer_that_streams_waits_for_its_transport_however_large_the_pipe() {
+    watch("a reader that makes no progress".into(), async || {
+        let worlds = World::simulated(2, 1)?;
+        let (mut writer, _reader) = pipe::<u8>(&worlds, 64 * MIB).await?;
+        let message = pattern(MIB, 0);
+        let sent = std::iter::from_fn(|| writer.send(&message).now_or_never()).count();
+        assert!((1..8).contains(&sent), "{sent} MiB were taken");
+        Ok(())
+    })
+}
+
+#[test]
+fn writers_that_have_been_shut_down_do_not_count_against_the_limit() {
+    watch("4,100 pipes".into(), async || {
+        let (worlds, mut kept) = (World::local(2)?, Vec::new());
+        for _ in 0..4100 {
+            let (mut writer, mut reader) = pipe::<u8>(&worlds, 1).await?;
+            writer.shutdown().await.unwrap();
+            assert!(reader.recv().await?.is_none());
+            kept.push(writer);
+        }
+        Ok(())
+    })
 }

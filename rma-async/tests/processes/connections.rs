@@ -336,3 +336,59 @@ fn a_server_sleeps_while_a_client_waits_for_room_and_for_a_pipe() {
         waiting.await.map(drop)
     });
 }
+
+#[test]
+fn listeners_with_one_port_and_one_secret_are_told_apart_by_their_hosts() {
+    alone_on_tokio(async {
+        let first = Endpoint::new()?.listen(ANY_PORT)?;
+        let elsewhere = first.address().to_string().replace("127.0.0.1", "127.0.0.2");
+        let client = Endpoint::new()?;
+        assert_fails(
+            client.connect(&elsewhere.parse()?).await,
+            ErrorKind::Refused,
+            "nothing listens",
+        );
+        let second = Endpoint::new()?.listen(&elsewhere)?;
+        join(&client, &second).await?;
+        join(&client, &first).await.map(drop)
+    });
+}
+
+#[test]
+fn the_loss_of_a_client_fails_its_own_flush_and_no_close() {
+    alone_on_tokio(async {
+        let (to_server, to_client) = connection().await?;
+        let server = to_client.endpoint();
+        drop(to_client.send(0, server.buf::<u8>(MIB)?));
+        to_server.disconnect();
+        assert_lost(to_client.closed().await, to_client.rank());
+        server.close().await?;
+        assert_lost(to_client.flush().await, to_client.rank());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_server_that_is_cancelled_disconnects_its_clients() {
+    alone_on_tokio(async {
+        let (to_server, to_client) = connection().await?;
+        drop(Server::new(Tester::default()).serve_peer(to_client));
+        assert_lost(to_server.closed().await, to_server.rank());
+        Ok(())
+    });
+}
+
+#[test]
+fn the_ring_of_a_reader_that_is_dropped_does_not_wait_for_a_writer() {
+    alone_on_tokio(async {
+        let (to_server, to_client) = connection().await?;
+        (0..100).try_for_each(|_| to_server.pipe_reader::<u8>("p", MIB).map(drop))?;
+        let _last =
+            (to_server.pipe_reader::<u8>("last", 1)?, to_client.pipe_writer::<u8>("last").await?);
+        let rings = procfs::shared_mappings().into_iter().filter(|line| line.contains("rma-pipe"));
+        assert!(rings.count() <= 3);
+        let broken = to_client.pipe_writer::<u8>("p").await?.send([1]).await;
+        assert_fails(broken, ErrorKind::BrokenPipe, "pipe");
+        Ok(())
+    });
+}

@@ -16,6 +16,8 @@ use crate::engine::outbox::Busy;
 
 /// Emptied frames that are kept for each peer.
 const SPARE_FRAMES: usize = 4;
+/// Frames lie outside the heap, so a writer waits once it has so many that the transport has not taken.
+const MOST_SEALED: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Outlet {
@@ -28,7 +30,7 @@ pub(super) struct Outlet {
     /// The reader has been told that we wait for room, and has not answered since.
     is_wanting: bool,
     is_flushing: bool,
-    is_ended: bool,
+    pub(super) is_ended: bool,
     is_dropped: bool,
 }
 
@@ -99,13 +101,14 @@ impl Pipes {
 }
 
 impl State {
-    /// Appends to the stream of a pipe. The writer's budget has room.
-    pub(crate) fn stream(&mut self, id: PipeId, entry: Entry, bytes: &[u8]) -> Result<()> {
+    /// Appends to the stream of a pipe. The writer's budget has room. Tells whether it must `refill` before the next.
+    pub(crate) fn stream(&mut self, id: PipeId, entry: Entry, bytes: &[u8]) -> Result<bool> {
         let coalesces = self.settings.coalesces;
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);
         staging.append(id.number, outlet, entry, bytes);
+        let is_backed_up = outlet.sealed >= MOST_SEALED;
         if !std::mem::replace(&mut staging.is_hot, coalesces) {
             pipes.seal_all();
         }
@@ -119,7 +122,7 @@ impl State {
         } else {
             self.hold_back(id.peer)
         }
-        Ok(())
+        Ok(is_backed_up)
     }
 
     /// Adds what has been freed to `budget`, and tells whether that has `cells`. If not, news will come.
@@ -127,6 +130,10 @@ impl State {
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);
+        outlet.is_flushing = outlet.sealed >= MOST_SEALED;
+        if outlet.is_flushing {
+            return Ok(false);
+        }
         let (freed, messages) = std::mem::take(&mut outlet.refund);
         if let Err(violation) = budget.refund(freed, messages) {
             self.expel(id.peer, violation);

@@ -94,13 +94,12 @@ impl State {
         match &mut self.inbox.messages[key].body {
             Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_) => {}
             Body::Eager(bytes) => {
-                let mut buffer = op
-                    .buffer
-                    .take()
-                    .map_or_else(|| self.heap.allocate(bytes.len(), Fill::Anything), Ok)?;
+                let mut buffer =
+                    op.buffer.take().map_or_else(|| envelope.allocate(&self.heap), Ok)?;
                 buffer.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
                 if let Body::Eager(mut bytes) = self.remove(key)
                     && self.inbox.spare.len() < SPARE_BUFFERS
+                    && bytes.capacity() <= 2 * wire::MAX_EAGER
                 {
                     bytes.clear();
                     self.inbox.spare.push(bytes);
@@ -116,10 +115,7 @@ impl State {
                 self.hand_over(id, buffer, envelope);
             }
             Body::Stored(_) => {
-                let buffer = op
-                    .buffer
-                    .take()
-                    .map_or_else(|| self.heap.allocate(envelope.len, Fill::Anything), Ok)?;
+                let buffer = op.buffer.take().map_or_else(|| envelope.allocate(&self.heap), Ok)?;
                 let moving = Body::Moving { key: None, answer: None };
                 let Body::Stored(stored) =
                     std::mem::replace(&mut self.inbox.messages[key].body, moving)
@@ -165,10 +161,8 @@ impl State {
             return Ok(());
         }
         let source = self.attachment(envelope.source, announced.source)?;
-        let buffer = self.ops[id]
-            .buffer
-            .take()
-            .map_or_else(|| self.heap.allocate(envelope.len, Fill::Anything), Ok)?;
+        let buffer =
+            self.ops[id].buffer.take().map_or_else(|| envelope.allocate(&self.heap), Ok)?;
         self.inbox.messages[key].body = Body::Moving { key: None, answer: Some(announced.op) };
         self.start_filling(key, buffer, Far::Region { attachment: source, offset: 0 });
         Ok(())
