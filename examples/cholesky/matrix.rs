@@ -31,7 +31,7 @@ pub fn element(n: usize, row: usize, column: usize) -> f64 {
 
 /// Refuses a share that cannot fit, before it has filled the host's memory tile by tile.
 pub fn check_room(world: &World, tiling: Tiling) -> Result<()> {
-    let limit = world.endpoint().heap_limit();
+    let limit = world.endpoint().stats().heap_limit();
     // The check of the result needs a second tile beside each.
     let cost =
         |at| (tiling.elements(at) * size_of::<f64>()).checked_add(BOOKKEEPING)?.checked_mul(2);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
-use rma_sim::Plan;
+use rma_sim::{Network, Plan};
 
 use crate::bootstrap::Allgather;
 use crate::settings::Choices;
@@ -119,7 +119,7 @@ impl Builder {
     }
 
     /// The libfabric to load, should the job need one. `RMA_LIBFABRIC`; by default `libfabric.so.1`
-    /// from the system's search path.
+    /// from the system's search path. Its code runs in this process, so name only a file that you trust.
     pub fn libfabric(mut self, file: impl Into<PathBuf>) -> Self {
         self.choices.fabric.library = Some(file.into());
         self
@@ -164,6 +164,14 @@ impl Builder {
     /// smaller of the two sides' limits holds. `RMA_CALL_LIMIT`; by default 16 MiB.
     pub fn call_limit(mut self, bytes: usize) -> Self {
         self.choices.call_limit = Some(bytes);
+        self
+    }
+
+    /// Logs [what is pending](Endpoint::pending) once an operation has waited this long and nothing has moved
+    /// meanwhile. That is a `tracing` warning, or goes to standard error if nothing takes those. A server that
+    /// only waits for clients and calls is not stuck. `RMA_STALL_WARN`; at least 10 ms, or zero for never, which is the default.
+    pub fn stall_warn(mut self, time: Duration) -> Self {
+        self.choices.stall_warn = Some(time);
         self
     }
 
@@ -265,7 +273,8 @@ impl Builder {
         }
         let kills = simulation.kills.iter().map(|&(rank, posts)| (rank as Rank, posts)).collect();
         let plan = Plan { seed: simulation.seed, mapped: simulation.mapped, kills };
-        bootstrap::simulated(&self.choices.resolve()?, rank_count(ranks)?, &plan)
+        let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
+        bootstrap::simulated(&settings, ranks, &Network::new(ranks, &plan))
     }
 }
 

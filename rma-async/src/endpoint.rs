@@ -9,8 +9,8 @@ use rma_core::element::Element;
 use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Fill, bytes_of};
 use crate::{
-    Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Region, Resources, Result,
-    Source, connection,
+    Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Pending, Region, Resources,
+    Result, Source, Stats, connection,
 };
 
 /// Transports, a heap and progress: those behind a [`World`](crate::World), or [some of its own](Self::new).
@@ -109,14 +109,26 @@ impl Endpoint {
         &self.handle.transport_name
     }
 
-    /// The bytes of the heap that are in use: buffers, regions, pipes, and what peers have leased.
-    pub fn heap_used(&self) -> usize {
-        self.handle.heap.used()
+    /// Every operation that has started and not ended, awaited or not, oldest first.
+    ///
+    /// It holds up communication while it looks, for a time that grows with their number. To have the
+    /// list logged when a job is stuck, set [`Builder::stall_warn`].
+    ///
+    /// ```
+    /// # let worlds = rma_async::World::local(2)?;
+    /// let _receive = worlds[0].peer(1)?.recv::<u8>(7);
+    /// let pending = &worlds[0].endpoint().pending()[0];
+    /// assert_eq!((pending.peer(), pending.tag()), (Some(1), Some(7)));
+    /// println!("{pending}"); // receive, rank 1, tag 7, 0.00 s old: waits for a matching message
+    /// # Ok::<(), rma_async::Error>(())
+    /// ```
+    pub fn pending(&self) -> Vec<Pending> {
+        Pending::list(&self.handle)
     }
 
-    /// The most that the heap may hold.
-    pub fn heap_limit(&self) -> usize {
-        self.handle.heap.limit()
+    /// Counts of what it has done, and the state of its heap.
+    pub fn stats(&self) -> Stats {
+        Stats::of(&self.handle)
     }
 
     /// The queues, registrations, descriptors and memory that it holds now.

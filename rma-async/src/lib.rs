@@ -41,6 +41,7 @@
 //! | make typed calls to a peer | [`service`] |
 //! | give threads queues of their own | [`LanePolicy`], [`Lane`] |
 //! | await or abandon any of them | [`Operation`] |
+//! | see what is stuck, done or held | [`Pending`], [`Stats`], [`Resources`] |
 //!
 //! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
 
@@ -50,10 +51,14 @@ mod bootstrap;
 mod builder;
 mod collectives;
 mod connection;
+mod diagnosis;
 mod endpoint;
 mod engine;
 mod eventfd;
 mod failed;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod lane;
 mod layout;
 mod memory;
@@ -65,7 +70,6 @@ mod pipe;
 mod progress;
 mod region;
 mod remote;
-mod resources;
 mod router;
 pub mod service;
 mod settings;
@@ -80,6 +84,7 @@ pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
 pub use connection::{Address, Listener};
+pub use diagnosis::{OperationKind, Pending, Resources, Stats};
 pub use endpoint::Endpoint;
 pub use failed::Failed;
 pub use lane::Lane;
@@ -92,7 +97,6 @@ pub use peer::Peer;
 pub use pipe::{PipeMessage, PipeReader, PipeWriter, Reservation};
 pub use region::Region;
 pub use remote::{Remote, RemoteBox, Selection};
-pub use resources::Resources;
 #[doc(inline)]
 pub use rma_core::error::{Error, ErrorKind};
 pub use settings::{Fit, LanePolicy, ProgressMode, ProgressPlace, Transport};

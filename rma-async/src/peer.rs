@@ -94,6 +94,7 @@ impl Peer {
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
         let (element, mut raw) = (Element::of::<B::Element>(), into_raw(buffer));
         let tag = self.handle.tag(tag);
+        self.handle.counters.add(1, raw.len());
         let mut state = self.handle.lock();
         if state.try_send(self.rank, tag, element, raw.bytes()) {
             return Operation::ready(Ok(from_raw(raw)));
@@ -124,6 +125,7 @@ impl Peer {
 
     #[inline]
     pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
+        self.handle.counters.add(1, bytes.len());
         if self.handle.lock().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(Ok(()));
         }
@@ -309,7 +311,11 @@ impl Peer {
     ///
     /// It reserves nothing.
     pub fn ready(&self) -> Operation<()> {
-        Operation::start(&self.handle, |state| state.start_ready(self.rank), Outcome::into_result)
+        Operation::start(
+            &self.handle,
+            |state| state.start_ready(self.rank, None),
+            Outcome::into_result,
+        )
     }
 
     /// Waits until this peer closes its world or the connection, or fails when it is lost.

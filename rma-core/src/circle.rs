@@ -108,6 +108,12 @@ impl Circle {
         self.doubling.partners().map(|place| self.group.member(place))
     }
 
+    /// The rank of the meeting that is under way, and whether that has yet to come to it.
+    pub fn meeting(&self) -> Option<(Rank, bool)> {
+        let is_awaited = matches!(self.stage, Stage::Writing | Stage::Waiting);
+        (self.stage != Stage::Idle).then_some((self.partner, is_awaited))
+    }
+
     #[inline(always)]
     pub fn obstacle(&self) -> Option<&Error> {
         self.obstacle.as_ref().map(|(_, error)| error)

@@ -15,6 +15,8 @@ pub mod circle;
 #[doc(hidden)]
 pub mod collective;
 #[doc(hidden)]
+pub mod contain;
+#[doc(hidden)]
 pub mod credit;
 #[doc(hidden)]
 pub mod doubling;
@@ -49,6 +51,8 @@ pub mod parcel;
 #[doc(hidden)]
 pub mod pipe;
 #[doc(hidden)]
+pub mod queue;
+#[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
 pub mod rally;
@@ -62,6 +66,8 @@ pub mod sequence;
 pub mod tally;
 #[doc(hidden)]
 pub mod transport;
+#[doc(hidden)]
+pub mod wants;
 #[doc(hidden)]
 pub mod window;
 #[doc(hidden)]

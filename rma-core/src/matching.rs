@@ -67,6 +67,11 @@ impl Pattern {
     pub fn source(self) -> Option<Rank> {
         (self.source != ANY).then_some(self.source)
     }
+
+    #[inline(always)]
+    pub fn accepts(self, source: Rank) -> bool {
+        self.source == source || self.source == ANY
+    }
 }
 
 /// A place in a queue. Lower tickets are older.
@@ -111,9 +116,7 @@ impl<V: Copy> Posted<V> {
     #[inline(always)]
     pub fn find(&self, tag: Tag, source: Rank) -> Option<V> {
         match self.oldest {
-            Some((pattern, _, waiter))
-                if pattern.tag == tag && (pattern.source == source || pattern.source == ANY) =>
-            {
+            Some((pattern, _, waiter)) if pattern.tag == tag && pattern.accepts(source) => {
                 Some(waiter)
             }
             _ if self.rest.0.is_empty() => None,
@@ -138,6 +141,10 @@ impl<V: Copy> Posted<V> {
     #[inline(never)]
     fn remove_from_rest(&mut self, pattern: Pattern, ticket: Ticket) {
         self.rest.0.remove(&(pattern.tag, pattern.source, ticket));
+    }
+
+    pub fn count(&self) -> usize {
+        usize::from(self.oldest.is_some()) + self.rest.0.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {

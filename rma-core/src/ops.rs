@@ -15,7 +15,7 @@ use crate::lane::MOST_LANES;
 const LANE_SHIFT: u32 = 56;
 
 /// A lane, an index and a generation, so that an id that a peer echoes late or makes up finds nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OpId(NonZeroU64);
 
 impl OpId {
@@ -125,10 +125,6 @@ impl<T> Ops<T> {
     /// Checks an id that came from a peer.
     pub fn unfinished(&self, wire: u64) -> Option<OpId> {
         NonZeroU64::new(wire).map(OpId).filter(|&id| self.is_unfinished(id))
-    }
-
-    pub fn is_occupied(&self, id: OpId) -> bool {
-        self.entry(id).is_some_and(|entry| entry.stage != Stage::Vacant)
     }
 
     pub fn is_unfinished(&self, id: OpId) -> bool {

@@ -100,7 +100,8 @@ pub fn prefetch_to_write(at: *const u8) {
 ///
 /// # Safety
 ///
-/// `at` is mapped for `amo.number.size()` bytes and aligned to that, and no live reference covers it.
+/// `at` is mapped for `amo.number.size()` bytes and aligned to that. No live reference covers it, but
+/// for shared ones if `amo` only loads.
 #[inline(always)]
 pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
     macro_rules! on {

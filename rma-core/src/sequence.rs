@@ -33,7 +33,12 @@ impl Resequencer {
         Ok(())
     }
 
-    /// The number of the frame that is due, if none is waiting behind it.
+    /// The number of the frame that is due.
+    pub fn due(&self) -> u32 {
+        self.next
+    }
+
+    /// The same, if none is waiting behind it.
     #[inline(always)]
     pub fn next_if_none_early(&self) -> Option<u32> {
         self.early.is_empty().then_some(self.next)

@@ -189,6 +189,8 @@ frames! {
     46 Signal { pipe: u32, kind: u32, cells: u32, messages: u32 }
     /// The next bytes of the stream of a pipe follow. If there are none, its writer has ended.
     47 Stream { pipe: u64 }
+    /// Takes back every `Want` that has not been met.
+    48 Unwant { reserved: u64 }
 }
 
 /// The values of a `status` field.

@@ -24,3 +24,6 @@ pub use {
     rma_fabric_sys::Library,
     transport::{FabricTransport, Family},
 };
+
+#[cfg(fuzzing)]
+pub use control::fuzz::fuzz;

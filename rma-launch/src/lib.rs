@@ -5,6 +5,8 @@
 //! `Job` is the launcher's side and `Member` a rank's. They talk over Unix sockets and make no files.
 
 mod error;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod job;
 mod member;
 mod socket;
@@ -16,6 +18,8 @@ mod wire;
 
 #[doc(hidden)]
 pub use error::LaunchError;
+#[cfg(fuzzing)]
+pub use fuzz::fuzz;
 #[doc(hidden)]
 pub use job::Job;
 #[doc(hidden)]

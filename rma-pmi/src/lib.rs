@@ -21,3 +21,5 @@ pub use client::{Client, Detected};
 pub use error::PmiError;
 #[doc(hidden)]
 pub use pmi1::Line;
+#[cfg(fuzzing)]
+pub use pmi1::fuzz::fuzz;

@@ -165,7 +165,7 @@ impl Door {
                 Ok(Hello { rank: packet.value as Rank, incoming, board, eventfd })
             }
             (Err(error), _) | (_, Err(error)) => {
-                tracing::warn!(%error, rank = packet.value, "cannot take a connection");
+                rma_core::log!(warn, %error, rank = packet.value, "cannot take a connection");
                 Err(Refusal::Limit)
             }
         }

@@ -7,6 +7,8 @@
 mod bell;
 mod channel;
 mod door;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod limit;
 mod link;
 #[cfg(test)]
@@ -24,3 +26,6 @@ pub use {
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };
+
+#[cfg(fuzzing)]
+pub use fuzz::fuzz;

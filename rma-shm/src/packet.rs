@@ -117,7 +117,7 @@ impl Socket {
     }
 
     pub(crate) fn refuse(&self, refusal: Refusal) {
-        tracing::warn!(reason = refusal.reason(), "refused a connection");
+        rma_core::log!(warn, reason = refusal.reason(), "refused a connection");
         // Whoever has hung up already needs no answer.
         let _ = self.send(&Packet::new(REFUSED, refusal as u64), &[]);
     }

@@ -87,7 +87,7 @@ impl ShmTransport {
                         link.welcome(hello, None);
                         self.links.insert(index, link);
                     }
-                    Err(error) => tracing::warn!(%error, "cannot take a connection"),
+                    Err(error) => rma_core::log!(warn, %error, "cannot take a connection"),
                 }
             }
         }

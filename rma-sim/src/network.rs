@@ -42,6 +42,16 @@ impl Network {
         self.lock().mapped
     }
 
+    /// Replaces each frame `from` one rank `to` another by those that `tamper` makes of it.
+    pub fn tamper(
+        &self,
+        from: Rank,
+        to: Rank,
+        tamper: impl FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send + 'static,
+    ) {
+        self.lock().tampers.insert((from, to), Box::new(tamper));
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, Net> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -85,6 +95,8 @@ pub(crate) enum Happening {
     Lost { why: &'static str, silent: bool },
 }
 
+type Tamper = Box<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>;
+
 #[derive(Default)]
 pub(crate) struct Net {
     pub(crate) random: Random,
@@ -96,6 +108,7 @@ pub(crate) struct Net {
     pub(crate) registrations: BTreeMap<u64, Registration>,
     /// By giver, receiver and key.
     pub(crate) gifts: BTreeMap<(Rank, Rank, u32), Arc<dyn Memory>>,
+    pub(crate) tampers: BTreeMap<(Rank, Rank), Tamper>,
     now: u64,
     serial: u64,
     /// By time, then by order of scheduling.

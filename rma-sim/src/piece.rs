@@ -43,7 +43,8 @@ impl Piece {
     pub(crate) fn land(&self) {
         // SAFETY: both ranges are mapped and in bounds. Pieces come only from `Transport::transfer`,
         // whose caller lends the local end until completion or until the transport is dropped, which
-        // cancels them. The other end was registered, and its owner reuses it only after a drain.
+        // cancels them. The other end was registered, and its owner retires it, or reuses it
+        // only after a drain.
         unsafe { racy::copy(self.from.pointer(self.len), self.to.pointer(self.len), self.len) }
     }
 }

@@ -36,6 +36,28 @@ impl SimTransport {
         Self { network: network.clone(), rank: guest }
     }
 
+    /// Where a transfer starts in the memory of `peer`, or what is wrong with it.
+    fn far_end(
+        &self,
+        net: &Net,
+        peer: Rank,
+        transfer: &Transfer<'_>,
+    ) -> std::result::Result<Place, &'static str> {
+        let Transfer { direction, local, remote, .. } = transfer;
+        let target =
+            net.registrations.get(&remote.key).ok_or("a key was used after its owner closed it")?;
+        let offset = remote.address.wrapping_sub(target.address) as usize;
+        if (target.owner, target.user) != (peer, lane::rank_of(self.rank)) {
+            Err("a key was used by the wrong rank")
+        } else if offset > target.len || local.len > (target.len - offset).min(MAX_TRANSFER) {
+            Err("a transfer is out of range")
+        } else if !target.writable && *direction == Direction::Write {
+            Err("a read-only key was written")
+        } else {
+            Ok(target.start.plus(offset))
+        }
+    }
+
     /// Decides whether a post is taken, and counts it if so.
     fn admits(&self, net: &mut Net, peer: Rank) -> bool {
         let node = net.node(self.rank);
@@ -91,7 +113,14 @@ impl Transport for SimTransport {
         if !self.admits(&mut net, peer) {
             return Post::Busy;
         }
-        net.soon(self.rank, peer, Happening::Frame([head, body].concat()));
+        let frame = [head, body].concat();
+        let frames = match net.tampers.get_mut(&(self.rank, peer)) {
+            Some(tamper) => tamper(frame),
+            None => vec![frame],
+        };
+        let in_flight = &mut net.node(self.rank).in_flight;
+        *in_flight = *in_flight + frames.len() - 1;
+        frames.into_iter().for_each(|frame| net.soon(self.rank, peer, Happening::Frame(frame)));
         Post::Done
     }
 
@@ -151,29 +180,20 @@ impl Transport for SimTransport {
     }
 
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
-        let Transfer { id, direction, local, remote } = transfer;
         let mut net = self.network.lock();
-        let Some(target) = net.registrations.get(&remote.key) else {
-            let node = net.node(peer);
-            assert!(
-                node.down || node.deaf_to.contains(&lane::rank_of(self.rank)),
-                "a key was used after its owner closed it"
-            );
-            return Err(lost(peer, "it disconnected"));
+        let far = match self.far_end(&net, peer, &transfer) {
+            Ok(far) => far,
+            Err(mistake) => {
+                let node = net.node(peer);
+                let is_gone = node.down || node.deaf_to.contains(&lane::rank_of(self.rank));
+                let is_closed = is_gone && !net.registrations.contains_key(&transfer.remote.key);
+                // Real providers fail later, valid operations for these, so only a lie may lead to one.
+                assert!(is_closed || !net.tampers.is_empty(), "{mistake}");
+                return Err(lost(peer, "it disconnected"));
+            }
         };
-        // Real providers fail later, valid operations for these mistakes, so the engine may not make them.
-        let offset = remote.address.wrapping_sub(target.address) as usize;
-        assert_eq!(
-            (target.owner, target.user),
-            (peer, lane::rank_of(self.rank)),
-            "a key was used by the wrong rank"
-        );
-        assert!(
-            offset <= target.len && local.len <= (target.len - offset).min(MAX_TRANSFER),
-            "out of range"
-        );
-        assert!(target.writable || direction == Direction::Read, "a read-only key was written");
-        let (near, far) = (Place::start_of(local), target.start.plus(offset));
+        let Transfer { id, direction, local, .. } = transfer;
+        let near = Place::start_of(local);
         if !self.admits(&mut net, peer) {
             return Ok(Post::Busy);
         }

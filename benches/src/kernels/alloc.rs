@@ -56,7 +56,10 @@ pub async fn cold(world: &World, size: usize) -> Result<Figure> {
     }
     world.barrier().await?;
     if world.rank() == 1 {
-        ensure(world.endpoint().heap_used() >= 31 * LEASE, "an allocation did not need a lease")?;
+        ensure(
+            world.endpoint().stats().heap_used() >= 31 * LEASE,
+            "an allocation did not need a lease",
+        )?;
         times.push(0.0);
     }
     world.barrier().await?;

@@ -45,7 +45,7 @@ fn open(capacity: Option<usize>) -> Result<(Endpoint, usize)> {
         builder = builder.heap_limit(capacity.saturating_mul(2).saturating_add(MARGIN));
     }
     let endpoint = builder.endpoint()?;
-    let limit = endpoint.heap_limit();
+    let limit = endpoint.stats().heap_limit();
     Ok((endpoint, capacity.unwrap_or(limit - MARGIN.min(limit / 4))))
 }
 

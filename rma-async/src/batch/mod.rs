@@ -88,6 +88,7 @@ impl Batch {
             && self.is_for(remote)
             && remote.write_inline(offset, data)
         {
+            self.handle.counters.add(1, size_of_val(data));
             return Ok(());
         }
         self.transfer::<T, ()>(Action::Put, remote, offset, data.len(), data).map(drop)
@@ -199,7 +200,7 @@ impl Batch {
             return Ok(Reply::new(self.contents().round, at, len));
         }
         let reply = Reply::new(load.round, load.next_reply(), len);
-        load.count += 1;
+        load.count_in(bytes);
         copy_short(
             load.parcel.transfer(action, Part { offset, len: bytes, ..Part::default() }),
             data,
@@ -216,7 +217,7 @@ impl Batch {
         let load = self.contents();
         let reply = Reply::new(load.round, load.next_reply(), 1);
         load.parcel.atomic(offset, amo);
-        load.count += 1;
+        load.count_in(size_of::<T>());
         Ok(reply)
     }
 }

@@ -96,7 +96,8 @@ impl Batch {
             let load = self.contents();
             let place = load.parcel.transfer(action, Part { offset, len, ..Part::default() });
             copy_short(place, data.get(at..at + len).unwrap_or_default());
-            load.count += 1;
+            load.count_in(len);
+            load.sequels += usize::from(at > 0);
         }
         Ok(reply)
     }
@@ -107,7 +108,9 @@ impl Batch {
             return Ok(());
         };
         load.aim = 0;
+        let (operations, bytes) = (load.count - load.sequels, load.bytes);
         if self.round.is_none() && apply_mapped(load, &self.handle) {
+            self.handle.counters.add(operations, bytes);
             return Ok(());
         }
         let round = self.round.as_ref().map(Entry::id);
@@ -116,6 +119,7 @@ impl Batch {
             None => self.handle.lock_lane(&load.targets[0].0, self.lane),
         };
         let round = state.ship(round, load, forced)?;
+        self.handle.counters.add(operations, bytes);
         self.round.get_or_insert_with(|| Entry::new(&self.handle, round));
         Ok(())
     }
@@ -156,7 +160,7 @@ impl Drop for Batch {
 /// Applies the parcel if its regions are mapped, and tells whether that is all done. What is not
 /// stays in the parcel, for the owner to do or to refuse.
 fn apply_mapped(load: &mut Load, handle: &Handle) -> bool {
-    let Load { parcel, targets, replies, replied, count, .. } = load;
+    let Load { parcel, targets, replies, replied, count, sequels, bytes, .. } = load;
     if targets[0].0.mapped.is_none() {
         return false;
     }
@@ -186,7 +190,7 @@ fn apply_mapped(load: &mut Load, handle: &Handle) -> bool {
         Some((attachment, _)) => parcel.keep_last(left, done, attachment.region.id),
         None => {
             parcel.clear();
-            *count = 0;
+            (*count, *sequels, *bytes) = (0, 0, 0);
         }
     }
     *replied = end - parcel.fetched();

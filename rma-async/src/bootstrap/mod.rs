@@ -13,7 +13,7 @@ use futures::channel::oneshot;
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result, invalid, system};
 use rma_launch::Member;
-use rma_sim::{Network, Plan};
+use rma_sim::Network;
 
 pub(crate) use allgather::Allgather;
 pub(crate) use launchers::spawn_unless_launched;
@@ -146,8 +146,8 @@ pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<World>> {
     open_all(settings, size, None)?.into_iter().map(run).collect()
 }
 
-pub(crate) fn simulated(settings: &Settings, size: Rank, plan: &Plan) -> Result<Vec<World>> {
-    open_all(settings, size, Some(&Network::new(size, plan)))?.into_iter().map(run).collect()
+pub(crate) fn simulated(settings: &Settings, size: Rank, network: &Network) -> Result<Vec<World>> {
+    open_all(settings, size, Some(network))?.into_iter().map(run).collect()
 }
 
 /// Every rank of a world within this process.

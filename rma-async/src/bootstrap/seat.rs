@@ -74,7 +74,7 @@ impl Seat {
             )
         } else if job.spans_hosts() || job.is_fabric_only() {
             let choice = Choice::make(&settings.fabric, job.spans_hosts())?;
-            tracing::debug!(rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
+            rma_core::log!(debug, rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
             let membership =
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
 
@@ -124,13 +124,13 @@ impl Seat {
                     let card = card.map_err(|error| {
                         lost(peer, format!("its address is not to be had: {error}"))
                     })?;
-                    tracing::debug!(rank, peer, address = %card.address(), "looked up");
+                    rma_core::log!(debug, rank, peer, address = %card.address(), "looked up");
                     Ok(Way { is_near: card.host == ours.host, address: card.address() })
                 })?;
                 Box::new(Router::new(shm.map(|shm| *shm), *fabric, directory)?)
             }
         };
-        tracing::debug!(rank, size, ?settings, "endpoint open");
+        rma_core::log!(debug, rank, size, ?settings, "endpoint open");
         let hears_of_deaths = has_siblings || launcher.is_some();
         Handle::start(Parts {
             hears_of_deaths,

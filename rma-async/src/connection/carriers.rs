@@ -40,7 +40,7 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
         Carrier::Shm => Box::new(ShmTransport::for_outsiders(board)?),
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;
-            tracing::debug!(offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
+            rma_core::log!(debug, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
             Box::new(FabricTransport::for_outsiders(
                 choice,
                 settings.peer_timeout,

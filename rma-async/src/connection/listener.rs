@@ -114,7 +114,7 @@ impl Listener {
         let thread = std::thread::Builder::new().name("rma-listen".into());
         let thread = thread.spawn(move || reception.run(&stop));
         this.thread = Some(thread.map_err(|error| system("start a thread", error))?);
-        tracing::debug!(address = ?this.address, "listening");
+        rma_core::log!(debug, address = ?this.address, "listening");
         Ok(this)
     }
 

@@ -6,10 +6,14 @@
 mod address;
 mod carriers;
 mod dial;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod handshake;
 mod listener;
 mod reception;
 
 pub use address::Address;
 pub(crate) use dial::connect;
+#[cfg(any(test, fuzzing))]
+pub use fuzz::handshake as fuzz_handshake;
 pub use listener::Listener;

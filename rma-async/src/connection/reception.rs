@@ -46,7 +46,7 @@ struct Caller {
 
 fn refuse(line: &Line, refusal: impl Into<Refusal>) {
     let refusal = refusal.into();
-    tracing::warn!(why = refusal.why, "refused a connection");
+    rma_core::log!(warn, why = refusal.why, "refused a connection");
     line.send(&Record::refusal(&refusal));
 }
 

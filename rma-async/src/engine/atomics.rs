@@ -11,7 +11,8 @@ use super::{Site, State};
 impl State {
     pub(crate) fn start_atomic(&mut self, site: Site<'_>, amo: Amo) -> OpId {
         let (peer, region) = (site.attachment.peer, site.attachment.region.id);
-        let op = Op::new(Work::one_sided(Step::Answer, None, amo.expected), Some(peer), None);
+        let work = Work::one_sided(Step::Answer(amo.number.size()), None, amo.expected);
+        let op = Op::new(work, Some(peer), None);
         let offset = match self.admit_site(&site, amo.writes(), false) {
             // A mapped one has either found a gate closed, or been turned away.
             Ok(offset) if site.attachment.mapped.as_ref().is_none_or(|far| far.is_live()) => offset,

@@ -24,8 +24,11 @@ pub(crate) struct Load {
     pub(crate) peer: Rank,
     pub(crate) round: u64,
     pub(crate) parcel: Parcel,
-    /// The operations in `parcel`, and what each of its sections is aimed at.
+    /// The items in `parcel`, those of them that go on with an operation, and their bytes.
     pub(crate) count: usize,
+    pub(crate) sequels: usize,
+    pub(crate) bytes: usize,
+    /// What each of its sections is aimed at.
     pub(crate) targets: Vec<(Arc<Attachment>, Option<BlockUse>)>,
     /// The identity of the last of `targets`, or zero, so that a call need not look there.
     pub(crate) aim: usize,
@@ -41,6 +44,11 @@ impl Load {
         self.aim == identity && self.parcel.has_plenty(len)
     }
 
+    #[inline(always)]
+    pub(crate) fn count_in(&mut self, bytes: usize) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
+    }
+
     /// The place among the replies of what the next item fetches.
     #[inline(always)]
     pub(crate) fn next_reply(&self) -> usize {
@@ -51,6 +59,8 @@ impl Load {
 /// The engine's part of a batch.
 pub(crate) struct Round {
     pub(super) peer: Rank,
+    pub(super) bytes: usize,
+    pub(super) is_sealed: bool,
     pub(super) replies: Vec<u8>,
     /// It waits here from `seal` on, to be given back.
     pub(super) load: Option<Box<Load>>,
@@ -88,7 +98,13 @@ impl State {
         let admitted = open.fold(self.reach(peer).map(drop), Result::and);
         let round = round.unwrap_or_else(|| {
             let replies = std::mem::take(&mut load.replies);
-            self.start_joint(Joint::batch(Round { peer, replies, load: None }))
+            self.start_joint(Joint::batch(Round {
+                peer,
+                bytes: 0,
+                is_sealed: false,
+                replies,
+                load: None,
+            }))
         });
         let mut receipt = self.spares.receipts.pop().unwrap_or_default();
         receipt.blocks.extend(load.targets.drain(..).filter_map(|(_, block)| block));
@@ -96,7 +112,9 @@ impl State {
         let (parcel, place) = (std::mem::replace(&mut load.parcel, spare), load.replied);
         load.replied += parcel.fetched();
         let weight = std::mem::take(&mut load.count).max(LEAST_WEIGHT);
-        let mut op = Op::new(Work::one_sided(Step::Answer, None, 0), Some(peer), None);
+        let (bytes, _) = (std::mem::take(&mut load.bytes), std::mem::take(&mut load.sequels));
+        self.joint(round).round().bytes += bytes;
+        let mut op = Op::new(Work::one_sided(Step::Answer(bytes), None, 0), Some(peer), None);
         let id = match admitted {
             Ok(()) => {
                 op.weight = weight as u32;
@@ -121,7 +139,8 @@ impl State {
 
     /// No more parcels follow. The round's future gives `load` back, with the replies.
     pub(crate) fn seal(&mut self, round: OpId, load: Option<Box<Load>>) {
-        self.joint(round).round().load = load;
+        let sealed = self.joint(round).round();
+        (sealed.load, sealed.is_sealed) = (load, true);
         self.end_part(round, None::<Error>);
     }
 

@@ -54,7 +54,7 @@ impl State {
         }
         outbox.notice_credit.spend(1);
         outbox.request_credit.spend(1);
-        let op = Op::new(Work::one_sided(Step::Carried, None, 0), Some(peer), Some(buffer));
+        let op = Op::new(Work::one_sided(Step::Carried, Some(tag), 0), Some(peer), Some(buffer));
         Ok(self.enqueue_one_sided(peer, op, site.block))
     }
 

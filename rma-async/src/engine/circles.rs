@@ -24,6 +24,7 @@ use super::link::Link;
 use super::loss::Exit;
 use super::op::{Op, Prize, Sequel, Work};
 use super::outbox::{Busy, try_transmit};
+use crate::diagnosis::Pending;
 
 const MOST_RUINS: usize = 4096;
 
@@ -387,6 +388,24 @@ impl State {
             host.circle.on_broken(peer, broken);
             self.advance_circle(broken.circle);
         }
+    }
+
+    /// What the collective `id` [waits for](super::inspect), or else the one that is under way.
+    pub(super) fn inspect_collective(
+        &self,
+        circle: u64,
+        id: Option<OpId>,
+        pending: &mut Pending,
+    ) -> &'static str {
+        let host = self.circles.hosts.get(circle).filter(|host| id.is_none() || host.current == id);
+        let Some((host, (partner, is_awaited))) =
+            host.and_then(|host| Some((host, host.circle.meeting()?)))
+        else {
+            return "earlier collectives and operations to end";
+        };
+        pending.peer = Some(partner);
+        host.buffers.data.as_ref().inspect(|data| pending.size = data.len());
+        if is_awaited { "the peer, or a rank that it waits for, to enter it" } else { "its data" }
     }
 
     /// What to tell those who still count on us in a circle, or in its window.

@@ -13,6 +13,7 @@ use rma_core::board::Board;
 use rma_core::error::{Cause, Error, Result, invalid};
 use rma_core::lane::MOST_RANKS;
 use rma_core::ops::OpId;
+use rma_core::queue::Queue;
 use rma_core::transport::{Terms, Transport};
 
 use super::link::Status;
@@ -38,7 +39,7 @@ pub(super) struct Outside {
 #[derive(Default)]
 struct Backlog {
     open: VecDeque<Rank>,
-    accepts: VecDeque<OpId>,
+    accepts: Queue<OpId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -184,8 +185,8 @@ impl State {
     }
 
     pub(crate) fn close_listener(&mut self, id: ListenerId) {
-        let Backlog { open, accepts, .. } = self.outside.listeners.remove(&id).unwrap_or_default();
-        accepts.into_iter().for_each(|accept| self.complete(accept, Err(Cause::Deaf.into())));
+        let Backlog { open, mut accepts } = self.outside.listeners.remove(&id).unwrap_or_default();
+        accepts.take_all().for_each(|accept| self.complete(accept, Err(Cause::Deaf.into())));
         open.into_iter().for_each(|peer| self.release_connection(peer));
     }
 
@@ -204,16 +205,13 @@ impl State {
     }
 
     pub(super) fn cancel_accept(&mut self, id: OpId, listener: ListenerId) {
-        self.outside
-            .backlog(listener)
-            .into_iter()
-            .for_each(|it| it.accepts.retain(|&other| other != id));
+        self.outside.backlog(listener).map(|backlog| backlog.accepts.remove(id));
         self.complete(id, Ok(()));
     }
 
     /// Fails the accepts, and has every connection drain.
     pub(super) fn stop_connections(&mut self, error: &Error) {
-        let accepts = self.outside.listeners.iter_mut().flat_map(|(_, it)| it.accepts.drain(..));
+        let accepts = self.outside.listeners.iter_mut().flat_map(|(_, it)| it.accepts.take_all());
         for id in accepts.collect::<Vec<_>>() {
             self.complete(id, Err(error.clone()));
         }

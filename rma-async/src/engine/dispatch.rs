@@ -158,7 +158,9 @@ impl State {
 
     fn dispatch(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
         let (frame, payload) = Frame::decode(kind, bytes)?;
-        tracing::trace!(rank = self.rank, peer, kind = frame.name(), "frame");
+        if tracing::level_enabled!(tracing::Level::TRACE) {
+            rma_core::log!(trace, rank = self.rank, peer, kind = frame.name(), "frame");
+        }
         if lane::is_guest(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
             return Err(Violation("one of its lanes sent what is no parcel"));
         }
@@ -172,6 +174,7 @@ impl State {
             self.link(peer).outbox.request_credit.refund(1)?;
             self.stir(peer);
         }
+        let queued = self.link(peer).outbox.control.len();
         match frame {
             Frame::Eager(eager) => self.on_eager(peer, eager, payload)?,
             Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
@@ -184,7 +187,11 @@ impl State {
                 self.link(peer).outbox.on_credit(credit)?;
                 self.stir(peer);
             }
-            Frame::Want(want) => self.on_want(peer, want.tag),
+            Frame::Want(want) => {
+                self.link(peer).outbox.messages.on_want(want.tag)?;
+                self.stir(peer);
+            }
+            Frame::Unwant(_) => self.link(peer).outbox.messages.forget_wants(),
             Frame::Attach(attach) => self.on_attach(peer, attach),
             Frame::Attached(attached) => self.on_attached(peer, attached)?,
             Frame::Grant(grant) => self.on_grant(peer, grant.region)?,
@@ -226,7 +233,9 @@ impl State {
                 self.on_window_frame(peer, window, frame)?
             }
         }
-        self.link(peer).outbox.check_replies()
+        let outbox = &mut self.link(peer).outbox;
+        outbox.responses += outbox.control.len().saturating_sub(queued);
+        outbox.check_replies()
     }
 
     /// The answer to a carried put, or the refusal of an attach.

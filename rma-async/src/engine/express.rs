@@ -50,7 +50,7 @@ impl State {
             Some(_) => {
                 link.messages.can_pass(1)
                     && link.eager.can_pass(most as u32)
-                    && link.asked_tags.is_empty()
+                    && link.asked.is_empty()
             }
             None => link.notices.can_pass(1),
         };

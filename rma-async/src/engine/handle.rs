@@ -9,6 +9,7 @@ use rma_core::group::Group;
 use rma_core::matching::{Pattern, Tag, world};
 
 use super::{Engine, Parts};
+use crate::diagnosis::Sentry;
 
 /// When the last of the job's is dropped, the endpoint goes down. The engine knows a rank by its
 /// number in the job, so this translates.
@@ -20,20 +21,30 @@ pub(crate) struct Handle {
     /// The job's own, if this is that of a split world or of a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
+    _sentry: Option<Sentry>,
 }
 
 impl Handle {
     pub(crate) fn start(parts: Parts) -> Result<Arc<Self>> {
         let (group, circle) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.circle);
         let engine = Engine::new(parts, None)?;
-        Ok(Arc::new(Self { engine, group, circle, job: None, connection: None }))
+        let sentry = engine.settings.stall_warn.map(|limit| Sentry::start(&engine, limit));
+        let _sentry = sentry.transpose()?;
+        Ok(Arc::new(Self { engine, group, circle, job: None, connection: None, _sentry }))
     }
 
     /// The handle to the world that a split of this one has founded.
     pub(crate) fn split_off(self: &Arc<Self>, circle: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
         engine.lock().open_world(circle, &group);
-        Arc::new(Self { engine, group, circle, job: Some(self.job().clone()), connection: None })
+        Arc::new(Self {
+            engine,
+            group,
+            circle,
+            job: Some(self.job().clone()),
+            connection: None,
+            _sentry: None,
+        })
     }
 
     /// The one handle to the connection that has the rank `peer`.
@@ -46,6 +57,7 @@ impl Handle {
             circle: world::CONNECTION,
             job: Some(job),
             connection: Some(peer),
+            _sentry: None,
         })
     }
 

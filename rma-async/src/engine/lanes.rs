@@ -118,7 +118,7 @@ impl Handle {
                 .fetch_update(Relaxed, Relaxed, |entry| (entry > UNPLACED).then_some(UNPLACED));
         }
         let lane = self.next_lane().unwrap_or_else(|error| {
-            tracing::warn!(rank = self.rank, %error, "cannot open a lane, so the thread shares the first");
+            rma_core::log!(warn, rank = self.rank, %error, "cannot open a lane, so the thread shares the first");
             0
         });
         entry.store(lane, Relaxed);

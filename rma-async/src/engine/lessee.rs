@@ -339,10 +339,10 @@ impl State {
         let block = share.block();
         self.blocks[block].users += 1;
         self.let_go(share);
-        let peer = self.blocks[block].peer;
+        let Block { peer, len, .. } = self.blocks[block];
         self.enqueue_message(
             peer,
-            Op::new(Work::Deliver { tag, element, block: Some(block) }, Some(peer), None),
+            Op::new(Work::Deliver { tag, element, len, block: Some(block) }, Some(peer), None),
         )
     }
 
@@ -352,10 +352,10 @@ impl State {
         peer: Rank,
         id: OpId,
     ) -> std::result::Result<(), Busy> {
-        let Work::Deliver { tag, element, block: Some(block) } = self.ops[id].work else {
+        let Work::Deliver { tag, element, len, block: Some(block) } = self.ops[id].work else {
             unreachable!("a queued delivery has its block")
         };
-        let Block { lease, offset, len, .. } = self.blocks[block];
+        let Block { lease, offset, .. } = self.blocks[block];
         let lease = self.link(peer).lessee.leases[lease].attachment.region.id;
         let deliver = wire::Deliver {
             tag,
@@ -367,7 +367,7 @@ impl State {
         };
         self.transmit(peer, deliver.into())?;
         self.link(peer).outbox.message_credit.spend(1);
-        self.ops[id].work = Work::Deliver { tag, element, block: None };
+        self.ops[id].work = Work::Deliver { tag, element, len, block: None };
         self.blocks[block].delivery = Some(id);
         self.release_block(block);
         Ok(())

@@ -132,7 +132,7 @@ impl State {
             }
             Err(error) => error,
         };
-        tracing::debug!(rank = self.rank, peer, %error, "refused a lease");
+        rma_core::log!(debug, rank = self.rank, peer, %error, "refused a lease");
         let status = match (error.kind(), error.rank()) {
             (ErrorKind::OutOfMemory, Some(_)) => status::OVER_QUOTA,
             (ErrorKind::OutOfMemory, None) => status::HEAP_FULL,

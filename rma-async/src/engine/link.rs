@@ -1,13 +1,12 @@
 //! What the engine keeps for each peer in use, and whether an operation on it may start.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rma_core::board::Board;
 use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
-use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
@@ -25,6 +24,7 @@ use super::op::{Op, Work};
 use super::outbox::Outbox;
 use super::pipes::Pipes;
 use super::unpacking::Unpacking;
+use super::wants::Asked;
 use super::{LOOPBACK, NETWORK, State};
 use crate::memory::Neighbour;
 
@@ -54,12 +54,12 @@ pub(super) struct Link {
     pub(super) messages: Ledger<{ credit::MESSAGES }>,
     pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
     pub(super) notices: Ledger<{ credit::NOTICES }>,
-    /// Tags that the peer has been asked for, and has not sent since.
-    pub(super) asked_tags: BTreeSet<Tag>,
+    pub(super) asked: Asked,
 
-    /// Unfinished operations that count against the queue limit, and who waits for there to be fewer.
+    /// Unfinished operations that count against the queue limit.
     pub(super) queued: usize,
-    pub(super) wants_room: Vec<OpId>,
+    /// Who waits for there to be fewer, by the operation that the program awaits, of which it may be a part.
+    pub(super) wants_room: BTreeMap<OpId, OpId>,
     pub(super) flushes: Flushes<OpId>,
     /// The first failure of an abandoned operation since the last flush.
     pub(super) unheard_error: Option<Error>,
@@ -164,7 +164,7 @@ impl State {
     }
 
     pub(super) fn on_connected(&mut self, peer: Rank, board: Option<Board>) {
-        tracing::debug!(rank = self.rank, peer, mapped = board.is_some(), "connected");
+        rma_core::log!(debug, rank = self.rank, peer, mapped = board.is_some(), "connected");
         if lane::is_guest(peer) {
             return self.on_guest_connected(peer);
         }
@@ -229,27 +229,27 @@ impl State {
         }
     }
 
-    pub(crate) fn start_ready(&mut self, peer: Rank) -> OpId {
-        let id = self.ops.insert(Op::new(Work::Ready, Some(peer), None));
+    /// In a further lane it is a part of `parent`.
+    pub(crate) fn start_ready(&mut self, peer: Rank, parent: Option<OpId>) -> OpId {
+        let own = self.ops.insert(Op::new(Work::Ready, Some(peer), None));
         let limit = self.settings.queue_limit;
-        match self.reach(peer) {
-            Ok(link) if link.queued >= limit => link.wants_room.push(id),
-            outcome => {
-                let outcome = outcome.map(drop);
-                self.complete(id, outcome);
-            }
+        let is_full = self.reach(peer).map(|link| link.queued >= limit);
+        let waits = matches!(is_full, Ok(true));
+        if !waits {
+            self.complete(own, is_full.map(drop));
         }
-        self.in_all_lanes(id, JointKind::Ready(peer))
+        let id = self.in_all_lanes(own, JointKind::Ready(peer));
+        if waits {
+            self.link(peer).wants_room.insert(parent.unwrap_or(id), own);
+        }
+        id
     }
 
     /// Ends the wait for room that is `id`, or a part of it, in every lane.
     pub(super) fn cancel_ready(&mut self, id: OpId, peer: Rank) {
         self.order(Order::CancelReady(id, peer));
-        let Some(Link { wants_room, .. }) = self.links.get_mut(peer).map(Box::as_mut) else {
-            return;
-        };
-        let is_it = |&waiter: &OpId| waiter == id || self.ops[waiter].parent == Some(id);
-        if let Some(waiter) = wants_room.iter().position(is_it).map(|at| wants_room.remove(at)) {
+        if let Some(waiter) = self.links.get_mut(peer).and_then(|link| link.wants_room.remove(&id))
+        {
             self.complete(waiter, Ok(()));
         }
     }

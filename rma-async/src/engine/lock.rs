@@ -1,11 +1,12 @@
 //! What threads share, the lock on the state, and what is put off until that lock is released.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use rma_core::Rank;
+use rma_core::contain::contain;
 use rma_core::error::Result;
 use rma_core::transport::Transport;
 use rma_launch::Member;
@@ -15,6 +16,7 @@ use super::lanes::{Lanes, Opener};
 use super::mail::Mail;
 use super::mutex::{Held, Mutex};
 use super::{Exit, State};
+use crate::diagnosis::Counters;
 use crate::memory::{Heap, Raw};
 use crate::progress::{BusyCore, Crew, Parker};
 use crate::settings::Settings;
@@ -55,6 +57,8 @@ pub(crate) struct Engine {
     first_lane: Weak<Engine>,
     /// Held while a transport for connections is opened.
     pub(crate) opening: std::sync::Mutex<()>,
+    pub(crate) counters: Counters,
+    pub(crate) wake_ups: AtomicU64,
     pub(crate) crew: Crew,
     pub(crate) parker: Arc<Parker>,
     pub(crate) busy_core: BusyCore,
@@ -85,6 +89,8 @@ impl Engine {
             is_simulated: parts.is_simulated,
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
+            counters: Counters::new(),
+            wake_ups: 0.into(),
             crew: Crew::default(),
             parker: parker.clone(),
             busy_core: BusyCore::new(),
@@ -92,6 +98,11 @@ impl Engine {
             is_polled: false.into(),
             state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, parker.into())?),
         }))
+    }
+
+    /// This, which is the first, and the others.
+    pub(crate) fn all_lanes(&self) -> impl Iterator<Item = &Engine> {
+        [self].into_iter().chain(self.lanes.others().map(|lane| &**lane))
     }
 
     /// `None` if this is the first.
@@ -218,7 +229,10 @@ impl Engine {
             Kick::IfAsleep => self.parker.kick_if_asleep(),
             Kick::Now => self.parker.kick(),
         }
-        after.first_waker.into_iter().chain(after.wakers).for_each(Waker::wake);
+        for waker in after.first_waker.into_iter().chain(after.wakers) {
+            contain(|| waker.wake());
+        }
+        after.stale_wakers.into_iter().for_each(|waker| _ = contain(|| drop(waker)));
         if let Some(exit) = after.left {
             self.siblings().for_each(|sibling| sibling.lock().on_gone(self.rank, exit));
         }

@@ -145,9 +145,9 @@ impl State {
         (link.order, link.unpacking, link.attachments, link.grants, link.lessee) =
             Default::default();
         if was_closing || is_outsider && !was_open || self.refusal.is_some() || self.lane > 0 {
-            tracing::debug!(rank = self.rank, peer, %error, "link ended");
+            rma_core::log!(debug, rank = self.rank, peer, %error, "link ended");
         } else {
-            tracing::warn!(rank = self.rank, peer, %error, "peer lost");
+            rma_core::log!(warn, rank = self.rank, peer, %error, "peer lost");
         }
         self.transports[transport].disconnect(peer);
         for guest in self.link(peer).guests.clone() {

@@ -116,7 +116,7 @@ impl State {
                 self.adopt(parent, part);
             }
             Order::Ready(parent, peer) if self.links.contains(peer) => {
-                let part = self.start_ready(peer);
+                let part = self.start_ready(peer, Some(parent));
                 self.adopt(parent, part);
             }
             Order::Ready(parent, _) => self.report(Report::PartEnded(parent)),

@@ -19,6 +19,7 @@ mod express;
 mod guests;
 mod handle;
 mod hangups;
+mod inspect;
 mod joints;
 mod lanes;
 mod lessee;
@@ -39,6 +40,7 @@ mod receive;
 mod regions;
 mod send;
 mod transfers;
+mod unpacker;
 mod unpacking;
 mod wants;
 mod watch;
@@ -73,6 +75,8 @@ pub(crate) use op::{Found, Outcome, Prize};
 pub(crate) use pipes::{Opened, PipeId, Side};
 pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
+#[cfg(any(test, fuzzing))]
+pub(crate) use unpacker::Unpacker;
 pub(crate) use windows::{Begun, Grant, OWN_EPOCH, Request};
 
 use crate::memory::Heap;
@@ -111,6 +115,9 @@ pub(crate) struct State {
     /// How many of the links are to the lanes of peers.
     guests: usize,
     spares: packing::Spares,
+    /// Counts, for diagnosis.
+    pub(crate) credit_waits: u64,
+    pieces_done: u64,
 
     pub(crate) ops: Ops<op::Op>,
     ended_parts: VecDeque<(op::Op, Result<()>)>,
@@ -165,6 +172,8 @@ impl State {
             rumours: loss::Rumours::default(),
             guests: 0,
             spares: packing::Spares::default(),
+            credit_waits: 0,
+            pieces_done: 0,
             ops: Ops::of_lane(lane),
             ended_parts: VecDeque::new(),
             turns: Turns::default(),

@@ -20,8 +20,11 @@ use slab::Slab;
 
 pub(crate) use copied::Piece;
 
+use super::inspect::Finding;
 use super::packing::{Job, SMALL};
 use super::{Attachment, State};
+use crate::OperationKind;
+use crate::diagnosis::Pending;
 use crate::memory::{Lent, Place, Raw};
 
 pub(super) type Moves = Slab<Move>;
@@ -163,6 +166,7 @@ impl State {
     }
 
     pub(super) fn on_piece_done(&mut self, key: usize, result: Result<()>) {
+        self.pieces_done += 1;
         self.moves[key].outstanding -= 1;
         if let Err(error) = result {
             self.stop_move(key, error);
@@ -178,6 +182,10 @@ impl State {
     /// Starts no more pieces.
     fn stop_move(&mut self, key: usize, error: Error) {
         let this = &mut self.moves[key];
+        // A loss comes before any other error, for after it a piece may yet land.
+        this.error.take_if(|first| {
+            first.kind() != ErrorKind::PeerLost && error.kind() == ErrorKind::PeerLost
+        });
         this.error.get_or_insert(error);
         if let Some(ticket) = this.ticket.take() {
             self.chores.remove_copy(ticket);
@@ -229,6 +237,23 @@ impl State {
             Purpose::Message(key) => self.on_message_moved(key, buffer, result),
             Purpose::None => self.free(buffer),
         }
+    }
+
+    /// What the operation of a move [waits for](super::inspect).
+    pub(super) fn inspect_move(&self, key: usize, pending: &mut Pending) -> Finding {
+        let this = &self.moves[key];
+        pending.size = this.plan.positions.end;
+        let kind = match this.plan.action {
+            Action::Put => OperationKind::Put,
+            Action::Get => OperationKind::Get,
+            Action::Accumulate(_) | Action::GetAccumulate(_) => OperationKind::Accumulate,
+        };
+        let wait = match (this.posted_to(), this.outstanding) {
+            (None, _) if this.ticket.is_some() => "this rank's progress to copy it",
+            (Some(_), 0) => "room in the transport",
+            _ => "its transfer to complete",
+        };
+        (kind, wait)
     }
 
     pub(super) fn is_put(&self, key: usize) -> bool {

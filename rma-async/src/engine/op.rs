@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
+use rma_core::contain::{Contained, contain};
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
 use rma_core::matching::{Tag, world};
@@ -13,6 +14,7 @@ use super::notify::Notified;
 use super::receive::Receive;
 use super::windows::WindowWork;
 use super::{Attachment, BlockUse, Grant, ListenerId, Load, Opened, PipeId, Placement, State};
+use crate::diagnosis::Moment;
 use crate::memory::{Chunk, Lent, Raw};
 
 pub(crate) struct Op {
@@ -24,7 +26,8 @@ pub(crate) struct Op {
     pub(super) weight: u32,
     /// What it is a [part](super::joints) of.
     pub(super) parent: Option<OpId>,
-    span: Option<Box<tracing::Span>>,
+    pub(super) started: Moment,
+    span: Option<Box<Contained<tracing::Span>>>,
 }
 
 pub(crate) enum Work {
@@ -58,6 +61,7 @@ pub(crate) enum Work {
     Deliver {
         tag: Tag,
         element: Element,
+        len: usize,
         block: Option<usize>,
     },
     /// `retired` holds the memory if a lost peer may still reach it.
@@ -163,8 +167,8 @@ pub(crate) struct Effects {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     Moving(usize),
-    /// The answer to its parcel, or to the frame that has carried it.
-    Answer,
+    /// The answer to its parcel, in which it has this many bytes, or to the frame that has carried it.
+    Answer(usize),
     Carried,
     Notice,
 }
@@ -212,7 +216,7 @@ impl Op {
     pub(super) fn new(work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
         let span =
             tracing::level_enabled!(tracing::Level::TRACE).then(|| open_span(work.name(), peer));
-        Self { work, peer, buffer, weight: 0, parent: None, span }
+        Self { work, peer, buffer, weight: 0, parent: None, started: Moment::now(), span }
     }
 
     #[inline(always)]
@@ -229,6 +233,7 @@ impl Op {
             buffer: None,
             weight: 0,
             parent: None,
+            started: Moment::default(),
             span: None,
         };
         std::mem::replace(self, inert)
@@ -236,8 +241,9 @@ impl Op {
 }
 
 #[cold]
-fn open_span(kind: &'static str, peer: Option<Rank>) -> Box<tracing::Span> {
-    Box::new(tracing::trace_span!("operation", kind, peer))
+fn open_span(kind: &'static str, peer: Option<Rank>) -> Box<Contained<tracing::Span>> {
+    let span = contain(|| tracing::trace_span!("operation", kind, peer));
+    Box::new(Contained::new(span.unwrap_or_else(tracing::Span::none)))
 }
 
 impl State {
@@ -311,7 +317,7 @@ impl State {
     #[inline(always)]
     fn resolve(&mut self, id: OpId, result: Result<()>) {
         if let Err(error) = &result {
-            tracing::debug!(rank = self.rank, kind = self.ops[id].work.name(), %error, "operation failed");
+            rma_core::log!(debug, rank = self.rank, kind = self.ops[id].work.name(), %error, "operation failed");
         }
         match self.ops.complete(id, result) {
             Completed::Awaited(None) => {}
@@ -335,7 +341,7 @@ impl State {
         // A batch may have taken it past the limit.
         if !link.wants_room.is_empty() && link.queued < limit {
             let room = link.check_alive();
-            for waiter in std::mem::take(&mut link.wants_room) {
+            for waiter in std::mem::take(&mut link.wants_room).into_values() {
                 self.resolve(waiter, room.clone());
             }
         }
@@ -431,10 +437,6 @@ impl State {
 
     /// The future of `id` is being dropped.
     pub(crate) fn abandon(&mut self, id: OpId) {
-        // It has been claimed already if a waker panicked as the lock was released.
-        if !self.ops.is_occupied(id) {
-            return;
-        }
         self.leave_turns(id);
         match self.ops.abandon(id) {
             Completed::Orphaned(op, result) => {

@@ -3,7 +3,7 @@
 //! Each kind of traffic queues apart, so that one that is out of credit holds up no other. Posting
 //! only queues; `settle` sends before the lock is released, so no handler runs inside another.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use rma_core::Rank;
 use rma_core::credit::{self, Wallet};
@@ -12,12 +12,16 @@ use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{Post, Transport};
+use rma_core::wants::Backlog;
 use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::packing::Packing;
 use super::{LOOPBACK, NETWORK, State};
+
+/// Twice what a peer can cause by revoking all its regions at once.
+const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -26,20 +30,21 @@ pub(super) struct Outbox {
     pub(super) control: VecDeque<Frame>,
     /// How many of `control` are replies. The peer's request credit bounds it.
     replies: u32,
+    /// No more than how many of `control` the peer's own frames have called for, and its farewells that have not gone.
+    pub(super) responses: usize,
+    pub(super) farewells: usize,
     /// Circles that have a letter for the peer.
     pub(super) letters: VecDeque<u64>,
     pub(super) requests: VecDeque<Frame>,
     pub(super) notices: VecDeque<(Tag, OpId)>,
     /// Sends, deliveries and farewells.
-    pub(super) messages: VecDeque<OpId>,
-    /// How many at the front of `messages` the peer has asked for, so that they need no credit.
-    pub(super) wanted_messages: usize,
-    /// Tags that the peer has asked for, and that no other queued message has.
-    pub(super) wanted_tags: BTreeSet<Tag>,
+    pub(super) messages: Backlog<OpId>,
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
     pub(super) packing: Packing,
     pipes_go_first: bool,
+    /// Something was left waiting for credit the last time that all was looked at.
+    is_starved: bool,
 
     pub(super) request_credit: Wallet<{ credit::REQUESTS }>,
     pub(super) notice_credit: Wallet<{ credit::NOTICES }>,
@@ -73,16 +78,24 @@ impl Outbox {
 
     pub(super) fn pop_control(&mut self) {
         self.replies -= self.control.pop_front().map_or(0, |frame| frame.is_reply().into());
+        self.responses = self.responses.saturating_sub(1);
     }
 
-    pub(super) fn pop_message(&mut self) {
-        self.messages.pop_front();
-        self.wanted_messages = self.wanted_messages.saturating_sub(1);
+    /// Tells whether something waits for credit, and nothing did before.
+    #[inline]
+    fn starts_to_starve(&mut self) -> bool {
+        let is_starved = !self.messages.is_empty()
+            || !self.notices.is_empty()
+            || !self.requests.is_empty()
+            || self.packing.is_starved();
+        !std::mem::replace(&mut self.is_starved, is_starved) && is_starved
     }
 
     pub(super) fn check_replies(&self) -> Result<(), Violation> {
         if self.replies > credit::REQUESTS {
             Err(Violation("it asked more than its credit allows"))
+        } else if self.responses + self.farewells > MOST_RESPONSES {
+            Err(Violation("it keeps asking, and takes no answer"))
         } else {
             Ok(())
         }
@@ -233,6 +246,7 @@ impl State {
         outbox.pipes_go_first ^= true;
         let pipes = outbox.pipes_go_first.then(|| self.pump_pipes(peer));
         let others = self.pump_parcels(peer).and(self.pump_moves(peer));
+        self.credit_waits += u64::from(self.link(peer).outbox.starts_to_starve());
         others.and(pipes.unwrap_or_else(|| self.pump_pipes(peer)))
     }
 }

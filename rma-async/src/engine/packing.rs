@@ -143,6 +143,10 @@ impl Packing {
         self.in_flight() == 0 && self.small.is_empty()
     }
 
+    pub(super) fn is_starved(&self) -> bool {
+        self.sent.len() >= PARCELS && (self.due > 0 || !self.streams.is_empty())
+    }
+
     /// Holds nothing back any longer, and tells whether there was anything.
     pub(super) fn release(&mut self) -> bool {
         (self.due, self.small_bytes) = (self.small.len(), 0);

@@ -15,6 +15,7 @@ use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::matching::{Pattern, Tag, world};
 use rma_core::ops::OpId;
 use rma_core::pipe::{MOST_CELLS, signal};
+use rma_core::queue::Queue;
 use rma_core::wire;
 
 use super::op::{Op, Prize, Work};
@@ -85,7 +86,7 @@ pub(super) struct Pipes {
     outlets: BTreeMap<u32, Outlet>,
     /// For each name, readers that no writer has taken, or else writers that wait for one.
     offers: BTreeMap<Name, VecDeque<Opened>>,
-    openers: BTreeMap<Name, VecDeque<OpId>>,
+    openers: BTreeMap<Name, Queue<OpId>>,
     staging: Staging,
     /// Stand-ins that owe their writer word of what has been freed, which goes at the next poll.
     debtors: Vec<u32>,
@@ -113,13 +114,21 @@ struct Inlet {
     is_ended: bool,
 }
 
-fn pop<T>(queues: &mut BTreeMap<Name, VecDeque<T>>, name: Name) -> Option<T> {
-    let first = queues.get_mut(&name)?.pop_front();
-    queues.extract_if(name..=name, |_, queue| queue.is_empty()).for_each(drop);
-    first
-}
-
 impl Pipes {
+    fn take_offer(&mut self, name: Name) -> Option<Opened> {
+        let first = self.offers.get_mut(&name)?.pop_front();
+        self.offers.extract_if(name..=name, |_, queue| queue.is_empty()).for_each(drop);
+        first
+    }
+
+    /// Takes that writer off the queue for `name`, or else the first.
+    fn take_opener(&mut self, name: Name, id: Option<OpId>) -> Option<OpId> {
+        let queue = self.openers.get_mut(&name)?;
+        let taken = id.or(queue.front()).filter(|&id| queue.remove(id));
+        self.openers.extract_if(name..=name, |_, queue| queue.is_empty()).for_each(drop);
+        taken
+    }
+
     pub(super) fn is_reading(&self, tag: Tag) -> bool {
         self.inlets.get(&number_in(tag)).is_some_and(|inlet| !inlet.is_dropped)
     }
@@ -232,8 +241,8 @@ impl State {
             let neighbour =
                 link.neighbour.clone().ok_or(Violation("it gave memory that cannot be mapped"))?;
             match self.transports[link.transport].claim(peer, offer.pipe) {
-                // SAFETY: a reader gives its ring once, and a transport lets it be claimed once.
                 Ok(memory) => {
+                    // SAFETY: a reader gives its ring once, and a transport lets it be claimed once.
                     ring = Some((unsafe { RingWriter::claim(memory, cells) }?, neighbour))
                 }
                 Err(error) => outlet.post.failure = Some(error),
@@ -256,7 +265,7 @@ impl State {
         }
         let id = self.ops.insert(op);
         self.pipes(peer).openers.entry(name).or_default().push_back(id);
-        if let Some(opened) = pop(&mut self.pipes(peer).offers, name) {
+        if let Some(opened) = self.pipes(peer).take_offer(name) {
             self.find_writer(opened, true);
         }
         id
@@ -265,7 +274,7 @@ impl State {
     /// Gives a reader to the first writer that suits it. One that `is_oldest` has had its turn.
     fn find_writer(&mut self, opened: Opened, is_oldest: bool) {
         let (peer, wire::Offer { name, element: theirs, .. }) = (opened.id.peer, opened.offer);
-        while let Some(id) = pop(&mut self.pipes(peer).openers, name) {
+        while let Some(id) = self.pipes(peer).take_opener(name, None) {
             let Work::OpenPipe { element: ours, .. } = self.ops[id].work else {
                 unreachable!("only these wait here")
             };
@@ -402,13 +411,7 @@ impl State {
             Work::Pipe(id) => {
                 self.pipes(peer).post(id).into_iter().for_each(|post| post.waiter = None)
             }
-            Work::OpenPipe { name, .. } => {
-                let is_spent = |_: &Name, openers: &mut VecDeque<OpId>| {
-                    openers.retain(|&other| other != op);
-                    openers.is_empty()
-                };
-                self.pipes(peer).openers.extract_if(name..=name, is_spent).for_each(drop);
-            }
+            Work::OpenPipe { name, .. } => _ = self.pipes(peer).take_opener(name, Some(op)),
             _ => unreachable!("only these wait for a pipe"),
         }
         self.complete(op, Ok(()));
@@ -438,7 +441,7 @@ impl State {
             .map(|it| &mut it.post)
             .chain(outlets.values_mut().map(|it| &mut it.post));
         let waiters: Vec<OpId> = posts.filter_map(|post| post.waiter.take()).collect();
-        for id in std::mem::take(openers).into_values().flatten() {
+        for id in std::mem::take(openers).into_values().flat_map(|mut queue| queue.take_all()) {
             self.complete(id, Err(error.clone()));
         }
         waiters.into_iter().for_each(|id| self.complete(id, Ok(())));

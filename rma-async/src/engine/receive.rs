@@ -20,6 +20,7 @@ use super::link::Link;
 use super::lock::Kick;
 use super::moves::{Far, Purpose};
 use super::op::{Found, Op, Work};
+use crate::diagnosis::Pending;
 use crate::memory::{Fill, Heap, Lent, Raw};
 
 /// Emptied eager buffers that are kept, so that a message that comes early allocates nothing.
@@ -247,7 +248,7 @@ impl State {
     #[inline(always)]
     fn post_receive(&mut self, pattern: Pattern, id: OpId) {
         receive_of(&mut self.ops[id]).stage = Stage::Posted(self.inbox.posted.push(pattern, id));
-        self.review_wants();
+        self.on_awaited(pattern);
     }
 
     fn expect_large_message(&mut self, pattern: Pattern) {
@@ -304,6 +305,18 @@ impl State {
     pub(super) fn move_of_receive(&self, receive: &Receive) -> Option<usize> {
         let Stage::Matched { message, .. } = receive.stage else { return None };
         if let Body::Moving { key, .. } = self.inbox.messages[message].body { key } else { None }
+    }
+
+    /// What a receive [waits for](super::inspect).
+    pub(super) fn inspect_receive(&self, receive: &Receive, pending: &mut Pending) -> &'static str {
+        let Stage::Matched { message, .. } = receive.stage else { return "a matching message" };
+        let Message { envelope, body, .. } = &self.inbox.messages[message];
+        (pending.peer, pending.size) = (Some(envelope.source), envelope.len);
+        match body {
+            Body::Allocating(_) => "this rank's progress to allocate its buffer",
+            Body::Unsealed(_) => "the peer's operations on the box that it delivers",
+            _ => "its data",
+        }
     }
 
     /// Whether the program can still ask for what comes with `tag`.

@@ -175,6 +175,19 @@ impl Regions {
         board::generations_end(self.backed)
     }
 
+    pub(super) fn len_of(&self, index: usize) -> usize {
+        self.table[index].memory.len()
+    }
+
+    /// For each operation that is taking a region back, a peer that holds that up, and the region's size.
+    pub(super) fn endings(&self) -> impl Iterator<Item = (OpId, (Option<Rank>, usize))> {
+        self.table.iter().filter_map(|(_, region)| {
+            let holder = region.holders.iter().find(|holder| !holder.is_lost);
+            let id = region.ending.as_ref()?.0?;
+            Some((id, (holder.map(|holder| holder.peer), region.memory.len())))
+        })
+    }
+
     pub(super) fn is_announced(&self, index: usize) -> bool {
         matches!(self.table[index].role, Role::Message { is_announced: true })
     }
@@ -295,7 +308,7 @@ impl State {
             .filter(|region| matches!(region.role, Role::Public))
             .ok_or(status::REVOKED)?;
         self.admit_holder(id.index as usize, peer).map_err(|error| {
-            tracing::warn!(rank = self.rank, peer, %error, "cannot share a region");
+            rma_core::log!(warn, rank = self.rank, peer, %error, "cannot share a region");
             status::LIMIT
         })
     }
@@ -377,11 +390,12 @@ impl State {
         let Region { memory, ending, .. } = self.regions.table.remove(index);
         let (op, result) = ending.expect("only an ending region is finished");
         let (buffer, lent) = match is_reachable {
-            // SAFETY: the generation is withdrawn, and every holder has stopped or has died.
+            // SAFETY: the generation is withdrawn, and every holder has stopped or has died. A chunk
+            // that a window's handle keeps is not used once its region has ended (W2).
             false => (Some(unsafe { memory.reclaim() }), None),
             true => (None, Some(memory)),
         };
-        tracing::debug!(rank = self.rank, index, retired = is_reachable, "region ended");
+        rma_core::log!(debug, rank = self.rank, index, retired = is_reachable, "region ended");
         let Some(id) = op else {
             self.free(buffer);
             return false;

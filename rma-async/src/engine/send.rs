@@ -143,27 +143,32 @@ impl State {
     }
 
     pub(super) fn enqueue_message(&mut self, peer: Rank, op: Op) -> OpId {
+        let (Work::Send { tag, .. } | Work::Deliver { tag, .. }) = op.work else {
+            unreachable!("only these are messages")
+        };
         let id = self.enqueue(peer, op);
-        self.queue_message(peer, id);
+        self.link(peer).outbox.messages.push(Some(tag), id);
+        self.stir(peer);
         id
     }
 
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
-        while let Some(&id) = self.link(peer).outbox.messages.front() {
+        while let Some((id, is_wanted)) = self.link(peer).outbox.messages.front() {
             if let Work::Farewell { world, .. } = self.ops[id].work {
                 self.transmit(peer, wire::Farewell { world, fault: self.why_left(world) }.into())?;
-                self.link(peer).outbox.pop_message();
+                self.link(peer).outbox.messages.pop();
+                self.link(peer).outbox.farewells -= 1;
                 self.complete(id, Ok(()));
                 continue;
             }
             let is_private = self.ops[id].parent.is_some();
             let link = self.link(peer);
             if let (Err(error), false) = (link.check_listening(peer), is_private) {
-                link.outbox.pop_message();
+                link.outbox.messages.pop();
                 self.fail_message(id, error);
                 continue;
             }
-            if !link.outbox.message_credit.has(1) && link.outbox.wanted_messages == 0 {
+            if !link.outbox.message_credit.has(1) && !is_wanted {
                 break;
             }
             let outcome = match self.ops[id].work {
@@ -172,7 +177,7 @@ impl State {
                 }
                 _ => self.transmit_delivery(peer, id).map(|()| None)?,
             };
-            self.link(peer).outbox.pop_message();
+            self.link(peer).outbox.messages.pop();
             match outcome {
                 Some(Ok(())) => self.complete(id, Ok(())),
                 Some(Err(error)) => {
@@ -212,6 +217,7 @@ impl State {
         };
         self.transmit(peer, wire::Announce { tag: eager.tag, op: id.to_wire(), source }.into())?;
         self.link(peer).outbox.message_credit.spend(1);
+        self.credit_waits += u64::from(source.len <= self.settings.eager_limit as u64);
         self.mark_announced(source.id.index as usize);
         Ok(None)
     }

@@ -8,59 +8,41 @@ use std::collections::VecDeque;
 use rma_core::catalogue;
 use rma_core::credit::PARCELS;
 use rma_core::error::Violation;
-use rma_core::parcel::{Item, LAST_SECTION, Plain};
-use rma_core::wire::{self, MAX_PARCEL, RegionId};
+use rma_core::wire::{self, MAX_PARCEL};
 use rma_core::{Rank, lane};
 
 use super::State;
 use super::lock::Kick;
 use super::outbox::Busy;
 use super::packing::keep_spare;
-use crate::memory::Stop;
-
-const INVALID: Violation = Violation("it sent a parcel that is out of bounds or not allowed");
+use super::unpacker::Unpacker;
 
 #[derive(Default)]
 pub(super) struct Unpacking {
     layouts: catalogue::Received,
-    stalled: VecDeque<(Vec<u8>, Progress)>,
+    stalled: VecDeque<(Vec<u8>, Unpacker)>,
     answers: VecDeque<(wire::Unpacked, Vec<u8>)>,
     /// Parcels that the next answer covers too.
     passed: u64,
-}
-
-/// How far a parcel has been applied.
-#[derive(Default)]
-struct Progress {
-    /// Where the current item starts, in the parcel and in the answer, and how much of it is done.
-    at: usize,
-    answered: usize,
-    done: usize,
-    region: RegionId,
-    sections: u32,
-    refused: u64,
-    answer: Vec<u8>,
-    is_followed: bool,
 }
 
 impl State {
     pub(super) fn on_packed(
         &mut self,
         peer: Rank,
-        wire::Packed { fetched, followed }: wire::Packed,
+        packed: wire::Packed,
         parcel: &[u8],
     ) -> Result<(), Violation> {
-        let mut answer = self.spares.answers.pop().unwrap_or_default();
+        let answer = self.spares.answers.pop().unwrap_or_default();
         let unpacking = &mut self.link(peer).unpacking;
         if unpacking.stalled.len() + unpacking.answers.len() >= PARCELS
-            || fetched > MAX_PARCEL as u32
+            || packed.fetched > MAX_PARCEL as u32
         {
             return Err(Violation("it sent more than its credit allows"));
         }
-        answer.resize(fetched as usize, 0);
-        let mut progress = Progress { answer, is_followed: followed != 0, ..Progress::default() };
-        if !unpacking.stalled.is_empty() || !self.unpack(peer, parcel, &mut progress)? {
-            self.link(peer).unpacking.stalled.push_back((parcel.into(), progress));
+        let mut unpacker = Unpacker::new(packed, answer);
+        if !unpacking.stalled.is_empty() || !self.unpack(peer, parcel, &mut unpacker)? {
+            self.link(peer).unpacking.stalled.push_back((parcel.into(), unpacker));
             if !self.stalled.contains(&peer) {
                 self.stalled.push(peer);
                 self.kick(Kick::IfAsleep);
@@ -74,61 +56,20 @@ impl State {
         &mut self,
         peer: Rank,
         parcel: &[u8],
-        progress: &mut Progress,
+        unpacker: &mut Unpacker,
     ) -> Result<bool, Violation> {
         let unpacking = &mut self.links.get_mut(peer).expect("the peer has a link").unpacking;
         let view_of = |region| self.regions.view(region, lane::rank_of(peer), self.rank);
-        let (mut view, mut rest) = (view_of(progress.region), &parcel[progress.at..]);
-        while !rest.is_empty() {
-            if let (Some(view), Some(_)) = (&view, Plain::read(rest)) {
-                let (total, before) = (progress.answer.len(), rest.len());
-                let mut room = &mut progress.answer[progress.answered..];
-                view.unpack_plain(&mut rest, &mut room);
-                (progress.at, progress.answered) = (parcel.len() - rest.len(), total - room.len());
-                if rest.len() < before {
-                    continue;
-                }
-            }
-            let item = Item::read(&mut rest)?;
-            let answer =
-                progress.answer.get_mut(progress.answered..progress.answered + item.fetched());
-            let answer = answer.ok_or(INVALID)?;
-            match (item, &view) {
-                (Item::Region(region), _) => {
-                    (view, progress.region) = (view_of(region), region);
-                    progress.sections += 1;
-                    view.iter().for_each(|view| view.prefetch(rest));
-                }
-                (Item::Define { slot, pairs, data }, _) => {
-                    unpacking.layouts.define(slot, pairs, data)?
-                }
-                (Item::Forget { slot }, _) => unpacking.layouts.forget(slot),
-                (_, None) => {
-                    let section = progress.sections.checked_sub(1).ok_or(INVALID)?;
-                    progress.refused |= 1 << section.min(LAST_SECTION);
-                }
-                (_, Some(view)) => {
-                    let slot = if let Item::Transfer { part, .. } = item { part.slot } else { 0 };
-                    match view.unpack(item, unpacking.layouts.get(slot)?, progress.done, answer) {
-                        Ok(()) => {}
-                        Err(Stop::Refused) => return Err(INVALID),
-                        Err(Stop::Blocked(done)) => {
-                            progress.done += done;
-                            return Ok(false);
-                        }
-                    }
-                }
-            }
-            progress.answered += item.fetched();
-            (progress.at, progress.done) = (parcel.len() - rest.len(), 0);
+        if !unpacker.apply(parcel, &mut unpacking.layouts, view_of)? {
+            return Ok(false);
         }
-        let answer = std::mem::take(&mut progress.answer);
-        if progress.is_followed && progress.refused == 0 && answer.is_empty() {
+        let answer = std::mem::take(&mut unpacker.answer);
+        if unpacker.is_followed && unpacker.refused == 0 && answer.is_empty() {
             unpacking.passed += 1;
             keep_spare(&mut self.spares.answers, answer);
             return Ok(true);
         }
-        let (refused, passed) = (progress.refused, std::mem::take(&mut unpacking.passed));
+        let (refused, passed) = (unpacker.refused, std::mem::take(&mut unpacking.passed));
         unpacking.answers.push_back((wire::Unpacked { refused, passed }, answer));
         self.stir(peer);
         Ok(true)
@@ -138,11 +79,11 @@ impl State {
     pub(super) fn retry_stalled(&mut self) {
         self.evict_lost();
         for peer in std::mem::take(&mut self.stalled) {
-            while let Some((parcel, mut progress)) = self.link(peer).unpacking.stalled.pop_front() {
-                match self.unpack(peer, &parcel, &mut progress) {
+            while let Some((parcel, mut unpacker)) = self.link(peer).unpacking.stalled.pop_front() {
+                match self.unpack(peer, &parcel, &mut unpacker) {
                     Ok(true) => {}
                     Ok(false) => {
-                        self.link(peer).unpacking.stalled.push_front((parcel, progress));
+                        self.link(peer).unpacking.stalled.push_front((parcel, unpacker));
                         self.stalled.push(peer);
                         break;
                     }

@@ -1,24 +1,40 @@
-//! Lets an awaited message past a flood that has used up its sender's credit.
+//! The receiver's side of [asking for tags](rma_core::wants).
 //!
-//! The receiver names the tags that it waits for, and for each the sender may overdraw by one
-//! message. Messages with one tag still keep their order, since it is the oldest that goes.
+//! A sender that has run out of credit is *watched*: each new receive is noted for it, so that the
+//! next time only those have to be looked at.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rma_core::Rank;
-use rma_core::matching::Tag;
-use rma_core::ops::OpId;
+use rma_core::matching::{Pattern, Tag};
+use rma_core::wants::MOST_WANTS;
 use rma_core::wire;
 
 use super::State;
-use super::op::Work;
 
-/// Senders that may be out of credit.
+/// Lists are tidied when they are this much longer than they can have a use for.
+const SLACK: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Crowded {
-    senders: BTreeSet<Rank>,
-    /// There may be something new to ask them for.
+    /// For each watched sender, the tags that may be awaited and have not been asked for.
+    senders: BTreeMap<Rank, Vec<Tag>>,
     is_due: bool,
+}
+
+/// What one sender has been asked for since it was last told to forget.
+#[derive(Default)]
+pub(super) struct Asked {
+    /// Those that it has not sent since.
+    open: BTreeSet<Tag>,
+    count: usize,
+}
+
+impl Asked {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
 }
 
 impl Crowded {
@@ -31,17 +47,35 @@ impl State {
     /// A message has come from a sender that is out of credit, or that has been asked for a tag.
     #[cold]
     pub(super) fn on_crowded_arrival(&mut self, sender: Rank, tag: Tag) {
-        self.link(sender).asked_tags.remove(&tag);
-        self.crowded.senders.insert(sender);
-        self.review_wants();
+        let link = self.link(sender);
+        let (was_asked, is_spent) = (link.asked.open.remove(&tag), link.messages.is_spent());
+        match self.crowded.senders.get_mut(&sender) {
+            Some(unasked) => unasked.extend(was_asked.then_some(tag)),
+            None if is_spent => _ = self.crowded.senders.insert(sender, self.awaited_from(sender)),
+            None => return,
+        }
+        self.crowded.is_due = true;
+        self.unsettle();
+    }
+
+    fn awaited_from(&self, sender: Rank) -> Vec<Tag> {
+        let patterns = self.inbox.posted.iter().map(|(pattern, _)| pattern);
+        patterns.filter(|pattern| pattern.accepts(sender)).map(|pattern| pattern.tag).collect()
     }
 
     #[inline(always)]
-    pub(super) fn review_wants(&mut self) {
+    pub(super) fn on_awaited(&mut self, pattern: Pattern) {
         if !self.crowded.senders.is_empty() {
-            self.crowded.is_due = true;
-            self.unsettle();
+            self.note_awaited(pattern);
         }
+    }
+
+    #[cold]
+    fn note_awaited(&mut self, pattern: Pattern) {
+        let senders = self.crowded.senders.iter_mut().filter(|(peer, _)| pattern.accepts(**peer));
+        senders.for_each(|(_, unasked)| unasked.push(pattern.tag));
+        self.crowded.is_due = true;
+        self.unsettle();
     }
 
     #[inline(always)]
@@ -53,51 +87,32 @@ impl State {
 
     #[cold]
     fn ask_crowded(&mut self) {
-        let is_stuck = |sender: &Rank| {
-            let link = self.links.get(*sender).expect("the sender has a link");
-            link.messages.is_spent() && !link.is_lost()
-        };
-        self.crowded.senders.retain(is_stuck);
-        let awaited: Vec<_> = self.inbox.posted.iter().map(|(pattern, _)| pattern).collect();
-        for sender in self.crowded.senders.clone() {
-            for pattern in awaited.iter().filter(|p| p.source().is_none_or(|s| s == sender)) {
-                let link = self.link(sender);
-                if link.asked_tags.insert(pattern.tag) {
-                    link.messages.allow_overdraft();
-                    self.post(sender, wire::Want { tag: pattern.tag });
-                }
+        let mut senders = std::mem::take(&mut self.crowded.senders);
+        senders.retain(|&sender, unasked| {
+            if self.link(sender).messages.is_spent() {
+                self.ask(sender, unasked);
+            }
+            !self.link(sender).is_lost() && unasked.len() <= self.inbox.posted.count() + SLACK
+        });
+        self.crowded.senders = senders;
+    }
+
+    fn ask(&mut self, sender: Rank, unasked: &mut Vec<Tag>) {
+        if self.link(sender).asked.count > 2 * self.inbox.posted.count() + SLACK {
+            self.link(sender).asked = Asked::default();
+            self.post(sender, wire::Unwant { reserved: 0 });
+            *unasked = self.awaited_from(sender);
+        }
+        while self.link(sender).asked.count < MOST_WANTS
+            && let Some(tag) = unasked.pop()
+        {
+            let is_awaited = self.inbox.posted.find(tag, sender).is_some();
+            let link = self.link(sender);
+            if is_awaited && link.asked.open.insert(tag) {
+                link.asked.count += 1;
+                link.messages.allow_overdraft();
+                self.post(sender, wire::Want { tag });
             }
         }
-    }
-
-    pub(super) fn on_want(&mut self, peer: Rank, tag: Tag) {
-        let outbox = &mut self.links.get_mut(peer).expect("the peer has a link").outbox;
-        let mut waiting = outbox.messages.iter().enumerate().skip(outbox.wanted_messages);
-        let oldest =
-            waiting.find(|&(_, &id)| tag_of(&self.ops[id].work) == Some(tag)).map(|(at, _)| at);
-        outbox.wanted_tags.insert(tag);
-        if let Some(id) = oldest.and_then(|at| outbox.messages.remove(at)) {
-            self.queue_message(peer, id);
-        }
-    }
-
-    /// Queues a send or a delivery: ahead of those that need credit, if its tag is wanted.
-    pub(super) fn queue_message(&mut self, peer: Rank, id: OpId) {
-        let tag = tag_of(&self.ops[id].work);
-        let outbox = &mut self.link(peer).outbox;
-        if tag.is_some_and(|tag| outbox.wanted_tags.remove(&tag)) {
-            outbox.messages.insert(outbox.wanted_messages, id);
-            outbox.wanted_messages += 1;
-        } else {
-            outbox.messages.push_back(id);
-        }
-        self.stir(peer);
-    }
-}
-
-fn tag_of(work: &Work) -> Option<Tag> {
-    match *work {
-        Work::Send { tag, .. } | Work::Deliver { tag, .. } => Some(tag),
-        _ => None,
     }
 }

@@ -70,7 +70,7 @@ impl State {
         if !self.has_entered_last_barrier()
             && let Err(error) = self.keep_watch()
         {
-            tracing::warn!(rank = self.rank, %error, "cannot watch for deaths");
+            rma_core::log!(warn, rank = self.rank, %error, "cannot watch for deaths");
         }
     }
 

@@ -8,6 +8,7 @@ mod drains;
 mod epochs;
 mod express;
 mod frames;
+mod inspect;
 mod locks;
 mod parting;
 mod riders;
@@ -83,8 +84,8 @@ pub(crate) struct WindowWork {
 }
 
 enum Task {
-    /// These four have the window.
-    Create(Rite),
+    /// These four have the window. The first is a collective of that world.
+    Create(Rite, u64),
     Fence(Rite),
     Wait,
     Free {
@@ -150,7 +151,7 @@ impl State {
         buffer: Result<Raw>,
     ) -> OpId {
         let (window, failed) = (self.circles.next_child(world), buffer.as_ref().err().cloned());
-        let id = self.window_op(window, Task::Create(rite), None);
+        let id = self.window_op(window, Task::Create(rite, world), None);
         self.ops[id].buffer = buffer.ok();
         if let Err(error) = self.check_running() {
             self.complete(id, Err(error));
@@ -236,7 +237,7 @@ impl State {
         let WindowWork { window, task, .. } = self.window_work(id);
         let window = *window;
         match (task, result) {
-            (&mut (Task::Create(rite) | Task::Fence(rite)), Ok(())) => {
+            (&mut (Task::Create(rite, _) | Task::Fence(rite)), Ok(())) => {
                 self.windows.get(window).epochs.open_own(rite);
                 self.give_window(id);
             }

@@ -120,6 +120,7 @@ impl State {
     fn bid_farewell(&mut self, world: u64, peer: Rank) {
         let id = self.ops.insert(Op::new(Work::Farewell { world, peer }, None, None));
         self.abandon(id);
+        self.link(peer).outbox.farewells += 1;
         let flush = self.start_flush(Some(peer));
         self.adopt(id, flush);
     }
@@ -129,7 +130,7 @@ impl State {
             return self.complete(id, Ok(()));
         }
         self.ops[id].peer = Some(peer);
-        self.link(peer).outbox.messages.push_back(id);
+        self.link(peer).outbox.messages.push(None, id);
         self.stir(peer);
     }
 

@@ -1,7 +1,7 @@
 //! The heap: shared segments that grow on demand, and the free ranges within them.
 //!
 //! A free range is *warm* if it has pages behind it and *cold* if not. The limit bounds what is
-//! backed. Segments are never unmapped, since peers map them too; their pages are given back.
+//! backed. Segments stay for as long as the heap, since peers map them too; their pages are given back.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -292,7 +292,9 @@ impl Pools {
             return Ok(start);
         }
         let mapped: usize = self.arenas.iter().map(|arena| arena.segment.size()).sum();
-        let doubling = mapped.max(FIRST_SEGMENT).min(limit).next_multiple_of(GRANULE).max(span);
+        // Retired addresses are gone for good, and must not cost a file for each limit's worth.
+        let most = limit.saturating_add(self.retired as usize);
+        let doubling = mapped.max(FIRST_SEGMENT).min(most).next_multiple_of(GRANULE).max(span);
         let segment =
             Segment::create("rma-heap", doubling).or_else(|_| Segment::create("rma-heap", span))?;
         let start = (self.arenas.len() as u64) << OFFSET_BITS;
@@ -313,7 +315,7 @@ impl Pools {
         // SAFETY: every caller passes a range that is free or was just freed, so no reference covers it.
         let outcome = unsafe { self.arena(range.start).segment.discard(offsets(range)) };
         outcome
-            .inspect_err(|error| tracing::warn!(%error, "cannot return memory to the system"))
+            .inspect_err(|error| rma_core::log!(warn, %error, "cannot return memory to the system"))
             .is_ok()
     }
 

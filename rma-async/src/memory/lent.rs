@@ -39,7 +39,7 @@ impl Lent {
 
     /// # Safety
     ///
-    /// No peer, transport or `Chunk` can touch these bytes any more.
+    /// No peer, transport or `Chunk` will touch these bytes any more.
     pub(crate) unsafe fn reclaim(mut self) -> Raw {
         self.0.take().expect("it is taken only as the loan ends")
     }
@@ -81,14 +81,14 @@ impl Lent {
 
     /// A hold through which another thread can copy with no lock held.
     pub(crate) fn chunk(&self) -> Chunk {
-        // SAFETY: a `Chunk` keeps to L1, and `reclaim` requires that none is left.
+        // SAFETY: a `Chunk` keeps to L1, and `reclaim` requires that none is used afterwards.
         Chunk(unsafe { self.raw().alias(0, self.len()) })
     }
 }
 
 fn view_of<'a>(lent: &'a Raw, gatehouse: Option<Gatehouse<'a>>) -> View<'a> {
-    // SAFETY: the bytes are live. Only frozen ones can be behind a reference (L1) or be shared with
-    // another loan, and those are not writable.
+    // SAFETY: the bytes are live. Frozen ones may be behind a reference or shared with another loan, and
+    // are not writable. Nothing is aimed at a part that has been carved. No reference covers the rest (L1).
     unsafe { View::new(lent.as_ptr(), lent.len(), lent.is_unique(), gatehouse) }
 }
 

@@ -3,7 +3,8 @@
 //! A1. `base..base + len` lies within `_memory`, which keeps it mapped.
 //! A2. Every access happens inside a hazard, entered while the region had `generation`. Its owner
 //!     holds the bytes as a `Lent` until all such hazards are gone, so no reference covers them,
-//!     unless they are frozen; and those are never written.
+//!     unless they are frozen; and those are never written. In a lease that holds for the bytes of the
+//!     boxes that have a handle or an operation, and no access is aimed at any other.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -163,7 +164,7 @@ impl Mapped {
 
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
-        // SAFETY: A1 and A2. A region that is written is unique, and so is not also `from`.
+        // SAFETY: A1 and A2. No reference covers the bytes that are written, so they are not `from`.
         let copy = |far, _| unsafe { racy::copy(from.as_ptr(), far, from.len()) };
         self.access(Entry::New, offset, from.len(), true, copy).is_some()
     }

@@ -1,7 +1,7 @@
 //! The heap, the buffers that come from it, and direct access to mapped regions.
 //!
-//! All of this crate's `unsafe` is here, but for the few calls by which the engine vouches that a
-//! transfer has ended or that a peer has let go.
+//! This crate's `unsafe` is here, but for the engine's lock, a window's slices, and the few calls that
+//! vouch that a loan has begun or ended.
 
 mod buf;
 mod buffer;
@@ -26,7 +26,7 @@ pub(crate) use limit::default_heap_limit;
 pub(crate) use mapped::{Entry, Mapped, Neighbour};
 pub(crate) use raw::Raw;
 pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};
-pub(crate) use slot::thread_number;
+pub(crate) use slot::{slots_in_use, thread_number, with_slot};
 pub(crate) use view::{Gatehouse, Near, Place, Stop, View};
 
 use rma_core::error::{Cause, Result};

@@ -7,11 +7,11 @@
 //! B4. An `Owner::Foreign` is as a shared one, but outside the heap. No peer or transport is shown it.
 #![allow(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use rma_core::contain::Contained;
 use rma_core::memory::Extent;
 
 use super::heap::{ALIGN, Account, Allocation, Heap};
@@ -25,22 +25,13 @@ enum Owner {
     Foreign(#[expect(dead_code, reason = "it only keeps the bytes alive")] Arc<dyn Send + Sync>),
 }
 
-/// The progress task may be the one to drop a program's value, and must outlive a panic in that.
-struct Contained<O>(Option<O>);
-
-impl<O> Drop for Contained<O> {
-    fn drop(&mut self) {
-        _ = catch_unwind(AssertUnwindSafe(|| self.0 = None));
-    }
-}
-
 struct Span {
     start: NonNull<u8>,
     len: usize,
     owner: Owner,
 }
 
-// SAFETY: by B2 and B3 it acts as a `Box<[u8]>` or an `Arc<[u8]>` does.
+// SAFETY: by B2 to B4 it acts as a `Box<[u8]>` or an `Arc<[u8]>` does.
 unsafe impl Send for Span {}
 // SAFETY: as above.
 unsafe impl Sync for Span {}
@@ -63,8 +54,8 @@ impl Raw {
         owner: O,
         view: impl FnOnce(&O) -> &[u8],
     ) -> Self {
-        let owner = Arc::new(Contained(Some(owner)));
-        let bytes = view(owner.0.as_ref().expect("it is taken only as it is dropped"));
+        let owner = Arc::new(Contained::new(owner));
+        let bytes = view(owner.get());
         let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
         Self(Arc::new(Span { start, len, owner: Owner::Foreign(owner) }))
     }
@@ -100,7 +91,7 @@ impl Raw {
 
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: live by B1, and nothing else writes by B2 or B3.
+        // SAFETY: live by B1, and nothing else writes by B2 to B4.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) }
     }
 
@@ -160,8 +151,8 @@ impl Raw {
         tail
     }
 
-    /// Both are unique.
     pub(crate) fn join(&mut self, tail: Self) -> Result<(), Self> {
+        assert!(self.is_unique() && tail.is_unique());
         if !Arc::ptr_eq(self.allocation(), tail.allocation())
             || self.as_ptr().wrapping_add(self.len()) != tail.as_ptr()
         {
@@ -175,7 +166,7 @@ impl Raw {
         Ok(())
     }
 
-    pub(super) fn freeze(self) -> Self {
+    pub(crate) fn freeze(self) -> Self {
         Self(Arc::new(Span {
             start: self.0.start,
             len: self.len(),
@@ -193,7 +184,7 @@ impl Raw {
         Ok(())
     }
 
-    pub(super) fn share(&self, offset: usize, len: usize) -> Self {
+    pub(crate) fn share(&self, offset: usize, len: usize) -> Self {
         assert!(!self.is_unique());
         // SAFETY: the owner is shared.
         unsafe { self.alias(offset, len) }

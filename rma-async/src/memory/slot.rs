@@ -47,7 +47,7 @@ impl Drop for Tenancy {
 
 /// Runs `access` with a slot that is this thread's alone meanwhile. It must not be nested.
 #[inline(always)]
-pub(super) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
+pub(crate) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
     let mut slot = SLOT.get();
     let _turn;
     if slot == SHARED {
@@ -57,7 +57,7 @@ pub(super) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
 }
 
 /// No thread has had a slot from this number on. A thread raises it before the fence of its first hazard.
-pub(super) fn slots_in_use() -> usize {
+pub(crate) fn slots_in_use() -> usize {
     HIGHEST.load(Relaxed) + 1
 }
 

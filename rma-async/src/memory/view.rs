@@ -1,7 +1,8 @@
 //! Puts, gets, accumulates and atomics on memory that is within reach, with or without layouts.
 //!
 //! V1. A [`View`] covers mapped bytes that no mutable reference covers, nor any if it is writable.
-//!     The same holds for a [`Near`], but for the reference that it was made from.
+//!     The same holds for a [`Near`], but for the reference that it was made from. The view of a lease
+//!     also spans its delivered boxes, at which the bounds of a `Remote` keep anything from being aimed.
 //! V2. A writable one of either shares no byte with the other, since its bytes have one owner.
 //! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
 #![allow(unsafe_code)]

@@ -35,6 +35,7 @@ impl<T: Pod> Reservation<'_, T> {
     /// As for [`PipeWriter::send`].
     #[inline]
     pub fn commit(self) -> Result<()> {
+        self.writer.count(self.len);
         match self.aside {
             None => self.writer.send_draft(self.len),
             Some(aside) => self.writer.send_aside(aside, self.len),

@@ -36,6 +36,7 @@ pub struct PipeWriter<T> {
     element: PhantomData<fn(T)>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would put a load before each message")]
 enum Way {
     Mapped(RingWriter, Arc<Neighbour>),
     Streamed { budget: Budget, position: u64, is_backed_up: bool },
@@ -255,6 +256,17 @@ impl<T> PipeWriter<T> {
     /// Sends a copy of `bytes`, for which there is room.
     #[inline(always)]
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.count(bytes.len());
+        self.write_uncounted(bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&self, bytes: usize) {
+        self.end.handle.counters.add(1, bytes);
+    }
+
+    #[inline(always)]
+    fn write_uncounted(&mut self, bytes: &[u8]) -> Result<()> {
         if self.find_hole(bytes.len())?
             && let Way::Mapped(ring, _) = &mut self.way
         {
@@ -287,7 +299,7 @@ impl<T> PipeWriter<T> {
     /// Sends the first `len` bytes of a reservation that is not in the ring.
     pub(super) fn send_aside(&mut self, mut aside: Raw, len: usize) -> Result<()> {
         if cells_for(len) <= self.cells && self.has_room(len) {
-            return self.write(&aside.bytes()[..len]);
+            return self.write_uncounted(&aside.bytes()[..len]);
         }
         let reserved = aside.len();
         aside.truncate(len);

@@ -30,6 +30,7 @@ pub(super) struct Background {
     pub(super) engine: Arc<Engine>,
     /// The last step did a chore.
     is_working: bool,
+    is_resting: bool,
     /// More work is likely until then, and being woken for it would cost more than waiting.
     awake_until: Option<Instant>,
     doze: Duration,
@@ -43,6 +44,7 @@ impl Background {
         Self {
             engine,
             is_working: false,
+            is_resting: false,
             awake_until: None,
             doze: SHORTEST_DOZE,
             looked: Instant::now(),
@@ -51,6 +53,15 @@ impl Background {
 
     /// `has_news` is whether the fd of a transport or of the launcher was found readable.
     pub(super) fn step(&mut self, has_news: bool) -> Next {
+        if self.is_resting {
+            self.engine.wake_ups.fetch_add(1, Relaxed);
+        }
+        let next = self.work(has_news);
+        self.is_resting = matches!(next, Next::Rest(_));
+        next
+    }
+
+    fn work(&mut self, has_news: bool) -> Next {
         let engine = &*self.engine;
         let was_working = std::mem::take(&mut self.is_working);
         let is_called = engine.parker.wake_up() || has_news || was_working;

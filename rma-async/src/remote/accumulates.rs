@@ -59,6 +59,7 @@ impl<T: Word> Remote<T> {
     ///
     /// The accumulate goes on.
     pub fn accumulate_slice(&self, offset: usize, data: &[T], how: Reduction<T>) -> Operation<()> {
+        self.count(size_of_val(data));
         let (all, action) = (self.select_all(), Action::Accumulate(how.reduce));
         let (checked, bytes) = (all.check(action, offset, data.len()), bytemuck::cast_slice(data));
         let inline = |&len: &usize| all.inline(action, offset, Near::source(bytes), len);

@@ -117,6 +117,7 @@ impl<T: Word> Remote<T> {
         operand: u64,
         expected: u64,
     ) -> Operation<R> {
+        self.count(size_of::<T>());
         let amo = amo::<T>(code, operand, expected);
         match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
             Some(old) => Operation::ready(Ok(How::read(old, expected))),

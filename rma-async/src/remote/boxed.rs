@@ -117,6 +117,7 @@ impl<T: Pod> RemoteBox<T> {
         });
         match taken {
             Ok(share) => {
+                handle.counters.add(1, self.0.len * size_of::<T>());
                 let id = state.start_delivery(share, handle.tag(tag), Element::of::<T>());
                 Operation::waiting(Entry::new(&handle, id), |outcome, _| {
                     outcome.result.map_err(|error| Failed::new(error, None))

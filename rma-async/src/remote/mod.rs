@@ -145,6 +145,11 @@ impl<T: Pod> Remote<T> {
         self.lane
     }
 
+    #[inline(always)]
+    fn count(&self, bytes: usize) {
+        self.handle().counters.add(1, bytes);
+    }
+
     fn lock_lane(&self) -> Guard<'_> {
         self.handle().lock_lane(&self.attachment, self.lane)
     }

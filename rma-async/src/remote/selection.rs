@@ -144,6 +144,7 @@ impl<'a, T: Pod> Selection<'a, T> {
     ) -> Transfer<B> {
         let mut raw = into_raw(buffer);
         let checked = self.check(action, offset, raw.len() / size_of::<T>());
+        self.remote.count(*checked.as_ref().unwrap_or(&0));
         let outcome = match checked {
             Ok(len) if len < self.remote.attachment.inline_limit => {
                 let near = match action.fetches() {

@@ -74,6 +74,7 @@ impl<T: Pod> Remote<T> {
         mut raw: Raw,
         tag: Option<u64>,
     ) -> Transfer<B> {
+        self.count(raw.len());
         let is_done = raw.len() < self.attachment.inline_limit
             && match (self.mapped(offset, raw.len() / size_of::<T>()), direction) {
                 (Some((mapped, at)), Direction::Write) => mapped.write(at, raw.bytes()),

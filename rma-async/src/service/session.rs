@@ -72,7 +72,7 @@ impl<S: Service> Session<S> {
         let result = self.take_calls(draining).await;
         let client = self.client.clone();
         if let Err(error) = &result {
-            tracing::debug!(client = client.rank(), %error, "stopped serving");
+            rma_core::log!(debug, client = client.rank(), %error, "stopped serving");
             // It would wait for replies for ever.
             if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost)
                 && client.is_connection()

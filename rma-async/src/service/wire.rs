@@ -28,6 +28,11 @@ const fn tag(value: u64) -> Tag {
     Tag { value, world: world::CALLS }
 }
 
+/// Whether a server receives with it for as long as it serves.
+pub(crate) fn is_for_server(tag: Tag) -> bool {
+    [REQUESTS, CANCELS].contains(&tag)
+}
+
 /// Calls are numbered from one.
 pub(super) fn reply_tag(call: u64) -> Tag {
     tag(call << 1)

@@ -103,6 +103,7 @@ pub(crate) struct Choices {
     pub(crate) peer_quota: Option<usize>,
     pub(crate) connection_limit: Option<usize>,
     pub(crate) call_limit: Option<usize>,
+    pub(crate) stall_warn: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +126,7 @@ pub(crate) struct Settings {
     pub(crate) peer_quota: usize,
     pub(crate) connection_limit: usize,
     pub(crate) call_limit: usize,
+    pub(crate) stall_warn: Option<Duration>,
 }
 
 impl Settings {
@@ -178,7 +180,7 @@ impl Choices {
         self.resolve_in(&|name| std::env::var_os(name))
     }
 
-    fn resolve_in(&self, env: &dyn Fn(&str) -> Option<OsString>) -> Result<Settings> {
+    pub(crate) fn resolve_in(&self, env: &dyn Fn(&str) -> Option<OsString>) -> Result<Settings> {
         let bounded =
             |chosen, name, parse: fn(&str) -> parse::Parsed<usize>, least: usize, most: usize| {
                 match setting(env, chosen, name, parse)? {
@@ -206,6 +208,16 @@ impl Choices {
                 "RMA_PEER_TIMEOUT is {peer_timeout:?}, but must be from 2s to 24h"
             )));
         }
+        let stall_warn = setting(env, self.stall_warn, "RMA_STALL_WARN", |text| {
+            let is_off = parse::choice(text, &SWITCH) == Ok(false);
+            if is_off { Ok(Duration::ZERO) } else { parse::duration(text) }
+        })?
+        .filter(|time| !time.is_zero());
+        if let Some(time) = stall_warn.filter(|&time| time < Duration::from_millis(10)) {
+            return Err(invalid(format!(
+                "RMA_STALL_WARN is {time:?}, but must be at least 10ms, or 0 for never"
+            )));
+        }
         let lane_policy = choice(env, self.lane_policy, "RMA_LANE_POLICY", &POLICIES)?;
         let lane_limit = bounded(self.lane_limit, "RMA_LANE_LIMIT", parse::count, 1, MOST_LANES)?;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -225,6 +237,7 @@ impl Choices {
                 Ok(text.trim().into())
             })?,
             peer_timeout,
+            stall_warn,
             fit: choice(env, self.fit, "RMA_FIT", &FITS)?,
             peer_quota: setting(env, self.peer_quota, "RMA_PEER_QUOTA", parse::size)?
                 .unwrap_or(usize::MAX),

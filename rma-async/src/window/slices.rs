@@ -1,8 +1,8 @@
 //! The types that have a rank's part of a window as a slice, and why each may.
 //!
-//! W1. A part is reached only through passes, and the engine gives those only within an epoch. An
-//!     epoch ends once its passes are shut and drained. If an operation may yet land, the end is
-//!     never announced, or is announced as a failure.
+//! W1. A part has no token, and so is reached only through passes, and the engine gives those only
+//!     within an epoch. An epoch ends once its passes are shut and drained. If an operation may yet
+//!     land, the end is never announced, or is announced as a failure.
 //! W2. A window has one `Tenure`, and a call that lets peers in takes it. It comes back only from a
 //!     collective that every rank has entered with no epoch open, or from a wait that has every
 //!     origin's complete. A failure revokes the region instead.

@@ -38,7 +38,7 @@ pub fn launcher() -> Launcher {
 /// A simulated world reads the settings as a real one does, and needs no transport to work.
 pub fn heap_limit() -> Result<u64> {
     let worlds = World::builder().simulated(1, Simulation::new(0))?;
-    Ok(worlds[0].endpoint().heap_limit() as u64)
+    Ok(worlds[0].endpoint().stats().heap_limit() as u64)
 }
 
 pub fn limits(heap_bytes: Option<u64>) -> Limits {

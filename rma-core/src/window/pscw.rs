@@ -77,6 +77,17 @@ impl Pscw {
         self.neighbours.get_or_insert_with(rank, Neighbour::default)
     }
 
+    /// A rank that has our post, and has not completed.
+    pub fn origin_inside(&self) -> Option<Rank> {
+        self.neighbours.iter().find(|(_, origin)| origin.is_inside).map(|(rank, _)| rank)
+    }
+
+    /// A rank whose post the oldest start lacks.
+    pub fn target_awaited(&self) -> Option<Rank> {
+        let mut targets = self.starts.front()?.targets.iter();
+        targets.find(|target| target.is_writable.is_none()).map(|target| target.rank)
+    }
+
     /// `origins` has no rank twice, and the last exposure has been waited for.
     #[inline]
     pub fn post(&mut self, origins: &[Rank], is_writable: bool, mut send: impl FnMut(Rank, Post)) {

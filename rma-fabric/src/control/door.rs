@@ -115,6 +115,6 @@ impl Door {
 }
 
 fn refuse(socket: Socket, refusal: Refusal) {
-    tracing::warn!(from = ?socket.peer_address(), why = refusal.reason(), "refused a connection");
+    rma_core::log!(warn, from = ?socket.peer_address(), why = refusal.reason(), "refused a connection");
     socket.send(&Record::Refuse(refusal));
 }

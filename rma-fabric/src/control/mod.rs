@@ -4,6 +4,8 @@
 //! crash of the host or a partition ends one.
 
 mod door;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod record;
 mod socket;
 

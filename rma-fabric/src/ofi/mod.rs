@@ -1,4 +1,4 @@
-//! libfabric behind a safe interface. All of this crate's `unsafe` is here.
+//! libfabric behind a safe interface. The crate's only other `unsafe` passes a transfer's loan on.
 //!
 //! F1. An [`Object`] is open until it is dropped. The provider fills in the tables of an open
 //!     object, and takes the arguments that its manual gives them.
@@ -105,7 +105,8 @@ impl<T> Object<T> {
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
         if let Err(object) = Self(self.0).close() {
-            tracing::debug!(
+            rma_core::log!(
+                debug,
                 kind = std::any::type_name::<T>(),
                 "libfabric would not close an object"
             );

@@ -160,7 +160,7 @@ impl Drop for FabricTransport {
             self.linger(AFTERMATH, |_| true);
         }
         if self.port().is_reading() || (minds_messages && may_get_messages) {
-            tracing::debug!("the libfabric endpoint cannot be closed safely, and stays open");
+            rma_core::log!(debug, "the libfabric endpoint cannot be closed safely, and stays open");
             std::mem::forget(self.port.take());
         }
     }

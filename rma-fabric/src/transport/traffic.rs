@@ -182,7 +182,7 @@ impl FabricTransport {
     /// A message to or from any peer may be lost, and only counting them can tell.
     #[cold]
     fn on_unclaimed(&mut self, why: &str) -> Option<Event> {
-        tracing::debug!(why, "an operation failed that libfabric does not name");
+        rma_core::log!(debug, why, "an operation failed that libfabric does not name");
         self.for_each_peer(Self::ping);
         None
     }

@@ -1,8 +1,8 @@
 //! Takes over the socket that `PMI_FD` names.
 //!
-//! I1. A descriptor that came through `exec` is not close-on-exec, while those that Rust code opens
-//!     are. A stream socket without the flag, at the number that the launcher gave, is therefore
-//!     the launcher's and has no owner in this process.
+//! I1. A descriptor that came through `exec` is not close-on-exec, while those that the standard
+//!     library opens are. A stream socket without the flag, at the number that the launcher gave, is
+//!     taken to be the launcher's and to have no owner in this process. The variable is trusted that far.
 //! I2. Claiming sets the flag, and `Client::from_env` claims under a lock, so it happens once.
 
 #![allow(unsafe_code)]

@@ -5,6 +5,8 @@
 
 #[cfg(test)]
 mod fake;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod inherit;
 mod line;
 mod link;

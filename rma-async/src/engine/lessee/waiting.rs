@@ -1,13 +1,12 @@
 //! Allocations that the leases in hand cannot serve: they wait for the owner's answer, and then for room.
 
-use std::collections::VecDeque;
-
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::ops::OpId;
+use rma_core::queue::Queue;
 use rma_core::wire::{self, status};
 
-use super::{Checked, size_for};
+use super::{Checked, Lessee, size_for};
 use crate::engine::State;
 use crate::engine::op::{Op, Work};
 use crate::engine::send::refusal;
@@ -15,7 +14,7 @@ use crate::engine::send::refusal;
 /// Allocations that wait for room, in order. One that does not wait passes them.
 #[derive(Default)]
 pub(super) struct Parked {
-    queue: VecDeque<OpId>,
+    queue: Queue<OpId>,
     /// The first has left the queue, to ask again.
     retry: Option<OpId>,
     /// The owner has refused, and will say when it is worth asking again.
@@ -28,6 +27,12 @@ impl Parked {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.queue.is_empty()
+    }
+}
+
+impl Lessee {
+    pub(in crate::engine) fn is_parked(&self, id: OpId) -> bool {
+        self.parked.queue.contains(id)
     }
 }
 
@@ -69,7 +74,7 @@ impl State {
             }
             let goes_on = match (lessee.waiting.front(), lessee.parked.queue.front()) {
                 (Some(&id), _) => self.serve_waiting(peer, id),
-                (None, Some(&id)) => self.serve_parked(peer, id),
+                (None, Some(id)) => self.serve_parked(peer, id),
                 (None, None) => false,
             };
             if !goes_on {
@@ -87,7 +92,8 @@ impl State {
             && parked.retry != Some(id)
             && size_for(len) <= parked.ceiling
         {
-            parked.queue.extend(lessee.waiting.pop_front());
+            lessee.waiting.pop_front();
+            parked.queue.push_back(id);
         } else if self.try_place(peer, id) {
             self.link(peer).lessee.waiting.pop_front();
             self.complete(id, Ok(()));
@@ -140,7 +146,11 @@ impl State {
             let lessee = &mut self.link(peer).lessee;
             lessee.waiting.pop_front();
             let Parked { queue, retry, .. } = &mut lessee.parked;
-            queue.insert(if *retry == Some(id) { 0 } else { queue.len() }, id);
+            if *retry == Some(id) {
+                queue.push_front(id)
+            } else {
+                queue.push_back(id)
+            }
             (lessee.parked.is_futile, lessee.parked.ceiling) = (true, ceiling as usize);
             return Ok(());
         }
@@ -175,18 +185,18 @@ impl State {
         };
         *waits = false;
         let parked = &mut self.link(peer).lessee.parked;
-        if let Some(at) = parked.queue.iter().position(|&other| other == id) {
-            parked.queue.remove(at);
+        let was_first = parked.queue.front() == Some(id);
+        if parked.queue.remove(id) {
             self.complete(id, Ok(()));
             // The next may ask for less.
-            if at == 0 {
+            if was_first {
                 self.on_room(peer);
             }
         }
     }
 
     pub(in crate::engine) fn fail_parked_allocs(&mut self, peer: Rank, error: &Error) {
-        for id in std::mem::take(&mut self.link(peer).lessee.parked.queue) {
+        for id in self.link(peer).lessee.parked.queue.take_all() {
             self.complete(id, Err(error.clone()));
         }
     }

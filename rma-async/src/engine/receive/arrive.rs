@@ -20,7 +20,7 @@ impl State {
         let link = self.link(source);
         link.messages.charge(1)?;
         link.eager.charge(eager)?;
-        if link.messages.is_spent() || !link.asked_tags.is_empty() {
+        if link.messages.is_spent() || !link.asked.is_empty() {
             self.on_crowded_arrival(source, tag);
         }
         self.inbox.arrivals += 1;
@@ -71,7 +71,8 @@ impl State {
         let Some(key) = self.inbox.unsealed.remove(&(peer, op)) else { return };
         let body = &mut self.inbox.messages[key].body;
         if let Body::Unsealed(lent) = std::mem::replace(body, Body::Eager(Vec::new())) {
-            // SAFETY: the sender seals a block when its last handle and its last operation are gone.
+            // SAFETY: the sender seals a block when its last handle and its last operation are gone. After a
+            // write that has failed and may yet land, it cuts the link instead.
             *body = Body::Stored(unsafe { lent.reclaim() });
         }
         self.advance(key);

@@ -19,6 +19,12 @@ pub(super) struct Drain {
     flushes: usize,
 }
 
+impl Drain {
+    pub(super) fn peers(&self) -> impl Iterator<Item = Rank> {
+        self.passes.iter().map(|pass| pass.peer)
+    }
+}
+
 /// An operation on `peer` has failed: unheard, or so that it may yet land.
 pub(super) struct Mishap {
     pub(super) peer: Rank,

@@ -18,7 +18,7 @@ impl Resources {
     pub(crate) fn of(first: &Engine) -> Self {
         let (bytes, segments) = first.heap.backing();
         let mut this = Self { lanes: 0, usage: Usage { fds: segments, bytes, ..Usage::default() } };
-        for lane in [first].into_iter().chain(first.lanes.others().map(|lane| &**lane)) {
+        for lane in first.all_lanes() {
             lane.lock().count(&mut this.usage);
             this.usage.fds += lane.crew.fds();
             this.lanes += 1;

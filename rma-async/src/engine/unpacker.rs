@@ -1,0 +1,82 @@
+//! Applies one parcel, in several goes if a gate is closed.
+
+use rma_core::catalogue::Received;
+use rma_core::error::Violation;
+use rma_core::parcel::{Item, LAST_SECTION, Plain};
+use rma_core::wire::{self, RegionId};
+
+use crate::memory::{Stop, View};
+
+const INVALID: Violation = Violation("it sent a parcel that is out of bounds or not allowed");
+
+#[derive(Default)]
+pub(crate) struct Unpacker {
+    /// Where the current item starts, in the parcel and in the answer, and how much of it is done.
+    at: usize,
+    answered: usize,
+    done: usize,
+    region: RegionId,
+    sections: u32,
+    pub(super) refused: u64,
+    pub(super) answer: Vec<u8>,
+    pub(super) is_followed: bool,
+}
+
+impl Unpacker {
+    /// `answer` is an empty buffer.
+    pub(crate) fn new(packed: wire::Packed, mut answer: Vec<u8>) -> Self {
+        answer.resize(packed.fetched as usize, 0);
+        Self { answer, is_followed: packed.followed != 0, ..Self::default() }
+    }
+
+    /// Goes on with `parcel`, and tells whether it is done.
+    pub(crate) fn apply<'a>(
+        &mut self,
+        parcel: &[u8],
+        layouts: &mut Received,
+        view_of: impl Fn(RegionId) -> Option<View<'a>>,
+    ) -> Result<bool, Violation> {
+        let (mut view, mut rest) = (view_of(self.region), &parcel[self.at..]);
+        while !rest.is_empty() {
+            if let (Some(view), Some(_)) = (&view, Plain::read(rest)) {
+                let (total, before) = (self.answer.len(), rest.len());
+                let mut room = &mut self.answer[self.answered..];
+                view.unpack_plain(&mut rest, &mut room);
+                (self.at, self.answered) = (parcel.len() - rest.len(), total - room.len());
+                if rest.len() < before {
+                    continue;
+                }
+            }
+            let item = Item::read(&mut rest)?;
+            let answer = self.answer.get_mut(self.answered..self.answered + item.fetched());
+            let answer = answer.ok_or(INVALID)?;
+            match (item, &view) {
+                (Item::Region(region), _) => {
+                    (view, self.region) = (view_of(region), region);
+                    self.sections += 1;
+                    view.iter().for_each(|view| view.prefetch(rest));
+                }
+                (Item::Define { slot, pairs, data }, _) => layouts.define(slot, pairs, data)?,
+                (Item::Forget { slot }, _) => layouts.forget(slot),
+                (_, None) => {
+                    let section = self.sections.checked_sub(1).ok_or(INVALID)?;
+                    self.refused |= 1 << section.min(LAST_SECTION);
+                }
+                (_, Some(view)) => {
+                    let slot = if let Item::Transfer { part, .. } = item { part.slot } else { 0 };
+                    match view.unpack(item, layouts.get(slot)?, self.done, answer) {
+                        Ok(()) => {}
+                        Err(Stop::Refused) => return Err(INVALID),
+                        Err(Stop::Blocked(done)) => {
+                            self.done += done;
+                            return Ok(false);
+                        }
+                    }
+                }
+            }
+            self.answered += item.fetched();
+            (self.at, self.done) = (parcel.len() - rest.len(), 0);
+        }
+        Ok(true)
+    }
+}

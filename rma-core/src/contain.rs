@@ -1,0 +1,41 @@
+//! Keeps a panic in the program's code from unwinding through ours.
+//!
+//! Wakers, subscribers and the owners of memory are called in the middle of steps that decide who may
+//! touch what. The panic hook has reported such a panic, and the step goes on.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// `None` if it has panicked.
+#[inline]
+pub fn contain<R>(call: impl FnOnce() -> R) -> Option<R> {
+    // Dropping the payload could panic again.
+    catch_unwind(AssertUnwindSafe(call)).map_err(std::mem::forget).ok()
+}
+
+/// An event of `tracing` at that level, [contained](contain).
+#[doc(hidden)]
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($event:tt)*) => {{
+        $crate::contain::contain(|| tracing::$level!($($event)*));
+    }};
+}
+
+/// A value of the program's whose drop is [contained](contain).
+pub struct Contained<T>(Option<T>);
+
+impl<T> Contained<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    pub fn get(&self) -> &T {
+        self.0.as_ref().expect("it is taken only as it is dropped")
+    }
+}
+
+impl<T> Drop for Contained<T> {
+    fn drop(&mut self) {
+        contain(|| self.0 = None);
+    }
+}

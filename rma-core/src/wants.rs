@@ -1,0 +1,129 @@
+//! Lets an awaited message past a flood that has used up its sender's credit.
+//!
+//! The receiver names the tags that it waits for, and for each the sender may overdraw by one
+//! message. Messages with one tag still keep their order, since it is the oldest that goes.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use crate::error::Violation;
+use crate::matching::Tag;
+
+/// How many tags a receiver may name before it has the sender forget them.
+pub const MOST_WANTS: usize = 1 << 21;
+
+/// The messages that wait to go to one peer, each known by a `V`.
+pub struct Backlog<V> {
+    /// These have been asked for, and so need no credit and go first.
+    wanted: VecDeque<V>,
+    /// One that has moved to `wanted` leaves a gap, but never at the front.
+    rest: VecDeque<Option<(Option<Tag>, V)>>,
+    /// The position of the first of `rest`.
+    first: u64,
+    /// Finds those of `rest` before `indexed` by their tag. It is made only when a tag is asked for.
+    index: BTreeSet<(Tag, u64)>,
+    indexed: u64,
+    /// Tags that have been asked for, and that none of `rest` has.
+    wishes: BTreeSet<Tag>,
+}
+
+impl<V> Default for Backlog<V> {
+    fn default() -> Self {
+        let (wanted, rest, first, index, indexed, wishes) = Default::default();
+        Self { wanted, rest, first, index, indexed, wishes }
+    }
+}
+
+impl<V: Copy> Backlog<V> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.rest.is_empty() && self.wanted.is_empty()
+    }
+
+    /// One with no tag cannot be asked for.
+    #[inline]
+    pub fn push(&mut self, tag: Option<Tag>, message: V) {
+        if tag.is_some_and(|tag| self.wishes.remove(&tag)) {
+            self.wanted.push_back(message);
+        } else {
+            self.rest.push_back(Some((tag, message)));
+        }
+    }
+
+    /// The next to go, and whether it has been asked for.
+    #[inline]
+    pub fn front(&self) -> Option<(V, bool)> {
+        let wanted = self.wanted.front().map(|&message| (message, true));
+        wanted.or_else(|| self.rest.front()?.map(|(_, message)| (message, false)))
+    }
+
+    #[inline]
+    pub fn pop(&mut self) {
+        if self.wanted.pop_front().is_none() {
+            self.take(self.first);
+        }
+    }
+
+    fn take(&mut self, position: u64) -> Option<V> {
+        let (tag, message) = self.rest.get_mut((position - self.first) as usize)?.take()?;
+        if let Some(tag) = tag.filter(|_| position < self.indexed) {
+            self.index.remove(&(tag, position));
+        }
+        while self.rest.pop_front_if(|place| place.is_none()).is_some() {
+            self.first += 1;
+        }
+        Some(message)
+    }
+
+    pub fn on_want(&mut self, tag: Tag) -> Result<(), Violation> {
+        let start = self.indexed.max(self.first);
+        let fresh = self.rest.range((start - self.first) as usize..).zip(start..);
+        self.index.extend(fresh.filter_map(|(place, position)| Some(((*place)?.0?, position))));
+        self.indexed = self.first + self.rest.len() as u64;
+        let oldest = self.index.range((tag, 0)..=(tag, u64::MAX)).next().copied();
+        match oldest.and_then(|(_, position)| self.take(position)) {
+            Some(message) => self.wanted.push_back(message),
+            None if self.wishes.len() < MOST_WANTS => _ = self.wishes.insert(tag),
+            None => return Err(Violation("it asked for too many tags")),
+        }
+        Ok(())
+    }
+
+    pub fn forget_wants(&mut self) {
+        self.wishes.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tag(value: u64) -> Tag {
+        Tag { value, world: 9 }
+    }
+
+    #[test]
+    fn the_oldest_with_a_wanted_tag_goes_first_and_the_rest_keep_their_order() {
+        let mut backlog = Backlog::default();
+        [1, 2, 1, 2]
+            .into_iter()
+            .zip(0..)
+            .for_each(|(value, id)| backlog.push(Some(tag(value)), id));
+        [2, 3, 4].into_iter().for_each(|value| backlog.on_want(tag(value)).unwrap());
+        backlog.push(Some(tag(3)), 4);
+        backlog.forget_wants();
+        backlog.push(Some(tag(4)), 5);
+        backlog.push(None, 6);
+        backlog.on_want(tag(1)).unwrap();
+        let order = std::iter::from_fn(|| backlog.front().inspect(|_| backlog.pop()));
+        let (order, are_wanted): (Vec<_>, Vec<_>) = order.unzip();
+        assert_eq!(order, [1, 4, 0, 2, 3, 5, 6]);
+        assert_eq!(are_wanted.iter().position(|is_wanted| !is_wanted), Some(3));
+        assert!(backlog.is_empty() && backlog.index.is_empty());
+    }
+
+    #[test]
+    fn a_peer_cannot_ask_for_tags_without_end() {
+        let wishes = (0..MOST_WANTS as u64).map(tag).collect();
+        assert!(Backlog::<u8> { wishes, ..Backlog::default() }.on_want(tag(u64::MAX)).is_err());
+    }
+}
