@@ -80,6 +80,16 @@ fn the_trace_kernel_reports_each_trace_and_fit() {
 }
 
 #[test]
+fn the_kernels_of_many_operations_report_time_and_memory() {
+    for kernel in ["many-puts", "many-receives", "many-sends", "many-regions"] {
+        let output = bench(&[kernel, "3001"]);
+        assert!(output.status.success(), "{kernel}: {output:?}");
+        let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(line["kernel"] == kernel && line["value"].is_number() && line["bytes"].is_u64());
+    }
+}
+
+#[test]
 fn an_unknown_kernel_is_answered_with_the_known_ones() {
     let output = bench(&["put", "8"]);
     assert!(

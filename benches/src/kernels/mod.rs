@@ -4,6 +4,7 @@ mod alloc;
 mod bulk;
 mod busy;
 mod idle;
+mod many;
 mod one_sided;
 mod overlap;
 mod pipe;
@@ -18,6 +19,7 @@ use rma_async::{Buf, Pod, Region, Remote, World};
 
 use crate::timing::pin;
 use crate::{Result, threads, traces};
+use many::Crowd;
 
 const TOKEN: u64 = 1;
 const DATA: u64 = 2;
@@ -60,6 +62,14 @@ pub enum Kernel {
     AllocTrace,
     /// One message of a stream through a pipe with room for 64
     PipeRate,
+    /// One of SIZE puts that are in flight together
+    ManyPuts,
+    /// One of SIZE posted receives, whose messages come in the reverse order
+    ManyReceives,
+    /// One of SIZE waiting sends, which are received in the reverse order
+    ManySends,
+    /// One of SIZE regions, each exposed, attached, written and revoked
+    ManyRegions,
     /// How much of a put hides behind computation
     OverlapPut,
     /// How much of a receive hides behind computation
@@ -87,6 +97,13 @@ impl Figure {
 }
 
 impl Kernel {
+    async fn crowd(self, world: &World, crowd: Crowd, size: usize) -> Result<Vec<String>> {
+        let (ns, bytes) = many::measure(world, crowd, size).await?;
+        Ok(vec![format!(
+            r#"{{"kernel":"{self}","size":{size},"value":{ns:.2},"unit":"ns","bytes":{bytes:.0}}}"#
+        )])
+    }
+
     /// Gives the lines of JSON that rank 0 prints.
     pub async fn measure(self, world: &World, size: usize) -> Result<Vec<String>> {
         if !matches!(self, Self::Threads) {
@@ -98,6 +115,10 @@ impl Kernel {
                 return tokio::task::spawn_blocking(move || threads::measure(&world, size)).await?;
             }
             Self::AllocTrace => return traces::measure(world, size).await,
+            Self::ManyPuts => return self.crowd(world, Crowd::Puts, size).await,
+            Self::ManyReceives => return self.crowd(world, Crowd::Receives, size).await,
+            Self::ManySends => return self.crowd(world, Crowd::Sends, size).await,
+            Self::ManyRegions => return self.crowd(world, Crowd::Regions, size).await,
             Self::PipeRate => pipe::rate(world, size).await,
             Self::PutRate => rate::put(world, size, true).await,
             Self::PutRateUnbatched => rate::put(world, size, false).await,
