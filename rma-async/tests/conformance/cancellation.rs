@@ -2,6 +2,7 @@
 
 use futures::executor::block_on;
 use futures::future::{FutureExt, LocalBoxFuture};
+use rma_async::window::{Locks, Window};
 
 use crate::support::*;
 
@@ -53,10 +54,10 @@ type Erased = LocalBoxFuture<'static, ()>;
 /// Starts each kind of operation on a buffer between guards, and gives it to `abandon` part of the way.
 async fn abandon_each_kind(worlds: &[World], abandon: fn(Erased)) -> Result<()> {
     let (receiver, sender) = ends(worlds)?;
-    let (_region, remote) = share_zeros::<u8>(worlds, LARGE).await?;
+    let (_region, remote) = share_zeros::<u8>(worlds, 2 * LARGE).await?;
     let (_counter, word) = share_zeros::<u64>(worlds, 1).await?;
     for (len, polls) in KINDS.into_iter().flat_map(|len| (0..4).map(move |polls| (len, polls))) {
-        for kind in 0..8 {
+        for kind in 0..11 {
             let mut front = patterned(&worlds[0], len + 128, 0)?;
             let mut buffer = front.split_off(64)?;
             let back = buffer.split_off(len)?;
@@ -72,6 +73,16 @@ async fn abandon_each_kind(worlds: &[World], abandon: fn(Erased)) -> Result<()> 
                 }
                 5 => worlds[0].expose(buffer)?.revoke().map(drop).boxed_local(),
                 6 => remote.get_vec(0, len).map(drop).boxed_local(),
+                7 => remote.put_notify(0, buffer, 0).map(drop).boxed_local(),
+                8 => remote
+                    .select(&Layout::strided(1, &[(len, 2)])?)
+                    .get(0, buffer)
+                    .map(drop)
+                    .boxed_local(),
+                9 => {
+                    drop(worlds[1].broadcast(1, worlds[1].buf::<u8>(len)?));
+                    worlds[0].broadcast(1, buffer).map(drop).boxed_local()
+                }
                 _ => word.fetch_add(0, 1).map(drop).boxed_local(),
             };
             poll_times(&mut future, polls).await;
@@ -81,6 +92,7 @@ async fn abandon_each_kind(worlds: &[World], abandon: fn(Erased)) -> Result<()> 
                 assert_pattern(&sender.recv(tag).await?, len, 64);
             }
             worlds[0].flush().await?;
+            barrier(worlds).await?;
             assert_pattern(&front, 64, 0);
             assert_pattern(&back, 64, 64 + len);
             assert_pattern(&bystander, len, 3);
@@ -93,10 +105,50 @@ async fn abandon_each_kind(worlds: &[World], abandon: fn(Erased)) -> Result<()> 
     Ok(())
 }
 
+/// The same for the futures that have no buffer. Rank 1 does its part of those that need that.
+async fn abandon_the_rest(worlds: &[World], abandon: fn(Erased)) -> Result<()> {
+    let ((peer, back), [zero, one]) = (ends(worlds)?, [&worlds[0], &worlds[1]]);
+    let (guard, (region, words)) =
+        (patterned(one, 1000, 5)?, share_zeros::<u64>(worlds, 100).await?);
+    for (polls, kind) in
+        [0, 1, 2, 3, 8, 30].into_iter().flat_map(|polls| (0..11).map(move |kind| (polls, kind)))
+    {
+        let both = |start: fn(&World) -> LocalBoxFuture<'static, Result<()>>| {
+            (drop(start(one)), start(zero)).1
+        };
+        let future = match kind {
+            0 => erased(peer.alloc::<u8>(LARGE)),
+            1 => erased(peer.alloc::<u8>(100).await?.deliver(1)),
+            2 => erased(peer.attach(region.token())),
+            3 => erased(words.accumulate_slice(0, &[1; 100], Reduction::SUM)),
+            4 => {
+                let mut aggregator = zero.aggregator(10)?;
+                aggregator.accumulate(&words, 0, &[1; 100], Reduction::SUM).await?;
+                erased(aggregator.flush())
+            }
+            5 => erased(peer.notified(7)),
+            6 => (back.pipe_reader::<u8>("pipe", 64)?, erased(peer.pipe_writer::<u8>("pipe"))).1,
+            7 => erased(peer.flush()),
+            8 => both(|world| erased(world.allreduce_value(1u32, Reduction::SUM))),
+            9 => both(|world| erased(world.split(0, 0))),
+            _ => both(|world| erased(Window::<u8, Locks>::allocate(world, 100))),
+        };
+        let mut future = future.map(drop).boxed_local();
+        poll_times(&mut future, polls).await;
+        abandon(future);
+        barrier(worlds).await?;
+    }
+    zero.flush().await?;
+    assert_eq!(*region.revoke().await?, [12; 100]);
+    assert_pattern(&guard, 1000, 5);
+    Ok(())
+}
+
 async fn a_dropped_future_leaks_nothing_and_spares_its_neighbours(
     worlds: Vec<World>,
 ) -> Result<()> {
     abandon_each_kind(&worlds, drop).await?;
+    abandon_the_rest(&worlds, drop).await?;
     // Messages that were given back are held until they are received or refused.
     close_each(worlds.clone()).await;
     until(&worlds, || worlds.iter().all(|world| used(world) == 0)).await;
@@ -105,6 +157,7 @@ async fn a_dropped_future_leaks_nothing_and_spares_its_neighbours(
 
 async fn a_forgotten_future_spares_its_neighbours(worlds: Vec<World>) -> Result<()> {
     abandon_each_kind(&worlds, std::mem::forget).await?;
+    abandon_the_rest(&worlds, std::mem::forget).await?;
     close(worlds).await
 }
 

@@ -46,6 +46,11 @@ async fn a_flood_beyond_the_message_credit_blocks_nothing(worlds: Vec<World>) ->
     let mut held_back = receiver.send_value(1, MESSAGE_CREDIT);
     other_traffic_passes(&worlds).await?;
     other_traffic_passes(&worlds).await?;
+    // So many are asked for and given up that the sender is told to forget them, and the early one is asked for again.
+    let early = sender.recv_value::<u32>(5);
+    (100..3000).for_each(|tag| drop(sender.recv::<u8>(tag)));
+    drop(receiver.send_value(5, 50u32));
+    assert_eq!(early.await?, 50);
     assert_pending(&mut held_back).await;
     for number in 0..=MESSAGE_CREDIT {
         assert_eq!(sender.recv_value::<u32>(1).await?, number);

@@ -1,6 +1,5 @@
 //! Runs a promise on each transport, under a watchdog.
 
-use std::ops::Range;
 use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -9,6 +8,7 @@ use futures::executor::block_on;
 use futures::future::{AbortHandle, Abortable, LocalBoxFuture};
 use rma_async::{Builder, ProgressPlace, Result, Simulation, Transport, World};
 
+pub use crate::data::seeds;
 use crate::hosts::worlds_on_hosts;
 
 /// Thirty seconds, or `CONFORMANCE_SECONDS` on a machine as slow as an emulated one.
@@ -73,13 +73,6 @@ impl Promise {
             });
         }
     }
-}
-
-/// The first `count` seeds, or those of `CONFORMANCE_SEEDS=FIRST..END`.
-pub fn seeds(count: u64) -> Range<u64> {
-    let Ok(chosen) = std::env::var("CONFORMANCE_SEEDS") else { return 0..count };
-    let range = chosen.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
-    range.filter(|range| !range.is_empty()).expect("CONFORMANCE_SEEDS is a range such as 0..1000")
 }
 
 pub fn shared_memory(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {

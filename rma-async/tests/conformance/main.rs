@@ -2,8 +2,12 @@
 
 #[macro_use]
 mod harness;
+#[path = "../support/data.rs"]
+mod data;
 #[path = "../support/hosts.rs"]
 mod hosts;
+#[path = "../support/model/mod.rs"]
+mod model;
 #[path = "../support/service.rs"]
 mod service;
 mod support;
@@ -19,6 +23,7 @@ mod cases;
 mod close;
 mod collectives;
 mod deliver;
+mod diagnosis;
 mod edges;
 mod floods;
 mod flush;
@@ -32,6 +37,7 @@ mod notifications;
 mod pipes;
 mod quotas;
 mod regions;
+mod soundness;
 mod splits;
 mod transfers;
 mod windows;

@@ -5,6 +5,7 @@ use rma_async::Token;
 use crate::support::*;
 
 promises! {
+    a_late_put_spares_what_replaces_a_region_that_is_dropped([2]);
     a_token_travels_as_a_message_or_through_serde([1, 2]);
     a_granted_region_attaches_and_is_revoked_like_any([1, 2]);
     a_revoked_region_refuses_every_operation([1, 2]);
@@ -149,4 +150,24 @@ async fn a_disconnected_holder_cannot_touch_what_revoke_returns(worlds: Vec<Worl
     }
     assert!(is_zero(&buffer) && is_zero(&next));
     Ok(())
+}
+
+async fn a_late_put_spares_what_replaces_a_region_that_is_dropped(
+    worlds: Vec<World>,
+) -> Result<()> {
+    for (len, steps) in KINDS.into_iter().flat_map(|len| (0..4).map(move |steps| (len, steps))) {
+        let (region, remote) = share_zeros::<u8>(&worlds, len).await?;
+        let put = remote.put(0, patterned(&worlds[0], len, 1)?);
+        for _ in 0..steps {
+            step(&worlds).await;
+        }
+        drop(region);
+        until(&worlds, || used(&worlds[1]) == 0).await;
+        let next = worlds[1].buf::<u8>(len)?;
+        if let Err(failed) = put.await {
+            assert_eq!(failed.error().kind(), ErrorKind::Revoked);
+        }
+        assert!(is_zero(&next));
+    }
+    close(worlds).await
 }

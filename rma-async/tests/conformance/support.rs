@@ -1,14 +1,14 @@
 //! What many promises share.
 
 use std::fmt::Debug;
-use std::task::Poll;
 
 use futures::future::{FutureExt, LocalBoxFuture, join_all, try_join_all};
-use futures::poll;
 pub use rma_async::{
     Buf, Error, ErrorKind, Layout, Peer, Reduction, Region, Remote, Result, World,
 };
 use rma_async::{Pod, Source};
+
+pub use crate::data::{Random, assert_pattern, is_zero, pattern, poll_times};
 
 pub const EAGER: usize = 4096;
 /// Past the offload threshold, and many chunks or network transfers long.
@@ -24,26 +24,8 @@ pub fn sizes() -> impl Iterator<Item = usize> {
     edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1])
 }
 
-/// Bytes that differ with their position and with `salt`, and are never zero.
-pub fn pattern(len: usize, salt: usize) -> Vec<u8> {
-    let period: Vec<u8> = (0..251).map(|at| ((at + salt % 251) % 251 + 1) as u8).collect();
-    let mut bytes = period.repeat(len.div_ceil(251));
-    bytes.truncate(len);
-    bytes
-}
-
 pub fn patterned(world: &World, len: usize, salt: usize) -> Result<Buf<u8>> {
     world.buf_from(&pattern(len, salt))
-}
-
-#[track_caller]
-pub fn assert_pattern(bytes: &[u8], len: usize, salt: usize) {
-    assert_eq!(bytes.len(), len);
-    assert!(bytes == pattern(len, salt), "{len} bytes are not pattern {salt}");
-}
-
-pub fn is_zero(bytes: &[u8]) -> bool {
-    bytes == vec![0; bytes.len()]
 }
 
 /// The first rank's handle to the last, and the last's to the first. In a world of one both are itself.
@@ -117,16 +99,6 @@ pub async fn until(worlds: &[World], mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Polls `future` at most `polls` times.
-pub async fn poll_times<F: Future + Unpin>(future: &mut F, polls: usize) -> Option<F::Output> {
-    for _ in 0..polls {
-        if let Poll::Ready(output) = poll!(&mut *future) {
-            return Some(output);
-        }
-    }
-    None
-}
-
 pub async fn assert_pending<F: Future<Output: Debug> + Unpin>(future: &mut F) {
     let output = poll_times(future, 30).await;
     assert!(output.is_none(), "it resolved too early, with {output:?}");
@@ -145,15 +117,5 @@ pub async fn close(worlds: Vec<World>) -> Result<()> {
 }
 
 pub fn used(world: &World) -> usize {
-    world.endpoint().heap_used()
-}
-
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 =
-            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) as usize % bound
-    }
+    world.endpoint().stats().heap_used()
 }

@@ -8,5 +8,6 @@ mod idle;
 mod messages;
 mod release;
 mod resources;
+mod scaling;
 mod small;
 mod windows;

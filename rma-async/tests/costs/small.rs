@@ -162,9 +162,9 @@ fn a_message_through_a_pipe_costs_nothing_and_is_read_where_it_was_written() {
             assert_eq!((message[8], message.as_ptr().addr() % 4096), (7, place));
         };
         (0..ROUNDS).for_each(|_| step());
-        let before = (allocations(), zero.endpoint().heap_used());
+        let before = (allocations(), zero.endpoint().stats().heap_used());
         (0..ROUNDS).for_each(|_| step());
-        assert_eq!((allocations(), zero.endpoint().heap_used()), before);
+        assert_eq!((allocations(), zero.endpoint().stats().heap_used()), before);
         assert_eq!(first_system_call(ROUNDS, step), None);
     });
 }

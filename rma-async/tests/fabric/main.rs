@@ -3,9 +3,15 @@
 //! The faults that shared memory survives are compiled again here, where every process that a test
 //! starts is set to the fabric.
 
+#[path = "../support/data.rs"]
+mod data;
+#[path = "../support/model/mod.rs"]
+mod model;
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../processes/chaos.rs"]
+mod chaos;
 #[path = "../processes/clients.rs"]
 mod clients;
 #[path = "../progress/computing.rs"]
@@ -16,6 +22,8 @@ mod connections;
 mod contact;
 #[path = "../processes/container.rs"]
 mod container;
+#[path = "../processes/crowding.rs"]
+mod crowding;
 #[path = "../processes/death.rs"]
 mod death;
 #[path = "../processes/epochs.rs"]
@@ -26,10 +34,18 @@ mod fairness;
 mod idle;
 #[path = "../processes/isolation.rs"]
 mod isolation;
+#[path = "../processes/leftovers.rs"]
+mod leftovers;
+#[path = "../processes/memory_limits.rs"]
+mod memory_limits;
 #[path = "../progress/pipes.rs"]
 mod pipes;
 #[path = "../processes/size.rs"]
 mod size;
+#[path = "../processes/soak.rs"]
+mod soak;
+#[path = "../processes/stalls.rs"]
+mod stalls;
 #[path = "../processes/stopped.rs"]
 mod stopped;
 #[path = "../processes/strangers.rs"]

@@ -1,14 +1,15 @@
 //! A server and clients that are processes of their own, which stop and die.
 
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use futures::future::join_all;
-use rma_async::{Address, Endpoint, Listener, Peer, Result, Token};
+use rma_async::{Address, Endpoint, ErrorKind, Listener, Peer, Result, Token};
 
-use crate::support::kernel::{kill, resume, stop};
-use crate::support::processes::alone_on_tokio;
+use crate::support::kernel::{assert_sleeps, kill, resume, stop};
+use crate::support::processes::{again, alone_on_tokio};
 use crate::support::procfs::{self, Holdings};
-use crate::support::{MIB, ON_FABRIC, assert_lost, settles_at};
+use crate::support::{MIB, ON_FABRIC, assert_fails, assert_lost, settles_at};
 
 const SERVER: &str = "TEST_SERVER";
 const TOKEN: u64 = 1;
@@ -31,9 +32,7 @@ fn roles(
 
 /// It dies with the thread that starts it.
 fn start_client(address: &Address) -> Child {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(std::env::args_os().skip(1)).env(SERVER, address.to_string());
-    command.stderr(std::process::Stdio::null()).spawn().unwrap()
+    again().env(SERVER, address.to_string()).stderr(Stdio::null()).spawn().unwrap()
 }
 
 async fn transfer_until_killed(server: Peer) -> Result<()> {
@@ -79,13 +78,12 @@ fn holdings(server: &Endpoint) -> (Holdings, usize, usize) {
         (holdings.files, holdings.shared_mappings) =
             (holdings.files - segments, holdings.shared_mappings - segments);
     }
-    (holdings, server.heap_used(), server.resources().registrations())
+    (holdings, server.stats().heap_used(), server.resources().registrations())
 }
 
 #[test]
 fn clients_killed_mid_transfer_disturb_no_other_and_leave_nothing() {
-    // Each client of the fabric takes a third of a second to load libfabric.
-    let (waves, at_once) = if ON_FABRIC { (9, 8) } else { (25, 8) };
+    let (waves, at_once) = (20, 10);
     roles(transfer_until_killed, async |server, listener| {
         let shared = server.expose(server.buf::<u8>(MIB)?)?;
         let (worker, _kept) =
@@ -103,7 +101,7 @@ fn clients_killed_mid_transfer_disturb_no_other_and_leave_nothing() {
                 tile = theirs.put(0, tile).await?;
                 assert_eq!(theirs.get_value(tile.len() - 1).await?, wave);
                 if let Ok(results) =
-                    tokio::time::timeout(std::time::Duration::from_millis(5), &mut killing).await
+                    tokio::time::timeout(Duration::from_millis(5), &mut killing).await
                 {
                     break results.into_iter().collect::<Result<()>>()?;
                 }
@@ -119,6 +117,7 @@ fn clients_killed_mid_transfer_disturb_no_other_and_leave_nothing() {
         let resident = procfs::memory("RssShmem");
         assert!(resident < 32 * MIB, "{resident} bytes of shared memory are resident");
         assert_eq!(shared.revoke().await?.len(), MIB);
+        assert_sleeps().await;
         Ok(())
     });
 }
@@ -140,11 +139,15 @@ fn a_stuck_client_that_is_disconnected_and_forgotten_changes_nothing_when_it_res
         client.send_value(TOKEN, shared.token()).await?;
         client.recv_value::<u8>(UNDER_WAY).await?;
         stop(process.id());
-        let closing = tokio::time::timeout(std::time::Duration::from_millis(100), client.close());
+        let closing = tokio::time::timeout(Duration::from_millis(100), client.close());
         assert!(closing.await.is_err(), "a stopped client is slow, not dead");
+        let mut revoke = shared.revoke();
+        let early = tokio::time::timeout(Duration::from_millis(100), &mut revoke).await;
         client.disconnect();
         drop(client);
-        let (mut back, fresh) = (shared.revoke().await?, server.buf::<u8>(4 * MIB)?);
+        // Within a host it may have been stopped between two puts.
+        let back = if let Ok(early) = early { early } else { revoke.await };
+        let (mut back, fresh) = (back?, server.buf::<u8>(4 * MIB)?);
         assert!(back.iter().all(|&byte| byte == 1));
         back.fill(2);
         resume(process.id());
@@ -174,5 +177,62 @@ fn what_a_client_sends_just_before_it_exits_arrives() {
         assert!(pipe.recv().await?.is_none());
         assert_eq!(client.recv_value::<u8>(1).await?, 7);
         client.closed().await
+    });
+}
+
+#[test]
+fn a_server_that_is_killed_and_restarted_at_its_address_honours_no_old_handle() {
+    // The process that the test starts is the server here, and is told where to listen.
+    let server = async |tester: Peer| {
+        let (endpoint, at) = (Endpoint::new()?, tester.recv::<u8>(TOKEN).await?);
+        let listener = endpoint.listen(std::str::from_utf8(&at).unwrap())?;
+        let region = endpoint.expose(endpoint.buf_from(&[7u8; 64])?)?;
+        tester.send_slice(TOKEN, listener.address().to_string().as_bytes()).await?;
+        tester.send_value(TOKEN, region.token()).await?;
+        tester.closed().await
+    };
+    roles(server, async |client, listener| {
+        let (mut at, mut old) =
+            (b"127.0.0.1:0".to_vec(), None::<(Token<u8>, rma_async::Remote<u8>)>);
+        for _ in 0..2 {
+            let (mut process, control) =
+                (start_client(listener.address()), listener.accept().await?);
+            control.send_slice(TOKEN, &at).await?;
+            at = control.recv::<u8>(TOKEN).await?.to_vec();
+            let server = client.connect(&std::str::from_utf8(&at).unwrap().parse()?).await?;
+            let token = control.recv_value(TOKEN).await?;
+            let remote = server.attach(token).await?;
+            if let Some((token, remote)) = old.replace((token, remote.clone())) {
+                assert_fails(server.attach(token).await, ErrorKind::Revoked, "token");
+                assert_lost(remote.put_slice(0, &[1; 64]).await, remote.rank());
+            }
+            assert_eq!(remote.get_vec(0, 64).await?, [7; 64]);
+            kill(process.id());
+            assert!(!process.wait().unwrap().success());
+            assert_lost(server.closed().await, server.rank());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_client_that_leaves_a_child_behind_is_seen_to_die() {
+    let client = async |server: Peer| {
+        server.alloc::<u8>(1).await?;
+        let child = Command::new("sleep").arg("100").stdout(Stdio::null()).spawn();
+        server.send_value(UNDER_WAY, child.unwrap().id()).await?;
+        server.closed().await
+    };
+    roles(client, async |_, listener| {
+        let (mut process, client) = (start_client(listener.address()), listener.accept().await?);
+        let child = client.recv_value(UNDER_WAY).await?;
+        kill(process.id());
+        let (closed, files) = (client.closed().await, procfs::open_files(child));
+        kill(child);
+        assert_lost(closed, client.rank());
+        // The provider's own sockets are not closed on exec.
+        let is_ours = |file: &String| file.contains("memfd") || !ON_FABRIC && file.contains(':');
+        assert!(!files.iter().any(is_ours) && !process.wait().unwrap().success(), "{files:?}");
+        Ok(())
     });
 }

@@ -122,7 +122,7 @@ fn closing_drains_what_is_under_way_and_refuses_the_rest() {
         let (to_server, to_client) = connection().await?;
         let region = to_client.endpoint().expose(to_client.endpoint().buf::<u8>(8 * MIB)?)?;
         let (remote, start) =
-            (to_server.attach(region.token()).await?, to_client.endpoint().heap_used());
+            (to_server.attach(region.token()).await?, to_client.endpoint().stats().heap_used());
         let (unmatched, theirs) = (to_server.recv::<u8>(9), to_client.recv::<u8>(9));
         drop(remote.put(0, to_server.endpoint().buf_from(&vec![1; 8 * MIB])?));
         drop((to_server.send_value(1, 5u8), to_server.send_slice(2, &vec![6u8; MIB])));
@@ -138,7 +138,7 @@ fn closing_drains_what_is_under_way_and_refuses_the_rest() {
         closing.await?;
         assert_eq!(to_client.recv_value::<u8>(1).await?, 5);
         try_join!(to_client.close(), to_server.close())?;
-        assert_eq!(to_client.endpoint().heap_used(), start);
+        assert_eq!(to_client.endpoint().stats().heap_used(), start);
         assert_eq!(*region.revoke().await?, *vec![1; 8 * MIB]);
         Ok(())
     });
@@ -289,8 +289,13 @@ fn connections_that_have_ended_leave_nothing_and_the_server_sleeps() {
             }
             Ok(())
         };
-        let holdings =
-            || (procfs::Holdings::now(), server.heap_used(), server.resources().registrations());
+        let holdings = || {
+            (
+                procfs::Holdings::now(),
+                server.stats().heap_used(),
+                server.resources().registrations(),
+            )
+        };
         churn(100).await?;
         assert_sleeps().await;
         let (before, memory) = (holdings(), malloc_held());
@@ -312,7 +317,9 @@ fn an_idle_lease_goes_back_with_no_call() {
         let theirs = to_server.alloc::<u8>(8).await?;
         assert_eq!(to_client.alloc_stats().lent(), MIB);
         drop(theirs);
-        settles_at((0, 0), || (to_client.endpoint().heap_used(), to_server.alloc_stats().leases()));
+        settles_at((0, 0), || {
+            (to_client.endpoint().stats().heap_used(), to_server.alloc_stats().leases())
+        });
         Ok(())
     });
 }
@@ -389,6 +396,56 @@ fn the_ring_of_a_reader_that_is_dropped_does_not_wait_for_a_writer() {
         assert!(rings.count() <= 3);
         let broken = to_client.pipe_writer::<u8>("p").await?.send([1]).await;
         assert_fails(broken, ErrorKind::BrokenPipe, "pipe");
+        Ok(())
+    });
+}
+
+#[test]
+fn every_future_resolves_when_threads_close_both_ends_at_once() {
+    use futures::executor::block_on;
+    alone_on_tokio(async {
+        let (client, listener) = (Endpoint::new()?, Endpoint::new()?.listen(ANY_PORT)?);
+        for _ in 0..20 {
+            let ends: [Peer; 2] = join(&client, &listener).await?.into();
+            let work = |peer: &Peer| -> Result<()> {
+                loop {
+                    let theirs = block_on(peer.alloc::<u8>(MIB / 2))?;
+                    drop((peer.recv::<u8>(1), peer.send_value(1, 0u8)));
+                    block_on(theirs.put_notify(0, peer.endpoint().buf(MIB / 2)?, 1))?;
+                }
+            };
+            let close = |peer: &Peer| block_on(peer.notified_many(1, 3).then(|_| peer.close()));
+            std::thread::scope(|scope| {
+                let threads = ends
+                    .each_ref()
+                    .map(|end| (scope.spawn(|| work(end)), scope.spawn(|| close(end))));
+                for (worker, closer) in threads {
+                    assert_fails(worker.join().unwrap(), ErrorKind::Closed, "");
+                    closer
+                        .join()
+                        .unwrap()
+                        .err()
+                        .inspect(|error| assert_eq!(error.kind(), ErrorKind::Closed));
+                }
+            });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_server_whose_runtime_is_dropped_fails_the_calls_that_were_running() {
+    alone_on_tokio(async {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
+        let (server, listener) =
+            (Server::new(Tester::default()), Endpoint::new()?.listen(ANY_PORT)?);
+        let connecting = Endpoint::new()?.connect(listener.address());
+        runtime.spawn(server.serve(listener));
+        let caller = Caller::new(connecting.await?);
+        let call = caller.call(&Request::Wait);
+        settles_at(1, || server.service().running.load(SeqCst));
+        std::thread::spawn(|| drop(runtime)).join().unwrap();
+        assert_lost(call.await, caller.peer().rank());
         Ok(())
     });
 }

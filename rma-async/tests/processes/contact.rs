@@ -34,3 +34,29 @@ fn ranks_that_all_make_first_contact_at_once_connect() {
         }
     });
 }
+
+#[test]
+fn a_third_rank_that_is_told_of_a_put_sees_it() {
+    use crate::support::attach_sent;
+    crate::support::processes::job(3, async |world| {
+        let (rank, region) = (world.rank(), world.expose(world.buf::<u64>(1 << 16)?)?);
+        if rank == 1 {
+            world.peer(0)?.send_value(1, region.token()).await?;
+            world.peer(2)?.send_value(1, region.token()).await?;
+            return world.close().await;
+        }
+        let (remote, partner) =
+            (attach_sent::<u64>(&world.peer(1)?, 1).await?, world.peer(2 - rank)?);
+        for round in 1..200 {
+            let len = [1, 500, 1 << 16][round as usize % 3];
+            if rank as u64 == round % 2 * 2 {
+                remote.put(0, world.buf_from(&vec![round; len])?).await?;
+                partner.send_value(2, 0u8).await?;
+            } else {
+                partner.recv_value::<u8>(2).await?;
+                assert_eq!(remote.get_value(len - 1).await?, round);
+            }
+        }
+        world.close().await
+    });
+}

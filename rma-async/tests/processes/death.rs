@@ -1,11 +1,15 @@
 //! When a rank is killed, all that waits on it fails with an error that names it.
 
+use std::time::{Duration, Instant};
+
 use futures::future::{LocalBoxFuture, join_all};
 use futures::{FutureExt, StreamExt};
+use rma_async::window::{Fence, Locks, Window};
 use rma_async::{Error, ErrorKind, Result, World};
 
 use crate::support::kernel::{KILLED, die, kill, stop};
 use crate::support::processes::Processes;
+use crate::support::service::{Caller, Request};
 use crate::support::{MIB, ON_FABRIC, assert_lost, attach_sent, cases, other};
 
 const VICTIM: usize = 1;
@@ -46,7 +50,10 @@ fn waiters_for_the_victim(world: &World) -> Result<Vec<Waiter>> {
         waiter(victim.send(NEVER, world.buf::<u8>(MIB)?)),
         waiter(victim.alloc::<u8>(4 * MIB)),
         waiter(victim.closed()),
+        waiter(victim.pipe_writer::<u8>("unread")),
+        waiter(Caller::new(victim.clone()).call(&Request::Wait)),
         waiter(world.barrier()),
+        waiter(world.split(0, 0)),
     ])
 }
 
@@ -78,7 +85,13 @@ fn fails_every_waiter(is_queue_full: bool, mode: &str, place: &str) {
     let ranks = ranks.env("RMA_PROGRESS_MODE", mode).env("RMA_PROGRESS_PLACE", place);
     let outcome = ranks.join(async |world| {
         let peer = other(&world);
+        let (fences, locks) =
+            (Window::<u8, Fence>::allocate(&world, 1), Window::<u8, Locks>::allocate(&world, 1));
+        let (fences, locks) = (fences.await?, locks.await?);
+        let (mut reader, mut writer) =
+            (peer.pipe_reader::<u8>("pipe", 64)?, peer.pipe_writer::<u8>("pipe").await?);
         if world.rank() == VICTIM {
+            let _held = locks.lock_local().await?;
             let regions = [world.expose(world.buf::<u64>(MIB)?)?, world.expose(world.buf(1)?)?];
             for region in &regions {
                 peer.send_value(1, region.token()).await?;
@@ -89,18 +102,30 @@ fn fails_every_waiter(is_queue_full: bool, mode: &str, place: &str) {
         let remote = attach_sent::<u64>(&peer, 1).await?;
         let unattached = peer.recv_value::<rma_async::Token<u64>>(1).await?;
         let pid = peer.recv_value(2).await?;
+        let (gift, mut batch) = (peer.alloc::<u8>(1).await?, peer.batch());
+        batch.put(&gift, 0, &[1])?;
+        writer.send([1]).await?;
         stop(pid);
         let mut waiters = waiters_for_anyone(&world)?;
         waiters.extend(waiters_for_the_victim(&world)?);
-        waiters.push(waiter(peer.attach(unattached)));
+        waiters.extend([
+            waiter(peer.attach(unattached)),
+            waiter(gift.deliver(NEVER)),
+            waiter(locks.lock(VICTIM)),
+            waiter(fences.fence()),
+            waiter(async move { reader.recv().await }),
+            waiter(async move { writer.send([2]).await }),
+        ]);
         if is_queue_full {
             waiters.extend(fill_queue(&world).await?);
         }
         let killing = async {
-            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
             kill(pid);
+            Instant::now()
         };
-        futures::join!(assert_all_fail(waiters), killing);
+        let ((), killed) = futures::join!(assert_all_fail(waiters), killing);
+        assert!(killed.elapsed() < Duration::from_secs(1), "it took {:?}", killed.elapsed());
 
         assert_all_fail(waiters_for_the_victim(&world)?).await;
         assert_lost(remote.put_value(0, 1).await, VICTIM);

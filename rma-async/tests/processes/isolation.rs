@@ -23,7 +23,7 @@ fn holdings(world: &World) -> (Holdings, usize) {
     if ON_FABRIC {
         holdings.files -= std::mem::take(&mut holdings.shared_mappings);
     }
-    (holdings, world.endpoint().heap_used())
+    (holdings, world.endpoint().stats().heap_used())
 }
 
 async fn serve(world: &World) -> Result<()> {

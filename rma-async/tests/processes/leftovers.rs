@@ -1,16 +1,16 @@
-//! Nothing of a job outlives it, and nothing of a rank lives on in its children.
+//! Nothing of a job outlives it.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rma_async::{Result, World};
 use rustix::process::{getppid, setsid};
 
 use crate::support::kernel::{KILLED, die, kill};
 use crate::support::processes::{Processes, as_rank, number_from_env};
-use crate::support::{MIB, PATIENCE, assert_lost, cases, other, procfs, settles_at};
+use crate::support::{MIB, PATIENCE, cases, other, procfs, settles_at};
 
 /// Gives the files that this process has opened for its world since it had only `before`.
-async fn use_memory(world: &World, before: &[String]) -> Result<Vec<String>> {
+pub async fn use_memory(world: &World, before: &[String]) -> Result<Vec<String>> {
     let theirs = other(world).alloc::<u8>(MIB).await?;
     theirs.put(0, world.buf(MIB)?).await?;
     world.barrier().await?;
@@ -68,31 +68,5 @@ fn killing_every_rank_leaves_no_process() {
         die()
     });
     outcome.ends(KILLED, 0);
-    settles_at(Vec::new(), || outcome.survivors());
-}
-
-#[test]
-fn a_child_holds_none_of_our_files_so_its_parents_death_is_seen() {
-    let outcome = Processes::ranks(2).keep_going().run(|| {
-        let before = procfs::open_files("self");
-        as_rank(async |world| {
-            let (peer, ours) = (other(&world), use_memory(&world, &before).await?);
-            if world.rank() == 1 {
-                let mut sleep = Command::new("sleep");
-                let child = sleep.arg("100").stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-                let child = child.unwrap().id();
-                settles_at(None, || {
-                    procfs::open_files(child).into_iter().find(|f| ours.contains(f))
-                });
-                peer.send_value(1, child).await?;
-                die();
-            }
-            let child = peer.recv_value(1).await?;
-            assert_lost(peer.closed().await, 1);
-            assert!(!procfs::has_ended(child));
-            Ok(())
-        });
-    });
-    outcome.ends(KILLED, 1);
     settles_at(Vec::new(), || outcome.survivors());
 }

@@ -1,26 +1,21 @@
-//! A limit is an error that names it: never a signal, a hang or a spin.
+//! A limit on files is an error that names it: never a signal, a hang or a spin.
 
 use futures::FutureExt;
 use futures::future::try_join_all;
 use rma_async::{ErrorKind, ProgressPlace, Result, World};
 use rustix::process::Resource;
 
+use crate::memory_limits::use_peer;
 use crate::support::kernel::{
     Limit, assert_sleeps, become_ordinary_user, leave_room_for_files, send_files,
 };
-use crate::support::processes::{Processes, alone, job, number_from_env};
-use crate::support::{MIB, assert_fails, cases, other, pair, procfs, settles_at};
+use crate::support::processes::{Processes, alone, number_from_env};
+use crate::support::{assert_fails, cases, other, pair, procfs, settles_at};
 
 /// Tells whether it succeeded.
 #[track_caller]
 fn succeeds_or_names<T>(result: Result<T>, limit: &str) -> bool {
     result.inspect_err(|error| assert!(error.to_string().contains(limit), "{error:?}")).is_ok()
-}
-
-async fn use_peer(world: &World, rank: usize) -> Result<()> {
-    let theirs = world.peer(rank)?.alloc::<u8>(MIB).await?;
-    theirs.put(0, world.buf(MIB)?).await?;
-    Ok(())
 }
 
 #[test]
@@ -115,48 +110,4 @@ fn a_rank_that_cannot_pass_files_tells_its_caller_the_limit() {
         };
         assert_fails(result, ErrorKind::PeerLost, "ulimit -n");
     });
-}
-
-#[test]
-fn running_out_of_address_space_names_the_limit_and_the_world_goes_on() {
-    const LARGE: usize = 160 * MIB;
-    job(2, async |world| {
-        let peer = other(&world);
-        use_peer(&world, peer.rank()).await?;
-        world.barrier().await?;
-        let room = || Limit::set(Resource::As, procfs::memory("VmSize") + LARGE / 2);
-        let _limit = (world.rank() == 0).then(room);
-        world.barrier().await?;
-        if world.rank() == 0 {
-            assert_fails(world.buf::<u8>(LARGE), ErrorKind::Limit, "ulimit -v");
-        }
-        // One cannot make the memory, and the other cannot map it.
-        assert_fails(peer.alloc::<u8>(LARGE).await, ErrorKind::Limit, "ulimit -v");
-        world.barrier().await?;
-        use_peer(&world, peer.rank()).await?;
-        world.close().await
-    });
-}
-
-#[test]
-fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
-    job(1, async |world| {
-        let _limit = Limit::set(Resource::Fsize, 32 * MIB);
-        assert_fails(world.buf::<u8>(64 * MIB), ErrorKind::Limit, "ulimit -f");
-        world.close().await
-    });
-}
-
-#[test]
-fn the_heap_limit_is_named_at_both_ends_and_all_within_it_can_be_used() {
-    let outcome = Processes::ranks(2).env("RMA_HEAP_LIMIT", "8MiB").join(async |world| {
-        let peer = other(&world);
-        assert_fails(world.buf::<u8>(9 * MIB), ErrorKind::OutOfMemory, "RMA_HEAP_LIMIT");
-        world.buf::<u8>(8 * MIB)?.fill(1);
-        world.barrier().await?;
-        assert_fails(peer.alloc::<u8>(9 * MIB).await, ErrorKind::OutOfMemory, "RMA_HEAP_LIMIT");
-        use_peer(&world, peer.rank()).await?;
-        world.close().await
-    });
-    outcome.succeeds();
 }

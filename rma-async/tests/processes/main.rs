@@ -1,9 +1,16 @@
 //! Ranks as real processes: how they start, and how they fare when others stop, die or run short.
 
+#[path = "../support/data.rs"]
+mod data;
+#[path = "../support/model/mod.rs"]
+mod model;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod blame;
+mod bounds;
+mod chaos;
+mod children;
 mod clients;
 mod connections;
 mod contact;
@@ -15,7 +22,10 @@ mod gates;
 mod isolation;
 mod leftovers;
 mod limits;
+mod memory_limits;
 mod size;
+mod soak;
+mod stalls;
 mod starting;
 mod stopped;
 mod strangers;

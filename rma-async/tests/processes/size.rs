@@ -1,6 +1,8 @@
 //! Lengths and offsets that do not fit in 32 bits.
 
-use crate::support::processes::Processes;
+use futures::FutureExt;
+
+use crate::support::processes::{Processes, job};
 use crate::support::{PATIENCE, attach_sent, other};
 
 const GIB: usize = (1 << 30) / size_of::<u64>();
@@ -28,6 +30,9 @@ fn five_gib_move_whole_and_offsets_above_four_gib_reach_the_right_place() {
             let remote = attach_sent::<u64>(&peer, 1).await?;
             data.iter_mut().zip(0..).for_each(|(word, index)| *word = index);
             data = remote.put(0, data).await?;
+            data.fill(0);
+            data = remote.get(0, data).await?;
+            assert!(counts_up(&data));
             assert_eq!(remote.swap(FAR, 1).await?, FAR as u64);
             assert_eq!(remote.slice(FAR..)?.get_vec(0, 2).await?, [1, FAR as u64 + 1]);
             remote.put_notify(FAR, world.buf_from(&[FAR as u64])?, 2).await?;
@@ -37,4 +42,25 @@ fn five_gib_move_whole_and_offsets_above_four_gib_reach_the_right_place() {
         world.close().await
     });
     outcome.succeeds();
+}
+
+#[test]
+#[ignore = "uses about 2 GiB of memory"]
+fn small_gets_and_a_barrier_pass_a_put_of_one_gib() {
+    job(2, async |world| {
+        let (peer, data) = (other(&world), world.buf::<u64>(GIB)?);
+        if world.rank() == 1 {
+            let region = world.expose(data)?;
+            peer.send_value(1, region.token()).await?;
+            world.barrier().await?;
+            return world.close().await;
+        }
+        let remote = attach_sent::<u64>(&peer, 1).await?;
+        let mut put = remote.put(0, data);
+        assert_eq!(remote.get_value(GIB - 1).await?, 0);
+        world.barrier().await?;
+        assert!((&mut put).now_or_never().is_none(), "they have waited for the put");
+        put.await?;
+        world.close().await
+    });
 }

@@ -91,3 +91,28 @@ fn joining_twice_is_an_error_that_leaves_the_first_world_working() {
         world.close().await
     });
 }
+
+/// There are more ranks than a lock word has seats.
+#[test]
+fn sixty_four_ranks_start_exchange_in_a_ring_in_every_mode_and_close() {
+    use rma_async::window::{Fence, Locks, Pscw, Window};
+    crate::support::processes::job(64, async |world| {
+        let (rank, size) = (world.rank(), world.size());
+        let (left, right) = ((rank + size - 1) % size, (rank + 1) % size);
+        let epoch = Window::<usize, Fence>::allocate(&world, 1).await?.fence().await?;
+        drop(epoch.target(right).await?.put_value(0, rank));
+        assert_eq!(*epoch.end().await?, [left]);
+
+        let exposure = Window::<usize, Pscw>::allocate(&world, 1).await?.post([right]).await?;
+        drop(exposure.start([left]).await?.target(left).await?.put_value(0, rank));
+        assert_eq!(*exposure.wait().await?, [right]);
+
+        let counters = Window::<usize, Locks>::allocate(&world, 1).await?;
+        for target in [right, 0, 0, 0] {
+            let counter = counters.lock(target).await?;
+            drop(counter.put_value(0, counter.get_value(0).await? + 1));
+        }
+        assert_eq!(*counters.free().await?, [if rank == 0 { 1 + 3 * size } else { 1 }]);
+        world.close().await
+    });
+}

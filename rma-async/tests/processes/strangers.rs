@@ -187,3 +187,30 @@ fn a_shortage_of_files_at_any_step_is_an_error_and_passes() {
         client.connect(listener.address()).await.map(drop)
     });
 }
+
+#[test]
+fn a_stranger_at_the_socket_for_this_host_is_refused_too() {
+    use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+    alone_on_tokio(async {
+        let listener =
+            Endpoint::builder().transport(Transport::Auto).endpoint()?.listen(ANY_PORT)?;
+        let name = crate::support::procfs::unix_listeners()
+            .into_iter()
+            .find(|name| name.starts_with("rma-service"));
+        let name = SocketAddrUnix::new_abstract_name(name.unwrap().as_bytes()).unwrap();
+        for (bytes, cause) in
+            [(&b"hello"[..], "malformed"), (b"rma-conn\x63\0\0\0", "versions differ")]
+        {
+            let socket =
+                rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+            rustix::net::connect(&socket, &name).unwrap();
+            rustix::net::send(&socket, bytes, SendFlags::NOSIGNAL).unwrap();
+            let mut said = [0; 1024];
+            for _challenge_and_refusal in 0..2 {
+                rustix::net::recv(&socket, &mut said, RecvFlags::empty()).unwrap();
+            }
+            assert!(String::from_utf8_lossy(&said).contains(cause), "{cause}");
+        }
+        assert_serves(&listener).await
+    });
+}

@@ -31,9 +31,9 @@ async fn operate(idle: World, active: World) -> Result<()> {
     active.barrier().await?;
     active.barrier().await?;
 
-    let used = active.endpoint().heap_used();
+    let used = active.endpoint().stats().heap_used();
     let alloc = to_active.alloc::<u8>(32 * MIB);
-    settles_at(true, || active.endpoint().heap_used() >= used + 16 * MIB);
+    settles_at(true, || active.endpoint().stats().heap_used() >= used + 16 * MIB);
 
     assert_eq!(alloc.await?.len(), 32 * MIB);
     assert_eq!(put.await?.len(), 8 * MIB);

@@ -37,7 +37,16 @@ async fn pass_message([zero, one]: &[World; 2]) -> Result<()> {
     other(one).recv_value::<u8>(1).await.map(drop)
 }
 
+async fn use_peer([zero, one]: &[World; 2]) -> Result<()> {
+    let (theirs, mut batch) = (other(zero).alloc::<u64>(1).await?, other(zero).batch());
+    theirs.put_notify(0, theirs.get(0, zero.buf(1)?).await?, 1).await?;
+    other(one).notified(1).await?;
+    batch.put(&theirs, 0, &[theirs.fetch_add(0, 1).await?])?;
+    batch.finish().await.map(drop)
+}
+
 cases! { lets_others_run:
+    ready_remote_operations_let_timers_run(ProgressMode::Adaptive, ProgressPlace::Thread, use_peer);
     ready_puts_let_timers_run(ProgressMode::Adaptive, ProgressPlace::Thread, put_to_self);
     ready_messages_let_timers_run(ProgressMode::Adaptive, ProgressPlace::Thread, pass_message);
     polling_on_the_runtime_lets_timers_run(ProgressMode::Poll, ProgressPlace::Runtime, pass_message);

@@ -16,7 +16,7 @@ fn no_wake_up_is_lost(mode: &str) {
         let pause = |number: u64| {
             let random = (number * 2 + rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
             let until = std::time::Instant::now()
-                + Duration::from_nanos(if random % 3 == 0 { random % 60_000 } else { 0 });
+                + Duration::from_nanos(if random.is_multiple_of(3) { random % 60_000 } else { 0 });
             while std::time::Instant::now() < until {}
         };
         let len_of = |number: u64| [1, 8, 9, 30, 100][number as usize * 7 % 11 % 5];

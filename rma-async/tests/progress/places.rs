@@ -34,7 +34,7 @@ cases! { works:
 fn calling_progress_by_hand_serves_peers() {
     let outcome = Processes::ranks(2).env("RMA_PROGRESS_PLACE", "manual").join(async |world| {
         if world.rank() == 0 {
-            while world.endpoint().heap_used() == 0 {
+            while world.endpoint().stats().heap_used() == 0 {
                 world.endpoint().progress();
             }
         } else {

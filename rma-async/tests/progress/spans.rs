@@ -16,7 +16,18 @@ use crate::tour::tour_both;
 /// The names of the spans, and the messages of the events.
 static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-struct Recorder;
+/// One that is spiteful panics at whatever operations and their traffic tell it.
+struct Recorder {
+    is_spiteful: bool,
+}
+
+impl Recorder {
+    fn be_told(&self, name: &str) {
+        if self.is_spiteful && name != "progress" {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+}
 
 impl Subscriber for Recorder {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
@@ -24,11 +35,13 @@ impl Subscriber for Recorder {
     }
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
+        self.be_told(span.metadata().name());
         SEEN.lock().unwrap().insert(format!("span {}", span.metadata().name()));
         Id::from_u64(1)
     }
 
     fn event(&self, event: &Event<'_>) {
+        self.be_told(event.metadata().name());
         event.record(&mut |field: &Field, value: &dyn Debug| {
             if field.name() == "message" {
                 SEEN.lock().unwrap().insert(format!("{} {value:?}", event.metadata().level()));
@@ -45,7 +58,7 @@ impl Subscriber for Recorder {
 #[test]
 fn a_subscriber_gets_spans_and_events_and_warnings_only_of_faults() {
     alone(|| {
-        tracing::subscriber::set_global_default(Recorder).unwrap();
+        tracing::subscriber::set_global_default(Recorder { is_spiteful: false }).unwrap();
         futures::executor::block_on(tour_both(pair(World::builder())));
         let seen = SEEN.lock().unwrap().clone();
         for expected in ["span progress", "span operation", "DEBUG connected", "TRACE frame"] {
@@ -57,5 +70,14 @@ fn a_subscriber_gets_spans_and_events_and_warnings_only_of_faults() {
         one.abort();
         assert_lost(futures::executor::block_on(other(&zero).closed()), 1);
         assert!(SEEN.lock().unwrap().contains("WARN peer lost"));
+    });
+}
+
+#[test]
+fn a_subscriber_that_panics_interrupts_nothing() {
+    alone(|| {
+        tracing::subscriber::set_global_default(Recorder { is_spiteful: true }).unwrap();
+        futures::executor::block_on(tour_both(pair(World::builder())));
+        assert!(SEEN.lock().unwrap().iter().eq(["span progress"]));
     });
 }

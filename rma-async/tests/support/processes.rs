@@ -68,6 +68,13 @@ pub fn as_rank(body: impl AsyncFnOnce(World) -> Result<()>) {
     one_thread_runtime().block_on(async { body(World::init().await?).await }).unwrap();
 }
 
+/// Starts the body of this test once more. That process dies with the thread that starts it.
+pub fn again() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(env::args_os().skip(1));
+    command
+}
+
 /// A number that the test passed with [`Processes::env`], or that the launcher set.
 pub fn number_from_env(name: &str) -> usize {
     env::var(name).unwrap().parse().unwrap()
@@ -183,6 +190,11 @@ impl Outcome {
     #[track_caller]
     pub fn says(&self, words: &str) {
         assert!(self.output.contains(words), "{words:?} is not in:\n{}", self.output);
+    }
+
+    /// All that the processes wrote to standard error.
+    pub fn output(&self) -> &str {
+        &self.output
     }
 
     /// The processes that descend from this test and still run.

@@ -95,3 +95,12 @@ pub fn tcp_sockets() -> Vec<TcpSocket> {
         })
         .collect()
 }
+
+/// The abstract names of this process's Unix sockets.
+pub fn unix_listeners() -> Vec<String> {
+    let (ours, table) = (open_files("self"), fs::read_to_string("/proc/self/net/unix").unwrap());
+    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| ours.contains(&format!("socket:[{}]", row[6])))
+        .filter_map(|row| Some(row.get(7)?.strip_prefix('@')?.into()))
+        .collect()
+}

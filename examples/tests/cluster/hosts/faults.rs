@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use rma_async::{Result, World};
+use rma_async::{Address, Endpoint, ErrorKind, Result, World};
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::time::timeout;
 
 use super::network::{Network, across_hosts, dead_end};
 use crate::support::kernel::resume;
 use crate::support::processes::Processes;
-use crate::support::{cases, other, procfs, settles_at};
+use crate::support::{assert_fails, cases, other, procfs, settles_at};
 use crate::traffic::{LEN, assert_all_lost, assert_lost_saying, exchange_regions};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -68,6 +68,44 @@ fn a_partition_loses_the_peer(is_busy: bool) {
 cases! { a_partition_loses_the_peer:
     a_partition_while_idle_fails_every_waiter(false);
     a_partition_amid_transfers_fails_every_waiter(true);
+}
+
+#[test]
+fn a_partition_ends_a_connection_within_the_default_time() {
+    let outcome = across_hosts(Processes::ranks(2), drop, async |world| {
+        let (rank, endpoint) = (world.rank(), Endpoint::new()?);
+        let listener = endpoint.listen(&format!("198.51.100.{}:0", rank + 1))?;
+        other(&world).send_slice(1, listener.address().to_string().as_bytes()).await?;
+        let address: Address =
+            std::str::from_utf8(&other(&world).recv::<u8>(1).await?).unwrap().parse()?;
+        let peer = if rank == 0 { listener.accept() } else { endpoint.connect(&address) }.await?;
+        let (mut reader, mut writer) =
+            (peer.pipe_reader::<u8>("pipe", 64)?, peer.pipe_writer::<u8>("pipe").await?);
+        writer.send([1]).await?;
+        let _held = reader.recv().await?;
+        meet(&world);
+        if rank == 0 {
+            Network::current().filter("drop");
+        }
+        let start = Instant::now();
+        let (read, written, closed) =
+            futures::join!(reader.recv(), writer.send([2]), peer.closed());
+        assert!(
+            start.elapsed() < Duration::from_secs(10) + IN_TIME - TIMEOUT,
+            "{:?}",
+            start.elapsed()
+        );
+        for result in [read.map(drop), written, closed] {
+            assert_lost_saying(result, &peer, "RMA_PEER_TIMEOUT");
+        }
+        let unanswered =
+            Endpoint::builder().peer_timeout(TIMEOUT).endpoint()?.connect(&address).await;
+        assert_fails(unanswered.clone(), ErrorKind::Refused, address.host());
+        assert_fails(unanswered, ErrorKind::Refused, "RMA_PEER_TIMEOUT");
+        meet(&world);
+        Ok(())
+    });
+    outcome.succeeds();
 }
 
 /// Has rank 1 stop for longer than a loss could take, with a message and `work` waiting on it.

@@ -12,6 +12,7 @@ use rma_async::window::{Fence, Locks, Mode, NoEpochs, Pscw, Window};
 use crate::support::*;
 
 promises! {
+    an_empty_window_has_epochs_locks_and_notifications([1, 2]);
     parts_have_their_own_lengths_and_come_back_as_their_buffers([1, 2, 5]);
     every_operation_and_layout_works_on_a_window([1, 3]);
     ranks_that_disagree_on_a_window_all_fail_and_keep_their_buffers([2, 3], |b| b.heap_limit(4 * MIB));
@@ -173,4 +174,26 @@ async fn a_window_that_is_dropped_at_any_point_leaks_nothing(worlds: Vec<World>)
     }
     close_each(worlds).await;
     Ok(())
+}
+
+async fn an_empty_window_has_epochs_locks_and_notifications(worlds: Vec<World>) -> Result<()> {
+    let rank = async |world: &World| {
+        let next = (world.rank() + 1) % world.size();
+        let epoch = Window::<u8, Fence>::allocate(world, 0).await?.fence().await?;
+        epoch.target(next).await?.put_notify(0, world.buf(0)?, 1).await?;
+        assert!(epoch.end().await?.is_empty());
+
+        let exposure = Window::<u8, Pscw>::allocate(world, 0).await?.post([next]).await?;
+        let access = exposure.start([next]).await?;
+        access.target(next).await?.put_notify(0, world.buf(0)?, 1).await?;
+        access.complete().await?;
+        assert!(exposure.wait().await?.is_empty());
+
+        let window = Window::<u8, Locks>::allocate(world, 0).await?;
+        window.lock(next).await?.get_notify(0, world.buf(0)?, 1).await?;
+        assert!(window.lock_local().await?.is_empty());
+        world.notified_many(1, 3).await
+    };
+    try_join_all(worlds.iter().map(rank)).await?;
+    close(worlds).await
 }

@@ -1,0 +1,86 @@
+//! The steps that a seed gives.
+
+use crate::data::Random;
+
+/// The capacity of each pipe.
+pub const PIPE: usize = 24_000;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Put,
+    StridedPut,
+    Get,
+    Add,
+    Accumulate,
+    Batch,
+    Send,
+    Deliver,
+    Revoke,
+    Pipe,
+    /// These three need a world.
+    Lock,
+    SharedLock,
+    Barrier,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub action: Action,
+    pub from: usize,
+    pub to: usize,
+    pub offset: usize,
+    pub len: usize,
+    /// How often a future is polled before it is dropped.
+    pub polls: usize,
+}
+
+pub struct Program {
+    pub(super) parties: usize,
+    /// Each party has this many bytes of every region to itself.
+    pub(super) share: usize,
+    pub(super) steps: Vec<Step>,
+}
+
+impl Step {
+    pub(super) fn adds(&self) -> bool {
+        matches!(self.action, Action::Add | Action::Accumulate | Action::Batch)
+    }
+}
+
+impl Program {
+    pub fn for_world(random: &mut Random, ranks: usize, steps: usize) -> Self {
+        Self::new(random, ranks, steps, true)
+    }
+
+    pub fn for_connection(random: &mut Random, steps: usize) -> Self {
+        Self::new(random, 2, steps, false)
+    }
+
+    fn new(random: &mut Random, parties: usize, steps: usize, is_world: bool) -> Self {
+        use Action::*;
+        let actions = [
+            Put, Put, StridedPut, Get, Add, Accumulate, Batch, Send, Send, Deliver, Revoke, Pipe,
+            Pipe, Lock, Lock, SharedLock, Barrier,
+        ];
+        let share = if random.below(8) == 0 { 120_000 } else { 10_000 };
+        let step = |_| {
+            let action = actions[random.below(actions.len() - if is_world { 0 } else { 4 })];
+            let longest = [2, 100, 9000, share][random.below(4)];
+            let len = random.below(longest);
+            let [from, to, offset, polls] =
+                [parties, parties, share - len, 4].map(|n| random.below(n));
+            // A message fits beside one that its reader holds, or is larger than the pipe.
+            let len = if matches!(action, Pipe) && len > 9000 { len + PIPE } else { len };
+            Step { action, from, to: if is_world { to } else { 1 - from }, offset, len, polls }
+        };
+        Self { parties, share, steps: (0..steps).map(step).collect() }
+    }
+
+    pub(super) fn has_pipe(&self, from: usize, to: usize) -> bool {
+        self.count_at(to, |step| step.from == from && matches!(step.action, Action::Pipe)) > 0
+    }
+
+    pub(super) fn count_at(&self, to: usize, test: impl Fn(&Step) -> bool) -> u64 {
+        self.steps.iter().filter(|step| step.to == to && test(step)).count() as u64
+    }
+}
