@@ -78,10 +78,12 @@ pub fn frames(input: &[u8]) {
         bootstrap::simulated(&choices.resolve_in(&|_| None).unwrap(), 3, &network).unwrap();
     greet(&worlds);
 
-    let guards = RefCell::default();
+    // The liar may have its own guards overwritten, by lying about where its memory is.
+    let (guards, liars_guards) = (RefCell::default(), RefCell::default());
     let actor = |rank: usize| {
         let world = worlds[rank].clone();
-        Actor { peer: world.peer([1, 0, 2][rank]).unwrap(), world, guards: &guards }
+        let guards = if rank == 1 { &liars_guards } else { &guards };
+        Actor { peer: world.peer([1, 0, 2][rank]).unwrap(), world, guards }
     };
     let mut parts: Vec<Part<'_>> =
         (0..scene.ranks).map(|rank| Some((scene.play)(actor(rank)))).collect();
@@ -94,7 +96,8 @@ pub fn frames(input: &[u8]) {
     }
     parts.remove(1);
     play(&worlds, &mut parts);
-    assert!(parts.iter().all(Option::is_none), "it hangs: {:#?}", worlds[0].endpoint().pending());
+    let pending = || [0, 2].map(|rank| worlds[rank].endpoint().pending());
+    assert!(parts.iter().all(Option::is_none), "it hangs: {:#?}", pending());
     if !scene.closes {
         greet(&worlds);
     }

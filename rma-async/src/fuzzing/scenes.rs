@@ -184,7 +184,7 @@ impl Actor<'_> {
         let pair = self.world.split(self.world.rank() / 2, 0).await?;
         let unanswered = pair.peer(pair.size() - 1)?.recv::<u8>(1);
         pair.barrier().await?;
-        if self.world.rank() == 0 {
+        if (self.world.rank(), pair.rank(), pair.size()) == (0, 0, 2) {
             drop(unanswered.await);
         }
         Ok(())
@@ -226,11 +226,11 @@ impl Actor<'_> {
     }
 
     async fn closing(self) -> Result<()> {
-        let _held = self.peer.alloc::<u8>(1).await?;
-        self.world.barrier().await?;
+        // It closes whatever has failed, since the others wait for that.
+        let (held, met) = (self.peer.alloc::<u8>(1).await, self.world.barrier().await);
         let unreceived = self.peer.send(1, self.buf(5000)?);
         self.world.close().await?;
         drop(unreceived.await);
-        Ok(())
+        held.and(met)
     }
 }

@@ -65,6 +65,9 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
         Player { cast, rank, endpoint, shares, counter, window: None, targets: Vec::new() };
     // A failure leaves everything in place until it has closed, so that the others see nothing else.
     let outcome = player.run(program, on_step).await;
+    if let Err(error) = &outcome {
+        println!("party {rank} gives up: {error}");
+    }
     let closed = match &player.cast {
         Cast::World(world) => world.clone().close().await,
         Cast::Connection(peer, _) => peer.close().await,

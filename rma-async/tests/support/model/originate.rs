@@ -114,7 +114,8 @@ impl Player {
             Action::Revoke => {
                 let region = endpoint.expose(data)?;
                 peer.send_value(TOKEN, region.grant(peer)?).await?;
-                cut_short(peer.notified(TOKEN), polls * 10).await?;
+                // This only lets time pass, in which the peer may have played to its end.
+                _ = cut_short(peer.notified(TOKEN), polls * 10).await;
                 let mut back = region.revoke().await?;
                 assert_pattern(&back, len, salt);
                 back.fill(0);
