@@ -23,8 +23,8 @@ use rma_shm::Segment;
 use super::streaming::Copier;
 use super::{Claim, Heap};
 
-/// The fence of a send waits for its line, which the reader has. So the writer fetches that of so many
-/// freed messages at once.
+/// A message's first line is with the other end, and the fences keep the misses of two messages from
+/// overlapping. So each end fetches that line of so many messages at once.
 const PREFETCHED: u64 = 64;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
@@ -106,7 +106,7 @@ impl Ring {
         };
         Ok((
             Self { mapping, file: Arc::new(file) },
-            RingReader { shared: Arc::new(shared), position: 0 },
+            RingReader { shared: Arc::new(shared), position: 0, prefetched: 0 },
         ))
     }
 
@@ -160,6 +160,16 @@ impl RingWriter {
 
     pub(crate) fn arm(&self) {
         self.mapping.queues.arm(Bell::Writer);
+    }
+
+    /// How many entries have been taken back.
+    pub(crate) fn reaped(&self) -> u64 {
+        self.reaped
+    }
+
+    /// A hint that the reader has freed so many.
+    pub(crate) fn has_freed(&self, count: u64) -> bool {
+        self.mapping.queues.freed(count - 1).is_some()
     }
 
     /// Takes back what the reader has freed.
@@ -268,6 +278,7 @@ struct Shared {
 pub(crate) struct RingReader {
     shared: Arc<Shared>,
     position: u64,
+    prefetched: u64,
 }
 
 impl RingReader {
@@ -281,6 +292,11 @@ impl RingReader {
         self.shared.mapping.queues.sent(self.position).map(Entry::kind)
     }
 
+    /// A hint that the writer has sent so many.
+    pub(crate) fn has_sent(&self, count: u64) -> bool {
+        self.shared.mapping.queues.sent(count - 1).is_some()
+    }
+
     /// Takes the message that `peek` has found. One that is spilled has no bytes here.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Checked<Slice> {
@@ -291,10 +307,21 @@ impl RingReader {
         let start =
             self.shared.mapping.locate(entry.cell(), len).and_then(NonNull::new).ok_or(STRAY)?;
         self.position += 1;
-        if let Some(next) = queues.sent(self.position) {
-            racy::prefetch(self.shared.mapping.data.as_ptr().wrapping_add(next.cell() * CELL));
-        }
         Ok(Slice { start, len, entry, shared: self.shared.clone() })
+    }
+
+    /// Whether it has taken all that it has prefetched.
+    #[inline(always)]
+    pub(crate) fn has_caught_up(&self) -> bool {
+        self.position >= self.prefetched
+    }
+
+    #[inline]
+    pub(crate) fn prefetch(&mut self) {
+        let Mapping { queues, data, .. } = &self.shared.mapping;
+        let entries = (self.position..self.position + PREFETCHED).map_while(|at| queues.sent(at));
+        let fetch = |entry: &Entry| racy::prefetch(data.as_ptr().wrapping_add(entry.cell() * CELL));
+        self.prefetched = self.position + entries.inspect(fetch).count() as u64;
     }
 
     pub(crate) fn arm(&self) {

@@ -116,6 +116,9 @@ impl<T: Pod> PipeReader<T> {
         if self.partial.is_some() {
             return Poll::Ready(Ok(self.partial.take()));
         }
+        if self.ring.has_caught_up() {
+            self.look_ahead();
+        }
         let kind = match self.ring.peek() {
             Some(kind) => kind,
             None => ready!(self.poll_entry(cx))?,
@@ -135,6 +138,14 @@ impl<T: Pod> PipeReader<T> {
         }
         self.has_yielded = false;
         Poll::Ready(Ok(Some(message)))
+    }
+
+    #[inline(never)]
+    fn look_ahead(&mut self) {
+        if !self.ring.has_stand_in() {
+            self.end.linger(self.ring.position(), |count| self.ring.has_sent(count));
+        }
+        self.ring.prefetch();
     }
 
     #[inline(never)]

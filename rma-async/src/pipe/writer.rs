@@ -197,6 +197,7 @@ impl<T> PipeWriter<T> {
             }
             Way::Ended => return Poll::Ready(Err(ended())),
         };
+        self.end.linger(ring.reaped(), |count| ring.has_freed(count));
         let (cost, mut reaped) = (ring.budget().cost(len), Ok(()));
         let mut look = |ring: &mut RingWriter| {
             reaped = reaped.and(ring.reap());
