@@ -223,13 +223,15 @@ fn a_client_that_leaves_a_child_behind_is_seen_to_die() {
         server.send_value(UNDER_WAY, child.unwrap().id()).await?;
         server.closed().await
     };
+    let inherited = procfs::open_files("self");
     roles(client, async |_, listener| {
         let (mut process, client) = (start_client(listener.address()), listener.accept().await?);
         let child = client.recv_value(UNDER_WAY).await?;
         kill(process.id());
-        let (closed, files) = (client.closed().await, procfs::open_files(child));
+        let (closed, mut files) = (client.closed().await, procfs::open_files(child));
         kill(child);
         assert_lost(closed, client.rank());
+        files.retain(|file| !inherited.contains(file));
         // The provider's own sockets are not closed on exec.
         let is_ours = |file: &String| file.contains("memfd") || !ON_FABRIC && file.contains(':');
         assert!(!files.iter().any(is_ours) && !process.wait().unwrap().success(), "{files:?}");
