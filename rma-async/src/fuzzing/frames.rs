@@ -16,7 +16,7 @@ use crate::settings::Choices;
 use crate::{ProgressPlace, Result, World, bootstrap};
 
 /// After so many polls with no motion the simulator has delivered all that it ever will.
-const QUIET_POLLS: usize = 150;
+const QUIET_POLLS: usize = 210;
 const MOST_POLLS: usize = 100_000;
 
 type Part<'a> = Option<LocalBoxFuture<'a, Result<()>>>;
@@ -89,14 +89,14 @@ pub fn frames(input: &[u8]) {
         (0..scene.ranks).map(|rank| Some((scene.play)(actor(rank)))).collect();
     let errors = play(&worlds, &mut parts);
     let is_whole = errors.is_empty() && parts.iter().all(Option::is_none);
-    assert!(is_whole || !lies.is_empty(), "the scene has failed with no lie: {errors:?}");
+    let pending = || Vec::from_iter(worlds.iter().map(|world| world.endpoint().pending()));
+    assert!(is_whole || !lies.is_empty(), "with no lie: {errors:?}, {:#?}", pending());
 
     for rank in [0, 2] {
         worlds[rank].peer(1).unwrap().disconnect();
     }
     parts.remove(1);
     play(&worlds, &mut parts);
-    let pending = || [0, 2].map(|rank| worlds[rank].endpoint().pending());
     assert!(parts.iter().all(Option::is_none), "it hangs: {:#?}", pending());
     if !scene.closes {
         greet(&worlds);

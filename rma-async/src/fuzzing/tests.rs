@@ -38,6 +38,8 @@ fn every_scene_plays_to_its_end_if_nobody_lies() {
         super::frames,
         scenes.flat_map(|scene| (0..8).map(move |flags| vec![scene, flags, flags])),
     );
+    // The last rank to close is alone in driving the simulator through its longest delay.
+    check(super::frames, [vec![11, 0, 174]]);
 }
 
 #[test]

@@ -83,7 +83,9 @@ fn holdings(server: &Endpoint) -> (Holdings, usize, usize) {
 
 #[test]
 fn clients_killed_mid_transfer_disturb_no_other_and_leave_nothing() {
-    let (waves, at_once) = (20, 10);
+    // Each client takes a third of a second to load the system's libfabric, which reads the kernel's symbols.
+    let is_slow = ON_FABRIC && std::env::var("RMA_LIBFABRIC").unwrap_or_default().is_empty();
+    let (waves, at_once) = (if is_slow { 4 } else { 20 }, 10);
     roles(transfer_until_killed, async |server, listener| {
         let shared = server.expose(server.buf::<u8>(MIB)?)?;
         let (worker, _kept) =

@@ -1,6 +1,6 @@
 //! Endpoints and their addresses.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use rma_fabric_sys::*;
 
@@ -27,7 +27,7 @@ pub(super) struct Endpoint {
     pub receives: VecDeque<(Buffer, usize)>,
     /// Held from the post until the completion has been read.
     pub contexts: HashMap<usize, Context>,
-    pub links: HashMap<Id, Link>,
+    pub links: BTreeMap<Id, Link>,
 }
 
 impl Endpoint {

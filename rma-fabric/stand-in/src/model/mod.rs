@@ -6,7 +6,7 @@ mod progress;
 mod queue;
 mod region;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use rma_fabric_sys::*;
 
@@ -19,17 +19,17 @@ use region::Region;
 pub use region::{Registration, Remote};
 
 /// The address of an object's `fid`, which is never reused. A region's is its descriptor too.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(pub usize);
 
 pub type Outcome<T = ()> = Result<T, u32>;
 
 /// The open objects of one class.
-struct Table<T>(HashMap<Id, T>);
+struct Table<T>(BTreeMap<Id, T>);
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(BTreeMap::new())
     }
 }
 
@@ -74,7 +74,7 @@ impl Dice {
 
 #[derive(Default)]
 pub struct Network {
-    objects: HashMap<Id, Object>,
+    objects: BTreeMap<Id, Object>,
     domains: Table<Domain>,
     vectors: Table<AddressVector>,
     queues: Table<Queue>,
