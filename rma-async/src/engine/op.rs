@@ -471,11 +471,14 @@ impl State {
             Work::Receive(Receive { pattern, .. }) | Work::Notified(Notified { pattern, .. }),
             Err(error),
         ) = (&op.work, &result)
+            && !matches!(&op.work, Work::Receive(receive) if receive.has_taken())
         {
             self.give_back_death(*pattern, error);
         }
         match (op.work, result) {
-            (Work::Receive(receive), Ok(())) => self.give_back_message(receive, &mut op.buffer),
+            (Work::Receive(receive), result) => {
+                self.give_back_message(receive, result, &mut op.buffer)
+            }
             (Work::Notified(notified), _) => self.give_back_notices(notified),
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
             (Work::Send { tag, .. }, _) if world::is_internal(tag.world) => {}

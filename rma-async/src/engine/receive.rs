@@ -48,6 +48,12 @@ struct Envelope {
 }
 
 impl Envelope {
+    #[inline(always)]
+    fn taken(self) -> Stage {
+        let Self { source, len, element, ticket, .. } = self;
+        Stage::Filled { source, len, element, ticket }
+    }
+
     fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
         heap.allocate(self.len, Fill::for_message(self.tag, self.len))
     }
@@ -120,7 +126,7 @@ enum Stage {
         message: usize,
         lent: bool,
     },
-    /// The envelope, but for the tag: every operation is as large as the largest.
+    /// With the message or its failure. The envelope, but for the tag: every operation is as large as the largest.
     Filled {
         source: Rank,
         len: usize,
@@ -142,6 +148,10 @@ impl Receive {
 
     pub(super) fn discards(&self) -> bool {
         matches!(self.shape, Shape::Discard)
+    }
+
+    pub(super) fn has_taken(&self) -> bool {
+        matches!(self.stage, Stage::Filled { .. })
     }
 
     pub(super) fn is_posted(&self) -> bool {
@@ -291,13 +301,22 @@ impl State {
         }
     }
 
-    /// Queues again what a receive was filled with, if anything.
-    pub(super) fn give_back_message(&mut self, receive: Receive, buffer: &mut Option<Raw>) {
-        if let Stage::Filled { source, len, element, ticket } = receive.stage
-            && let Some(buffer) = buffer.take()
-        {
+    /// Queues again what a receive was filled with, if anything. That may be the failure of a message,
+    /// without which the next would seem to follow the one before.
+    pub(super) fn give_back_message(
+        &mut self,
+        receive: Receive,
+        result: Result<()>,
+        buffer: &mut Option<Raw>,
+    ) {
+        let Stage::Filled { source, len, element, ticket } = receive.stage else { return };
+        let body = match result {
+            Ok(()) => buffer.take().map(Body::Stored),
+            Err(error) => Some(Body::Failed(error, None)),
+        };
+        if let Some(body) = body {
             let envelope = Envelope { source, tag: receive.pattern.tag, len, element, ticket };
-            self.arrive(envelope, Body::Stored(buffer), None);
+            self.arrive(envelope, body, None);
         }
     }
 

@@ -16,6 +16,7 @@ promises! {
     a_full_queue_of_transfers_resolves_when_its_target_aborts([2]);
     a_death_fails_one_wait_for_any_rank_and_spares_the_survivors([3, 9]);
     a_death_that_a_cancelled_wait_took_fails_the_next([3]);
+    a_cancelled_receive_hides_no_message_that_was_lost_with_its_sender([2]);
     a_rank_that_aborts_fails_its_own_waiters([1, 2]);
 }
 
@@ -112,6 +113,21 @@ async fn a_death_fails_one_wait_for_any_rank_and_spares_the_survivors(
         worlds[1].peer(0)?.send_slice(tag, &pattern(LARGE, 1)).await?;
         assert_pattern(&receive.await?, LARGE, 1);
     }
+    Ok(())
+}
+
+async fn a_cancelled_receive_hides_no_message_that_was_lost_with_its_sender(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let (receiver, sender) = ends(&worlds)?;
+    drop(receiver.send_slice(1, &pattern(LARGE, 1)));
+    drop((receiver.send_value(1, 7u8), receiver.send_value(2, 0u8)));
+    sender.recv_value::<u8>(2).await?;
+    worlds[0].clone().abort();
+    blames(sender.closed().await, ErrorKind::PeerLost, 0);
+    drop(sender.recv::<u8>(1));
+    blames(sender.recv::<u8>(1).await, ErrorKind::PeerLost, 0);
+    assert_eq!(*sender.recv::<u8>(1).await?, [7]);
     Ok(())
 }
 

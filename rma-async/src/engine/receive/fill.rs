@@ -126,7 +126,7 @@ impl State {
             }
             Body::Failed(..) => {
                 let Body::Failed(error, buffer) = self.remove(key) else { unreachable!() };
-                receive_of(&mut self.ops[id]).stage = Stage::Idle;
+                receive_of(&mut self.ops[id]).stage = envelope.taken();
                 if is_own {
                     self.ops[id].buffer = buffer;
                 }
@@ -139,8 +139,7 @@ impl State {
     fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
         let op = &mut self.ops[id];
         op.buffer = Some(buffer);
-        let Envelope { source, len, element, ticket, .. } = envelope;
-        receive_of(op).stage = Stage::Filled { source, len, element, ticket };
+        receive_of(op).stage = envelope.taken();
         self.complete(id, Ok(()));
     }
 

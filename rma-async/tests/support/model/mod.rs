@@ -84,8 +84,8 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
 /// Those that survive a death give up and close, which others may hear of first.
 #[track_caller]
 pub fn assert_follows_a_death(error: &Error) {
-    use ErrorKind::{Closed, PeerLost, Poisoned};
-    assert!(matches!(error.kind(), PeerLost | Closed | Poisoned), "{error}");
+    use ErrorKind::{BrokenPipe, Closed, PeerLost, Poisoned};
+    assert!(matches!(error.kind(), PeerLost | Closed | Poisoned | BrokenPipe), "{error}");
 }
 
 impl Player {
