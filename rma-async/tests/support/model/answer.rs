@@ -3,7 +3,7 @@
 use rma_async::{ErrorKind, Result};
 
 use super::originate::cut_short;
-use super::{Action, MESSAGE, NOTICE, Player, Step, TOKEN, Target};
+use super::{Action, MESSAGE, NEVER, NOTICE, Player, Step, TOKEN, Target};
 use crate::data::assert_pattern;
 
 impl Player {
@@ -34,7 +34,8 @@ impl Player {
                     Some(early) => early,
                     None => reader.recv().await?,
                 };
-                let message = message.expect("its writer stays until it has closed");
+                // Its writer stays until it has closed or died, either of which fails this.
+                let Some(message) = message else { return peer.notified(NEVER).await.map(drop) };
                 assert_pattern(&message, len, salt);
                 held.iter()
                     .for_each(|(earlier, salt)| assert_pattern(earlier, earlier.len(), *salt));

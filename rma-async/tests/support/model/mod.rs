@@ -21,6 +21,7 @@ const NOTICE: u64 = 0;
 const MESSAGE: u64 = 1;
 const TOKEN: u64 = 2;
 const SET_UP: u64 = 3;
+const NEVER: u64 = 4;
 
 /// Who plays: the ranks of a world, or the two ends of a connection, of which this is that one.
 pub enum Cast {
