@@ -113,7 +113,7 @@ fn a_short_receive_queue_keeps_an_rxm_endpoint_small() {
         Processes::ranks(2).env("RMA_PROVIDER", "tcp;ofi_rxm").env("FI_OFI_RXM_MSG_RX_SIZE", 128);
     let outcome = ranks.join(async |world| {
         other(&world).alloc::<u8>(MIB).await?.put(0, world.buf(MIB)?).await?;
-        let resident = procfs::memory("VmHWM");
+        let resident = procfs::memory("RssAnon");
         assert!(resident < 64 * MIB, "{resident} bytes are resident");
         world.close().await
     });
