@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use rma_async::{Address, Endpoint, ErrorKind, Result, World};
-use rustix::process::{Signal, getpid, kill_process};
+use signal_hook::consts::SIGSTOP;
+use signal_hook::low_level::raise;
 use tokio::time::timeout;
 
 use super::network::{Network, across_hosts, dead_end};
@@ -20,8 +21,9 @@ fn two_ranks() -> Processes {
     Processes::ranks(2).env("RMA_PEER_TIMEOUT", format!("{TIMEOUT:?}"))
 }
 
+/// Signals this very thread. A signal to the process goes to its main thread, and until that has run, this one runs on.
 fn stop_self() {
-    kill_process(getpid(), Signal::STOP).unwrap();
+    raise(SIGSTOP).unwrap();
 }
 
 /// Waits until rank 1 has stopped itself, and gives its process.
