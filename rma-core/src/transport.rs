@@ -68,8 +68,8 @@ pub enum Event {
     Completed { id: usize, result: Result<()> },
     /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
     Lost { peer: Rank, error: Error, silent: bool },
-    /// [`Transport::is_parting`] has ceased to hold for `peer`.
-    Parted { peer: Rank },
+    /// [`Transport::is_parting`] has ceased to hold for a peer.
+    Parted,
     /// The transport has done work that brings no other event, so polling is worth going on with.
     Traffic,
     /// This endpoint cannot go on.
@@ -130,7 +130,7 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Whether a peer that has been cut off may not know it yet, and so would believe what it reads.
+    /// Whether a peer that has been cut off may not know it yet, and so would believe its transfers.
     fn is_parting(&self, _peer: Rank) -> bool {
         false
     }

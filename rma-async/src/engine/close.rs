@@ -250,7 +250,7 @@ impl State {
         self.regions.withdraw_all();
         self.transports.clear();
         self.forget_posted_moves();
-        self.regions.on_all_parted();
+        self.recheck_lingering();
         self.recheck_drains();
         let closes = self.ops.iter_unfinished().filter(|(_, op)| matches!(op.work, Work::Close));
         for id in closes.map(|(id, _)| id).collect::<Vec<_>>() {

@@ -112,8 +112,8 @@ impl State {
                 self.on_piece_done(id, result)
             }
             Event::Lost { peer, error, silent } => self.on_lost(peer, error, silent),
-            Event::Parted { peer } => {
-                self.regions.on_parted(peer);
+            Event::Parted => {
+                self.recheck_lingering();
                 self.plan_sweep();
             }
             Event::Traffic => self.turns.on_traffic(),

@@ -157,7 +157,7 @@ impl State {
             return false;
         }
         self.forget_holder(peer);
-        self.regions.on_parted(peer);
+        self.recheck_lingering();
         self.crowded.forget(peer);
         for list in [&mut self.stirred, &mut self.blocked, &mut self.stalled] {
             list.retain(|&other| other != peer);

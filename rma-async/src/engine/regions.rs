@@ -4,7 +4,7 @@
 //! slots, any other by its word. If only lost holders are left, the memory is retired instead.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -37,9 +37,9 @@ pub(super) struct Regions {
     table: Slab<Region>,
     /// Ending regions that a mapped peer is still inside.
     watched: Vec<usize>,
-    /// Retired memory that keeps its pages until a peer has parted. Were they given back sooner, a
-    /// read under way would end in zeros before the peer knew that it had been cut off.
-    lingering: BTreeMap<Rank, Vec<Chunk>>,
+    /// Ending regions with a lost holder that has yet to learn that it is cut off. Were they retired
+    /// sooner, its put would succeed and be seen by nobody, and its read would end in zeros.
+    lingering: BTreeSet<usize>,
     /// A keyed hash of a counter makes generations that cannot be guessed from one another.
     keys: RandomState,
     count: u64,
@@ -99,7 +99,7 @@ impl Regions {
             backed: 0,
             table: Slab::new(),
             watched: Vec::new(),
-            lingering: BTreeMap::new(),
+            lingering: BTreeSet::new(),
             keys: RandomState::new(),
             count: 0,
         }
@@ -190,15 +190,6 @@ impl Regions {
 
     pub(super) fn is_announced(&self, index: usize) -> bool {
         matches!(self.table[index].role, Role::Message { is_announced: true })
-    }
-
-    pub(super) fn on_parted(&mut self, peer: Rank) {
-        self.lingering.remove(&peer);
-    }
-
-    /// The transports have been dropped.
-    pub(super) fn on_all_parted(&mut self) {
-        self.lingering.clear();
     }
 
     /// Turns away every mapped peer, for good.
@@ -362,6 +353,21 @@ impl State {
         }
     }
 
+    /// A lost peer has parted, or the transports have been dropped.
+    pub(super) fn recheck_lingering(&mut self) {
+        let mut next = 0;
+        while let Some(&index) = self.regions.lingering.range(next..).next() {
+            next = index + 1;
+            self.finish_region_if_free(index);
+        }
+    }
+
+    fn is_parting(&self, peer: Rank) -> bool {
+        let guests = &self.links.get(peer).expect("a holder has a link").guests;
+        let network = self.transports.get(NETWORK);
+        network.is_some_and(|via| guests.iter().chain([&peer]).any(|&lane| via.is_parting(lane)))
+    }
+
     /// Returns whether the region is left waiting for a hazard slot.
     fn finish_region_if_free(&mut self, index: usize) -> bool {
         let generation = self.regions.table[index].generation;
@@ -372,20 +378,16 @@ impl State {
         if holders.iter().any(|holder| !holder.is_lost) {
             return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
         }
+        if holders.iter().any(|holder| self.is_parting(holder.peer)) {
+            self.regions.lingering.insert(index);
+            return false;
+        }
         let is_reachable = *is_haunted || !holders.is_empty();
         if *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some()) {
             self.regions.board.mark_impatient();
         }
-        let network = self.transports.get(NETWORK);
-        let readers = holders.iter().flat_map(|holder| {
-            let link = self.links.get(holder.peer).expect("a holder has a link");
-            link.guests.iter().copied().chain([holder.peer])
-        });
-        for reader in readers.filter(|&reader| network.is_some_and(|via| via.is_parting(reader))) {
-            let whole = self.regions.table[index].memory.chunk();
-            self.regions.lingering.entry(reader).or_default().push(whole);
-        }
         self.drop_holders(index, |_| true);
+        self.regions.lingering.remove(&index);
         self.regions.watched.retain(|&watched| watched != index);
         let Region { memory, ending, .. } = self.regions.table.remove(index);
         let (op, result) = ending.expect("only an ending region is finished");

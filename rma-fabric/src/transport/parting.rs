@@ -63,10 +63,10 @@ impl FabricTransport {
         self.unsettle(peer);
     }
 
-    /// Fails a read that may have come from memory that the peer has retired, and so be zeros. The
-    /// peer keeps that as it is until we have hung up, or its `Bye` has had the grace to arrive.
+    /// Fails a transfer that may have reached memory that the peer has retired. It retires nothing
+    /// until we have hung up, or its `Bye` has had the grace to arrive.
     #[inline]
-    pub(super) fn vouch_for_read(&mut self, peer: Rank) -> Result<()> {
+    pub(super) fn vouch_for_transfer(&mut self, peer: Rank) -> Result<()> {
         let (link, now) = (self.link(peer), Instant::now());
         if now - link.checked > GRACE / 4 {
             link.checked = now;
@@ -100,7 +100,7 @@ impl FabricTransport {
                 self.has_loose_ends |= is_loose;
                 // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
                 self.port().withdraw_all(peer);
-                self.events.push_back(Event::Parted { peer });
+                self.events.push_back(Event::Parted);
                 self.bell.ring();
             }
             Phase::Leaving if link.last_count.is_some() => {

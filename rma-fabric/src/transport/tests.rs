@@ -38,8 +38,7 @@ fn events(all: &mut [FabricTransport], count: usize) -> Vec<String> {
         assert!(Instant::now() < deadline, "only {seen:?} came");
         for (index, transport) in all.iter_mut().enumerate() {
             transport.service();
-            let news =
-                transport.poll(&mut frame).filter(|event| !matches!(event, Event::Parted { .. }));
+            let news = transport.poll(&mut frame).filter(|event| !matches!(event, Event::Parted));
             seen.extend(news.map(|event| match event {
                 Event::Connected { peer, .. } => format!("{index}: {peer} connected"),
                 Event::Frame { peer, len } => format!("{index}: {peer} sent {:?}", &frame[..len]),

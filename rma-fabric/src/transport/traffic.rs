@@ -166,7 +166,7 @@ impl FabricTransport {
         work: Work,
         outcome: std::result::Result<(), Box<str>>,
     ) -> Option<Event> {
-        let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
+        let (Work { peer, transfer, .. }, link) = (work, self.link(work.peer));
         link.posts -= 1;
         link.bytes -= transfer.map_or(0, |(_, len)| len);
         // Keys and ranges are checked at the origin, so it is the connection that has failed.
@@ -175,8 +175,8 @@ impl FabricTransport {
             self.fail(peer, &*why);
             lost(peer, why)
         });
-        let result = result.and_then(|()| if is_read { self.vouch_for_read(peer) } else { Ok(()) });
-        transfer.map(|(id, _)| Event::Completed { id, result })
+        let (id, _) = transfer?;
+        Some(Event::Completed { id, result: result.and_then(|()| self.vouch_for_transfer(peer)) })
     }
 
     /// A message to or from any peer may be lost, and only counting them can tell.
