@@ -8,12 +8,20 @@ use crate::error::Violation;
 pub const MESSAGES: u32 = 1 << 16;
 /// Bytes of those that came with their data. Beyond it, messages come as bare announcements.
 pub const EAGER_BYTES: u32 = 1 << 20;
+/// A message of up to this many bytes weighs less than its envelope, which [`MESSAGES`] bounds.
+const FREE_BYTES: usize = 64;
 /// Distinct tags on which one sender's notifications have not been awaited.
 pub const NOTICES: u32 = 1 << 16;
 /// Requests that have not been answered. The answer returns the credit.
 pub const REQUESTS: u32 = 1 << 10;
 /// Parcels that have not been answered.
 pub const PARCELS: usize = 64;
+
+/// What a message of `len` bytes takes of [`EAGER_BYTES`].
+#[inline(always)]
+pub fn eager_cost(len: usize) -> u32 {
+    if len <= FREE_BYTES { 0 } else { len as u32 }
+}
 
 /// The sender's side of a pool of `SIZE`.
 #[derive(Default)]

@@ -4,6 +4,7 @@
 //! done while there is nothing else to do, down to the very bytes that the frame must start with.
 //! Any other frame, and any case that is not the simplest, goes the general way.
 
+use rma_core::credit::eager_cost;
 use rma_core::element::Element;
 use rma_core::ops::OpId;
 use rma_core::transport::{Event, Transport};
@@ -49,7 +50,7 @@ impl State {
         let is_in_credit = match element {
             Some(_) => {
                 link.messages.can_pass(1)
-                    && link.eager.can_pass(most as u32)
+                    && link.eager.can_pass(eager_cost(most))
                     && link.asked.is_empty()
             }
             None => link.notices.can_pass(1),
@@ -70,7 +71,7 @@ impl State {
                     .filter(|payload| payload.len() <= most)
                     .map(|payload| {
                         link.messages.pass(1);
-                        link.eager.pass(payload.len() as u32);
+                        link.eager.pass(eager_cost(payload.len()));
                         copy_small(payload, room)
                     })
             }

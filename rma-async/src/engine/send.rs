@@ -2,6 +2,7 @@
 //! receiver answers by reading the buffer.
 
 use rma_core::Rank;
+use rma_core::credit::eager_cost;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::matching::{Tag, world};
@@ -28,9 +29,7 @@ pub(super) fn refusal(peer: Rank, code: u64) -> Error {
 impl Link {
     #[inline(always)]
     fn may_send_eagerly(&self, len: usize, limit: usize) -> bool {
-        len <= limit
-            && self.outbox.message_credit.has(1)
-            && self.outbox.eager_credit.has(len as u32)
+        len <= limit && self.outbox.eager_credit.has(eager_cost(len))
     }
 
     #[inline(always)]
@@ -43,7 +42,7 @@ impl Link {
     ) -> std::result::Result<(), Busy> {
         self.outbox.transmit(via, peer, eager.into(), bytes)?;
         self.outbox.message_credit.spend(1);
-        self.outbox.eager_credit.spend(bytes.len() as u32);
+        self.outbox.eager_credit.spend(eager_cost(bytes.len()));
         Ok(())
     }
 }
@@ -66,6 +65,7 @@ impl State {
             && link.shut.is_none()
             && link.outbox.control.is_empty()
             && link.outbox.messages.is_empty()
+            && link.outbox.message_credit.has(1)
             && link.may_send_eagerly(bytes.len(), self.settings.eager_limit);
         let transport = link.transport;
         let eager = wire::Eager { tag, element };

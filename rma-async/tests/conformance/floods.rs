@@ -48,10 +48,16 @@ async fn a_flood_beyond_the_message_credit_blocks_nothing(worlds: Vec<World>) ->
     other_traffic_passes(&worlds).await?;
     // So many are asked for and given up that the sender is told to forget them, and the early one is asked for again.
     let early = sender.recv_value::<u32>(5);
+    let waits = worlds[0].endpoint().stats().credit_waits();
     (100..3000).for_each(|tag| drop(sender.recv::<u8>(tag)));
     drop(receiver.send_value(5, 50u32));
     assert_eq!(early.await?, 50);
     assert_pending(&mut held_back).await;
+    assert_eq!(
+        worlds[0].endpoint().stats().credit_waits(),
+        waits,
+        "one that was asked for was announced"
+    );
     for number in 0..=MESSAGE_CREDIT {
         assert_eq!(sender.recv_value::<u32>(1).await?, number);
     }

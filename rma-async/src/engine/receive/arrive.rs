@@ -34,13 +34,14 @@ impl State {
         payload: &[u8],
     ) -> Checked {
         let wire::Eager { tag, element } = eager;
-        let envelope = self.envelope(peer, tag, element, payload.len(), payload.len() as u32)?;
+        let cost = rma_core::credit::eager_cost(payload.len());
+        let envelope = self.envelope(peer, tag, element, payload.len(), cost)?;
         // A large spare under a small message would hold more than the credit accounts for.
         let spare =
             self.inbox.spare.pop().filter(|spare| spare.capacity() <= 2 * payload.len() + 64);
         let mut bytes = spare.unwrap_or_default();
         bytes.extend_from_slice(payload);
-        self.arrive(envelope, Body::Eager(bytes), Some(payload.len() as u32));
+        self.arrive(envelope, Body::Eager(bytes), Some(cost));
         Ok(())
     }
 
