@@ -202,7 +202,8 @@ impl State {
             return false;
         }
         self.packing(peer).release();
-        let (mut parcel, receipt) = self.pack(peer);
+        let (mut parcel, mut receipt) = self.pack(peer);
+        receipt.fetched = parcel.fetched();
         let is_sent = self.packing(peer).small.is_empty()
             && try_transmit(
                 &mut self.links,

@@ -18,6 +18,7 @@ promises! {
     locks_taken_in_order_do_not_deadlock_with_a_lock_all([3]);
     a_cancelled_request_leaves_the_lock_free([3]);
     an_unlock_waits_for_dropped_operations_and_shuts_kept_handles([2]);
+    an_unlock_rides_on_its_put_after_a_fetch([2]);
     a_lost_holder_poisons_what_it_held_and_nothing_else([4]);
     a_holder_that_closes_poisons_its_lock([3]);
     a_lock_whose_put_is_cut_off_is_never_free_again([3]);
@@ -218,6 +219,18 @@ async fn an_unlock_waits_for_dropped_operations_and_shuts_kept_handles(
         fails(again.flush().await, ErrorKind::OutOfBounds);
         drop(again.put_value(LARGE, 0));
         fails(again.unlock().await, ErrorKind::OutOfBounds);
+    }
+    close(worlds).await
+}
+
+async fn an_unlock_rides_on_its_put_after_a_fetch(worlds: Vec<World>) -> Result<()> {
+    let windows = windows::<u64, Locks>(&worlds, 1).await?;
+    for turn in 0..10 {
+        let part = windows[0].lock(1).await?;
+        assert_eq!(part.load(0).await?, turn);
+        let put = part.put_value(0, turn + 1);
+        part.unlock().await?;
+        put.await?;
     }
     close(worlds).await
 }
