@@ -127,7 +127,7 @@ impl Player {
         Ok(())
     }
 
-    async fn lock(&mut self, &Step { action, to, polls, .. }: &Step) -> Result<()> {
+    async fn lock(&mut self, &Step { action, to, polls, len, .. }: &Step) -> Result<()> {
         let (window, is_exclusive) =
             (self.window.as_ref().unwrap(), matches!(action, Action::Lock));
         cut_short(window.lock(to), polls).await?;
@@ -135,7 +135,12 @@ impl Player {
         let words = lock.get_vec(0, 2).await?;
         assert_eq!(words[0], words[1], "another holder is half way");
         if is_exclusive {
-            lock.put_value(0, words[0] + 1).await?;
+            // The unlock may ride on the puts that it finds waiting, whatever came before them.
+            match len % 3 {
+                0 => lock.put_value(0, words[0] + 1).await?,
+                1 => assert_eq!(lock.fetch_add(0, 1).await?, words[0]),
+                _ => drop(lock.put_value(0, words[0] + 1)),
+            }
             drop(lock.put_value(1, words[0] + 1));
         }
         cut_short(lock.unlock(), polls).await.map(drop)
