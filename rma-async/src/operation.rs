@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::future::Future;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::FusedFuture;
-use pin_project::pin_project;
 use rma_core::error::{Error, Result};
 use rma_core::ops::OpId;
 
@@ -27,17 +27,21 @@ use crate::progress::wait;
 /// Dropping it abandons the answer, not the work. Memory that the operation uses stays alive until
 /// it ends, and [`flush`](crate::World::flush) reports the error of one that fails unheard. An
 /// operation that only waits, such as a receive, is cancelled and loses nothing.
-#[pin_project]
 #[must_use = "the operation has started; await this for its result, or drop it to let it run on"]
 pub struct Operation<T, E = Error> {
-    /// The result of one that was done inline, which the engine never heard of.
-    ready: Option<std::result::Result<T, E>>,
-    waiting: Option<Entry>,
-    finish: Option<Finish<T, E>>,
+    /// Dropped by hand, so that the compiler sees that there is nothing to drop after an await.
+    stage: ManuallyDrop<Stage<T, E>>,
     /// It has already given way once, for tokio's cooperative budget.
     has_yielded: bool,
     /// It has run out of patience, and is now polled mostly for its neighbours in a task.
     has_slept: bool,
+}
+
+enum Stage<T, E> {
+    /// It was done inline, and the engine never heard of it.
+    Ready(std::result::Result<T, E>),
+    Waiting(Entry, Finish<T, E>),
+    Spent,
 }
 
 pub(crate) type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
@@ -76,16 +80,9 @@ impl Entry {
     }
 
     #[inline(never)]
-    fn poll<T, E>(
-        &mut self,
-        cx: &mut Context<'_>,
-        has_slept: &mut bool,
-        finish: Finish<T, E>,
-    ) -> Poll<std::result::Result<T, E>> {
+    fn poll(&self, cx: &mut Context<'_>, has_slept: &mut bool) -> Poll<Outcome> {
         let handle = self.handle.as_ref().expect("it is unclaimed");
-        let result = finish(ready!(wait(handle.lane_of(self.id), self.id, has_slept, cx)), handle);
-        self.handle = None;
-        Poll::Ready(result)
+        wait(handle.lane_of(self.id), self.id, has_slept, cx)
     }
 }
 
@@ -105,31 +102,24 @@ fn abandon(handle: Arc<Handle>, id: OpId) {
 
 impl<T, E> Operation<T, E> {
     #[inline(always)]
+    fn at(stage: Stage<T, E>) -> Self {
+        Self { stage: ManuallyDrop::new(stage), has_yielded: false, has_slept: false }
+    }
+
+    #[inline(always)]
     pub(crate) fn ready(result: std::result::Result<T, E>) -> Self {
-        Self {
-            ready: Some(result),
-            waiting: None,
-            finish: None,
-            has_yielded: false,
-            has_slept: false,
-        }
+        Self::at(Stage::Ready(result))
     }
 
     /// One that has given its result.
     pub(crate) fn spent() -> Self {
-        Self { ready: None, waiting: None, finish: None, has_yielded: false, has_slept: false }
+        Self::at(Stage::Spent)
     }
 
     /// When `entry` is done, `finish` makes its result.
     #[inline(always)]
     pub(crate) fn waiting(entry: Entry, finish: Finish<T, E>) -> Self {
-        Self {
-            ready: None,
-            waiting: Some(entry),
-            finish: Some(finish),
-            has_yielded: false,
-            has_slept: false,
-        }
+        Self::at(Stage::Waiting(entry, finish))
     }
 
     #[inline(always)]
@@ -206,23 +196,38 @@ impl<T, E> Future for Operation<T, E> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        ready!(poll_budget(this.has_yielded, cx));
-        if let Some(result) = this.ready.take() {
-            return Poll::Ready(result);
+        let this = self.get_mut();
+        ready!(poll_budget(&mut this.has_yielded, cx));
+        let stage = &mut *this.stage;
+        if let Stage::Waiting(entry, finish) = stage {
+            let outcome = ready!(entry.poll(cx, &mut this.has_slept));
+            let (finish, handle) = (*finish, entry.handle.take());
+            // A claimed entry owns nothing.
+            std::mem::forget(std::mem::replace(stage, Stage::Spent));
+            return handle.map_or(Poll::Pending, |handle| Poll::Ready(finish(outcome, &handle)));
         }
-        let (Some(entry), Some(finish)) = (&mut *this.waiting, *this.finish) else {
-            return Poll::Pending;
-        };
-        let result = ready!(entry.poll(cx, this.has_slept, finish));
-        *this.waiting = None;
-        Poll::Ready(result)
+        match std::mem::replace(stage, Stage::Spent) {
+            Stage::Ready(result) => Poll::Ready(result),
+            _ => Poll::Pending,
+        }
+    }
+}
+
+impl<T, E> Unpin for Operation<T, E> {}
+
+impl<T, E> Drop for Operation<T, E> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.is_terminated() {
+            *self.stage = Stage::Spent;
+        }
     }
 }
 
 impl<T, E> FusedFuture for Operation<T, E> {
+    #[inline(always)]
     fn is_terminated(&self) -> bool {
-        self.ready.is_none() && self.waiting.is_none()
+        matches!(*self.stage, Stage::Spent)
     }
 }
 

@@ -94,9 +94,11 @@ impl Peer {
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
         let (element, mut raw) = (Element::of::<B::Element>(), into_raw(buffer));
         let tag = self.handle.tag(tag);
-        self.handle.counters.add(1, raw.len());
         let mut state = self.handle.lock();
-        if state.try_send(self.rank, tag, element, raw.bytes()) {
+        let is_sent = state.try_send(self.rank, tag, element, raw.bytes());
+        self.handle.counters.add(1, raw.len());
+        if is_sent {
+            state.unlock();
             return Operation::ready(Ok(from_raw(raw)));
         }
         if raw.is_foreign() {

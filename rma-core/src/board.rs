@@ -38,9 +38,15 @@ const DOWN: usize = 1;
 const IMPATIENT: usize = 2;
 /// The word, beside each slot, that says which of the thread's handles the hazard is for.
 const HANDLE: usize = 3;
+/// The thread's counts of operations and bytes, which cost least in a line that it writes anyway.
+const OPERATIONS: usize = 4;
+const VOLUME: usize = 5;
 
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
+
+/// One thread's line of its endpoint's board.
+pub struct Slot<'a, W>(pub &'a [W; LINE]);
 
 /// Keeps the owner from reusing a region while it lives.
 pub struct Hazard<'a, W: Word>(&'a W);
@@ -65,8 +71,8 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         Gates::new(&self.0[THREADS * LINE..Self::GENERATIONS], rank)
     }
 
-    #[inline(always)]
-    fn generation(&self, region: usize) -> Option<&W> {
+    /// The word that holds the generation of `region`, if there can be such a region.
+    pub fn generation(&self, region: usize) -> Option<&W> {
         self.0.get(Self::GENERATIONS..)?.get(region)
     }
 
@@ -78,11 +84,17 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         LockWords::new(self.0.clone(), locks_end(slot) / 8)
     }
 
-    /// Names the `handle` that the next hazard in `slot` is for.
+    /// The line of each thread. No two threads may use one at once.
     #[inline(always)]
-    pub fn name_handle(&self, slot: usize, handle: u64) {
-        // Release: whoever reads this value has also seen the end of the slot's last use.
-        self.0[slot * LINE + HANDLE].store(handle, Release);
+    pub fn slots(&self) -> &[[W; LINE]; THREADS] {
+        self.0.as_chunks().0.first_chunk().expect("`new` has checked the length")
+    }
+
+    /// The operations and the bytes that our first `slots` have counted.
+    pub fn totals(&self, slots: usize) -> (u64, u64) {
+        let counts =
+            |word: usize| self.slots()[..slots].iter().map(move |line| line[word].load(Relaxed));
+        (counts(OPERATIONS).fold(0, u64::wrapping_add), counts(VOLUME).fold(0, u64::wrapping_add))
     }
 
     /// Whether one of our first `slots` has a hazard for `handle`. A hazard that this misses is over,
@@ -92,28 +104,6 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         // Acquire pairs with every store to a slot.
         let word = |slot: usize, word: usize| self.0[slot * LINE + word].load(Acquire);
         (0..slots()).any(|slot| word(slot, 0) != 0 && word(slot, HANDLE) == handle)
-    }
-
-    /// Enters `region` of `owner` if it still has `generation`. No two threads may use one `slot` at once.
-    #[inline(always)]
-    pub fn enter(
-        &self,
-        slot: usize,
-        owner: &Self,
-        region: usize,
-        generation: u64,
-    ) -> Option<Hazard<'_, W>> {
-        let hazard = Hazard(&self.0[slot * LINE]);
-        // Release: an owner that reads this value has also seen the end of the slot's last use.
-        hazard.0.store(generation, Release);
-        W::fence(); // pairs with the fence in `withdraw`: we see the withdrawal, or the owner sees us
-        owner.has(region, generation).then_some(hazard)
-    }
-
-    #[inline(always)]
-    pub fn has(&self, region: usize, generation: u64) -> bool {
-        // Acquire pairs with `publish`.
-        self.generation(region).is_some_and(|word| word.load(Acquire) == generation)
     }
 
     pub fn publish(&self, region: usize, generation: u64) {
@@ -150,6 +140,33 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
     pub fn is_using(&self, generation: u64) -> bool {
         // Acquire pairs with the stores in `enter` and `Hazard::drop`.
         (0..THREADS).any(|slot| self.0[slot * LINE].load(Acquire) == generation)
+    }
+}
+
+impl<'a, W: Word> Slot<'a, W> {
+    /// Names the `handle` that the next hazard is for.
+    #[inline(always)]
+    pub fn name_handle(&self, handle: u64) {
+        // Release: whoever reads this value has also seen the end of the slot's last use.
+        self.0[HANDLE].store(handle, Release);
+    }
+
+    /// Enters a region if its owner's [word](Board::generation) still has `generation`.
+    #[inline(always)]
+    pub fn enter(&self, word: &W, generation: u64) -> Option<Hazard<'a, W>> {
+        let hazard = Hazard(&self.0[0]);
+        // Release: an owner that reads this value has also seen the end of the slot's last use.
+        hazard.0.store(generation, Release);
+        W::fence(); // pairs with the fence in `withdraw`: we see the withdrawal, or the owner sees us
+        // Acquire pairs with `publish`.
+        (word.load(Acquire) == generation).then_some(hazard)
+    }
+
+    #[inline(always)]
+    pub fn count(&self, operations: usize, bytes: usize) {
+        let add = |sum: &W, more| sum.store(sum.load(Relaxed).wrapping_add(more), Relaxed);
+        add(&self.0[OPERATIONS], operations as u64);
+        add(&self.0[VOLUME], bytes as u64);
     }
 }
 

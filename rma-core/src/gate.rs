@@ -5,7 +5,7 @@
 //! do not exclude each other. Every wait is bounded, since whoever is in the way may be stopped; and
 //! gates and seats name their holder, so that the owner can take them from one that it has lost.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Rank;
 use crate::word::{LINE, Word};
@@ -73,9 +73,10 @@ impl<'a, W: Word, const SEATED: usize, const SPINS: usize> Gates<'a, W, SEATED, 
             // Acquire and release, so that an accumulate that reads this has seen the seat's last use.
             word.replace(0, mark).then(|| Seat(word))
         })?;
-        W::fence(); // pairs with the fence in `close`: we see the gate closed, or the closer sees us
-        // Acquire pairs with the exchange in `Closed::drop`.
-        (self.gate(id).load(Acquire) == 0 || self.wait_seated(id, seat.0, mark)).then_some(seat)
+        W::fence_for_loom();
+        // Pairs with the fence in `close`: we see the gate closed, or the closer sees us. It also
+        // acquires from the exchange in `Closed::drop`.
+        (self.gate(id).load(SeqCst) == 0 || self.wait_seated(id, seat.0, mark)).then_some(seat)
     }
 
     #[cold]
@@ -86,7 +87,7 @@ impl<'a, W: Word, const SEATED: usize, const SPINS: usize> Gates<'a, W, SEATED, 
                 return false;
             }
             seat.store(mark, Release);
-            W::fence(); // as in `sit`
+            W::fence(); // pairs with the fence in `close`
             let is_open = self.gate(id).load(Acquire) == 0;
             if !is_open {
                 seat.store(mark | WAITING, Release);
@@ -103,7 +104,7 @@ impl<'a, W: Word, const SEATED: usize, const SPINS: usize> Gates<'a, W, SEATED, 
             return Err(Obstacle::Closed);
         }
         let closed = Closed(gate, self.holder);
-        W::fence(); // pairs with the fence in `sit`
+        W::fence(); // pairs with the exchange and the load in `sit`
         Self::spin(|| !self.is_named(id.0 as u64)).then_some(closed).ok_or(Obstacle::Seated)
     }
 

@@ -59,6 +59,22 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Copies as many of `chunks` as there are `words`.
+#[inline(always)]
+pub fn store_words(words: &[AtomicU64], chunks: &[[u8; 8]]) {
+    let to = words.as_ptr().cast_mut().cast();
+    // SAFETY: within both slices. The pointer derives from a reference that allows writes (R1).
+    unsafe { copy(chunks.as_ptr().cast(), to, 8 * words.len().min(chunks.len())) }
+}
+
+/// The reverse.
+#[inline(always)]
+pub fn load_words(words: &[AtomicU64], chunks: &mut [[u8; 8]]) {
+    let len = 8 * words.len().min(chunks.len());
+    // SAFETY: within both slices, and `chunks` is ours to write.
+    unsafe { copy(words.as_ptr().cast(), chunks.as_mut_ptr().cast(), len) }
+}
+
 /// Clears `len` bytes.
 ///
 /// # Safety

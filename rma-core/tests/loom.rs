@@ -6,17 +6,28 @@ use std::task::{Poll, Waker};
 use loom::sync::Mutex;
 use loom::sync::atomic::{AtomicU64, Ordering::Relaxed, fence};
 use loom::thread;
-use rma_core::board::Board;
+use rma_core::board::{Board, Hazard, Slot};
 use rma_core::gate::{GateId, Gates};
 use rma_core::ops::{Completed, OpId, Ops};
 use rma_core::pipe::{Bell, Entry, Kind, Queues};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
-rma_core::impl_word!(Modelled, AtomicU64, fence, 0);
+rma_core::impl_word!(Modelled, AtomicU64, fence, {}, 0);
 
-fn board() -> Board<Arc<[Modelled]>, 1, 0> {
+type Small = Board<Arc<[Modelled]>, 1, 0>;
+
+fn board() -> Small {
     Board::new((0..10).map(|_| Modelled::default()).collect())
+}
+
+fn enter<'a>(
+    ours: &'a Small,
+    owner: &Small,
+    region: usize,
+    generation: u64,
+) -> Option<Hazard<'a, Modelled>> {
+    Slot(&ours.slots()[0]).enter(owner.generation(region)?, generation)
 }
 
 /// Loom's cell fails the model if two accesses to it are not ordered.
@@ -34,9 +45,9 @@ fn the_owner_reuses_a_region_only_after_the_last_access_to_it() {
         let putter = thread::spawn({
             let (owner, peer, data) = (owner.clone(), peer.clone(), data.clone());
             move || {
-                let landed = peer.enter(0, &owner, 0, 7).map(|_hazard| data.set(1)).is_some();
+                let landed = enter(&peer, &owner, 0, 7).map(|_hazard| data.set(1)).is_some();
                 // The slot moves on to another region, which must also release the first.
-                assert!(peer.enter(0, &owner, 1, 8).is_some());
+                assert!(enter(&peer, &owner, 1, 8).is_some());
                 landed
             }
         });
@@ -59,12 +70,12 @@ fn an_epoch_ends_only_after_the_last_access_through_its_pass() {
         let putter = thread::spawn({
             let (origin, data, is_shut) = (origin.clone(), data.clone(), is_shut.clone());
             move || {
-                origin.name_handle(0, 1);
-                let hazard = origin.enter(0, &owner, 0, 7).filter(|_| is_shut.load(Relaxed) == 0);
+                Slot(&origin.slots()[0]).name_handle(1);
+                let hazard = enter(&origin, &owner, 0, 7).filter(|_| is_shut.load(Relaxed) == 0);
                 let landed = hazard.map(|_hazard| data.set(1)).is_some();
                 // The slot moves on to another pass, which must also release the first.
-                origin.name_handle(0, 2);
-                assert!(origin.enter(0, &owner, 0, 7).is_some());
+                Slot(&origin.slots()[0]).name_handle(2);
+                assert!(enter(&origin, &owner, 0, 7).is_some());
                 landed
             }
         });
@@ -83,7 +94,7 @@ fn whoever_enters_a_region_sees_what_it_held_when_it_was_published() {
         let (owner, peer, data) = (board(), board(), Arc::new(AtomicU64::new(0)));
         let getter = thread::spawn({
             let (owner, data) = (owner.clone(), data.clone());
-            move || peer.enter(0, &owner, 0, 7).map(|_hazard| data.load(Relaxed))
+            move || enter(&peer, &owner, 0, 7).map(|_hazard| data.load(Relaxed))
         });
         data.store(5, Relaxed);
         owner.publish(0, 7);

@@ -11,7 +11,7 @@ use crate::ring::{self, Consumer, Producer};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
-rma_core::impl_word!(Modelled, AtomicU64, fence, 0);
+rma_core::impl_word!(Modelled, AtomicU64, fence, {}, 0);
 
 type Words = Arc<[Modelled]>;
 

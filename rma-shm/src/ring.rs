@@ -90,9 +90,7 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
 #[inline(never)]
 fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
     let (whole, tail) = bytes.as_chunks();
-    for (word, chunk) in words.iter().zip(whole) {
-        word.store(u64::from_le_bytes(*chunk), Relaxed);
-    }
+    W::store_all(words, whole);
     store_tail(&words[whole.len()..], tail);
 }
 
@@ -101,13 +99,6 @@ fn store_tail<W: Word>(words: &[W], tail: &[u8]) {
     if !tail.is_empty() {
         words[0]
             .store(tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
-    }
-}
-
-#[inline(always)]
-fn load_bytes<W: Word>(words: &[W], chunks: &mut [[u8; 8]]) {
-    for (chunk, word) in chunks.iter_mut().zip(words) {
-        *chunk = word.load(Relaxed).to_le_bytes();
     }
 }
 
@@ -148,11 +139,13 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
         let chunks = frame.as_chunks_mut().0;
         if cells_for(len) == 1 {
             // The whole line is here already, and a fixed length needs no loop.
-            load_bytes(&record[1..LINE], &mut chunks[..LINE - 1]);
+            for (chunk, word) in chunks[..LINE - 1].iter_mut().zip(&record[1..LINE]) {
+                *chunk = word.load(Relaxed).to_le_bytes();
+            }
         } else {
             let chunks =
                 chunks.get_mut(..len.div_ceil(8)).ok_or(Violation("it wrote an overlong frame"))?;
-            load_bytes(&record[1..], chunks);
+            W::load_all(&record[1..], chunks);
         }
         self.position += cells_for(len) as u64;
         let made_room = self.position - self.freed >= CELLS as u64 / 4;

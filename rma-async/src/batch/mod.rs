@@ -88,7 +88,6 @@ impl Batch {
             && self.is_for(remote)
             && remote.write_inline(offset, data)
         {
-            self.handle.counters.add(1, size_of_val(data));
             return Ok(());
         }
         self.transfer::<T, ()>(Action::Put, remote, offset, data.len(), data).map(drop)

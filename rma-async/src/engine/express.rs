@@ -4,18 +4,26 @@
 //! done while there is nothing else to do, down to the very bytes that the frame must start with.
 //! Any other frame, and any case that is not the simplest, goes the general way.
 
+use rma_core::Rank;
 use rma_core::credit::eager_cost;
-use rma_core::element::Element;
 use rma_core::ops::OpId;
 use rma_core::transport::{Event, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::Status;
-use super::op::{Found, Outcome, Work};
+use super::op::Work;
 use super::{NETWORK, State};
+use crate::memory::Raw;
 
 const EAGER_HEAD: usize = wire::HEADER + size_of::<wire::Eager>();
 const NOTIFY_HEAD: usize = wire::HEADER + size_of::<wire::Notify>();
+
+pub(crate) struct Arrival {
+    pub(crate) buffer: Option<Raw>,
+    pub(crate) source: Rank,
+    pub(crate) tag: u64,
+    pub(crate) len: usize,
+}
 
 impl State {
     /// Looks up to `looks` times, or until it should `give_way`, for the frame that completes `id`.
@@ -26,7 +34,7 @@ impl State {
         id: OpId,
         looks: &mut usize,
         give_way: impl Fn() -> bool,
-    ) -> Option<Outcome> {
+    ) -> Option<Arrival> {
         let op = self.ops.unparked(id).filter(|op| !op.is_traced())?;
         let (posted, (pattern, ticket), element) = match &op.work {
             Work::Receive(receive) => {
@@ -35,7 +43,6 @@ impl State {
             Work::Notified(notified) => {
                 (&mut self.notices.posted, notified.place_if_simple()?, None)
             }
-            Work::Window(_) => return self.express_window(id, looks, give_way),
             _ => return None,
         };
         let (tag, source) = (pattern.tag, pattern.source().unwrap_or(self.last_sender));
@@ -63,66 +70,74 @@ impl State {
         frame.encode(sequence, &mut head);
         let (transport, bytes) = (self.transports.get_mut(NETWORK)?, &mut *self.frame);
 
-        let event = spin(&mut **transport, bytes, looks, give_way)?;
-
-        let taken = match (&event, element) {
-            (&Event::Frame { peer, len }, Some(element)) if peer == source => {
-                payload_after(&head, &bytes[..len], element)
-                    .filter(|payload| payload.len() <= most)
-                    .map(|payload| {
-                        link.messages.pass(1);
-                        link.eager.pass(eager_cost(payload.len()));
-                        copy_small(payload, room)
-                    })
+        let taken = spin(
+            &mut **transport,
+            bytes,
+            looks,
+            give_way,
+            #[inline(always)]
+            |peer, frame| {
+                (peer == source).then_some(())?;
+                let Some(element) = element else {
+                    after::<NOTIFY_HEAD>(&head, frame).filter(|rest| rest.is_empty())?;
+                    link.notices.pass(1);
+                    return Some(0);
+                };
+                let payload = after::<EAGER_HEAD>(&head, frame)?;
+                (payload.len() <= most && element.divides(payload.len())).then_some(())?;
+                link.messages.pass(1);
+                link.eager.pass(eager_cost(payload.len()));
+                Some(copy_small(payload, room))
+            },
+        );
+        let len = match taken {
+            Ok(len) => len,
+            Err(other) => {
+                other.into_iter().for_each(|event| self.handle(event));
+                return None;
             }
-            (&Event::Frame { peer, len: NOTIFY_HEAD }, None)
-                if peer == source && bytes[..NOTIFY_HEAD] == head[..NOTIFY_HEAD] =>
-            {
-                link.notices.pass(1);
-                Some(0)
-            }
-            _ => None,
         };
-        let Some(len) = taken else {
-            self.handle(event);
-            return None;
-        };
-        // A frame owns nothing.
-        std::mem::forget(event);
         link.order.advance();
         posted.remove(pattern, ticket);
         let buffer = op.buffer.take();
         self.ops.vacate(id);
         self.leave_turns(id);
-        Some(Outcome {
-            result: Ok(()),
-            buffer,
-            found: Found::Arrival { source, tag: tag.value, len },
-        })
+        Some(Arrival { buffer, source, tag: tag.value, len })
     }
 }
 
+/// Gives what `take` makes of the next event, if that is a frame; or else the event, if one comes.
 #[inline(always)]
-pub(super) fn spin(
+pub(super) fn spin<R>(
     transport: &mut dyn Transport,
     frame: &mut [u8],
     looks: &mut usize,
     give_way: impl Fn() -> bool,
-) -> Option<Event> {
+    take: impl FnOnce(Rank, &[u8]) -> Option<R>,
+) -> Result<R, Option<Event>> {
     loop {
-        *looks = looks.checked_sub(1)?;
+        *looks = looks.checked_sub(1).ok_or(None)?;
         match transport.poll(frame) {
-            None if give_way() => return None,
-            None => std::hint::spin_loop(),
-            event => return event,
+            Some(Event::Frame { peer, len }) => {
+                return take(peer, &frame[..len]).ok_or(Some(Event::Frame { peer, len }));
+            }
+            None if !give_way() => std::hint::spin_loop(),
+            other => return Err(other),
         }
     }
 }
 
+/// What follows the first `LEN` bytes of `frame`, if they are those of `head`. They are compared a word
+/// at a time, as a ring has just stored them, and the rotation keeps the compiler from widening that.
 #[inline(always)]
-fn payload_after<'a>(head: &[u8; MAX_HEAD], frame: &'a [u8], element: Element) -> Option<&'a [u8]> {
-    let (start, payload) = frame.split_first_chunk::<EAGER_HEAD>()?;
-    (Some(start) == head.first_chunk() && element.divides(payload.len())).then_some(payload)
+fn after<'a, const LEN: usize>(head: &[u8; MAX_HEAD], frame: &'a [u8]) -> Option<&'a [u8]> {
+    const { assert!(LEN.is_multiple_of(8)) };
+    let (start, rest) = frame.split_first_chunk::<LEN>()?;
+    let pairs = start.as_chunks().0.iter().zip(head.as_chunks().0);
+    let difference = pairs.fold(0u64, |bits, (ours, theirs)| {
+        bits.rotate_left(1) | (u64::from_ne_bytes(*ours) ^ u64::from_ne_bytes(*theirs))
+    });
+    (difference == 0).then_some(rest)
 }
 
 /// Copies to the start of `room`, one word without a call, and returns the length.

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use rma_core::Rank;
+use rma_core::board::Board;
 use rma_core::contain::contain;
 use rma_core::error::Result;
 use rma_core::transport::Transport;
@@ -89,7 +90,7 @@ impl Engine {
             is_simulated: parts.is_simulated,
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
-            counters: Counters::new(),
+            counters: Counters(Board::new(parts.board.words())),
             wake_ups: 0.into(),
             crew: Crew::default(),
             parker: parker.clone(),

@@ -65,6 +65,7 @@ pub(crate) use attach::Attachment;
 pub(crate) use batches::Load;
 pub(crate) use connections::{Introduction, ListenerId};
 pub(crate) use exchange::Buffers;
+pub(crate) use express::Arrival;
 pub(crate) use handle::Handle;
 pub(crate) use lanes::Opener;
 pub(crate) use lessee::{BlockUse, Placement};

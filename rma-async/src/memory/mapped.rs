@@ -5,20 +5,21 @@
 //!     holds the bytes as a `Lent` until all such hazards are gone, so no reference covers them,
 //!     unless they are frozen; and those are never written. In a lease that holds for the bytes of the
 //!     boxes that have a handle or an operation, and no access is aimed at any other.
+//! A3. `slots` and `word` point into the two boards, which `neighbour` keeps mapped.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use rma_core::Rank;
 use rma_core::amo::Amo;
-use rma_core::board::Board;
+use rma_core::board::{Board, SLOTS, Slot};
 use rma_core::memory::Memory;
 use rma_core::racy;
-
 use rma_core::wire::Descriptor;
+use rma_core::word::LINE;
 
 use super::slot::{slots_in_use, with_slot};
 use super::{Gatehouse, Stop, View};
@@ -73,13 +74,16 @@ pub(crate) struct Mapped {
     writable: bool,
     region: usize,
     generation: u64,
+    /// Our hazard slots, and the owner's word for the generation.
+    slots: NonNull<[[AtomicU64; LINE]; SLOTS]>,
+    word: NonNull<AtomicU64>,
     /// The epoch of the window that it is for has ended.
     is_shut: AtomicBool,
     neighbour: Arc<Neighbour>,
     _memory: Arc<dyn Memory>,
 }
 
-// SAFETY: the pointer is used only for racy access, which any thread may make.
+// SAFETY: the pointers are used only for racy and atomic access, which any thread may make.
 unsafe impl Send for Mapped {}
 // SAFETY: as above.
 unsafe impl Sync for Mapped {}
@@ -94,6 +98,7 @@ impl Mapped {
         region: &Descriptor,
     ) -> Option<Self> {
         let (offset, len) = (region.locator.address as usize, region.len as usize);
+        let word = neighbour.theirs.generation(region.id.index as usize)?.into();
         // A withdrawn region's generation is zero, so zero must match nothing.
         (offset.checked_add(len)? <= memory.size() && region.id.generation != 0).then(|| Self {
             // SAFETY: in bounds, as just checked.
@@ -102,12 +107,15 @@ impl Mapped {
             writable: region.writable != 0,
             region: region.id.index as usize,
             generation: region.id.generation,
+            slots: neighbour.ours.slots().into(),
+            word,
             is_shut: false.into(),
             neighbour,
             _memory: memory,
         })
     }
 
+    /// Calls `access` inside a hazard, with the address of `offset` and the thread's slot.
     #[inline(always)]
     fn access<R>(
         &self,
@@ -115,24 +123,38 @@ impl Mapped {
         offset: usize,
         len: usize,
         writes: bool,
-        access: impl FnOnce(*mut u8, usize) -> R,
+        access: impl FnOnce(*mut u8, usize) -> Option<R>,
     ) -> Option<R> {
-        let Neighbour { ours, theirs, cut, refuses_new, .. } = &*self.neighbour;
-        let bar = if entry == Entry::New { refuses_new } else { cut };
         if offset.checked_add(len)? > self.len || (writes && !self.writable) {
             return None;
         }
         with_slot(
             #[inline(always)]
-            |slot| {
-                ours.name_handle(slot, self.name());
-                let _hazard = ours.enter(slot, theirs, self.region, self.generation)?;
+            move |thread| {
+                let Neighbour { cut, refuses_new, .. } = &*self.neighbour;
+                let bar = if entry == Entry::New { refuses_new } else { cut };
+                let (slot, far) = (self.slot(thread), self.base.as_ptr().wrapping_add(offset));
+                slot.name_handle(self.name());
+                let _hazard = slot.enter(self.word(), self.generation)?;
                 // After the fence in `enter`: we see these set, or whoever set them sees us.
-                let is_shut =
-                    bar.load(Relaxed) || (entry == Entry::New && self.is_shut.load(Relaxed));
-                (!is_shut).then(|| access(self.base.as_ptr().wrapping_add(offset), slot))
+                if bar.load(Relaxed) || (entry == Entry::New && self.is_shut.load(Relaxed)) {
+                    return None;
+                }
+                access(far, thread)
             },
         )
+    }
+
+    #[inline(always)]
+    fn slot(&self, thread: usize) -> Slot<'_, AtomicU64> {
+        // SAFETY: A3.
+        Slot(&unsafe { self.slots.as_ref() }[thread])
+    }
+
+    #[inline(always)]
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: A3.
+        unsafe { self.word.as_ref() }
     }
 
     #[inline(always)]
@@ -159,35 +181,59 @@ impl Mapped {
     #[inline(always)]
     pub(crate) fn is_live(&self) -> bool {
         fence(Acquire); // keeps the copy before the load; pairs with the fence in `withdraw`
-        self.neighbour.theirs.has(self.region, self.generation)
+        self.word().load(Acquire) == self.generation
     }
 
+    /// This, `read` and `apply` are whole operations, and are counted if they succeed.
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
-        // SAFETY: A1 and A2. No reference covers the bytes that are written, so they are not `from`.
-        let copy = |far, _| unsafe { racy::copy(from.as_ptr(), far, from.len()) };
+        let copy = move |far, thread| {
+            // SAFETY: A1 and A2. No reference covers the bytes that are written, so they are not `from`.
+            unsafe { racy::copy(from.as_ptr(), far, from.len()) };
+            self.counted(thread, from.len(), ())
+        };
         self.access(Entry::New, offset, from.len(), true, copy).is_some()
     }
 
     #[inline(always)]
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> bool {
         let (len, to) = (to.len(), to.as_mut_ptr());
-        // SAFETY: A1 and A2, and `to` is ours to write.
-        let copy = |far: *mut u8, _| unsafe { racy::copy(far, to, len) };
-        self.access(Entry::New, offset, len, false, copy).is_some() && self.is_live()
-    }
-
-    pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
-        // SAFETY: A1 and A2.
-        self.access(Entry::Admitted, offset, len, true, |far, _| unsafe { racy::zero(far, len) })
-            .is_some()
+        let copy = move |far: *mut u8, thread| {
+            // SAFETY: A1 and A2, and `to` is ours to write.
+            unsafe { racy::copy(far, to, len) };
+            self.is_live().then_some(())?;
+            self.counted(thread, len, ())
+        };
+        self.access(Entry::New, offset, len, false, copy).is_some()
     }
 
     /// One that an ordinary revoke has waited for is applied, and so must not be reported as failed.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
-        let old = self.with_view(Entry::New, false, |view| view.apply(offset, amo)).ok()?;
-        (self.is_live() || self.neighbour.theirs.has_always_waited()).then_some(old)
+        self.in_view(
+            Entry::New,
+            #[inline(always)]
+            move |view, thread| {
+                let old = view.apply(offset, amo).ok()?;
+                (self.is_live() || self.neighbour.theirs.has_always_waited()).then_some(())?;
+                self.counted(thread, amo.number.size(), old)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn counted<R>(&self, thread: usize, bytes: usize, result: R) -> Option<R> {
+        self.slot(thread).count(1, bytes);
+        Some(result)
+    }
+
+    pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
+        let clear = |far, _| {
+            // SAFETY: A1 and A2.
+            unsafe { racy::zero(far, len) };
+            Some(())
+        };
+        self.access(Entry::Admitted, offset, len, true, clear).is_some()
     }
 
     /// Does any number of accesses inside one hazard. If one `fetches`, they fail unless the region
@@ -199,12 +245,31 @@ impl Mapped {
         fetches: bool,
         accesses: impl FnOnce(&View<'_>) -> Result<R, Stop>,
     ) -> Result<R, Stop> {
-        let outcome = self.access(entry, 0, 0, false, |base, thread| {
-            let gates = self.neighbour.theirs.gates(self.neighbour.rank);
-            let gatehouse = Gatehouse { gates, region: self.region, thread };
-            // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
-            accesses(&unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) })
-        });
+        let outcome = self.in_view(entry, |view, _| Some(accesses(view)));
         outcome.filter(|_| !fetches || self.is_live()).unwrap_or(Err(Stop::Refused))
+    }
+
+    #[inline(always)]
+    fn in_view<R>(
+        &self,
+        entry: Entry,
+        accesses: impl FnOnce(&View<'_>, usize) -> Option<R>,
+    ) -> Option<R> {
+        self.access(
+            entry,
+            0,
+            0,
+            false,
+            #[inline(always)]
+            move |base, thread| {
+                let gates = self.neighbour.theirs.gates(self.neighbour.rank);
+                let gatehouse = Gatehouse { gates, region: self.region, thread };
+                // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
+                accesses(
+                    &unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) },
+                    thread,
+                )
+            },
+        )
     }
 }

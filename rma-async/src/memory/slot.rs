@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use rma_core::board::SLOTS;
 
@@ -13,7 +13,8 @@ const SHARED: usize = 0;
 
 static TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
 static HIGHEST: AtomicUsize = AtomicUsize::new(SHARED);
-static SHARED_TURN: Mutex<()> = Mutex::new(());
+static IS_SHARED_TAKEN: Mutex<bool> = Mutex::new(false);
+static SHARED_FREED: Condvar = Condvar::new();
 
 thread_local! {
     /// Has no destructor, so reading it is one load.
@@ -48,12 +49,23 @@ impl Drop for Tenancy {
 /// Runs `access` with a slot that is this thread's alone meanwhile. It must not be nested.
 #[inline(always)]
 pub(crate) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
-    let mut slot = SLOT.get();
-    let _turn;
-    if slot == SHARED {
-        (slot, _turn) = find_slot();
+    let turn = Turn(match SLOT.get() {
+        SHARED => find_slot(),
+        own => own,
+    });
+    access(turn.0 % SLOTS)
+}
+
+/// The use of a slot. It is one word, so that a thread with its own pays only a test for the shared one.
+struct Turn(usize);
+
+impl Drop for Turn {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0 == SHARED {
+            free_shared();
+        }
     }
-    access(slot)
 }
 
 /// No thread has had a slot from this number on. A thread raises it before the fence of its first hazard.
@@ -67,11 +79,20 @@ pub(crate) fn thread_number() -> usize {
 }
 
 #[cold]
-fn find_slot() -> (usize, Option<MutexGuard<'static, ()>>) {
+fn find_slot() -> usize {
     // This fails while the thread is exiting, and the shared slot serves then too.
     let _ = TENANCY.try_with(|_| {});
-    let slot = SLOT.get();
-    (slot, (slot == SHARED).then(|| lock(&SHARED_TURN)))
+    if SLOT.get() == SHARED {
+        let freed = SHARED_FREED.wait_while(lock(&IS_SHARED_TAKEN), |is_taken| *is_taken);
+        *freed.unwrap_or_else(PoisonError::into_inner) = true;
+    }
+    SLOT.get()
+}
+
+#[cold]
+fn free_shared() {
+    *lock(&IS_SHARED_TAKEN) = false;
+    SHARED_FREED.notify_one();
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 
 use super::background::{drive_other_lanes, progress_by_hand, service};
-use crate::engine::{Engine, Guard, Kick, Outcome, State};
+use crate::engine::{Arrival, Engine, Found, Guard, Kick, Outcome, State};
 use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
@@ -28,7 +28,8 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
-/// Inlined, so that an outcome that comes the express way reaches its future in registers.
+/// An outcome that comes the express way is put together last, where its future reads it: a wide copy
+/// of fields that have just been stored would stall.
 #[inline(always)]
 pub(crate) fn wait(
     engine: &Engine,
@@ -52,12 +53,24 @@ pub(crate) fn wait(
     }
     if !state.ops.is_done(id) {
         state.tend();
-        if !state.has_chores()
-            && !state.has_woken()
-            && let Some(outcome) = state.express(id, &mut looks, || engine.is_contended())
+        let give_way = || engine.is_contended();
+        if state.has_chores() || state.has_woken() {
+            // Those come first.
+        } else if state.is_for_window(id) {
+            if let Some(prize) = state.express_window(id, &mut looks, give_way) {
+                state.unlock();
+                return Poll::Ready(Outcome {
+                    result: Ok(()),
+                    buffer: None,
+                    found: Found::Prize(prize),
+                });
+            }
+        } else if let Some(Arrival { buffer, source, tag, len }) =
+            state.express(id, &mut looks, give_way)
         {
             state.unlock();
-            return Poll::Ready(outcome);
+            let found = Found::Arrival { source, tag, len };
+            return Poll::Ready(Outcome { result: Ok(()), buffer, found });
         }
     }
     help(engine, state, id, looks, has_slept, cx)

@@ -117,7 +117,6 @@ impl<T: Word> Remote<T> {
         operand: u64,
         expected: u64,
     ) -> Operation<R> {
-        self.count(size_of::<T>());
         let amo = amo::<T>(code, operand, expected);
         match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
             Some(old) => Operation::ready(Ok(How::read(old, expected))),
@@ -129,6 +128,7 @@ impl<T: Word> Remote<T> {
 
     #[inline(never)]
     fn enter_atomic(&self, offset: usize, code: Code, operand: u64, expected: u64) -> Entry {
+        self.count(size_of::<T>());
         let amo = amo::<T>(code, operand, expected);
         let id = self.lock_lane().start_atomic(self.site(offset, 1), amo);
         Entry::new(self.handle(), id)

@@ -19,7 +19,6 @@ impl<T: Pod> Remote<T> {
     /// The put goes on.
     #[inline(always)]
     pub fn put_slice(&self, offset: usize, data: &[T]) -> Operation<()> {
-        self.count(size_of_val(data));
         if self.write_inline(offset, data) {
             return Operation::ready(Ok(()));
         }
@@ -44,7 +43,6 @@ impl<T: Pod> Remote<T> {
     ///
     /// The result is discarded.
     pub fn get_vec(&self, offset: usize, len: usize) -> Operation<Vec<T>> {
-        self.count(len.min(self.len) * size_of::<T>());
         if let Some((mapped, at)) = self.mapped(offset, len) {
             let mut data = zeroed(len);
             if data.as_mut().map_or(true, |data| mapped.read(at, bytemuck::cast_slice_mut(data))) {
@@ -66,7 +64,6 @@ impl<T: Pod> Remote<T> {
     /// The result is discarded.
     #[inline(always)]
     pub fn get_value(&self, offset: usize) -> Operation<T> {
-        self.count(size_of::<T>());
         let mut value = T::zeroed();
         if self
             .mapped(offset, 1)
@@ -88,6 +85,7 @@ impl<T: Pod> Remote<T> {
     /// Puts `data` if there is any, and otherwise gets.
     #[inline(never)]
     fn staged(&self, offset: usize, len: usize, data: Option<&[u8]>) -> Entry {
+        self.count(len.min(self.len) * size_of::<T>());
         let (site, heap) = (self.site(offset, len), &self.handle().heap);
         let buffer = site.offset.clone().and_then(|_| match data {
             Some(data) => heap.copy_of(data),

@@ -74,7 +74,6 @@ impl<T: Pod> Remote<T> {
         mut raw: Raw,
         tag: Option<u64>,
     ) -> Transfer<B> {
-        self.count(raw.len());
         let is_done = raw.len() < self.attachment.inline_limit
             && match (self.mapped(offset, raw.len() / size_of::<T>()), direction) {
                 (Some((mapped, at)), Direction::Write) => mapped.write(at, raw.bytes()),
@@ -115,6 +114,7 @@ impl<T: Pod> Remote<T> {
         raw: Raw,
         tag: Option<u64>,
     ) -> Entry {
+        self.count(raw.len());
         let action = if direction == Direction::Write { Action::Put } else { Action::Get };
         let site = self.site(offset, raw.len() / size_of::<T>());
         self.enter_transfer(site, Plan::plain(action, raw.len()), Ok(raw), tag)

@@ -8,7 +8,6 @@ use rma_core::circle::Step;
 use rma_core::collective::Rite;
 use rma_core::error::Violation;
 use rma_core::ops::OpId;
-use rma_core::transport::Event;
 use rma_core::window;
 use rma_core::wire::{self, Body};
 
@@ -16,18 +15,24 @@ use super::epochs::Guarded;
 use super::{Task, WindowWork};
 use crate::engine::express::spin;
 use crate::engine::link::Status;
-use crate::engine::op::{Found, Outcome, Prize};
+use crate::engine::op::{Prize, Work};
 use crate::engine::{NETWORK, State};
 
 impl State {
+    #[inline(always)]
+    pub(crate) fn is_for_window(&self, id: OpId) -> bool {
+        matches!(self.ops[id].work, Work::Window(_))
+    }
+
     /// As [`State::express`], for an operation of a window.
     #[inline(never)]
-    pub(in crate::engine) fn express_window(
+    pub(crate) fn express_window(
         &mut self,
         id: OpId,
         looks: &mut usize,
         give_way: impl Fn() -> bool,
-    ) -> Option<Outcome> {
+    ) -> Option<Prize> {
+        self.ops.unparked(id).filter(|op| !op.is_traced())?;
         let prize = loop {
             let WindowWork { window, task, drain: None, .. } = self.window_work(id) else {
                 return None;
@@ -64,7 +69,7 @@ impl State {
         };
         self.ops.vacate(id);
         self.leave_turns(id);
-        Some(Outcome { result: Ok(()), buffer: None, found: Found::Prize(prize) })
+        Some(prize)
     }
 
     /// The next event, if it is a frame in its turn that `is_expected`. Any other is handled.
@@ -76,22 +81,22 @@ impl State {
         is_expected: impl FnOnce(&F) -> bool,
     ) -> Option<(Rank, F)> {
         let transport = self.transports.get_mut(NETWORK)?;
-        let event = spin(&mut **transport, &mut self.frame, looks, give_way)?;
-        if let Event::Frame { peer, len } = event
-            && peer < self.size
-            && let Some(link) = self.links.get_mut(peer)
-            && matches!(link.status, Status::Open)
-            && let Some(sequence) = link.order.next_if_none_early()
-            && let Some(body) = F::from_frame(sequence, &self.frame[..len])
-            && is_expected(&body)
-        {
-            link.order.advance();
-            // A frame owns nothing.
-            std::mem::forget(event);
-            return Some((peer, body));
-        }
-        self.handle(event);
-        None
+        let taken = spin(
+            &mut **transport,
+            &mut self.frame,
+            looks,
+            give_way,
+            #[inline(always)]
+            |peer, frame| {
+                let link = self.links.get_mut(peer).filter(|_| peer < self.size)?;
+                matches!(link.status, Status::Open).then_some(())?;
+                let body =
+                    F::from_frame(link.order.next_if_none_early()?, frame).filter(is_expected)?;
+                link.order.advance();
+                Some((peer, body))
+            },
+        );
+        taken.map_err(|other| other.map(|event| self.handle(event))).ok()
     }
 
     #[inline(always)]
