@@ -80,9 +80,21 @@ impl Entry {
     }
 
     #[inline(never)]
-    fn poll(&self, cx: &mut Context<'_>, has_slept: &mut bool) -> Poll<Outcome> {
+    fn poll<T, E>(
+        &self,
+        cx: &mut Context<'_>,
+        has_slept: &mut bool,
+        finish: Finish<T, E>,
+    ) -> Poll<std::result::Result<T, E>> {
         let handle = self.handle.as_ref().expect("it is unclaimed");
-        wait(handle.lane_of(self.id), self.id, has_slept, cx)
+        wait(
+            handle.lane_of(self.id),
+            self.id,
+            has_slept,
+            cx,
+            #[inline(always)]
+            |outcome| finish(outcome, handle),
+        )
     }
 }
 
@@ -200,11 +212,11 @@ impl<T, E> Future for Operation<T, E> {
         ready!(poll_budget(&mut this.has_yielded, cx));
         let stage = &mut *this.stage;
         if let Stage::Waiting(entry, finish) = stage {
-            let outcome = ready!(entry.poll(cx, &mut this.has_slept));
-            let (finish, handle) = (*finish, entry.handle.take());
-            // A claimed entry owns nothing.
+            let result = ready!(entry.poll(cx, &mut this.has_slept, *finish));
+            // A claimed entry owns nothing but its handle.
+            entry.handle = None;
             std::mem::forget(std::mem::replace(stage, Stage::Spent));
-            return handle.map_or(Poll::Pending, |handle| Poll::Ready(finish(outcome, &handle)));
+            return Poll::Ready(result);
         }
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),

@@ -99,15 +99,38 @@ impl<T> Ops<T> {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, op: T) -> OpId {
+    pub fn insert(&mut self, op: T) -> OpId
+    where
+        T: Default,
+    {
+        self.insert_with(|| op)
+    }
+
+    /// The entry is made ready first, so that a large `op` is written straight into it.
+    #[inline(always)]
+    pub fn insert_with(&mut self, op: impl FnOnce() -> T) -> OpId
+    where
+        T: Default,
+    {
+        let entry = self.occupy();
+        std::mem::forget(std::mem::replace(&mut entry.op, op()));
+        entry.id
+    }
+
+    /// Gives an entry with the default operation, which owns nothing.
+    #[inline(never)]
+    fn occupy(&mut self) -> &mut Entry<T>
+    where
+        T: Default,
+    {
         let (id, stage) = (self.next_id(), Stage::Awaited);
-        self.vacant.pop();
         self.generation = (self.generation + 1) % (1 << (LANE_SHIFT - 32));
-        match self.entries.get_mut(id.index()) {
-            Some(entry) => (entry.id, entry.stage, entry.op) = (id, stage, op),
-            None => self.entries.push(Entry { id, stage, waker: None, error: None, op }),
+        if self.vacant.pop().is_none() {
+            self.entries.push(Entry { id, stage, waker: None, error: None, op: T::default() });
         }
-        id
+        let entry = &mut self.entries[id.index()];
+        (entry.id, entry.stage, entry.op) = (id, stage, T::default());
+        entry
     }
 
     #[inline(always)]

@@ -117,13 +117,16 @@ pub(super) fn spin<R>(
 ) -> Result<R, Option<Event>> {
     loop {
         *looks = looks.checked_sub(1).ok_or(None)?;
-        match transport.poll(frame) {
-            Some(Event::Frame { peer, len }) => {
-                return take(peer, &frame[..len]).ok_or(Some(Event::Frame { peer, len }));
-            }
-            None if !give_way() => std::hint::spin_loop(),
-            other => return Err(other),
+        let event = transport.poll(frame);
+        // Neither a frame nor the lack of one owns anything, which the compiler would call out to find.
+        if let Some(Event::Frame { peer, len }) = event {
+            std::mem::forget(event);
+            return take(peer, &frame[..len]).ok_or_else(|| Some(Event::Frame { peer, len }));
+        } else if event.is_some() || give_way() {
+            return Err(event);
         }
+        std::mem::forget(event);
+        std::hint::spin_loop();
     }
 }
 

@@ -143,7 +143,7 @@ impl State {
             });
         }
         let is_done = notified.missing == 0;
-        let id = self.ops.insert(Op::new(Work::Notified(notified), pattern.source(), None));
+        let id = self.enter_op(pattern.source(), None, || Work::Notified(notified));
         if is_done {
             self.complete(id, Ok(()));
         } else if let Err(error) = self.check_can_wait(pattern) {

@@ -214,9 +214,21 @@ impl Work {
 impl Op {
     #[inline(always)]
     pub(super) fn new(work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
-        let span =
-            tracing::level_enabled!(tracing::Level::TRACE).then(|| open_span(work.name(), peer));
-        Self { work, peer, buffer, weight: 0, parent: None, started: Moment::now(), span }
+        let mut op = Self::at(Moment::now(), work, peer, buffer);
+        op.trace();
+        op
+    }
+
+    #[inline(always)]
+    fn at(started: Moment, work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
+        Self { work, peer, buffer, weight: 0, parent: None, started, span: None }
+    }
+
+    #[inline(always)]
+    fn trace(&mut self) {
+        if tracing::level_enabled!(tracing::Level::TRACE) {
+            self.span = Some(open_span(self.work.name(), self.peer));
+        }
     }
 
     #[inline(always)]
@@ -227,16 +239,14 @@ impl Op {
     /// Leaves an operation that owns nothing.
     #[inline(never)]
     pub(super) fn take(&mut self) -> Self {
-        let inert = Self {
-            work: Work::Flush,
-            peer: None,
-            buffer: None,
-            weight: 0,
-            parent: None,
-            started: Moment::default(),
-            span: None,
-        };
-        std::mem::replace(self, inert)
+        std::mem::take(self)
+    }
+}
+
+impl Default for Op {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::at(Moment::default(), Work::Flush, None, None)
     }
 }
 
@@ -247,6 +257,23 @@ fn open_span(kind: &'static str, peer: Option<Rank>) -> Box<Contained<tracing::S
 }
 
 impl State {
+    /// Enters an operation whose latency matters: its `work` is made in its place in the table.
+    #[inline(always)]
+    pub(super) fn enter_op(
+        &mut self,
+        peer: Option<Rank>,
+        buffer: Option<Raw>,
+        work: impl FnOnce() -> Work,
+    ) -> OpId {
+        let now = Moment::now();
+        let id = self.ops.insert_with(
+            #[inline(always)]
+            || Op::at(now, work(), peer, buffer),
+        );
+        self.ops[id].trace();
+        id
+    }
+
     /// Enters an operation that has failed at the call. It still goes through the table, so that
     /// its error is kept for `flush` if its future is dropped.
     #[cold]

@@ -220,8 +220,8 @@ impl State {
         shape: Shape,
         buffer: Option<Raw>,
     ) -> OpId {
-        let receive = Receive { pattern, element, shape, stage: Stage::Idle };
-        let id = self.ops.insert(Op::new(Work::Receive(receive), pattern.source(), buffer));
+        let receive = || Work::Receive(Receive { pattern, element, shape, stage: Stage::Idle });
+        let id = self.enter_op(pattern.source(), buffer, receive);
         if self.refusal.is_none()
             && self.worlds.has(pattern.tag.world)
             && let Some(key) = self.inbox.unexpected.find(pattern)

@@ -29,7 +29,7 @@ pub(crate) use locks::{Grant, Request};
 
 use super::State;
 use super::circles::Collective;
-use super::op::{Op, Prize, Work};
+use super::op::{Prize, Work};
 use crate::memory::{Chunk, Raw};
 
 #[derive(Default)]
@@ -132,8 +132,9 @@ impl Windows {
 impl State {
     #[inline(always)]
     fn window_op(&mut self, window: u64, task: Task, home: Option<Chunk>) -> OpId {
-        let work = WindowWork { window, task, home, drain: None, failed_on: None };
-        self.ops.insert(Op::new(Work::Window(work), None, None))
+        self.enter_op(None, None, || {
+            Work::Window(WindowWork { window, task, home, drain: None, failed_on: None })
+        })
     }
 
     #[inline(always)]

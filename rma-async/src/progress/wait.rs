@@ -28,15 +28,16 @@ fn most_to_allocate(engine: &Engine) -> usize {
     if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
 }
 
-/// An outcome that comes the express way is put together last, where its future reads it: a wide copy
+/// An outcome that comes the express way is put together last, where `finish` reads it: a wide copy
 /// of fields that have just been stored would stall.
 #[inline(always)]
-pub(crate) fn wait(
+pub(crate) fn wait<R>(
     engine: &Engine,
     id: OpId,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-) -> Poll<Outcome> {
+    finish: impl FnOnce(Outcome) -> R,
+) -> Poll<R> {
     let mut state = engine.lock();
     let mut looks = 1;
     state.turns.habit.on_await(Instant::now);
@@ -59,21 +60,21 @@ pub(crate) fn wait(
         } else if state.is_for_window(id) {
             if let Some(prize) = state.express_window(id, &mut looks, give_way) {
                 state.unlock();
-                return Poll::Ready(Outcome {
+                return Poll::Ready(finish(Outcome {
                     result: Ok(()),
                     buffer: None,
                     found: Found::Prize(prize),
-                });
+                }));
             }
         } else if let Some(Arrival { buffer, source, tag, len }) =
             state.express(id, &mut looks, give_way)
         {
             state.unlock();
             let found = Found::Arrival { source, tag, len };
-            return Poll::Ready(Outcome { result: Ok(()), buffer, found });
+            return Poll::Ready(finish(Outcome { result: Ok(()), buffer, found }));
         }
     }
-    help(engine, state, id, looks, has_slept, cx)
+    help(engine, state, id, looks, has_slept, cx).map(finish)
 }
 
 #[inline(never)]
