@@ -70,7 +70,7 @@ async fn run(world: &World, args: &Args) -> Result<()> {
         return Ok(());
     }
 
-    let transport = world.endpoint().transport();
+    let transport = world.endpoint().transport_name();
     // A coarse clock may not have ticked.
     let gflops = (n as f64).powi(3) / 3.0 / seconds.max(1e-9) / 1e9;
     let verified = residual < TOLERANCE;

@@ -52,7 +52,7 @@ async fn run(world: &World, args: &Args) -> Result<()> {
         return Ok(());
     }
 
-    let (ranks, transport) = (world.size(), world.endpoint().transport());
+    let (ranks, transport) = (world.size(), world.endpoint().transport_name());
     let (log2_size, updates) = (args.log2_size, table.updates());
     let gups = updates as f64 / seconds / 1e9;
     if args.json {

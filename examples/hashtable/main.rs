@@ -75,7 +75,7 @@ async fn run(world: &World, args: &Args) -> Result<()> {
         return Ok(());
     }
 
-    let transport = world.endpoint().transport();
+    let transport = world.endpoint().transport_name();
     // A coarse clock may not have ticked.
     let inserts_per_s = keys as f64 / seconds.max(1e-9);
     if args.json {

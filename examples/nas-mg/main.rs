@@ -54,7 +54,7 @@ async fn run(world: &World, args: &Args) -> Result<()> {
         return Ok(());
     }
 
-    let (ranks, transport) = (world.size(), world.endpoint().transport());
+    let (ranks, transport) = (world.size(), world.endpoint().transport_name());
     let verified = problem.is_solved_by(norm);
     if args.json {
         let report = serde_json::json!({

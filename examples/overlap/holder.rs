@@ -27,7 +27,7 @@ pub async fn run(world: &World, args: &Args) -> Result<()> {
 
     let (speedup, verified) =
         (blocking.seconds / overlapped.seconds, blocking.verified && overlapped.verified);
-    let (ranks, transport) = (world.size(), world.endpoint().transport());
+    let (ranks, transport) = (world.size(), world.endpoint().transport_name());
     if args.json {
         let report = serde_json::json!({
             "ranks": ranks, "transport": transport, "blocking_s": blocking.seconds,

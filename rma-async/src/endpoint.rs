@@ -104,8 +104,8 @@ impl Endpoint {
 
     /// The transports to the other ranks of its job, for people to read: `shm`, `shm+fabric:verbs;ofi_rxm`,
     /// `sim` in a simulated world, or `none` with no job. It contains `shm` and `fabric` if those are in use;
-    /// the rest may change. For a connection, ask [`Peer::transport`].
-    pub fn transport(&self) -> &str {
+    /// the rest may change. For a connection, ask [`Peer::transport_name`].
+    pub fn transport_name(&self) -> &str {
         &self.handle.transport_name
     }
 
@@ -118,7 +118,7 @@ impl Endpoint {
     /// # let worlds = rma_async::World::local(2)?;
     /// let _receive = worlds[0].peer(1)?.recv::<u8>(7);
     /// let pending = &worlds[0].endpoint().pending()[0];
-    /// assert_eq!((pending.peer(), pending.tag()), (Some(1), Some(7)));
+    /// assert_eq!((pending.rank(), pending.tag()), (Some(1), Some(7)));
     /// println!("{pending}"); // receive, rank 1, tag 7, 0.00 s old: waits for a matching message
     /// # Ok::<(), rma_async::Error>(())
     /// ```

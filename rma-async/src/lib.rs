@@ -79,7 +79,7 @@ mod word;
 mod world;
 
 pub use alloc_stats::AllocStats;
-pub use batch::{Aggregator, Batch, Replies, Reply};
+pub use batch::{Aggregator, Batch, Replies, Ticket};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;

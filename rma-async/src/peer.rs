@@ -71,7 +71,7 @@ impl Peer {
     ///
     /// This does not connect. It is `None` until something has passed between the two, and again once
     /// the peer has closed or is lost.
-    pub fn transport(&self) -> Option<String> {
+    pub fn transport_name(&self) -> Option<String> {
         self.handle.lock().transport_to(self.rank).map(Into::into)
     }
 

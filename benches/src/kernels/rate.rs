@@ -1,6 +1,6 @@
 //! Rank 0 starts 64 transfers to distinct addresses, with a call for each, and awaits them together.
 
-use rma_async::{Batch, Buf, Remote, Reply, Transfer, World};
+use rma_async::{Batch, Buf, Remote, Ticket, Transfer, World};
 
 use super::one_sided::time_origin;
 use super::{Figure, exchange, take};
@@ -73,7 +73,7 @@ fn per_transfer(figure: Figure) -> Figure {
 struct Batched {
     batch: Option<Batch>,
     local: Buf<u8>,
-    claims: Vec<Reply<[u8]>>,
+    claims: Vec<Ticket<[u8]>>,
 }
 
 impl Batched {

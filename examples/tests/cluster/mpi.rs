@@ -56,7 +56,7 @@ impl Mpi {
 }
 
 async fn pass_round_the_ring(world: World) -> Result<()> {
-    assert!(without_rxm(world.endpoint().transport()).ends_with("fabric:tcp"));
+    assert!(without_rxm(world.endpoint().transport_name()).ends_with("fabric:tcp"));
     let (next, last) = ((world.rank() + 1) % RANKS, (world.rank() + RANKS - 1) % RANKS);
     world.peer(next)?.send_value(1, world.rank()).await?;
     assert_eq!(world.peer(last)?.recv_value::<usize>(1).await?, last);

@@ -57,7 +57,7 @@ fn overlap_verifies() {
 #[ignore = "runs in the soft-RoCE guest"]
 fn verbs_is_chosen_by_default() {
     let outcome = Processes::ranks(2).env("RMA_TRANSPORT", "fabric").join(async |world| {
-        assert_eq!(world.endpoint().transport(), "fabric:verbs;ofi_rxm");
+        assert_eq!(world.endpoint().transport_name(), "fabric:verbs;ofi_rxm");
         world.close().await
     });
     outcome.succeeds();

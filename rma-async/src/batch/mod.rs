@@ -13,7 +13,7 @@ use rma_core::error::{Cause, Result, within};
 use rma_core::parcel::{Action, Part, copy_short};
 
 pub use aggregator::Aggregator;
-pub use replies::{Replies, Reply};
+pub use replies::{Replies, Ticket};
 
 use crate::engine::{Handle, Load};
 use crate::operation::Entry;
@@ -67,14 +67,14 @@ macro_rules! fetching {
     ($($name:ident: $code:ident;)*) => {$(
         #[doc = concat!("Adds a [`Remote::", stringify!($name), "`].")]
         #[inline]
-        pub fn $name<T: Word>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Reply<T>> {
+        pub fn $name<T: Word>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Ticket<T>> {
             self.atomic(remote, offset, amo::<T>(Code::$code, to_bits(value), 0))
         }
     )*};
     ($($name:ident: $code:ident, bitwise;)*) => {$(
         #[doc = concat!("Adds a [`Remote::", stringify!($name), "`].")]
         #[inline]
-        pub fn $name<T: Integer>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Reply<T>> {
+        pub fn $name<T: Integer>(&mut self, remote: &Remote<T>, offset: usize, value: T) -> Result<Ticket<T>> {
             self.atomic(remote, offset, amo::<T>(Code::$code, to_bits(value), 0))
         }
     )*};
@@ -101,13 +101,13 @@ impl Batch {
         remote: &Remote<T>,
         offset: usize,
         len: usize,
-    ) -> Result<Reply<[T]>> {
+    ) -> Result<Ticket<[T]>> {
         self.transfer(Action::Get, remote, offset, len, &[])
     }
 
     /// Adds a get of the element at `offset`.
     #[inline(always)]
-    pub fn get_value<T: Pod>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Reply<T>> {
+    pub fn get_value<T: Pod>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Ticket<T>> {
         self.transfer(Action::Get, remote, offset, 1, &[])
     }
 
@@ -132,13 +132,13 @@ impl Batch {
         offset: usize,
         data: &[T],
         how: Reduction<T>,
-    ) -> Result<Reply<[T]>> {
+    ) -> Result<Ticket<[T]>> {
         self.transfer(Action::GetAccumulate(how.reduce), remote, offset, data.len(), data)
     }
 
     /// Adds a [`Remote::load`].
     #[inline]
-    pub fn load<T: Word>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Reply<T>> {
+    pub fn load<T: Word>(&mut self, remote: &Remote<T>, offset: usize) -> Result<Ticket<T>> {
         self.atomic(remote, offset, amo::<T>(Code::Load, 0, 0))
     }
 
@@ -151,7 +151,7 @@ impl Batch {
         offset: usize,
         current: T,
         new: T,
-    ) -> Result<Reply<T>> {
+    ) -> Result<Ticket<T>> {
         self.atomic(remote, offset, amo::<T>(Code::CompareExchange, to_bits(new), to_bits(current)))
     }
 
@@ -191,15 +191,15 @@ impl Batch {
         offset: usize,
         len: usize,
         data: &[T],
-    ) -> Result<Reply<R>> {
+    ) -> Result<Ticket<R>> {
         let offset = Self::check(remote, offset, len, action.writes())?;
         let (bytes, data) = (len * size_of::<T>(), bytemuck::cast_slice(data));
         let load = self.contents();
         if !load.takes(remote.identity(), bytes) {
             let at = self.transfer_in_parts(action, remote, offset..offset + bytes, data)?;
-            return Ok(Reply::new(self.contents().round, at, len));
+            return Ok(Ticket::new(self.contents().round, at, len));
         }
-        let reply = Reply::new(load.round, load.next_reply(), len);
+        let reply = Ticket::new(load.round, load.next_reply(), len);
         load.count_in(bytes);
         copy_short(
             load.parcel.transfer(action, Part { offset, len: bytes, ..Part::default() }),
@@ -209,13 +209,18 @@ impl Batch {
     }
 
     #[inline(always)]
-    fn atomic<T: Word>(&mut self, remote: &Remote<T>, offset: usize, amo: Amo) -> Result<Reply<T>> {
+    fn atomic<T: Word>(
+        &mut self,
+        remote: &Remote<T>,
+        offset: usize,
+        amo: Amo,
+    ) -> Result<Ticket<T>> {
         let offset = Self::check(remote, offset, 1, amo.writes())?;
         if !self.contents().takes(remote.identity(), 8) {
             self.turn_to(remote, 8, false)?;
         }
         let load = self.contents();
-        let reply = Reply::new(load.round, load.next_reply(), 1);
+        let reply = Ticket::new(load.round, load.next_reply(), 1);
         load.parcel.atomic(offset, amo);
         load.count_in(size_of::<T>());
         Ok(reply)

@@ -1,4 +1,4 @@
-//! [`Reply`] and [`Replies`].
+//! [`Ticket`] and [`Replies`].
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,19 +10,20 @@ use rma_core::parcel::copy_short;
 use super::Batch;
 use super::sending::next_round;
 
-/// A claim on what one operation of a [`Batch`] fetches: an element, or a slice of them.
+/// A claim on what one operation of a [`Batch`] fetches: an element, or a slice of them. Hand it to
+/// the [`Replies`] that the batch gives when it is finished.
 #[must_use]
-pub struct Reply<T: ?Sized> {
+pub struct Ticket<T: ?Sized> {
     round: u64,
     at: usize,
     len: usize,
     element: PhantomData<fn(&T)>,
 }
 
-/// What a finished [`Batch`] has fetched, and the way to use the batch again.
+/// What a finished [`Batch`] has fetched for its [`Ticket`]s, and the way to use the batch again.
 pub struct Replies(Batch);
 
-impl<T: ?Sized> Reply<T> {
+impl<T: ?Sized> Ticket<T> {
     #[inline(always)]
     pub(super) fn new(round: u64, at: usize, len: usize) -> Self {
         Self { round, at, len, element: PhantomData }
@@ -35,11 +36,12 @@ impl Replies {
     }
 
     #[inline(always)]
-    fn bytes<T: ?Sized>(&self, reply: Reply<T>, size: usize) -> Result<&[u8]> {
-        let load = self.0.load.as_ref().filter(|load| load.round == reply.round);
-        let bytes = load.and_then(|load| load.replies.get(reply.at..reply.at + reply.len * size));
+    fn bytes<T: ?Sized>(&self, ticket: Ticket<T>, size: usize) -> Result<&[u8]> {
+        let load = self.0.load.as_ref().filter(|load| load.round == ticket.round);
+        let bytes =
+            load.and_then(|load| load.replies.get(ticket.at..ticket.at + ticket.len * size));
         bytes.ok_or_else(|| {
-            invalid("this reply is from another batch, or from another round of this one")
+            invalid("this ticket is from another batch, or from another round of this one")
         })
     }
 
@@ -47,23 +49,23 @@ impl Replies {
     ///
     /// # Errors
     ///
-    /// If `reply` is not from this round of this batch.
+    /// If `ticket` is not from this round of this batch.
     #[inline(always)]
-    pub fn value<T: Pod>(&self, reply: Reply<T>) -> Result<T> {
-        self.bytes(reply, size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    pub fn value<T: Pod>(&self, ticket: Ticket<T>) -> Result<T> {
+        self.bytes(ticket, size_of::<T>()).map(bytemuck::pod_read_unaligned)
     }
 
     /// Copies the elements that were fetched.
     ///
     /// # Errors
     ///
-    /// If `reply` is not from this round of this batch, or `into` has another length.
+    /// If `ticket` is not from this round of this batch, or `into` has another length.
     #[inline(always)]
-    pub fn read<T: Pod>(&self, reply: Reply<[T]>, into: &mut [T]) -> Result<()> {
-        if into.len() != reply.len {
-            return Err(Cause::Unequal { local: into.len(), remote: reply.len }.into());
+    pub fn read<T: Pod>(&self, ticket: Ticket<[T]>, into: &mut [T]) -> Result<()> {
+        if into.len() != ticket.len {
+            return Err(Cause::Unequal { local: into.len(), remote: ticket.len }.into());
         }
-        copy_short(bytemuck::cast_slice_mut(into), self.bytes(reply, size_of::<T>())?);
+        copy_short(bytemuck::cast_slice_mut(into), self.bytes(ticket, size_of::<T>())?);
         Ok(())
     }
 
@@ -77,17 +79,17 @@ impl Replies {
     }
 }
 
-impl<T: ?Sized> Clone for Reply<T> {
+impl<T: ?Sized> Clone for Ticket<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T: ?Sized> Copy for Reply<T> {}
+impl<T: ?Sized> Copy for Ticket<T> {}
 
-impl<T: ?Sized> fmt::Debug for Reply<T> {
+impl<T: ?Sized> fmt::Debug for Ticket<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reply").field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("Ticket").field("len", &self.len).finish_non_exhaustive()
     }
 }
 

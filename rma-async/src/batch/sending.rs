@@ -15,7 +15,7 @@ use crate::memory::{self, Mapped, Stop, View};
 use crate::operation::Entry;
 use crate::{Operation, Remote};
 
-/// A number that no other round of any batch has, so that a stray [`Reply`](super::Reply) is noticed.
+/// A number that no other round of any batch has, so that a stray [`Ticket`](super::Ticket) is noticed.
 pub(super) fn next_round(last: u64) -> u64 {
     /// Rounds are taken from it this many at a time, so that threads seldom meet there.
     const STEP: u64 = 1 << 16;

@@ -105,7 +105,7 @@ impl Pending {
 
     /// The [rank in the job](crate::Peer::rank_in_job) that it is aimed at or waits for. If it waits for
     /// several, this is one of them, and if any will do, `None`.
-    pub fn peer(&self) -> Option<usize> {
+    pub fn rank(&self) -> Option<usize> {
         self.peer.map(|peer| peer as usize)
     }
 
@@ -115,7 +115,7 @@ impl Pending {
     }
 
     /// Its bytes. For a receive that has no message yet, those of its buffer, if any.
-    pub fn size(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.size
     }
 

@@ -15,7 +15,7 @@ pub struct Cases(TestRunner);
 impl Cases {
     pub fn new(worlds: &[World]) -> Self {
         let mut hasher = DefaultHasher::new();
-        (worlds[0].endpoint().transport(), worlds.len(), seeds(1).start).hash(&mut hasher);
+        (worlds[0].endpoint().transport_name(), worlds.len(), seeds(1).start).hash(&mut hasher);
         let seed = hasher.finish().to_le_bytes().repeat(4);
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
         Self(TestRunner::new_with_rng(Config::default(), random))

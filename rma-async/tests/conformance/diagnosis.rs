@@ -23,7 +23,7 @@ async fn listed(worlds: &[World], kind: Kind, words: &str) -> (Option<usize>, Op
                 it.to_string().starts_with(&kind.to_string())
                     && it.to_string().ends_with(it.waits_for())
             );
-            return (it.peer(), it.tag(), it.size());
+            return (it.rank(), it.tag(), it.bytes());
         }
         step(worlds).await;
     }

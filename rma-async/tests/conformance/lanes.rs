@@ -85,7 +85,7 @@ async fn keep_every_promise(worlds: Vec<World>, most: usize) -> Result<()> {
     let lanes = lanes(&worlds[0])?;
     endpoint.lane()?;
     let after = endpoint.resources();
-    match endpoint.transport() {
+    match endpoint.transport_name() {
         "shm" => assert_eq!(after.lanes(), 1),
         // It has lanes unless it maps memory, which `converse` tells apart.
         "sim" => assert!([1, most].contains(&after.lanes()), "{after:?}"),

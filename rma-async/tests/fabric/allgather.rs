@@ -24,8 +24,8 @@ fn ranks_share_memory_within_a_host_and_use_the_fabric_between_hosts() {
                     let counter = block_on(owner.attach(token)).unwrap();
                     block_on(try_join_all((0..5_000).map(|_| counter.fetch_add(0, 1)))).unwrap();
                     let expected = ["self", "shm", "fabric:tcp", "fabric:tcp"][world.rank()];
-                    assert!(owner.transport().unwrap().starts_with(expected));
-                    assert!(world.endpoint().transport().starts_with("shm+fabric:tcp"));
+                    assert!(owner.transport_name().unwrap().starts_with(expected));
+                    assert!(world.endpoint().transport_name().starts_with("shm+fabric:tcp"));
                 });
             }
         });

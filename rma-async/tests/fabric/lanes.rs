@@ -177,7 +177,7 @@ fn six_threads_come_to_have(policy: &str, limit: usize, lanes: usize, domains: u
             });
             let now = resources();
             assert_eq!((now.lanes(), now.endpoints(), now.queues()), (lanes, lanes, lanes));
-            let is_native_tcp = world.endpoint().transport().ends_with("tcp");
+            let is_native_tcp = world.endpoint().transport_name().ends_with("tcp");
             assert_eq!(now.domains(), if is_native_tcp { lanes } else { domains });
             assert!(now.fds() - before.fds() <= procfs::open_files("self").len() - files);
         }

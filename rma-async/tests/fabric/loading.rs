@@ -13,7 +13,7 @@ fn a_job_on_one_host_neither_loads_libfabric_nor_listens() {
         Processes::ranks(2).env("RMA_TRANSPORT", "auto").env("RMA_LIBFABRIC", "/no/such/file");
     let outcome = ranks.join(async |world| {
         world.barrier().await?;
-        assert_eq!(world.endpoint().transport(), "shm");
+        assert_eq!(world.endpoint().transport_name(), "shm");
         assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric"));
         assert_eq!(procfs::tcp_sockets(), []);
         world.close().await
@@ -33,8 +33,11 @@ fn a_job_forced_onto_the_fabric_listens_on_loopback_alone_and_connects_only_to_p
         // Both ends of the control connection, and of the provider's.
         assert_eq!(connections(), 4);
         assert!(procfs::tcp_sockets().iter().all(|socket| socket.is_loopback));
-        assert!(used.transport().unwrap().starts_with("fabric:tcp"));
-        assert_eq!((own.transport().as_deref(), unused.transport()), (Some("self"), None));
+        assert!(used.transport_name().unwrap().starts_with("fabric:tcp"));
+        assert_eq!(
+            (own.transport_name().as_deref(), unused.transport_name()),
+            (Some("self"), None)
+        );
     });
 }
 
@@ -77,7 +80,7 @@ cases! { is_refused:
 fn the_best_provider_is_chosen_and_the_interface_can_be_an_address() {
     let outcome = Processes::one().env("RMA_PROVIDER", "").run(|| {
         let transport =
-            |builder: Builder| builder.local(1).unwrap()[0].endpoint().transport().to_owned();
+            |builder: Builder| builder.local(1).unwrap()[0].endpoint().transport_name().to_owned();
         assert_eq!(
             transport(World::builder().libfabric(rma_fabric_stand_in::path())),
             "fabric:cxi"

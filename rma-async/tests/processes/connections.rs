@@ -58,7 +58,7 @@ fn carries_every_operation_both_ways(settings: fn(Builder) -> Builder) {
         let _earlier = join(&server, &listener).await?;
         let (to_server, to_client) = join(&client, &listener).await?;
         assert_eq!((to_server.rank(), to_client.rank()), (1, 3));
-        assert!(to_server.transport().unwrap().starts_with(if ON_FABRIC {
+        assert!(to_server.transport_name().unwrap().starts_with(if ON_FABRIC {
             "fabric"
         } else {
             "shm"

@@ -83,12 +83,12 @@ fn what_waits_on_a_stopped_peer_names_it_and_what_it_could_reach_is_retired() {
         }
         let pending = endpoint.pending();
         assert!(
-            pending.len() == expected.len() && pending.iter().all(|it| it.peer() == Some(1)),
+            pending.len() == expected.len() && pending.iter().all(|it| it.rank() == Some(1)),
             "{pending:#?}"
         );
         for wanted in expected {
             assert!(
-                pending.iter().any(|it| (it.kind(), it.size()) == wanted),
+                pending.iter().any(|it| (it.kind(), it.bytes()) == wanted),
                 "{wanted:?}: {pending:#?}"
             );
         }

@@ -145,7 +145,7 @@ fn each_pair_of_transport_settings_connects_or_says_why_not() {
             let listener = endpoint(server, "a")?.listen(ANY_PORT)?;
             match (endpoint(client, host)?.connect(listener.address()).await, expected) {
                 (outcome, Ok(transport)) => {
-                    assert!(outcome?.transport().unwrap().starts_with(transport))
+                    assert!(outcome?.transport_name().unwrap().starts_with(transport))
                 }
                 (outcome, Err(cause)) => assert_fails(outcome, ErrorKind::Refused, cause),
             }

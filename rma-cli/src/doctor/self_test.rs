@@ -38,7 +38,7 @@ fn both_ranks(transport: Transport, name: &OnceLock<String>) -> Outcome {
         // A heap too small for this test may be just right for the user's job.
         let worlds = World::builder().transport(transport).heap_limit(64 * LARGE).local(2)?;
         let [origin, target] = <[World; 2]>::try_from(worlds).expect("two ranks were asked for");
-        name.get_or_init(|| origin.endpoint().transport().into());
+        name.get_or_init(|| origin.endpoint().transport_name().into());
         futures::future::try_join(as_origin(origin), as_target(target)).await.map(|_| ())
     })
 }

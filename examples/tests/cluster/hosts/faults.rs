@@ -146,7 +146,7 @@ fn a_stopped_peer_is_not_lost() {
 #[test]
 fn a_peer_stopped_before_first_contact_is_not_lost() {
     let outcome = across_hosts(two_ranks(), drop, async |world| {
-        assert_eq!(other(&world).transport(), None);
+        assert_eq!(other(&world).transport_name(), None);
         outlast_a_stop(world, async { Ok(()) }).await
     });
     outcome.succeeds();

@@ -19,10 +19,10 @@ fn four_ranks_on_two_hosts_add_to_one_counter_and_lose_nothing() {
         try_join_all(peers.iter().map(|peer| peer.send_value(1, counter.token()))).await?;
         let counters = try_join_all(peers.iter().map(|peer| attach_sent::<u64>(peer, 1))).await?;
 
-        assert_eq!(without_rxm(world.endpoint().transport()), "shm+fabric:tcp");
+        assert_eq!(without_rxm(world.endpoint().transport_name()), "shm+fabric:tcp");
         for peer in peers.iter().filter(|peer| peer.rank() != rank) {
             let expected = if peer.rank() / 2 == rank / 2 { "shm" } else { "fabric:tcp" };
-            assert_eq!(peer.transport().as_deref().map(without_rxm), Some(expected));
+            assert_eq!(peer.transport_name().as_deref().map(without_rxm), Some(expected));
         }
 
         // The owner's host adds far faster, so each rank goes on until all have done their share.
