@@ -45,6 +45,8 @@
 //!
 //! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod alloc_stats;
 mod batch;
 mod bootstrap;

@@ -8,7 +8,7 @@ use rma_core::amo::{Amo, Code, Number};
 use rma_core::reduce::Reduce;
 
 mod sealed {
-    pub trait Sealed {
+    pub(crate) trait Sealed {
         const NUMBER: super::Number;
     }
 }
@@ -16,9 +16,12 @@ mod sealed {
 /// The element types that have atomics and reductions: `u32`, `i32`, `f32`, `u64`, `i64` and `f64`.
 ///
 /// This trait is sealed.
-pub trait Word: sealed::Sealed + Pod + Send {}
+#[expect(private_bounds, reason = "that is the seal")]
+pub trait Word: sealed::Sealed + Pod + Send + Sync + fmt::Debug {}
 
 /// The [`Word`]s that also have bitwise ones: all but the floats.
+///
+/// This trait is sealed.
 pub trait Integer: Word {}
 
 macro_rules! words {
@@ -89,7 +92,7 @@ impl<T: Integer> Reduction<T> {
     pub const XOR: Self = Self::new(Code::Xor, None);
 }
 
-impl<T: Word + fmt::Debug> fmt::Debug for Reduction<T> {
+impl<T: Word> fmt::Debug for Reduction<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut tuple = f.debug_tuple("Reduction");
         tuple.field(&self.reduce.code.name());

@@ -7,31 +7,29 @@ use super::{Buf, Frozen, Raw};
 mod sealed {
     use super::Raw;
 
-    /// Generic code can call a supertrait's methods, sealed or not, but it cannot make one of these.
-    pub struct Key(pub(super) ());
-
     /// A type can be built only from a `Raw` that it gave, or from one of the same kind.
-    pub trait Sealed {
-        fn into_raw(self, _: Key) -> Raw;
-        fn from_raw(raw: Raw, _: Key) -> Self;
+    ///
+    /// It must not be `pub`: generic code in any crate can call the methods of a public supertrait.
+    pub(crate) trait Sealed {
+        fn into_raw(self) -> Raw;
+        fn from_raw(raw: Raw) -> Self;
     }
 }
 
-use sealed::Key;
-
 #[inline(always)]
 pub(crate) fn into_raw(buffer: impl Source) -> Raw {
-    buffer.into_raw(Key(()))
+    buffer.into_raw()
 }
 
 #[inline(always)]
 pub(crate) fn from_raw<B: Source>(raw: Raw) -> B {
-    B::from_raw(raw, Key(()))
+    B::from_raw(raw)
 }
 
 /// Memory that an operation can take over and read: a [`Buf`] or a [`Frozen`].
 ///
 /// This trait is sealed.
+#[expect(private_bounds, reason = "that is the seal")]
 pub trait Source: sealed::Sealed + Send + 'static {
     /// The type of the elements.
     type Element: Pod;
@@ -44,24 +42,24 @@ pub trait Destination: Source {}
 
 impl<T: Pod> sealed::Sealed for Buf<T> {
     #[inline(always)]
-    fn into_raw(self, _: Key) -> Raw {
+    fn into_raw(self) -> Raw {
         self.raw
     }
 
     #[inline(always)]
-    fn from_raw(raw: Raw, _: Key) -> Self {
+    fn from_raw(raw: Raw) -> Self {
         Self::new(raw)
     }
 }
 
 impl<T: Pod> sealed::Sealed for Frozen<T> {
     #[inline(always)]
-    fn into_raw(self, _: Key) -> Raw {
+    fn into_raw(self) -> Raw {
         self.raw
     }
 
     #[inline(always)]
-    fn from_raw(raw: Raw, _: Key) -> Self {
+    fn from_raw(raw: Raw) -> Self {
         Self::new(raw)
     }
 }

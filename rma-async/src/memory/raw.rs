@@ -37,8 +37,7 @@ unsafe impl Send for Span {}
 unsafe impl Sync for Span {}
 
 /// One word, so that a buffer goes into an operation and comes out of its future in a register.
-/// It is public only because the sealed buffer traits name it.
-pub struct Raw(Arc<Span>);
+pub(crate) struct Raw(Arc<Span>);
 
 impl Raw {
     /// `offset..offset + len` is what the heap has just set aside for `allocation`.

@@ -65,21 +65,23 @@ use crate::{Buf, Failed, Operation, Remote, Transfer, World};
 use tenure::{Keeper, Tenure};
 
 mod sealed {
-    pub trait Mode: 'static {
+    pub(crate) trait Mode: 'static {
         const RITE: super::Rite;
     }
 
-    pub trait Rights: 'static {}
+    pub(crate) trait Rights: 'static {}
 }
 
 /// How the ranks of a [`Window`] take turns: [`Fence`], [`Pscw`], [`Locks`] or [`NoEpochs`].
 ///
 /// This trait is sealed.
+#[expect(private_bounds, reason = "that is the seal")]
 pub trait Mode: sealed::Mode {}
 
 /// What an epoch lets peers do to this rank's part: [`ReadWrite`] or [`ReadOnly`].
 ///
 /// This trait is sealed.
+#[expect(private_bounds, reason = "that is the seal")]
 pub trait Rights: sealed::Rights {}
 
 macro_rules! markers {
