@@ -1,6 +1,6 @@
 //! [`Failed`].
 
-use std::fmt;
+use std::{fmt, io};
 
 use rma_core::error::Error;
 
@@ -32,6 +32,12 @@ impl<B> Failed<B> {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.0.0
+    }
+}
+
+impl<B> From<Failed<B>> for io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        Error::from(failed).into()
     }
 }
 

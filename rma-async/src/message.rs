@@ -1,8 +1,8 @@
 //! [`Message`], and the receives that give one.
 
-use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::{fmt, slice};
 
 use bytemuck::Pod;
 use rma_core::element::Element;
@@ -60,6 +60,36 @@ impl<T: Pod> DerefMut for Message<Buf<T>> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         &mut self.buffer[..self.len]
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for Message<Buf<T>> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for Message<Buf<T>> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<'a, T: Pod> IntoIterator for &'a Message<Buf<T>> {
+    type Item = &'a T;
+    type IntoIter = slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, T: Pod> IntoIterator for &'a mut Message<Buf<T>> {
+    type Item = &'a mut T;
+    type IntoIter = slice::IterMut<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
     }
 }
 

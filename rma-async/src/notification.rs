@@ -14,7 +14,7 @@ use crate::engine::{Found, Handle, Outcome};
 
 /// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, or that the
 /// data of a [`get_notify`](crate::Remote::get_notify) has been read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Notification {
     source: usize,
     tag: u64,

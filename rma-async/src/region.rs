@@ -31,6 +31,7 @@ use crate::{Failed, Operation, Peer, Remote, Token};
 /// assert!(remote.put_value(3, 43).await.is_err());
 /// # Ok::<(), rma_async::Error>(()) }).unwrap();
 /// ```
+#[must_use = "the region is revoked when this is dropped"]
 pub struct Region<B: Source> {
     remote: Remote<B::Element>,
     token: Token<B::Element>,

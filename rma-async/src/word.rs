@@ -13,7 +13,8 @@ mod sealed {
     }
 }
 
-/// The element types that have atomics and reductions: `u32`, `i32`, `f32`, `u64`, `i64` and `f64`.
+/// The element types that have atomics and reductions: `u32`, `i32`, `f32`, `u64`, `i64`, `f64`,
+/// `usize` and `isize`.
 ///
 /// This trait is sealed.
 #[expect(private_bounds, reason = "that is the seal")]
@@ -35,6 +36,8 @@ macro_rules! words {
 }
 
 words!(u32: U32 + Integer, i32: I32 + Integer, f32: F32, u64: U64 + Integer, i64: I64 + Integer, f64: F64);
+#[cfg(target_pointer_width = "64")]
+words!(usize: U64 + Integer, isize: I64 + Integer);
 
 #[inline(always)]
 pub(crate) fn to_bits<T: Word>(value: T) -> u64 {
@@ -91,6 +94,14 @@ impl<T: Integer> Reduction<T> {
     /// Bitwise exclusive or.
     pub const XOR: Self = Self::new(Code::Xor, None);
 }
+
+impl<T> PartialEq for Reduction<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.reduce == other.reduce
+    }
+}
+
+impl<T> Eq for Reduction<T> {}
 
 impl<T: Word> fmt::Debug for Reduction<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

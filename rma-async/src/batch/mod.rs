@@ -53,6 +53,7 @@ const LONGEST: usize = 64 << 20;
 /// }
 /// # Ok::<(), rma_async::Error>(()) }).unwrap();
 /// ```
+#[must_use = "a batch does nothing until it is given operations"]
 pub struct Batch {
     handle: Arc<Handle>,
     /// Taken only by `finish`.

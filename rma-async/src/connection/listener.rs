@@ -40,6 +40,7 @@ pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NO
 /// client.closed().await
 /// # }).unwrap();
 /// ```
+#[must_use = "it stops listening when this is dropped"]
 pub struct Listener {
     handle: Arc<Handle>,
     id: ListenerId,

@@ -1,8 +1,8 @@
 //! [`Frozen`].
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, RangeBounds};
+use std::{fmt, slice};
 
 use bytemuck::Pod;
 use bytes::Bytes;
@@ -118,8 +118,25 @@ impl<T: Pod> AsRef<[T]> for Frozen<T> {
     }
 }
 
-impl<T: Pod> fmt::Debug for Frozen<T> {
+impl<T: Pod + PartialEq> PartialEq for Frozen<T> {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl<T: Pod + Eq> Eq for Frozen<T> {}
+
+impl<'a, T: Pod> IntoIterator for &'a Frozen<T> {
+    type Item = &'a T;
+    type IntoIter = slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for Frozen<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Frozen").field("len", &self.len()).finish_non_exhaustive()
+        (**self).fmt(f)
     }
 }

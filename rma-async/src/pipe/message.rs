@@ -1,8 +1,8 @@
 //! [`PipeMessage`].
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::{fmt, slice};
 
 use bytemuck::Pod;
 
@@ -47,8 +47,17 @@ impl<T: Pod> AsRef<[T]> for PipeMessage<T> {
     }
 }
 
-impl<T: Pod> fmt::Debug for PipeMessage<T> {
+impl<'a, T: Pod> IntoIterator for &'a PipeMessage<T> {
+    type Item = &'a T;
+    type IntoIter = slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for PipeMessage<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PipeMessage").field("len", &self.len()).finish_non_exhaustive()
+        (**self).fmt(f)
     }
 }

@@ -3,9 +3,11 @@
 mod parse;
 
 use std::ffi::OsString;
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
-use rma_core::error::{Result, invalid};
+use rma_core::error::{Error, Result, invalid};
 use rma_core::lane::MOST_LANES;
 use rma_core::wire::MAX_EAGER;
 use rma_fabric::Wishes;
@@ -174,6 +176,36 @@ const SWITCH: [(&str, bool); 8] = [
 ];
 /// A lane over sockets or rxm takes tens of megabytes, and one progress task serves them all at the target.
 const SCALABLE_LANES: usize = 4;
+
+macro_rules! named {
+    ($($type:ident, $what:literal: $names:ident;)*) => {$(
+        /// The name that its `RMA_*` variable takes.
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad($names.iter().find(|(_, value)| value == self).expect("each has a name").0)
+            }
+        }
+
+        /// As its `RMA_*` variable is read: surrounding spaces and case do not matter.
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                parse::choice(text, &$names).map_err(|expected| {
+                    invalid(format!("the {} is {text:?}, but must be {expected}", $what))
+                })
+            }
+        }
+    )*};
+}
+
+named! {
+    Transport, "transport": TRANSPORTS;
+    ProgressMode, "progress mode": MODES;
+    ProgressPlace, "progress place": PLACES;
+    LanePolicy, "lane policy": POLICIES;
+    Fit, "fit": FITS;
+}
 
 impl Choices {
     pub(crate) fn resolve(&self) -> Result<Settings> {

@@ -87,7 +87,7 @@ pub trait Rights: sealed::Rights {}
 macro_rules! markers {
     ($($(#[$doc:meta])* $name:ident: $trait:ident $(= $rite:ident)?;)*) => {$(
         $(#[$doc])*
-        #[derive(Debug)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum $name {}
         impl $trait for $name {}
         impl sealed::$trait for $name {

@@ -89,7 +89,7 @@ pub(super) fn regain<T: Pod, K: Keeper<T>>(
     handle: &Arc<Handle>,
 ) -> Result<K, Failed<Buf<T>>> {
     let Found::Prize(Prize::Window(id, home)) = outcome.found else {
-        return Err(outcome.into_revoked(handle).expect_err("one that succeeds has the window"));
+        return Err(outcome.into_revoked(handle).err().expect("one that succeeds has the window"));
     };
     Ok(K::keep(Tenure { claim: Claim(Some(handle.clone()), id), home, element: PhantomData }))
 }

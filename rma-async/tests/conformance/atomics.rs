@@ -46,7 +46,7 @@ async fn every_atomic_works_on_every_integer(worlds: Vec<World>) -> Result<()> {
             fetch_max(!1) => <$word>::max(<$word>::min(10, !0), !1)
         );)*};
     }
-    integers!(u32, i32, u64, i64);
+    integers!(u32, i32, u64, i64, usize, isize);
     close(worlds).await
 }
 
