@@ -48,7 +48,7 @@ impl Builder {
         self
     }
 
-    /// How long to poll before sleeping. `RMA_SPIN`; by default 200 µs.
+    /// How long to poll before sleeping, at most an hour. `RMA_SPIN`; by default 200 µs.
     pub fn spin(mut self, time: Duration) -> Self {
         self.choices.spin = Some(time);
         self
@@ -69,14 +69,14 @@ impl Builder {
     }
 
     /// The size from which a transfer over shared memory or tcp is copied in the background rather
-    /// than at the call. `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
+    /// than at the call, from 1 byte to 1 GiB. `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
     pub fn offload_threshold(mut self, bytes: usize) -> Self {
         self.choices.offload_threshold = Some(bytes);
         self
     }
 
-    /// How many operations may be unfinished on one peer, in one lane, before new ones fail. Each
-    /// message of a batch counts as 16 or more. `RMA_QUEUE_LIMIT`; by default 1,048,576.
+    /// How many operations may be unfinished on one peer, in one lane, before new ones fail, from
+    /// 1 to 2^30. Each message of a batch counts as 16 or more. `RMA_QUEUE_LIMIT`; by default 1,048,576.
     pub fn queue_limit(mut self, operations: usize) -> Self {
         self.choices.queue_limit = Some(operations);
         self
@@ -194,6 +194,11 @@ impl Builder {
     /// If a setting is bad, a rank exits without joining, the job needs libfabric and that is
     /// missing, or the process was started as one of many by a launcher that offers neither PMI-1
     /// nor PMIx.
+    ///
+    /// # Cancel safety
+    ///
+    /// Joining starts at the first poll. If the future is dropped after that, this rank still joins and
+    /// is then lost to the others, and the process cannot join again.
     pub async fn init(self) -> Result<World> {
         bootstrap::join(self.choices.resolve()?).await
     }
@@ -205,6 +210,11 @@ impl Builder {
     /// # Errors
     ///
     /// As for `init`, or if the ranks cannot be started.
+    ///
+    /// # Cancel safety
+    ///
+    /// In a rank, as for `init`. In the launcher, the ranks run on until they end or this process
+    /// exits, and their status is lost.
     pub async fn init_or_spawn(self, ranks: usize) -> Result<World> {
         let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
         bootstrap::spawn_unless_launched(ranks).await?;

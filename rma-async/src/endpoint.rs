@@ -16,7 +16,7 @@ use crate::{
 /// Transports, a heap and progress: those behind a [`World`](crate::World), or [some of its own](Self::new).
 ///
 /// Either kind can [`listen`](Self::listen) and [`connect`](Self::connect), with no launcher. It is cheap to
-/// clone, and lives until every handle and future that came from it has been dropped.
+/// clone, and lives until every handle and future that came from it has been dropped. [`Listener`] has an example.
 #[derive(Clone)]
 pub struct Endpoint {
     pub(crate) handle: Arc<Handle>,
@@ -93,7 +93,7 @@ impl Endpoint {
     }
 
     /// Lets every peer that is told its token reach `buffer`: to read and write a [`Buf`], or to read a
-    /// [`Frozen`](crate::Frozen).
+    /// [`Frozen`](crate::Frozen). They can for as long as the [`Region`] is kept.
     ///
     /// # Errors
     ///

@@ -6,7 +6,19 @@ use rma_core::error::Error;
 
 /// The error of an operation that owned something of yours, with that thing.
 ///
-/// `?` turns it into an [`Error`] and frees the buffer.
+/// `?` turns it into an [`Error`] or an [`io::Error`], and frees the buffer. In a `Box<dyn Error>` it
+/// stays a `Failed`, and keeps the buffer.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let (world, peer) = (&worlds[0], worlds[0].peer(1)?);
+/// let theirs = peer.alloc::<u8>(2).await?;
+/// let failed = theirs.put(0, world.buf_from(&[1, 2, 3])?).await.unwrap_err();
+/// assert_eq!(failed.error().kind(), rma_async::ErrorKind::OutOfBounds);
+/// assert_eq!(*failed.into_buffer().unwrap(), [1, 2, 3]);
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
 pub struct Failed<B>(Box<(Error, Option<B>)>);
 
 impl<B> Failed<B> {

@@ -43,7 +43,11 @@
 //! | await or abandon any of them | [`Operation`] |
 //! | see what is stuck, done or held | [`Pending`], [`Stats`], [`Resources`] |
 //!
-//! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
+//! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes. To derive that for a struct,
+//! depend on `bytemuck` with its `derive` feature.
+//!
+//! The API names types and traits of `bytemuck` 1, `bytes` 1, `serde` 1, `tokio` 1, `futures` 0.3 and
+//! `async-trait` 0.1. Its futures need no tokio runtime.
 
 #![warn(missing_debug_implementations, unnameable_types)]
 

@@ -22,6 +22,23 @@ use crate::progress::wait;
 /// or not this is polled. It runs on any executor. Polling it helps the work along for a short,
 /// bounded time, and never blocks. Once it has given its result, it stays pending for ever.
 ///
+/// It is [`Unpin`], so to time out without giving up the result, lend it to the timeout:
+///
+/// ```
+/// use std::time::Duration;
+/// use tokio::time::timeout;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> rma_async::Result<()> {
+/// # let peer = rma_async::World::local(1)?[0].peer(0)?;
+/// let mut receive = peer.recv_value::<u32>(7);
+/// assert!(timeout(Duration::from_millis(1), &mut receive).await.is_err());
+///
+/// drop(peer.send_value(7, 42u32)); // it is sent all the same
+/// assert_eq!(receive.await?, 42);
+/// # Ok(()) }
+/// ```
+///
 /// # Cancel safety
 ///
 /// Dropping it abandons the answer, not the work. Memory that the operation uses stays alive until

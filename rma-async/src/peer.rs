@@ -26,6 +26,21 @@ use crate::{
 ///
 /// A connection [closes](Self::close) by itself when its `Peer`, and every handle and future that came
 /// from that, have been dropped. That waits for a stopped peer for as long as it takes.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let (world, consumer, producer) = (&worlds[0], worlds[0].peer(1)?, worlds[1].peer(0)?);
+/// let send = consumer.send(7, world.buf_from(&[1.0f32, 2.0])?); // it may wait for its receive
+///
+/// // At the consumer:
+/// let message = producer.recv::<f32>(7).await?;
+/// assert_eq!((message.source(), &message[..]), (0, &[1.0, 2.0][..]));
+///
+/// // At the producer:
+/// let buffer = send.await?; // ours again
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) handle: Arc<Handle>,
@@ -203,6 +218,10 @@ impl Peer {
     }
 
     /// The notifications with `tag`, as a stream.
+    ///
+    /// # Cancel safety
+    ///
+    /// A notification is taken only as it is yielded.
     pub fn notifications(&self, tag: u64) -> Notifications {
         Notifications::new(&self.handle, self.pattern(tag))
     }
@@ -234,6 +253,7 @@ impl Peer {
     /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by the chosen
     /// [`Fit`](crate::Fit). If the peer's heap is full, or this rank is at its quota there, this **waits
     /// for room**, behind earlier calls that do. It fails at once if it would not fit even in an empty heap.
+    /// It also fails once the peer has started to close, though what is allocated stays within reach.
     ///
     /// # Cancel safety
     ///

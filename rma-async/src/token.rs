@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 ///
 /// It is plain data: send it with [`Peer::send_value`](crate::Peer::send_value), in a struct of your
 /// own, or through serde. Bounds, rights and the element type come from the owner, so a made-up or
-/// outdated token grants nothing.
+/// outdated token grants nothing. [`Region`](crate::Region) has an example.
 #[derive(Pod, Zeroable, Serialize, Deserialize)]
 #[repr(transparent)]
 #[serde(transparent, bound = "")]

@@ -16,6 +16,16 @@ use crate::{
 ///
 /// It is cheap to clone and can be used from any thread. End with [`close`](Self::close). A rank that
 /// instead drops the world, and every peer, handle and future that came from it, is lost to the others.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> rma_async::Result<()> {
+/// let world = rma_async::World::init().await?; // with no launcher, a world of one
+/// println!("rank {} of {}", world.rank(), world.size());
+/// world.barrier().await?;
+/// world.close().await
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct World {
     endpoint: Endpoint,
@@ -37,12 +47,20 @@ impl World {
     }
 
     /// Joins the job that a launcher started. Run alone, this is a world of one. See [`Builder::init`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Builder::init`].
     pub async fn init() -> Result<Self> {
         Self::builder().init().await
     }
 
     /// Joins the job, or with no launcher runs this program as `ranks` local ranks. See
     /// [`Builder::init_or_spawn`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Builder::init_or_spawn`].
     pub async fn init_or_spawn(ranks: usize) -> Result<Self> {
         Self::builder().init_or_spawn(ranks).await
     }
@@ -100,6 +118,7 @@ impl World {
     }
 
     /// Lets peers reach `buffer`: to read and write a [`Buf`], or to read a [`Frozen`](crate::Frozen).
+    /// They can for as long as the [`Region`] is kept.
     ///
     /// # Errors
     ///
@@ -152,6 +171,10 @@ impl World {
     }
 
     /// As [`Peer::notifications`], from any rank.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Peer::notifications`].
     pub fn notifications(&self, tag: u64) -> Notifications {
         Notifications::new(self.handle(), self.handle().any_source(tag))
     }
@@ -169,7 +192,8 @@ impl World {
     /// and any world of this rank, awaited or not.
     ///
     /// Fails with the error of an operation whose future was dropped, if there is one that has not
-    /// been reported. The first such error is kept for each peer.
+    /// been reported. The first such error is kept for each peer. That of a connection is reported only
+    /// by its own [`flush`](Peer::flush) or [`close`](Peer::close).
     ///
     /// # Cancel safety
     ///
@@ -202,7 +226,8 @@ impl World {
         Operation::start(handle, start, Outcome::into_result)
     }
 
-    /// Drops out of the job at once, as a rank does that dies. The process goes on.
+    /// Drops out of the job at once, as a rank does that dies. The process goes on, and so do the other
+    /// ranks. On a world that was [split off](Self::split), too, this rank leaves the whole job.
     pub fn abort(self) {
         self.handle().lock().abort();
     }

@@ -9,11 +9,14 @@ use crate::element::Element;
 
 /// Why an operation failed. The message names the peer, the numbers and the remedy.
 ///
-/// It is cheap to clone, so one failure can reach every waiter.
+/// It is cheap to clone, so one failure can reach every waiter. Programs should go by its
+/// [`kind`](Self::kind) and [`rank`](Self::rank), for the wording may change.
 #[derive(Clone)]
 pub struct Error(Arc<Cause>);
 
 /// The class of an [`Error`], for programs that react to it.
+///
+/// `Limit` and `InvalidInput` are the catch-alls, and a later release may give one of their errors a kind of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -33,9 +36,10 @@ pub enum ErrorKind {
     OutOfMemory,
     /// Too many operations are queued for the peer; await `Peer::ready`.
     QueueFull,
-    /// A limit of the system or of this library was reached.
+    /// A limit of the system or of this library was reached, a system call failed, or a peer
+    /// could not do its part of a collective, an epoch or a call.
     Limit,
-    /// A setting or an argument cannot be used.
+    /// A setting or an argument cannot be used, such as an address to listen at that is taken.
     InvalidInput,
     /// The job could not be started or joined.
     Bootstrap,

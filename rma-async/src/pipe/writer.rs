@@ -26,6 +26,8 @@ use crate::{Operation, Peer};
 ///
 /// It is also a [`Sink`](futures::Sink) of anything that is a slice of `T`s, and one of bytes is tokio's
 /// [`AsyncWrite`](tokio::io::AsyncWrite). Dropping it ends the stream, after all that has been sent.
+///
+/// Unlike an [`Operation`], the futures of a pipe's ends borrow them, and do nothing until they are polled.
 pub struct PipeWriter<T> {
     way: Way,
     end: End,

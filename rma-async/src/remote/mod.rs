@@ -33,6 +33,21 @@ use crate::{Lane, Operation, Peer};
 ///
 /// Any operation fails if it is out of bounds, if the region is revoked or is read-only and would be
 /// written, if its epoch has ended, or if either rank is lost or has closed.
+///
+/// The plain forms take a buffer, use it in place, and give it back. The `_slice`, `_value` and `_vec` forms copy.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let worlds = rma_async::World::local(2)?;
+/// # let (world, peer) = (&worlds[0], worlds[0].peer(1)?);
+/// let theirs = peer.alloc::<usize>(4).await?;
+/// let buffer = theirs.put(2, world.buf_from(&[7, 8])?).await?;
+/// assert_eq!(theirs.fetch_add(2, 10).await?, 7);
+///
+/// let buffer = theirs.get(1, buffer).await?;
+/// assert_eq!(*buffer, [0, 17]);
+/// # Ok::<(), rma_async::Error>(()) }).unwrap();
+/// ```
 pub struct Remote<T> {
     attachment: Arc<Attachment>,
     /// In bytes from the start of the region.

@@ -17,6 +17,7 @@ use crate::operation::Entry;
 use crate::{Operation, Peer};
 
 /// Calls the [`Service`](super::Service) at a peer. It is cheap to clone, and calls run at the same time.
+/// [The module](super) has an example.
 pub struct Client<Request, Reply> {
     peer: Peer,
     types: PhantomData<fn(Request) -> Reply>,

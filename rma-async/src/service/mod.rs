@@ -65,10 +65,19 @@ pub trait Service: Send + Sync + 'static {
 
     /// Handles one request of `client`, at the same time as others.
     ///
-    /// The future is dropped if the client cancels the call, closes or is lost. A panic fails this call
-    /// alone, with [`Panicked`](crate::ErrorKind::Panicked).
+    /// A panic fails this call alone, with [`Panicked`](crate::ErrorKind::Panicked).
+    ///
+    /// # Cancel safety
+    ///
+    /// The future is dropped, at any of its awaits, if the client cancels the call, closes or is lost,
+    /// or if the future that serves it is dropped.
     async fn call(&self, client: Peer, request: Self::Request) -> Self::Reply;
 
     /// Called once for each client after its last call has ended, to free what was kept for it.
+    /// Until then its [`rank`](Peer::rank) is that of no other connection, and so can be the key to that.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future that serves the client is dropped, this is dropped too, or is never called.
     async fn parted(&self, _client: Peer) {}
 }

@@ -17,7 +17,9 @@ use crate::{Listener, Peer};
 ///
 /// Within a tokio runtime each client and each call is a task of its own. On any other executor they
 /// all run, interleaved, within the future that serves them. A client has at most 256 calls handled at
-/// once, and its others wait their turn.
+/// once, and its others wait their turn. [The module](super) has an example.
+///
+/// Unlike an [`Operation`](crate::Operation), a future that serves does nothing until it is awaited or spawned.
 pub struct Server<S> {
     service: Arc<S>,
     /// Dropped to start the drain. Every future that serves holds a clone, so only `drain` does that.

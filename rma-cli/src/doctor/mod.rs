@@ -14,7 +14,8 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 const KEYS: &str = "\
-The keys of --json are always present. Null stands for absent or unlimited.
+The keys of --json are always present. Null stands for absent or unlimited. A later release
+may add keys, and may reword problems, advice, reasons and errors.
   healthy       true if the exit status is 0
   problems      [why it is not]
   advice        [what could be improved]
