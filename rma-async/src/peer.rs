@@ -253,7 +253,7 @@ impl Peer {
     /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by the chosen
     /// [`Fit`](crate::Fit). If the peer's heap is full, or this rank is at its quota there, this **waits
     /// for room**, behind earlier calls that do. It fails at once if it would not fit even in an empty heap.
-    /// It also fails once the peer has started to close, though what is allocated stays within reach.
+    /// A peer that is closing still lends what it has room for, but a wait for room there fails.
     ///
     /// # Cancel safety
     ///
