@@ -43,7 +43,13 @@
 //! | await or abandon any of them | [`Operation`] |
 //! | see what is stuck, done or held | [`Pending`], [`Stats`], [`Resources`] |
 //!
-//! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes.
+//! Elements are [`Pod`]: of any size but zero, and aligned to at most 64 bytes. To derive that for a struct,
+//! depend on `bytemuck` with its `derive` feature.
+//!
+//! The API names types and traits of `bytemuck` 1, `bytes` 1, `serde` 1, `tokio` 1, `futures` 0.3 and
+//! `async-trait` 0.1. Its futures need no tokio runtime.
+
+#![warn(missing_debug_implementations, unnameable_types)]
 
 mod alloc_stats;
 mod batch;
@@ -79,7 +85,7 @@ mod word;
 mod world;
 
 pub use alloc_stats::AllocStats;
-pub use batch::{Aggregator, Batch, Replies, Reply};
+pub use batch::{Aggregator, Batch, Replies, Ticket};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;

@@ -8,17 +8,21 @@ use rma_core::amo::{Amo, Code, Number};
 use rma_core::reduce::Reduce;
 
 mod sealed {
-    pub trait Sealed {
+    pub(crate) trait Sealed {
         const NUMBER: super::Number;
     }
 }
 
-/// The element types that have atomics and reductions: `u32`, `i32`, `f32`, `u64`, `i64` and `f64`.
+/// The element types that have atomics and reductions: `u32`, `i32`, `f32`, `u64`, `i64`, `f64`,
+/// `usize` and `isize`.
 ///
 /// This trait is sealed.
-pub trait Word: sealed::Sealed + Pod + Send {}
+#[expect(private_bounds, reason = "that is the seal")]
+pub trait Word: sealed::Sealed + Pod + Send + Sync + fmt::Debug {}
 
 /// The [`Word`]s that also have bitwise ones: all but the floats.
+///
+/// This trait is sealed.
 pub trait Integer: Word {}
 
 macro_rules! words {
@@ -32,6 +36,8 @@ macro_rules! words {
 }
 
 words!(u32: U32 + Integer, i32: I32 + Integer, f32: F32, u64: U64 + Integer, i64: I64 + Integer, f64: F64);
+#[cfg(target_pointer_width = "64")]
+words!(usize: U64 + Integer, isize: I64 + Integer);
 
 #[inline(always)]
 pub(crate) fn to_bits<T: Word>(value: T) -> u64 {
@@ -89,7 +95,15 @@ impl<T: Integer> Reduction<T> {
     pub const XOR: Self = Self::new(Code::Xor, None);
 }
 
-impl<T: Word + fmt::Debug> fmt::Debug for Reduction<T> {
+impl<T> PartialEq for Reduction<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.reduce == other.reduce
+    }
+}
+
+impl<T> Eq for Reduction<T> {}
+
+impl<T: Word> fmt::Debug for Reduction<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut tuple = f.debug_tuple("Reduction");
         tuple.field(&self.reduce.code.name());
