@@ -27,6 +27,24 @@ are_handles! {
     Window<u8, Fence>, FenceEpoch<u8>, Exposure<u8>, Access<u8>, Lock<u8>, LocalLock<u8>, LockAll<u8>
 }
 
+/// The listing under `api/` cannot see into the future of an `async fn`.
+#[expect(dead_code, reason = "it only has to compile")]
+fn async_functions_give_futures_that_are_send(
+    mut reader: PipeReader<u8>,
+    mut writer: PipeWriter<u8>,
+) {
+    fn is_send(_: impl Future + Send) {}
+    is_send(World::init());
+    is_send(World::init_or_spawn(2));
+    is_send(World::builder().init());
+    is_send(World::builder().init_or_spawn(2));
+    is_send(reader.recv());
+    is_send(writer.send([0]));
+    is_send(writer.reserve(1));
+    is_send(writer.flush());
+    is_send(writer.close());
+}
+
 /// Adds the public functions under `path` that give a future or a stream, and whether each says what dropping that does.
 fn find_futures(path: &Path, found: &mut Vec<(String, bool)>) {
     const FUTURES: [&str; 7] = [
