@@ -6,7 +6,8 @@ use std::time::Instant;
 use rma_async::World;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::Result;
+use crate::figure::Figure;
+use crate::{Result, singly};
 
 pub const ROUNDS: usize = 9;
 pub const ROUND_SECONDS: f64 = 0.03;
@@ -35,8 +36,8 @@ async fn round(world: &World, kernel: &mut impl Steps, steps: u64) -> Result<f64
     agree(world, seconds).await
 }
 
-/// The median time of a step in nanoseconds, and the number of steps that were run in all.
-pub async fn ns_per_step(world: &World, kernel: &mut impl Steps) -> Result<(f64, u64)> {
+/// The median time of a step, and the number of steps that were run in all.
+pub async fn ns_per_step(world: &World, kernel: &mut impl Steps) -> Result<(Figure, u64)> {
     round(world, kernel, 1).await?; // connects, and faults pages in
     let (mut steps, mut total) = (1, 1);
     let mut times = Vec::new();
@@ -50,7 +51,12 @@ pub async fn ns_per_step(world: &World, kernel: &mut impl Steps) -> Result<(f64,
             times.push(seconds);
         }
     }
-    Ok((median(times) / steps as f64 * 1e9, total))
+    let mut figure = Figure::ns(median(times) / steps as f64 * 1e9);
+    if singly::is_wanted() {
+        let (percentiles, steps) = singly::time(world, kernel, figure.value).await?;
+        (figure.percentiles, total) = (Some(percentiles), total + steps);
+    }
+    Ok((figure, total))
 }
 
 /// A fixed amount of arithmetic, so that time taken from this core shows as a longer run.

@@ -97,3 +97,46 @@ fn an_unknown_kernel_is_answered_with_the_known_ones() {
             && String::from_utf8_lossy(&output.stderr).contains("put-lat, get-lat")
     );
 }
+
+#[test]
+fn percentiles_come_on_either_runtime_and_the_stamps_still_check_out() {
+    for args in [
+        &["memcpy", "1.5k", "--percentiles"][..],
+        &["pingpong", "1536", "--percentiles", "--runtime", "multi"],
+        &["paused", "1536B", "--pause", "5ms", "--runtime", "unpinned"],
+    ] {
+        let output = bench(args);
+        assert!(output.status.success(), "{args:?}: {output:?}");
+        let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(line["kernel"] == args[0] && line["size"] == 1536, "{line}");
+        assert!(line["p50_ns"].as_f64().unwrap() <= line["p99_ns"].as_f64().unwrap());
+        assert_eq!(line["cpu_percent"].is_number(), args[0] == "paused");
+    }
+}
+
+#[test]
+fn with_no_kernel_there_is_a_table_and_no_bar_in_a_pipe() {
+    let output = bench(&["--max-size", "1"]);
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    let rows: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+    assert!(rows.len() == 1 && rows[0].starts_with("1 ") && text.contains("# fence"), "{text}");
+}
+
+#[test]
+fn bad_arguments_are_answered_with_what_is_wrong() {
+    for (args, answer) in [
+        (&["put-lat"][..], "<SIZE>"),
+        (&["put-lat", "lots"], "such as 4096"),
+        (&["put-lat", "8", "--runtime", "many"], "single, unpinned, multi"),
+        (&["put-lat", "8", "--pause", "1ms"], "only for the kernel `paused`"),
+        (&["put-lat", "8", "--max-size", "1k"], "cannot be used with"),
+        (&["paused", "8", "--pause", "5"], "with its unit"),
+        (&["idle-cpu", "8", "--percentiles"], "no percentiles"),
+        (&["--max-size", "0"], "at least 1"),
+    ] {
+        let output = bench(args);
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && error.contains(answer), "{args:?}: {error}");
+    }
+}

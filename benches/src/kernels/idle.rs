@@ -9,7 +9,7 @@ use super::{DATA, Figure};
 use crate::{Result, stamp};
 
 /// The CPU time of all this process's threads.
-fn cpu_seconds() -> f64 {
+pub(super) fn cpu_seconds() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }

@@ -5,26 +5,29 @@ mod bulk;
 mod busy;
 mod idle;
 mod many;
+mod memcpy;
 mod one_sided;
 mod overlap;
+mod paused;
 mod pipe;
 pub mod rate;
 mod round_trip;
 mod sync;
 
 use std::fmt;
+use std::time::Duration;
 
 use clap::ValueEnum;
 use rma_async::{Buf, Pod, Region, Remote, World};
 
-use crate::timing::pin;
-use crate::{Result, threads, traces};
+use crate::figure::Figure;
+use crate::{Result, singly, threads, traces};
 use many::Crowd;
 
 const TOKEN: u64 = 1;
 const DATA: u64 = 2;
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kernel {
     /// An awaited put
     PutLat,
@@ -78,22 +81,17 @@ pub enum Kernel {
     BusyTarget,
     /// The share of a core used while waiting a second for a message
     IdleCpu,
+    /// A round trip after each pause, and the share of a core used by the rank that waits for it
+    Paused,
+    /// A copy within one rank, to compare with
+    Memcpy,
 }
 
-pub struct Figure {
-    pub value: f64,
-    pub unit: &'static str,
-    pub transfer_ns: Option<f64>,
-}
-
-impl Figure {
-    fn ns(value: f64) -> Self {
-        Self { value, unit: "ns", transfer_ns: None }
-    }
-
-    fn percent(value: f64) -> Self {
-        Self { value, unit: "%", transfer_ns: None }
-    }
+/// What the command line says beside the kernel and the size.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub percentiles: bool,
+    pub pause: Duration,
 }
 
 impl Kernel {
@@ -104,21 +102,46 @@ impl Kernel {
         )])
     }
 
+    /// Whether it repeats one step that can be timed alone. A pipe's step would include a flush.
+    pub fn has_percentiles(self) -> bool {
+        use Kernel::*;
+        matches!(
+            self,
+            PutLat | GetLat | PutRate | PutRateUnbatched | GetRate | PutStrided | Accumulate
+        ) || matches!(
+            self,
+            FetchAdd | Notify | Pingpong | Fence | Pscw | Lock | Alloc | Memcpy | Paused
+        )
+    }
+
     /// Gives the lines of JSON that rank 0 prints.
-    pub async fn measure(self, world: &World, size: usize) -> Result<Vec<String>> {
-        if !matches!(self, Self::Threads) {
-            pin(world.rank())?;
-        }
-        let figure = match self {
+    pub async fn measure(
+        self,
+        world: &World,
+        size: usize,
+        options: Options,
+    ) -> Result<Vec<String>> {
+        match self {
             Self::Threads => {
                 let world = world.clone();
-                return tokio::task::spawn_blocking(move || threads::measure(&world, size)).await?;
+                tokio::task::spawn_blocking(move || threads::measure(&world, size)).await?
             }
-            Self::AllocTrace => return traces::measure(world, size).await,
-            Self::ManyPuts => return self.crowd(world, Crowd::Puts, size).await,
-            Self::ManyReceives => return self.crowd(world, Crowd::Receives, size).await,
-            Self::ManySends => return self.crowd(world, Crowd::Sends, size).await,
-            Self::ManyRegions => return self.crowd(world, Crowd::Regions, size).await,
+            Self::AllocTrace => traces::measure(world, size).await,
+            Self::ManyPuts => self.crowd(world, Crowd::Puts, size).await,
+            Self::ManyReceives => self.crowd(world, Crowd::Receives, size).await,
+            Self::ManySends => self.crowd(world, Crowd::Sends, size).await,
+            Self::ManyRegions => self.crowd(world, Crowd::Regions, size).await,
+            _ => {
+                let figure = self.figure(world, size, options);
+                let figure = singly::IS_WANTED.scope(options.percentiles, figure).await?;
+                Ok(vec![format!(r#"{{"kernel":"{self}","size":{size},{figure}}}"#)])
+            }
+        }
+    }
+
+    /// Runs one of the kernels that give a single figure.
+    pub async fn figure(self, world: &World, size: usize, options: Options) -> Result<Figure> {
+        match self {
             Self::PipeRate => pipe::rate(world, size).await,
             Self::PutRate => rate::put(world, size, true).await,
             Self::PutRateUnbatched => rate::put(world, size, false).await,
@@ -139,13 +162,15 @@ impl Kernel {
             Self::OverlapRecv => overlap::recv(world, size).await,
             Self::BusyTarget => busy::target(world, size).await,
             Self::IdleCpu => idle::cpu(world, size).await,
-        };
-        let Figure { value, unit, transfer_ns } = figure?;
-        let transfer =
-            transfer_ns.map(|ns| format!(r#","transfer_ns":{ns:.0}"#)).unwrap_or_default();
-        Ok(vec![format!(
-            r#"{{"kernel":"{self}","size":{size},"value":{value:.2},"unit":"{unit}"{transfer}}}"#
-        )])
+            Self::Paused => paused::round_trip(world, size, options.pause).await,
+            Self::Memcpy => memcpy::copy(world, size).await,
+            Self::Threads
+            | Self::AllocTrace
+            | Self::ManyPuts
+            | Self::ManyReceives
+            | Self::ManySends
+            | Self::ManyRegions => Err(format!("{self} gives no single figure").into()),
+        }
     }
 }
 

@@ -25,8 +25,8 @@ pub(super) async fn time_origin<K: Steps>(
     kernel: K,
 ) -> Result<(Figure, u64, Option<K>)> {
     let mut origin = Origin(Some(kernel).filter(|_| world.rank() == 0));
-    let (ns, steps) = ns_per_step(world, &mut origin).await?;
-    Ok((Figure::ns(ns), steps, origin.0))
+    let (figure, steps) = ns_per_step(world, &mut origin).await?;
+    Ok((figure, steps, origin.0))
 }
 
 struct Put {

@@ -47,17 +47,15 @@ pub async fn rate(world: &World, size: usize) -> Result<Figure> {
     let peer = world.peer(1 - world.rank())?;
     if world.rank() == 0 {
         let (pipe, message) = (peer.pipe_writer(NAME).await?, stamp::buffer(world, size, 0)?);
-        return Ok(Figure::ns(
-            ns_per_step(world, &mut Writing { pipe, message, count: 0 }).await?.0,
-        ));
+        return Ok(ns_per_step(world, &mut Writing { pipe, message, count: 0 }).await?.0);
     }
     let capacity =
         size.max(1).checked_next_multiple_of(64).and_then(|room| room.checked_mul(DEPTH));
     let pipe = peer.pipe_reader(NAME, capacity.unwrap_or(usize::MAX))?;
     let mut kernel = Reading { pipe, copy: world.buf(size)?, sum: 0 };
-    let (ns, steps) = ns_per_step(world, &mut kernel).await?;
+    let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     let sent = (1..=steps).map(|step| stamp::expected(size, step));
     ensure(kernel.sum == sent.fold(0, u64::wrapping_add), "a message had the wrong stamp")?;
     stamp::check(world, &kernel.copy, steps)?;
-    Ok(Figure::ns(ns))
+    Ok(figure)
 }

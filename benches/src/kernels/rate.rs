@@ -65,10 +65,6 @@ fn slots(world: &World, size: usize) -> Result<Buf<u8>> {
     Ok(world.buf(size.saturating_mul(DEPTH))?)
 }
 
-fn per_transfer(figure: Figure) -> Figure {
-    Figure::ns(figure.value / DEPTH as f64)
-}
-
 /// A batch, and `DEPTH` slots of local memory.
 struct Batched {
     batch: Option<Batch>,
@@ -153,7 +149,7 @@ pub async fn put(world: &World, size: usize, may_batch: bool) -> Result<Figure> 
     if world.rank() == 1 {
         check_slots(world, &ours.revoke().await?, steps * DEPTH as u64)?;
     }
-    Ok(per_transfer(figure))
+    Ok(figure.per(DEPTH))
 }
 
 struct Gets {
@@ -184,5 +180,5 @@ pub async fn get(world: &World, size: usize) -> Result<Figure> {
     let stamps = (0..DEPTH as u64).map(|slot| stamp::expected(size, STAMP + slot));
     let expected = stamps.fold(0, u64::wrapping_add).wrapping_mul(steps);
     ensure(kernel.is_none_or(|kernel| kernel.sum == expected), "a get missed its stamp")?;
-    Ok(per_transfer(figure))
+    Ok(figure.per(DEPTH))
 }

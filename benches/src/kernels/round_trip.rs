@@ -36,9 +36,10 @@ impl Steps for Notify {
 pub async fn notify(world: &World, size: usize) -> Result<Figure> {
     let (ours, target) = exchange(world, world.buf(size)?).await?;
     let (peer, buffer) = (world.peer(1 - world.rank())?, Some(stamp::buffer(world, size, 0)?));
-    let (ns, steps) = ns_per_step(world, &mut Notify { peer, target, buffer, count: 0 }).await?;
+    let (figure, steps) =
+        ns_per_step(world, &mut Notify { peer, target, buffer, count: 0 }).await?;
     stamp::check(world, &ours.revoke().await?, steps)?;
-    Ok(Figure::ns(ns / 2.0))
+    Ok(figure.per(2))
 }
 
 /// One buffer goes back and forth, as on MPI's side. Rank 0 stamps it odd and rank 1 even.
@@ -75,9 +76,9 @@ pub async fn pingpong(world: &World, size: usize) -> Result<Figure> {
         if world.rank() == 0 { stamp::buffer(world, size, 0)? } else { world.buf(size)? };
     let mut kernel =
         Pingpong { peer: world.peer(1 - world.rank())?, buffer: Some(buffer), count: 0, sum: 0 };
-    let (ns, steps) = ns_per_step(world, &mut kernel).await?;
+    let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     let received = (1..=steps).map(|step| stamp::expected(size, 2 * step - world.rank() as u64));
     ensure(kernel.sum == received.fold(0, u64::wrapping_add), "a message had the wrong stamp")?;
     stamp::check(world, &take(&mut kernel.buffer)?, 2 * steps)?;
-    Ok(Figure::ns(ns / 2.0))
+    Ok(figure.per(2))
 }

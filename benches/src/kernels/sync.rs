@@ -25,12 +25,12 @@ impl Steps for Fences {
 pub async fn fence(world: &World, size: usize) -> Result<Figure> {
     let window = Window::<u8, Fence>::allocate(world, size).await?;
     let mut kernel = Fences(Some(window.fence().await?));
-    let (ns, steps) = ns_per_step(world, &mut kernel).await?;
+    let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     // The stamps agree only if both ranks are in the same epoch.
     let epoch = take(&mut kernel.0)?;
     drop(epoch.target(1 - world.rank()).await?.put(0, stamp::buffer(world, size, steps)?));
     stamp::check(world, &epoch.end().await?, steps)?;
-    Ok(Figure::ns(ns))
+    Ok(figure)
 }
 
 struct Epochs {
@@ -62,9 +62,9 @@ pub async fn pscw(world: &World, size: usize) -> Result<Figure> {
     let (window, buffer) = (Window::allocate(world, size).await?, stamp::buffer(world, size, 0)?);
     let (window, buffer, peer) = (Some(window), Some(buffer), 1 - world.rank());
     let mut kernel = Epochs { window, peer, buffer, count: 0 };
-    let (ns, steps) = ns_per_step(world, &mut kernel).await?;
+    let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     stamp::check(world, &take(&mut kernel.window)?, steps)?;
-    Ok(Figure::ns(ns))
+    Ok(figure)
 }
 
 struct Locking<'a> {
