@@ -47,7 +47,7 @@ struct Args {
     /// Also time operations one by one, and report their p50 and p99
     #[arg(long, requires = "kernel")]
     percentiles: bool,
-    /// How long the `paused` kernel pauses before each message [default: 1ms]
+    /// How long the `paused` kernel pauses before each message, if not 1ms
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pause: Option<Duration>,
 }
