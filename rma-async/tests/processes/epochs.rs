@@ -36,6 +36,14 @@ fn a_death_fails_the_epochs_locks_and_collectives_of_every_survivor() {
         assert_lost(alltoall.await, VICTIM);
         let error: Error = lock.await.unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Poisoned, Some(VICTIM)), "{error}");
+        // After a death a close waits only for ranks that have made contact, and all need the lock's owner.
+        if world.rank() == 1 {
+            for rank in (0..world.size()).filter(|rank| ![1, VICTIM].contains(rank)) {
+                world.peer(rank)?.recv_value::<u8>(2).await?;
+            }
+        } else {
+            world.peer(1)?.send_value(2, 0u8).await?;
+        }
         assert_lost(world.close().await, VICTIM);
         Ok(())
     });
