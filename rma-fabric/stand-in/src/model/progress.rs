@@ -28,13 +28,20 @@ impl Data {
     }
 }
 
+impl Flight {
+    /// All of it that decides whether it can step.
+    fn kind(&self) -> (Id, Id, bool) {
+        (self.from, self.to, self.delay == 0 && matches!(self.verb, Verb::Send))
+    }
+}
+
 impl Network {
     fn is_cut_off(&self, flight: &Flight) -> bool {
         !self.endpoints.has(flight.to) || self.endpoints.0[&flight.from].links[&flight.to].is_broken
     }
 
     /// Whether a read of `queue` would take `flight` further.
-    pub(super) fn can_step(&self, flight: &Flight, queue: Id) -> bool {
+    fn can_step(&self, flight: &Flight, queue: Id) -> bool {
         let reports_here = |id| self.endpoints.0.get(id).is_some_and(|e| e.queue == Some(queue));
         (reports_here(&flight.from) || reports_here(&flight.to))
             && (flight.delay > 0
@@ -43,9 +50,18 @@ impl Network {
                 || !self.endpoints.0[&flight.to].receives.is_empty())
     }
 
+    /// The places of the flights that can step. A flood is a long run of like ones, for which one answer serves.
+    pub(super) fn turns(&self, queue: Id) -> impl Iterator<Item = usize> {
+        let mut last = None;
+        (0..self.flights.len()).filter(move |&place| {
+            let flight = &self.flights[place];
+            last.take_if(|(kind, _)| *kind != flight.kind());
+            last.get_or_insert_with(|| (flight.kind(), self.can_step(flight, queue))).1
+        })
+    }
+
     pub(super) fn progress(&mut self, queue: Id) {
-        let mut turns: Vec<usize> =
-            (0..self.flights.len()).filter(|&i| self.can_step(&self.flights[i], queue)).collect();
+        let mut turns: Vec<usize> = self.turns(queue).collect();
         if turns.is_empty() {
             return;
         }
@@ -57,10 +73,13 @@ impl Network {
             }
         }
         let mut flights: Vec<_> = self.flights.drain(..).map(Some).collect();
+        // An earlier turn may have used the last receive.
+        let mut stuck = None;
         for turn in turns {
-            // An earlier turn may have used the last receive.
-            if let Some(flight) = flights[turn].take_if(|flight| self.can_step(flight, queue)) {
-                flights[turn] = self.step(flight);
+            let kind = flights[turn].as_ref().map(Flight::kind);
+            match flights[turn].take_if(|flight| kind != stuck && self.can_step(flight, queue)) {
+                Some(flight) => flights[turn] = self.step(flight),
+                None => stuck = kind,
             }
         }
         self.flights.extend(flights.into_iter().flatten());

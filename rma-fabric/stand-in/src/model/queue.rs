@@ -58,7 +58,7 @@ impl Network {
     }
 
     pub fn try_wait(&mut self, id: Id) -> Outcome {
-        let has_work = self.flights.iter().any(|flight| self.can_step(flight, id));
+        let has_work = self.turns(id).next().is_some();
         let queue = self.queues.get(id);
         let Some(bell) = &mut queue.bell else { violation!("fi_trywait on a CQ with no wait fd") };
         // It fails when it has not been rung, which leaves it as quiet.
@@ -86,7 +86,9 @@ impl Network {
     /// Both ends, since either may be the only one that reads its CQ.
     pub(super) fn stir_flights_to(&mut self, target: Id) {
         let inbound = self.flights.iter().filter(|flight| flight.to == target);
-        for end in inbound.flat_map(|flight| [flight.from, target]).collect::<Vec<_>>() {
+        let mut senders: Vec<Id> = inbound.map(|flight| flight.from).collect();
+        senders.dedup();
+        for end in senders.into_iter().flat_map(|sender| [sender, target]) {
             self.stir(end);
         }
     }
