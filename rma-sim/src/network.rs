@@ -91,7 +91,7 @@ pub(crate) enum Happening {
     Connected,
     Frame(Vec<u8>),
     Piece(Piece),
-    Completed(usize),
+    Completed { id: usize, is_read: bool },
     Lost { why: &'static str, silent: bool },
 }
 
@@ -162,13 +162,18 @@ impl Net {
         match happening {
             // As a NIC does, it goes on whether or not the peer has been cut off.
             Happening::Piece(piece) => piece.land(),
-            Happening::Completed(id) => {
+            Happening::Completed { id, is_read } => {
                 self.node(from).in_flight -= 1;
                 // Transfers to a peer that is gone may never complete.
                 if !self.node(to).down || self.random.one_in(2) {
+                    // One that has gone, or has cut us off, may have retired what was read.
+                    let far = self.node(to);
+                    let is_void =
+                        is_read && (far.down || far.deaf_to.contains(&lane::rank_of(from)));
+                    let result = if is_void { Err(lost(to, "it disconnected")) } else { Ok(()) };
                     self.node(from)
                         .inbox
-                        .push_back(Arrival::Event(Event::Completed { id, result: Ok(()) }));
+                        .push_back(Arrival::Event(Event::Completed { id, result }));
                 }
             }
             Happening::Frame(bytes) => {
@@ -230,7 +235,7 @@ impl Net {
         node.open.clear();
         let Self { schedule, random, .. } = self;
         schedule.retain(|_, (from, _, happening)| match happening {
-            Happening::Piece(_) | Happening::Completed(_) => *from != rank,
+            Happening::Piece(_) | Happening::Completed { .. } => *from != rank,
             Happening::Frame(_) => *from != rank || random.one_in(2),
             _ => true,
         });

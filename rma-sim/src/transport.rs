@@ -215,7 +215,12 @@ impl Transport for SimTransport {
             net.after(delay, self.rank, peer, Happening::Piece(piece));
         }
         let delay = latest + net.delay();
-        net.after(delay, self.rank, peer, Happening::Completed(id));
+        net.after(
+            delay,
+            self.rank,
+            peer,
+            Happening::Completed { id, is_read: direction == Direction::Read },
+        );
         Ok(Post::InFlight)
     }
 

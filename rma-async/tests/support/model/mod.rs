@@ -145,7 +145,9 @@ impl Player {
             on_step(salt);
         }
         for target in self.targets.iter().flatten() {
-            assert!(target.share.get_vec(0, program.share).await? == target.model);
+            let found = target.share.get_vec(0, program.share).await?;
+            let wrong = found.iter().zip(&target.model).position(|(found, model)| found != model);
+            assert_eq!(wrong.map(|at| (at, found[at])), None, "at rank {}", target.peer.rank());
         }
         // Closing a connection stops the other end too.
         if let Cast::Connection(peer, _) = &self.cast {
