@@ -29,7 +29,7 @@ pub async fn run(world: &World) -> Result<()> {
     }
     for Pass { light, columns, timeline, .. } in passes {
         light.deliver(LIGHT).await?;
-        // Too large to travel eagerly, so rank 0 reads it from this buffer.
+        // Rank 0 reads a large message straight from this buffer.
         holder.send(SUMMARY, columns).await?;
         holder.send_slice(TIMELINE, timeline.marks()).await?;
     }

@@ -61,15 +61,16 @@ impl Builder {
         self
     }
 
-    /// The largest message that travels with its announcement, at most 8 KiB. `RMA_EAGER_LIMIT`; by
-    /// default 4 KiB.
+    /// The largest message that travels with its announcement, at most and by default 96 KiB.
+    /// `RMA_EAGER_LIMIT`. Only libfabric's native `tcp` carries that much; elsewhere the limit is
+    /// never above 16,304 bytes.
     pub fn eager_limit(mut self, bytes: usize) -> Self {
         self.choices.eager_limit = Some(bytes);
         self
     }
 
     /// The size from which a transfer over shared memory or tcp is copied in the background rather
-    /// than at the call, from 1 byte to 1 GiB. `RMA_OFFLOAD_THRESHOLD`; by default 256 KiB.
+    /// than at the call, from 1 byte to 1 GiB. `RMA_OFFLOAD_THRESHOLD`; by default 384 KiB.
     pub fn offload_threshold(mut self, bytes: usize) -> Self {
         self.choices.offload_threshold = Some(bytes);
         self

@@ -9,7 +9,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 use crate::amo::{Amo, Code, Number};
 use crate::error::Violation;
 use crate::reduce::Reduce;
-use crate::wire::{MAX_PARCEL, RegionId};
+use crate::transport::SHORT_FRAME;
+use crate::wire::{RegionId, parcel_room};
 
 /// Sections from this one on share the last bit of the answer.
 pub const LAST_SECTION: u32 = 63;
@@ -210,7 +211,9 @@ fn give(room: &mut &mut [u8], value: impl IntoBytes + Immutable) {
 
 /// A parcel as it is filled. Each method needs the [room](Self::room) for its data.
 pub struct Parcel {
-    bytes: Box<[u8; MAX_PARCEL]>,
+    bytes: Box<[u8]>,
+    /// Its room when it was empty.
+    capacity: usize,
     len: usize,
     fetched: usize,
     sections: u32,
@@ -218,13 +221,22 @@ pub struct Parcel {
 
 impl Default for Parcel {
     fn default() -> Self {
-        Self { bytes: Box::new([0; MAX_PARCEL]), len: 0, fetched: 0, sections: 0 }
+        let bytes = vec![0; Self::ROOM + MOST_OVERHEAD].into();
+        Self { bytes, capacity: Self::ROOM, len: 0, fetched: 0, sections: 0 }
     }
 }
 
 impl Parcel {
-    /// The room of an empty one.
-    pub const ROOM: usize = MAX_PARCEL - MOST_OVERHEAD;
+    /// The room of an empty one, which any transport carries.
+    pub const ROOM: usize = parcel_room(SHORT_FRAME) - MOST_OVERHEAD;
+
+    /// Lets an empty one grow to `len` bytes, until it is cleared.
+    pub fn widen(&mut self, len: usize) {
+        if self.bytes.len() < len {
+            self.bytes = vec![0; len].into();
+        }
+        self.capacity = len - MOST_OVERHEAD;
+    }
 
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
@@ -242,13 +254,13 @@ impl Parcel {
     }
 
     pub fn clear(&mut self) {
-        (self.len, self.fetched, self.sections) = (0, 0, 0);
+        (self.capacity, self.len, self.fetched, self.sections) = (Self::ROOM, 0, 0, 0);
     }
 
     /// How many bytes one more item can carry or fetch: a multiple of eight.
     #[inline(always)]
     pub fn room(&self) -> usize {
-        Self::ROOM.saturating_sub(self.len.max(self.fetched)) & !7
+        self.capacity.saturating_sub(self.len.max(self.fetched)) & !7
     }
 
     /// A quicker test than `room`, which may still have space for the last few bytes.

@@ -1,7 +1,7 @@
-//! Tells when two ranks are trading notified puts in strict turns.
+//! Tells when two ranks are trading notified puts, or large messages, in strict turns.
 //!
-//! Each such put is answered, and over tcp the answer costs as much as the put. In a rally it can
-//! ride on the put that is about to go the other way. If none goes after all, the answer waits for
+//! Each is answered, and over tcp the answer costs a system call on either side. In a rally it can
+//! ride on the one that is about to go the other way. If none goes after all, the answer waits for
 //! the progress task, so a rally must first last long enough to have paid for that, and each time
 //! that it breaks with an answer held, twice as long.
 
@@ -13,7 +13,7 @@ const FIRST_STREAK: u64 = 256;
 
 #[derive(Default)]
 pub struct Rally {
-    /// When the put came that has not been returned.
+    /// When the one came that has not been returned.
     served: Option<Instant>,
     streak: u64,
     breaks: u32,
@@ -33,7 +33,7 @@ impl Rally {
         self.streak = 0;
     }
 
-    /// A put has come. Tells whether to hold its answer for our own next.
+    /// One has come. Tells whether to hold its answer for our own next.
     pub fn on_serve(&mut self, now: Instant) -> bool {
         if self.served.replace(now).is_some() {
             self.end();

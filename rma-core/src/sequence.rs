@@ -6,11 +6,14 @@ use crate::error::Violation;
 
 /// A transport may deliver a frame this far ahead of an earlier one, and no further.
 pub const WINDOW: u32 = 4096;
+/// Nor may those that are early have more bytes than this.
+const MOST_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Resequencer {
     next: u32,
     early: BTreeMap<u32, Box<[u8]>>,
+    early_bytes: usize,
 }
 
 impl Resequencer {
@@ -25,7 +28,9 @@ impl Resequencer {
     }
 
     fn keep(&mut self, sequence: u32, frame: &[u8]) -> Result<(), Violation> {
+        self.early_bytes += frame.len();
         if sequence.wrapping_sub(self.next) > WINDOW
+            || self.early_bytes > MOST_BYTES
             || self.early.insert(sequence, frame.into()).is_some()
         {
             return Err(Violation("it sent a frame out of sequence"));
@@ -54,6 +59,7 @@ impl Resequencer {
     pub fn take_due(&mut self) -> Option<Box<[u8]>> {
         (!self.early.is_empty()).then_some(())?;
         let frame = self.early.remove(&self.next)?;
+        self.early_bytes -= frame.len();
         self.advance();
         Some(frame)
     }
@@ -73,6 +79,16 @@ mod tests {
         assert_eq!(*order.take_due().unwrap(), *b"b");
         assert_eq!(*order.take_due().unwrap(), *b"c");
         assert_eq!(order.next_if_none_early(), Some(2));
+    }
+
+    #[test]
+    fn only_the_bytes_that_still_wait_count_against_the_limit() {
+        let (mut order, frame) = (Resequencer::default(), vec![0; MOST_BYTES / 2]);
+        assert_eq!(order.admit(1, &frame), Ok(false));
+        assert_eq!(order.admit(0, b""), Ok(true));
+        assert!(order.take_due().is_some());
+        assert_eq!([3, 4].map(|sequence| order.admit(sequence, &frame)), [Ok(false); 2]);
+        assert!(order.admit(5, b"a").is_err());
     }
 
     #[test]

@@ -18,7 +18,9 @@ use crate::memory::{Extent, Memory};
 
 /// Every transport carries frames of up to this many bytes. With the fabric's stamp, that is the most
 /// that rxm sends in one piece.
-pub const MAX_FRAME: usize = 16384 - 16;
+pub const SHORT_FRAME: usize = 16384 - 16;
+/// Where a system call for each frame costs more than copying it, a transport carries this many.
+pub const MAX_FRAME: usize = (96 << 10) + 112;
 
 /// How a peer reaches registered bytes. Adding to `address` moves along them.
 #[derive(
@@ -139,6 +141,11 @@ pub trait Transport: Any + Send {
     /// is free. Tells whether it could yet.
     fn forget(&mut self, _peer: Rank) -> bool {
         true
+    }
+
+    /// The longest frame to and from a connected `peer`, which gives the same answer.
+    fn max_frame(&self, _peer: Rank) -> usize {
+        SHORT_FRAME
     }
 
     /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the

@@ -17,10 +17,25 @@ const _: () = assert!(cfg!(target_endian = "little"));
 pub const HEADER: usize = size_of::<Header>();
 /// Room for the header and any body.
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
-pub const MAX_EAGER: usize = 8192;
-pub const MAX_PARCEL: usize = MAX_FRAME - HEADER - size_of::<Unpacked>();
+pub const MAX_EAGER: usize = eager_room(MAX_FRAME);
+pub const MAX_PARCEL: usize = parcel_room(MAX_FRAME);
 const _: () = assert!(size_of::<Rider>() <= size_of::<Unpacked>());
-const _: () = assert!(HEADER + size_of::<Carry>() + MAX_EAGER <= MAX_FRAME);
+const _: () = assert!(size_of::<Eager>() <= size_of::<Carry>());
+
+/// The longest message or notified put that travels in a frame of up to `frame` bytes.
+pub const fn eager_room(frame: usize) -> usize {
+    at_most(frame - HEADER - size_of::<Carry>(), 96 << 10)
+}
+
+/// The same for a parcel, its answer, or a part of a pipe's stream. Longer ones would leave one side
+/// idle while the other packs or unpacks.
+pub const fn parcel_room(frame: usize) -> usize {
+    at_most(frame - HEADER - size_of::<Unpacked>(), (64 << 10) + 256)
+}
+
+const fn at_most(value: usize, limit: usize) -> usize {
+    if value < limit { value } else { limit }
+}
 
 macro_rules! layouts {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -105,8 +120,9 @@ macro_rules! frames {
 frames! {
     /// A whole message; its bytes follow.
     1 Eager { tag: Tag, element: Element }
-    /// A message for the receiver to read, and to answer with `Finished`.
-    2 Announce { tag: Tag, op: u64, source: Descriptor }
+    /// A message for the receiver to read, and to answer with `Finished`, or with an `Announce` that
+    /// has its `op` in `finishes`, which is otherwise zero.
+    2 Announce { tag: Tag, op: u64, source: Descriptor, finishes: u64 }
     3 Finished { op: u64, status: u64 }
     /// A message that is part of a lease. It may be read once `Sealed` has come.
     4 Deliver { tag: Tag, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }

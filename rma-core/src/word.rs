@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
+use crate::racy::Stores;
+
 /// Lets the lock-free code run unchanged on shared memory and on loom's model of it.
 pub trait Word: Sized {
     fn load(&self, order: Ordering) -> u64;
@@ -18,7 +20,7 @@ pub trait Word: Sized {
     }
 
     /// Stores `chunks` in as many `words`, in no order.
-    fn store_all(words: &[Self], chunks: &[[u8; 8]]) {
+    fn store_all(words: &[Self], chunks: &[[u8; 8]], _stores: Stores) {
         for (word, chunk) in words.iter().zip(chunks) {
             word.store(u64::from_le_bytes(*chunk), Ordering::Relaxed);
         }
@@ -70,8 +72,8 @@ impl_word!(AtomicU64, AtomicU64, fence, {
     fn fence_for_loom() {}
 
     #[inline(always)]
-    fn store_all(words: &[Self], chunks: &[[u8; 8]]) {
-        crate::racy::store_words(words, chunks);
+    fn store_all(words: &[Self], chunks: &[[u8; 8]], stores: Stores) {
+        crate::racy::store_words(words, chunks, stores);
     }
 
     #[inline(always)]

@@ -16,11 +16,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rma_core::Rank;
 use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
-use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport, Usage};
+use rma_core::transport::{
+    Event, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
+};
+use rma_core::{Rank, lane};
 
 pub use family::Family;
 
@@ -85,8 +87,9 @@ impl FabricTransport {
     }
 
     fn without_door(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let (port, rank) =
-            (Port::open(&choice.offer, None, membership.size, may_sleep)?, membership.rank);
+        let frame = if choice.offer.is_native_tcp() { MAX_FRAME } else { SHORT_FRAME };
+        let port = Port::open(&choice.offer, None, membership.size, frame, may_sleep)?;
+        let rank = membership.rank;
         Self::new(Family::new(choice.offer, port.domain(), membership, may_sleep), port, rank, true)
     }
 
@@ -211,6 +214,11 @@ impl Transport for FabricTransport {
 
     fn forget(&mut self, peer: Rank) -> bool {
         self.remove_link(peer)
+    }
+
+    /// A further lane has short frames, which spares it the buffers for long ones.
+    fn max_frame(&self, peer: Rank) -> usize {
+        self.port.as_ref().filter(|_| !lane::is_guest(peer)).map_or(SHORT_FRAME, Port::max_frame)
     }
 
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {

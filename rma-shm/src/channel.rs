@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rma_core::error::Result;
 use rma_core::memory::Words;
-use rma_core::transport::MAX_FRAME;
+use rma_core::transport::SHORT_FRAME;
 
 use crate::ring::{self, APART, Consumer, Producer};
 use crate::segment::SharedWords;
 
 const CELLS: usize = 1024;
-pub(crate) const BYTES: usize = ring::words(CELLS, MAX_FRAME) * 8;
+pub(crate) const BYTES: usize = ring::words(CELLS, SHORT_FRAME) * 8;
 const BELL: usize = APART;
 /// Set by a producer that closes its sockets and lives on. Without it, their end means its death.
 const LEFT: usize = 2 * APART;

@@ -30,6 +30,7 @@ impl Network {
         Self(Arc::new(Mutex::new(Net {
             random: Random(plan.seed),
             mapped: plan.mapped,
+            has_long_frames: !plan.mapped && plan.seed % 4 == 3,
             nodes: (0..size)
                 .map(|rank| (rank, Node { fuse: fuse(rank), ..Node::default() }))
                 .collect(),
@@ -101,6 +102,7 @@ type Tamper = Box<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>;
 pub(crate) struct Net {
     pub(crate) random: Random,
     pub(crate) mapped: bool,
+    pub(crate) has_long_frames: bool,
     /// The ranks, and their lanes.
     nodes: BTreeMap<Rank, Node>,
     size: Rank,

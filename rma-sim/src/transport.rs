@@ -7,7 +7,9 @@ use std::time::Duration;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Direction, Event, Locator, Post, Sleep, Transfer, Transport, Usage};
+use rma_core::transport::{
+    Direction, Event, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
+};
 use rma_core::{Rank, lane};
 
 use crate::network::{Arrival, Happening, LONGEST_DELAY, Net, Network, Registration};
@@ -108,7 +110,13 @@ impl Transport for SimTransport {
         net.soon(self.rank, peer, Happening::Lost { why: "it disconnected", silent: false });
     }
 
+    fn max_frame(&self, peer: Rank) -> usize {
+        let is_for_lane = lane::is_guest(self.rank) || lane::is_guest(peer);
+        if self.network.lock().has_long_frames && !is_for_lane { MAX_FRAME } else { SHORT_FRAME }
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        assert!(head.len() + body.len() <= self.max_frame(peer), "a frame is too long");
         let mut net = self.network.lock();
         if !self.admits(&mut net, peer) {
             return Post::Busy;

@@ -13,18 +13,19 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 #[rustfmt::skip]
-const SWEEP_SIZES: [usize; 20] = [
+const SWEEP_SIZES: [usize; 23] = [
     1, 8, 27,
     64, 65,                   // a cache line, and the largest message that needs no credit
     129, 257,                 // with 65, around what libfabric injects
     KIB, KIB + 1,             // packing
-    4 * KIB, 4 * KIB + 1,     // eager
-    16 * KIB, 64 * KIB + 1,
-    256 * KIB - 1, 256 * KIB, // inline, and from there offloaded
+    4 * KIB, 16_304, 16_305,  // eager on shared memory
+    32 * KIB, 64 * KIB + 1,
+    96 * KIB, 96 * KIB + 1,   // eager over tcp
+    384 * KIB - 1, 384 * KIB, // inline, and from there offloaded
     MIB, 3_000_001, 8 * MIB, 16 * MIB + 1, 64 * MIB,
 ];
 const OVERLAP_SIZES: [usize; 7] =
-    [4 * KIB, 64 * KIB, 256 * KIB - 1, 256 * KIB, MIB, 4 * MIB, 16 * MIB];
+    [4 * KIB, 64 * KIB, 384 * KIB - 1, 384 * KIB, MIB, 4 * MIB, 16 * MIB];
 const RUNTIME_SIZES: [usize; 4] = [8, 4 * KIB, 64 * KIB, MIB];
 /// Up to this size MPICH's put over tcp takes less than a round trip, so it does not await delivery.
 const MPICH_SMALL_PUT: usize = 128;

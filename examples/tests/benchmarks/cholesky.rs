@@ -37,12 +37,12 @@ fn assert_the_others_report(errors: &str) {
 
 #[test]
 fn the_residual_is_the_same_on_any_number_of_ranks_and_either_transport() {
-    // Whole tiles are too large to travel eagerly, and those of the last row are not.
-    let serial = factorise(1, Over::Shm, 301, 37);
+    // On shared memory whole tiles are too large to travel eagerly, and those of the last row are not.
+    let serial = factorise(1, Over::Shm, 301, 47);
     assert!(serial > 0.0, "rounding has left no trace");
     for over in [Over::Shm, Over::Tcp] {
         for ranks in [1, 2, 3, 4, 7] {
-            let residual = factorise(ranks, over, 301, 37);
+            let residual = factorise(ranks, over, 301, 47);
             assert!((residual / serial - 1.0).abs() < 1e-9, "{ranks}: {residual:e}, {serial:e}");
         }
     }
@@ -118,7 +118,9 @@ fn a_matrix_that_is_too_large_is_refused_with_the_cause() {
 fn a_rank_that_fails_before_or_among_its_tasks_ends_the_others_with_an_error() {
     for transport in ["shm", "fabric"] {
         for (setting, value) in [("RMA_HEAP_LIMIT", "64k"), ("RMA_QUEUE_LIMIT", "2")] {
-            let mut command = with_a_mishap(transport, &format!("export {setting}={value}"));
+            // A tile that travels eagerly takes no place in the queue.
+            let mishap = format!("export RMA_EAGER_LIMIT=4k {setting}={value}");
+            let mut command = with_a_mishap(transport, &mishap);
             let errors = errors_of(command.args(["--n", "960", "--tile", "24"]).output().unwrap());
             assert!(errors.contains(&format!("raise {setting}")), "{errors}");
             assert_the_others_report(&errors);

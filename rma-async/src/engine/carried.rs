@@ -14,7 +14,6 @@ use super::link::Status;
 use super::op::{Op, Step, Work};
 use super::{Site, State};
 use crate::memory::{Near, Place, Raw};
-use crate::settings::ProgressPlace;
 
 impl State {
     /// Sends an admitted put now. If anything stands in the way, the buffer is given back.
@@ -29,7 +28,7 @@ impl State {
         let link = self.links.get_mut(peer).expect("the peer has a link");
         let outbox = &mut link.outbox;
         let is_clear = site.attachment.mapped.is_none()
-            && buffer.len() <= self.settings.eager_limit
+            && buffer.len() <= link.room.eager
             && matches!(link.status, Status::Open)
             && outbox.notices.is_empty()
             && outbox.requests.is_empty()
@@ -38,7 +37,7 @@ impl State {
         if !is_clear {
             return Err(buffer);
         }
-        link.rally.on_return(Instant::now());
+        link.put_rally.on_return(Instant::now());
         let answers = match outbox.control.front() {
             Some(&Frame::Answer(wire::Answer { op, status: status::OK })) => op,
             _ => 0,
@@ -82,16 +81,8 @@ impl State {
         let written = view.perform(Action::Put, place, Near::source(data), data.len());
         written.map_err(|_| Violation("it sent a put that is out of bounds or not allowed"))?;
         self.on_notify(peer, tag)?;
-        let answer = wire::Answer { op, status: status::OK };
-        // Only a thread of its own is sure to send what the program leaves behind.
-        let is_in_rally = self.link(peer).rally.on_serve(Instant::now())
-            && self.settings.place == ProgressPlace::Thread
-            && self.settings.coalesces;
-        if is_in_rally {
-            self.post_later(peer, answer.into())
-        } else {
-            self.post(peer, answer)
-        }
+        let is_in_rally = self.link(peer).put_rally.on_serve(Instant::now());
+        self.answer(peer, wire::Answer { op, status: status::OK }.into(), is_in_rally);
         Ok(())
     }
 }

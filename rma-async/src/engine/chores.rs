@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::ops::OpId;
+use rma_core::racy::Stores;
 
 use super::exchange::Fold;
 use super::lessor::Application;
@@ -95,7 +96,7 @@ impl Engine {
         let mut state;
         match chore {
             Chore::Copy(piece) => {
-                let copied = piece.copy();
+                let copied = piece.copy(Stores::Cached);
                 state = self.lock();
                 state.on_piece_copied(copied);
             }

@@ -8,8 +8,10 @@ use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::OpId;
+use rma_core::racy::Copier;
 use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
+use rma_core::transport::SHORT_FRAME;
 use rma_core::wire;
 use rma_core::{Rank, lane};
 
@@ -36,10 +38,31 @@ pub(super) enum Status {
     Lost(Error),
 }
 
+/// The most bytes that go in one frame: of a message or a notified put, and of a parcel or a pipe's stream.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub(super) eager: usize,
+    pub(super) parcel: usize,
+}
+
+impl Room {
+    fn new(frame: usize, eager_limit: usize) -> Self {
+        Self { eager: wire::eager_room(frame).min(eager_limit), parcel: wire::parcel_room(frame) }
+    }
+}
+
+impl Default for Room {
+    /// Until the transport has said, a pipe may fill frames and nothing is sent.
+    fn default() -> Self {
+        Self::new(SHORT_FRAME, 0)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Link {
     pub(super) status: Status,
     pub(super) transport: usize,
+    pub(super) room: Room,
     /// Present if we can map the peer's memory.
     pub(super) neighbour: Option<Arc<Neighbour>>,
     pub(super) outbox: Outbox,
@@ -72,7 +95,10 @@ pub(super) struct Link {
     pub(super) attachments: BTreeMap<u64, Attached>,
     /// Regions to grant when the connection is made.
     pub(super) grants: Vec<wire::RegionId>,
-    pub(super) rally: Rally,
+    pub(super) put_rally: Rally,
+    pub(super) message_rally: Rally,
+    /// For its messages, whose buffers it may have in its cache from one that it was sent.
+    pub(super) copier: Copier,
     pub(super) lessee: Lessee,
     pub(super) lessor: Lessor,
     pub(super) pipes: Pipes,
@@ -177,9 +203,11 @@ impl State {
         let neighbour =
             board.map(|theirs| Neighbour::new(alias, self.regions.board().clone(), theirs));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
+        let frame = self.transports.get(self.route(peer)).map(|via| via.max_frame(peer));
+        let room = Room::new(frame.unwrap_or(SHORT_FRAME), self.settings.eager_limit);
         let link = self.link_or_new(peer);
         if matches!(link.status, Status::Connecting) {
-            (link.status, link.neighbour) = (Status::Open, neighbour);
+            (link.status, link.neighbour, link.room) = (Status::Open, neighbour, room);
             for id in std::mem::take(&mut link.grants) {
                 if let Ok(region) = self.offer(id, peer) {
                     self.post(peer, wire::Grant { region });

@@ -13,12 +13,13 @@ use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{Post, Transport};
 use rma_core::wants::Backlog;
-use rma_core::wire::{self, Frame, MAX_HEAD};
+use rma_core::wire::{self, Frame, MAX_HEAD, status};
 
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::packing::Packing;
 use super::{LOOPBACK, NETWORK, State};
+use crate::settings::ProgressPlace;
 
 /// Twice what a peer can cause by revoking all its regions at once.
 const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
@@ -81,6 +82,17 @@ impl Outbox {
         self.responses = self.responses.saturating_sub(1);
     }
 
+    /// The message that a `Finished` is for, if only that goes before the next announcement.
+    #[inline]
+    pub(super) fn rider_for_announce(&self) -> Option<u64> {
+        let &Frame::Finished(wire::Finished { op, status: status::OK }) = self.control.front()?
+        else {
+            return None;
+        };
+        (self.control.len() == 1 && self.letters.is_empty() && self.notices.is_empty())
+            .then_some(op)
+    }
+
     /// Tells whether something waits for credit, and nothing did before.
     #[inline]
     fn starts_to_starve(&mut self) -> bool {
@@ -134,10 +146,16 @@ impl State {
         }
     }
 
-    /// As `post`, for the next thread that polls to send, unless something else goes first.
-    pub(super) fn post_later(&mut self, peer: Rank, frame: Frame) {
-        self.link(peer).outbox.push_control(frame);
-        self.put_off(peer);
+    /// As `post`. In a [rally](rma_core::rally) it waits for a ride, or for the next thread that polls.
+    pub(super) fn answer(&mut self, peer: Rank, frame: Frame, is_in_rally: bool) {
+        // Only a thread of its own is sure to send what the program leaves behind.
+        let may_wait = self.settings.place == ProgressPlace::Thread && self.settings.coalesces;
+        if is_in_rally && may_wait && !self.link(peer).is_lost() {
+            self.link(peer).outbox.push_control(frame);
+            self.put_off(peer);
+        } else {
+            self.post(peer, frame);
+        }
     }
 
     pub(super) fn request(&mut self, peer: Rank, frame: impl Into<Frame>) {
@@ -219,6 +237,9 @@ impl State {
             return Ok(());
         }
         self.serve_allocs(peer);
+        if self.link(peer).outbox.rider_for_announce().is_some() {
+            self.pump_messages(peer)?;
+        }
         while let Some(&frame) = self.link(peer).outbox.control.front() {
             self.transmit(peer, frame)?;
             self.link(peer).outbox.pop_control();

@@ -111,6 +111,11 @@ pub(super) fn keep_spare<T>(spares: &mut Vec<T>, spare: T) {
     }
 }
 
+fn seal(parcel: Parcel, receipt: Receipt) -> (Parcel, Receipt) {
+    let fetched = parcel.fetched();
+    (parcel, Receipt { fetched, ..receipt })
+}
+
 /// A parcel that the engine is filling.
 pub(super) struct Packer {
     pub(super) parcel: Parcel,
@@ -202,8 +207,7 @@ impl State {
             return false;
         }
         self.packing(peer).release();
-        let (mut parcel, mut receipt) = self.pack(peer);
-        receipt.fetched = parcel.fetched();
+        let (mut parcel, receipt) = self.pack(peer);
         let is_sent = self.packing(peer).small.is_empty()
             && try_transmit(
                 &mut self.links,
@@ -239,7 +243,6 @@ impl State {
                 return Ok(());
             }
             let (mut parcel, mut receipt) = packing.stuck.take().unwrap_or_else(|| self.pack(peer));
-            receipt.fetched = parcel.fetched();
             let link = self.links.get_mut(peer).expect("the peer has a link");
             let (via, followed) =
                 (&mut *self.transports[link.transport], link.outbox.packing.followed);
@@ -271,10 +274,13 @@ impl State {
         packing.small_went_first = !streams_first;
         let is_batch = |job: &mut Job| streams_first && matches!(job, Job::Batch(..));
         if let Some(Job::Batch(parcel, receipt)) = packing.streams.pop_front_if(is_batch) {
-            return (parcel, receipt);
+            return seal(parcel, receipt);
         }
         let (parcel, receipt) = (self.spares.parcels.pop(), self.spares.receipts.pop());
-        let (parcel, receipt) = (parcel.unwrap_or_default(), receipt.unwrap_or_default());
+        let (mut parcel, receipt) = (parcel.unwrap_or_default(), receipt.unwrap_or_default());
+        if streams_first {
+            parcel.widen(self.link(peer).room.parcel);
+        }
         let mut packer = Packer { parcel, receipt, region: None };
         while packer.parcel.room() > 0 && packer.parcel.sections() <= LAST_SECTION {
             let packing = self.packing(peer);
@@ -298,7 +304,7 @@ impl State {
                 break;
             }
         }
-        (packer.parcel, packer.receipt)
+        seal(packer.parcel, packer.receipt)
     }
 
     /// Returns what is left of the job.

@@ -25,6 +25,7 @@ use crate::memory::{Fill, Heap, Lent, Raw};
 
 /// Emptied eager buffers that are kept, so that a message that comes early allocates nothing.
 const SPARE_BUFFERS: usize = 64;
+const LARGEST_SPARE: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Inbox {

@@ -1,6 +1,8 @@
 //! The sender's side of messages: eager when small and in credit, else an announcement that the
 //! receiver answers by reading the buffer.
 
+use std::time::Instant;
+
 use rma_core::Rank;
 use rma_core::credit::eager_cost;
 use rma_core::element::Element;
@@ -28,8 +30,8 @@ pub(super) fn refusal(peer: Rank, code: u64) -> Error {
 
 impl Link {
     #[inline(always)]
-    fn may_send_eagerly(&self, len: usize, limit: usize) -> bool {
-        len <= limit && self.outbox.eager_credit.has(eager_cost(len))
+    fn may_send_eagerly(&self, len: usize) -> bool {
+        len <= self.room.eager && self.outbox.eager_credit.has(eager_cost(len))
     }
 
     #[inline(always)]
@@ -66,7 +68,7 @@ impl State {
             && link.outbox.control.is_empty()
             && link.outbox.messages.is_empty()
             && link.outbox.message_credit.has(1)
-            && link.may_send_eagerly(bytes.len(), self.settings.eager_limit);
+            && link.may_send_eagerly(bytes.len());
         let transport = link.transport;
         let eager = wire::Eager { tag, element };
         let sent = is_clear
@@ -204,7 +206,7 @@ impl State {
     ) -> std::result::Result<Option<Result<()>>, Busy> {
         let link = self.links.get_mut(peer).expect("the peer has a link");
         if let Some(buffer) = &self.ops[id].buffer
-            && link.may_send_eagerly(buffer.len(), self.settings.eager_limit)
+            && link.may_send_eagerly(buffer.len())
         {
             link.send_eagerly(&mut *self.transports[link.transport], peer, eager, buffer.bytes())?;
             return Ok(Some(Ok(())));
@@ -215,9 +217,20 @@ impl State {
             Ok(source) => source,
             Err(error) => return Ok(Some(Err(error))),
         };
-        self.transmit(peer, wire::Announce { tag: eager.tag, op: id.to_wire(), source }.into())?;
-        self.link(peer).outbox.message_credit.spend(1);
-        self.credit_waits += u64::from(source.len <= self.settings.eager_limit as u64);
+        let finishes = self.link(peer).outbox.rider_for_announce().unwrap_or(0);
+        self.transmit(
+            peer,
+            wire::Announce { tag: eager.tag, op: id.to_wire(), source, finishes }.into(),
+        )?;
+        let link = self.link(peer);
+        link.outbox.message_credit.spend(1);
+        if finishes != 0 {
+            link.outbox.pop_control();
+        }
+        if link.neighbour.is_none() {
+            link.message_rally.on_return(Instant::now());
+        }
+        self.credit_waits += u64::from(source.len <= self.link(peer).room.eager as u64);
         self.mark_announced(source.id.index as usize);
         Ok(None)
     }

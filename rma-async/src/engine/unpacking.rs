@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 use rma_core::catalogue;
 use rma_core::credit::PARCELS;
 use rma_core::error::Violation;
-use rma_core::wire::{self, MAX_PARCEL};
+use rma_core::wire;
 use rma_core::{Rank, lane};
 
 use super::State;
+use super::link::Link;
 use super::lock::Kick;
 use super::outbox::Busy;
 use super::packing::keep_spare;
@@ -34,9 +35,9 @@ impl State {
         parcel: &[u8],
     ) -> Result<(), Violation> {
         let answer = self.spares.answers.pop().unwrap_or_default();
-        let unpacking = &mut self.link(peer).unpacking;
+        let Link { unpacking, room, .. } = self.link(peer);
         if unpacking.stalled.len() + unpacking.answers.len() >= PARCELS
-            || packed.fetched > MAX_PARCEL as u32
+            || packed.fetched > room.parcel as u32
         {
             return Err(Violation("it sent more than its credit allows"));
         }

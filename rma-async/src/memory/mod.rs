@@ -13,7 +13,6 @@ mod mapped;
 mod raw;
 mod ring;
 mod slot;
-mod streaming;
 mod view;
 
 pub use buf::Buf;

@@ -17,10 +17,9 @@ use std::sync::atomic::Ordering::AcqRel;
 use rma_core::error::{Result, Violation};
 use rma_core::memory::Memory;
 use rma_core::pipe::{Bell, Budget, CELL, Entry, Kind, Queues, Space, cells_for};
-use rma_core::racy;
+use rma_core::racy::{self, Copier};
 use rma_shm::Segment;
 
-use super::streaming::Copier;
 use super::{Claim, Heap};
 
 /// A message's first line is with the other end, and the fences keep the misses of two messages from
@@ -228,7 +227,7 @@ impl RingWriter {
     pub(crate) fn fill_draft(&mut self, bytes: &[u8]) {
         // SAFETY: as in `draft_mut`.
         let draft = unsafe { std::slice::from_raw_parts_mut(self.start(bytes.len()), bytes.len()) };
-        self.copier.copy(draft, bytes);
+        self.copier.run(bytes.len(), |stores| stores.copy_slice(draft, bytes));
     }
 
     /// Sends the first `len` bytes of the draft, which the budget has room for. Like the other sends, it

@@ -55,9 +55,8 @@ pub(crate) fn wait<R>(
     if !state.ops.is_done(id) {
         state.tend();
         let give_way = || engine.is_contended();
-        if state.has_chores() || state.has_woken() {
-            // Those come first.
-        } else if state.is_for_window(id) {
+        let is_free = !state.has_chores() && !state.has_woken();
+        if is_free && state.is_for_window(id) {
             if let Some(prize) = state.express_window(id, &mut looks, give_way) {
                 state.unlock();
                 return Poll::Ready(finish(Outcome {
@@ -66,8 +65,9 @@ pub(crate) fn wait<R>(
                     found: Found::Prize(prize),
                 }));
             }
-        } else if let Some(Arrival { buffer, source, tag, len }) =
-            state.express(id, &mut looks, give_way)
+        } else if is_free
+            && let Some(Arrival { buffer, source, tag, len }) =
+                state.express(id, &mut looks, give_way)
         {
             state.unlock();
             let found = Found::Arrival { source, tag, len };

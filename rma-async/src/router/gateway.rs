@@ -134,6 +134,10 @@ impl Transport for Gateway {
         is_forgotten
     }
 
+    fn max_frame(&self, peer: Rank) -> usize {
+        self.transports[self.way(peer).unwrap_or(JOB)].max_frame(peer)
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
         self.to(peer).map_or(Post::Busy, |via| via.send(peer, head, body))
     }

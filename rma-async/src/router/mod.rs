@@ -74,6 +74,13 @@ impl Router {
         })
     }
 
+    fn via(&self, peer: Rank) -> &dyn Transport {
+        match &self.shm {
+            Some(shm) if self.near.contains(peer) => shm,
+            _ => &self.fabric,
+        }
+    }
+
     #[inline]
     fn to(&mut self, peer: Rank) -> &mut dyn Transport {
         match &mut self.shm {
@@ -116,10 +123,7 @@ impl Transport for Router {
     }
 
     fn name_for(&self, peer: Rank) -> &str {
-        self.shm
-            .as_ref()
-            .filter(|_| self.near.contains(peer))
-            .map_or(self.fabric.name(), Transport::name)
+        self.via(peer).name()
     }
 
     fn connect(&mut self, peer: Rank) -> Result<()> {
@@ -141,6 +145,10 @@ impl Transport for Router {
 
     fn is_parting(&self, peer: Rank) -> bool {
         self.fabric.is_parting(peer)
+    }
+
+    fn max_frame(&self, peer: Rank) -> usize {
+        self.via(peer).max_frame(peer)
     }
 
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {

@@ -296,7 +296,7 @@ impl Choices {
             )?
             .unwrap_or_else(default_heap_limit),
             eager_limit: bounded(self.eager_limit, "RMA_EAGER_LIMIT", parse::size, 0, MAX_EAGER)?
-                .unwrap_or(4096),
+                .unwrap_or(MAX_EAGER),
             offload_threshold: bounded(
                 self.offload_threshold,
                 "RMA_OFFLOAD_THRESHOLD",
@@ -304,7 +304,7 @@ impl Choices {
                 1,
                 1 << 30,
             )?
-            .unwrap_or(256 << 10),
+            .unwrap_or(384 << 10),
             queue_limit: bounded(self.queue_limit, "RMA_QUEUE_LIMIT", parse::count, 1, 1 << 30)?
                 .unwrap_or(1 << 20),
         })
@@ -393,7 +393,7 @@ mod tests {
         );
         assert_eq!(
             error("RMA_EAGER_LIMIT", "1m"),
-            "RMA_EAGER_LIMIT is 1048576, but can be at most 8192"
+            "RMA_EAGER_LIMIT is 1048576, but can be at most 98304"
         );
         assert_eq!(error("RMA_QUEUE_LIMIT", "0"), "RMA_QUEUE_LIMIT is 0, but must be at least 1");
         assert!(error("RMA_HEAP_LIMIT", "lots").contains("512MiB"));

@@ -120,7 +120,8 @@ async fn a_revoked_region_fails_only_its_batch(worlds: &[World]) -> Result<()> {
 
 async fn a_batch_that_finds_the_queue_full_goes_on_after_ready(worlds: Vec<World>) -> Result<()> {
     let ((region, remote), (peer, back)) = (share_zeros::<u64>(&worlds, 2).await?, ends(&worlds)?);
-    let mut sends = vec![peer.send_slice(1, &[0u8; 20_000]), peer.send_slice(1, &[0u8; 20_000])];
+    let mut sends =
+        vec![peer.send_slice(1, &[0u8; ANNOUNCED]), peer.send_slice(1, &[0u8; ANNOUNCED])];
     // Operations on mapped memory need no place in the queue.
     let is_mapped = remote.fetch_add(1, 1).await.is_ok();
     let (mut batch, mut tickets, mut refusals) = (peer.batch(), Vec::new(), 0);

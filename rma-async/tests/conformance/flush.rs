@@ -53,21 +53,21 @@ async fn close_reports_an_error_that_no_flush_has(worlds: Vec<World>) -> Result<
 
 async fn a_full_queue_fails_new_operations_until_ready(worlds: Vec<World>) -> Result<()> {
     let (receiver, sender) = ends(&worlds)?;
-    let send = |salt| receiver.send(1, patterned(&worlds[0], 20_000, salt).unwrap());
+    let send = |salt| receiver.send(1, patterned(&worlds[0], ANNOUNCED, salt).unwrap());
     receiver.ready().await?;
     (0..3).for_each(|salt| drop(send(salt)));
     let failed = send(9).await.unwrap_err();
     assert_eq!(failed.error().kind(), ErrorKind::QueueFull);
     assert!(failed.to_string().contains("RMA_QUEUE_LIMIT"), "{failed}");
-    assert_pattern(&failed.into_buffer().expect("it comes back"), 20_000, 9);
+    assert_pattern(&failed.into_buffer().expect("it comes back"), ANNOUNCED, 9);
     drop(receiver.ready());
     let mut ready = receiver.ready();
     assert_pending(&mut ready).await;
-    assert_pattern(&sender.recv(1).await?, 20_000, 0);
+    assert_pattern(&sender.recv(1).await?, ANNOUNCED, 0);
     ready.await?;
     drop(send(3));
     for salt in 1..4 {
-        assert_pattern(&sender.recv(1).await?, 20_000, salt);
+        assert_pattern(&sender.recv(1).await?, ANNOUNCED, salt);
     }
     close(worlds).await
 }

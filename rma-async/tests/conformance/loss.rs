@@ -31,7 +31,7 @@ async fn every_waiter_fails(worlds: Vec<World>, cut: impl FnOnce(&[World])) -> R
             erased(peer.notified(1)),
             erased(peer.notified_many(1, 2)),
             erased(peer.send_slice(1, &pattern(LARGE, 0))),
-            erased(peer.send(1, world.buf::<u8>(20_000).unwrap().freeze())),
+            erased(peer.send(1, world.buf::<u8>(ANNOUNCED).unwrap().freeze())),
             erased(peer.ready()),
             erased(peer.closed()),
             erased(world.recv::<u8>(1)),

@@ -42,10 +42,10 @@ async fn a_message_fills_the_start_of_a_given_buffer(worlds: Vec<World>) -> Resu
 
 async fn a_small_send_needs_no_receive_and_a_large_one_waits(worlds: Vec<World>) -> Result<()> {
     let (receiver, sender) = ends(&worlds)?;
-    receiver.send_slice(1, &pattern(EAGER, 0)).await?;
-    let mut large = receiver.send_slice(2, &pattern(EAGER + 1, 0));
+    receiver.send_slice(1, &pattern(EAGER_LIMITS[0], 0)).await?;
+    let mut large = receiver.send_slice(2, &pattern(ANNOUNCED, 0));
     assert_pending(&mut large).await;
-    assert_pattern(&sender.recv(2).await?, EAGER + 1, 0);
+    assert_pattern(&sender.recv(2).await?, ANNOUNCED, 0);
     large.await?;
     close(worlds).await
 }

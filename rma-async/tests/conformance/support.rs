@@ -10,7 +10,12 @@ use rma_async::{Pod, Source};
 
 pub use crate::data::{Random, assert_pattern, is_zero, pattern, poll_times};
 
+/// Travels in one frame on every transport.
 pub const EAGER: usize = 4096;
+/// The most that does so on all, and on any.
+pub const EAGER_LIMITS: [usize; 2] = [16_304, 96 << 10];
+/// A send of this waits for its receive on every transport.
+pub const ANNOUNCED: usize = EAGER_LIMITS[1] + 1;
 /// Past the offload threshold, and many chunks or network transfers long.
 pub const LARGE: usize = 600_001;
 /// One length for each way that bytes travel.
@@ -18,9 +23,11 @@ pub const KINDS: [usize; 3] = [8, 20_000, LARGE];
 /// The size of a lease.
 pub const MIB: usize = 1 << 20;
 
-/// Lengths around the eager limit, a chunk, the simulator's largest transfer and the offload threshold.
+/// Lengths around the eager limits, a chunk, the simulator's largest transfer and the offload threshold.
 pub fn sizes() -> impl Iterator<Item = usize> {
-    let edges = [1, 8, 64, EAGER, 8192, 64 << 10, 100_003, 200_006, 256 << 10, 320 << 10, MIB];
+    let [short, long] = EAGER_LIMITS;
+    let edges =
+        [1, 8, 64, 2048, short, 64 << 10, long, 100_003, 200_006, 384 << 10, 512 << 10, MIB];
     edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1])
 }
 

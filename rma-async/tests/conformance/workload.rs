@@ -44,8 +44,9 @@ fn run(seed: u64) -> Trace {
             simulation = simulation.kill(victim, random.below(150) as u64);
         }
         let builder = World::builder().offload_threshold([1, 5000, MIB][random.below(3)]);
-        let worlds =
-            builder.eager_limit([24, EAGER][random.below(2)]).simulated(ranks, simulation)?;
+        let worlds = builder
+            .eager_limit([24, EAGER, EAGER_LIMITS[1]][random.below(3)])
+            .simulated(ranks, simulation)?;
         let (trace, errors) = play_all(&worlds, &program).await;
         match victim {
             None => {

@@ -176,6 +176,34 @@ fn a_death_is_seen_though_a_child_holds_the_providers_sockets() {
 }
 
 #[test]
+fn the_last_message_of_a_rally_resolves_though_its_receiver_goes_off_to_compute() {
+    const TURNS: u64 = 600;
+    job(2, async |world| {
+        let (peer, ours) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
+        peer.send_value(1, ours.token()).await?;
+        let theirs = attach_sent::<u64>(&peer, 1).await?;
+        let mut ball = world.buf::<u64>(13_000)?;
+        for turn in 0..2 * TURNS + 1 {
+            if turn % 2 == world.rank() as u64 {
+                ball[12_999] = turn;
+                ball = peer.send(2, ball).await?;
+            } else {
+                ball = peer.recv_into(2, ball).await?.into_buffer();
+                assert_eq!(ball[12_999], turn);
+            }
+        }
+        if world.rank() == 0 {
+            theirs.store(0, 1).await?;
+        }
+        // Reading one's own region makes no progress.
+        while world.rank() == 1 && ours.load(0).await? == 0 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        world.close().await
+    });
+}
+
+#[test]
 fn the_last_put_of_a_rally_resolves_though_its_target_goes_off_to_compute() {
     const TURNS: u64 = 5_000;
     job(2, async |world| {

@@ -33,7 +33,7 @@ pub(crate) use domain::Domain;
 use domain::Registration;
 pub(crate) use offer::Offer;
 pub use offer::Summary;
-pub(crate) use port::{Address, Completion, MAX_MESSAGE, MAX_NAME, Port, Refused, Work};
+pub(crate) use port::{Address, Completion, MAX_NAME, Port, Refused, STAMP, Work};
 
 /// One of libfabric's error numbers, which is positive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::net::IpAddr;
 use std::ptr::{NonNull, null, null_mut};
 
+use rma_core::transport::SHORT_FRAME;
 use rma_fabric_sys::*;
 
 /// The modes that `FI_MR_BASIC` stands for.
@@ -149,9 +150,14 @@ impl Offer {
         self.summary.provider.starts_with("tcp")
     }
 
-    /// Whether it can carry our largest frame, and its keys fit in a locator.
+    /// The provider of libfabric 1.18 and later that needs no rxm.
+    pub(crate) fn is_native_tcp(&self) -> bool {
+        self.summary.provider == "tcp"
+    }
+
+    /// Whether it can carry our frames, and its keys fit in a locator.
     pub(crate) fn is_enough(&self) -> bool {
-        self.terms.max_size >= super::MAX_MESSAGE && self.terms.key_bytes <= 8
+        self.terms.max_size >= super::STAMP + SHORT_FRAME && self.terms.key_bytes <= 8
     }
 
     pub(super) fn library(&self) -> &'static Library {

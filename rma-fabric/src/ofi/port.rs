@@ -2,6 +2,7 @@
 
 mod addresses;
 mod operations;
+mod quota;
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result};
 use rma_core::memory::Extent;
-use rma_core::transport::{Locator, MAX_FRAME, Usage};
+use rma_core::transport::{Locator, Usage};
 use rma_fabric_sys::*;
 
 use super::queue::Queue;
@@ -21,9 +22,10 @@ pub(crate) use addresses::Address;
 use addresses::Book;
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
+use quota::Quota;
 
-/// A frame, and what the transport puts before it.
-pub(crate) const MAX_MESSAGE: usize = MAX_FRAME + 16;
+/// A message is this many bytes of the transport's own, and then a frame.
+pub(crate) const STAMP: usize = 16;
 /// The longest address of an endpoint.
 pub(crate) const MAX_NAME: usize = 256;
 const MOST_RECEIVES: usize = 64;
@@ -49,20 +51,22 @@ pub(crate) struct Port {
     free: Vec<usize>,
     /// Slots for receiving that the provider does not have.
     unposted: Vec<usize>,
+    quota: Quota,
     library: &'static Library,
 }
 
 impl Port {
-    /// Opens an endpoint for a job of `ranks`, in a new domain or in one of the same offer. Without
-    /// `may_sleep` it has no wait fd to keep up.
+    /// Opens an endpoint for a job of `ranks`, in a new domain or in one of the same offer, and for
+    /// frames of up to `frame` bytes. Without `may_sleep` it has no wait fd to keep up.
     pub(crate) fn open(
         offer: &Offer,
         domain: Option<Arc<Domain>>,
         ranks: Rank,
+        frame: usize,
         may_sleep: bool,
     ) -> Result<Self> {
         let library = offer.library();
-        Self::try_open(offer, domain, ranks, may_sleep).map_err(|(step, Code(code))| {
+        Self::try_open(offer, domain, ranks, frame, may_sleep).map_err(|(step, Code(code))| {
             let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);
             let remedy = match code as i32 {
                 libc::ENOMEM | libc::EPERM => "check `ulimit -l` and `ulimit -v`",
@@ -80,6 +84,7 @@ impl Port {
         offer: &Offer,
         domain: Option<Arc<Domain>>,
         ranks: Rank,
+        frame: usize,
         may_sleep: bool,
     ) -> std::result::Result<Self, (&'static str, Code)> {
         let during = |step| move |code| (step, code);
@@ -107,7 +112,7 @@ impl Port {
         }
         .map_err(during("enable an endpoint"))?;
         let receives = domain.terms.receives.min(queue.size / 2).clamp(1, MOST_RECEIVES);
-        let (uses, blocks, exposed, exposures, slots, free, unposted) = Default::default();
+        let (uses, blocks, exposed, exposures, free, unposted) = Default::default();
         let (endpoint, library) = (Some(endpoint), offer.library());
         let mut port = Self {
             endpoint,
@@ -119,12 +124,13 @@ impl Port {
             addresses,
             book: Book::default(),
             domain,
-            slots,
+            slots: Slots::new(STAMP + frame),
             free,
             unposted,
+            quota: Quota::new(receives),
             library,
         };
-        for _ in 0..receives {
+        for _ in 0..port.quota.most() {
             let slot = port.take_slot().map_err(during("register its buffers"))?;
             port.unposted.extend(slot);
         }
@@ -155,6 +161,10 @@ impl Port {
     /// What a peer must share with us besides the provider's name.
     pub(crate) fn protocol(&self) -> [u32; 3] {
         self.domain.terms.protocol
+    }
+
+    pub(crate) fn max_frame(&self) -> usize {
+        self.slots.room() - STAMP
     }
 
     pub(crate) fn max_transfer(&self) -> usize {

@@ -3,68 +3,89 @@
 //! T1. A slot never moves, and is freed only after the domain is closed (F4).
 //! T2. From its post to its completion a slot is the provider's, and we make no reference to it.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::ptr::null_mut;
 
-use rma_fabric_sys::fi_context2;
+use rma_fabric_sys::{FI_ENOMEM, fi_context2};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use super::MAX_MESSAGE;
+use super::Code;
 
 /// Slots are made this many at a time, as they are needed.
 pub(super) const PER_BLOCK: usize = 32;
 const CONTEXT: usize = size_of::<fi_context2>();
-const STRIDE: usize = CONTEXT + MAX_MESSAGE.next_multiple_of(64);
-const LAYOUT: Layout = match Layout::from_size_align(PER_BLOCK * STRIDE, 4096) {
-    Ok(layout) => layout,
-    Err(_) => panic!("the alignment is a power of two"),
-};
 
+/// Each block is a mapping, so that only the pages that messages have reached take memory.
 #[derive(Default)]
-pub(super) struct Slots(Vec<NonNull<u8>>);
+pub(super) struct Slots {
+    blocks: Vec<*mut u8>,
+    room: usize,
+}
 
 // SAFETY: it owns plain memory.
 unsafe impl Send for Slots {}
 
 impl Slots {
+    pub(super) fn new(room: usize) -> Self {
+        Self { blocks: Vec::new(), room }
+    }
+
+    /// The longest message that a slot holds.
+    pub(super) fn room(&self) -> usize {
+        self.room
+    }
+
+    fn stride(&self) -> usize {
+        CONTEXT + self.room.next_multiple_of(64)
+    }
+
+    fn block_len(&self) -> usize {
+        PER_BLOCK * self.stride()
+    }
+
     /// The bytes of block number `block`, which is made if it is the next.
-    pub(super) fn block(&mut self, block: usize) -> (*mut u8, usize) {
-        if block == self.0.len() {
-            // SAFETY: the size is not zero.
-            let start = NonNull::new(unsafe { alloc_zeroed(LAYOUT) });
-            self.0.push(start.unwrap_or_else(|| handle_alloc_error(LAYOUT)));
+    pub(super) fn block(&mut self, block: usize) -> Result<(*mut u8, usize), Code> {
+        let len = self.block_len();
+        if block == self.blocks.len() {
+            let rights = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: the mapping is new, and the advice changes none of its bytes.
+            let start = unsafe {
+                mmap_anonymous(null_mut(), len, rights, MapFlags::PRIVATE)
+                    .inspect(|&start| _ = madvise(start, len, Advice::LinuxNoHugepage))
+            };
+            self.blocks.push(start.map_err(|_| Code(FI_ENOMEM))?.cast());
         }
-        (self.0[block].as_ptr(), LAYOUT.size())
+        Ok((self.blocks[block], len))
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.0.len() * LAYOUT.size()
+        self.blocks.len() * self.block_len()
     }
 
     pub(super) fn context(&self, slot: usize) -> *mut c_void {
-        self.0[slot / PER_BLOCK].as_ptr().wrapping_add(slot % PER_BLOCK * STRIDE).cast()
+        self.blocks[slot / PER_BLOCK].wrapping_add(slot % PER_BLOCK * self.stride()).cast()
     }
 
-    /// It has room for [`MAX_MESSAGE`] bytes, all initialised.
+    /// It has [`room`](Self::room) bytes, all initialised.
     pub(super) fn buffer(&self, slot: usize) -> *mut u8 {
         self.context(slot).cast::<u8>().wrapping_add(CONTEXT)
     }
 
     /// The slot whose context is at `address`.
     pub(super) fn find(&self, address: usize) -> Option<usize> {
-        self.0.iter().enumerate().find_map(|(block, start)| {
-            let offset = address.wrapping_sub(start.addr().get());
-            (offset < LAYOUT.size() && offset.is_multiple_of(STRIDE))
-                .then(|| block * PER_BLOCK + offset / STRIDE)
+        self.blocks.iter().enumerate().find_map(|(block, start)| {
+            let offset = address.wrapping_sub(start.addr());
+            (offset < self.block_len() && offset.is_multiple_of(self.stride()))
+                .then(|| block * PER_BLOCK + offset / self.stride())
         })
     }
 }
 
 impl Drop for Slots {
     fn drop(&mut self) {
-        for block in &self.0 {
-            // SAFETY: it was allocated with this layout, and the provider is done with it (T1).
-            unsafe { dealloc(block.as_ptr(), LAYOUT) };
+        for block in &self.blocks {
+            // SAFETY: it was mapped with this length, and the provider is done with it (T1).
+            let _ = unsafe { munmap(block.cast(), self.block_len()) };
         }
     }
 }

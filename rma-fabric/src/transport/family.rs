@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rma_core::error::{Cause, Result};
+use rma_core::transport::SHORT_FRAME;
 use rma_core::{Rank, lane};
 
 use super::FabricTransport;
@@ -61,12 +62,13 @@ impl Family {
         lane: usize,
         shares_domain: bool,
     ) -> Result<FabricTransport> {
+        let offer = lock(&self.offer);
         // Native tcp has nothing in a domain to share, and one lock and one epoll set for all in it.
-        let shares_domain = shares_domain && self.provider != "tcp";
+        let shares_domain = shares_domain && !offer.is_native_tcp();
         let domain =
             shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
         let Membership { rank, size, .. } = self.membership;
-        let port = Port::open(&lock(&self.offer), domain, size, self.may_sleep)?;
+        let port = Port::open(&offer, domain, size, SHORT_FRAME, self.may_sleep)?;
         FabricTransport::new(self.clone(), port, lane::guest(rank, lane), !shares_domain)
     }
 }

@@ -2,13 +2,13 @@
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Result, lost};
-use rma_core::transport::{Event, MAX_FRAME, Post};
+use rma_core::transport::{Event, Post};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{FabricTransport, LARGEST_PIECE, SHORTEST_NAP};
 use crate::ear::Heard;
 use crate::link::{Link, Phase, Route};
-use crate::ofi::{Completion, MAX_MESSAGE, Port, Refused, Work};
+use crate::ofi::{Completion, Port, Refused, STAMP, Work};
 
 /// What one peer may have with the provider, so that one that is stopped leaves room for the rest,
 /// and a small operation never waits behind many bytes.
@@ -27,7 +27,7 @@ struct Stamp {
     token: u64,
 }
 
-const _: () = assert!(size_of::<Stamp>() + MAX_FRAME == MAX_MESSAGE);
+const _: () = assert!(size_of::<Stamp>() == STAMP);
 
 impl FabricTransport {
     /// Posts an operation that transfers `bytes`, if the link has room for it.

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rma_core::racy::Stores;
+
 use super::{Far, Move, Plan, Purpose};
 use crate::engine::packing::Job;
 use crate::engine::{Attachment, State};
@@ -10,8 +12,8 @@ use crate::memory::{Chunk, Entry, Stop, View};
 
 /// A copy is cut into about this many chunks, within the bounds below. Small chunks share the work
 /// evenly and keep a hazard short; large ones spend less on the lock.
-const CHUNKS: usize = 16;
-const SMALLEST_CHUNK: usize = 64 << 10;
+const CHUNKS: usize = 8;
+const SMALLEST_CHUNK: usize = 128 << 10;
 const LARGEST_CHUNK: usize = 512 << 10;
 
 pub(crate) struct Piece {
@@ -44,11 +46,11 @@ impl Move {
 }
 
 impl Piece {
-    pub(in crate::engine) fn copy(self) -> Copied {
+    pub(in crate::engine) fn copy(self, stores: Stores) -> Copied {
         let Self { key, plan, local, far } = self;
         let part = plan.positions.clone();
         let perform = |view: &View<'_>, offset| {
-            let near = local.near().at(plan.near.as_deref(), part.start);
+            let near = local.near().at(plan.near.as_deref(), part.start).with(stores);
             view.perform(plan.action, plan.far_at(offset, part.start), near, part.len())
         };
         let outcome = match far {
@@ -70,7 +72,13 @@ impl State {
         if len < self.settings.offload_threshold {
             let this = &mut self.moves[key];
             let all = std::mem::take(&mut this.unclaimed);
-            let copied = this.piece(key, all).copy();
+            let is_message = matches!(this.purpose, Purpose::Message(_));
+            let sender = this.attachment().filter(|_| is_message).map(|far| far.peer);
+            let piece = this.piece(key, all);
+            let copied = match sender {
+                Some(peer) => self.link(peer).copier.run(len, |stores| piece.copy(stores)),
+                None => piece.copy(Stores::Cached),
+            };
             self.on_piece_copied(copied);
         } else {
             self.moves[key].ticket = Some(self.need_copy(key));

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use rma_core::Rank;
 use rma_core::error::Result;
 use rma_core::pipe::{Budget, Entry, Kind};
-use rma_core::wire::{self, MAX_PARCEL};
+use rma_core::wire;
 
 use super::{PipeId, Pipes, Post, Side};
 use crate::engine::State;
@@ -51,9 +51,16 @@ impl Staging {
         outlet.sealed += 1;
     }
 
-    /// An entry is never split between frames, and its bytes may be.
-    fn append(&mut self, number: u32, outlet: &mut Outlet, entry: Entry, mut bytes: &[u8]) {
-        if outlet.open.len() + size_of::<Entry>() > MAX_PARCEL {
+    /// An entry is never split between frames of `room` bytes, and its bytes may be.
+    fn append(
+        &mut self,
+        number: u32,
+        outlet: &mut Outlet,
+        room: usize,
+        entry: Entry,
+        mut bytes: &[u8],
+    ) {
+        if outlet.open.len() + size_of::<Entry>() > room {
             self.seal(number, outlet);
         }
         let mut head = &entry.0.to_le_bytes()[..];
@@ -63,7 +70,7 @@ impl Staging {
                 self.open.extend((self.open.last() != Some(&number)).then_some(number));
             }
             outlet.open.extend_from_slice(std::mem::take(&mut head));
-            let part = bytes.split_off(..bytes.len().min(MAX_PARCEL - outlet.open.len()));
+            let part = bytes.split_off(..bytes.len().min(room - outlet.open.len()));
             outlet.open.extend_from_slice(part.expect("it is no longer than the whole"));
             if bytes.is_empty() {
                 return;
@@ -103,11 +110,11 @@ impl Pipes {
 impl State {
     /// Appends to the stream of a pipe. The writer's budget has room. Tells whether it must `refill` before the next.
     pub(crate) fn stream(&mut self, id: PipeId, entry: Entry, bytes: &[u8]) -> Result<bool> {
-        let coalesces = self.settings.coalesces;
+        let (coalesces, room) = (self.settings.coalesces, self.link(id.peer).room.parcel);
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);
-        staging.append(id.number, outlet, entry, bytes);
+        staging.append(id.number, outlet, room, entry, bytes);
         let is_backed_up = outlet.sealed >= MOST_SEALED;
         if !std::mem::replace(&mut staging.is_hot, coalesces) {
             pipes.seal_all();
@@ -127,6 +134,7 @@ impl State {
 
     /// Adds what has been freed to `budget`, and tells whether that has `cells`. If not, news will come.
     pub(crate) fn refill(&mut self, id: PipeId, budget: &mut Budget, cells: usize) -> Result<bool> {
+        let room = self.link(id.peer).room.parcel;
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);
@@ -140,7 +148,7 @@ impl State {
             return self.check_pipe(id).map(|()| false);
         }
         if !budget.has(cells) && !std::mem::replace(&mut outlet.is_wanting, true) {
-            staging.append(id.number, outlet, Entry::new(Kind::Want, 0, 0), &[]);
+            staging.append(id.number, outlet, room, Entry::new(Kind::Want, 0, 0), &[]);
             pipes.seal_all();
             self.stir(id.peer);
         }

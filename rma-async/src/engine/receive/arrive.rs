@@ -36,6 +36,10 @@ impl State {
         let wire::Eager { tag, element } = eager;
         let cost = rma_core::credit::eager_cost(payload.len());
         let envelope = self.envelope(peer, tag, element, payload.len(), cost)?;
+        if self.fill_at_once(envelope, payload) {
+            self.release_message_credit(peer, cost);
+            return Ok(());
+        }
         // A large spare under a small message would hold more than the credit accounts for.
         let spare =
             self.inbox.spare.pop().filter(|spare| spare.capacity() <= 2 * payload.len() + 64);
@@ -50,7 +54,10 @@ impl State {
         peer: Rank,
         announce: wire::Announce,
     ) -> Checked {
-        let wire::Announce { tag, op, source } = announce;
+        let wire::Announce { tag, op, source, finishes } = announce;
+        if finishes != 0 {
+            self.on_finished(peer, wire::Finished { op: finishes, status: status::OK })?;
+        }
         let envelope = self.envelope(peer, tag, source.element, source.len as usize, 0)?;
         self.arrive(envelope, Body::Announced(Announced { source, op }), Some(0));
         Ok(())

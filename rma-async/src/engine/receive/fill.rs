@@ -1,5 +1,7 @@
 //! Takes a message, step by step, to a receive that is done.
 
+use std::time::Instant;
+
 use rma_core::parcel::Action;
 
 use super::*;
@@ -99,7 +101,7 @@ impl State {
                 buffer.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
                 if let Body::Eager(mut bytes) = self.remove(key)
                     && self.inbox.spare.len() < SPARE_BUFFERS
-                    && bytes.capacity() <= 2 * wire::MAX_EAGER
+                    && bytes.capacity() <= LARGEST_SPARE
                 {
                     bytes.clear();
                     self.inbox.spare.push(bytes);
@@ -134,6 +136,24 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    /// Gives an eager message straight to the receive that waits for it, if nothing is amiss, and tells whether it did.
+    pub(super) fn fill_at_once(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
+        let Some(id) = self.inbox.posted.find(envelope.tag, envelope.source) else { return false };
+        let op = &mut self.ops[id];
+        let receive = receive_of(op);
+        if !receive.accepts(&envelope) || receive.refusal(&envelope).is_some() {
+            return false;
+        }
+        let Some(mut buffer) = op.buffer.take().or_else(|| envelope.allocate(&self.heap).ok())
+        else {
+            return false;
+        };
+        buffer.bytes_mut()[..payload.len()].copy_from_slice(payload);
+        self.detach(id);
+        self.hand_over(id, buffer, envelope);
+        true
     }
 
     fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
@@ -212,7 +232,10 @@ impl State {
         };
         if let Body::Moving { answer: Some(op), .. } = std::mem::replace(&mut message.body, body) {
             let source = message.envelope.source;
-            self.post(source, wire::Finished { op, status: code });
+            let link = self.link(source);
+            let is_in_rally =
+                link.neighbour.is_none() && link.message_rally.on_serve(Instant::now());
+            self.answer(source, wire::Finished { op, status: code }.into(), is_in_rally);
         }
         self.advance(key);
     }

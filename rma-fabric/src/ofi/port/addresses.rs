@@ -39,12 +39,13 @@ impl Port {
         Some(address)
     }
 
-    fn insert_new(&self, name: &Name) -> Option<Address> {
+    fn insert_new(&mut self, name: &Name) -> Option<Address> {
         let (at, mut address) = (self.addresses.as_ptr(), 0);
         // SAFETY: this is `fi_av_insert`. It reads an address as long as ours, or a terminated string.
         let count = unsafe {
             call!((*at).ops, insert(at, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
         };
+        self.quota.on_new_peer();
         (count == 1).then_some(Address(address))
     }
 

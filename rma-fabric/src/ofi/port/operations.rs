@@ -10,7 +10,7 @@ use rma_fabric_sys::*;
 
 use super::super::slots::PER_BLOCK;
 use super::super::{Code, Registration, check};
-use super::{Address, MAX_MESSAGE, Port};
+use super::{Address, Port};
 
 const ANY_SOURCE: fi_addr_t = u64::MAX;
 /// Messages of up to this many bytes are put together on the stack, if the provider can inject them.
@@ -57,7 +57,7 @@ impl Port {
     pub(super) fn take_slot(&mut self) -> Result<Option<usize>, Code> {
         let count = self.uses.len();
         if self.free.is_empty() && count < self.queue.size {
-            let (start, len) = self.slots.block(count / PER_BLOCK);
+            let (start, len) = self.slots.block(count / PER_BLOCK)?;
             if self.domain.has_mode(FI_MR_LOCAL) {
                 let endpoint = self.endpoint.as_ref().expect("it is open");
                 // SAFETY: slots outlast the domain (T1), and the endpoint is its own.
@@ -77,16 +77,15 @@ impl Port {
 
     #[inline]
     pub(super) fn post_receives(&mut self) -> Result<(), Code> {
-        while let Some(&slot) = self.unposted.last() {
+        while self.unposted.len() > self.quota.withheld()
+            && let Some(&slot) = self.unposted.last()
+        {
             let (at, buffer, context) =
                 (self.endpoint(), self.slots.buffer(slot), self.slots.context(slot));
-            let descriptor = self.descriptor(slot);
+            let (room, descriptor) = (self.slots.room(), self.descriptor(slot));
             // SAFETY: this is `fi_recv`, into a slot that is the provider's from here on (T2).
             match check(unsafe {
-                call!(
-                    (*at).msg,
-                    recv(at, buffer.cast(), MAX_MESSAGE, descriptor, ANY_SOURCE, context)
-                )
+                call!((*at).msg, recv(at, buffer.cast(), room, descriptor, ANY_SOURCE, context))
             }) {
                 Err(Code(FI_EAGAIN)) => break,
                 outcome => outcome?,
@@ -144,7 +143,7 @@ impl Port {
         self.post(purpose, |port, slot| {
             let buffer = port.slots.buffer(slot);
             // SAFETY: the slot is ours until the post (T2), and has that much room.
-            join(parts, unsafe { std::slice::from_raw_parts_mut(buffer, MAX_MESSAGE) });
+            join(parts, unsafe { std::slice::from_raw_parts_mut(buffer, port.slots.room()) });
             let message = fi_msg {
                 msg_iov: &iovec { iov_base: buffer.cast(), iov_len: len },
                 desc: &mut port.descriptor(slot),
@@ -233,7 +232,10 @@ impl Port {
     pub(crate) fn next(&mut self) -> Result<Option<Completion<'_>>, String> {
         // Put off until now, so that the answer to a message does not wait for it.
         let entry = self.post_receives().and_then(|()| self.queue.next(self.library));
-        let Some(entry) = entry.map_err(|code| self.describe(code))? else { return Ok(None) };
+        let Some(entry) = entry.map_err(|code| self.describe(code))? else {
+            self.quota.on_empty();
+            return Ok(None);
+        };
         let slot = self.slots.find(entry.context).filter(|&slot| slot < self.uses.len());
         let purpose = slot.map(|slot| (slot, std::mem::replace(&mut self.uses[slot], Use::None)));
         Ok(Some(match (purpose, entry.outcome) {
@@ -244,9 +246,13 @@ impl Port {
             (Some((slot, Use::Receive)), outcome) => {
                 self.unposted.push(slot);
                 outcome.map_or_else(Completion::Unclaimed, |len| {
+                    self.quota.on_message(len);
                     // SAFETY: the slot is ours until it is posted again (T2), which takes `&mut self`.
                     Completion::Message(unsafe {
-                        std::slice::from_raw_parts(self.slots.buffer(slot), len.min(MAX_MESSAGE))
+                        std::slice::from_raw_parts(
+                            self.slots.buffer(slot),
+                            len.min(self.slots.room()),
+                        )
                     })
                 })
             }
