@@ -10,8 +10,8 @@ use std::sync::Arc;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::Post;
 use rma_core::transport::Usage;
+use rma_core::transport::{Post, SHORT_FRAME};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 
@@ -139,7 +139,7 @@ impl Link {
     /// Copies the next frame out, and returns its length.
     #[inline(always)]
     pub(crate) fn receive(&mut self, frame: &mut [u8]) -> Option<usize> {
-        match self.open.as_mut()?.incoming.ring.pop(frame) {
+        match self.open.as_mut()?.incoming.ring.pop(&mut frame[..SHORT_FRAME]) {
             Ok(popped) => {
                 let popped = popped?;
                 if popped.made_room {

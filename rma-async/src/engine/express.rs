@@ -52,8 +52,8 @@ impl State {
             (Some(_), buffer) => buffer.as_mut()?.bytes_mut(),
             (None, _) => &mut [],
         };
-        let most = room.len().min(wire::MAX_EAGER);
         let link = self.links.get_mut(source).filter(|link| link.transport == NETWORK)?;
+        let most = room.len().min(link.room.eager);
         let is_in_credit = match element {
             Some(_) => {
                 link.messages.can_pass(1)
