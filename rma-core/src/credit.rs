@@ -77,6 +77,12 @@ impl<const SIZE: u32> Ledger<SIZE> {
         self.out + amount < SIZE && self.owed + amount < SIZE / 4
     }
 
+    /// The most that can pass, or else zero.
+    #[inline(always)]
+    pub fn headroom(&self) -> u32 {
+        (SIZE - 1).saturating_sub(self.out).min((SIZE / 4 - 1).saturating_sub(self.owed))
+    }
+
     /// Charges and releases an `amount` that can pass.
     #[inline(always)]
     pub fn pass(&mut self, amount: u32) {

@@ -10,8 +10,7 @@ use std::sync::Arc;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::Usage;
-use rma_core::transport::{Post, SHORT_FRAME};
+use rma_core::transport::{Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 

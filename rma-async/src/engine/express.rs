@@ -53,13 +53,9 @@ impl State {
             (None, _) => &mut [],
         };
         let link = self.links.get_mut(source).filter(|link| link.transport == NETWORK)?;
-        let most = room.len().min(link.room.eager);
+        let most = room.len().min(wire::MAX_EAGER).min(link.eager.headroom() as usize);
         let is_in_credit = match element {
-            Some(_) => {
-                link.messages.can_pass(1)
-                    && link.eager.can_pass(eager_cost(most))
-                    && link.asked.is_empty()
-            }
+            Some(_) => link.messages.can_pass(1) && link.asked.is_empty(),
             None => link.notices.can_pass(1),
         };
         (is_in_credit && matches!(link.status, Status::Open)).then_some(())?;

@@ -237,7 +237,7 @@ impl State {
             return Ok(());
         }
         self.serve_allocs(peer);
-        if self.link(peer).outbox.rider_for_announce().is_some() {
+        if self.link(peer).outbox.rider_for_announce().is_some() && self.announces_next(peer) {
             self.pump_messages(peer)?;
         }
         while let Some(&frame) = self.link(peer).outbox.control.front() {

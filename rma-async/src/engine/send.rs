@@ -154,6 +154,16 @@ impl State {
         id
     }
 
+    /// Whether the message that goes next is a send that will be announced.
+    pub(super) fn announces_next(&mut self, peer: Rank) -> bool {
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        link.outbox.messages.front().is_some_and(|(id, _)| {
+            let Op { work, buffer, .. } = &self.ops[id];
+            matches!(work, Work::Send { .. })
+                && buffer.as_ref().is_none_or(|buffer| !link.may_send_eagerly(buffer.len()))
+        })
+    }
+
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some((id, is_wanted)) = self.link(peer).outbox.messages.front() {
             if let Work::Farewell { world, .. } = self.ops[id].work {

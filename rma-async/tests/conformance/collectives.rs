@@ -21,7 +21,7 @@ promises! {
 }
 
 fn offloading(builder: Builder) -> Builder {
-    builder.offload_threshold(OFFLOAD)
+    builder.eager_limit(EAGER).offload_threshold(OFFLOAD)
 }
 
 #[test]
