@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::background::{drive_other_lanes, progress_by_hand, service};
 use crate::engine::{Arrival, Engine, Found, Guard, Kick, Outcome, State};
@@ -13,6 +14,9 @@ use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
 const BURST: usize = 128;
+/// On tokio's multi-thread runtime, a task that wakes itself also wakes an idle worker, which then takes
+/// a core from us or from the peer. So there a spinner goes on for this long within one poll.
+const STAY: Duration = Duration::from_micros(15);
 /// Chores in one poll, after which other tasks get their turn.
 const CHORES_PER_POLL: usize = 8;
 /// A yield that takes this long gave the core to another thread.
@@ -41,19 +45,8 @@ pub(crate) fn wait<R>(
     let mut state = engine.lock();
     let mut looks = 1;
     state.turns.habit.on_await(Instant::now);
-    if !state.ops.is_done(id)
-        && engine.settings.mode != ProgressMode::Interrupt
-        && !engine.settings.spin.is_zero()
-    {
-        if !engine.is_polled.load(Relaxed) {
-            engine.is_polled.store(true, Relaxed);
-        }
-        if *state.turns.spinner.get_or_insert(id) == id && !state.turns.is_crowded {
-            looks = BURST;
-        }
-    }
     if !state.ops.is_done(id) {
-        state.tend();
+        looks = take_turn(engine, &mut state, id);
         let give_way = || engine.is_contended();
         let is_free = !state.has_chores() && !state.has_woken();
         if is_free && state.is_for_window(id) {
@@ -77,6 +70,20 @@ pub(crate) fn wait<R>(
     help(engine, state, id, looks, has_slept, cx).map(finish)
 }
 
+/// Makes `id` the spinner if there is none, and tells how many looks it has.
+#[inline(always)]
+fn take_turn(engine: &Engine, state: &mut State, id: OpId) -> usize {
+    let may_spin =
+        engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
+    if may_spin && !engine.is_polled.load(Relaxed) {
+        engine.is_polled.store(true, Relaxed);
+    }
+    let has_burst =
+        may_spin && *state.turns.spinner.get_or_insert(id) == id && !state.turns.is_crowded;
+    state.tend();
+    if has_burst { BURST } else { 1 }
+}
+
 #[inline(never)]
 fn help<'a>(
     engine: &'a Engine,
@@ -86,6 +93,37 @@ fn help<'a>(
     has_slept: &mut bool,
     cx: &mut Context<'_>,
 ) -> Poll<Outcome> {
+    let mut first_idle = None;
+    loop {
+        let has_worked;
+        (state, has_worked) = work(engine, state, id, looks);
+        if state.ops.is_done(id) {
+            return Poll::Ready(state.claim(id));
+        }
+        let Some(now) = idle(engine, state, id, has_worked, has_slept, cx) else {
+            return Poll::Pending;
+        };
+        if now - *first_idle.get_or_insert(now) >= STAY || !is_on_many_workers() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        state = engine.lock();
+        looks = if state.ops.is_done(id) { 0 } else { take_turn(engine, &mut state, id) };
+    }
+}
+
+fn is_on_many_workers() -> bool {
+    Handle::try_current().is_ok_and(|tokio| tokio.runtime_flavor() == RuntimeFlavor::MultiThread)
+}
+
+/// Does chores and handles events for a while, and tells whether it did a chore.
+#[inline(always)]
+fn work<'a>(
+    engine: &'a Engine,
+    mut state: Guard<'a>,
+    id: OpId,
+    mut looks: usize,
+) -> (Guard<'a>, bool) {
     let mut chores = 0;
     while looks > 0 && chores < CHORES_PER_POLL && !state.ops.is_done(id) {
         if state.has_chores()
@@ -100,11 +138,7 @@ fn help<'a>(
             break;
         }
     }
-    if state.ops.is_done(id) {
-        return Poll::Ready(state.claim(id));
-    }
-    idle(engine, state, id, chores > 0, has_slept, cx);
-    Poll::Pending
+    (state, chores > 0)
 }
 
 /// Handles one event if it comes within `looks`, and nobody else wants the lock meanwhile.
@@ -123,6 +157,8 @@ fn await_event(engine: &Engine, state: &mut State, looks: &mut usize) -> bool {
     false
 }
 
+/// Sees to it that the future is polled again. But a spinner that has only offered its core may just as
+/// well look again, so it is left that choice, and given the time.
 #[inline(never)]
 fn idle(
     engine: &Engine,
@@ -131,11 +167,12 @@ fn idle(
     has_worked: bool,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-) {
+) -> Option<Instant> {
     if has_worked {
         (*has_slept, state.turns.idle_since) = (false, None);
         drop(state);
-        return cx.waker().wake_by_ref();
+        cx.waker().wake_by_ref();
+        return None;
     }
     let (now, is_spinner) = (Instant::now(), state.turns.spinner == Some(id));
     // The progress task clears this before it takes the lock to wake whoever has parked.
@@ -158,7 +195,8 @@ fn idle(
         } else if is_spinner {
             rustix::thread::sched_yield();
         }
-        return cx.waker().wake_by_ref();
+        cx.waker().wake_by_ref();
+        return None;
     }
     if is_spinner && !*has_slept && state.turns.is_patient(now, engine.settings.spin) {
         let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
@@ -167,8 +205,10 @@ fn idle(
         let has_helped = waits_for_lanes && drive_other_lanes(engine);
         if !has_woken && !has_helped {
             give_way(engine, now, was_crowded);
+            return Some(now);
         }
-        return cx.waker().wake_by_ref();
+        cx.waker().wake_by_ref();
+        return None;
     }
     let replaced = state.ops.park(id, cx.waker());
     state.drop_waker(replaced);
@@ -178,6 +218,7 @@ fn idle(
         *has_slept = true;
         hand_over(engine, &mut state);
     }
+    None
 }
 
 /// Offers the core to whoever shares it: with more ranks than cores, that is who we wait for.
