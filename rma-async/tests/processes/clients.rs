@@ -194,8 +194,12 @@ fn a_server_that_is_killed_and_restarted_at_its_address_honours_no_old_handle() 
         tester.closed().await
     };
     roles(server, async |client, listener| {
-        let (mut at, mut old) =
-            (b"127.0.0.1:0".to_vec(), None::<(Token<u8>, rma_async::Remote<u8>)>);
+        // A port of the kernel's choice could go to another socket between the two servers.
+        let first = 20_000 + (std::process::id() % 10_000) as u16;
+        let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+        let port = (first..32_768).find(is_free).expect("a port is free");
+        let mut at = format!("127.0.0.1:{port}").into_bytes();
+        let mut old = None::<(Token<u8>, rma_async::Remote<u8>)>;
         for _ in 0..2 {
             let (mut process, control) =
                 (start_client(listener.address()), listener.accept().await?);
