@@ -58,7 +58,18 @@ enum Stage<T, E> {
     /// It was done inline, and the engine never heard of it.
     Ready(std::result::Result<T, E>),
     Waiting(Entry, Finish<T, E>),
+    /// The same as `Ready`, for what has to be given back if nobody takes it.
+    Offered(Offer<T>),
     Spent,
+}
+
+struct Offer<T>(Option<T>, fn(T));
+
+impl<T> Drop for Offer<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.take().map(self.1);
+    }
 }
 
 pub(crate) type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
@@ -138,6 +149,12 @@ impl<T, E> Operation<T, E> {
     #[inline(always)]
     pub(crate) fn ready(result: std::result::Result<T, E>) -> Self {
         Self::at(Stage::Ready(result))
+    }
+
+    /// One that is ready with `value`, and calls `give_back` if it is dropped with that.
+    #[inline(always)]
+    pub(crate) fn offering(value: T, give_back: fn(T)) -> Self {
+        Self::at(Stage::Offered(Offer(Some(value), give_back)))
     }
 
     /// One that has given its result.
@@ -237,6 +254,7 @@ impl<T, E> Future for Operation<T, E> {
         }
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),
+            Stage::Offered(mut offer) => offer.0.take().map_or(Poll::Pending, |it| Poll::Ready(Ok(it))),
             _ => Poll::Pending,
         }
     }

@@ -1,47 +1,64 @@
 //! A map from the numbers of circles. There are few and they seldom change, but each frame looks one up.
 
-pub struct IdMap<V>(Vec<(u64, Box<V>)>);
+pub struct IdMap<V> {
+    /// In the order of their numbers.
+    entries: Vec<(u64, Box<V>)>,
+    /// Where the last one was found, which is likely to be wanted again.
+    hint: usize,
+}
 
 impl<V> Default for IdMap<V> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self { entries: Vec::new(), hint: 0 }
     }
 }
 
 impl<V> IdMap<V> {
+    #[inline(never)]
+    fn search(&self, id: u64) -> Result<usize, usize> {
+        self.entries.binary_search_by_key(&id, |entry| entry.0)
+    }
+
     #[inline(always)]
-    fn find(&self, id: u64) -> Result<usize, usize> {
-        self.0.binary_search_by_key(&id, |entry| entry.0)
+    fn is_hinted(&self, id: u64) -> bool {
+        self.entries.get(self.hint).is_some_and(|entry| entry.0 == id)
     }
 
     #[inline(always)]
     pub fn get(&self, id: u64) -> Option<&V> {
-        self.find(id).ok().map(|at| &*self.0[at].1)
+        let at = if self.is_hinted(id) { self.hint } else { self.search(id).ok()? };
+        Some(&self.entries[at].1)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: u64) -> Option<&mut V> {
-        self.find(id).ok().map(|at| &mut *self.0[at].1)
+        if self.is_hinted(id) { Some(&mut self.entries[self.hint].1) } else { self.seek(id) }
+    }
+
+    #[cold]
+    fn seek(&mut self, id: u64) -> Option<&mut V> {
+        self.hint = self.search(id).ok()?;
+        Some(&mut self.entries[self.hint].1)
     }
 
     pub fn contains(&self, id: u64) -> bool {
-        self.find(id).is_ok()
+        self.get(id).is_some()
     }
 
     pub fn insert(&mut self, id: u64, value: V) {
-        let at = self.find(id).expect_err("no two circles have one number");
-        self.0.insert(at, (id, Box::new(value)));
+        let at = self.search(id).expect_err("no two circles have one number");
+        self.entries.insert(at, (id, Box::new(value)));
     }
 
     pub fn remove(&mut self, id: u64) -> Option<V> {
-        self.find(id).ok().map(|at| *self.0.remove(at).1)
+        self.search(id).ok().map(|at| *self.entries.remove(at).1)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.0.iter().map(|entry| &*entry.1)
+        self.entries.iter().map(|entry| &*entry.1)
     }
 
     pub fn ids(&self) -> Vec<u64> {
-        self.0.iter().map(|entry| entry.0).collect()
+        self.entries.iter().map(|entry| entry.0).collect()
     }
 }

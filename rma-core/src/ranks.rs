@@ -20,11 +20,22 @@ impl<V> RankMap<V> {
         Self { slots: std::iter::repeat_with(|| None).take(slots).collect(), len: 0 }
     }
 
-    /// Where `rank` is, or else where it would go.
+    /// Where the search for `rank` starts, and mostly ends.
     #[inline(always)]
-    fn slot(&self, rank: Rank) -> usize {
+    fn home(&self, rank: Rank) -> usize {
         // Barrier partners lie powers of two apart, so the low bits alone would collide.
-        let mut slot = (u64::from(rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
+        let hash = u64::from(rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        hash as usize & self.slots.len().wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    fn is_at(&self, slot: usize, rank: Rank) -> bool {
+        matches!(self.slots.get(slot), Some(Some((found, _))) if *found == rank)
+    }
+
+    /// Where `rank` is, or else where it would go.
+    fn slot(&self, rank: Rank) -> usize {
+        let mut slot = self.home(rank);
         loop {
             slot &= self.slots.len() - 1;
             match self.slots[slot] {
@@ -36,13 +47,34 @@ impl<V> RankMap<V> {
 
     #[inline(always)]
     pub fn get(&self, rank: Rank) -> Option<&V> {
-        self.slots[self.slot(rank)].as_ref().map(|entry| &entry.1)
+        let home = self.home(rank);
+        if self.is_at(home, rank) { self.at(home) } else { self.search(rank) }
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, rank: Rank) -> Option<&mut V> {
-        let slot = self.slot(rank);
+        let home = self.home(rank);
+        if self.is_at(home, rank) { self.at_mut(home) } else { self.search_mut(rank) }
+    }
+
+    #[inline(always)]
+    fn at(&self, slot: usize) -> Option<&V> {
+        self.slots[slot].as_ref().map(|entry| &entry.1)
+    }
+
+    #[inline(always)]
+    fn at_mut(&mut self, slot: usize) -> Option<&mut V> {
         self.slots[slot].as_mut().map(|entry| &mut entry.1)
+    }
+
+    #[cold]
+    fn search(&self, rank: Rank) -> Option<&V> {
+        self.at(self.slot(rank))
+    }
+
+    #[cold]
+    fn search_mut(&mut self, rank: Rank) -> Option<&mut V> {
+        self.at_mut(self.slot(rank))
     }
 
     #[inline(always)]
@@ -52,6 +84,15 @@ impl<V> RankMap<V> {
 
     #[inline(always)]
     pub fn get_or_insert_with(&mut self, rank: Rank, new: impl FnOnce() -> V) -> &mut V {
+        let home = self.home(rank);
+        match self.is_at(home, rank) {
+            true => self.at_mut(home).expect("it is there"),
+            false => self.search_or_insert_with(rank, new),
+        }
+    }
+
+    #[cold]
+    fn search_or_insert_with(&mut self, rank: Rank, new: impl FnOnce() -> V) -> &mut V {
         let mut slot = self.slot(rank);
         if self.slots[slot].is_none() {
             slot = self.make_room(rank);
@@ -59,7 +100,6 @@ impl<V> RankMap<V> {
         &mut self.slots[slot].get_or_insert_with(|| (rank, new())).1
     }
 
-    #[cold]
     fn make_room(&mut self, rank: Rank) -> usize {
         let len = self.len + 1;
         if len * 2 > self.slots.len() {

@@ -90,7 +90,7 @@ impl State {
     }
 
     /// Whether transfers that are not copied through a mapping take a core all the same.
-    pub(super) fn moves_in_software(&self) -> bool {
+    pub(crate) fn moves_in_software(&self) -> bool {
         self.transports.get(NETWORK).is_some_and(|transport| transport.is_software())
     }
 

@@ -89,7 +89,7 @@ impl State {
         let len = match taken {
             Ok(len) => len,
             Err(other) => {
-                other.into_iter().for_each(|event| self.handle(event));
+                self.handle_stray(other);
                 return None;
             }
         };
@@ -99,6 +99,14 @@ impl State {
         self.ops.vacate(id);
         self.leave_turns(id);
         Some(Arrival { buffer, source, tag: tag.value, len })
+    }
+
+    /// Handles what a [`spin`] has found instead, if anything.
+    #[inline(always)]
+    pub(super) fn handle_stray(&mut self, event: Option<Event>) {
+        if let Some(event) = event {
+            self.handle(event);
+        }
     }
 }
 

@@ -14,4 +14,4 @@ pub(crate) use background::progress_by_hand;
 pub(crate) use parker::Parker;
 pub(crate) use places::{Crew, poll, start, start_lane};
 pub(crate) use turns::Turns;
-pub(crate) use wait::wait;
+pub(crate) use wait::{glance, wait};

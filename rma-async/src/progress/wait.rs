@@ -1,7 +1,7 @@
 //! What a future does while its operation is unfinished: it helps, then yields, then parks.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use rma_core::ops::OpId;
@@ -14,6 +14,8 @@ use crate::settings::ProgressMode;
 
 /// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
 const BURST: usize = 128;
+/// Looks in a call whose answer is often on its way: about a microsecond.
+const GLANCE: usize = 48;
 /// On tokio's multi-thread runtime, a task that wakes itself also wakes an idle worker, which then takes
 /// a core from us or from the peer. So there a spinner goes on for this long within one poll.
 const STAY: Duration = Duration::from_micros(15);
@@ -49,8 +51,8 @@ pub(crate) fn wait<R>(
         looks = take_turn(engine, &mut state, id);
         let give_way = || engine.is_contended();
         let is_free = !state.has_chores() && !state.has_woken();
-        if is_free && state.is_for_window(id) {
-            if let Some(prize) = state.express_window(id, &mut looks, give_way) {
+        if is_free && state.is_fence(id) {
+            if let Some(prize) = state.express_fence(id, &mut looks, give_way) {
                 state.unlock();
                 return Poll::Ready(finish(Outcome {
                     result: Ok(()),
@@ -70,16 +72,33 @@ pub(crate) fn wait<R>(
     help(engine, state, id, looks, has_slept, cx).map(finish)
 }
 
-/// Makes `id` the spinner if there is none, and tells how many looks it has.
+/// Tells whether the program may spin, and if so tells the progress task that it does.
 #[inline(always)]
-fn take_turn(engine: &Engine, state: &mut State, id: OpId) -> usize {
+fn announce_spin(engine: &Engine) -> bool {
     let may_spin =
         engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
     if may_spin && !engine.is_polled.load(Relaxed) {
         engine.is_polled.store(true, Relaxed);
     }
-    let has_burst =
-        may_spin && *state.turns.spinner.get_or_insert(id) == id && !state.turns.is_crowded;
+    may_spin
+}
+
+/// How many looks a call has, before it makes an operation. It has none if each is a system call.
+#[inline(always)]
+pub(crate) fn glance(engine: &Engine, state: &State) -> usize {
+    if !state.turns.is_crowded && !state.moves_in_software() && announce_spin(engine) {
+        GLANCE
+    } else {
+        0
+    }
+}
+
+/// Makes `id` the spinner if there is none, and tells how many looks it has.
+#[inline(always)]
+fn take_turn(engine: &Engine, state: &mut State, id: OpId) -> usize {
+    let has_burst = announce_spin(engine)
+        && *state.turns.spinner.get_or_insert(id) == id
+        && !state.turns.is_crowded;
     state.tend();
     if has_burst { BURST } else { 1 }
 }
@@ -100,12 +119,14 @@ fn help<'a>(
         if state.ops.is_done(id) {
             return Poll::Ready(state.claim(id));
         }
-        let Some(now) = idle(engine, state, id, has_worked, has_slept, cx) else {
-            return Poll::Pending;
-        };
-        if now - *first_idle.get_or_insert(now) >= STAY || !is_on_many_workers() {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
+        match idle(engine, state, id, has_worked, has_slept, cx.waker()) {
+            Next::Parked => return Poll::Pending,
+            Next::Look(now)
+                if now - *first_idle.get_or_insert(now) < STAY && is_on_many_workers() => {}
+            Next::Look(_) | Next::Yield => {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
         }
         state = engine.lock();
         looks = if state.ops.is_done(id) { 0 } else { take_turn(engine, &mut state, id) };
@@ -157,8 +178,16 @@ fn await_event(engine: &Engine, state: &mut State, looks: &mut usize) -> bool {
     false
 }
 
-/// Sees to it that the future is polled again. But a spinner that has only offered its core may just as
-/// well look again, so it is left that choice, and given the time.
+/// How a future goes on that has not found its answer.
+enum Next {
+    /// The engine has its waker.
+    Parked,
+    /// Other tasks get their turn.
+    Yield,
+    /// It is the spinner, and at this time has only offered its core. So it may just as well look again.
+    Look(Instant),
+}
+
 #[inline(never)]
 fn idle(
     engine: &Engine,
@@ -166,13 +195,11 @@ fn idle(
     id: OpId,
     has_worked: bool,
     has_slept: &mut bool,
-    cx: &mut Context<'_>,
-) -> Option<Instant> {
+    waker: &Waker,
+) -> Next {
     if has_worked {
         (*has_slept, state.turns.idle_since) = (false, None);
-        drop(state);
-        cx.waker().wake_by_ref();
-        return None;
+        return Next::Yield;
     }
     let (now, is_spinner) = (Instant::now(), state.turns.spinner == Some(id));
     // The progress task clears this before it takes the lock to wake whoever has parked.
@@ -195,22 +222,20 @@ fn idle(
         } else if is_spinner {
             rustix::thread::sched_yield();
         }
-        cx.waker().wake_by_ref();
-        return None;
+        return Next::Yield;
     }
     if is_spinner && !*has_slept && state.turns.is_patient(now, engine.settings.spin) {
         let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
         let waits_for_lanes = state.waits_for_lanes(id);
         drop(state);
         let has_helped = waits_for_lanes && drive_other_lanes(engine);
-        if !has_woken && !has_helped {
-            give_way(engine, now, was_crowded);
-            return Some(now);
+        if has_woken || has_helped {
+            return Next::Yield;
         }
-        cx.waker().wake_by_ref();
-        return None;
+        give_way(engine, now, was_crowded);
+        return Next::Look(now);
     }
-    let replaced = state.ops.park(id, cx.waker());
+    let replaced = state.ops.park(id, waker);
     state.drop_waker(replaced);
     if !is_spinner && state.turns.spinner.is_some() {
         state.turns.follow(id);
@@ -218,7 +243,7 @@ fn idle(
         *has_slept = true;
         hand_over(engine, &mut state);
     }
-    None
+    Next::Parked
 }
 
 /// Offers the core to whoever shares it: with more ranks than cores, that is who we wait for.

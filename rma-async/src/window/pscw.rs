@@ -9,7 +9,7 @@ use rma_core::Rank;
 use rma_core::error::Result;
 use smallvec::SmallVec;
 
-use super::tenure::{Guard, Tenure, Won, begin, locked};
+use super::tenure::{Guard, Keeper, Tenure, Won, begin, locked};
 use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
 use crate::engine::{Handle, Prize, State};
 use crate::{Failed, Operation, Remote};
@@ -66,9 +66,17 @@ fn start<T: Pod>(
     tenure: &Tenure<T>,
     targets: impl IntoIterator<Item = usize>,
 ) -> Operation<Access<T>> {
-    match members(tenure.handle(), targets) {
-        Ok(targets) => begin(tenure.handle(), |state| state.start_access(tenure.id(), &targets)),
-        Err(error) => Operation::ready(Err(error)),
+    let (handle, window) = (tenure.handle(), tenure.id());
+    let targets = match members(handle, targets) {
+        Ok(targets) => targets,
+        Err(error) => return Operation::ready(Err(error)),
+    };
+    match locked(handle, |state| state.start_at_once(handle, window, &targets)) {
+        Some(epoch) => {
+            let access = Access::from_prize(Some(Prize::Epoch(window, epoch)), handle);
+            Operation::offering(access, |access| access.guard.give_back())
+        }
+        None => begin(handle, |state| state.start_access(window, &targets)),
     }
 }
 
@@ -147,7 +155,11 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
     ///
     /// The window is dropped.
     pub fn wait(self) -> Handover<Window<T, Pscw>, T> {
-        self.tenure.lend(State::start_wait)
+        let Self { tenure, .. } = self;
+        match locked(tenure.handle(), |state| state.wait_at_once(tenure.handle(), tenure.id())) {
+            true => Operation::ready(Ok(Window::keep(tenure))),
+            false => tenure.lend(State::start_wait),
+        }
     }
 }
 
@@ -173,6 +185,7 @@ impl<T: Pod> Access<T> {
 }
 
 impl<T> Won for Access<T> {
+    #[inline(always)]
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
         Self { guard: Guard::from_prize(prize, handle), element: PhantomData }
     }

@@ -169,6 +169,13 @@ impl Guard {
         target(&self.handle, self.window, self.epoch.expect("only its end takes it"), rank)
     }
 
+    /// Undoes the start of an epoch that the program has never seen.
+    pub(super) fn give_back(mut self) {
+        if let Some(epoch) = self.epoch.take() {
+            self.handle.lock().give_back_epoch(self.window, epoch);
+        }
+    }
+
     #[inline]
     pub(super) fn end(&mut self) -> Operation<()> {
         match self.epoch.take() {

@@ -44,13 +44,6 @@ impl Events {
         self.0.pop_front()
     }
 
-    /// The only event, if it is a start or a wait with `ticket` that has succeeded.
-    #[inline(always)]
-    pub fn take_success(&mut self, ticket: Ticket) -> Option<Event> {
-        let is_it = matches!(self.0.front(), Some(Event::Started(it, Ok(_)) | Event::Waited(it, Ok(()))) if *it == ticket);
-        if is_it && self.0.len() == 1 { self.0.pop_front() } else { None }
-    }
-
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

@@ -103,6 +103,12 @@ impl Pscw {
         }
     }
 
+    /// Whether a wait would succeed at once, and so need not be made.
+    #[inline(always)]
+    pub fn is_vacated(&self) -> bool {
+        self.exposure.inside == 0 && self.exposure.error.is_none()
+    }
+
     #[inline]
     pub fn wait(&mut self, ticket: Ticket, events: &mut Events) {
         self.exposure.waiter = Some(ticket);
@@ -117,20 +123,28 @@ impl Pscw {
         }
     }
 
-    /// `ranks` is in order, and has no rank twice.
-    #[inline]
-    pub fn start(&mut self, ticket: Ticket, ranks: &[Rank], events: &mut Events) {
-        let (mut targets, mut missing, mut gone) = (std::mem::take(&mut self.spare), 0, None);
+    /// Whether a start would find all its posts.
+    #[inline(always)]
+    pub fn has_posts(&self, ranks: &[Rank]) -> bool {
+        ranks.iter().all(|&rank| self.neighbours.get(rank).is_some_and(|it| it.post.is_some()))
+    }
+
+    /// Takes the posts that there are. If that is all of them, this is a start with no ticket.
+    #[inline(always)]
+    pub fn take_posts(&mut self, ranks: &[Rank]) -> Vec<Target> {
+        let mut targets = std::mem::take(&mut self.spare);
         for &rank in ranks {
-            let target = self.neighbour(rank);
-            let is_writable = target.post.take();
-            targets.push(Target { rank, is_writable });
-            if is_writable.is_none() {
-                missing += 1;
-                gone = gone.or_else(|| target.gone.clone());
-            }
+            targets.push(Target { rank, is_writable: self.neighbour(rank).post.take() });
         }
-        match gone {
+        targets
+    }
+
+    /// `ranks` is in order, and has no rank twice.
+    pub fn start(&mut self, ticket: Ticket, ranks: &[Rank], events: &mut Events) {
+        let targets = self.take_posts(ranks);
+        let lacking = || targets.iter().filter(|target| target.is_writable.is_none());
+        let missing = lacking().count();
+        match lacking().find_map(|target| self.neighbours.get(target.rank)?.gone.clone()) {
             Some(error) => self.fail(Start { ticket, targets, missing }, error, events),
             None if missing == 0 => events.push(Event::Started(ticket, Ok(targets))),
             None => self.starts.push_back(Start { ticket, targets, missing }),

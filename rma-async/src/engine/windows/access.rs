@@ -46,7 +46,6 @@ impl State {
         Ok(())
     }
 
-    #[inline]
     pub(crate) fn start_wait(&mut self, window: u64, home: Chunk) -> OpId {
         let id = self.window_op(window, Task::Wait, Some(home));
         let (pscw, events) = self.windows.get(window).pscw();
@@ -58,7 +57,6 @@ impl State {
     }
 
     /// `targets` is in order, and has no rank twice. Looking each up also tells it that we count on it.
-    #[inline]
     pub(crate) fn start_access(&mut self, window: u64, targets: &[Rank]) -> Begun<Prize> {
         if let Err(error) = self.check_running() {
             return Begun::Done(Err(error));

@@ -233,7 +233,7 @@ impl State {
     }
 
     /// Undoes the start of an epoch that the program has never seen.
-    pub(in crate::engine) fn give_back_epoch(&mut self, window: u64, number: u32) {
+    pub(crate) fn give_back_epoch(&mut self, window: u64, number: u32) {
         match self.windows.get(window).epochs.remove(number) {
             Guarded::Access(targets) => self.give_back_posts(window, targets),
             lock => {

@@ -1,32 +1,33 @@
-//! The way that a letter, a post or a complete takes to the future that is spinning for it.
+//! The way that a letter takes to the fence that is spinning for it, and a post or a complete to the call.
 //!
 //! As [for messages](crate::engine::express), this sets the latency. It feeds the same state machines,
-//! but decodes only the frame that it expects, and hands the prize straight to the future.
+//! but decodes only the frame that it expects. A start or a wait that is met so is never an operation.
 
 use rma_core::Rank;
 use rma_core::circle::Step;
 use rma_core::collective::Rite;
 use rma_core::error::Violation;
 use rma_core::ops::OpId;
-use rma_core::window;
+use rma_core::window::{Events, Pscw};
 use rma_core::wire::{self, Body};
 
 use super::epochs::Guarded;
-use super::{Task, WindowWork};
+use super::{Task, Window, WindowWork};
 use crate::engine::express::spin;
 use crate::engine::link::Status;
 use crate::engine::op::{Prize, Work};
-use crate::engine::{NETWORK, State};
+use crate::engine::{Engine, NETWORK, State};
+use crate::progress::glance;
 
 impl State {
     #[inline(always)]
-    pub(crate) fn is_for_window(&self, id: OpId) -> bool {
-        matches!(self.ops[id].work, Work::Window(_))
+    pub(crate) fn is_fence(&self, id: OpId) -> bool {
+        matches!(self.ops[id].work, Work::Window(WindowWork { task: Task::Fence(_), .. }))
     }
 
-    /// As [`State::express`], for an operation of a window.
+    /// As [`State::express`], for a fence.
     #[inline(never)]
-    pub(crate) fn express_window(
+    pub(crate) fn express_fence(
         &mut self,
         id: OpId,
         looks: &mut usize,
@@ -34,31 +35,14 @@ impl State {
     ) -> Option<Prize> {
         self.ops.unparked(id).filter(|op| !op.is_traced())?;
         let prize = loop {
-            let WindowWork { window, task, drain: None, .. } = self.window_work(id) else {
+            let &mut WindowWork { window, task: Task::Fence(rite), drain: None, .. } =
+                self.window_work(id)
+            else {
                 return None;
             };
-            let window = *window;
-            let prize = match *task {
-                Task::Fence(rite) => {
-                    let is_ours = |it: &wire::Letter| it.circle == window && it.fault.is_none();
-                    let (peer, letter) = self.expect_frame(looks, &give_way, is_ours)?;
-                    self.fence_on(id, window, rite, peer, letter)
-                }
-                Task::Start => {
-                    let (peer, post) =
-                        self.expect_frame(looks, &give_way, |it: &wire::Post| it.window == window)?;
-                    self.epoch_on(id, window, peer, |pscw, events| pscw.on_post(peer, post, events))
-                }
-                Task::Wait => {
-                    let is_ours = |it: &wire::Complete| it.window == window && it.fault.is_none();
-                    let (peer, done) = self.expect_frame(looks, &give_way, is_ours)?;
-                    self.epoch_on(id, window, peer, |pscw, events| {
-                        pscw.on_complete(peer, done, events)
-                    })
-                }
-                _ => return None,
-            };
-            match prize {
+            let is_ours = |it: &wire::Letter| it.circle == window && it.fault.is_none();
+            let (peer, letter) = self.expect_frame(looks, &give_way, is_ours)?;
+            match self.fence_on(id, window, rite, peer, letter) {
                 Some(prize) => break prize,
                 None if self.after.is_due || self.ops.is_done(id) => {
                     self.settle();
@@ -72,6 +56,61 @@ impl State {
         Some(prize)
     }
 
+    /// Starts an access epoch if the posts of `targets` come within a glance, and gives its number.
+    #[inline(always)]
+    pub(crate) fn start_at_once(
+        &mut self,
+        engine: &Engine,
+        window: u64,
+        targets: &[Rank],
+    ) -> Option<u32> {
+        let this = self.windows.get(window);
+        let is_known = targets.iter().all(|&target| this.directory.get(target).is_some());
+        (is_known && self.refusal.is_none()).then_some(())?;
+        let this = self.listen(
+            engine,
+            window,
+            |post: &wire::Post| post.window == window,
+            Pscw::on_post,
+            |pscw| pscw.has_posts(targets),
+        )?;
+        let targets = this.pscw().0.take_posts(targets);
+        this.guards += 1;
+        Some(this.epochs.open(Guarded::Access(targets)))
+    }
+
+    /// Tells whether all the origins complete within a glance, which ends the exposure.
+    #[inline(always)]
+    pub(crate) fn wait_at_once(&mut self, engine: &Engine, window: u64) -> bool {
+        let is_ours = |done: &wire::Complete| done.window == window && done.fault.is_none();
+        self.listen(engine, window, is_ours, Pscw::on_complete, Pscw::is_vacated).is_some()
+    }
+
+    /// Feeds frames to a window until it `is_ready`, unless that takes long or anything else happens.
+    #[inline(always)]
+    fn listen<F: Body>(
+        &mut self,
+        engine: &Engine,
+        window: u64,
+        is_ours: impl Fn(&F) -> bool,
+        feed: impl Fn(&mut Pscw, Rank, F, &mut Events) -> Result<(), Violation>,
+        is_ready: impl Fn(&Pscw) -> bool,
+    ) -> Option<&mut Window> {
+        let mut looks = glance(engine, self);
+        while !is_ready(self.windows.get(window).pscw().0) {
+            let (peer, frame) = self.expect_frame(&mut looks, || engine.is_contended(), &is_ours)?;
+            let (pscw, events) = self.windows.get(window).pscw();
+            if let Err(violation) = feed(pscw, peer, frame, events) {
+                self.expel(peer, violation);
+                return None;
+            } else if !events.is_empty() {
+                self.review_window(window);
+                return None;
+            }
+        }
+        Some(self.windows.get(window))
+    }
+
     /// The next event, if it is a frame in its turn that `is_expected`. Any other is handled.
     #[inline(always)]
     fn expect_frame<F: Body>(
@@ -81,7 +120,7 @@ impl State {
         is_expected: impl FnOnce(&F) -> bool,
     ) -> Option<(Rank, F)> {
         let transport = self.transports.get_mut(NETWORK)?;
-        let taken = spin(
+        spin(
             &mut **transport,
             &mut self.frame,
             looks,
@@ -95,8 +134,9 @@ impl State {
                 link.order.advance();
                 Some((peer, body))
             },
-        );
-        taken.map_err(|other| other.map(|event| self.handle(event))).ok()
+        )
+        .map_err(|other| self.handle_stray(other))
+        .ok()
     }
 
     #[inline(always)]
@@ -121,32 +161,6 @@ impl State {
             None => None,
             step => {
                 self.take_steps(window, step);
-                None
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn epoch_on(
-        &mut self,
-        id: OpId,
-        window: u64,
-        peer: Rank,
-        feed: impl FnOnce(&mut window::Pscw, &mut window::Events) -> Result<(), Violation>,
-    ) -> Option<Prize> {
-        let this = self.windows.get(window);
-        let (pscw, events) = this.pscw();
-        if let Err(violation) = feed(pscw, events) {
-            self.expel(peer, violation);
-            return None;
-        }
-        match this.events.take_success(id.to_wire()) {
-            Some(window::Event::Started(_, Ok(targets))) => {
-                Some(Prize::Epoch(window, this.epochs.open(Guarded::Access(targets))))
-            }
-            Some(_) => Some(self.window_prize(id)),
-            None => {
-                self.review_window(window);
                 None
             }
         }
