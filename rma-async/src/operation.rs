@@ -157,6 +157,18 @@ impl<T, E> Operation<T, E> {
         Self::at(Stage::Offered(Offer(Some(value), give_back)))
     }
 
+    /// The same again, field by field. An inline path that joins an out-of-line call would otherwise
+    /// put its own result where that call does, and be stalled by the wide copy from there.
+    #[inline(always)]
+    pub(crate) fn reloaded(mut self) -> Self {
+        match std::mem::replace(&mut *self.stage, Stage::Spent) {
+            Stage::Ready(result) => Self::ready(result),
+            Stage::Waiting(entry, finish) => Self::waiting(entry, finish),
+            Stage::Offered(offer) => Self::at(Stage::Offered(offer)),
+            Stage::Spent => Self::spent(),
+        }
+    }
+
     /// One that has given its result.
     pub(crate) fn spent() -> Self {
         Self::at(Stage::Spent)
@@ -252,10 +264,14 @@ impl<T, E> Future for Operation<T, E> {
             std::mem::forget(std::mem::replace(stage, Stage::Spent));
             return Poll::Ready(result);
         }
+        let offered = if let Stage::Offered(offer) = stage { offer.0.take() } else { None };
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),
-            Stage::Offered(mut offer) => offer.0.take().map_or(Poll::Pending, |it| Poll::Ready(Ok(it))),
-            _ => Poll::Pending,
+            // It owns nothing, and a drop would keep it from being taken apart in registers.
+            other => {
+                std::mem::forget(other);
+                offered.map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Loom models of the hazard slots, the gates, the operation table and the queues of a pipe.
+//! Loom models of the hazard slots, the gates, the keys of locks, the operation table and the queues of a pipe.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -10,6 +10,7 @@ use rma_core::board::{Board, Hazard, Slot};
 use rma_core::gate::{GateId, Gates};
 use rma_core::ops::{Completed, OpId, Ops};
 use rma_core::pipe::{Bell, Entry, Kind, Queues};
+use rma_core::window::{LOCK_WORDS, LockWords, Locks, Scope};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
@@ -185,6 +186,37 @@ fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
         add(0);
         others.into_iter().for_each(|other| _ = other.join().unwrap());
         assert!(add(0) && add(1), "a gate or a seat was left taken");
+    });
+}
+
+#[test]
+fn keys_keep_threads_apart_and_their_words_from_reuse() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
+        let words: Arc<[Modelled]> = (0..LOCK_WORDS).map(|_| Modelled::default()).collect();
+        let words = LockWords::new(words, 0).unwrap();
+        let mut locks = Locks::new(7, 0, 1, words.clone());
+        let seat = locks.new_seat(0).unwrap();
+        locks.on_seat(0, Some(words), seat).unwrap();
+        let [exclusive, shared] = [Scope::Exclusive(0), Scope::Shared(0)]
+            .map(|scope| Arc::new(locks.cut_key(scope).unwrap()));
+        let data = region();
+        // Even a shared key is for one thread at a time.
+        let threads = [exclusive, shared.clone(), shared].map(|key| {
+            let (data, no_nudge) = (data.clone(), |_| panic!("nobody waits"));
+            thread::spawn(move || {
+                if key.take(no_nudge) {
+                    data.set(data.get() + 1);
+                    key.release(no_nudge);
+                }
+                key
+            })
+        });
+        let keys = threads.map(|thread| thread.join().unwrap());
+        assert!(data.get() > 0 && !locks.is_held_by_key() && !locks.is_reusable(true));
+        drop(keys);
+        assert!(locks.is_reusable(true));
     });
 }
 

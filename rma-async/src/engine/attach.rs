@@ -71,15 +71,20 @@ impl Attachment {
         if !self.is_touched.load(Relaxed) {
             self.is_touched.store(true, Relaxed);
         }
-        if self.is_shut.load(Relaxed) { Err(Cause::EpochEnded.into()) } else { Ok(()) }
+        if self.is_shut() { Err(Cause::EpochEnded.into()) } else { Ok(()) }
     }
 
     /// Whether all that was done through it is over and has succeeded, and nobody can do more.
     #[inline(always)]
-    pub(super) fn is_untouched(this: &Arc<Self>) -> bool {
+    pub(crate) fn is_untouched(this: &Arc<Self>) -> bool {
         let is_last = Arc::strong_count(this) == 1;
         fence(Acquire); // pairs with the drop of the last other handle
         is_last && !this.is_touched.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shut(&self) -> bool {
+        self.is_shut.load(Relaxed)
     }
 
     /// Nothing new starts through it.

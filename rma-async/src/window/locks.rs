@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::Rank;
-use rma_core::window::{Hold, Scope};
+use rma_core::window::Scope;
 
+use super::holding::Holding;
+use super::keys::{Hook, Key};
 use super::tenure::{Guard, Won, begin, ending, locked};
 use super::{Locks, Window};
-use crate::engine::{Attachment, Begun, Grant, Handle, Prize, Request};
+use crate::engine::{Grant, Handle, Prize, Request};
 use crate::memory::Chunk;
 use crate::{Operation, Remote};
 
@@ -20,9 +22,7 @@ use crate::{Operation, Remote};
 #[must_use = "the lock is released when this is dropped"]
 pub struct Lock<T: Pod> {
     /// `None` once it has been released.
-    remote: Option<Remote<T>>,
-    window: u64,
-    hold: Hold,
+    holding: Option<Holding<T>>,
 }
 
 /// An exclusive lock on this rank's own part. It derefs to that part as a slice. Dropping it is an
@@ -48,7 +48,8 @@ pub struct LockAll<T> {
 /// asks again for one that it holds may wait for ever.
 ///
 /// A holder that is lost, or closes, may still be writing. So it keeps its lock for good, and whoever
-/// would have to wait for that fails with [`Poisoned`](crate::ErrorKind::Poisoned). Exclusive locks and
+/// would have to wait for that fails with [`Poisoned`](crate::ErrorKind::Poisoned). A lock that one thread
+/// takes or releases while another closes may count as held. Exclusive locks and
 /// lock-all also need rank 0 of the world, and fail if that is lost.
 ///
 /// ```
@@ -77,7 +78,7 @@ impl<T: Pod> Window<T, Locks> {
     /// The request is withdrawn, or the lock released if it has been granted.
     #[inline(always)]
     pub fn lock(&self, rank: usize) -> Operation<Lock<T>> {
-        self.request(rank, Scope::Exclusive, false)
+        self.request(rank, true, false)
     }
 
     /// Locks the part of `rank` against exclusive locks. As in MPI, its holders may write too.
@@ -87,7 +88,7 @@ impl<T: Pod> Window<T, Locks> {
     /// As for [`lock`](Self::lock).
     #[inline(always)]
     pub fn lock_shared(&self, rank: usize) -> Operation<Lock<T>> {
-        self.request(rank, Scope::Shared, false)
+        self.request(rank, false, false)
     }
 
     /// A [`lock`](Self::lock) that gives `None` rather than wait for a holder or pass one who waits.
@@ -96,7 +97,7 @@ impl<T: Pod> Window<T, Locks> {
     ///
     /// As for [`lock`](Self::lock).
     pub fn try_lock(&self, rank: usize) -> Operation<Option<Lock<T>>> {
-        self.request(rank, Scope::Exclusive, true)
+        self.request(rank, true, true)
     }
 
     /// The same for [`lock_shared`](Self::lock_shared).
@@ -105,7 +106,7 @@ impl<T: Pod> Window<T, Locks> {
     ///
     /// As for [`lock`](Self::lock).
     pub fn try_lock_shared(&self, rank: usize) -> Operation<Option<Lock<T>>> {
-        self.request(rank, Scope::Shared, true)
+        self.request(rank, false, true)
     }
 
     /// A [`lock`](Self::lock) on this rank's own part, which gives it as a slice.
@@ -134,7 +135,22 @@ impl<T: Pod> Window<T, Locks> {
     fn request<R: Won + From<Lock<T>>>(
         &self,
         rank: usize,
-        scope: fn(Rank) -> Scope,
+        is_exclusive: bool,
+        tries: bool,
+    ) -> Operation<R> {
+        match self.keys.hook(rank, is_exclusive).and_then(Hook::get) {
+            Some(key) if key.take() => {
+                Operation::ready(Ok(Lock::new(Holding::Key(key.clone())).into()))
+            }
+            _ => self.request_of_engine(rank, is_exclusive, tries).reloaded(),
+        }
+    }
+
+    #[inline(never)]
+    fn request_of_engine<R: Won + From<Lock<T>>>(
+        &self,
+        rank: usize,
+        is_exclusive: bool,
         tries: bool,
     ) -> Operation<R> {
         let (handle, window) = (self.tenure.handle(), self.tenure.id());
@@ -142,16 +158,18 @@ impl<T: Pod> Window<T, Locks> {
             Ok(target) => target,
             Err(error) => return Operation::ready(Err(error)),
         };
-        match locked(
-            handle,
-            #[inline(always)]
-            |state| state.lock_at_once(window, scope(target), target),
-        ) {
-            Some((hold, pass)) => {
-                Operation::ready(Ok(Lock::new(handle, window, hold, pass).into()))
-            }
-            None => self.begin(Request { scope: scope(target), tries, target: Some(target) }),
+        let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
+        let Some((hold, pass)) = locked(handle, |state| state.lock_at_once(window, scope, target))
+        else {
+            return self.begin(Request { scope, tries, target: Some(target) });
+        };
+        if let Some(hook) = self.keys.hook(rank, is_exclusive).filter(|hook| hook.get().is_none())
+            && let Some(cut) = locked(handle, |state| state.cut_key(window, scope, target))
+        {
+            // Another thread may have been first.
+            _ = hook.set(Arc::new(Key::new(handle, window, cut)));
         }
+        Operation::ready(Ok(Lock::new(Holding::granted(handle, window, hold, pass)).into()))
     }
 
     #[inline(always)]
@@ -162,8 +180,13 @@ impl<T: Pod> Window<T, Locks> {
 
 impl<T: Pod> Lock<T> {
     #[inline(always)]
-    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, pass: Arc<Attachment>) -> Self {
-        Self { remote: Some(Remote::whole(handle.clone(), pass)), window, hold }
+    fn new(holding: Holding<T>) -> Self {
+        Self { holding: Some(holding) }
+    }
+
+    #[inline(always)]
+    fn holding(&self) -> &Holding<T> {
+        self.holding.as_ref().expect("only its release takes it")
     }
 
     /// Waits for the operations under this lock, and then releases it.
@@ -172,8 +195,8 @@ impl<T: Pod> Lock<T> {
     ///
     /// The lock is released all the same, and an error is kept for the next flush.
     #[inline(always)]
-    pub fn unlock(mut self) -> Operation<()> {
-        self.release()
+    pub fn unlock(self) -> Operation<()> {
+        ManuallyDrop::new(self).release()
     }
 
     #[inline(never)]
@@ -183,18 +206,10 @@ impl<T: Pod> Lock<T> {
 
     #[inline(always)]
     fn release(&mut self) -> Operation<()> {
-        let Some((handle, pass)) = self.remote.take().map(Remote::into_parts) else {
-            return Operation::ready(Ok(()));
-        };
-        let (window, hold) = (self.window, self.hold);
-        ending(
-            &handle,
-            #[inline(always)]
-            |state| match state.unlock_at_once(window, hold, pass) {
-                None => Begun::Done(Ok(())),
-                pass => state.unlock(Grant { window, hold, pass }),
-            },
-        )
+        match self.holding.take() {
+            Some(holding) => holding.release(),
+            None => Operation::ready(Ok(())),
+        }
     }
 }
 
@@ -248,12 +263,8 @@ impl<T: Pod> Won for Lock<T> {
     #[inline(always)]
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
         let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
-        Self::new(
-            handle,
-            grant.window,
-            grant.hold,
-            grant.pass.expect("a lock on a target has a pass"),
-        )
+        let pass = grant.pass.expect("a lock on a target has a pass");
+        Self::new(Holding::granted(handle, grant.window, grant.hold, pass))
     }
 }
 
@@ -276,14 +287,14 @@ impl<T: Pod> Deref for Lock<T> {
 
     #[inline(always)]
     fn deref(&self) -> &Remote<T> {
-        self.remote.as_ref().expect("only its release takes it")
+        self.holding().remote()
     }
 }
 
 impl<T: Pod> Drop for Lock<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.remote.is_some() {
+        if self.holding.is_some() {
             self.release_unawaited();
         }
     }
@@ -297,7 +308,7 @@ impl<T> Drop for LocalLock<T> {
 
 impl<T: Pod> fmt::Debug for Lock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_shared = !self.hold.is_exclusive();
+        let is_shared = !self.holding().hold().is_exclusive();
         f.debug_struct("Lock").field("remote", &**self).field("is_shared", &is_shared).finish()
     }
 }

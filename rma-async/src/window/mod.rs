@@ -41,6 +41,8 @@
 //! is gone: its memory is [revoked](crate::Region::revoke), and the [`Failed`] holds the buffer.
 
 mod fence;
+mod holding;
+mod keys;
 mod locks;
 mod pscw;
 mod slices;
@@ -62,6 +64,7 @@ use crate::engine::Outcome;
 use crate::memory::into_raw;
 use crate::operation::Entry;
 use crate::{Buf, Failed, Operation, Remote, Transfer, World};
+use keys::Keys;
 use tenure::{Keeper, Tenure};
 
 mod sealed {
@@ -116,6 +119,8 @@ markers! {
 /// Dropping it is a [`free`](Self::free) that nobody awaits, which starts once the locks and access
 /// epochs that came from it have ended.
 pub struct Window<T, M: Mode> {
+    /// First, since the window cannot part while it has any.
+    keys: Keys<T>,
     tenure: Tenure<T>,
     mode: PhantomData<fn() -> M>,
 }
@@ -174,6 +179,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// The window is freed all the same, and so is its buffer.
     pub fn free(self) -> Transfer<Buf<T>> {
+        drop(self.keys);
         let (handle, id, _) = self.tenure.into_parts();
         match tenure::locked(&handle, |state| state.start_free(id)) {
             Ok(id) => Operation::waiting(Entry::with(handle, id), Outcome::into_revoked),
@@ -195,8 +201,13 @@ impl<T: Pod> Window<T, NoEpochs> {
 }
 
 impl<T: Pod, M: Mode> Keeper<T> for Window<T, M> {
+    #[inline(always)]
     fn keep(tenure: Tenure<T>) -> Self {
-        Self { tenure, mode: PhantomData }
+        let keys = match M::RITE {
+            Rite::LockWindow => Keys::for_world(tenure.handle().group.size as usize),
+            _ => Keys::none(),
+        };
+        Self { keys, tenure, mode: PhantomData }
     }
 }
 

@@ -81,6 +81,7 @@ fn an_uncontended_lock_costs_nothing() {
                 part.put_value(0, 1).await?;
                 part.unlock().await?;
             }
+            drop((ours.lock_shared(0).await?, ours.lock_shared(0).await?));
             ours.lock_all().await?.unlock().await
         });
     });

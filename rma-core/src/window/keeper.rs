@@ -6,7 +6,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, update, without};
 use super::{Events, MOST_REQUESTS, Ticket};
@@ -40,7 +40,7 @@ pub(super) struct Keeper<S> {
     window: u64,
     words: LockWords<S>,
     queues: [Queue; 2],
-    /// Who has each seat, and the bits of those that are lost.
+    /// Who has each bit, and the bits of those that are lost.
     seated: Vec<Rank>,
     lost_seats: u64,
 }
@@ -88,17 +88,19 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         Self { window, words, queues: Default::default(), seated: Vec::new(), lost_seats: 0 }
     }
 
-    /// A seat for `rank`, unless it has one or there are no more.
-    pub(super) fn new_seat(&mut self, rank: Rank) -> Option<u32> {
+    /// A seat of `width` bits for `rank`, unless it has one or there are no more.
+    pub(super) fn new_seat(&mut self, rank: Rank, width: u32) -> Option<u32> {
         let seat = self.seated.len() as u32;
-        (seat < SEATS && !self.seated.contains(&rank)).then(|| {
-            self.seated.push(rank);
+        (seat + width <= SEATS && !self.seated.contains(&rank)).then(|| {
+            self.seated.extend((0..width).map(|_| rank));
             seat
         })
     }
 
-    pub(super) fn has_given_seats(&self) -> bool {
-        !self.seated.is_empty()
+    /// Whether another window may have the words. Unless `all_have_parted`, some may yet use their seats.
+    pub(super) fn is_reusable(&self, all_have_parted: bool) -> bool {
+        // Acquire pairs with the exchange by which a key leaves.
+        (all_have_parted || self.seated.is_empty()) && self.words.keys().load(Acquire) == 0
     }
 
     pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
@@ -160,7 +162,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
 
     /// `rank` will release nothing any more.
     pub(super) fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
-        if let Some(seat) = self.seated.iter().position(|&seated| seated == rank) {
+        for (seat, _) in self.seated.iter().enumerate().filter(|(_, seated)| **seated == rank) {
             self.lost_seats |= 1 << seat;
         }
         for index in 0..2 {

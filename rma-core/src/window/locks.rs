@@ -6,9 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::keeper::{JUMPS, Keeper, TRIES, how};
-use super::latch::{Class, LockWords, Seat};
+use super::key::{Bolt, Key, Nudge};
+use super::latch::{Class, LockWords, MOST_RANKS_WITH_KEYS, Seat, leave};
 use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::{Error, Result, Violation};
@@ -36,9 +40,16 @@ pub struct Hold {
     target: Rank,
     /// That of its last word.
     class: Class,
-    /// How many of its words, and which of them were granted by message.
+    /// How many of its words, and how each was taken.
     taken: u8,
-    by_message: [bool; 2],
+    ways: [Way; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    Seat,
+    Key,
+    Message,
 }
 
 impl Hold {
@@ -49,7 +60,7 @@ impl Hold {
             Scope::Exclusive(target) => (target, Class::Exclusive),
             Scope::All => (0, Class::All),
         };
-        Self { target, class, taken: 0, by_message: [false; 2] }
+        Self { target, class, taken: 0, ways: [Way::Seat; 2] }
     }
 
     pub fn is_exclusive(self) -> bool {
@@ -59,14 +70,14 @@ impl Hold {
     /// If its target has granted its word by message: the class of that, and what is held beside it.
     pub fn without_target(self) -> Option<(u32, Self)> {
         let taken = self.taken - 1;
-        let is_by_message = self.class != Class::All && self.by_message[taken as usize];
+        let is_by_message = self.class != Class::All && self.ways[taken as usize] == Way::Message;
         is_by_message.then_some((self.class as u32, Self { taken, ..self }))
     }
 
-    /// Whether it can be released with no answer to wait for.
+    /// Whether all of it was taken from seats.
     #[inline(always)]
     pub fn is_seated(self) -> bool {
-        self.by_message == [false; 2]
+        self.ways == [Way::Seat; 2]
     }
 }
 
@@ -92,6 +103,10 @@ pub struct Locks<S> {
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
     seats: RankMap<Option<Seat<S>>>,
+    /// The bits of a seat: two if there may be keys.
+    width: u32,
+    /// What keys look at, once there is one.
+    recall: Option<Arc<AtomicBool>>,
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
     releases: BTreeMap<Ticket, [Option<Rank>; 2]>,
@@ -104,10 +119,11 @@ struct Attempt {
 }
 
 impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
-    pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
-        let (seats, attempts, releases) = Default::default();
-        let keeper = Keeper::new(window, words);
-        Self { window, first_rank, keeper, seats, attempts, releases }
+    pub fn new(window: u64, first_rank: Rank, ranks: Rank, words: LockWords<S>) -> Self {
+        let (seats, recall, attempts, releases) = Default::default();
+        let (keeper, width) =
+            (Keeper::new(window, words), 1 + u32::from(ranks <= MOST_RANKS_WITH_KEYS));
+        Self { window, first_rank, keeper, seats, width, recall, attempts, releases }
     }
 
     /// Whether no answer is due.
@@ -174,8 +190,44 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         if let Some(seat) = self.seat(owner)
             && seat.release(class)
         {
-            events.send(owner, self.unlock(0, class, how::NUDGE));
+            self.nudge(Nudge(owner, class), events);
         }
+    }
+
+    #[cold]
+    pub fn nudge(&self, Nudge(owner, class): Nudge, events: &mut Events) {
+        events.send(owner, self.unlock(0, class, how::NUDGE));
+    }
+
+    /// A key for a lock on one part, if the world is small and this rank has the seats.
+    pub fn cut_key(&mut self, scope: Scope) -> Option<Key<W, S>>
+    where
+        S: Clone,
+    {
+        let hold = Hold::new(scope);
+        (self.width > 1 && scope != Scope::All).then_some(())?;
+        let bolt = |owner| {
+            let seat = self.seats.get(owner)?.as_ref()?;
+            Some(Bolt::new(seat.words.clone(), owner, seat.key_bit()))
+        };
+        let whole = if hold.is_exclusive() { Some(bolt(self.first_rank)?) } else { None };
+        Some(Key {
+            part: bolt(hold.target)?,
+            whole,
+            hold: Hold { taken: 1 + u8::from(hold.is_exclusive()), ways: [Way::Key; 2], ..hold },
+            is_recalled: self.recall.get_or_insert_default().clone(),
+        })
+    }
+
+    /// Whether one of this rank's keys is taken, or is being tried.
+    pub fn is_held_by_key(&self) -> bool {
+        self.recall.is_some()
+            && self.seats.iter().filter_map(|(_, seat)| seat.as_ref()).any(Seat::is_held_by_key)
+    }
+
+    /// Sends whoever has a key the general way, from now on.
+    pub fn recall_keys(&self) {
+        self.recall.iter().for_each(|recall| recall.store(true, Relaxed));
     }
 
     /// [`Event::Locked`] follows.
@@ -232,8 +284,12 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         is_forfeit || self.give_up(ticket, hold, events)
     }
 
-    fn forfeit(&self, ticket: Ticket, hold: Hold, events: &mut Events) {
-        for (owner, class) in (0..hold.taken).filter_map(|taken| self.word(hold, taken)) {
+    fn forfeit(&mut self, ticket: Ticket, hold: Hold, events: &mut Events) {
+        for taken in 0..hold.taken {
+            let (owner, class) = self.word(hold, taken).expect("it was taken");
+            if let (Way::Key, Some(seat)) = (hold.ways[taken as usize], self.seat(owner)) {
+                seat.forfeit_key(class);
+            }
             events.send(owner, self.unlock(ticket, class, how::FORFEIT));
         }
     }
@@ -242,11 +298,19 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         let mut asked = [None; 2];
         for index in (0..hold.taken).rev() {
             let (owner, class) = self.word(hold, index).expect("it was taken");
-            if hold.by_message[index as usize] {
-                asked[index as usize] = Some(owner);
-                events.send(owner, self.unlock(ticket, class, how::RELEASE));
-            } else {
-                self.leave_seat(owner, class, events);
+            match hold.ways[index as usize] {
+                Way::Seat => self.leave_seat(owner, class, events),
+                Way::Key => {
+                    if let Some(seat) = self.seat(owner)
+                        && leave(seat.words.get(class.word()), class, seat.key_bit())
+                    {
+                        self.nudge(Nudge(owner, class), events);
+                    }
+                }
+                Way::Message => {
+                    asked[index as usize] = Some(owner);
+                    events.send(owner, self.unlock(ticket, class, how::RELEASE));
+                }
             }
         }
         asked == [None; 2] || {
@@ -268,7 +332,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         let attempt = self.take_attempt(ticket, from);
         let mut attempt = attempt.ok_or(Violation("it answered a lock that was not asked for"))?;
         if verdict.granted != 0 {
-            attempt.hold.by_message[attempt.hold.taken as usize] = true;
+            attempt.hold.ways[attempt.hold.taken as usize] = Way::Message;
             attempt.hold.taken += 1;
         }
         if verdict.granted == 0 || attempt.is_cancelled {
@@ -315,7 +379,9 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
-        self.seats.get_mut(owner).map(Option::take);
+        if self.seats.get_mut(owner).and_then(Option::take).is_some() {
+            self.recall_keys();
+        }
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -327,7 +393,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     }
 
     pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
-        let seat = words.and_then(|words| Seat::new(words, seat));
+        let seat = words.and_then(|words| Seat::new(words, seat, self.width));
         let seat = seat
             .filter(|_| !self.seats.contains(owner))
             .ok_or(Violation("it gave a seat that cannot be"))?;
@@ -337,12 +403,12 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// A seat for `rank`, which maps our words, unless it has one or there are no more.
     pub fn new_seat(&mut self, rank: Rank) -> Option<u32> {
-        self.keeper.new_seat(rank)
+        self.keeper.new_seat(rank, self.width)
     }
 
-    /// Whether any rank may touch our words by itself.
-    pub fn has_given_seats(&self) -> bool {
-        self.keeper.has_given_seats()
+    /// Whether no rank can touch our words any more.
+    pub fn is_reusable(&self, all_have_parted: bool) -> bool {
+        self.keeper.is_reusable(all_have_parted)
     }
 
     pub fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {

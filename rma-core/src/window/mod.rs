@@ -5,6 +5,7 @@
 
 mod directory;
 mod keeper;
+mod key;
 mod latch;
 mod locks;
 mod pscw;
@@ -12,7 +13,8 @@ mod pscw;
 use std::collections::VecDeque;
 
 pub use directory::Directory;
-pub use latch::{LOCK_WORDS, LockWords, SEATS};
+pub use key::{Key, Nudge};
+pub use latch::{LOCK_WORDS, LockWords, MOST_RANKS_WITH_KEYS};
 pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope, unanswered_release};
 pub use pscw::{Pscw, Target};
 

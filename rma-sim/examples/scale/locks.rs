@@ -113,8 +113,9 @@ impl Job {
 pub fn costs(ranks: Rank) -> ([usize; 3], usize) {
     let words: Vec<Words> =
         (0..ranks).map(|_| (0..LOCK_WORDS).map(|_| Counted::default()).collect()).collect();
-    let new =
-        |words: &Words| Locks::new(WINDOW, 0, LockWords::new(words.clone(), 0).expect("they fit"));
+    let new = |words: &Words| {
+        Locks::new(WINDOW, 0, ranks, LockWords::new(words.clone(), 0).expect("they fit"))
+    };
     let (locks, network) = (words.iter().map(new).collect(), Network::new(ranks));
     let mut job = Job { words, locks, network, events: Events::default(), atomics: 0 };
     let mut most = [0; 3];

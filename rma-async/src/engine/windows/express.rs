@@ -96,9 +96,10 @@ impl State {
         feed: impl Fn(&mut Pscw, Rank, F, &mut Events) -> Result<(), Violation>,
         is_ready: impl Fn(&Pscw) -> bool,
     ) -> Option<&mut Window> {
-        let mut looks = glance(engine, self);
+        let mut looks = None;
         while !is_ready(self.windows.get(window).pscw().0) {
-            let (peer, frame) = self.expect_frame(&mut looks, || engine.is_contended(), &is_ours)?;
+            let looks = looks.get_or_insert_with(|| glance(engine, self));
+            let (peer, frame) = self.expect_frame(looks, || engine.is_contended(), &is_ours)?;
             let (pscw, events) = self.windows.get(window).pscw();
             if let Err(violation) = feed(pscw, peer, frame, events) {
                 self.expel(peer, violation);

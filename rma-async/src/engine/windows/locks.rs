@@ -31,7 +31,7 @@ pub(crate) struct Grant {
 
 impl Window {
     #[inline(always)]
-    fn locks(&mut self) -> (&mut Locks<Words>, &mut Events) {
+    pub(super) fn locks(&mut self) -> (&mut Locks<Words>, &mut Events) {
         let Protocol::Locks { locks, .. } = &mut self.protocol else {
             unreachable!("the type has this mode")
         };
@@ -107,7 +107,8 @@ impl State {
 
     /// The address of its target is known.
     pub(super) fn acquire(&mut self, window: u64, id: OpId, Request { scope, tries, .. }: Request) {
-        let manner = Manner { tries, is_nested: self.windows.locks_held > 0 };
+        let is_nested = matches!(scope, Scope::Exclusive(_)) && self.windows.holds_a_lock();
+        let manner = Manner { tries, is_nested };
         let (locks, events) = self.windows.get(window).locks();
         if locks.has_room() {
             return locks.acquire(id.to_wire(), scope, manner, events);

@@ -132,9 +132,7 @@ impl State {
             Protocol::Pscw(pscw) => pscw.leave(fault, &mut this.events),
             Protocol::Locks { locks, slot } => {
                 locks.retire(fault, &mut this.events);
-                // Unless all have agreed that they are done, some may yet use their seats.
-                let is_free = result.is_ok() || !locks.has_given_seats();
-                self.windows.free_slots.extend(is_free.then_some(*slot));
+                self.windows.free_slots.extend(locks.is_reusable(result.is_ok()).then_some(*slot));
             }
             Protocol::None => {}
         }
@@ -147,6 +145,7 @@ impl State {
 
     /// This rank is closing, which ends the waits for locks, posts and addresses.
     pub(in crate::engine) fn stop_windows(&mut self, error: &Error) {
+        self.windows.recall_keys();
         self.cancel_window_waits(error, |_| true);
         if self.has_flushed() {
             self.windows.table.ids().into_iter().for_each(|window| self.leave_epochs(window));

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use futures::executor::block_on;
 use futures::future::{join_all, try_join_all};
+use rma_async::Pod;
 use rma_async::window::{Locks, Window};
 
 use super::{parts, windows};
@@ -24,12 +25,16 @@ promises! {
     a_lock_whose_put_is_cut_off_is_never_free_again([3]);
     the_death_of_an_owner_fails_those_who_wait([3]);
     a_window_cannot_be_freed_under_its_own_lock([2]);
+    a_lock_that_is_taken_often_outlives_its_window([2]);
+    a_rank_holds_a_shared_lock_until_its_last_holder_lets_go([2]);
 }
 
-/// A second request goes through the seat that the first has brought, where there is a mapping.
-async fn warm_up(windows: &[Window<u64, Locks>]) -> Result<()> {
+/// Where there is a mapping, the first request brings a seat, the second a key, and later ones use that.
+async fn warm_up<T: Pod>(windows: &[Window<T, Locks>]) -> Result<()> {
     for (window, rank) in windows.iter().flat_map(|it| (0..windows.len()).map(move |r| (it, r))) {
-        window.lock(rank).await?.unlock().await?;
+        for lock in [Window::lock, Window::lock, Window::lock_shared] {
+            lock(window, rank).await?.unlock().await?;
+        }
     }
     Ok(())
 }
@@ -167,6 +172,7 @@ async fn a_writer_gets_past_a_lock_all_that_others_keep_passing(worlds: Vec<Worl
 async fn locks_taken_in_order_do_not_deadlock_with_a_lock_all(worlds: Vec<World>) -> Result<()> {
     let (a, b) =
         (windows::<u64, Locks>(&worlds, 1).await?, windows::<u64, Locks>(&worlds, 1).await?);
+    warm_up(&a).await.and(warm_up(&b).await)?;
     let firsts = (a[0].lock(0).await?, b[1].lock(0).await?);
     let mut all = try_join_all([a[2].lock_all(), b[2].lock_all()]);
     assert_pending(&mut all).await;
@@ -205,9 +211,10 @@ async fn a_cancelled_request_leaves_the_lock_free(worlds: Vec<World>) -> Result<
 async fn an_unlock_waits_for_dropped_operations_and_shuts_kept_handles(
     worlds: Vec<World>,
 ) -> Result<()> {
-    let [origin, owner]: [Window<u8, Locks>; 2] =
-        windows(&worlds, LARGE).await?.try_into().unwrap();
     for len in KINDS {
+        let both = windows::<u8, Locks>(&worlds, LARGE).await?;
+        warm_up(&both).await?;
+        let (origin, owner) = (&both[0], &both[1]);
         let lock = origin.lock(1).await?;
         let (kept, local) = (Remote::clone(&lock), owner.lock_local());
         drop(lock.put(0, patterned(&worlds[0], len, len)?));
@@ -241,7 +248,7 @@ async fn a_lost_holder_poisons_what_it_held_and_nothing_else(worlds: Vec<World>)
         parts::<4, Locks>(&worlds, 1).await?,
         parts::<4, Locks>(&worlds, 1).await?,
     );
-    warm_up(&shared).await?;
+    warm_up(&exclusive).await.and(warm_up(&shared).await)?;
     let _held =
         (exclusive[3].lock(1).await?, shared[3].lock_shared(1).await?, all[3].lock_all().await?);
     let blocked = || {
@@ -300,7 +307,9 @@ async fn a_lock_whose_put_is_cut_off_is_never_free_again(worlds: Vec<World>) -> 
 }
 
 async fn the_death_of_an_owner_fails_those_who_wait(worlds: Vec<World>) -> Result<()> {
-    let [zero, one, two] = parts::<3, Locks>(&worlds, 1).await?;
+    let all = parts::<3, Locks>(&worlds, 1).await?;
+    warm_up(&all).await?;
+    let [zero, one, two] = all;
     let (held, mut waiting) = (zero.lock(1).await?, two.lock(1));
     assert_pending(&mut waiting).await;
     worlds[1].clone().abort();
@@ -325,5 +334,36 @@ async fn a_window_cannot_be_freed_under_its_own_lock(worlds: Vec<World>) -> Resu
     drop(part);
     assert_eq!(reading.await?.get_value(0).await?, 6);
     one.free().await?;
+    close(worlds).await
+}
+
+async fn a_lock_that_is_taken_often_outlives_its_window(worlds: Vec<World>) -> Result<()> {
+    let both = parts::<2, Locks>(&worlds, 1).await?;
+    warm_up(&both).await?;
+    let [zero, one] = both;
+    let held = zero.lock(1).await?;
+    assert_eq!(zero.free().await.unwrap_err().error().kind(), ErrorKind::InvalidInput);
+    let mut freed = one.free();
+    assert_pending(&mut freed).await;
+    held.put_value(0, 6).await?;
+    held.unlock().await?;
+    assert_eq!(*freed.await?, [6]);
+    close(worlds).await
+}
+
+async fn a_rank_holds_a_shared_lock_until_its_last_holder_lets_go(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let both = parts::<2, Locks>(&worlds, 1).await?;
+    warm_up(&both).await?;
+    for last in 0..3 {
+        let mut held = try_join_all([(); 3].map(|()| both[0].lock_shared(1))).await?;
+        let last = held.remove(last);
+        try_join_all(held.into_iter().map(|lock| lock.unlock())).await?;
+        assert!(both[1].try_lock(1).await?.is_none() && both[0].try_lock(1).await?.is_none());
+        last.put_value(0, 1).await?;
+        last.unlock().await?;
+        both[1].lock(1).await?.unlock().await?;
+    }
     close(worlds).await
 }
