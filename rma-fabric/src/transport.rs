@@ -87,7 +87,7 @@ impl FabricTransport {
     }
 
     fn without_door(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let frame = if choice.offer.is_native_tcp() { MAX_FRAME } else { SHORT_FRAME };
+        let frame = if choice.offer.summary.is_native_tcp() { MAX_FRAME } else { SHORT_FRAME };
         let port = Port::open(&choice.offer, None, membership.size, frame, may_sleep)?;
         let rank = membership.rank;
         Self::new(Family::new(choice.offer, port.domain(), membership, may_sleep), port, rank, true)

@@ -35,6 +35,10 @@ pub(crate) use offer::Offer;
 pub use offer::Summary;
 pub(crate) use port::{Address, Completion, MAX_NAME, Port, Refused, STAMP, Work};
 
+/// How far into a page we prefer the bytes of a send to start. The kernel copies them to just behind a header at
+/// the start of another, and on AMD's Zen 3 its `rep movsb` takes twelve times as long if that is 1 to 31 bytes further in.
+const SKEW: usize = 1024;
+
 /// One of libfabric's error numbers, which is positive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Code(u32);

@@ -20,6 +20,13 @@ pub struct Summary {
     pub ip: Option<IpAddr>,
 }
 
+impl Summary {
+    /// The provider of libfabric 1.18 and later that needs no rxm.
+    pub(crate) fn is_native_tcp(&self) -> bool {
+        self.provider == "tcp"
+    }
+}
+
 /// What an offer obliges us to.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Terms {
@@ -28,6 +35,8 @@ pub(super) struct Terms {
     pub(super) inject_size: usize,
     pub(super) max_size: usize,
     pub(super) receives: usize,
+    /// The kernel copies a transfer, which may have two ranges on each side.
+    pub(super) may_rotate: bool,
     /// Both ends of a connection must agree on these.
     pub(super) protocol: [u32; 3],
 }
@@ -139,6 +148,8 @@ impl Offer {
                 inject_size: (*raw.tx_attr).inject_size,
                 max_size: endpoint.max_msg_size,
                 receives: (*raw.rx_attr).size,
+                may_rotate: summary.is_native_tcp()
+                    && (*raw.tx_attr).iov_limit.min((*raw.tx_attr).rma_iov_limit) >= 2,
                 protocol: [endpoint.protocol, endpoint.protocol_version, raw.addr_format],
             };
             Self { info, summary, terms }
@@ -148,11 +159,6 @@ impl Offer {
     /// Whether those who post and poll move the bytes, so that no memory is pinned.
     pub(crate) fn is_software(&self) -> bool {
         self.summary.provider.starts_with("tcp")
-    }
-
-    /// The provider of libfabric 1.18 and later that needs no rxm.
-    pub(crate) fn is_native_tcp(&self) -> bool {
-        self.summary.provider == "tcp"
     }
 
     /// Whether it can carry our frames, and its keys fit in a locator.

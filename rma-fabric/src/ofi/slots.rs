@@ -9,13 +9,14 @@ use std::ptr::null_mut;
 use rma_fabric_sys::{FI_ENOMEM, fi_context2};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use super::Code;
+use super::{Code, SKEW};
 
 /// Slots are made this many at a time, as they are needed.
 pub(super) const PER_BLOCK: usize = 32;
 const CONTEXT: usize = size_of::<fi_context2>();
 
-/// Each block is a mapping, so that only the pages that messages have reached take memory.
+/// Each block is a mapping, so that only the pages that messages have reached take memory. Its first
+/// slot, which is the most used, starts at [`SKEW`].
 #[derive(Default)]
 pub(super) struct Slots {
     blocks: Vec<*mut u8>,
@@ -40,7 +41,7 @@ impl Slots {
     }
 
     fn block_len(&self) -> usize {
-        PER_BLOCK * self.stride()
+        SKEW + PER_BLOCK * self.stride()
     }
 
     /// The bytes of block number `block`, which is made if it is the next.
@@ -63,7 +64,7 @@ impl Slots {
     }
 
     pub(super) fn context(&self, slot: usize) -> *mut c_void {
-        self.blocks[slot / PER_BLOCK].wrapping_add(slot % PER_BLOCK * self.stride()).cast()
+        self.blocks[slot / PER_BLOCK].wrapping_add(SKEW + slot % PER_BLOCK * self.stride()).cast()
     }
 
     /// It has [`room`](Self::room) bytes, all initialised.
@@ -74,8 +75,8 @@ impl Slots {
     /// The slot whose context is at `address`.
     pub(super) fn find(&self, address: usize) -> Option<usize> {
         self.blocks.iter().enumerate().find_map(|(block, start)| {
-            let offset = address.wrapping_sub(start.addr());
-            (offset < self.block_len() && offset.is_multiple_of(self.stride()))
+            let offset = address.wrapping_sub(start.addr() + SKEW);
+            (offset < PER_BLOCK * self.stride() && offset.is_multiple_of(self.stride()))
                 .then(|| block * PER_BLOCK + offset / self.stride())
         })
     }

@@ -64,7 +64,7 @@ impl Family {
     ) -> Result<FabricTransport> {
         let offer = lock(&self.offer);
         // Native tcp has nothing in a domain to share, and one lock and one epoll set for all in it.
-        let shares_domain = shares_domain && !offer.is_native_tcp();
+        let shares_domain = shares_domain && !offer.summary.is_native_tcp();
         let domain =
             shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
         let Membership { rank, size, .. } = self.membership;

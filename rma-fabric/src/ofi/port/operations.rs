@@ -9,12 +9,14 @@ use rma_core::transport::{Direction, Post, Transfer};
 use rma_fabric_sys::*;
 
 use super::super::slots::PER_BLOCK;
-use super::super::{Code, Registration, check};
+use super::super::{Code, Registration, SKEW, check};
 use super::{Address, Port};
 
 const ANY_SOURCE: fi_addr_t = u64::MAX;
 /// Messages of up to this many bytes are put together on the stack, if the provider can inject them.
 const MOST_INJECTED: usize = 256;
+/// Over tcp, the first [`SKEW`] bytes of a transfer of this many go last.
+const SHORTEST_ROTATED: usize = 16 << 10;
 
 /// What an operation is for.
 #[derive(Clone, Copy)]
@@ -188,16 +190,27 @@ impl Port {
             }
             Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
         };
-        let mut descriptor = registration.as_ref().map_or(null_mut(), Registration::descriptor);
+        let mut descriptors =
+            [registration.as_ref().map_or(null_mut(), Registration::descriptor); 2];
+        let rotates = self.domain.terms.may_rotate && local.len >= SHORTEST_ROTATED;
+        let (cut, count) = if rotates { (SKEW, 2) } else { (0, 1) };
+        let parts = [(cut, local.len - cut), (0, cut)];
+        let near =
+            parts.map(|(at, iov_len)| iovec { iov_base: start.wrapping_add(at).cast(), iov_len });
+        let far = parts.map(|(at, len)| fi_rma_iov {
+            addr: remote.address.wrapping_add(at as u64),
+            len,
+            key: remote.key,
+        });
         let work = Work { peer, transfer: Some((id, local.len)), is_read };
         self.post(Use::Post { work, _local: registration }, |port, slot| {
             let message = fi_msg_rma {
-                msg_iov: &iovec { iov_base: start.cast(), iov_len: local.len },
-                desc: &mut descriptor,
-                iov_count: 1,
+                msg_iov: near.as_ptr(),
+                desc: descriptors.as_mut_ptr(),
+                iov_count: count,
                 addr: to.0,
-                rma_iov: &fi_rma_iov { addr: remote.address, len: local.len, key: remote.key },
-                rma_iov_count: 1,
+                rma_iov: far.as_ptr(),
+                rma_iov_count: count,
                 context: port.slots.context(slot),
                 data: 0,
             };
