@@ -12,7 +12,8 @@ use crate::transport;
 ///
 /// Each rank finds its number in RMA_RANK and the number of ranks in RMA_SIZE. Input goes to rank
 /// 0, output is forwarded in whole lines, and signals go to every rank. The exit status is that of
-/// the first rank to fail, or 128 plus the number of the signal that killed it.
+/// the first rank to fail, or 128 plus the number of the signal that killed it. If the job does not
+/// start, it is 2 for bad usage, 127 if the program is not found, 126 if it cannot be run, or else 1.
 #[derive(clap::Args)]
 pub struct Run {
     /// The number of ranks

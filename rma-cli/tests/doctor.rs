@@ -82,7 +82,7 @@ fn a_healthy_host_is_reported_in_both_forms() {
     assert_has(&text, &["one host shared memory", "across hosts tcp", "result healthy"]);
     assert_has(&text, &["self-test shm passed fabric:tcp"]);
 
-    let report = report(&[("RMA_HEAP_LIMIT", "64k")]);
+    let report = report(&[("RMA_HEAP_LIMIT", "64k"), ("RMA_PEER_QUOTA", "64k")]);
     assert_eq!(report["healthy"], true, "{report}");
     assert_eq!(report["limits"]["heap_bytes"], 65536);
     assert_eq!(report["one_host"]["transport"], "shm");

@@ -36,12 +36,11 @@ pub enum ErrorKind {
     OutOfMemory,
     /// Too many operations are queued for the peer; await `Peer::ready`.
     QueueFull,
-    /// A limit of the system or of this library was reached, a system call failed, or a peer
-    /// could not do its part of a collective, an epoch or a call.
+    /// A limit of the system or of this library was reached, or a system call failed.
     Limit,
     /// A setting or an argument cannot be used, such as an address to listen at that is taken.
     InvalidInput,
-    /// The job could not be started or joined.
+    /// The job could not be started or joined, or libfabric could not be loaded.
     Bootstrap,
     /// A window was accessed outside the epoch, or the group, that allows it.
     OutsideEpoch,
@@ -55,6 +54,8 @@ pub enum ErrorKind {
     TooLarge,
     /// The service has panicked while it handled this call.
     Panicked,
+    /// A peer could not do its part of a collective, an epoch or a call, for a reason of its own.
+    PeerFailed,
 }
 
 impl Error {
@@ -88,18 +89,17 @@ impl Error {
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
             Cause::System { .. }
             | Cause::PeerLimit { .. }
-            | Cause::PeerFailed { .. }
-            | Cause::CallFailed { .. }
             | Cause::TooManyRegions { .. }
             | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
-            Cause::Bootstrap(_) => ErrorKind::Bootstrap,
+            Cause::Bootstrap(_) | Cause::NoLibfabric(_) => ErrorKind::Bootstrap,
             Cause::EpochEnded | Cause::NotInGroup { .. } => ErrorKind::OutsideEpoch,
             Cause::Poisoned { .. } => ErrorKind::Poisoned,
             Cause::Refused { .. } => ErrorKind::Refused,
             Cause::BrokenPipe { .. } => ErrorKind::BrokenPipe,
             Cause::TooLarge { .. } => ErrorKind::TooLarge,
             Cause::Panicked { .. } => ErrorKind::Panicked,
+            Cause::PeerFailed { .. } | Cause::CallFailed { .. } => ErrorKind::PeerFailed,
         }
     }
 
@@ -274,6 +274,8 @@ pub enum Cause {
     Invalid(String),
     #[error("cannot start the job: {0}")]
     Bootstrap(String),
+    #[error("libfabric cannot be loaded: {0}")]
+    NoLibfabric(String),
 }
 
 pub fn lost(rank: Rank, why: impl Into<String>) -> Error {

@@ -64,7 +64,7 @@ pub fn load(wishes: &Wishes) -> Result<&'static Library> {
                  module), or name its file in RMA_LIBFABRIC"
             }
         };
-        Cause::Bootstrap(format!("libfabric cannot be loaded: {error}; {remedy}")).into()
+        Cause::NoLibfabric(format!("{error}; {remedy}")).into()
     })
 }
 

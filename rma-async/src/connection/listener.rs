@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rma_core::error::{Result, invalid, system};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::address::Place;
@@ -90,7 +91,12 @@ impl Listener {
     pub(crate) fn open(handle: &Arc<Handle>, text: &str) -> Result<Self> {
         let Address { place, secret } = parse(text)?;
         handle.lock().gateway()?;
-        let failed = |error| invalid(format!("cannot listen at {place}: {error}"));
+        let failed = |error: std::io::Error| match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                system(format!("listen at {place}"), error)
+            }
+            _ => invalid(format!("cannot listen at {place}: {error}")),
+        };
         let (tcp, bound) = bind(&place).map_err(failed)?;
         let at = advertised(bound)?;
         let address = Address { place: at.into(), secret };

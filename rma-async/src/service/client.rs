@@ -38,7 +38,8 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     ///
     /// It fails with [`TooLarge`](crate::ErrorKind::TooLarge) if either is over the
     /// [limit](crate::Builder::call_limit), [`Panicked`](crate::ErrorKind::Panicked) if the service does,
-    /// [`Mismatch`](crate::ErrorKind::Mismatch) if one cannot be decoded, and [`Closed`](crate::ErrorKind::Closed)
+    /// [`Mismatch`](crate::ErrorKind::Mismatch) if one cannot be decoded, [`PeerFailed`](crate::ErrorKind::PeerFailed) if the
+    /// server cannot take the request or send the reply, and [`Closed`](crate::ErrorKind::Closed)
     /// if the server is draining. The connection outlasts all but the last.
     ///
     /// # Cancel safety
@@ -151,6 +152,8 @@ fn read<R: DeserializeOwned>(message: &[u8], peer: &Peer) -> Result<R> {
         status::REPLY_TOO_LARGE => Cause::TooLarge { rank, what: "reply", len, limit },
         status::UNREADABLE => Cause::Unreadable { rank, what: "request", why: text() },
         status::FAILED => Cause::CallFailed { rank, why: text() },
+        // We never read the reply to a call that we have cancelled.
+        status::CANCELLED => Cause::CallFailed { rank, why: "it has stopped serving".into() },
         status::DRAINING => Cause::PeerClosed { rank },
         _ => return Err(malformed()),
     }

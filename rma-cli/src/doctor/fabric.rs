@@ -18,7 +18,7 @@ impl Survey {
     pub fn take(wishes: &Wishes) -> Self {
         let library = match rma_fabric::load(wishes) {
             Ok(library) => library,
-            Err(error) => return Self::without_library(message(&error)),
+            Err(error) => return Self::without_library(error.to_string()),
         };
         let mut providers = Vec::new();
         for offer in rma_fabric::offers(library) {
@@ -57,11 +57,6 @@ fn route(wishes: &Wishes, spans_hosts: bool) -> Route {
             reason: Some(choice.reason),
             error: None,
         },
-        Err(error) => Route::impossible(message(&error)),
+        Err(error) => Route::impossible(error.to_string()),
     }
-}
-
-/// The library words its errors for a program that is starting a job, and we start none.
-fn message(error: &rma_async::Error) -> String {
-    error.to_string().trim_start_matches("cannot start the job: ").into()
 }

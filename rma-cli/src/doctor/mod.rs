@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 const KEYS: &str = "\
 The keys of --json are always present. Null stands for absent or unlimited. A later release
-may add keys, and may reword problems, advice, reasons and errors.
+may add keys, and may reword problems, advice, reasons, errors and a self-test's transport.
   healthy       true if the exit status is 0
   problems      [why it is not]
   advice        [what could be improved]

@@ -35,8 +35,9 @@ fn both_ranks(transport: Transport, name: &OnceLock<String>) -> Outcome {
     let runtime =
         runtime.map_err(|error| format!("cannot start a runtime: {error}; check `ulimit -n`"))?;
     runtime.block_on(async {
-        // A heap too small for this test may be just right for the user's job.
-        let worlds = World::builder().transport(transport).heap_limit(64 * LARGE).local(2)?;
+        // A heap or a quota too small for this test may be just right for the user's job.
+        let roomy = World::builder().heap_limit(64 * LARGE).peer_quota(64 * LARGE);
+        let worlds = roomy.transport(transport).local(2)?;
         let [origin, target] = <[World; 2]>::try_from(worlds).expect("two ranks were asked for");
         name.get_or_init(|| origin.endpoint().transport_name().into());
         futures::future::try_join(as_origin(origin), as_target(target)).await.map(|_| ())

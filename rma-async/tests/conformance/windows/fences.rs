@@ -178,7 +178,7 @@ async fn a_dropped_operation_that_fails_fails_the_fence_on_every_rank(
     drop(epochs[1].target(2).await?.put_value(1, 0));
     let mut outcomes = join_all(epochs.into_iter().map(|epoch| epoch.end())).await;
     fails(outcomes.remove(1), ErrorKind::OutOfBounds);
-    outcomes.into_iter().for_each(|outcome| blames(outcome, ErrorKind::Limit, 1));
+    outcomes.into_iter().for_each(|outcome| blames(outcome, ErrorKind::PeerFailed, 1));
     close(worlds).await
 }
 

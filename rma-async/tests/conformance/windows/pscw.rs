@@ -128,7 +128,7 @@ async fn a_dropped_operation_that_fails_fails_both_ends(worlds: Vec<World>) -> R
         let access = origin.start([1]).await?;
         drop(access.target(1).await?.put_value(1, 0));
         let complete = Some(access.complete()).filter(|_| is_awaited);
-        blames(exposure.wait().await, ErrorKind::Limit, 0);
+        blames(exposure.wait().await, ErrorKind::PeerFailed, 0);
         fails(
             complete.unwrap_or_else(|| worlds[0].peer(1).unwrap().flush()).await,
             ErrorKind::OutOfBounds,

@@ -52,7 +52,10 @@ fn judge(outcomes: Vec<Result<()>>, victim: Option<usize>) -> bool {
         let is_explained = match error.kind() {
             ErrorKind::PeerLost => error.rank() == victim,
             // A holder whose operations on the victim have been cut off poisons its lock too.
-            ErrorKind::Poisoned | ErrorKind::Revoked | ErrorKind::Closed | ErrorKind::Limit => true,
+            ErrorKind::Poisoned
+            | ErrorKind::Revoked
+            | ErrorKind::Closed
+            | ErrorKind::PeerFailed => true,
             kind => kind == ErrorKind::Mismatch,
         };
         assert!(victim.is_some() && is_explained, "{error:?}");
