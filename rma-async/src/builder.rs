@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
+use rma_launch::MAX_RANKS;
 use rma_sim::{Network, Plan};
 
 use crate::bootstrap::Allgather;
@@ -201,7 +202,7 @@ impl Builder {
     /// Joining starts at the first poll. If the future is dropped after that, this rank still joins and
     /// is then lost to the others, and the process cannot join again.
     pub async fn init(self) -> Result<World> {
-        bootstrap::join(self.choices.resolve()?).await
+        bootstrap::join(self.choices.resolve()).await
     }
 
     /// As [`init`](Self::init) under a launcher. Without one, this process becomes the launcher: it
@@ -217,8 +218,10 @@ impl Builder {
     /// In a rank, as for `init`. In the launcher, the ranks run on until they end or this process
     /// exits, and their status is lost.
     pub async fn init_or_spawn(self, ranks: usize) -> Result<World> {
-        let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
-        bootstrap::spawn_unless_launched(ranks).await?;
+        let settings = self.choices.resolve();
+        if settings.is_ok() {
+            bootstrap::spawn_unless_launched(rank_count(ranks)?).await?;
+        }
         bootstrap::join(settings).await
     }
 
@@ -290,10 +293,10 @@ impl Builder {
 }
 
 fn rank_count(ranks: usize) -> Result<Rank> {
-    match ranks {
-        1..=4096 => Ok(ranks as Rank),
-        _ => Err(invalid(format!("a world on one host has from 1 to 4096 ranks, not {ranks}"))),
-    }
+    let count = Rank::try_from(ranks).ok().filter(|count| (1..=MAX_RANKS).contains(count));
+    count.ok_or_else(|| {
+        invalid(format!("a world on one host has from 1 to {MAX_RANKS} ranks, not {ranks}"))
+    })
 }
 
 /// A network for [`Builder::simulated`] that does all that a real one may: it completes late,

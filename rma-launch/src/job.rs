@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use crate::{LaunchError, supervisor};
 
 /// More than any one machine has cores, and few enough that a typing error cannot exhaust it.
-pub(crate) const MAX_RANKS: u32 = 4096;
+pub const MAX_RANKS: u32 = 4096;
 
 /// A program to run as several local ranks.
 #[derive(Clone, Debug)]

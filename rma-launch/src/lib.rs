@@ -21,6 +21,6 @@ pub use error::LaunchError;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
 #[doc(hidden)]
-pub use job::Job;
+pub use job::{Job, MAX_RANKS};
 #[doc(hidden)]
 pub use member::{Leave, Member, Notice};

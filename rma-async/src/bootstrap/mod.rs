@@ -76,10 +76,12 @@ fn run(handle: Arc<Handle>) -> Result<World> {
     progress::start(&handle.engine).map(|()| World::new(handle))
 }
 
-pub(crate) async fn join(settings: Settings) -> Result<World> {
-    let join = move || match launchers::find()? {
-        Some(mut launcher) => join_through(&mut *launcher, Ok(settings)),
-        None => Ok(open_all(&settings, 1, None)?.remove(0)),
+/// A rank with bad `settings` finds its launcher all the same, so that the others do not wait for it.
+pub(crate) async fn join(settings: Result<Settings>) -> Result<World> {
+    let join = move || match launchers::find() {
+        Ok(Some(mut launcher)) => join_through(&mut *launcher, settings),
+        Ok(None) => Ok(open_all(&settings?, 1, None)?.remove(0)),
+        Err(error) => settings.and(Err(error)),
     };
     run(blocking(join).await?)
 }

@@ -3,7 +3,8 @@
 mod abi;
 mod library;
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, CString, OsStr, c_int};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, thread};
@@ -34,9 +35,12 @@ pub struct Session {
 
 impl Session {
     pub fn join(identity: &Identity) -> Result<Self, PmiError> {
-        let file = env::var_os("RMA_LIBPMIX").filter(|file| !file.is_empty());
-        let file = file.unwrap_or_else(|| "libpmix.so.2".into());
-        let library = Library::load(&file).map_err(|cause| PmiError::NoLibrary {
+        let file = env::var_os("RMA_LIBPMIX").unwrap_or_default();
+        let file = match file.as_bytes().trim_ascii() {
+            [] => OsStr::new("libpmix.so.2"),
+            name => OsStr::from_bytes(name),
+        };
+        let library = Library::load(file).map_err(|cause| PmiError::NoLibrary {
             file: file.display().to_string(),
             cause: cause.to_string(),
         })?;
