@@ -22,7 +22,8 @@ pub(crate) const BELL: u64 = u64::MAX - 1;
 
 /// Connections that have yet to say hello. Beyond this many, the oldest is turned away.
 const MOST_STRANGERS: usize = 256;
-/// Connections accepted in one go, so that a flood of them cannot hold up the engine.
+/// Connections accepted in one go. A flood of them cannot hold up the engine for longer, and a peer
+/// that has dialled is among them, as whoever looks for its hello after its death relies on.
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 

@@ -40,7 +40,7 @@ impl<T: Pod> Frozen<T> {
     /// [`Bytes`] also have `From`.
     ///
     /// Peers cannot reach such memory. A put or an accumulate to a peer on this host reads it in place,
-    /// as does a send within the [eager limit](crate::Builder::eager_limit). **Any other operation, and
+    /// as does a send within the [eager limit](crate::Builder::eager_limit) that can go at once. **Any other operation, and
     /// `expose`, first copies it into the heap**, during the call. What that gives back is the copy, with
     /// which the next needs none.
     ///
