@@ -1,9 +1,10 @@
-//! An fd that one thread makes readable for another.
+//! An fd that one thread makes readable for another, and the wait for fds.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rma_core::error::{Result, system};
-use rustix::event::EventfdFlags;
+use rustix::event::{EventfdFlags, PollFd, Timespec};
 
 pub(crate) struct EventFd(OwnedFd);
 
@@ -26,5 +27,14 @@ impl EventFd {
 impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Waits for at most `timer`.
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timer: Option<Duration>) {
+    let timer = timer.and_then(|timer| Timespec::try_from(timer).ok());
+    // An interruption is only an early wake-up.
+    if rustix::event::poll(fds, timer.as_ref()).is_err() {
+        fds.iter_mut().for_each(PollFd::clear_revents);
     }
 }

@@ -71,10 +71,10 @@ impl<const SIZE: u32> Ledger<SIZE> {
         Ok(())
     }
 
-    /// Whether `amount` can be charged and released with nothing falling due.
+    /// Whether `amount`, which is not zero, can be charged and released with nothing falling due.
     #[inline(always)]
     pub fn can_pass(&self, amount: u32) -> bool {
-        self.out + amount < SIZE && self.owed + amount < SIZE / 4
+        amount <= self.headroom()
     }
 
     /// The most that can pass, or else zero.

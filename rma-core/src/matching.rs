@@ -50,6 +50,10 @@ pub mod world {
     }
 }
 
+/// The tags with which a server receives for as long as it serves. The others of their world are of single calls.
+pub const REQUESTS: Tag = Tag { value: 0, world: world::CALLS };
+pub const CANCELS: Tag = Tag { value: 1, world: world::CALLS };
+
 /// What a waiter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {

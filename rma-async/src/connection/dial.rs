@@ -14,7 +14,7 @@ use super::handshake::{Line, Record, Refusal};
 use super::listener::unix_socket;
 use super::{Address, carriers};
 use crate::engine::{Engine, Handle, Introduction};
-use crate::progress::poll;
+use crate::eventfd::poll;
 use crate::router::Carrier;
 use crate::{Operation, Peer, Transport};
 

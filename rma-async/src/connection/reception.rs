@@ -14,8 +14,7 @@ use super::handshake::{Line, Record, Refusal};
 use super::listener::{FLAGS, unix_socket};
 use crate::Transport;
 use crate::engine::{Engine, Introduction, ListenerId};
-use crate::eventfd::EventFd;
-use crate::progress::poll;
+use crate::eventfd::{EventFd, poll};
 use crate::router::Carrier;
 
 /// Handshakes at once. Further callers wait in the kernel's queue.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rma_core::Rank;
-use rma_core::matching::{Tag, world};
+use rma_core::matching::{CANCELS, REQUESTS, Tag, world};
 use rma_core::ops::OpId;
 
 use super::State;
@@ -14,7 +14,6 @@ use super::op::{Op, Sequel, Step, Work};
 use super::pipes::Side;
 use crate::OperationKind as Kind;
 use crate::diagnosis::{Moment, Pending};
-use crate::service;
 
 /// What an operation is, and what it waits for.
 pub(super) type Finding = (Kind, &'static str);
@@ -185,7 +184,7 @@ impl State {
 /// Shows the program's tags, and puts the library's own messages down to what they are for.
 fn tagged(tag: Tag, (kind, wait): Finding, pending: &mut Pending) -> Finding {
     match tag.world {
-        world::CALLS if kind == Kind::Receive && service::is_for_server(tag) => {
+        world::CALLS if kind == Kind::Receive && [REQUESTS, CANCELS].contains(&tag) => {
             (Kind::Serve, "the client's next call")
         }
         world::CALLS => (Kind::Call, wait),

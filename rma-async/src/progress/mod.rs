@@ -12,6 +12,6 @@ mod wait;
 pub(crate) use aside::BusyCore;
 pub(crate) use background::progress_by_hand;
 pub(crate) use parker::Parker;
-pub(crate) use places::{Crew, poll, start, start_lane};
+pub(crate) use places::{Crew, start, start_lane};
 pub(crate) use turns::Turns;
 pub(crate) use wait::{glance, wait};

@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use rma_core::error::{Result, invalid, system};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::Instrument;
@@ -18,6 +18,7 @@ use tracing::Instrument;
 use super::background::{Background, Next};
 use super::thread::{self, Hand};
 use crate::engine::Engine;
+use crate::eventfd::poll;
 use crate::settings::ProgressPlace;
 
 /// Where the progress of an endpoint's lanes runs.
@@ -122,15 +123,6 @@ fn wait_fds(engine: &Engine) -> Result<Vec<OwnedFd>> {
     let copies = copies.map_err(|error| system("start the progress task", error))?;
     engine.crew.fds.store(copies.len(), SeqCst);
     Ok(copies)
-}
-
-/// Waits for at most `timer`.
-pub(crate) fn poll(fds: &mut [PollFd<'_>], timer: Option<Duration>) {
-    let timer = timer.and_then(|timer| Timespec::try_from(timer).ok());
-    // An interruption is only an early wake-up.
-    if rustix::event::poll(fds, timer.as_ref()).is_err() {
-        fds.iter_mut().for_each(PollFd::clear_revents);
-    }
 }
 
 /// Tells whether any fd of a lane was found readable, and whether that is news.

@@ -8,8 +8,9 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::aside::Aside;
 use super::background::{Background, Next};
-use super::places::{look, poll};
+use super::places::look;
 use crate::engine::Engine;
+use crate::eventfd::poll;
 
 /// One lane's part of the work.
 pub(super) struct Hand {

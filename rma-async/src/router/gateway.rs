@@ -2,7 +2,7 @@
 //! that carry connections from outside the job.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -14,7 +14,7 @@ use rma_core::transport::{
 };
 use rma_fabric::FabricTransport;
 use rma_shm::ShmTransport;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 
 const JOB: usize = 0;
 
@@ -201,52 +201,5 @@ impl Transport for Gateway {
 
     fn is_flushed(&self) -> bool {
         self.transports.iter().all(|via| via.is_flushed())
-    }
-}
-
-/// The job's transport in an endpoint that is in no job.
-pub(crate) struct Nobody(OwnedFd);
-
-impl Nobody {
-    pub(crate) fn new() -> Result<Self> {
-        epoll::create(CreateFlags::CLOEXEC)
-            .map(Self)
-            .map_err(|error| system("wait for connections", error))
-    }
-}
-
-impl Transport for Nobody {
-    fn name(&self) -> &str {
-        "none"
-    }
-
-    fn connect(&mut self, peer: Rank) -> Result<()> {
-        Err(lost(peer, "there is no such rank"))
-    }
-
-    fn disconnect(&mut self, _peer: Rank) {}
-
-    fn send(&mut self, _peer: Rank, _head: &[u8], _body: &[u8]) -> Post {
-        Post::Busy
-    }
-
-    fn register(&mut self, peer: Rank, _extent: Extent<'_>, _writable: bool) -> Result<Locator> {
-        Err(lost(peer, "there is no such rank"))
-    }
-
-    fn poll(&mut self, _frame: &mut [u8]) -> Option<Event> {
-        None
-    }
-
-    fn arm(&mut self) -> Sleep {
-        Sleep::UntilReadable
-    }
-
-    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.0.as_fd())
-    }
-
-    fn count(&self, usage: &mut Usage) {
-        usage.fds += 1;
     }
 }

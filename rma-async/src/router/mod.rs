@@ -3,6 +3,7 @@
 
 mod directory;
 mod gateway;
+mod nobody;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,7 +20,8 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 pub(crate) use directory::{Directory, Way};
-pub(crate) use gateway::{Carrier, Gateway, Nobody};
+pub(crate) use gateway::{Carrier, Gateway};
+pub(crate) use nobody::Nobody;
 
 /// Epoll tokens.
 const FABRIC: u64 = 0;

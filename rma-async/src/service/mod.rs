@@ -51,7 +51,6 @@ use serde::de::DeserializeOwned;
 
 pub use client::{Call, Client};
 pub use server::Server;
-pub(crate) use wire::is_for_server;
 
 use crate::Peer;
 

@@ -1,11 +1,12 @@
 //! The messages of a call. Each has a tag of the world of calls, and ends with a fixed trailer.
 //!
 //! A client numbers its calls in the order of their requests. Each request is answered by exactly one
-//! reply, even if it is cancelled, so that no message is left unreceived.
+//! reply, even if it is cancelled, so that no message is left unreceived. A cancellation holds just the number.
 
 use bytemuck::{Pod, Zeroable};
 use rma_core::element::Element;
 use rma_core::error::Error;
+pub(super) use rma_core::matching::{CANCELS, REQUESTS};
 use rma_core::matching::{Pattern, Tag, world};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,17 +21,8 @@ pub(super) const INLINE: usize = 4096 - size_of::<Request>();
 /// The most that a reply has of text that says why a call has failed.
 pub(super) const MOST_TEXT: usize = 1024;
 
-pub(super) const REQUESTS: Tag = tag(0);
-/// Each holds the number of a call.
-pub(super) const CANCELS: Tag = tag(1);
-
 const fn tag(value: u64) -> Tag {
     Tag { value, world: world::CALLS }
-}
-
-/// Whether a server receives with it for as long as it serves.
-pub(crate) fn is_for_server(tag: Tag) -> bool {
-    [REQUESTS, CANCELS].contains(&tag)
 }
 
 /// Calls are numbered from one.

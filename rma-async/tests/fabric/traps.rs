@@ -175,62 +175,61 @@ fn a_death_is_seen_though_a_child_holds_the_providers_sockets() {
     outcome.ends(KILLED, 1);
 }
 
+/// Rank 0 takes the first and the last of `2 * turns + 1`. Rank 1 then makes no progress until that has resolved.
+async fn rally(
+    world: &World,
+    turns: u64,
+    mut take_turn: impl AsyncFnMut(u64, bool, &Remote<u64>, &Remote<u64>) -> Result<()>,
+) -> Result<()> {
+    let (peer, ours) = (other(world), world.expose(world.buf::<u64>(2)?)?);
+    peer.send_value(1, ours.token()).await?;
+    let theirs = attach_sent::<u64>(&peer, 1).await?;
+    for turn in 0..2 * turns + 1 {
+        take_turn(turn, turn % 2 == world.rank() as u64, &ours, &theirs).await?;
+    }
+    if world.rank() == 0 {
+        theirs.store(1, 1).await?;
+    }
+    // Reading one's own region makes no progress.
+    while world.rank() == 1 && ours.load(1).await? == 0 {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
 #[test]
 fn the_last_message_of_a_rally_resolves_though_its_receiver_goes_off_to_compute() {
-    const TURNS: u64 = 600;
     job(2, async |world| {
-        let (peer, ours) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
-        peer.send_value(1, ours.token()).await?;
-        let theirs = attach_sent::<u64>(&peer, 1).await?;
-        let mut ball = world.buf::<u64>(13_000)?;
-        for turn in 0..2 * TURNS + 1 {
-            if turn % 2 == world.rank() as u64 {
-                ball[12_999] = turn;
-                ball = peer.send(2, ball).await?;
+        let (peer, mut ball) = (other(&world), Some(world.buf::<u64>(13_000)?));
+        rally(&world, 600, async |turn, is_ours, _, _| {
+            let mut held = ball.take().unwrap();
+            if is_ours {
+                held[12_999] = turn;
+                held = peer.send(2, held).await?;
             } else {
-                ball = peer.recv_into(2, ball).await?.into_buffer();
-                assert_eq!(ball[12_999], turn);
+                held = peer.recv_into(2, held).await?.into_buffer();
             }
-        }
-        if world.rank() == 0 {
-            theirs.store(0, 1).await?;
-        }
-        // Reading one's own region makes no progress.
-        while world.rank() == 1 && ours.load(0).await? == 0 {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+            assert_eq!(ball.insert(held)[12_999], turn);
+            Ok(())
+        })
+        .await?;
         world.close().await
     });
 }
 
 #[test]
 fn the_last_put_of_a_rally_resolves_though_its_target_goes_off_to_compute() {
-    const TURNS: u64 = 5_000;
     job(2, async |world| {
-        let (peer, ours) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
-        peer.send_value(1, ours.token()).await?;
-        let theirs = attach_sent::<u64>(&peer, 1).await?;
-        let mut ball = world.buf(1)?;
-        for turn in 0..2 * TURNS + 1 {
-            if turn % 2 == world.rank() as u64 {
-                ball[0] = turn;
-                ball = theirs.put_notify(0, ball, 2).await?;
+        rally(&world, 5_000, async |turn, is_ours, ours, theirs| {
+            if is_ours {
+                theirs.put_notify(0, world.buf_from(&[turn])?, 2).await?;
             } else {
-                peer.notified(2).await?;
+                other(&world).notified(2).await?;
                 assert_eq!(ours.get_value(0).await?, turn);
-                if turn < 2 * TURNS {
-                    continue;
-                }
-                // Reading one's own region makes no progress.
-                while ours.load(0).await? != u64::MAX {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
             }
-        }
-        if world.rank() == 0 {
-            tokio::time::sleep(MOMENT).await;
-            theirs.store(0, u64::MAX).await?;
-        }
+            Ok(())
+        })
+        .await?;
         world.close().await
     });
 }
