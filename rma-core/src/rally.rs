@@ -1,4 +1,4 @@
-//! Tells when two ranks are trading notified puts, or large messages, in strict turns.
+//! Tells when two ranks are trading notified puts, large messages or epochs in strict turns.
 //!
 //! Each is answered, and over tcp the answer costs a system call on either side. In a rally it can
 //! ride on the one that is about to go the other way. If none goes after all, the answer waits for
@@ -39,6 +39,13 @@ impl Rally {
             self.end();
         }
         self.is_on()
+    }
+
+    /// The same where one return will do for several. First tells whether this is the first of those.
+    pub fn on_serve_more(&mut self, now: Instant) -> (bool, bool) {
+        let is_first = self.served.is_none();
+        self.served.get_or_insert(now);
+        (is_first, self.is_on())
     }
 
     pub fn on_return(&mut self, now: Instant) {

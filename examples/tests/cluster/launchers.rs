@@ -36,6 +36,17 @@ cases! { overlap_verifies:
     overlap_verifies_under_srun_with_pmix(WITH_SLURM, "srun --overcommit --mpi=pmix");
 }
 
+/// Slurm lets the other ranks run on, and ends no barrier that one has left.
+#[test]
+fn a_bad_setting_on_one_rank_fails_the_others_too() {
+    let output = run(
+        WITH_SLURM,
+        r#"srun --overcommit --mpi=pmi2 -n 2 sh -c 'RMA_QUEUE_LIMIT=$PMI_RANK exec "$OVERLAP" --small'"#,
+    );
+    let causes = String::from_utf8_lossy(&output.stderr).matches("RMA_QUEUE_LIMIT").count();
+    assert_eq!((output.status.code(), causes), (Some(1), 2), "{output:?}");
+}
+
 #[test]
 fn srun_without_pmi_fails_with_the_remedy() {
     let output = run(WITH_SLURM, r#"srun --overcommit --mpi=none -n 2 "$OVERLAP" --small --json"#);

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rma_core::error::Violation;
+use rma_core::matching::Tag;
 use rma_core::transport::{Event, Sleep};
 use rma_core::wire::{self, Frame, Header, status};
 use rma_core::{Rank, lane};
@@ -36,6 +37,7 @@ impl State {
     /// Looks again at whatever waits for something that comes as no event.
     #[inline(always)]
     pub(crate) fn tend(&mut self) {
+        self.send_bundles();
         if !self.blocked.is_empty() || self.is_watching() || self.closing.is_some() {
             if !self.stalled.is_empty() {
                 self.retry_stalled();
@@ -156,7 +158,12 @@ impl State {
         Ok(())
     }
 
-    fn dispatch(&mut self, peer: Rank, kind: u32, bytes: &[u8]) -> Result<(), Violation> {
+    pub(super) fn dispatch(
+        &mut self,
+        peer: Rank,
+        kind: u32,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
         let (frame, payload) = Frame::decode(kind, bytes)?;
         if tracing::level_enabled!(tracing::Level::TRACE) {
             rma_core::log!(trace, rank = self.rank, peer, kind = frame.name(), "frame");
@@ -176,7 +183,12 @@ impl State {
         }
         let queued = self.link(peer).outbox.control.len();
         match frame {
+            Frame::Bundle(_) => return self.on_bundle(peer, payload),
             Frame::Eager(eager) => self.on_eager(peer, eager, payload)?,
+            Frame::Brief(wire::Brief { tag, element }) => {
+                let tag = Tag { value: tag, world: self.link(peer).world };
+                self.on_eager(peer, wire::Eager { tag, element }, payload)?
+            }
             Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
             Frame::Carry(carry) => self.on_carry(peer, carry, payload)?,
             Frame::Announce(announce) => self.on_announce(peer, announce)?,

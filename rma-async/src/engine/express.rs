@@ -15,7 +15,7 @@ use super::op::Work;
 use super::{NETWORK, State};
 use crate::memory::Raw;
 
-const EAGER_HEAD: usize = wire::HEADER + size_of::<wire::Eager>();
+const BRIEF_HEAD: usize = wire::HEADER + size_of::<wire::Brief>();
 const NOTIFY_HEAD: usize = wire::HEADER + size_of::<wire::Notify>();
 
 pub(crate) struct Arrival {
@@ -54,14 +54,16 @@ impl State {
         };
         let link = self.links.get_mut(source).filter(|link| link.transport == NETWORK)?;
         let most = room.len().min(wire::MAX_EAGER).min(link.eager.headroom() as usize);
-        let is_in_credit = match element {
-            Some(_) => link.messages.can_pass(1) && link.asked.is_empty(),
+        let is_simple = match element {
+            Some(_) => {
+                link.messages.can_pass(1) && link.asked.is_empty() && link.world == tag.world
+            }
             None => link.notices.can_pass(1),
         };
-        (is_in_credit && matches!(link.status, Status::Open)).then_some(())?;
+        (is_simple && matches!(link.status, Status::Open)).then_some(())?;
         let (sequence, mut head) = (link.order.next_if_none_early()?, [0; MAX_HEAD]);
         let frame = element.map_or(Frame::from(wire::Notify { tag }), |element| {
-            wire::Eager { tag, element }.into()
+            wire::Brief { tag: tag.value, element }.into()
         });
         frame.encode(sequence, &mut head);
         let (transport, bytes) = (self.transports.get_mut(NETWORK)?, &mut *self.frame);
@@ -79,7 +81,7 @@ impl State {
                     link.notices.pass(1);
                     return Some(0);
                 };
-                let payload = after::<EAGER_HEAD>(&head, frame)?;
+                let payload = after::<BRIEF_HEAD>(&head, frame)?;
                 (payload.len() <= most && element.divides(payload.len())).then_some(())?;
                 link.messages.pass(1);
                 link.eager.pass(eager_cost(payload.len()));

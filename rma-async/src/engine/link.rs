@@ -95,8 +95,11 @@ pub(super) struct Link {
     pub(super) attachments: BTreeMap<u64, Attached>,
     /// Regions to grant when the connection is made.
     pub(super) grants: Vec<wire::RegionId>,
+    /// That of the peer's last eager message.
+    pub(super) world: u64,
     pub(super) put_rally: Rally,
     pub(super) message_rally: Rally,
+    pub(super) epoch_rally: Rally,
     /// For its messages, whose buffers it may have in its cache from one that it was sent.
     pub(super) copier: Copier,
     pub(super) lessee: Lessee,

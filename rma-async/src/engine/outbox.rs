@@ -27,6 +27,8 @@ const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
 #[derive(Default)]
 pub(super) struct Outbox {
     sequence: u32,
+    /// That of the last eager message.
+    pub(super) world: u64,
     /// Needs no credit, since each answers something that did. Goes first, and in order.
     pub(super) control: VecDeque<Frame>,
     /// How many of `control` are replies. The peer's request credit bounds it.
@@ -43,6 +45,8 @@ pub(super) struct Outbox {
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
     pub(super) packing: Packing,
+    /// Frames that count as sent, and [wait for company](super::bundles).
+    pub(super) bundle: Vec<u8>,
     pipes_go_first: bool,
     /// Something was left waiting for credit the last time that all was looked at.
     is_starved: bool,
@@ -56,6 +60,21 @@ pub(super) struct Outbox {
 /// The transport had no room.
 pub(super) struct Busy;
 
+#[inline(always)]
+fn send(
+    via: &mut dyn Transport,
+    peer: Rank,
+    sequence: &mut u32,
+    frame: Frame,
+    body: &[u8],
+) -> Result<(), Busy> {
+    if via.send(peer, frame.encode(*sequence, &mut [0; MAX_HEAD]), body) == Post::Busy {
+        return Err(Busy);
+    }
+    *sequence = sequence.wrapping_add(1);
+    Ok(())
+}
+
 impl Outbox {
     #[inline(always)]
     pub(super) fn transmit(
@@ -65,10 +84,18 @@ impl Outbox {
         frame: Frame,
         body: &[u8],
     ) -> Result<(), Busy> {
-        if via.send(peer, frame.encode(self.sequence, &mut [0; MAX_HEAD]), body) == Post::Busy {
-            return Err(Busy);
+        if !self.bundle.is_empty() {
+            self.send_bundle(via, peer)?;
         }
-        self.sequence = self.sequence.wrapping_add(1);
+        send(via, peer, &mut self.sequence, frame, body)
+    }
+
+    #[cold]
+    pub(super) fn send_bundle(&mut self, via: &mut dyn Transport, peer: Rank) -> Result<(), Busy> {
+        if !self.bundle.is_empty() {
+            send(via, peer, &mut self.sequence, wire::Bundle {}.into(), &self.bundle)?;
+            self.bundle.clear();
+        }
         Ok(())
     }
 
@@ -148,14 +175,17 @@ impl State {
 
     /// As `post`. In a [rally](rma_core::rally) it waits for a ride, or for the next thread that polls.
     pub(super) fn answer(&mut self, peer: Rank, frame: Frame, is_in_rally: bool) {
-        // Only a thread of its own is sure to send what the program leaves behind.
-        let may_wait = self.settings.place == ProgressPlace::Thread && self.settings.coalesces;
-        if is_in_rally && may_wait && !self.link(peer).is_lost() {
+        if is_in_rally && self.may_hold_answers() && !self.link(peer).is_lost() {
             self.link(peer).outbox.push_control(frame);
             self.put_off(peer);
         } else {
             self.post(peer, frame);
         }
+    }
+
+    /// Only a thread of its own is sure to send what the program leaves behind.
+    pub(super) fn may_hold_answers(&self) -> bool {
+        self.settings.place == ProgressPlace::Thread && self.settings.coalesces
     }
 
     pub(super) fn request(&mut self, peer: Rank, frame: impl Into<Frame>) {

@@ -209,13 +209,14 @@ impl State {
         self.packing(peer).release();
         let (mut parcel, receipt) = self.pack(peer);
         let is_sent = self.packing(peer).small.is_empty()
-            && try_transmit(
-                &mut self.links,
-                &mut self.transports,
-                peer,
-                rider.into(),
-                parcel.bytes(),
-            );
+            && (rider.is_lock == 0 && self.try_bundle(peer, rider.into(), parcel.bytes())
+                || try_transmit(
+                    &mut self.links,
+                    &mut self.transports,
+                    peer,
+                    rider.into(),
+                    parcel.bytes(),
+                ));
         if is_sent {
             self.packing(peer).sent.push_back(receipt);
             parcel.clear();

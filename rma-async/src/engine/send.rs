@@ -42,7 +42,13 @@ impl Link {
         eager: wire::Eager,
         bytes: &[u8],
     ) -> std::result::Result<(), Busy> {
-        self.outbox.transmit(via, peer, eager.into(), bytes)?;
+        let wire::Eager { tag: Tag { value: tag, world }, element } = eager;
+        if world == self.outbox.world {
+            self.outbox.transmit(via, peer, wire::Brief { tag, element }.into(), bytes)?;
+        } else {
+            self.outbox.transmit(via, peer, eager.into(), bytes)?;
+            self.outbox.world = world;
+        }
         self.outbox.message_credit.spend(1);
         self.outbox.eager_credit.spend(eager_cost(bytes.len()));
         Ok(())

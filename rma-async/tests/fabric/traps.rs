@@ -4,6 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use futures::future::join_all;
+use rma_async::window::{Pscw, Window};
 use rma_async::{ErrorKind, Remote, Result, World};
 use tokio::time::timeout;
 
@@ -213,6 +214,33 @@ fn the_last_message_of_a_rally_resolves_though_its_receiver_goes_off_to_compute(
             Ok(())
         })
         .await?;
+        world.close().await
+    });
+}
+
+#[test]
+fn the_last_post_of_a_rally_arrives_though_its_rank_goes_off_to_compute() {
+    const TURNS: u64 = 2_000;
+    job(2, async |world| {
+        let mut window = Some(Window::<u64, Pscw>::allocate(&world, 1).await?);
+        let (peer, mut last) = (other(&world).rank(), None);
+        rally(&world, TURNS, async |turn, is_ours, _, _| {
+            let exposure = window.take().unwrap().post([peer]).await?;
+            if is_ours || turn < 2 * TURNS {
+                let access = exposure.start([peer]).await?;
+                drop(access.target(peer).await?.put_value(0, turn));
+                access.complete().await?;
+            }
+            match turn < 2 * TURNS {
+                true => assert_eq!(window.insert(exposure.wait().await?)[0], turn),
+                false => last = Some(exposure),
+            }
+            Ok(())
+        })
+        .await?;
+        if world.rank() == 1 {
+            assert_eq!(*last.take().unwrap().wait().await?, [2 * TURNS]);
+        }
         world.close().await
     });
 }

@@ -88,19 +88,17 @@ impl Pscw {
         targets.find(|target| target.is_writable.is_none()).map(|target| target.rank)
     }
 
-    /// `origins` has no rank twice, and the last exposure has been waited for.
-    #[inline]
-    pub fn post(&mut self, origins: &[Rank], is_writable: bool, mut send: impl FnMut(Rank, Post)) {
-        for &rank in origins {
-            let origin = self.neighbour(rank);
-            if let Some(error) = origin.gone.clone() {
-                self.exposure.error.get_or_insert(error);
-            } else {
-                origin.is_inside = true;
-                self.exposure.inside += 1;
-                send(rank, Post { window: self.window, writable: is_writable.into() });
-            }
+    /// Adds an origin to the exposure, once the last has been waited for. Tells whether it is to be sent a [`Post`].
+    #[inline(always)]
+    pub fn let_in(&mut self, rank: Rank) -> bool {
+        let origin = self.neighbour(rank);
+        if let Some(error) = origin.gone.clone() {
+            self.exposure.error.get_or_insert(error);
+            return false;
         }
+        origin.is_inside = true;
+        self.exposure.inside += 1;
+        true
     }
 
     /// Whether a wait would succeed at once, and so need not be made.

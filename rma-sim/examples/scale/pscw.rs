@@ -42,7 +42,9 @@ fn epoch(states: &mut [State], network: &mut Network) {
     let (ranks, mut events, mut ended) = (states.len() as Rank, Events::default(), 0);
     for (rank, State { directory, pscw }) in (0..).zip(&mut *states) {
         let group = neighbours(rank, ranks);
-        pscw.post(&group, true, |to, post| events.send(to, post));
+        for &origin in group.iter().filter(|&&origin| pscw.let_in(origin)) {
+            events.send(origin, rma_core::wire::Post { window: WINDOW, writable: 1 });
+        }
         group.iter().for_each(|&target| directory.seek(target, None, &mut events));
         pscw.start(0, &group, &mut events);
         assert!(!react(rank, pscw, &mut events, network));

@@ -34,6 +34,7 @@ impl State {
         payload: &[u8],
     ) -> Checked {
         let wire::Eager { tag, element } = eager;
+        self.link(peer).world = tag.world;
         let cost = rma_core::credit::eager_cost(payload.len());
         let envelope = self.envelope(peer, tag, element, payload.len(), cost)?;
         if self.fill_at_once(envelope, payload) {

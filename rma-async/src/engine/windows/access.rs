@@ -5,6 +5,7 @@ use rma_core::error::Result;
 use rma_core::fault::Fault;
 use rma_core::ops::OpId;
 use rma_core::window::{Events, Pscw, Target};
+use rma_core::wire;
 
 use super::drains::Mishap;
 use super::epochs::Guarded;
@@ -34,16 +35,23 @@ impl State {
         is_writable: bool,
     ) -> Result<()> {
         self.check_running()?;
-        let (pscw, events) = self.windows.get(window).pscw();
-        pscw.post(origins, is_writable, |peer, post| {
-            if !try_transmit(&mut self.links, &mut self.transports, peer, post.into(), &[]) {
-                events.send(peer, post);
+        let post = wire::Post { window, writable: is_writable.into() };
+        for &peer in origins {
+            if self.windows.get(window).pscw().0.let_in(peer) && !self.try_post(peer, post) {
+                self.windows.get(window).events.send(peer, post);
             }
-        });
-        if !events.is_empty() {
+        }
+        if !self.windows.get(window).events.is_empty() {
             self.review_window(window);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_post(&mut self, peer: Rank, post: wire::Post) -> bool {
+        let is_far = self.links.get(peer).is_some_and(|link| link.neighbour.is_none());
+        is_far && self.try_bundle(peer, post.into(), &[])
+            || try_transmit(&mut self.links, &mut self.transports, peer, post.into(), &[])
     }
 
     pub(crate) fn start_wait(&mut self, window: u64, home: Chunk) -> OpId {
