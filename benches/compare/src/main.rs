@@ -19,7 +19,6 @@ mod record;
 mod results;
 mod row;
 mod targets;
-#[path = "../../src/units.rs"]
 mod units;
 
 use std::io::{self, Write};

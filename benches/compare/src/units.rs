@@ -1,0 +1,1 @@
+../../src/units.rs
