@@ -48,9 +48,12 @@ impl State {
     fn send_bundles_now(&mut self) {
         let now = Instant::now();
         self.bundled.retain(|&peer| {
-            let Some(link) = self.links.get_mut(peer) else { return false };
-            let is_busy =
-                link.outbox.send_bundle(&mut *self.transports[link.transport], peer).is_err();
+            // Once this rank is down, its links are lost and there is no transport.
+            let Some(link) = self.links.get_mut(peer).filter(|link| !link.is_lost()) else {
+                return false;
+            };
+            let via = &mut *self.transports[link.transport];
+            let is_busy = link.outbox.send_bundle(via, peer).is_err();
             if !is_busy {
                 link.epoch_rally.on_return(now);
             }

@@ -246,6 +246,22 @@ fn the_last_post_of_a_rally_arrives_though_its_rank_goes_off_to_compute() {
 }
 
 #[test]
+fn a_rank_that_aborts_straight_after_a_post_can_still_be_driven() {
+    job(2, async |world| {
+        let window = Window::<u64, Pscw>::allocate(&world, 1).await?;
+        let (peer, endpoint) = (other(&world), world.endpoint().clone());
+        if world.rank() == 0 {
+            _ = peer.closed().await;
+            return Ok(());
+        }
+        let exposure = window.post([0]).await?;
+        world.abort();
+        assert!(!endpoint.progress() && exposure.wait().await.is_err());
+        Ok(())
+    });
+}
+
+#[test]
 fn the_last_put_of_a_rally_resolves_though_its_target_goes_off_to_compute() {
     job(2, async |world| {
         rally(&world, 5_000, async |turn, is_ours, ours, theirs| {
