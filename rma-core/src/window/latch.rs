@@ -13,7 +13,7 @@ use crate::word::{LINE, Word};
 /// A line for each of the two.
 pub const LOCK_WORDS: usize = 2 * LINE;
 pub(super) const SEATS: u32 = 61;
-/// In a world of no more, each seat comes with the next, for its rank's [keys](super::key).
+/// In a world of no more, each seat comes with the next, for its rank's [keys](super::Key).
 pub const MOST_RANKS_WITH_KEYS: u32 = SEATS / 2;
 
 pub(super) const BY_MESSAGE: u64 = 1 << SEATS;
