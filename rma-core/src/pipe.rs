@@ -50,7 +50,7 @@ const KIND_SHIFT: u32 = 56;
 
 #[inline(always)]
 pub fn cells_for(len: usize) -> usize {
-    len.div_ceil(CELL).max(1)
+    len.saturating_sub(1) / CELL + 1
 }
 
 impl Entry {
@@ -62,7 +62,12 @@ impl Entry {
 
     #[inline(always)]
     pub fn kind(self) -> Kind {
-        [Kind::InRing, Kind::Spilled, Kind::End, Kind::Want][(self.0 >> KIND_SHIFT) as usize % 4]
+        match (self.0 >> KIND_SHIFT) % 4 {
+            0 => Kind::InRing,
+            1 => Kind::Spilled,
+            2 => Kind::End,
+            _ => Kind::Want,
+        }
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Entry, MOST_MESSAGES};
+use crate::racy;
 use crate::word::{LINE, Word};
 
 /// Lines are prefetched in pairs, so words with different writers stand two lines apart.
@@ -21,6 +22,7 @@ const GONE: usize = 1;
 const STAND_IN: usize = APART + 1;
 const SLOTS: usize = 2 * APART;
 const LAP: u64 = 1 << 63;
+const AHEAD: u64 = 2 * LINE as u64;
 
 /// By which an end asks to be told of news. It arms the bell, looks once more, and only then waits.
 #[derive(Clone, Copy)]
@@ -73,6 +75,12 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
     #[inline(always)]
     fn put(&self, queue: usize, position: u64, entry: Entry, bell: Bell) -> bool {
         let (slot, lap) = self.slot(queue, position);
+        if position.is_multiple_of(LINE as u64) {
+            // The other end has read that line, and the fence would wait for us to take it back.
+            racy::prefetch_to_write(
+                std::ptr::from_ref(self.slot(queue, position + AHEAD).0).cast(),
+            );
+        }
         slot.store(entry.0 | lap, Release); // pairs with the load in `get`
         W::fence(); // pairs with the fence in `arm`: we see the bell armed, or its owner sees the entry
         let bell = &self.words[bell as usize];
