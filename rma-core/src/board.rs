@@ -112,8 +112,13 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
 
     /// After this, [`Self::is_using`] on a peer's board tells whether it can still touch the region.
     pub fn withdraw(&self, region: usize) {
-        self.0[Self::GENERATIONS + region].store(0, Relaxed);
+        self.withdraw_unused(region);
         W::fence(); // pairs with the fence in `enter`
+    }
+
+    /// For a region that no peer is in or will enter.
+    pub fn withdraw_unused(&self, region: usize) {
+        self.0[Self::GENERATIONS + region].store(0, Relaxed);
     }
 
     /// Tells whoever is turned away by a later withdrawal that the whole endpoint has gone.

@@ -114,26 +114,31 @@ impl Link {
 }
 
 impl State {
-    /// Maps a region of `peer` if that can be done.
+    /// `None` if the memory of `peer` cannot be mapped.
+    #[inline(always)]
+    pub(super) fn map_region(&mut self, peer: Rank, region: &Descriptor) -> Result<Option<Mapped>> {
+        let link = self.link(peer);
+        link.check_alive()?;
+        let (Some(neighbour), transport) = (link.neighbour.clone(), link.transport) else {
+            return Ok(None);
+        };
+        let memory = self.transports[transport].map(peer, region.locator.key)?;
+        let mapped = Mapped::new(neighbour, memory, region);
+        mapped.map(Some).ok_or_else(|| lost(peer, "it named memory that it does not have"))
+    }
+
     pub(super) fn reach_region(
         &mut self,
         peer: Rank,
         region: Descriptor,
         is_lease: bool,
     ) -> Result<Arc<Attachment>> {
-        let link = self.link(peer);
-        link.check_alive()?;
-        let (neighbour, transport) = (link.neighbour.clone(), link.transport);
-        let mapped = neighbour.map(|neighbour| {
-            let memory = self.transports[transport].map(peer, region.locator.key)?;
-            Mapped::new(neighbour, memory, &region)
-                .ok_or_else(|| lost(peer, "it named memory that it does not have"))
-        });
+        let mapped = self.map_region(peer, &region)?;
         let inline_limit = self.settings.offload_threshold;
         let attached = self.link(peer).attached(region.id).filter(|_| mapped.is_none());
         Ok(Arc::new(Attachment {
             users: attached.map(|attached| attached.users.clone()),
-            mapped: mapped.transpose()?,
+            mapped,
             inline_limit,
             peer,
             region,

@@ -289,10 +289,18 @@ impl State {
     }
 
     /// Enters an operation that `admit` has found room for.
-    pub(super) fn enqueue(&mut self, peer: Rank, mut op: Op) -> OpId {
+    pub(super) fn enqueue(&mut self, peer: Rank, op: Op) -> OpId {
+        let id = self.ops.insert(op);
+        self.count_as_queued(peer, id);
+        id
+    }
+
+    #[inline(always)]
+    pub(super) fn count_as_queued(&mut self, peer: Rank, id: OpId) {
+        let op = &mut self.ops[id];
         op.weight = op.weight.max(1);
-        self.link(peer).queued += op.weight as usize;
-        self.ops.insert(op)
+        let weight = op.weight as usize;
+        self.link(peer).queued += weight;
     }
 
     /// As `enqueue`, and makes flushes wait for it and keeps its `block` allocated.

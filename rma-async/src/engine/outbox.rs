@@ -4,6 +4,7 @@
 //! only queues; `settle` sends before the lock is released, so no handler runs inside another.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use rma_core::Rank;
 use rma_core::credit::{self, Wallet};
@@ -173,6 +174,14 @@ impl State {
         }
     }
 
+    /// As `post`, but it does not queue unless it has to.
+    #[inline(always)]
+    pub(super) fn post_at_once(&mut self, peer: Rank, frame: Frame) {
+        if !try_transmit(&mut self.links, &mut self.transports, peer, frame, &[]) {
+            self.post(peer, frame);
+        }
+    }
+
     /// As `post`. In a [rally](rma_core::rally) it waits for a ride, or for the next thread that polls.
     pub(super) fn answer(&mut self, peer: Rank, frame: Frame, is_in_rally: bool) {
         if is_in_rally && self.may_hold_answers() && !self.link(peer).is_lost() {
@@ -273,8 +282,10 @@ impl State {
         while let Some(&frame) = self.link(peer).outbox.control.front() {
             self.transmit(peer, frame)?;
             self.link(peer).outbox.pop_control();
-            if let Frame::Sealed(sealed) = frame {
-                self.on_sealed_sent(sealed);
+            match frame {
+                Frame::Sealed(sealed) => self.on_sealed_sent(sealed),
+                Frame::Finished(_) => self.link(peer).message_rally.on_answer(Instant::now),
+                _ => {}
             }
         }
         self.pump_letters(peer)?;

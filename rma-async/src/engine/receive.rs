@@ -210,6 +210,7 @@ fn receive_of(op: &mut Op) -> &mut Receive {
 }
 
 mod arrive;
+mod at_once;
 mod fill;
 
 impl State {

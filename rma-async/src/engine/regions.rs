@@ -18,6 +18,7 @@ use rma_core::transport::Locator;
 use rma_core::wire::{self, Descriptor, RegionId, status};
 use rma_shm::SharedWords;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::link::Status;
 use super::lock::Kick;
@@ -43,6 +44,8 @@ pub(super) struct Regions {
     /// A keyed hash of a counter makes generations that cannot be guessed from one another.
     keys: RandomState,
     count: u64,
+    /// Worked out ahead, while an announcement is on its way.
+    next_generation: Option<u64>,
 }
 
 pub(super) enum Role {
@@ -62,7 +65,7 @@ pub(super) struct Region {
     pub(super) role: Role,
     generation: u64,
     element: Element,
-    holders: Vec<Holder>,
+    holders: SmallVec<[Holder; 1]>,
     /// A holder that has been forgotten may still reach it; and that one had it mapped.
     is_haunted: bool,
     is_haunted_in_place: bool,
@@ -102,6 +105,7 @@ impl Regions {
             lingering: BTreeSet::new(),
             keys: RandomState::new(),
             count: 0,
+            next_generation: None,
         }
     }
 
@@ -128,15 +132,20 @@ impl Regions {
         Ok(())
     }
 
-    pub(super) fn insert(&mut self, memory: Raw, element: Element, role: Role) -> usize {
+    fn new_generation(&mut self) -> u64 {
         self.count += 1;
-        let generation = self.keys.hash_one(self.count).max(1);
+        self.keys.hash_one(self.count).max(1)
+    }
+
+    #[inline]
+    pub(super) fn insert(&mut self, memory: Raw, element: Element, role: Role) -> usize {
+        let generation = self.next_generation.take().unwrap_or_else(|| self.new_generation());
         let region = Region {
             memory: Lent::new(memory),
             role,
             generation,
             element,
-            holders: Vec::new(),
+            holders: SmallVec::new(),
             is_haunted: false,
             is_haunted_in_place: false,
             ending: None,
@@ -218,6 +227,7 @@ impl State {
 
     pub(super) fn mark_announced(&mut self, index: usize) {
         self.regions.table[index].role = Role::Message { is_announced: true };
+        self.regions.next_generation = Some(self.regions.new_generation());
     }
 
     /// Lets `peer`, which is connected, reach a region.
@@ -256,12 +266,22 @@ impl State {
     }
 
     fn drop_holders(&mut self, index: usize, mut is_done: impl FnMut(&Holder) -> bool) {
-        for holder in self.regions.table[index].holders.extract_if(.., |holder| is_done(holder)) {
-            let link = self.links.get(holder.peer).expect("a holder has a link");
-            if let Some(transport) = self.transports.get_mut(link.transport) {
+        self.regions.table[index].holders.retain(|holder| {
+            let is_done = is_done(holder);
+            let link = self.links.get(holder.peer).filter(|_| is_done);
+            if let Some(transport) = link.and_then(|link| self.transports.get_mut(link.transport)) {
                 transport.deregister(holder.peer, holder.locator);
             }
-        }
+            !is_done
+        });
+    }
+
+    /// Ends the region of a message whose receiver has said that it has finished.
+    pub(super) fn take_back_message(&mut self, index: usize) -> Raw {
+        self.regions.board.withdraw_unused(index);
+        self.drop_holders(index, |_| true);
+        // SAFETY: the receiver was its only holder, and has stopped.
+        unsafe { self.regions.table.remove(index).memory.reclaim() }
     }
 
     /// Tells `peer` of a region ahead of its asking. That only saves a round trip, so it is left
@@ -415,8 +435,8 @@ impl State {
     pub(super) fn forget_holder(&mut self, peer: Rank) {
         let has_stopped = self.link(peer).is_closing;
         for (_, region) in &mut self.regions.table {
-            for Holder { board, .. } in region.holders.extract_if(.., |holder| holder.peer == peer)
-            {
+            if let Some(place) = region.holders.iter().position(|holder| holder.peer == peer) {
+                let Holder { board, .. } = region.holders.remove(place);
                 if !has_stopped
                     || board.as_ref().is_some_and(|board| board.is_using(region.generation))
                 {

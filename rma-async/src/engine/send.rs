@@ -16,7 +16,7 @@ use super::link::{Link, Status};
 use super::op::{Op, Work};
 use super::outbox::Busy;
 use super::regions::Role;
-use super::{LOOPBACK, State};
+use super::{LOOPBACK, NETWORK, State};
 use crate::memory::Raw;
 
 /// What a refusal from `peer` means to the program.
@@ -29,6 +29,17 @@ pub(super) fn refusal(peer: Rank, code: u64) -> Error {
 }
 
 impl Link {
+    /// Whether a message that went now would have credit, and would overtake nothing.
+    #[inline(always)]
+    fn is_clear(&self) -> bool {
+        matches!(self.status, Status::Open)
+            && !self.is_closing
+            && self.shut.is_none()
+            && self.outbox.control.is_empty()
+            && self.outbox.messages.is_empty()
+            && self.outbox.message_credit.has(1)
+    }
+
     #[inline(always)]
     fn may_send_eagerly(&self, len: usize) -> bool {
         len <= self.room.eager && self.outbox.eager_credit.has(eager_cost(len))
@@ -68,12 +79,7 @@ impl State {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let is_clear = self.refusal.is_none()
             && self.worlds.has(tag.world)
-            && matches!(link.status, Status::Open)
-            && !link.is_closing
-            && link.shut.is_none()
-            && link.outbox.control.is_empty()
-            && link.outbox.messages.is_empty()
-            && link.outbox.message_credit.has(1)
+            && link.is_clear()
             && link.may_send_eagerly(bytes.len());
         let transport = link.transport;
         let eager = wire::Eager { tag, element };
@@ -92,14 +98,19 @@ impl State {
         element: Element,
         buffer: Result<Raw>,
     ) -> OpId {
-        let mut op = Op::new(Work::Send { tag, element, region: None }, Some(peer), None);
-        let admitted = buffer.and_then(|buffer| {
-            op.buffer = Some(buffer);
-            self.check_can_send(peer, tag)
-        });
-        match admitted {
-            Ok(()) => self.enqueue_message(peer, op),
-            Err(error) => self.fail(op, error),
+        let op = |buffer| Op::new(Work::Send { tag, element, region: None }, Some(peer), buffer);
+        let buffer = match buffer {
+            Ok(buffer) => buffer,
+            Err(error) => return self.fail(op(None), error),
+        };
+        if let Err(error) = self.check_can_send(peer, tag) {
+            return self.fail_send(peer, tag, element, buffer, error);
+        }
+        let link = self.link(peer);
+        if link.transport == NETWORK && link.is_clear() && !link.may_send_eagerly(buffer.len()) {
+            self.announce_now(peer, tag, element, buffer)
+        } else {
+            self.enqueue_message(peer, op(Some(buffer)))
         }
     }
 
@@ -160,6 +171,22 @@ impl State {
         id
     }
 
+    /// Starts a send that can be announced now. It goes through the outbox only if the transport is busy.
+    fn announce_now(&mut self, peer: Rank, tag: Tag, element: Element, buffer: Raw) -> OpId {
+        let id =
+            self.enter_op(Some(peer), Some(buffer), || Work::Send { tag, element, region: None });
+        self.count_as_queued(peer, id);
+        match self.announce(peer, id, wire::Eager { tag, element }, None) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => self.fail_send_of(peer, id, error),
+            Err(Busy) => {
+                self.link(peer).outbox.messages.push(Some(tag), id);
+                self.stir(peer);
+            }
+        }
+        id
+    }
+
     /// Whether the message that goes next is a send that will be announced.
     pub(super) fn announces_next(&mut self, peer: Rank) -> bool {
         let link = self.links.get_mut(peer).expect("the peer has a link");
@@ -198,18 +225,20 @@ impl State {
             self.link(peer).outbox.messages.pop();
             match outcome {
                 Some(Ok(())) => self.complete(id, Ok(())),
-                Some(Err(error)) => {
-                    if let Work::Send { tag: tag @ Tag { world: world::PIPES, .. }, .. } =
-                        self.ops[id].work
-                    {
-                        self.on_spill_failed(peer, tag, error.clone());
-                    }
-                    self.fail_message(id, error)
-                }
+                Some(Err(error)) => self.fail_send_of(peer, id, error),
                 None => {}
             }
         }
         Ok(())
+    }
+
+    /// The send `id` cannot be announced.
+    #[cold]
+    fn fail_send_of(&mut self, peer: Rank, id: OpId, error: Error) {
+        if let Work::Send { tag: tag @ Tag { world: world::PIPES, .. }, .. } = self.ops[id].work {
+            self.on_spill_failed(peer, tag, error.clone());
+        }
+        self.fail_message(id, error)
     }
 
     /// Returns the outcome of the send, or `None` if it now waits for the receiver.
@@ -227,18 +256,26 @@ impl State {
             link.send_eagerly(&mut *self.transports[link.transport], peer, eager, buffer.bytes())?;
             return Ok(Some(Ok(())));
         }
-        // An earlier try may have exposed it and then found the transport busy.
+        Ok(self.announce(peer, id, eager, region)?.err().map(Err))
+    }
+
+    /// It has a `region` if an earlier try has exposed it and then found the transport busy.
+    fn announce(
+        &mut self,
+        peer: Rank,
+        id: OpId,
+        eager: wire::Eager,
+        region: Option<usize>,
+    ) -> std::result::Result<Result<()>, Busy> {
         let region = region.map_or_else(|| self.expose_message(id, eager.element), Ok);
         let source = match region.and_then(|region| self.admit_holder(region, peer)) {
             Ok(source) => source,
-            Err(error) => return Ok(Some(Err(error))),
+            Err(error) => return Ok(Err(error)),
         };
-        let finishes = self.link(peer).outbox.rider_for_announce().unwrap_or(0);
-        self.transmit(
-            peer,
-            wire::Announce { tag: eager.tag, op: id.to_wire(), source, finishes }.into(),
-        )?;
-        let link = self.link(peer);
+        let link = self.links.get_mut(peer).expect("the peer has a link");
+        let finishes = link.outbox.rider_for_announce().unwrap_or(0);
+        let announce = wire::Announce { tag: eager.tag, op: id.to_wire(), source, finishes };
+        link.outbox.transmit(&mut *self.transports[link.transport], peer, announce.into(), &[])?;
         link.outbox.message_credit.spend(1);
         if finishes != 0 {
             link.outbox.pop_control();
@@ -246,9 +283,9 @@ impl State {
         if link.neighbour.is_none() {
             link.message_rally.on_return(Instant::now());
         }
-        self.credit_waits += u64::from(source.len <= self.link(peer).room.eager as u64);
+        self.credit_waits += u64::from(source.len <= link.room.eager as u64);
         self.mark_announced(source.id.index as usize);
-        Ok(None)
+        Ok(Ok(()))
     }
 
     fn expose_message(&mut self, id: OpId, element: Element) -> Result<usize> {
@@ -291,8 +328,8 @@ impl State {
         } else {
             Err(refusal(peer, finished.status))
         };
-        self.drop_holder(index, peer);
-        self.end_region(index, Some(id), result);
+        self.ops[id].buffer = Some(self.take_back_message(index));
+        self.complete(id, result);
         Ok(())
     }
 }

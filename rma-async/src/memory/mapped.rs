@@ -17,7 +17,7 @@ use rma_core::Rank;
 use rma_core::amo::Amo;
 use rma_core::board::{Board, SLOTS, Slot};
 use rma_core::memory::Memory;
-use rma_core::racy;
+use rma_core::racy::{self, Stores};
 use rma_core::wire::Descriptor;
 use rma_core::word::LINE;
 
@@ -205,6 +205,18 @@ impl Mapped {
             self.counted(thread, len, ())
         };
         self.access(Entry::New, offset, len, false, copy).is_some()
+    }
+
+    /// Copies from the start of a region that has been announced.
+    #[inline(always)]
+    pub(crate) fn read_message(&self, to: &mut [u8], stores: Stores) -> bool {
+        let (len, to) = (to.len(), to.as_mut_ptr());
+        let copy = move |far: *mut u8, _| {
+            // SAFETY: A1 and A2, and `to` is ours to write.
+            unsafe { stores.copy(far, to, len) };
+            self.is_live().then_some(())
+        };
+        self.access(Entry::Admitted, 0, len, false, copy).is_some()
     }
 
     /// One that an ordinary revoke has waited for is applied, and so must not be reported as failed.

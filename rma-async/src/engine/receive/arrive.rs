@@ -37,7 +37,7 @@ impl State {
         self.link(peer).world = tag.world;
         let cost = rma_core::credit::eager_cost(payload.len());
         let envelope = self.envelope(peer, tag, element, payload.len(), cost)?;
-        if self.fill_at_once(envelope, payload) {
+        if self.copy_at_once(envelope, payload) {
             self.release_message_credit(peer, cost);
             return Ok(());
         }
@@ -60,7 +60,12 @@ impl State {
             self.on_finished(peer, wire::Finished { op: finishes, status: status::OK })?;
         }
         let envelope = self.envelope(peer, tag, source.element, source.len as usize, 0)?;
-        self.arrive(envelope, Body::Announced(Announced { source, op }), Some(0));
+        if self.read_at_once(envelope, &source) {
+            self.post_at_once(peer, wire::Finished { op, status: status::OK }.into());
+            self.release_message_credit(peer, 0);
+        } else {
+            self.arrive(envelope, Body::Announced(Announced { source, op }), Some(0));
+        }
         Ok(())
     }
 

@@ -138,25 +138,8 @@ impl State {
         Ok(())
     }
 
-    /// Gives an eager message straight to the receive that waits for it, if nothing is amiss, and tells whether it did.
-    pub(super) fn fill_at_once(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
-        let Some(id) = self.inbox.posted.find(envelope.tag, envelope.source) else { return false };
-        let op = &mut self.ops[id];
-        let receive = receive_of(op);
-        if !receive.accepts(&envelope) || receive.refusal(&envelope).is_some() {
-            return false;
-        }
-        let Some(mut buffer) = op.buffer.take().or_else(|| envelope.allocate(&self.heap).ok())
-        else {
-            return false;
-        };
-        buffer.bytes_mut()[..payload.len()].copy_from_slice(payload);
-        self.detach(id);
-        self.hand_over(id, buffer, envelope);
-        true
-    }
-
-    fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
+    #[inline]
+    pub(super) fn hand_over(&mut self, id: OpId, buffer: Raw, envelope: Envelope) {
         let op = &mut self.ops[id];
         op.buffer = Some(buffer);
         receive_of(op).stage = envelope.taken();
