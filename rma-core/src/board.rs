@@ -41,6 +41,9 @@ const HANDLE: usize = 3;
 /// The thread's counts of operations and bytes, which cost least in a line that it writes anyway.
 const OPERATIONS: usize = 4;
 const VOLUME: usize = 5;
+/// The word, beside the last slot, that says how far a message has been read: its generation, with the bytes in the low half.
+const READ: usize = 6;
+const READ_BYTES: u64 = u32::MAX as u64;
 
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
@@ -140,6 +143,19 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
     /// Whether every region so far has outlasted the hazards in it.
     pub fn has_always_waited(&self) -> bool {
         self.0[IMPATIENT].load(Relaxed) == 0 && !self.is_down()
+    }
+
+    /// A hint to the owner of a message, which orders nothing.
+    #[inline(always)]
+    pub fn tell_read(&self, generation: u64, bytes: usize) {
+        self.slots()[THREADS - 1][READ]
+            .store(generation & !READ_BYTES | bytes as u64 & READ_BYTES, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn read_so_far(&self, generation: u64) -> usize {
+        let told = self.slots()[THREADS - 1][READ].load(Relaxed);
+        if (told ^ generation) & !READ_BYTES == 0 { told as u32 as usize } else { 0 }
     }
 
     pub fn is_using(&self, generation: u64) -> bool {

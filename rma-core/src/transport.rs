@@ -78,6 +78,16 @@ pub enum Event {
     Failed(Error),
 }
 
+/// Where the rest of a frame belongs, if it is from `peer`, starts with `head` and fits.
+pub struct Landing<'a> {
+    pub peer: Rank,
+    /// Whole words.
+    pub head: &'a [u8],
+    pub room: &'a mut [u8],
+    /// The frame that has just been reported has its rest in `room`, and only its head where frames go.
+    pub is_used: bool,
+}
+
 /// How long the caller of [`Transport::arm`] may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sleep {
@@ -194,6 +204,11 @@ pub trait Transport: Any + Send {
 
     /// Takes the next event; `frame` has room for [`MAX_FRAME`]. This is the hot path.
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event>;
+
+    /// As `poll`, and it may use `landing` to spare the engine a copy.
+    fn poll_into(&mut self, frame: &mut [u8], _landing: &mut Landing<'_>) -> Option<Event> {
+        self.poll(frame)
+    }
 
     /// Does the work that needs system calls, such as handshakes. Called when the wait fd is
     /// readable, or now and then if nobody waits on it. Tells whether there is traffic that may

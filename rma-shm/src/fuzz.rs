@@ -28,7 +28,7 @@ pub fn fuzz(input: &[u8]) {
     let given = input.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).cycle();
     let words = given.chain(std::iter::repeat(0)).take(ring::words(CELLS, LONGEST));
     let mut consumer = Consumer::<_, CELLS>::new(words.map(AtomicU64::new).collect::<Vec<_>>());
-    while let Ok(Some(popped)) = consumer.pop(&mut [0; LONGEST]) {
+    while let Ok(Some(popped)) = consumer.pop(&mut [0; LONGEST], None) {
         assert!(popped.len <= LONGEST);
     }
 }

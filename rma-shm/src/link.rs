@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Post, SHORT_FRAME, Usage};
+use rma_core::transport::{Landing, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 
@@ -137,8 +137,13 @@ impl Link {
 
     /// Copies the next frame out, and returns its length.
     #[inline(always)]
-    pub(crate) fn receive(&mut self, frame: &mut [u8]) -> Option<usize> {
-        match self.open.as_mut()?.incoming.ring.pop(&mut frame[..SHORT_FRAME]) {
+    pub(crate) fn receive(
+        &mut self,
+        frame: &mut [u8],
+        landing: Option<&mut Landing<'_>>,
+    ) -> Option<usize> {
+        let landing = landing.filter(|landing| landing.peer == self.peer);
+        match self.open.as_mut()?.incoming.ring.pop(&mut frame[..SHORT_FRAME], landing) {
             Ok(popped) => {
                 let popped = popped?;
                 if popped.made_room {

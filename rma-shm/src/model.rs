@@ -42,7 +42,7 @@ fn frames_arrive_whole_and_in_order_around_the_ring() {
         for expected in FRAMES {
             let mut frame = [0; 64];
             let len = loop {
-                match consumer.pop(&mut frame).unwrap() {
+                match consumer.pop(&mut frame, None).unwrap() {
                     Some(popped) => break popped.len,
                     None => thread::yield_now(),
                 }
@@ -50,7 +50,7 @@ fn frames_arrive_whole_and_in_order_around_the_ring() {
             assert_eq!(&frame[..len], expected);
         }
         sender.join().unwrap();
-        assert!(consumer.pop(&mut [0; 64]).unwrap().is_none());
+        assert!(consumer.pop(&mut [0; 64], None).unwrap().is_none());
     });
 }
 
@@ -87,7 +87,7 @@ fn a_sleeping_consumer_is_woken_for_every_frame() {
             ring
         });
         for _ in 0..2 {
-            sleep_until(&bell, &eventfd, || consumer.pop(&mut [0; 64]).unwrap().is_some());
+            sleep_until(&bell, &eventfd, || consumer.pop(&mut [0; 64], None).unwrap().is_some());
         }
         drop(sender.join().unwrap());
     });
@@ -100,7 +100,7 @@ fn a_sleeping_producer_is_woken_when_there_is_room() {
         while producer.push(&[], &[]) {}
         let (bell, eventfd, ring) = doorbell();
         let receiver = thread::spawn(move || {
-            assert!(consumer.pop(&mut [0; 64]).unwrap().unwrap().made_room);
+            assert!(consumer.pop(&mut [0; 64], None).unwrap().unwrap().made_room);
             ring();
             ring
         });

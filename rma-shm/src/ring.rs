@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rma_core::error::Violation;
 use rma_core::racy::{Copier, Stores};
+use rma_core::transport::Landing;
 use rma_core::word::{LINE, Word};
 
 const FREED: usize = 0;
@@ -111,6 +112,28 @@ fn store_tail<W: Word>(words: &[W], tail: &[u8]) {
     }
 }
 
+/// Tells whether the frame of `len` bytes in `words` is the one for `landing`, and has gone there.
+#[inline(never)]
+fn land<W: Word>(
+    words: &[W],
+    len: usize,
+    frame: &mut [[u8; 8]],
+    landing: &mut Landing<'_>,
+) -> bool {
+    let head = landing.head.as_chunks().0;
+    let is_expected = |(word, chunk): (&W, &[u8; 8])| word.load(Relaxed).to_le_bytes() == *chunk;
+    let room = len.checked_sub(landing.head.len()).and_then(|rest| landing.room.get_mut(..rest));
+    let Some(room) = room.filter(|_| words.iter().zip(head).all(is_expected)) else { return false };
+    frame[..head.len()].copy_from_slice(head);
+    let (words, (whole, tail)) = (&words[head.len()..], room.as_chunks_mut());
+    W::load_all(words, whole);
+    if !tail.is_empty() {
+        tail.copy_from_slice(&words[whole.len()].load(Relaxed).to_le_bytes()[..tail.len()]);
+    }
+    landing.is_used = true;
+    true
+}
+
 pub(crate) struct Consumer<S, const CELLS: usize> {
     words: S,
     position: u64,
@@ -137,8 +160,13 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
     }
 
     /// Copies the next frame into `frame`, which is whole words and as long as the longest frame.
+    /// Its rest may go to `landing` instead.
     #[inline(always)]
-    pub(crate) fn pop(&mut self, frame: &mut [u8]) -> Result<Option<Popped>, Violation> {
+    pub(crate) fn pop(
+        &mut self,
+        frame: &mut [u8],
+        landing: Option<&mut Landing<'_>>,
+    ) -> Result<Option<Popped>, Violation> {
         let record = &self.words[DATA + self.position as usize % CELLS * LINE..];
         let found = record[0].load(Acquire); // pairs with the store in `push`
         let len = found as u16 as usize;
@@ -154,7 +182,9 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
         } else {
             let chunks =
                 chunks.get_mut(..len.div_ceil(8)).ok_or(Violation("it wrote an overlong frame"))?;
-            W::load_all(&record[1..], chunks);
+            if !landing.is_some_and(|landing| land(&record[1..], len, chunks, landing)) {
+                W::load_all(&record[1..], chunks);
+            }
         }
         self.position += cells_for(len) as u64;
         let made_room = self.position - self.freed >= CELLS as u64 / 4;
@@ -202,7 +232,7 @@ mod tests {
                         prop_assert!(!model.is_empty(), "an empty ring has room");
                     }
                 } else {
-                    let popped = consumer.pop(&mut frame).unwrap();
+                    let popped = consumer.pop(&mut frame, None).unwrap();
                     prop_assert_eq!(popped.map(|popped| frame[..popped.len].to_vec()), model.pop_front());
                 }
             }
@@ -210,9 +240,27 @@ mod tests {
     }
 
     #[test]
+    fn only_a_frame_that_has_the_head_and_fits_goes_to_the_landing() {
+        let (mut producer, mut consumer) = ring();
+        let body: Vec<u8> = (1..=200).collect();
+        for (head, len, lands) in [(7, 96, true), (7, 101, true), (7, 102, false), (8, 96, false)] {
+            assert!(producer.push(&[head; 16], &body[..len]));
+            let (mut frame, mut room) = ([0; 400], [0; 101]);
+            let mut landing = Landing { peer: 0, head: &[7; 16], room: &mut room, is_used: false };
+            let popped = consumer.pop(&mut frame, Some(&mut landing)).unwrap().unwrap();
+            assert_eq!((popped.len, landing.is_used), (16 + len, lands));
+            assert_eq!(frame[..16], [head; 16]);
+            let (filled, untouched) =
+                if lands { room.split_at(len) } else { (&frame[16..16 + len], &room[..]) };
+            assert_eq!(filled, &body[..len]);
+            assert!(untouched.iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
     fn a_length_beyond_the_limit_is_a_violation() {
         let (producer, mut consumer) = ring();
         producer.words[DATA].store(header(0, 401), Relaxed);
-        assert!(consumer.pop(&mut [0; 400]).is_err());
+        assert!(consumer.pop(&mut [0; 400], None).is_err());
     }
 }

@@ -10,7 +10,7 @@ use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
-    Event, FOREIGN_TOKEN, Locator, Post, Sleep, Terms, Transport, Usage, gift_key,
+    Event, FOREIGN_TOKEN, Landing, Locator, Post, Sleep, Terms, Transport, Usage, gift_key,
 };
 use rustix::event::{Timespec, epoll};
 
@@ -101,8 +101,18 @@ impl ShmTransport {
         }
     }
 
+    /// Most polls find nothing, and the sooner one ends the sooner the next sees a frame.
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        !self.absent.is_empty() || self.links.iter().any(Link::has_news)
+    }
+
     #[inline(never)]
-    fn take_news(&mut self, frame: &mut [u8]) -> Option<Event> {
+    fn take_news(
+        &mut self,
+        frame: &mut [u8],
+        mut landing: Option<&mut Landing<'_>>,
+    ) -> Option<Event> {
         for _ in 0..self.links.len() {
             let index = if self.turn < self.links.len() { self.turn } else { 0 };
             self.turn = index + 1;
@@ -110,7 +120,7 @@ impl ShmTransport {
             if link.board.is_some() {
                 return Some(Event::Connected { peer: link.peer, board: link.board.take() });
             }
-            if let Some(len) = link.receive(frame) {
+            if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });
             }
             if link.end.is_some() {
@@ -191,12 +201,11 @@ impl Transport for ShmTransport {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        // Most polls find nothing, and the sooner one ends the sooner the next sees a frame.
-        if self.absent.is_empty() && !self.links.iter().any(Link::has_news) {
-            None
-        } else {
-            self.take_news(frame)
-        }
+        if self.has_news() { self.take_news(frame, None) } else { None }
+    }
+
+    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
+        if self.has_news() { self.take_news(frame, Some(landing)) } else { None }
     }
 
     fn service(&mut self) -> bool {

@@ -6,8 +6,9 @@
 
 use rma_core::Rank;
 use rma_core::credit::eager_cost;
+use rma_core::element::Element;
 use rma_core::ops::OpId;
-use rma_core::transport::{Event, Transport};
+use rma_core::transport::{Event, Landing, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::Status;
@@ -17,6 +18,8 @@ use crate::memory::Raw;
 
 const BRIEF_HEAD: usize = wire::HEADER + size_of::<wire::Brief>();
 const NOTIFY_HEAD: usize = wire::HEADER + size_of::<wire::Notify>();
+/// A receive with so much room lets the transport copy into it.
+const LANDS_FROM: usize = 512;
 
 pub(crate) struct Arrival {
     pub(crate) buffer: Option<Raw>,
@@ -43,6 +46,10 @@ impl State {
             Work::Notified(notified) => {
                 (&mut self.notices.posted, notified.place_if_simple()?, None)
             }
+            &Work::Send { region: Some(region), .. } => {
+                self.trail(region, looks, give_way);
+                return None;
+            }
             _ => return None,
         };
         let (tag, source) = (pattern.tag, pattern.source().unwrap_or(self.last_sender));
@@ -68,24 +75,30 @@ impl State {
         frame.encode(sequence, &mut head);
         let (transport, bytes) = (self.transports.get_mut(NETWORK)?, &mut *self.frame);
 
-        let taken = spin(
-            &mut **transport,
-            bytes,
-            looks,
-            give_way,
+        let (room, brief) = (&mut room[..most], &head[..BRIEF_HEAD]);
+        let mut landing = Landing { peer: source, head: brief, room, is_used: false };
+        let poll = || match most >= LANDS_FROM {
+            true => transport.poll_into(bytes, &mut landing),
+            false => transport.poll(bytes),
+        };
+        let taken = await_frame(looks, give_way, poll).and_then(
             #[inline(always)]
-            |peer, frame| {
-                (peer == source).then_some(())?;
-                let Some(element) = element else {
-                    after::<NOTIFY_HEAD>(&head, frame).filter(|rest| rest.is_empty())?;
-                    link.notices.pass(1);
-                    return Some(0);
+            |(peer, len)| {
+                let frame = &mut bytes[..len];
+                let taken = match element {
+                    _ if peer != source => None,
+                    Some(element) => take_message(&head, element, frame, landing).inspect(|&len| {
+                        link.messages.pass(1);
+                        link.eager.pass(eager_cost(len));
+                    }),
+                    None => after::<NOTIFY_HEAD>(&head, frame).filter(|rest| rest.is_empty()).map(
+                        |_| {
+                            link.notices.pass(1);
+                            0
+                        },
+                    ),
                 };
-                let payload = after::<BRIEF_HEAD>(&head, frame)?;
-                (payload.len() <= most && element.divides(payload.len())).then_some(())?;
-                link.messages.pass(1);
-                link.eager.pass(eager_cost(payload.len()));
-                Some(copy_small(payload, room))
+                taken.ok_or_else(|| Some(Event::Frame { peer, len }))
             },
         );
         let len = match taken {
@@ -112,6 +125,28 @@ impl State {
     }
 }
 
+/// The sender and the length of the next event, if that is a frame; or else the event, if one comes.
+#[inline(always)]
+pub(super) fn await_frame(
+    looks: &mut usize,
+    give_way: impl Fn() -> bool,
+    mut poll: impl FnMut() -> Option<Event>,
+) -> Result<(Rank, usize), Option<Event>> {
+    loop {
+        *looks = looks.checked_sub(1).ok_or(None)?;
+        let event = poll();
+        // Neither a frame nor the lack of one owns anything, which the compiler would call out to find.
+        if let Some(Event::Frame { peer, len }) = event {
+            std::mem::forget(event);
+            return Ok((peer, len));
+        } else if event.is_some() || give_way() {
+            return Err(event);
+        }
+        std::mem::forget(event);
+        std::hint::spin_loop();
+    }
+}
+
 /// Gives what `take` makes of the next event, if that is a frame; or else the event, if one comes.
 #[inline(always)]
 pub(super) fn spin<R>(
@@ -121,19 +156,26 @@ pub(super) fn spin<R>(
     give_way: impl Fn() -> bool,
     take: impl FnOnce(Rank, &[u8]) -> Option<R>,
 ) -> Result<R, Option<Event>> {
-    loop {
-        *looks = looks.checked_sub(1).ok_or(None)?;
-        let event = transport.poll(frame);
-        // Neither a frame nor the lack of one owns anything, which the compiler would call out to find.
-        if let Some(Event::Frame { peer, len }) = event {
-            std::mem::forget(event);
-            return take(peer, &frame[..len]).ok_or_else(|| Some(Event::Frame { peer, len }));
-        } else if event.is_some() || give_way() {
-            return Err(event);
-        }
-        std::mem::forget(event);
-        std::hint::spin_loop();
+    let (peer, len) = await_frame(looks, give_way, || transport.poll(frame))?;
+    take(peer, &frame[..len]).ok_or_else(|| Some(Event::Frame { peer, len }))
+}
+
+/// The length of the message in `frame`, which is then in the room of `landing`. Any other frame is left whole.
+#[inline(always)]
+fn take_message(
+    head: &[u8; MAX_HEAD],
+    element: Element,
+    frame: &mut [u8],
+    Landing { room, is_used, .. }: Landing<'_>,
+) -> Option<usize> {
+    let len = after::<BRIEF_HEAD>(head, frame)?.len();
+    let (payload, is_right) = (&mut frame[BRIEF_HEAD..], len <= room.len() && element.divides(len));
+    match (is_right, is_used) {
+        (true, false) => copy_small(payload, room),
+        (false, true) => payload.copy_from_slice(&room[..len]),
+        _ => {}
     }
+    is_right.then_some(len)
 }
 
 /// What follows the first `LEN` bytes of `frame`, if they are those of `head`. They are compared a word
@@ -149,12 +191,11 @@ fn after<'a, const LEN: usize>(head: &[u8; MAX_HEAD], frame: &'a [u8]) -> Option
     (difference == 0).then_some(rest)
 }
 
-/// Copies to the start of `room`, one word without a call, and returns the length.
+/// Copies to the start of `room`, one word without a call.
 #[inline(always)]
-fn copy_small(payload: &[u8], room: &mut [u8]) -> usize {
+fn copy_small(payload: &[u8], room: &mut [u8]) {
     match (room.first_chunk_mut::<8>(), payload.try_into()) {
         (Some(word), Ok(payload)) => *word = payload,
         _ => room[..payload.len()].copy_from_slice(payload),
     }
-    payload.len()
 }

@@ -10,7 +10,7 @@ use rma_core::error::{Result, invalid, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Event, FOREIGN_TOKEN, Locator, Post, Sleep, Terms, Transfer, Transport, Usage,
+    Event, FOREIGN_TOKEN, Landing, Locator, Post, Sleep, Terms, Transfer, Transport, Usage,
 };
 use rma_fabric::FabricTransport;
 use rma_shm::ShmTransport;
@@ -99,6 +99,11 @@ impl Gateway {
         let way = self.way(peer).ok_or_else(|| lost(peer, "its connection has ended"))?;
         Ok(&mut *self.transports[way])
     }
+
+    fn next_in_turn(&mut self) -> &mut dyn Transport {
+        self.turn = if self.turn + 1 < self.transports.len() { self.turn + 1 } else { JOB };
+        &mut *self.transports[self.turn]
+    }
 }
 
 impl Transport for Gateway {
@@ -177,10 +182,11 @@ impl Transport for Gateway {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        (0..self.transports.len()).find_map(|_| {
-            self.turn = if self.turn + 1 < self.transports.len() { self.turn + 1 } else { JOB };
-            self.transports[self.turn].poll(frame)
-        })
+        (0..self.transports.len()).find_map(|_| self.next_in_turn().poll(frame))
+    }
+
+    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
+        (0..self.transports.len()).find_map(|_| self.next_in_turn().poll_into(frame, landing))
     }
 
     fn service(&mut self) -> bool {

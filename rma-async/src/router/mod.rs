@@ -13,7 +13,7 @@ use rma_core::Rank;
 use rma_core::error::{Result, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::ranks::RankMap;
-use rma_core::transport::{Event, Locator, Post, Sleep, Transfer, Transport, Usage};
+use rma_core::transport::{Event, Landing, Locator, Post, Sleep, Transfer, Transport, Usage};
 use rma_fabric::FabricTransport;
 use rma_shm::ShmTransport;
 use rustix::event::Timespec;
@@ -109,8 +109,24 @@ impl Router {
     }
 
     #[inline]
-    fn poll_shm(&mut self, frame: &mut [u8]) -> Option<Event> {
-        let event = self.shm.as_mut()?.poll(frame)?;
+    fn poll_both(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
+        let event = match std::mem::take(&mut self.is_fabric_first) {
+            true => self.fabric.poll(frame).or_else(|| self.poll_shm(frame, landing)),
+            false => self.poll_shm(frame, landing).or_else(|| self.fabric.poll(frame)),
+        };
+        if let Some(Event::Connected { peer, .. }) = event {
+            self.awaited.remove(&peer);
+        }
+        event.or_else(|| self.failures.pop())
+    }
+
+    #[inline]
+    fn poll_shm(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
+        let shm = self.shm.as_mut()?;
+        let event = match landing {
+            Some(landing) => shm.poll_into(frame, landing),
+            None => shm.poll(frame),
+        }?;
         if let Event::Connected { peer, .. } = event {
             self.near.get_or_insert_with(peer, || ());
         }
@@ -192,14 +208,11 @@ impl Transport for Router {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        let event = match std::mem::take(&mut self.is_fabric_first) {
-            true => self.fabric.poll(frame).or_else(|| self.poll_shm(frame)),
-            false => self.poll_shm(frame).or_else(|| self.fabric.poll(frame)),
-        };
-        if let Some(Event::Connected { peer, .. }) = event {
-            self.awaited.remove(&peer);
-        }
-        event.or_else(|| self.failures.pop())
+        self.poll_both(frame, None)
+    }
+
+    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
+        self.poll_both(frame, Some(landing))
     }
 
     fn service(&mut self) -> bool {
