@@ -62,7 +62,7 @@ impl Builder {
         self
     }
 
-    /// The largest message that travels with its announcement, at most and by default 96 KiB.
+    /// The largest message that travels with its announcement, at most and by default 160 KiB.
     /// `RMA_EAGER_LIMIT`. Only libfabric's native `tcp` carries that much; elsewhere the limit is
     /// never above 16,304 bytes.
     pub fn eager_limit(mut self, bytes: usize) -> Self {

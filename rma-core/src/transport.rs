@@ -20,7 +20,7 @@ use crate::memory::{Extent, Memory};
 /// that rxm sends in one piece.
 pub const SHORT_FRAME: usize = 16384 - 16;
 /// Where a system call for each frame costs more than copying it, a transport carries this many.
-pub const MAX_FRAME: usize = (96 << 10) + 112;
+pub const MAX_FRAME: usize = (160 << 10) + 112;
 
 /// How a peer reaches registered bytes. Adding to `address` moves along them.
 #[derive(
@@ -86,6 +86,18 @@ pub struct Landing<'a> {
     pub room: &'a mut [u8],
     /// The frame that has just been reported has its rest in `room`, and only its head where frames go.
     pub is_used: bool,
+}
+
+impl Landing<'_> {
+    /// Takes the rest of `frame`, which is from its peer, if that belongs here. Gives what is left.
+    #[inline]
+    pub fn take<'a>(&mut self, frame: &'a [u8]) -> &'a [u8] {
+        let rest = frame.strip_prefix(self.head).filter(|rest| rest.len() <= self.room.len());
+        let Some(rest) = rest else { return frame };
+        self.room[..rest.len()].copy_from_slice(rest);
+        self.is_used = true;
+        &frame[..self.head.len()]
+    }
 }
 
 /// How long the caller of [`Transport::arm`] may sleep.

@@ -24,7 +24,7 @@ const _: () = assert!(size_of::<Eager>() <= size_of::<Carry>());
 
 /// The longest message or notified put that travels in a frame of up to `frame` bytes.
 pub const fn eager_room(frame: usize) -> usize {
-    at_most(frame - HEADER - size_of::<Carry>(), 96 << 10)
+    at_most(frame - HEADER - size_of::<Carry>(), 160 << 10)
 }
 
 /// The same for a parcel, its answer, or a part of a pipe's stream. Longer ones would leave one side

@@ -20,7 +20,7 @@ use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Event, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
+    Event, Landing, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
 };
 use rma_core::{Rank, lane};
 
@@ -249,7 +249,11 @@ impl Transport for FabricTransport {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        self.next_event(frame)
+        self.next_event(frame, None)
+    }
+
+    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
+        self.next_event(frame, Some(landing))
     }
 
     fn service(&mut self) -> bool {

@@ -20,7 +20,7 @@ const SWEEP_SIZES: [usize; 23] = [
     KIB, KIB + 1,             // packing
     4 * KIB, 16_304, 16_305,  // eager on shared memory
     32 * KIB, 64 * KIB + 1,
-    96 * KIB, 96 * KIB + 1,   // eager over tcp
+    160 * KIB, 160 * KIB + 1, // eager over tcp
     384 * KIB - 1, 384 * KIB, // inline, and from there offloaded
     MIB, 3_000_001, 8 * MIB, 16 * MIB + 1, 64 * MIB,
 ];

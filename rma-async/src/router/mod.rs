@@ -109,10 +109,13 @@ impl Router {
     }
 
     #[inline]
-    fn poll_both(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
+    fn poll_both(
+        &mut self,
+        mut poll: impl FnMut(&mut dyn Transport) -> Option<Event>,
+    ) -> Option<Event> {
         let event = match std::mem::take(&mut self.is_fabric_first) {
-            true => self.fabric.poll(frame).or_else(|| self.poll_shm(frame, landing)),
-            false => self.poll_shm(frame, landing).or_else(|| self.fabric.poll(frame)),
+            true => poll(&mut self.fabric).or_else(|| self.poll_shm(poll)),
+            false => self.poll_shm(&mut poll).or_else(|| poll(&mut self.fabric)),
         };
         if let Some(Event::Connected { peer, .. }) = event {
             self.awaited.remove(&peer);
@@ -121,12 +124,11 @@ impl Router {
     }
 
     #[inline]
-    fn poll_shm(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
-        let shm = self.shm.as_mut()?;
-        let event = match landing {
-            Some(landing) => shm.poll_into(frame, landing),
-            None => shm.poll(frame),
-        }?;
+    fn poll_shm(
+        &mut self,
+        poll: impl FnOnce(&mut dyn Transport) -> Option<Event>,
+    ) -> Option<Event> {
+        let event = poll(self.shm.as_mut()?)?;
         if let Event::Connected { peer, .. } = event {
             self.near.get_or_insert_with(peer, || ());
         }
@@ -208,11 +210,11 @@ impl Transport for Router {
     }
 
     fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        self.poll_both(frame, None)
+        self.poll_both(|via| via.poll(frame))
     }
 
     fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
-        self.poll_both(frame, Some(landing))
+        self.poll_both(|via| via.poll_into(frame, landing))
     }
 
     fn service(&mut self) -> bool {

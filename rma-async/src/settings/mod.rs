@@ -393,7 +393,7 @@ mod tests {
         );
         assert_eq!(
             error("RMA_EAGER_LIMIT", "1m"),
-            "RMA_EAGER_LIMIT is 1048576, but can be at most 98304"
+            "RMA_EAGER_LIMIT is 1048576, but can be at most 163840"
         );
         assert_eq!(error("RMA_QUEUE_LIMIT", "0"), "RMA_QUEUE_LIMIT is 0, but must be at least 1");
         assert!(error("RMA_HEAP_LIMIT", "lots").contains("512MiB"));

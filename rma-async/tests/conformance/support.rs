@@ -13,7 +13,7 @@ pub use crate::data::{Random, assert_pattern, is_zero, pattern, poll_times};
 /// Travels in one frame on every transport.
 pub const EAGER: usize = 4096;
 /// The most that does so on all, and on any.
-pub const EAGER_LIMITS: [usize; 2] = [16_304, 96 << 10];
+pub const EAGER_LIMITS: [usize; 2] = [16_304, 160 << 10];
 /// A send of this waits for its receive on every transport.
 pub const ANNOUNCED: usize = EAGER_LIMITS[1] + 1;
 /// Past the offload threshold, and many chunks or network transfers long.

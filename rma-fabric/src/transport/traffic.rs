@@ -2,7 +2,7 @@
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Result, lost};
-use rma_core::transport::{Event, Post};
+use rma_core::transport::{Event, Landing, Post};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{FabricTransport, LARGEST_PIECE, SHORTEST_NAP};
@@ -28,6 +28,14 @@ struct Stamp {
 }
 
 const _: () = assert!(size_of::<Stamp>() == STAMP);
+
+impl Stamp {
+    /// Whether its message is sure to be reported as a frame of `peer`.
+    fn is_of_open(&self, peer: Rank, link: &Link) -> bool {
+        let is_open = link.is_open && link.route.is_some() && !link.is_cut();
+        is_open && self.sender == u64::from(peer) && self.token == link.token
+    }
+}
 
 impl FabricTransport {
     /// Posts an operation that transfers `bytes`, if the link has room for it.
@@ -91,7 +99,11 @@ impl FabricTransport {
     }
 
     #[inline]
-    pub(super) fn next_event(&mut self, frame: &mut [u8]) -> Option<Event> {
+    pub(super) fn next_event(
+        &mut self,
+        frame: &mut [u8],
+        mut landing: Option<&mut Landing<'_>>,
+    ) -> Option<Event> {
         if let Some((peer, bytes)) = self.held.take() {
             frame[..bytes.len()].copy_from_slice(&bytes);
             return Some(Event::Frame { peer, len: bytes.len() });
@@ -109,7 +121,12 @@ impl FabricTransport {
                 Ok(Some(Completion::Message(message))) => Stamp::read_from_prefix(message)
                     .ok()
                     .map(|(stamp, bytes)| {
-                        frame[..bytes.len()].copy_from_slice(bytes);
+                        let is_from = |peer| {
+                            self.links.get(peer).is_some_and(|link| stamp.is_of_open(peer, link))
+                        };
+                        let landing = landing.as_mut().filter(|landing| is_from(landing.peer));
+                        let left = landing.map_or(bytes, |landing| landing.take(bytes));
+                        frame[..left.len()].copy_from_slice(left);
                         (stamp, bytes.len())
                     })
                     .and_then(|(stamp, len)| self.on_message(stamp, &frame[..len])),
