@@ -13,11 +13,24 @@ use rma_core::wire::{self, Body, Frame, Header, MAX_HEAD};
 use super::State;
 use super::link::Status;
 use super::lock::Kick;
-use super::outbox::Outbox;
+use super::outbox::{Outbox, try_transmit};
 
 const MOST_BYTES: usize = 2048;
 
 impl State {
+    /// Sends a frame of an epoch, in a bundle if it `may_wait` and can. Tells whether it did.
+    #[inline(always)]
+    pub(super) fn try_send_for_epoch(
+        &mut self,
+        peer: Rank,
+        frame: Frame,
+        body: &[u8],
+        may_wait: bool,
+    ) -> bool {
+        may_wait && self.try_bundle(peer, frame, body)
+            || try_transmit(&mut self.links, &mut self.transports, peer, frame, body)
+    }
+
     /// Adds a frame to the bundle for `peer`, if such frames have long been followed by a prompt poll. Tells whether it did.
     #[inline(never)]
     pub(super) fn try_bundle(&mut self, peer: Rank, frame: Frame, body: &[u8]) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
-use rma_core::window::{Hold, MOST_RANKS_WITH_KEYS, Nudge};
+use rma_core::window::{Hold, Nudge, has_keys};
 
 use super::tenure::ending;
 use crate::engine::{self, Attachment, Handle};
@@ -21,7 +21,7 @@ impl<T> Keys<T> {
     }
 
     pub(super) fn for_world(ranks: usize) -> Self {
-        let hooks = if ranks <= MOST_RANKS_WITH_KEYS as usize { 2 * ranks } else { 0 };
+        let hooks = if has_keys(ranks) { 2 * ranks } else { 0 };
         Self((0..hooks).map(|_| Hook::new()).collect())
     }
 

@@ -13,8 +13,11 @@ use crate::word::{LINE, Word};
 /// A line for each of the two.
 pub const LOCK_WORDS: usize = 2 * LINE;
 pub(super) const SEATS: u32 = 61;
-/// In a world of no more, each seat comes with the next, for its rank's [keys](super::Key).
-pub const MOST_RANKS_WITH_KEYS: u32 = SEATS / 2;
+
+/// Whether a world is so small that each seat comes with the next, for its rank's [keys](super::Key).
+pub fn has_keys(ranks: usize) -> bool {
+    ranks <= SEATS as usize / 2
+}
 
 pub(super) const BY_MESSAGE: u64 = 1 << SEATS;
 const HOLDERS: u64 = (BY_MESSAGE << 1) - 1;
@@ -146,6 +149,11 @@ impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
         *holds -= 1;
         *holds == 0 && leave(word, class, self.bit)
+    }
+
+    /// The same for what a key has taken.
+    pub(super) fn release_key(&self, class: Class) -> bool {
+        leave(self.words.get(class.word()), class, self.key_bit())
     }
 }
 

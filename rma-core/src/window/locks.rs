@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::keeper::{JUMPS, Keeper, TRIES, how};
 use super::key::{Bolt, Key, Nudge};
-use super::latch::{Class, LockWords, MOST_RANKS_WITH_KEYS, Seat, leave};
+use super::latch::{Class, LockWords, Seat, has_keys};
 use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::{Error, Result, Violation};
@@ -121,8 +121,7 @@ struct Attempt {
 impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     pub fn new(window: u64, first_rank: Rank, ranks: Rank, words: LockWords<S>) -> Self {
         let (seats, recall, attempts, releases) = Default::default();
-        let (keeper, width) =
-            (Keeper::new(window, words), 1 + u32::from(ranks <= MOST_RANKS_WITH_KEYS));
+        let (keeper, width) = (Keeper::new(window, words), 1 + u32::from(has_keys(ranks as usize)));
         Self { window, first_rank, keeper, seats, width, recall, attempts, releases }
     }
 
@@ -301,9 +300,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
             match hold.ways[index as usize] {
                 Way::Seat => self.leave_seat(owner, class, events),
                 Way::Key => {
-                    if let Some(seat) = self.seat(owner)
-                        && leave(seat.words.get(class.word()), class, seat.key_bit())
-                    {
+                    if self.seat(owner).is_some_and(|seat| seat.release_key(class)) {
                         self.nudge(Nudge(owner, class), events);
                     }
                 }

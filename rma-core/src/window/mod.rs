@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 
 pub use directory::Directory;
 pub use key::{Key, Nudge};
-pub use latch::{LOCK_WORDS, LockWords, MOST_RANKS_WITH_KEYS};
+pub use latch::{LOCK_WORDS, LockWords, has_keys};
 pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope, unanswered_release};
 pub use pscw::{Pscw, Target};
 
