@@ -197,3 +197,19 @@ impl<W: Word> Drop for Hazard<'_, W> {
         self.0.store(0, Release); // pairs with the loads in `is_using`
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+
+    #[test]
+    fn how_far_one_message_has_been_read_says_nothing_of_another() {
+        let words: Vec<_> = (0..LINE).map(|_| AtomicU64::new(0)).collect();
+        let (board, [one, another]) = (Board::<_, 1, 0>::new(words), [7 << 32 | 9, 8 << 32 | 9]);
+        board.tell_read(one, 4096);
+        assert_eq!([board.read_so_far(one), board.read_so_far(another)], [4096, 0]);
+        assert!(!board.is_using(one));
+    }
+}

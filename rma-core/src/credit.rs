@@ -63,7 +63,7 @@ pub struct Ledger<const SIZE: u32> {
 impl<const SIZE: u32> Ledger<SIZE> {
     #[inline(always)]
     pub fn charge(&mut self, amount: u32) -> Result<(), Violation> {
-        if amount > SIZE.saturating_sub(self.out) {
+        if amount > self.unspent() {
             let left = self.overdraft.checked_sub(amount);
             self.overdraft = left.ok_or(Violation("it sent more than its credit allows"))?;
         }
@@ -74,16 +74,15 @@ impl<const SIZE: u32> Ledger<SIZE> {
     /// Whether `amount`, which is not zero, can be charged and released with nothing falling due.
     #[inline(always)]
     pub fn can_pass(&self, amount: u32) -> bool {
-        amount <= self.headroom()
+        amount < self.unspent().min((SIZE / 4).saturating_sub(self.owed))
     }
 
-    /// The most that can pass, or else zero.
     #[inline(always)]
-    pub fn headroom(&self) -> u32 {
-        (SIZE - 1).saturating_sub(self.out).min((SIZE / 4 - 1).saturating_sub(self.owed))
+    pub fn unspent(&self) -> u32 {
+        SIZE.saturating_sub(self.out)
     }
 
-    /// Charges and releases an `amount` that can pass.
+    /// Charges and releases an `amount` that is unspent.
     #[inline(always)]
     pub fn pass(&mut self, amount: u32) {
         self.out += amount;

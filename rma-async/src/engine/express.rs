@@ -60,7 +60,7 @@ impl State {
             (None, _) => &mut [],
         };
         let link = self.links.get_mut(source).filter(|link| link.transport == NETWORK)?;
-        let most = room.len().min(wire::MAX_EAGER).min(link.eager.headroom() as usize);
+        let most = room.len().min(wire::MAX_EAGER).min(link.eager.unspent() as usize);
         let is_simple = match element {
             Some(_) => {
                 link.messages.can_pass(1) && link.asked.is_empty() && link.world == tag.world
@@ -109,10 +109,14 @@ impl State {
             }
         };
         link.order.advance();
+        let is_credit_due = link.eager.is_due();
         posted.remove(pattern, ticket);
         let buffer = op.buffer.take();
         self.ops.vacate(id);
         self.leave_turns(id);
+        if is_credit_due {
+            self.return_credit(source, |_| {});
+        }
         Some(Arrival { buffer, source, tag: tag.value, len })
     }
 

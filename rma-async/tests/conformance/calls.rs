@@ -174,7 +174,7 @@ async fn a_server_whose_heap_is_full_fails_only_the_large_calls(worlds: Vec<Worl
     let _all = worlds[1].buf::<u8>(MIB)?;
     with_server(&worlds, async |client, _| {
         drop(client.call(&Request::Wait));
-        for large in [Request::Echo(vec![0; 100_000]), Request::Make(100_000)] {
+        for large in [Request::Echo(vec![0; ANNOUNCED]), Request::Make(ANNOUNCED)] {
             assert!(client.call(&large).await.unwrap_err().to_string().contains("RMA_HEAP_LIMIT"));
         }
         assert_eq!(client.call(&Request::Echo(vec![1])).await?.bytes, [1]);

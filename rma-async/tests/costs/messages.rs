@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 use std::fmt::Debug;
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
 
 use rma_async::window::{Locks, Window};
 use rma_async::{Buf, Layout, ProgressPlace, Reduction, Region, Remote, Transport, World};
@@ -12,7 +10,7 @@ use tracing::{Event, Metadata, Subscriber};
 
 use crate::allocator::allocations;
 use crate::support::processes::alone;
-use crate::support::{cases, other, pair};
+use crate::support::{cases, drive, other, pair};
 
 const LEN: usize = 1 << 16;
 
@@ -63,16 +61,6 @@ struct Rig {
     worlds: [World; 2],
     region: Region<Buf<u64>>,
     remote: Remote<u64>,
-}
-
-fn drive<T, E: Debug>(target: &World, future: impl Future<Output = Result<T, E>>) -> T {
-    let mut future = pin!(future);
-    loop {
-        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return result.unwrap();
-        }
-        target.endpoint().progress();
-    }
 }
 
 impl Rig {

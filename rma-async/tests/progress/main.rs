@@ -9,5 +9,6 @@ mod fairness;
 mod pipes;
 mod places;
 mod spans;
+mod spinning;
 mod tour;
 mod wake_ups;

@@ -8,6 +8,8 @@ pub mod seccomp;
 pub mod service;
 
 use std::fmt::Debug;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use rma_async::{Builder, Error, ErrorKind, Peer, Remote, Result, World};
@@ -46,6 +48,17 @@ pub fn pair(builder: Builder) -> [World; 2] {
 /// The other rank in a world of two.
 pub fn other(world: &World) -> Peer {
     world.peer(1 - world.rank()).unwrap()
+}
+
+/// Polls `future` to its end, and makes progress by hand for its `target`.
+pub fn drive<T, E: Debug>(target: &World, future: impl Future<Output = Result<T, E>>) -> T {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return result.unwrap();
+        }
+        target.endpoint().progress();
+    }
 }
 
 /// Attaches the region whose token `owner` sends with `tag`.

@@ -62,7 +62,7 @@ impl Program {
             Put, Put, StridedPut, Get, Add, Accumulate, Batch, Send, Send, Deliver, Revoke, Pipe,
             Pipe, Lock, Lock, SharedLock, Barrier,
         ];
-        let share = if random.below(8) == 0 { 120_000 } else { 10_000 };
+        let share = if random.below(8) == 0 { 200_000 } else { 10_000 };
         let step = |_| {
             let action = actions[random.below(actions.len() - if is_world { 0 } else { 4 })];
             let longest = [2, 100, 9000, share][random.below(4)];
