@@ -92,10 +92,11 @@ mod tests {
     #[test]
     fn short_rallies_hold_nothing_and_one_that_keeps_breaking_is_left_alone() {
         let mut rally = Rally::default();
-        assert_eq!(
-            [255, 300, 300, 300, 600, 5_000, 300].map(|turns| held(&mut rally, turns)),
-            [0, 45, 0, 0, 89, 3_977, 45]
-        );
+        assert!((0..1000).all(|_| held(&mut rally, SETBACK) == 0));
+        // Each break doubles the turns before the next: 256, 512 and so on, of 300,000.
+        assert_eq!((0..1000).filter(|_| held(&mut rally, 300) > 0).count(), 9);
+        let mut rally = Rally::default();
+        assert_eq!([300, 5_000, 300].map(|turns| held(&mut rally, turns)), [45, 4_489, 45]);
     }
 
     #[test]
