@@ -5,7 +5,7 @@
 
 #[path = "../programs/mod.rs"]
 mod programs;
-#[path = "../../../rma-async/tests/support/mod.rs"]
+#[path = "../../../tests/support/mod.rs"]
 mod support;
 
 mod hosts;
