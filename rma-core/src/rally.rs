@@ -93,8 +93,8 @@ mod tests {
     fn short_rallies_hold_nothing_and_one_that_keeps_breaking_is_left_alone() {
         let mut rally = Rally::default();
         assert!((0..1000).all(|_| held(&mut rally, SETBACK) == 0));
-        // Each break doubles the turns before the next: 256, 512 and so on, of 300,000.
-        assert_eq!((0..1000).filter(|_| held(&mut rally, 300) > 0).count(), 9);
+        // Each break doubles the turns before the next, and 256 + 512 + ... fits ten times in 300,000.
+        assert_eq!((0..1000).filter(|_| held(&mut rally, 300) > 0).count(), 10);
         let mut rally = Rally::default();
         assert_eq!([300, 5_000, 300].map(|turns| held(&mut rally, turns)), [45, 4_489, 45]);
     }
