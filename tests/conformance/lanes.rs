@@ -277,13 +277,7 @@ fn a_kill_at_any_point_fails_what_waits_in_lanes() {
             watch(format!("seed {seed}, killed after {posts} posts"), async move || {
                 let simulation = Simulation::new(seed).kill(1, posts);
                 let worlds = with(World::builder(), policy).simulated(2, simulation)?;
-                let [survivor, victim] = [0, 1].map(|rank| converse(worlds[rank].clone()));
-                let (survivor, victim) = futures::join!(survivor, victim);
-                if survivor.is_err() {
-                    assert!(victim.is_err());
-                    blames(survivor, ErrorKind::PeerLost, 1);
-                }
-                Ok(victim.is_ok())
+                Ok(victim_finishes(&worlds, converse).await)
             })
         };
         assert!((0..400).find(survives).is_some_and(|posts| posts > 10));

@@ -169,13 +169,7 @@ fn a_kill_after_any_number_of_posts_is_blamed_on_the_victim() {
             watch(format!("seed {seed}, killed after {posts} posts"), async move || {
                 let simulation = Simulation::new(seed).mapped(mapped).kill(1, posts);
                 let worlds = World::builder().simulated(2, simulation)?;
-                let [survivor, victim] = [0, 1].map(|rank| converse(worlds[rank].clone()));
-                let (survivor, victim) = futures::join!(survivor, victim);
-                if survivor.is_err() {
-                    assert!(victim.is_err());
-                    blames(survivor, ErrorKind::PeerLost, 1);
-                }
-                Ok(victim.is_ok())
+                Ok(victim_finishes(&worlds, converse).await)
             })
         };
         assert!((0..200).find(survives).is_some_and(|posts| posts > 10));

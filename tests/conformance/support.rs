@@ -126,3 +126,13 @@ pub async fn close(worlds: Vec<World>) -> Result<()> {
 pub fn used(world: &World) -> usize {
     world.endpoint().stats().heap_used()
 }
+
+/// Runs `program` on two ranks, and tells whether rank 1 ends it before it is killed. Rank 0 may fail only for that.
+pub async fn victim_finishes(worlds: &[World], program: impl AsyncFn(World) -> Result<()>) -> bool {
+    let (survivor, victim) = futures::join!(program(worlds[0].clone()), program(worlds[1].clone()));
+    if survivor.is_err() {
+        assert!(victim.is_err());
+        blames(survivor, ErrorKind::PeerLost, 1);
+    }
+    victim.is_ok()
+}

@@ -1,5 +1,7 @@
 //! Operations move along on any executor, in every mode and place, whatever the program does.
 
+#[path = "../support/data.rs"]
+mod data;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -2,6 +2,7 @@
 
 use rma_async::{ProgressPlace, Transport, World};
 
+use crate::data::{is_zero, pattern};
 use crate::support::processes::alone;
 use crate::support::{cases, drive, other, pair};
 
@@ -18,7 +19,7 @@ fn a_long_receive_is_filled_by_its_own_message_alone(transport: Transport) {
         let (sender, receiver) = connected(transport);
         let send = |tag, bytes: &[u8]| drive(&receiver, other(&sender).send_slice(tag, bytes));
         for len in [0, 8, 512, 4099, 16_000] {
-            let own: Vec<u8> = (0..len).map(|at| (at % 251) as u8 + 1).collect();
+            let own = pattern(len, 0);
             let (room, foreign) = (len.max(512) + 9, vec![0xff; len + 9]);
             for is_first in [true, false] {
                 let receive = other(&receiver).recv_into(1, receiver.buf::<u8>(room).unwrap());
@@ -28,7 +29,7 @@ fn a_long_receive_is_filled_by_its_own_message_alone(transport: Transport) {
                 send(1, &own);
                 let message = drive(&sender, receive);
                 assert_eq!(*message, own);
-                assert!(message.into_buffer()[len..].iter().all(|&byte| byte == 0));
+                assert!(is_zero(&message.into_buffer()[len..]));
                 if !is_first {
                     assert_eq!(*drive(&sender, other(&receiver).recv::<u8>(2)), foreign);
                 }

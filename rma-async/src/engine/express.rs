@@ -131,7 +131,7 @@ impl State {
 
 /// The sender and the length of the next event, if that is a frame; or else the event, if one comes.
 #[inline(always)]
-pub(super) fn await_frame(
+fn await_frame(
     looks: &mut usize,
     give_way: impl Fn() -> bool,
     mut poll: impl FnMut() -> Option<Event>,
