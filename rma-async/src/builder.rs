@@ -135,7 +135,8 @@ impl Builder {
     }
 
     /// The time within which a peer on a silent or unreachable host is lost, from 2 s to 24 h. A peer
-    /// that is only stopped or busy is never lost. It also bounds the handshake of a connection.
+    /// that is only stopped or busy is never lost. It also bounds the handshake of a connection, and how
+    /// long one that has been dropped waits for its peer.
     /// `RMA_PEER_TIMEOUT`; by default 10 s.
     pub fn peer_timeout(mut self, time: Duration) -> Self {
         self.choices.peer_timeout = Some(time);
@@ -149,7 +150,9 @@ impl Builder {
     }
 
     /// The most of this rank's heap that one peer may hold through [`Peer::alloc`](crate::Peer::alloc).
-    /// `RMA_PEER_QUOTA`; by default all of it. [`Peer::set_quota`](crate::Peer::set_quota) overrides it.
+    /// It also bounds the requests and replies that a [server](crate::service::Server) holds for that peer.
+    /// `RMA_PEER_QUOTA`; by default all of it for a rank of the job, and an eighth for a connection.
+    /// [`Peer::set_quota`](crate::Peer::set_quota) overrides it.
     pub fn peer_quota(mut self, bytes: usize) -> Self {
         self.choices.peer_quota = Some(bytes);
         self

@@ -11,9 +11,10 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Result, invalid};
 use rma_core::reduce::Reduce;
 
+use crate::batch::send_held_in_job;
 use crate::engine::{Buffers, Found, Handle, Outcome, Prize};
 use crate::memory::{Fill, Raw, bytes_of, into_raw};
-use crate::operation::Entry;
+use crate::operation::{Entry, Finish};
 use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 
 /// Every rank of a world calls the same collectives in the same order, with the same types and
@@ -24,6 +25,10 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 /// If a rank is lost, closes or drops the world instead, all get an error from then on; but if it is
 /// lost in the middle, some may already have succeeded. One that cannot get the memory to take its
 /// partner's data disconnects that partner, which would otherwise wait.
+///
+/// A collective whose future is dropped still happens. If that future had been polled, as under a timeout,
+/// the world's next collective fails on every rank, since calling it again would put this rank one ahead of
+/// the others. To time out and go on, put the timeout around `&mut future`.
 ///
 /// ```
 /// use rma_async::{Reduction, Result, World};
@@ -39,14 +44,22 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 /// # Ok::<(), rma_async::Error>(())
 /// ```
 impl World {
-    /// Enters a barrier, and waits until every rank has. It does not [`flush`](Self::flush).
+    /// Enters a barrier, and waits until every rank has.
+    ///
+    /// This rank enters once its one-sided operations have ended whose futures were dropped, and those of its
+    /// batches and aggregators. Their errors are left to the next [`flush`](Self::flush). The barrier does not
+    /// wait for an operation whose future you still hold.
     ///
     /// # Cancel safety
     ///
     /// This rank has entered all the same.
     pub fn barrier(&self) -> Operation<()> {
         let circle = self.handle().circle;
-        Operation::start(self.handle(), |state| state.start_barrier(circle), Outcome::into_result)
+        send_held_in_job(self.handle());
+        collective(
+            Entry::start(self.handle(), |state| state.start_barrier(circle)),
+            Outcome::into_result,
+        )
     }
 
     /// Fills every rank's `buffer` with what that of `root` holds.
@@ -57,7 +70,7 @@ impl World {
     pub fn broadcast<B: Destination>(&self, root: usize, buffer: B) -> Transfer<B> {
         let data = into_raw(buffer);
         let entry = self.enter_broadcast::<B::Element>(root, data.len(), Ok(data));
-        Operation::waiting(entry, Outcome::into_buffer)
+        collective(entry, Outcome::into_buffer)
     }
 
     /// Gives every rank the `value` of `root`.
@@ -67,7 +80,7 @@ impl World {
     /// This rank does its part all the same.
     pub fn broadcast_value<T: Pod>(&self, root: usize, value: T) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
-        Operation::waiting(self.enter_broadcast::<T>(root, size_of::<T>(), data), into_value)
+        collective(self.enter_broadcast::<T>(root, size_of::<T>(), data), into_value)
     }
 
     /// Replaces each element of `buffer` with the reduction of those that the ranks have there. Every
@@ -82,7 +95,7 @@ impl World {
         how: Reduction<T>,
     ) -> Transfer<B> {
         let data = into_raw(buffer);
-        Operation::waiting(
+        collective(
             self.enter_reduce(Kind::Allreduce, data.len(), Ok(data), how, Ok(())),
             Outcome::into_buffer,
         )
@@ -95,7 +108,7 @@ impl World {
     /// This rank does its part all the same.
     pub fn allreduce_value<T: Word>(&self, value: T, how: Reduction<T>) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
-        Operation::waiting(
+        collective(
             self.enter_reduce(Kind::Allreduce, size_of::<T>(), data, how, Ok(())),
             into_value,
         )
@@ -126,7 +139,7 @@ impl World {
     /// This rank does its part all the same.
     pub fn allgather<T: Pod>(&self, ours: &[T]) -> Operation<Buf<T>> {
         let entry = self.enter_gather(Kind::Allgather, ours, 0..self.size(), Ok(()));
-        Operation::waiting(entry, |outcome, handle| Ok(outcome.into_buffer(handle)?))
+        collective(entry, |outcome, handle| Ok(outcome.into_buffer(handle)?))
     }
 
     /// Gives `root` what an [`allgather`](Self::allgather) would, and the other ranks `None`. All
@@ -158,7 +171,7 @@ impl World {
                 Err(invalid(format!("an alltoall cannot divide {len} elements among {size} ranks")))
             }
         };
-        Operation::waiting(
+        collective(
             self.enter::<B::Element>(Kind::Alltoall, block, Ok(data), scratch),
             Outcome::into_buffer,
         )
@@ -188,7 +201,7 @@ impl World {
     pub fn split(&self, colour: usize, key: usize) -> Operation<World> {
         let entry =
             self.enter_gather(Kind::Split, &[colour as u64, key as u64], 0..self.size(), Ok(()));
-        Operation::waiting(entry, |mut outcome, handle| {
+        collective(entry, |mut outcome, handle| {
             let found = std::mem::replace(&mut outcome.found, Found::Nothing);
             let choices = outcome.into_raw()?;
             let Some(Prize::World(circle)) = found.into_prize() else {
@@ -206,10 +219,8 @@ impl World {
 
     fn for_root<T: Pod>(&self, root: usize, entry: Entry) -> Operation<Option<Buf<T>>> {
         match root == self.rank() {
-            true => {
-                Operation::waiting(entry, |outcome, handle| Ok(Some(outcome.into_buffer(handle)?)))
-            }
-            false => Operation::waiting(entry, |outcome, _| outcome.result.map(|()| None)),
+            true => collective(entry, |outcome, handle| Ok(Some(outcome.into_buffer(handle)?))),
+            false => collective(entry, |outcome, _| outcome.result.map(|()| None)),
         }
     }
 
@@ -267,6 +278,10 @@ impl World {
             (self.handle().circle, Call { kind, element: Element::of::<T>(), len });
         Entry::start(self.handle(), |state| state.start_collective(circle, call, buffers, failed))
     }
+}
+
+fn collective<T, E>(entry: Entry, finish: Finish<T, E>) -> Operation<T, E> {
+    Operation::waiting(entry, finish).into_collective()
 }
 
 fn into_value<T: Pod>(outcome: Outcome, _: &Arc<Handle>) -> Result<T> {

@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rma_core::Rank;
 use rma_core::element::Element;
 
+use crate::batch::send_held;
 use crate::engine::{Handle, Outcome, State};
 use crate::memory::{Fill, bytes_of};
 use crate::{
@@ -62,12 +64,15 @@ impl Endpoint {
     /// Stops accepting, [closes](Peer::close) every connection in good order, and shuts down. For the
     /// endpoint of a job, it is the [`close`](crate::World::close) of the whole job's world.
     ///
-    /// A connection that is lost meanwhile is no error.
+    /// It fails with the error of any dropped operation that nothing has reported, also on connections that
+    /// have been dropped, though not on those that this side has [disconnected](Peer::disconnect). Apart from
+    /// that, a connection that is lost is no error.
     ///
     /// # Cancel safety
     ///
     /// Closing goes on only while some other handle to this endpoint is alive.
     pub fn close(self) -> Operation<()> {
+        send_held(&self.handle, 0..=Rank::MAX);
         Operation::start(self.handle.job(), State::start_close, Outcome::into_result)
     }
 

@@ -62,6 +62,7 @@ mod endpoint;
 mod engine;
 mod eventfd;
 mod failed;
+mod flush;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -1,11 +1,13 @@
 //! Waiting for the notifications that puts and gets carry.
 
 use std::fmt;
+use std::ops::{Bound, RangeBounds};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures::stream::{FusedStream, Stream};
+use rma_core::Rank;
 use rma_core::error::{ErrorKind, Result};
 use rma_core::matching::Pattern;
 
@@ -52,6 +54,23 @@ pub(crate) fn many(handle: &Arc<Handle>, pattern: Pattern, count: usize) -> Oper
         |state| state.start_notified(pattern, count as u64),
         Outcome::into_result,
     )
+}
+
+pub(crate) fn discard(handle: &Handle, source: Option<Rank>, tags: impl RangeBounds<u64>) -> u64 {
+    let first = match tags.start_bound() {
+        Bound::Included(&first) => Some(first),
+        Bound::Excluded(&before) => before.checked_add(1),
+        Bound::Unbounded => Some(0),
+    };
+    let last = match tags.end_bound() {
+        Bound::Included(&last) => Some(last),
+        Bound::Excluded(&end) => end.checked_sub(1),
+        Bound::Unbounded => Some(u64::MAX),
+    };
+    let tags = first.zip(last).filter(|(first, last)| first <= last);
+    tags.map_or(0, |(first, last)| {
+        handle.lock().forget_notices(source, Some(handle.circle), first..=last)
+    })
 }
 
 /// A stream of the notifications with one tag.

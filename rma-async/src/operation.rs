@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::FusedFuture;
+use rma_core::Rank;
 use rma_core::error::{Error, Result};
 use rma_core::ops::OpId;
 
@@ -42,8 +43,9 @@ use crate::progress::wait;
 /// # Cancel safety
 ///
 /// Dropping it abandons the answer, not the work. Memory that the operation uses stays alive until
-/// it ends, and [`flush`](crate::World::flush) reports the error of one that fails unheard. An
-/// operation that only waits, such as a receive, is cancelled and loses nothing.
+/// it ends. If it fails, even at the call, the next [`flush`](crate::World::flush) or `close` reports the
+/// error, and so does the end of its epoch or the delivery of its box. An operation that only waits,
+/// such as a receive, is cancelled and loses nothing.
 #[must_use = "the operation has started; await this for its result, or drop it to let it run on"]
 pub struct Operation<T, E = Error> {
     /// Dropped by hand, so that the compiler sees that there is nothing to drop after an await.
@@ -52,6 +54,10 @@ pub struct Operation<T, E = Error> {
     has_yielded: bool,
     /// It has run out of patience, and is now polled mostly for its neighbours in a task.
     has_slept: bool,
+    /// It has been polled.
+    is_polled: bool,
+    /// It is a collective of the world that its handle is for.
+    is_collective: bool,
 }
 
 enum Stage<T, E> {
@@ -60,6 +66,8 @@ enum Stage<T, E> {
     Waiting(Entry, Finish<T, E>),
     /// The same as `Ready`, for what has to be given back if nobody takes it.
     Offered(Offer<T>),
+    /// It has failed at the call. The entry keeps the error if nobody takes it.
+    Failed(Box<(E, Entry)>),
     Spent,
 }
 
@@ -103,8 +111,24 @@ impl Entry {
         Self::new(handle, id)
     }
 
-    pub(crate) fn id(&self) -> OpId {
-        self.id
+    /// The entry of a call on `peer`, or on no one peer, that has failed before it became an operation.
+    #[cold]
+    pub(crate) fn failed(handle: &Arc<Handle>, peer: Option<Rank>, error: &Error) -> Self {
+        Self::start(handle, |state| state.start_failed(peer, error.clone()))
+    }
+
+    /// Tells the engine that the program has been given the error of an entry that has failed.
+    #[cold]
+    fn claim_failure(mut self) {
+        if let Some(handle) = self.handle.take() {
+            let outcome = handle.lane_of(self.id).lock().claim(self.id);
+            drop(outcome);
+        }
+    }
+
+    #[cold]
+    fn cancel_collective(&self) {
+        self.handle.iter().for_each(|handle| handle.lock().on_collective_cancelled(handle.circle));
     }
 
     #[inline(never)]
@@ -143,12 +167,36 @@ fn abandon(handle: Arc<Handle>, id: OpId) {
 impl<T, E> Operation<T, E> {
     #[inline(always)]
     fn at(stage: Stage<T, E>) -> Self {
-        Self { stage: ManuallyDrop::new(stage), has_yielded: false, has_slept: false }
+        Self {
+            stage: ManuallyDrop::new(stage),
+            has_yielded: false,
+            has_slept: false,
+            is_polled: false,
+            is_collective: false,
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn ready(result: std::result::Result<T, E>) -> Self {
-        Self::at(Stage::Ready(result))
+    pub(crate) fn ready(value: T) -> Self {
+        Self::at(Stage::Ready(Ok(value)))
+    }
+
+    /// One that would only have waited for something, and so has left nothing undone. Any other has [`failed`](Self::failed).
+    #[inline(always)]
+    pub(crate) fn refused(error: E) -> Self {
+        Self::at(Stage::Ready(Err(error)))
+    }
+
+    /// One that has failed at the call. `entry` is from [`State::start_failed`], with the same error.
+    #[cold]
+    pub(crate) fn failed(entry: Entry, error: E) -> Self {
+        Self::at(Stage::Failed(Box::new((error, entry))))
+    }
+
+    /// If this is dropped while it is awaited, the world's next collective fails.
+    pub(crate) fn into_collective(mut self) -> Self {
+        self.is_collective = true;
+        self
     }
 
     /// One that is ready with `value`, and calls `give_back` if it is dropped with that.
@@ -162,7 +210,8 @@ impl<T, E> Operation<T, E> {
     #[inline(always)]
     pub(crate) fn reloaded(mut self) -> Self {
         match std::mem::replace(&mut *self.stage, Stage::Spent) {
-            Stage::Ready(result) => Self::ready(result),
+            Stage::Ready(result) => Self::at(Stage::Ready(result)),
+            Stage::Failed(failed) => Self::at(Stage::Failed(failed)),
             Stage::Waiting(entry, finish) => Self::waiting(entry, finish),
             Stage::Offered(offer) => Self::at(Stage::Offered(offer)),
             Stage::Spent => Self::spent(),
@@ -255,6 +304,7 @@ impl<T, E> Future for Operation<T, E> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
+        this.is_polled = true;
         ready!(poll_budget(&mut this.has_yielded, cx));
         let stage = &mut *this.stage;
         if let Stage::Waiting(entry, finish) = stage {
@@ -267,6 +317,7 @@ impl<T, E> Future for Operation<T, E> {
         let offered = if let Stage::Offered(offer) = stage { offer.0.take() } else { None };
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),
+            Stage::Failed(failed) => Poll::Ready(Err(take_failure(*failed))),
             // It owns nothing, and a drop would keep it from being taken apart in registers.
             other => {
                 std::mem::forget(other);
@@ -276,12 +327,23 @@ impl<T, E> Future for Operation<T, E> {
     }
 }
 
+#[cold]
+fn take_failure<E>((error, entry): (E, Entry)) -> E {
+    entry.claim_failure();
+    error
+}
+
 impl<T, E> Unpin for Operation<T, E> {}
 
 impl<T, E> Drop for Operation<T, E> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.is_terminated() {
+            if let (true, Stage::Waiting(entry, _)) =
+                (self.is_collective && self.is_polled, &*self.stage)
+            {
+                entry.cancel_collective();
+            }
             *self.stage = Stage::Spent;
         }
     }

@@ -1,6 +1,7 @@
 //! [`Peer`].
 
 use std::fmt;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -9,6 +10,7 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Violation};
 use rma_core::matching::{Pattern, Tag};
 
+use crate::batch::send_held;
 use crate::engine::{Found, Handle, Outcome, State};
 use crate::memory::{Fill, from_raw, into_raw};
 use crate::operation::Entry;
@@ -25,7 +27,8 @@ use crate::{
 /// disconnected, everything that waits on it fails with an error that names it.
 ///
 /// A connection [closes](Self::close) by itself when its `Peer`, and every handle and future that came
-/// from that, have been dropped. That waits for a stopped peer for as long as it takes.
+/// from that, have been dropped. If nothing then moves for the [peer timeout](crate::Builder::peer_timeout),
+/// the peer is disconnected. If a panic drops the last of them, it is disconnected at once.
 ///
 /// ```
 /// # futures::executor::block_on(async {
@@ -114,7 +117,7 @@ impl Peer {
         self.handle.counters.add(1, raw.len());
         if is_sent {
             state.unlock();
-            return Operation::ready(Ok(from_raw(raw)));
+            return Operation::ready(from_raw(raw));
         }
         if raw.is_foreign() {
             drop(state);
@@ -144,7 +147,7 @@ impl Peer {
     pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
         self.handle.counters.add(1, bytes.len());
         if self.handle.lock().try_send(self.rank, tag, element, bytes) {
-            return Operation::ready(Ok(()));
+            return Operation::ready(());
         }
         let copy = self.handle.heap.copy_as(bytes, Fill::for_message(tag, bytes.len()));
         Operation::start(
@@ -170,7 +173,8 @@ impl Peer {
     ///
     /// # Cancel safety
     ///
-    /// The message is taken only as the future returns it. Otherwise the next receive gets it.
+    /// The message is taken only as the future returns it. Otherwise the next receive gets it, and those
+    /// that have later messages and have not returned them move up.
     pub fn recv<T: Pod>(&self, tag: u64) -> Operation<Message<Buf<T>>> {
         message::recv(&self.handle, self.pattern(tag))
     }
@@ -228,6 +232,15 @@ impl Peer {
         Notifications::new(&self.handle, self.pattern(tag))
     }
 
+    /// Drops the notifications with these `tags` that have come and that nothing has awaited, and tells how
+    /// many they were. Call it now and then if tags are abandoned, as those of aborted requests are.
+    ///
+    /// This rank keeps 65,536 such tags for each sender. Those of further notifications wait at the sender
+    /// until they are awaited or there is room, and then a later call can drop them too.
+    pub fn discard_notifications(&self, tags: impl RangeBounds<u64>) -> u64 {
+        notification::discard(&self.handle, Some(self.rank), tags)
+    }
+
     /// Reaches the region of this peer that `token` names. It costs a round trip the first time,
     /// unless the owner [granted](crate::Region::grant) it.
     ///
@@ -252,7 +265,7 @@ impl Peer {
 
     /// Allocates `len` zeroed elements in this peer's memory. Its program takes no part.
     ///
-    /// Memory is leased a megabyte or more at a time, in one round trip, and divided here by the chosen
+    /// Memory is leased in chunks that grow to a megabyte, each in one round trip, and divided here by the chosen
     /// [`Fit`](crate::Fit). If the peer's heap is full, or this rank is at its quota there, this **waits
     /// for room**, behind earlier calls that do. It fails at once if it would not fit even in an empty heap.
     /// A peer that is closing still lends what it has room for, but a wait for room there fails.
@@ -319,11 +332,7 @@ impl Peer {
     ///
     /// An error that it would have reported is kept for the next flush.
     pub fn flush(&self) -> Operation<()> {
-        Operation::start(
-            &self.handle,
-            |state| state.start_flush(Some(self.rank)),
-            Outcome::into_result,
-        )
+        crate::flush::start(&self.handle, Some(self.rank))
     }
 
     /// Waits until fewer operations are unfinished on this peer than the
@@ -362,17 +371,21 @@ impl Peer {
     ///
     /// Closing goes on for as long as the endpoint lives.
     pub fn close(&self) -> Operation<()> {
+        send_held(&self.handle, self.rank..=self.rank);
         Operation::start(&self.handle, |state| state.start_hang_up(self.rank), Outcome::into_result)
     }
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that
-    /// waits on it fails, and a revoke no longer waits for it. It may still reach a region that it
-    /// has attached until that is revoked, and never afterwards. If it resumes in the middle of an
-    /// accumulate there, it may overwrite what others have added meanwhile.
+    /// waits on it fails, and a revoke no longer waits for it. An access that it has begun may
+    /// still land in a region until that is revoked, and never afterwards. The peer gets an error for it.
+    ///
+    /// If a rank of this job and host is stopped in the middle of an accumulate, it could undo later updates.
+    /// So those of the same 64 KiB fail with [`Poisoned`](crate::ErrorKind::Poisoned), until it resumes or the
+    /// region is revoked.
     ///
     /// A rank cannot disconnect itself, so on one's own rank this does nothing.
     pub fn disconnect(&self) {
-        self.handle.lock().disconnect(self.rank);
+        self.handle.lock().give_up(self.rank);
     }
 }
 

@@ -1,11 +1,14 @@
 //! [`World`].
 
 use std::fmt;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rma_core::Rank;
 use rma_core::error::Result;
 
+use crate::batch::send_held;
 use crate::engine::{Handle, Outcome, State};
 use crate::{
     Aggregator, Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications,
@@ -179,6 +182,11 @@ impl World {
         Notifications::new(self.handle(), self.handle().any_source(tag))
     }
 
+    /// As [`Peer::discard_notifications`], from any rank.
+    pub fn discard_notifications(&self, tags: impl RangeBounds<u64>) -> u64 {
+        notification::discard(self.handle(), None, tags)
+    }
+
     /// A way to send small updates to many ranks, which holds back fewer than `limit` of them.
     ///
     /// # Errors
@@ -189,17 +197,18 @@ impl World {
     }
 
     /// Waits for every put, get, accumulate and atomic that started before this call, in any lane
-    /// and any world of this rank, awaited or not.
+    /// and any world of this rank, awaited or not. It first sends what batches and aggregators hold.
     ///
-    /// Fails with the error of an operation whose future was dropped, if there is one that has not
-    /// been reported. The first such error is kept for each peer. That of a connection is reported only
-    /// by its own [`flush`](Peer::flush) or [`close`](Peer::close).
+    /// Fails with the error of an operation that started before this call and whose future was dropped,
+    /// unless that error was reported before this call. One call reports the errors of one peer, and gives
+    /// the first. Those of a connection are left to its own [`flush`](Peer::flush) and [`close`](Peer::close),
+    /// and to [`Endpoint::close`].
     ///
     /// # Cancel safety
     ///
     /// An error that it would have reported is kept for the next flush.
     pub fn flush(&self) -> Operation<()> {
-        Operation::start(self.handle(), |state| state.start_flush(None), Outcome::into_result)
+        crate::flush::start(self.handle(), None)
     }
 
     /// Ends this rank's part in the job. Every rank calls it.
@@ -207,9 +216,9 @@ impl World {
     /// From the call on, new operations and unmatched receives fail, on every clone. Operations
     /// that are under way drain, and this rank's memory stays within reach until all ranks have
     /// closed. A barrier or collective that this rank has entered ends first, so it waits for the
-    /// others to enter that or to close. It fails if a rank was lost, or with an error that
-    /// [`flush`](Self::flush) has not reported; the world is closed either way. Connections
-    /// [close](Peer::close) with it.
+    /// others to enter that or to close. It fails if a rank was lost, or with the error of a dropped operation
+    /// that nothing has reported; it waits for the live ranks and closes the world either way. Connections
+    /// close with it, as they do with [`Endpoint::close`].
     ///
     /// A world that was [split off](Self::split) closes alone. Its messages, waits and collectives end
     /// in the same way, and this flushes and waits for its other ranks. Memory and the job go on.
@@ -219,6 +228,7 @@ impl World {
     /// Closing goes on only while some other handle to this world is alive.
     pub fn close(self) -> Operation<()> {
         let handle = self.handle();
+        send_held(handle, 0..=Rank::MAX);
         let start = |state: &mut State| match handle.is_whole_job() {
             true => state.start_close(),
             false => state.start_leaving(handle.circle),

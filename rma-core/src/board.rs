@@ -32,10 +32,8 @@ pub const fn locks_end(windows: usize) -> usize {
     generations_end(REGIONS) + windows * LOCK_WORDS * 8
 }
 
-/// The words, beside the first slot, that are set when the endpoint goes down, and when it first
-/// takes a region back with a peer still inside.
+/// The word, beside the first slot, that is set when the endpoint goes down.
 const DOWN: usize = 1;
-const IMPATIENT: usize = 2;
 /// The word, beside each slot, that says which of the thread's handles the hazard is for.
 const HANDLE: usize = 3;
 /// The thread's counts of operations and bytes, which cost least in a line that it writes anyway.
@@ -132,17 +130,6 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
 
     pub fn is_down(&self) -> bool {
         self.0[DOWN].load(Relaxed) != 0
-    }
-
-    /// Called before the pages of a withdrawn region go back to the system with no wait for hazards.
-    pub fn mark_impatient(&self) {
-        self.0[IMPATIENT].store(1, Relaxed);
-        W::fence(); // keeps it before the discarding of the pages
-    }
-
-    /// Whether every region so far has outlasted the hazards in it.
-    pub fn has_always_waited(&self) -> bool {
-        self.0[IMPATIENT].load(Relaxed) == 0 && !self.is_down()
     }
 
     /// A hint to the owner of a message, which orders nothing.

@@ -30,7 +30,8 @@ pub enum ErrorKind {
     OutOfBounds,
     /// The region may only be read.
     ReadOnly,
-    /// The two sides disagree on an element type, a length, a collective, or the types of a call.
+    /// The two sides disagree on an element type, a length, a collective, or the types of a call. Or a
+    /// rank has cancelled its last collective, and so may be out of step.
     Mismatch,
     /// A heap is at its limit, or this rank at its quota in a peer's.
     OutOfMemory,
@@ -44,17 +45,18 @@ pub enum ErrorKind {
     Bootstrap,
     /// A window was accessed outside the epoch, or the group, that allows it.
     OutsideEpoch,
-    /// A window's lock will never be free, because of a holder that is lost or has closed.
+    /// A window's lock will never be free, because of a holder that is lost, has closed or has panicked.
+    /// Or an element cannot be updated, because a disconnected peer is stopped in an accumulate there.
     Poisoned,
     /// Nothing listens at an address, or what does has turned the connection down.
     Refused,
-    /// The reader of a pipe has gone.
+    /// The reader of a pipe has gone, or its writer was dropped without being closed.
     BrokenPipe,
     /// A request or a reply is over the limit on their size.
     TooLarge,
     /// The service has panicked while it handled this call.
     Panicked,
-    /// A peer could not do its part of a collective, an epoch or a call, for a reason of its own.
+    /// A peer could not do its part of a collective, an epoch, a delivery or a call, for a reason of its own.
     PeerFailed,
 }
 
@@ -81,6 +83,7 @@ impl Error {
             | Cause::NotOne { .. }
             | Cause::Unequal { .. }
             | Cause::Discord { .. }
+            | Cause::Cancelled { .. }
             | Cause::Unreadable { .. } => ErrorKind::Mismatch,
             Cause::HeapFull { .. }
             | Cause::PeerHeapFull { .. }
@@ -90,16 +93,19 @@ impl Error {
             Cause::System { .. }
             | Cause::PeerLimit { .. }
             | Cause::TooManyRegions { .. }
+            | Cause::TooManyTags { .. }
             | Cause::Limit(_) => ErrorKind::Limit,
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) | Cause::NoLibfabric(_) => ErrorKind::Bootstrap,
             Cause::EpochEnded | Cause::NotInGroup { .. } => ErrorKind::OutsideEpoch,
-            Cause::Poisoned { .. } => ErrorKind::Poisoned,
+            Cause::Poisoned { .. } | Cause::GatePoisoned { .. } => ErrorKind::Poisoned,
             Cause::Refused { .. } => ErrorKind::Refused,
-            Cause::BrokenPipe { .. } => ErrorKind::BrokenPipe,
+            Cause::BrokenPipe { .. } | Cause::WriterDropped { .. } => ErrorKind::BrokenPipe,
             Cause::TooLarge { .. } => ErrorKind::TooLarge,
             Cause::Panicked { .. } => ErrorKind::Panicked,
-            Cause::PeerFailed { .. } | Cause::CallFailed { .. } => ErrorKind::PeerFailed,
+            Cause::PeerFailed { .. } | Cause::Unfinished { .. } | Cause::CallFailed { .. } => {
+                ErrorKind::PeerFailed
+            }
         }
     }
 
@@ -120,12 +126,17 @@ impl Error {
             | Cause::TooLong { rank, .. }
             | Cause::NotOne { rank, .. }
             | Cause::Discord { rank, .. }
+            | Cause::Cancelled { rank }
+            | Cause::WriterDropped { rank }
+            | Cause::GatePoisoned { rank }
+            | Cause::TooManyTags { rank, .. }
+            | Cause::Unfinished { rank, .. }
             | Cause::PeerHeapFull { rank, .. }
             | Cause::OverQuota { rank, .. }
             | Cause::HungUp { rank }
             | Cause::BrokenPipe { rank }
             | Cause::TooLarge { rank, .. }
-            | Cause::Panicked { rank, .. }
+            | Cause::Panicked { rank }
             | Cause::Unreadable { rank, .. }
             | Cause::CallFailed { rank, .. }
             | Cause::PeerLimit { rank }
@@ -194,8 +205,28 @@ pub enum Cause {
     EpochEnded,
     #[error("rank {rank} is not among the targets that this epoch was started for")]
     NotInGroup { rank: Rank },
-    #[error("the lock is poisoned: rank {rank} closed, was lost or was cut off while it held it")]
+    #[error(
+        "the lock is poisoned: rank {rank} panicked, closed, was lost or was cut off while it held it"
+    )]
     Poisoned { rank: Rank },
+    #[error(
+        "these elements of rank {rank} cannot be updated: it has disconnected a peer that is stopped in an accumulate, and that could undo the update; revoke the region that the peer was using"
+    )]
+    GatePoisoned { rank: Rank },
+    #[error(
+        "rank {rank} dropped its last collective while it awaited it, so the ranks may be out of step; to time out and go on, put the timeout around `&mut future`"
+    )]
+    Cancelled { rank: Rank },
+    #[error("rank {rank} {what}, so its data may be incomplete")]
+    Unfinished { rank: Rank, what: &'static str },
+    #[error(
+        "broken pipe: rank {rank} has dropped its writer without closing it, so the stream may be incomplete"
+    )]
+    WriterDropped { rank: Rank },
+    #[error(
+        "rank {rank} has left notifications with {limit} tags unawaited, and this one was not sent; call `discard_notifications` there"
+    )]
+    TooManyTags { rank: Rank, limit: usize },
     #[error("stale handle: rank {rank} has revoked this region, or never exposed it")]
     Revoked { rank: Rank },
     #[error(
@@ -264,8 +295,8 @@ pub enum Cause {
     TooLarge { rank: Rank, what: &'static str, len: u64, limit: u64 },
     #[error("the call has failed at rank {rank}: {why}")]
     CallFailed { rank: Rank, why: String },
-    #[error("the service at rank {rank} has panicked in this call: {message}")]
-    Panicked { rank: Rank, message: String },
+    #[error("the service at rank {rank} has panicked in this call; its log says why")]
+    Panicked { rank: Rank },
     #[error("the call to rank {rank} and its service disagree on the type of the {what}: {why}")]
     Unreadable { rank: Rank, what: &'static str, why: String },
     #[error("{0}")]

@@ -11,6 +11,8 @@ const LEFT: u32 = 3;
 const DISCORD: u32 = 4;
 const POISONED: u32 = 5;
 const FAILED: u32 = 6;
+const CANCELLED: u32 = 7;
+const UNFINISHED: u32 = 8;
 
 /// The default stands for no error.
 #[derive(
@@ -30,6 +32,8 @@ impl Fault {
             Cause::Left { .. } => LEFT,
             Cause::Discord { .. } => DISCORD,
             Cause::Poisoned { .. } => POISONED,
+            Cause::Cancelled { .. } => CANCELLED,
+            Cause::Unfinished { .. } => UNFINISHED,
             _ if error.kind() == ErrorKind::Closed => CLOSED,
             Cause::PeerFailed { .. } | Cause::PeerLimit { .. } => FAILED,
             _ => return Self { code: FAILED, culprit: rank },
@@ -53,6 +57,10 @@ impl Fault {
                 Cause::Discord { rank, why: format!("differs from another, says rank {teller}") }
             }
             POISONED => Cause::Poisoned { rank },
+            CANCELLED => Cause::Cancelled { rank },
+            UNFINISHED => {
+                Cause::Unfinished { rank, what: "dropped an epoch or a window without ending it" }
+            }
             _ => Cause::PeerFailed { rank },
         }
         .into()

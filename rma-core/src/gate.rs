@@ -4,6 +4,9 @@
 //! until no seat names it. An atomic names the gate in a seat, and checks that it is open. So atomics
 //! do not exclude each other. Every wait is bounded, since whoever is in the way may be stopped; and
 //! gates and seats name their holder, so that the owner can take them from one that it has lost.
+//!
+//! A lost holder that is only stopped would resume with stale sums, and undo what others had added.
+//! So while it is inside a live region its gate stays closed, and is marked as *poisoned*.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -21,6 +24,8 @@ pub const WORDS: usize = SEATS * LINE + GATES;
 /// A seat holds its holder above these bits, which are the gate's number and whether it only waits.
 const HOLDER_SHIFT: u32 = 16;
 const WAITING: u64 = 1 << 15;
+/// The same bit in a gate.
+const POISONED: u64 = WAITING;
 
 /// A line for each seat, and then the gates, as one rank uses them.
 pub struct Gates<'a, W, const SEATED: usize = SEATS, const SPINS: usize = PATIENCE> {
@@ -42,7 +47,7 @@ pub enum Obstacle {
     Seated,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GateId(usize);
 
 impl GateId {
@@ -128,14 +133,26 @@ impl<'a, W: Word, const SEATED: usize, const SPINS: usize> Gates<'a, W, SEATED, 
         Self::free(self.words, |rank| rank == dead);
     }
 
-    /// Opens the gates of ranks that are lost, and may yet resume. A seat is left with a plain store,
-    /// which would turn out whoever had taken it since; and it only makes accumulates slower. So
-    /// they keep their seats, unless that leaves none.
-    pub fn evict(&self, is_lost: impl Fn(Rank) -> bool) {
+    /// Opens the gates of ranks that are lost and may yet resume, or poisons them if the rank `is_inside` a
+    /// live region. A seat is left with a plain store, which would turn out whoever had taken it since; and
+    /// it only makes accumulates slower. So those ranks keep their seats, unless that leaves none.
+    pub fn evict(&self, is_lost: impl Fn(Rank) -> bool, is_inside: impl Fn(Rank) -> bool) {
         let (seats, gates) = self.words.split_at(SEATED * LINE);
         let is_kept = |seat: &W| Self::holder_of(seat.load(Relaxed)).is_some_and(&is_lost);
-        let leaves_none = seats.iter().step_by(LINE).all(is_kept);
-        Self::free(if leaves_none { self.words } else { gates }, is_lost);
+        if seats.iter().step_by(LINE).all(is_kept) {
+            Self::free(seats, &is_lost);
+        }
+        for gate in gates {
+            // Acquire pairs with the exchange in `close`, which follows its holder's hazard.
+            let mark = gate.load(Acquire);
+            if let Some(holder) = Self::holder_of(mark).filter(|&holder| is_lost(holder)) {
+                gate.replace(mark, if is_inside(holder) { mark | POISONED } else { 0 });
+            }
+        }
+    }
+
+    pub fn is_poisoned(&self, id: GateId) -> bool {
+        self.gate(id).load(Relaxed) & POISONED != 0
     }
 
     fn holder_of(mark: u64) -> Option<Rank> {
@@ -162,7 +179,7 @@ impl<W: Word> Drop for Seat<'_, W> {
 impl<W: Word> Drop for Closed<'_, W> {
     fn drop(&mut self) {
         // If we have been evicted, it may be another's by now.
-        self.0.replace(self.1, 0);
+        _ = self.0.replace(self.1, 0) || self.0.replace(self.1 | POISONED, 0);
     }
 }
 
@@ -184,7 +201,7 @@ mod tests {
         assert_eq!(ours.close(seated).err(), Some(Obstacle::Seated));
         assert!(ours.sit(seated, 0).is_some() && ours.close(free).is_ok());
 
-        ours.evict(|rank| rank == 1);
+        ours.evict(|rank| rank == 1, |_| false);
         assert_eq!(ours.close(seated).err(), Some(Obstacle::Seated));
         let _ours = ours.close(closed).ok().unwrap();
         drop(late);
@@ -194,7 +211,7 @@ mod tests {
 
         (0..SEATS).for_each(|_| std::mem::forget(theirs.sit(seated, 0).unwrap()));
         assert!(ours.sit(free, 0).is_none());
-        ours.evict(|rank| rank == 1);
+        ours.evict(|rank| rank == 1, |_| false);
         assert!(ours.sit(free, 0).is_some());
     }
 }

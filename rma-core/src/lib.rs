@@ -19,6 +19,8 @@ pub mod contain;
 #[doc(hidden)]
 pub mod credit;
 #[doc(hidden)]
+pub mod deferred;
+#[doc(hidden)]
 pub mod doubling;
 #[doc(hidden)]
 pub mod element;
@@ -81,4 +83,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;

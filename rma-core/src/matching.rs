@@ -50,9 +50,9 @@ pub mod world {
     }
 }
 
-/// The tags with which a server receives for as long as it serves. The others of their world are of single calls.
-pub const REQUESTS: Tag = Tag { value: 0, world: world::CALLS };
-pub const CANCELS: Tag = Tag { value: 1, world: world::CALLS };
+/// In the world of calls, marks the tags with which a server receives for as long as it serves.
+/// The others are of single calls.
+pub const SERVING: u64 = 1 << 63;
 
 /// What a waiter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,13 +81,18 @@ impl Pattern {
 /// A place in a queue. Lower tickets are older.
 pub type Ticket = u64;
 
-/// One queue for each tag and source, in ticket order.
-struct Queues<V>(BTreeMap<(Tag, Rank, Ticket), V>);
+/// One queue for each source and tag, in ticket order.
+struct Queues<V>(BTreeMap<(Rank, Tag, Ticket), V>);
 
 impl<V: Copy> Queues<V> {
     fn first(&self, tag: Tag, source: Rank) -> Option<(Ticket, V)> {
-        let (key, &value) = self.0.range((tag, source, 0)..).next()?;
-        ((key.0, key.1) == (tag, source)).then_some((key.2, value))
+        let (key, &value) = self.0.range((source, tag, 0)..).next()?;
+        ((key.0, key.1) == (source, tag)).then_some((key.2, value))
+    }
+
+    fn of_source(&self, source: Rank) -> impl Iterator<Item = V> {
+        let entries = self.0.range((source, Tag::default(), 0)..);
+        entries.take_while(move |(key, _)| key.0 == source).map(|(_, &value)| value)
     }
 }
 
@@ -106,15 +111,36 @@ impl<V> Default for Posted<V> {
 }
 
 impl<V: Copy> Posted<V> {
+    /// A place behind every waiter so far.
+    #[inline(always)]
+    pub fn next_ticket(&mut self) -> Ticket {
+        self.next += 1;
+        self.next
+    }
+
     #[inline]
     pub fn push(&mut self, pattern: Pattern, waiter: V) -> Ticket {
-        self.next += 1;
+        let ticket = self.next_ticket();
+        self.insert(pattern, ticket, waiter);
+        ticket
+    }
+
+    #[inline]
+    pub fn insert(&mut self, pattern: Pattern, ticket: Ticket, waiter: V) {
         if self.oldest.is_none() && self.rest.0.is_empty() {
-            self.oldest = Some((pattern, self.next, waiter));
+            self.oldest = Some((pattern, ticket, waiter));
         } else {
-            self.rest.0.insert((pattern.tag, pattern.source, self.next), (pattern, waiter));
+            self.insert_among_others((pattern, ticket, waiter));
         }
-        self.next
+    }
+
+    #[inline(never)]
+    fn insert_among_others(&mut self, mut entry: (Pattern, Ticket, V)) {
+        if let Some(oldest) = self.oldest.as_mut().filter(|oldest| entry.1 < oldest.1) {
+            std::mem::swap(oldest, &mut entry);
+        }
+        let (pattern, ticket, waiter) = entry;
+        self.rest.0.insert((pattern.source, pattern.tag, ticket), (pattern, waiter));
     }
 
     #[inline(always)]
@@ -144,7 +170,7 @@ impl<V: Copy> Posted<V> {
 
     #[inline(never)]
     fn remove_from_rest(&mut self, pattern: Pattern, ticket: Ticket) {
-        self.rest.0.remove(&(pattern.tag, pattern.source, ticket));
+        self.rest.0.remove(&(pattern.source, pattern.tag, ticket));
     }
 
     pub fn count(&self) -> usize {
@@ -154,6 +180,22 @@ impl<V: Copy> Posted<V> {
     pub fn iter(&self) -> impl Iterator<Item = (Pattern, V)> {
         let oldest = self.oldest.map(|(pattern, _, waiter)| (pattern, waiter));
         oldest.into_iter().chain(self.rest.0.values().copied())
+    }
+
+    /// The waiters whose pattern names `source`, or with `None` those that accept any.
+    pub fn naming(&self, source: Option<Rank>) -> impl Iterator<Item = (Pattern, V)> {
+        let oldest = self.oldest.map(|(pattern, _, waiter)| (pattern, waiter));
+        let oldest = oldest.filter(|(pattern, _)| pattern.source() == source);
+        oldest.into_iter().chain(self.rest.of_source(source.unwrap_or(ANY)))
+    }
+
+    /// The waiters that accept a message with `tag` from `source`.
+    pub fn accepting(&self, tag: Tag, source: Rank) -> impl Iterator<Item = V> {
+        let queue = move |source| self.rest.0.range((source, tag, 0)..=(source, tag, Ticket::MAX));
+        let rest = queue(source).chain(queue(ANY)).map(|(_, &(_, waiter))| waiter);
+        let oldest =
+            self.oldest.filter(|(pattern, ..)| pattern.tag == tag && pattern.accepts(source));
+        oldest.map(|(.., waiter)| waiter).into_iter().chain(rest)
     }
 }
 
@@ -170,7 +212,7 @@ impl<V> Default for Unexpected<V> {
 impl<V: Copy> Unexpected<V> {
     pub fn insert(&mut self, tag: Tag, source: Rank, ticket: Ticket, message: V) {
         for source in [source, ANY] {
-            self.0.0.insert((tag, source, ticket), message);
+            self.0.0.insert((source, tag, ticket), message);
         }
     }
 
@@ -185,8 +227,49 @@ impl<V: Copy> Unexpected<V> {
 
     pub fn remove(&mut self, tag: Tag, source: Rank, ticket: Ticket) {
         for source in [source, ANY] {
-            self.0.0.remove(&(tag, source, ticket));
+            self.0.0.remove(&(source, tag, ticket));
         }
+    }
+
+    pub fn of_source(&self, source: Rank) -> impl Iterator<Item = V> {
+        self.0.of_source(source)
+    }
+}
+
+/// A message's source and tag, and its place in the order of arrival.
+pub type Arrival = (Rank, Tag, Ticket);
+
+/// Receives that have a message and have not returned it, each known by a `V`.
+pub struct Matched<V> {
+    /// Most programs have one at a time, and this spares them the tree.
+    one: Option<(Arrival, V)>,
+    rest: BTreeMap<Arrival, V>,
+}
+
+impl<V> Default for Matched<V> {
+    fn default() -> Self {
+        Self { one: None, rest: BTreeMap::new() }
+    }
+}
+
+impl<V: Copy> Matched<V> {
+    #[inline]
+    pub fn insert(&mut self, message: Arrival, receive: V) {
+        self.rest.extend(self.one.replace((message, receive)));
+    }
+
+    #[inline]
+    pub fn remove(&mut self, message: Arrival) {
+        if self.one.take_if(|(one, _)| *one == message).is_none() {
+            self.rest.remove(&message);
+        }
+    }
+
+    /// The receives that have a later message with the same source and tag.
+    pub fn after(&self, (source, tag, ticket): Arrival) -> Vec<V> {
+        let later = (source, tag, ticket + 1)..=(source, tag, Ticket::MAX);
+        let one = self.one.filter(|(message, _)| later.contains(message));
+        self.rest.range(later).map(|(_, &receive)| receive).chain(one.map(|one| one.1)).collect()
     }
 }
 

@@ -9,6 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// One mapping of one segment.
 ///
@@ -56,6 +57,10 @@ impl Words {
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
         self.memory.file()
     }
+
+    pub fn flag(&self, index: usize) -> Flag {
+        Flag { word: (&self[index]).into(), _owner: Arc::new(self.clone()) }
+    }
 }
 
 impl Deref for Words {
@@ -65,5 +70,43 @@ impl Deref for Words {
     fn deref(&self) -> &[AtomicU64] {
         // SAFETY: live and aligned by M1, and only ever accessed atomically by the terms of `new`.
         unsafe { std::slice::from_raw_parts(self.base.as_ptr(), self.len) }
+    }
+}
+
+/// A word that one side of a link raises for good, and the other reads. It may lie in a shared segment.
+#[derive(Clone)]
+pub struct Flag {
+    word: NonNull<AtomicU64>,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: it gives access only to an `AtomicU64`, which its owner keeps alive on any thread.
+unsafe impl Send for Flag {}
+// SAFETY: as above.
+unsafe impl Sync for Flag {}
+
+impl Default for Flag {
+    /// A flag in this process's own memory.
+    fn default() -> Self {
+        let owner = Arc::new(AtomicU64::new(0));
+        Self { word: (&*owner).into(), _owner: owner }
+    }
+}
+
+impl Flag {
+    #[inline(always)]
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: the word lies in what `_owner` keeps alive, and is only ever accessed atomically.
+        unsafe { self.word.as_ref() }
+    }
+
+    /// Like [`Self::is_raised`], this orders nothing by itself.
+    pub fn raise(&self) {
+        self.word().store(1, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_raised(&self) -> bool {
+        self.word().load(Relaxed) != 0
     }
 }

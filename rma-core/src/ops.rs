@@ -201,6 +201,14 @@ impl<T> Ops<T> {
         (&mut entry.op, entry.error.take().map_or(Ok(()), Err))
     }
 
+    /// Makes an operation that is done unfinished again, and gives the result that it had. Its future has been woken.
+    pub fn reopen(&mut self, id: OpId) -> Result<()> {
+        assert!(self.is_done(id), "an operation is reopened when it is done");
+        let entry = self.entry_mut(id);
+        entry.stage = Stage::Awaited;
+        entry.error.take().map_or(Ok(()), Err)
+    }
+
     /// Has `waker` returned on completion, and gives back the one that it replaces.
     pub fn park(&mut self, id: OpId, waker: &Waker) -> Option<Waker> {
         let slot =

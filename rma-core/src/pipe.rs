@@ -25,10 +25,12 @@ pub mod signal {
     pub const WAKE_WRITER: u32 = 2;
     /// To a writer that streams: so many cells and messages are free again.
     pub const FREED: u32 = 3;
-    /// To the writer: the reader has been dropped.
+    /// To the writer: the reader has been dropped, having taken so many messages.
     pub const GONE: u32 = 4;
     /// To the reader: a message that has been announced to it will never come.
     pub const FAILED: u32 = 5;
+    /// To a writer that streams: its stream has arrived up to the end.
+    pub const ENDED: u32 = 6;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +38,7 @@ pub enum Kind {
     InRing,
     /// It travels as an ordinary message, and its `len` is only what it counts as.
     Spilled,
+    /// Its `len` is 1 if the writer was dropped without being closed.
     End,
     /// Only in a stream: the writer waits for room.
     Want,

@@ -1,13 +1,16 @@
 //! Notifications that nobody has awaited yet. They carry nothing, so a count is all there is to keep.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use crate::Rank;
 use crate::matching::{Pattern, Tag};
 
 #[derive(Default)]
 pub struct Tally {
-    counts: BTreeMap<(Tag, Rank), Count>,
+    counts: BTreeMap<(Rank, Tag), Count>,
+    /// The same keys, in the order in which a wait for any source looks.
+    by_tag: BTreeSet<(Tag, Rank)>,
     /// Where the next search for any source starts, so that no source starves.
     turn: Rank,
 }
@@ -27,22 +30,56 @@ pub struct Taken {
 }
 
 impl Tally {
+    fn count(&mut self, tag: Tag, source: Rank) -> &mut Count {
+        self.counts.entry((source, tag)).or_insert_with(|| {
+            self.by_tag.insert((tag, source));
+            Count::default()
+        })
+    }
+
+    fn remove(&mut self, tag: Tag, source: Rank) -> Option<Count> {
+        self.by_tag.remove(&(tag, source));
+        self.counts.remove(&(source, tag))
+    }
+
     /// Counts an arrival. Returns whether its credit is now held, which is so for one per entry.
     pub fn arrive(&mut self, tag: Tag, source: Rank) -> bool {
-        let entry = self.counts.entry((tag, source)).or_default();
+        let entry = self.count(tag, source);
         entry.unseen += 1;
         !std::mem::replace(&mut entry.holds_credit, true)
     }
 
     /// Takes back what a cancelled waiter had collected.
     pub fn restore(&mut self, tag: Tag, source: Rank, count: u64) {
-        self.counts.entry((tag, source)).or_default().unseen += count;
+        self.count(tag, source).unseen += count;
     }
 
-    /// Forgets those whose tag and source `is_stale`, and gives the source of each credit that they held.
-    pub fn forget(&mut self, is_stale: impl Fn(Tag, Rank) -> bool) -> Vec<Rank> {
-        let stale = self.counts.extract_if(.., |key, _| is_stale(key.0, key.1));
-        stale.filter(|(_, count)| count.holds_credit).map(|(key, _)| key.1).collect()
+    /// Forgets those with these `values` in `world`, from `source`. `None` stands for any world or source.
+    pub fn forget(
+        &mut self,
+        source: Option<Rank>,
+        world: Option<u64>,
+        values: RangeInclusive<u64>,
+    ) -> Vec<Taken> {
+        let (first, last) = (
+            Tag { value: *values.start(), world: 0 },
+            Tag { value: *values.end(), world: u64::MAX },
+        );
+        let keys: Vec<(Tag, Rank)> = match source {
+            Some(source) => self
+                .counts
+                .range((source, first)..=(source, last))
+                .map(|(key, _)| (key.1, source))
+                .collect(),
+            None => self.by_tag.range((first, 0)..=(last, Rank::MAX)).copied().collect(),
+        };
+        let stale =
+            keys.into_iter().filter(|(tag, _)| world.is_none_or(|world| tag.world == world));
+        let forget = |(tag, source)| {
+            let Count { unseen, holds_credit } = self.remove(tag, source)?;
+            Some(Taken { source, count: unseen, frees_credit: holds_credit })
+        };
+        stale.filter_map(forget).collect()
     }
 
     /// Takes up to `most` from one source that `pattern` accepts.
@@ -53,13 +90,13 @@ impl Tally {
         }
         let tag = pattern.tag;
         let first_from =
-            |start| self.counts.range((tag, start)..=(tag, Rank::MAX)).next().map(|(key, _)| key.1);
+            |start| self.by_tag.range((tag, start)..=(tag, Rank::MAX)).next().map(|key| key.1);
         let source =
             pattern.source().or_else(|| first_from(self.turn)).or_else(|| first_from(0))?;
-        let entry = self.counts.get_mut(&(tag, source))?;
+        let entry = self.counts.get_mut(&(source, tag))?;
         let count = entry.unseen.min(most);
         entry.unseen -= count;
-        let frees_credit = entry.unseen == 0 && self.counts.remove(&(tag, source))?.holds_credit;
+        let frees_credit = entry.unseen == 0 && self.remove(tag, source)?.holds_credit;
         self.turn = source + 1;
         Some(Taken { source, count, frees_credit })
     }

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::Rank;
 use crate::board::Board;
 use crate::error::{Error, Result};
-use crate::memory::{Extent, Memory};
+use crate::memory::{Extent, Flag, Memory};
 
 /// Every transport carries frames of up to this many bytes. With the fabric's stamp, that is the most
 /// that rxm sends in one piece.
@@ -61,9 +61,17 @@ pub enum Post {
     Busy,
 }
 
+/// What comes with a peer whose memory can be mapped.
+pub struct Mappable {
+    pub board: Board,
+    /// Each side raises its flag as it ends the link, for threads of the other that are inside its memory.
+    pub we_cut: Flag,
+    pub they_cut: Flag,
+}
+
 pub enum Event {
-    /// Precedes every frame from `peer`. A peer that comes with a board can be mapped.
-    Connected { peer: Rank, board: Option<Board> },
+    /// Precedes every frame from `peer`.
+    Connected { peer: Rank, mappable: Option<Box<Mappable>> },
     /// A frame is in the buffer that was passed to `poll`.
     Frame { peer: Rank, len: usize },
     /// A read has filled its buffer, or a write is visible at its target.

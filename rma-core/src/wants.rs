@@ -1,9 +1,9 @@
-//! Lets an awaited message past a flood that has used up its sender's credit.
+//! Lets an awaited message or notification past a flood that has used up its sender's credit.
 //!
 //! The receiver names the tags that it waits for, and for each the sender may overdraw by one
 //! message. Messages with one tag still keep their order, since it is the oldest that goes.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::error::Violation;
 use crate::matching::Tag;
@@ -82,9 +82,82 @@ impl<V: Copy> Backlog<V> {
         let oldest = self.index.range((tag, 0)..=(tag, u64::MAX)).next().copied();
         match oldest.and_then(|(_, position)| self.take(position)) {
             Some(message) => self.wanted.push_back(message),
-            None if self.wishes.len() < MOST_WANTS => _ = self.wishes.insert(tag),
-            None => return Err(Violation("it asked for too many tags")),
+            None => wish(&mut self.wishes, tag)?,
         }
+        Ok(())
+    }
+
+    pub fn forget_wants(&mut self) {
+        self.wishes.clear();
+    }
+}
+
+fn wish(wishes: &mut BTreeSet<Tag>, tag: Tag) -> Result<(), Violation> {
+    if wishes.len() >= MOST_WANTS {
+        return Err(Violation("it asked for too many tags"));
+    }
+    wishes.insert(tag);
+    Ok(())
+}
+
+/// How many tags may have notifications that wait at their sender.
+pub const MOST_HELD_TAGS: usize = 1 << 20;
+
+/// The notifications that wait for credit to go to one peer. They carry nothing, so each tag has a count.
+#[derive(Default)]
+pub struct HeldNotices {
+    /// These have been asked for, and so need no credit and go first.
+    wanted: VecDeque<Tag>,
+    counts: BTreeMap<Tag, u64>,
+    /// Tags that have been asked for, and that have no count.
+    wishes: BTreeSet<Tag>,
+}
+
+impl HeldNotices {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.counts.is_empty() && self.wanted.is_empty()
+    }
+
+    /// Returns false if there is no room for the tag.
+    #[must_use]
+    pub fn push(&mut self, tag: Tag) -> bool {
+        if self.wishes.remove(&tag) {
+            self.wanted.push_back(tag);
+        } else if self.counts.len() < MOST_HELD_TAGS || self.counts.contains_key(&tag) {
+            *self.counts.entry(tag).or_default() += 1;
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// The next that may go.
+    pub fn front(&self, has_credit: bool) -> Option<Tag> {
+        self.wanted.front().or(self.counts.keys().next().filter(|_| has_credit)).copied()
+    }
+
+    /// Takes off the `tag` that [`Self::front`] has given.
+    pub fn pop(&mut self, tag: Tag) {
+        if self.wanted.pop_front().is_none() {
+            self.take(tag);
+        }
+    }
+
+    fn take(&mut self, tag: Tag) -> bool {
+        let Some(count) = self.counts.get_mut(&tag) else { return false };
+        *count -= 1;
+        if *count == 0 {
+            self.counts.remove(&tag);
+        }
+        true
+    }
+
+    pub fn on_want(&mut self, tag: Tag) -> Result<(), Violation> {
+        if !self.take(tag) {
+            return wish(&mut self.wishes, tag);
+        }
+        self.wanted.push_back(tag);
         Ok(())
     }
 

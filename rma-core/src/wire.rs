@@ -126,7 +126,8 @@ frames! {
     3 Finished { op: u64, status: u64 }
     /// A message that is part of a lease. It may be read once `Sealed` has come.
     4 Deliver { tag: Tag, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }
-    5 Sealed { op: u64 }
+    /// Unless its `status` is `OK`, an operation on the block has failed, and so does the receive.
+    5 Sealed { op: u64, status: u64 }
     6 Notify { tag: Tag }
     7 Credit { messages: u32, eager: u32, notices: u32, reserved: u32 }
 
@@ -161,8 +162,9 @@ frames! {
     23 Closing { reserved: u64 }
     /// The last frame. If the sender has `closed`, so have all; if it is `quiet`, it has no transfer in flight.
     24 Goodbye { closed: u32, quiet: u32 }
-    /// A receive waits for `tag`, so the next message with it may come without credit.
-    25 Want { tag: Tag }
+    /// A receive waits for `tag`, so the next message with it may come without credit. The same goes for
+    /// a notification if this `is_notice`.
+    25 Want { tag: Tag, is_notice: u64 }
     /// A notified put whose bytes follow. It is answered by an `Answer`, or by a `Carry` that has
     /// its `op` in `answers`, which is otherwise zero.
     26 Carry { op: u64, region: RegionId, offset: u64, tag: Tag, answers: u64 }
@@ -172,8 +174,8 @@ frames! {
     /// Somebody has lost `rank`, and has its goodbye if that was `orderly`.
     28 Suspect { rank: u32, orderly: u32 }
     /// Answers the oldest `Packed` after `passed` that needed no answer, with a bit for each section that
-    /// was refused. What it fetched follows.
-    29 Unpacked { refused: u64, passed: u64 }
+    /// was refused. If a [poisoned](crate::gate) gate is the reason, `is_poisoned` is set. What it fetched follows.
+    29 Unpacked { refused: u64, passed: u32, is_poisoned: u32 }
 
     /// Asks for the receiver's part of a [window](crate::window).
     30 Seek { window: u64 }
@@ -203,14 +205,18 @@ frames! {
     45 Offer { name: [u64; 2], pipe: u32, cells: u32, element: Element, is_given: u64 }
     /// Between the ends of a pipe. `kind` is a [signal](crate::pipe::signal).
     46 Signal { pipe: u32, kind: u32, cells: u32, messages: u32 }
-    /// The next bytes of the stream of a pipe follow. If there are none, its writer has ended.
-    47 Stream { pipe: u64 }
+    /// The next bytes of the stream of a pipe follow. If there are none, its writer has ended, and
+    /// `is_broken` tells that it was dropped and not closed.
+    47 Stream { pipe: u32, is_broken: u32 }
     /// Takes back every `Want` that has not been met.
-    48 Unwant { reserved: u64 }
+    48 Unwant { is_notice: u64 }
     /// Frames follow, each with the length of its body and payload in place of a number.
     49 Bundle {}
     /// An `Eager` in the world of the sender's last. With 32 bytes behind it, it still fits one cell of a ring.
     50 Brief { tag: u64, element: Element }
+    /// After a failed last barrier: every live rank up to the sender has drained if `below` is set, and
+    /// every one from the sender on if `above` is.
+    51 Sweep { below: u32, above: u32 }
 }
 
 /// The values of a `status` field.
@@ -221,6 +227,7 @@ pub mod status {
     pub const HEAP_FULL: u64 = 3;
     pub const LIMIT: u64 = 4;
     pub const OVER_QUOTA: u64 = 5;
+    pub const FAILED: u64 = 6;
 }
 
 impl Header {
@@ -271,7 +278,7 @@ impl Frame {
             | Carry(self::Carry { tag, .. }) => !world::is_fixed(tag.world),
             Letter(_) | Broken(_) | Heed(_) | Farewell(_) | Watch(_) | Suspect(_) | Seek(_)
             | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_) | Verdict(_)
-            | Seat(_) | Rider(_) | Bundle(_) => true,
+            | Seat(_) | Rider(_) | Bundle(_) | Sweep(_) => true,
             _ => false,
         }
     }

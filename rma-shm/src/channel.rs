@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rma_core::error::Result;
-use rma_core::memory::Words;
+use rma_core::memory::{Flag, Words};
 use rma_core::transport::SHORT_FRAME;
 
 use crate::ring::{self, APART, Consumer, Producer};
@@ -16,6 +16,8 @@ pub(crate) const BYTES: usize = ring::words(CELLS, SHORT_FRAME) * 8;
 const BELL: usize = APART;
 /// Set by a producer that closes its sockets and lives on. Without it, their end means its death.
 const LEFT: usize = 2 * APART;
+/// The producer's [flag](rma_core::transport::Mappable) that it has ended the link.
+const CUT: usize = LEFT + 1;
 
 pub(crate) struct Outgoing {
     pub(crate) ring: Producer<Words, CELLS>,
@@ -37,6 +39,10 @@ impl Outgoing {
         &self.words[BELL]
     }
 
+    pub(crate) fn cut(&self) -> Flag {
+        self.words.flag(CUT)
+    }
+
     pub(crate) fn leave(&self) {
         self.words[LEFT].store(1, SeqCst); // before the socket closes, and so before `has_left` is asked
     }
@@ -55,6 +61,10 @@ impl Incoming {
 
     pub(crate) fn our_bell(&self) -> &AtomicU64 {
         &self.words[BELL]
+    }
+
+    pub(crate) fn cut(&self) -> Flag {
+        self.words.flag(CUT)
     }
 
     pub(crate) fn has_left(&self) -> bool {

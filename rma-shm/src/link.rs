@@ -7,10 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Landing, Post, SHORT_FRAME, Usage};
+use rma_core::transport::{Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 
@@ -31,8 +30,8 @@ pub(crate) struct Link {
     open: Option<Open>,
     /// The first is the one that we send on.
     sockets: Vec<Socket>,
-    /// The peer's board, until the engine has been told of the connection.
-    pub(crate) board: Option<Board>,
+    /// Kept until the engine has been told of the connection.
+    pub(crate) mappable: Option<Box<Mappable>>,
     pub(crate) end: Option<End>,
     sent: BTreeSet<u32>,
     segments: BTreeMap<u64, TheirSegment>,
@@ -78,7 +77,7 @@ impl Link {
             outgoing,
             open: None,
             sockets: vec![socket],
-            board: None,
+            mappable: None,
             end: None,
             sent,
             segments,
@@ -100,7 +99,8 @@ impl Link {
 
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
-        self.board = Some(hello.board);
+        let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
+        self.mappable = Some(Box::new(Mappable { board: hello.board, we_cut, they_cut }));
         self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
     }
 
@@ -131,7 +131,7 @@ impl Link {
     #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.incoming.ring.has_frame())
-            || self.board.is_some()
+            || self.mappable.is_some()
             || self.end.is_some()
     }
 

@@ -117,8 +117,8 @@ impl ShmTransport {
             let index = if self.turn < self.links.len() { self.turn } else { 0 };
             self.turn = index + 1;
             let link = &mut self.links[index];
-            if link.board.is_some() {
-                return Some(Event::Connected { peer: link.peer, board: link.board.take() });
+            if link.mappable.is_some() {
+                return Some(Event::Connected { peer: link.peer, mappable: link.mappable.take() });
             }
             if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rma_core::board::Board;
 use rma_core::error::{Error, lost};
-use rma_core::memory::Memory;
-use rma_core::transport::Event;
+use rma_core::memory::{Flag, Memory};
+use rma_core::transport::{Event, Mappable};
 use rma_core::{Rank, lane};
 
 use crate::piece::{Piece, Place};
@@ -107,6 +107,8 @@ pub(crate) struct Net {
     nodes: BTreeMap<Rank, Node>,
     size: Rank,
     pub(crate) dialled: BTreeSet<(Rank, Rank)>,
+    /// The flag by which the first rank cuts the second off, if they map each other.
+    cuts: BTreeMap<(Rank, Rank), Flag>,
     pub(crate) registrations: BTreeMap<u64, Registration>,
     /// By giver, receiver and key.
     pub(crate) gifts: BTreeMap<(Rank, Rank, u32), Arc<dyn Memory>>,
@@ -203,7 +205,11 @@ impl Net {
     fn introduce(&mut self, peer: Rank, to: Rank) {
         if self.node(to).open.insert(peer) {
             let board = self.node(peer).board.clone().filter(|_| self.mapped);
-            self.node(to).inbox.push_back(Arrival::Event(Event::Connected { peer, board }));
+            let mut cut = |from, to| self.cuts.entry((from, to)).or_default().clone();
+            let mappable = board.map(|board| {
+                Box::new(Mappable { board, we_cut: cut(to, peer), they_cut: cut(peer, to) })
+            });
+            self.node(to).inbox.push_back(Arrival::Event(Event::Connected { peer, mappable }));
         }
     }
 

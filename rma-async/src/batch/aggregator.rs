@@ -24,8 +24,8 @@ const WINDOW: usize = 16;
 ///
 /// An update's future resolves when there is room for the next, which is mostly at once, and not when
 /// the update is done: [`flush`](Self::flush) waits for that. It fails as a call on a batch does, or
-/// with the error of earlier updates. Dropping the aggregator sends what it holds, but closing the
-/// world does not.
+/// with the error of earlier updates. What it holds is also sent when it is dropped, and by whatever
+/// sends that of a batch.
 ///
 /// ```
 /// use rma_async::Reduction;
@@ -45,6 +45,7 @@ const WINDOW: usize = 16;
 pub struct Aggregator {
     handle: Arc<Handle>,
     limit: usize,
+    /// The sum of its routes' counts.
     held: usize,
     routes: RankMap<Route>,
     /// Ranks for which something may be held, the longest first.
@@ -54,6 +55,8 @@ pub struct Aggregator {
 
 struct Route {
     batch: Batch,
+    /// What the batch held after our last call. A flush may have sent that since.
+    held: usize,
     is_waiting: bool,
 }
 
@@ -68,24 +71,24 @@ impl Aggregator {
 
     /// How many updates it is holding back.
     pub fn held(&self) -> usize {
-        self.held
+        self.routes.iter().map(|(_, route)| route.batch.shared().load.lock().count).sum()
     }
 
     /// Puts `data` at `offset`.
     ///
     /// # Cancel safety
     ///
-    /// The update goes on, and an error of earlier ones is kept for the next flush.
+    /// The update goes on. Its error, or that of earlier ones, is kept for the next flush.
     #[inline]
     pub fn put<T: Pod>(&mut self, remote: &Remote<T>, offset: usize, data: &[T]) -> Operation<()> {
-        self.update(remote.attachment().peer, |batch| batch.put(remote, offset, data))
+        self.update(remote, |batch| batch.put(remote, offset, data))
     }
 
     /// Accumulates `data` at `offset`.
     ///
     /// # Cancel safety
     ///
-    /// The update goes on, and an error of earlier ones is kept for the next flush.
+    /// The update goes on. Its error, or that of earlier ones, is kept for the next flush.
     #[inline]
     pub fn accumulate<T: Word>(
         &mut self,
@@ -94,7 +97,7 @@ impl Aggregator {
         data: &[T],
         how: Reduction<T>,
     ) -> Operation<()> {
-        self.update(remote.attachment().peer, |batch| batch.accumulate(remote, offset, data, how))
+        self.update(remote, |batch| batch.accumulate(remote, offset, data, how))
     }
 
     /// Sends all that it holds, and then is a [`World::flush`](crate::World::flush).
@@ -107,21 +110,29 @@ impl Aggregator {
             self.send_oldest();
         }
         self.sent.clear();
-        Operation::start(&self.handle, |state| state.start_flush(None), Outcome::into_result)
+        crate::flush::start(&self.handle, None)
     }
 
     #[inline(always)]
-    fn update(&mut self, rank: Rank, add: impl FnOnce(&mut Batch) -> Result<()>) -> Operation<()> {
-        let new = || Route { batch: Batch::new(self.handle.clone(), rank), is_waiting: false };
-        let Route { batch, is_waiting } = self.routes.get_or_insert_with(rank, new);
-        let before = batch.held();
+    fn update<T: Pod>(
+        &mut self,
+        remote: &Remote<T>,
+        add: impl FnOnce(&mut Batch) -> Result<()>,
+    ) -> Operation<()> {
+        let rank = remote.attachment().peer;
+        if !remote.handle().shares_engine(&self.handle) {
+            let error = invalid("an aggregator cannot reach memory through another endpoint");
+            return Operation::failed(Entry::failed(&self.handle, None, &error), error);
+        }
+        let new =
+            || Route { batch: Batch::new(self.handle.clone(), rank), held: 0, is_waiting: false };
+        let Route { batch, held, is_waiting } = self.routes.get_or_insert_with(rank, new);
         if let Err(error) = add(batch) {
-            return Operation::ready(Err(error));
+            return Operation::failed(remote.enter_failed(&error), error);
         }
-        self.held = self.held + batch.held() - before;
-        if batch.round.is_some() {
-            self.sent.extend(batch.seal(true));
-        }
+        let (round, now_held) = batch.end_round(false);
+        self.held = self.held + now_held - std::mem::replace(held, now_held);
+        self.sent.extend(round);
         if !std::mem::replace(is_waiting, true) {
             self.waiting.push_back(rank);
         }
@@ -131,22 +142,24 @@ impl Aggregator {
         let is_over = self.sent.len() > WINDOW;
         match self.sent.pop_front_if(|_| is_over) {
             Some(oldest) => Operation::waiting(oldest, Outcome::into_result),
-            None => Operation::ready(Ok(())),
+            None => Operation::ready(()),
         }
     }
 
     #[inline(never)]
     fn send_oldest(&mut self) {
         let route = self.waiting.pop_front().and_then(|rank| self.routes.get_mut(rank));
-        let Route { batch, is_waiting } = route.expect("what is held is waiting");
-        (self.held, *is_waiting) = (self.held - batch.held(), false);
-        batch.send_all();
-        self.sent.extend(batch.seal(true));
+        let Route { batch, held, is_waiting } = route.expect("what is held is waiting");
+        (self.held, *is_waiting) = (self.held - std::mem::take(held), false);
+        self.sent.extend(batch.end_round(true).0);
     }
 }
 
 impl fmt::Debug for Aggregator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Aggregator").field("limit", &self.limit).field("held", &self.held).finish()
+        f.debug_struct("Aggregator")
+            .field("limit", &self.limit)
+            .field("held", &self.held())
+            .finish()
     }
 }

@@ -14,9 +14,9 @@ use rma_core::parcel::{Action, Part, copy_short};
 
 pub use aggregator::Aggregator;
 pub use replies::{Replies, Ticket};
+pub(crate) use sending::{send_held, send_held_in_job};
 
-use crate::engine::{Handle, Load};
-use crate::operation::Entry;
+use crate::engine::{Handle, SharedLoad};
 use crate::word::{amo, to_bits};
 use crate::{Integer, Reduction, Remote, Word};
 
@@ -29,10 +29,8 @@ const LONGEST: usize = 64 << 20;
 ///
 /// Each call copies its data into the batch, which sends itself whenever it has filled a message, and
 /// the rest at [`finish`](Self::finish). The operations may be aimed at any regions of that peer.
-/// Like all that are in flight together they are unordered, and until the batch is finished or
-/// dropped, those that it still holds have not started: [`flush`](crate::Peer::flush) and
-/// [`close`](crate::World::close) pass them over, and the [delivery](crate::RemoteBox::deliver) of a
-/// box that they are aimed at waits for them.
+/// Like all that are in flight together they are unordered. A [`flush`](crate::Peer::flush), a barrier, a
+/// close, a [delivery](crate::RemoteBox::deliver) or the end of an epoch first sends what the batch holds.
 ///
 /// A call fails, and adds nothing, if it is out of bounds, would write a read-only region, names
 /// another peer's, is longer than 64 MiB, or finds the peer's [queue](crate::Peer::ready) full. Any
@@ -57,11 +55,7 @@ const LONGEST: usize = 64 << 20;
 pub struct Batch {
     handle: Arc<Handle>,
     /// Taken only by `finish`.
-    load: Option<Box<Load>>,
-    /// The engine's operation for this round, once any of it has gone there.
-    round: Option<Entry>,
-    /// The lane of the latest `Remote` that was aimed at.
-    lane: Option<u8>,
+    shared: Option<Arc<SharedLoad>>,
 }
 
 macro_rules! fetching {
@@ -169,8 +163,8 @@ impl Batch {
     }
 
     #[inline(always)]
-    fn contents(&mut self) -> &mut Load {
-        self.load.as_mut().expect("it is taken only by `finish`")
+    fn shared(&self) -> &Arc<SharedLoad> {
+        self.shared.as_ref().expect("it is taken only by `finish`")
     }
 
     /// The byte offset in the region, if the operation may be added.
@@ -194,10 +188,10 @@ impl Batch {
     ) -> Result<Ticket<R>> {
         let offset = Self::check(remote, offset, len, action.writes())?;
         let (bytes, data) = (len * size_of::<T>(), bytemuck::cast_slice(data));
-        let load = self.contents();
+        let load = &mut *self.shared().load.lock();
         if !load.takes(remote.identity(), bytes) {
-            let at = self.transfer_in_parts(action, remote, offset..offset + bytes, data)?;
-            return Ok(Ticket::new(self.contents().round, at, len));
+            let at = self.transfer_in_parts(load, action, remote, offset..offset + bytes, data)?;
+            return Ok(Ticket::new(load.round, at, len));
         }
         let reply = Ticket::new(load.round, load.next_reply(), len);
         load.count_in(bytes);
@@ -216,10 +210,10 @@ impl Batch {
         amo: Amo,
     ) -> Result<Ticket<T>> {
         let offset = Self::check(remote, offset, 1, amo.writes())?;
-        if !self.contents().takes(remote.identity(), 8) {
-            self.turn_to(remote, 8, false)?;
+        let load = &mut *self.shared().load.lock();
+        if !load.takes(remote.identity(), 8) {
+            self.turn_to(load, remote, 8, false)?;
         }
-        let load = self.contents();
         let reply = Ticket::new(load.round, load.next_reply(), 1);
         load.parcel.atomic(offset, amo);
         load.count_in(size_of::<T>());
@@ -229,6 +223,8 @@ impl Batch {
 
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("held", &self.held()).finish_non_exhaustive()
+        f.debug_struct("Batch")
+            .field("held", &self.shared().load.lock().count)
+            .finish_non_exhaustive()
     }
 }

@@ -21,7 +21,11 @@ pub struct Ticket<T: ?Sized> {
 }
 
 /// What a finished [`Batch`] has fetched for its [`Ticket`]s, and the way to use the batch again.
-pub struct Replies(Batch);
+pub struct Replies {
+    batch: Batch,
+    round: u64,
+    bytes: Vec<u8>,
+}
 
 impl<T: ?Sized> Ticket<T> {
     #[inline(always)]
@@ -31,16 +35,20 @@ impl<T: ?Sized> Ticket<T> {
 }
 
 impl Replies {
-    pub(super) fn new(batch: Batch) -> Self {
-        Self(batch)
+    /// Empties `batch` for its next round. `bytes` is what it has fetched, if the engine had that.
+    pub(super) fn new(batch: Batch, bytes: Option<Vec<u8>>) -> Self {
+        let mut load = batch.shared().load.lock();
+        let (round, bytes) =
+            (load.round, bytes.unwrap_or_else(|| std::mem::take(&mut load.replies)));
+        (load.replied, load.round) = (0, next_round(round));
+        drop(load);
+        Self { batch, round, bytes }
     }
 
     #[inline(always)]
     fn bytes<T: ?Sized>(&self, ticket: Ticket<T>, size: usize) -> Result<&[u8]> {
-        let load = self.0.load.as_ref().filter(|load| load.round == ticket.round);
-        let bytes =
-            load.and_then(|load| load.replies.get(ticket.at..ticket.at + ticket.len * size));
-        bytes.ok_or_else(|| {
+        let bytes = self.bytes.get(ticket.at..ticket.at + ticket.len * size);
+        bytes.filter(|_| self.round == ticket.round).ok_or_else(|| {
             invalid("this ticket is from another batch, or from another round of this one")
         })
     }
@@ -72,10 +80,9 @@ impl Replies {
     /// The batch, empty. It keeps its memory, so a round like the last allocates nothing.
     #[inline]
     pub fn into_batch(mut self) -> Batch {
-        let load = self.0.contents();
-        load.replies.clear();
-        (load.replied, load.round) = (0, next_round(load.round));
-        self.0
+        self.bytes.clear();
+        self.batch.shared().load.lock().replies = self.bytes;
+        self.batch
     }
 }
 

@@ -1,16 +1,18 @@
 //! Where the parcels of a batch go: into mapped memory, each section inside one hazard, or to the engine.
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
+use rma_core::ops::OpId;
 use rma_core::parcel::{Action, Item, Parcel, Part, Plain, copy_short};
 
 use super::{Batch, LONGEST, Replies};
-use crate::engine::{Found, Handle, Load};
+use crate::engine::{Found, Handle, Load, SharedLoad};
 use crate::memory::{self, Mapped, Stop, View};
 use crate::operation::Entry;
 use crate::{Operation, Remote};
@@ -23,35 +25,87 @@ pub(super) fn next_round(last: u64) -> u64 {
     if last % STEP == STEP - 1 { NEXT.fetch_add(STEP, Relaxed) } else { last + 1 }
 }
 
+thread_local! {
+/// This thread holds a batch's lock and is using the engine, which may run a waker of the program's.
+static IS_SENDING: Cell<bool> = const { Cell::new(false) };
+}
+
+fn while_sending<R>(work: impl FnOnce() -> R) -> R {
+    let was_sending = IS_SENDING.replace(true);
+    let result = work();
+    IS_SENDING.set(was_sending);
+    result
+}
+
+/// Starts the operations that batches and aggregators hold for `peers`. No lock may be held.
+#[inline(always)]
+pub(crate) fn send_held(handle: &Handle, peers: RangeInclusive<Rank>) {
+    if !handle.batches.is_empty() {
+        send_listed(handle, peers);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn send_held_in_job(handle: &Handle) {
+    send_held(handle, 0..=handle.size - 1);
+}
+
+#[inline(never)]
+fn send_listed(handle: &Handle, peers: RangeInclusive<Rank>) {
+    if IS_SENDING.get() {
+        return;
+    }
+    for shared in handle.batches.of(peers).iter().filter_map(Weak::upgrade) {
+        let load = &mut *shared.load.lock();
+        send_all(handle, load);
+        shared.unlist(load);
+    }
+}
+
+/// Sends what a batch holds. Unless that is `forced`, a full queue is an error that changes nothing.
+fn send(handle: &Handle, load: &mut Load, forced: bool) -> Result<()> {
+    if load.targets.is_empty() {
+        return Ok(());
+    }
+    load.aim = 0;
+    let (operations, bytes) = (load.count - load.sequels, load.bytes);
+    while_sending(|| match load.op {
+        Some(round) => handle.lane_of(round).lock().ship(load, forced),
+        None => match apply_mapped(load, handle) {
+            true => Ok(()),
+            false => handle.lock_lane(&load.targets[0].0, load.lane).ship(load, forced),
+        },
+    })?;
+    handle.counters.add(operations, bytes);
+    Ok(())
+}
+
+fn send_all(handle: &Handle, load: &mut Load) {
+    send(handle, load, true).expect("it is forced");
+}
+
 impl Batch {
     pub(crate) fn new(handle: Arc<Handle>, peer: Rank) -> Self {
-        Self::with(handle, Box::new(Load { peer, round: next_round(u64::MAX), ..Load::default() }))
+        let shared = SharedLoad::new(handle.batches.clone(), peer, next_round(u64::MAX));
+        Self { handle, shared: Some(shared) }
     }
 
-    pub(super) fn with(handle: Arc<Handle>, load: Box<Load>) -> Self {
-        Self { handle, load: Some(load), round: None, lane: None }
-    }
-
-    /// How many operations have yet to be sent.
-    pub(super) fn held(&self) -> usize {
-        self.load.as_ref().map_or(0, |load| load.count)
-    }
-
-    pub(super) fn is_for<T: Pod>(&mut self, remote: &Remote<T>) -> bool {
+    pub(super) fn is_for<T: Pod>(&self, remote: &Remote<T>) -> bool {
         remote.handle().shares_engine(&self.handle)
-            && remote.attachment().peer == self.contents().peer
+            && remote.attachment().peer == self.shared().peer
     }
 
     /// Aims the parcel at `remote`. It then has room for `len` bytes, or is empty but for its region.
     #[inline(never)]
     pub(super) fn turn_to<T: Pod>(
-        &mut self,
+        &self,
+        load: &mut Load,
         remote: &Remote<T>,
         len: usize,
         forced: bool,
     ) -> Result<()> {
         if !self.is_for(remote) {
-            let (ours, theirs) = (self.contents().peer, remote.attachment().peer);
+            let (ours, theirs) = (load.peer, remote.attachment().peer);
             return Err(invalid(format!(
                 "a batch for rank {ours} cannot reach memory of rank {theirs}, or of another endpoint"
             )));
@@ -62,15 +116,17 @@ impl Batch {
             )));
         }
         // Finishing sends whatever the queue holds, so a round needs room to begin.
-        let is_first = self.round.is_none() && self.contents().targets.is_empty();
+        let is_first = load.op.is_none() && load.targets.is_empty();
         let attachment = remote.attachment();
         if is_first && !forced && attachment.mapped.as_ref().is_none_or(Mapped::is_backed_up) {
-            self.handle.lock_lane(attachment, remote.lane()).check_room(attachment.peer)?;
-        } else if len.max(1) > self.contents().parcel.room() {
-            self.send(forced)?;
+            while_sending(|| {
+                self.handle.lock_lane(attachment, remote.lane()).check_room(attachment.peer)
+            })?;
+        } else if len.max(1) > load.parcel.room() {
+            send(&self.handle, load, forced)?;
         }
-        self.lane = remote.lane();
-        let load = self.contents();
+        self.shared().list(load);
+        load.lane = remote.lane();
         load.parcel.region(attachment.region.id);
         load.aim = remote.identity();
         load.targets.push((attachment.clone(), remote.block().cloned()));
@@ -80,20 +136,20 @@ impl Batch {
     /// Adds a transfer of any length to any region, and gives the place of what it fetches among the replies.
     #[inline(never)]
     pub(super) fn transfer_in_parts<T: Pod>(
-        &mut self,
+        &self,
+        load: &mut Load,
         action: Action,
         remote: &Remote<T>,
         bytes: Range<usize>,
         data: &[u8],
     ) -> Result<usize> {
-        self.turn_to(remote, bytes.len(), false)?;
-        let reply = self.contents().next_reply();
+        self.turn_to(load, remote, bytes.len(), false)?;
+        let reply = load.next_reply();
         for offset in bytes.clone().step_by(Parcel::ROOM) {
             let (at, len) = (offset - bytes.start, Parcel::ROOM.min(bytes.end - offset));
             if at > 0 {
-                self.turn_to(remote, len, true).expect("it is forced, and for this peer");
+                self.turn_to(load, remote, len, true).expect("it is forced, and for this peer");
             }
-            let load = self.contents();
             let place = load.parcel.transfer(action, Part { offset, len, ..Part::default() });
             copy_short(place, data.get(at..at + len).unwrap_or_default());
             load.count_in(len);
@@ -102,37 +158,24 @@ impl Batch {
         Ok(reply)
     }
 
-    /// Sends what it holds. Unless that is `forced`, a full queue is an error that changes nothing.
-    pub(super) fn send(&mut self, forced: bool) -> Result<()> {
-        let Some(load) = self.load.as_mut().filter(|load| !load.targets.is_empty()) else {
-            return Ok(());
+    /// Ends the round, if any of it has gone to the engine, and gives that and how many operations are
+    /// still held. If it `sends_all`, that is none.
+    pub(super) fn end_round(&self, sends_all: bool) -> (Option<Entry>, usize) {
+        let (round, held) = self.take_round(sends_all);
+        let seal = |round| {
+            self.handle.lane_of(round).lock().seal(round, None);
+            Entry::new(&self.handle, round)
         };
-        load.aim = 0;
-        let (operations, bytes) = (load.count - load.sequels, load.bytes);
-        if self.round.is_none() && apply_mapped(load, &self.handle) {
-            self.handle.counters.add(operations, bytes);
-            return Ok(());
+        (round.map(seal), held)
+    }
+
+    #[inline]
+    fn take_round(&self, sends_all: bool) -> (Option<OpId>, usize) {
+        let load = &mut *self.shared().load.lock();
+        if sends_all {
+            send_all(&self.handle, load);
         }
-        let round = self.round.as_ref().map(Entry::id);
-        let mut state = match round {
-            Some(round) => self.handle.lane_of(round).lock(),
-            None => self.handle.lock_lane(&load.targets[0].0, self.lane),
-        };
-        let round = state.ship(round, load, forced)?;
-        self.handle.counters.add(operations, bytes);
-        self.round.get_or_insert_with(|| Entry::new(&self.handle, round));
-        Ok(())
-    }
-
-    pub(super) fn send_all(&mut self) {
-        self.send(true).expect("it is forced");
-    }
-
-    /// Ends the round with what has been sent, if any of that has gone to the engine.
-    pub(super) fn seal(&mut self, keeps_load: bool) -> Option<Entry> {
-        let round = self.round.take()?;
-        self.handle.lane_of(round.id()).lock().seal(round.id(), self.load.take_if(|_| !keeps_load));
-        Some(round)
+        (load.op.take(), load.count)
     }
 
     /// Sends the rest, and resolves when every operation is done and visible at the target.
@@ -141,19 +184,25 @@ impl Batch {
     ///
     /// The operations go on, as they do if the batch itself is dropped.
     pub fn finish(mut self) -> Operation<Replies> {
-        self.send_all();
-        let Some(round) = self.seal(false) else { return Operation::ready(Ok(Replies::new(self))) };
-        Operation::waiting(round, |outcome, handle| {
-            let Found::Load(load) = outcome.found else { unreachable!("it was sealed with it") };
-            outcome.result.map(|()| Replies::new(Self::with(handle.clone(), load)))
+        let Some(round) = self.take_round(true).0 else {
+            return Operation::ready(Replies::new(self, None));
+        };
+        self.handle.lane_of(round).lock().seal(round, self.shared.take());
+        Operation::waiting(Entry::new(&self.handle, round), |outcome, handle| {
+            let Found::Batch(shared, bytes) = outcome.found else {
+                unreachable!("it was sealed with it")
+            };
+            let batch = Self { handle: handle.clone(), shared: Some(shared) };
+            outcome.result.map(|()| Replies::new(batch, Some(bytes)))
         })
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        self.send_all();
-        self.seal(true);
+        if self.shared.is_some() {
+            self.end_round(true);
+        }
     }
 }
 
@@ -171,15 +220,13 @@ fn apply_mapped(load: &mut Load, handle: &Handle) -> bool {
     let stopped = targets.iter().position(|(attachment, _)| {
         Item::read(&mut progress.rest).expect(WRITTEN);
         attachment.mapped.as_ref().is_none_or(|mapped| {
-            let (before, fetched) = (progress.rest, progress.answers.len());
-            let section = |view: &View<'_>| progress.apply_section(view);
-            let outcome = mapped.with_view(memory::Entry::New, false, section);
-            // What it has read may not have been the region's, so the owner gets to refuse it.
-            let is_void = progress.answers.len() < fetched && !mapped.is_live();
-            if is_void {
+            let before = progress.rest;
+            let outcome = mapped.with_view(memory::Entry::New, |view| progress.apply_section(view));
+            // If the owner has cut us off meanwhile, what has been done counts for nothing.
+            if outcome == Err(Stop::Refused) && !mapped.is_within_reach() {
                 (progress.rest, progress.done) = (before, 0);
             }
-            outcome.is_err() || is_void
+            outcome.is_err()
         })
     });
     let (left, done) = (progress.rest.len(), progress.done);
@@ -223,7 +270,7 @@ impl Progress<'_> {
             (rest, answers) = (after, &mut answers[item.fetched()..]);
         };
         (self.rest, self.answers) = (rest, answers);
-        if let Err(Stop::Blocked(done)) = outcome {
+        if let Err(Stop::Blocked(done, _)) = outcome {
             self.done = done;
         }
         outcome

@@ -22,7 +22,7 @@ pub(crate) fn connect(handle: &Arc<Handle>, address: &Address) -> Operation<Peer
     let reserved = handle.lock().reserve_connection(None);
     let peer = match reserved {
         Ok(peer) => peer,
-        Err(error) => return Operation::ready(Err(error)),
+        Err(error) => return Operation::refused(error),
     };
     let connecting = Operation::start(
         &handle.connect(peer),

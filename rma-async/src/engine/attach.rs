@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 
 use rma_core::Rank;
 use rma_core::board::REGIONS;
+use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation, lost};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, RegionId};
 
+use super::BlockUse;
 use super::State;
 use super::link::Link;
 use super::mail::Report;
@@ -28,7 +30,9 @@ pub(crate) struct Attachment {
     pub(super) is_lease: bool,
     /// Present if the owner relies on us to stop, having no hazard slots to look at.
     users: Option<Arc<Users>>,
-    /// For one that is [a pass](super::windows): its epoch has ended; an operation has come to the engine.
+    /// Whether it is [a pass](super::windows).
+    is_pass: bool,
+    /// For a pass: its epoch has ended; an operation has come to the engine.
     is_shut: AtomicBool,
     is_touched: AtomicBool,
     /// Its small puts wait a little, for the end of its epoch to ride on.
@@ -64,13 +68,25 @@ impl Attachment {
         }
     }
 
+    /// What reports the error of an operation on this, or on a `block` of it, beside the flushes.
+    ///
     /// Called for every operation that comes to the engine, under the lock of its lane. The flush
-    /// that follows a `shut` takes that lock too, so the operation fails here or is waited for.
+    /// that follows a `shut` takes that lock too, so the operation fails `check_open` or is waited for.
     #[inline]
-    pub(super) fn check_open(&self) -> Result<()> {
+    pub(super) fn owner(&self, block: Option<&BlockUse>) -> Option<Owner> {
         if !self.is_touched.load(Relaxed) {
             self.is_touched.store(true, Relaxed);
         }
+        let epoch = || (self.is_pass && !self.is_shut()).then(|| self.as_owner());
+        block.map(|block| Owner::Block(block.block())).or_else(epoch)
+    }
+
+    pub(super) fn as_owner(&self) -> Owner {
+        Owner::Epoch(std::ptr::from_ref(self).addr())
+    }
+
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<()> {
         if self.is_shut() { Err(Cause::EpochEnded.into()) } else { Ok(()) }
     }
 
@@ -143,6 +159,7 @@ impl State {
             peer,
             region,
             is_lease,
+            is_pass: false,
             is_shut: false.into(),
             is_touched: false.into(),
             holds_puts: false,
@@ -164,8 +181,9 @@ impl State {
         link.check_alive()?;
         link.attached(region.id).ok_or(Cause::Revoked { rank: peer })?;
         let mut new = self.attachment(peer, region)?;
-        Arc::get_mut(&mut new).expect("it is new").holds_puts =
-            has_riders && new.mapped.is_none() && self.settings.coalesces;
+        let pass = Arc::get_mut(&mut new).expect("it is new");
+        pass.is_pass = true;
+        pass.holds_puts = has_riders && pass.mapped.is_none() && self.settings.coalesces;
         Ok(new)
     }
 

@@ -1,16 +1,25 @@
 //! A batch is parcels that the program has filled. Each is an operation of its own, and the batch's
 //! future waits for them all.
+//!
+//! What a batch still holds must start when a flush, a barrier, a delivery or the end of an epoch covers
+//! it. So its parcel is behind a lock of its own, and the endpoint lists the batches that may hold something.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError, Weak};
 
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
 use rma_core::ops::OpId;
 use rma_core::parcel::Parcel;
+use smallvec::SmallVec;
 
+use super::Found;
 use super::joints::Joint;
 use super::lessee::BlockUse;
+use super::mutex::Mutex;
 use super::op::{Op, Step, Work};
 use super::packing::{Claim, Claimant, Job};
 use super::{Attachment, State};
@@ -18,11 +27,83 @@ use super::{Attachment, State};
 /// A parcel holds much memory however little is in it, so it counts as this many operations at least.
 const LEAST_WEIGHT: usize = 16;
 
+/// The batches that may hold operations, by their peer and their address.
+#[derive(Default)]
+pub(crate) struct HoldingBatches {
+    /// The length of `list`, so that a program with no batches takes no lock.
+    len: AtomicUsize,
+    list: std::sync::Mutex<BTreeMap<(Rank, usize), Weak<SharedLoad>>>,
+}
+
+impl HoldingBatches {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len.load(Acquire) == 0 // pairs with the store in `change`
+    }
+
+    fn change<R>(
+        &self,
+        change: impl FnOnce(&mut BTreeMap<(Rank, usize), Weak<SharedLoad>>) -> R,
+    ) -> R {
+        let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = change(&mut list);
+        self.len.store(list.len(), Release);
+        result
+    }
+
+    /// Those that are for one of `peers`.
+    pub(crate) fn of(&self, peers: RangeInclusive<Rank>) -> SmallVec<[Weak<SharedLoad>; 4]> {
+        let keys = (*peers.start(), 0)..=(*peers.end(), usize::MAX);
+        self.change(|list| list.range(keys).map(|(_, load)| load.clone()).collect())
+    }
+}
+
+/// A batch's load, as its owner and the flushes share it. Its lock is taken before the engine's.
+pub(crate) struct SharedLoad {
+    pub(crate) peer: Rank,
+    pub(crate) load: Mutex<Load>,
+    holding: Arc<HoldingBatches>,
+}
+
+impl SharedLoad {
+    pub(crate) fn new(holding: Arc<HoldingBatches>, peer: Rank, round: u64) -> Arc<Self> {
+        Arc::new(Self { peer, load: Mutex::new(Load { peer, round, ..Load::default() }), holding })
+    }
+
+    fn key(&self) -> (Rank, usize) {
+        (self.peer, std::ptr::from_ref(self).addr())
+    }
+
+    /// `load` is its own, and is locked.
+    pub(crate) fn list(self: &Arc<Self>, load: &mut Load) {
+        if !std::mem::replace(&mut load.is_listed, true) {
+            self.holding.change(|list| list.insert(self.key(), Arc::downgrade(self)));
+        }
+    }
+
+    pub(crate) fn unlist(&self, load: &mut Load) {
+        if std::mem::take(&mut load.is_listed) {
+            self.holding.change(|list| list.remove(&self.key()));
+        }
+    }
+}
+
+impl Drop for SharedLoad {
+    fn drop(&mut self) {
+        self.unlist(&mut self.load.lock());
+    }
+}
+
 /// All that a batch reuses from one round to the next.
 #[derive(Default)]
 pub(crate) struct Load {
     pub(crate) peer: Rank,
     pub(crate) round: u64,
+    /// The engine's operation for this round, once any of it has gone there.
+    pub(crate) op: Option<OpId>,
+    /// The lane of the latest `Remote` that was aimed at.
+    pub(crate) lane: Option<u8>,
+    is_listed: bool,
     pub(crate) parcel: Parcel,
     /// The items in `parcel`, those of them that go on with an operation, and their bytes.
     pub(crate) count: usize,
@@ -62,8 +143,15 @@ pub(crate) struct Round {
     pub(super) bytes: usize,
     pub(super) is_sealed: bool,
     pub(super) replies: Vec<u8>,
-    /// It waits here from `seal` on, to be given back.
-    pub(super) load: Option<Box<Load>>,
+    /// A batch that the program has finished waits here to be given back.
+    pub(super) finished: Option<Arc<SharedLoad>>,
+}
+
+impl Round {
+    pub(super) fn found(&mut self) -> Found {
+        let replies = std::mem::take(&mut self.replies);
+        self.finished.take().map_or(Found::Nothing, |load| Found::Batch(load, replies))
+    }
 }
 
 impl State {
@@ -81,32 +169,27 @@ impl State {
         }
     }
 
-    /// Sends the parcel of `load` as a part of `round`, which is started if need be. Unless that is
+    /// Sends the parcel of `load` as a part of its round, which is started if need be. Unless that is
     /// `forced`, a full queue is an error that changes nothing. Any other error is the round's.
-    pub(crate) fn ship(
-        &mut self,
-        round: Option<OpId>,
-        load: &mut Load,
-        forced: bool,
-    ) -> Result<OpId> {
-        let peer = load.peer;
+    pub(crate) fn ship(&mut self, load: &mut Load, forced: bool) -> Result<()> {
+        let (peer, flushes) = (load.peer, self.deferred.flushes());
         if !forced {
             self.check_room(peer)?;
         }
-        // Each is checked, since that also tells its epoch to wait.
-        let open = load.targets.iter().map(|(attachment, _)| attachment.check_open());
-        let admitted = open.fold(self.reach(peer).map(drop), Result::and);
-        let round = round.unwrap_or_else(|| {
-            let replies = std::mem::take(&mut load.replies);
-            self.start_joint(Joint::batch(Round {
-                peer,
-                bytes: 0,
-                is_sealed: false,
-                replies,
-                load: None,
-            }))
-        });
         let mut receipt = self.spares.receipts.pop().unwrap_or_default();
+        receipt.owners.extend(
+            load.targets.iter().map(|(attachment, block)| attachment.owner(block.as_ref())),
+        );
+        let admitted = self.reach(peer).and_then(|_| {
+            load.targets.iter().try_for_each(|(attachment, _)| attachment.check_open())
+        });
+        let round = *load.op.get_or_insert_with(|| {
+            let replies = std::mem::take(&mut load.replies);
+            let round = Round { peer, bytes: 0, is_sealed: false, replies, finished: None };
+            let id = self.start_joint(Joint::batch(round));
+            self.ops[id].flushes = flushes;
+            id
+        });
         receipt.blocks.extend(load.targets.drain(..).filter_map(|(_, block)| block));
         let spare = self.spares.parcels.pop().unwrap_or_default();
         let (parcel, place) = (std::mem::replace(&mut load.parcel, spare), load.replied);
@@ -115,6 +198,7 @@ impl State {
         let (bytes, _) = (std::mem::take(&mut load.bytes), std::mem::take(&mut load.sequels));
         self.joint(round).round().bytes += bytes;
         let mut op = Op::new(Work::one_sided(Step::Answer(bytes), None, 0), Some(peer), None);
+        op.flushes = flushes;
         let id = match admitted {
             Ok(()) => {
                 op.weight = weight as u32;
@@ -124,23 +208,27 @@ impl State {
                     sections: !0,
                     at: 0,
                 });
+                self.count_as_dropped(id);
                 self.pack_stream(peer, Job::Batch(parcel, receipt));
                 self.note_backlog(peer, true);
                 id
             }
             Err(error) => {
+                for owner in receipt.owners.into_iter().flatten() {
+                    self.deferred.update(|table| table.spoil(owner, &error));
+                }
                 receipt.blocks.into_iter().for_each(|block| self.let_go(block));
                 self.fail(op, error)
             }
         };
         self.add_part(round, id);
-        Ok(round)
+        Ok(())
     }
 
-    /// No more parcels follow. The round's future gives `load` back, with the replies.
-    pub(crate) fn seal(&mut self, round: OpId, load: Option<Box<Load>>) {
+    /// No more parcels follow. The round's future gives a batch that is `finished` back, with the replies.
+    pub(crate) fn seal(&mut self, round: OpId, finished: Option<Arc<SharedLoad>>) {
         let sealed = self.joint(round).round();
-        (sealed.load, sealed.is_sealed) = (load, true);
+        (sealed.finished, sealed.is_sealed) = (finished, true);
         self.end_part(round, None::<Error>);
     }
 

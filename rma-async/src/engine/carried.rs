@@ -11,7 +11,8 @@ use rma_core::parcel::Action;
 use rma_core::wire::{self, Frame, status};
 
 use super::link::Status;
-use super::op::{Op, Step, Work};
+use super::op::{Step, Work};
+use super::wants::Traffic;
 use super::{Site, State};
 use crate::memory::{Near, Place, Raw};
 
@@ -53,7 +54,8 @@ impl State {
         }
         outbox.notice_credit.spend(1);
         outbox.request_credit.spend(1);
-        let op = Op::new(Work::one_sided(Step::Carried, Some(tag), 0), Some(peer), Some(buffer));
+        let mut op = self.aimed(site, Work::one_sided(Step::Carried, Some(tag), 0));
+        op.buffer = Some(buffer);
         Ok(self.enqueue_one_sided(peer, op, site.block))
     }
 
@@ -74,6 +76,7 @@ impl State {
         let Some(view) = self.regions.view(region, peer, self.rank) else {
             self.post(peer, wire::Answer { op, status: status::REVOKED });
             self.link(peer).notices.charge(1)?;
+            self.on_arrival(Traffic::Notices, peer, tag);
             self.return_credit(peer, |link| link.notices.release(1));
             return Ok(());
         };

@@ -20,6 +20,7 @@ use rma_core::wire;
 
 use super::State;
 use super::exchange::{Buffers, Exchange};
+use super::flush::FlushOf;
 use super::link::Link;
 use super::loss::Exit;
 use super::op::{Op, Prize, Sequel, Work};
@@ -44,6 +45,8 @@ pub(super) struct Host {
     pub(super) buffers: Buffers,
     pub(super) exchange: Option<Exchange>,
     queue: VecDeque<Collective>,
+    /// The program has dropped a collective that it was awaiting, and has entered none since.
+    is_cancelled: bool,
     /// It goes once its collectives have ended.
     is_left: bool,
 }
@@ -140,9 +143,13 @@ impl Circles {
     }
 
     pub(super) fn found(&mut self, id: u64, group: Arc<Group>) {
-        let (entered, current, buffers, exchange, queue, is_left) = Default::default();
+        let (entered, current, buffers, exchange, queue, is_cancelled, is_left) =
+            Default::default();
         let circle = Circle::new(id, group);
-        self.hosts.insert(id, Host { circle, entered, current, buffers, exchange, queue, is_left });
+        self.hosts.insert(
+            id,
+            Host { circle, entered, current, buffers, exchange, queue, is_cancelled, is_left },
+        );
     }
 
     #[inline(always)]
@@ -193,16 +200,39 @@ impl State {
             self.circles.found(child, unknown.clone());
             self.worlds.found(child, unknown);
         }
-        let id = self.ops.insert(op);
+        let (id, failed) = (self.ops.insert(op), self.take_cancellation(circle).or(failed));
         self.enter_circle(circle, Collective { buffers, ..Collective::new(id, call, failed) });
         id
     }
 
+    /// The program has stopped awaiting a collective, which goes on. It may now call that again, and
+    /// so be one ahead of the other ranks. To make that known, its next collective fails.
+    pub(crate) fn on_collective_cancelled(&mut self, circle: u64) {
+        self.circles.host(circle).is_cancelled = true;
+    }
+
+    #[inline(always)]
+    pub(super) fn take_cancellation(&mut self, circle: u64) -> Option<Error> {
+        std::mem::take(&mut self.circles.host(circle).is_cancelled)
+            .then(|| Cause::Cancelled { rank: self.rank }.into())
+    }
+
+    /// It waits first for the one-sided operations that the program has no future for.
     pub(crate) fn start_barrier(&mut self, circle: u64) -> OpId {
-        match self.check_running() {
-            Ok(()) => self.enter_barrier(circle, Rite::Barrier),
-            Err(error) => self.fail(barrier_op(circle), error),
+        if let Err(error) = self.check_running() {
+            return self.fail(barrier_op(circle), error);
         }
+        let failed = self.take_cancellation(circle);
+        if failed.is_none() && self.dropped.is_idle() && self.other_lanes == 0 {
+            return self.enter_barrier(circle, Rite::Barrier);
+        }
+        let (id, flush) = (self.ops.insert(barrier_op(circle)), self.flush(FlushOf::Dropped));
+        self.adopt(id, flush);
+        self.enter_circle(
+            circle,
+            Collective::new(id, Call::rite(Rite::Barrier), failed).after_flush(),
+        );
+        id
     }
 
     pub(super) fn enter_barrier(&mut self, circle: u64, rite: Rite) -> OpId {

@@ -2,6 +2,9 @@
 //!
 //! A rank that closes stops receiving, lets its own operations end, and tells its peers. It goes on
 //! serving its regions until every rank has done the same, so nobody's last put finds it gone.
+//!
+//! A barrier tells when that is. After a loss the barrier fails, and two *sweeps* take its place: word
+//! that all so far have drained passes from each live rank to the next, upwards and downwards.
 
 use rma_core::collective::Rite;
 use rma_core::error::{Cause, Error, Result, lost};
@@ -23,7 +26,7 @@ pub(super) enum Closing {
     Draining,
     /// In the last barrier.
     Meeting,
-    /// That barrier has failed, so we wait for the peers that we know instead.
+    /// That barrier has failed, so we wait for the sweeps instead.
     Lingering(Error),
     /// Our last frames are going out.
     Parting(Result<()>),
@@ -32,7 +35,7 @@ pub(super) enum Closing {
 impl Link {
     /// A dial that is still under way could find its peer gone by the last barrier, and take that for a death.
     fn is_drained(&self) -> bool {
-        self.queued == 0 && self.pipes.is_flushed() && matches!(self.status, Status::Open)
+        self.queued == 0 && self.has_said_all() && matches!(self.status, Status::Open)
     }
 }
 
@@ -44,7 +47,7 @@ impl State {
             self.complete(id, outcome);
         }
         self.begin_closing();
-        id
+        self.number_flush(id)
     }
 
     pub(super) fn begin_closing(&mut self) {
@@ -67,10 +70,10 @@ impl State {
         self.refusal.get_or_insert(error.clone());
         let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
         neighbours.for_each(|neighbour| neighbour.refuse_new());
-        self.fail_waiters(&error, |_| true);
+        self.fail_all_waiters(&error, |_| true);
         self.stop_windows(&error);
         self.review_messages();
-        self.forget_notices(|_, _| true);
+        self.forget_notices(None, None, 0..=u64::MAX);
         for peer in self.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.stop_waiting_on(peer, &error);
         }
@@ -79,7 +82,7 @@ impl State {
 
     #[inline(always)]
     pub(super) fn nudge_close(&mut self) {
-        if self.closing.is_some() || !self.outside.closing.is_empty() {
+        if self.closing.is_some() {
             self.unsettle();
         }
     }
@@ -98,30 +101,65 @@ impl State {
         self.links.iter().all(|(peer, link)| lane::is_guest(peer) || link.is_lost() || test(link))
     }
 
-    /// Posts a frame to each live link for which `is_due` says so.
-    fn tell_links<F: Into<wire::Frame>>(
-        &mut self,
-        mut is_due: impl FnMut(&mut Link) -> bool,
-        frame: impl Fn(&Self, Rank) -> F,
-    ) {
-        let due = self.links.iter_mut().filter_map(|(peer, link)| {
-            (!lane::is_guest(peer) && !link.is_lost() && is_due(link)).then_some(peer)
-        });
-        for peer in due.collect::<Vec<_>>() {
-            self.post(peer, frame(self, peer));
+    /// The ranks of the job that we have a live link to, however many connections there are beside them.
+    fn linked_ranks(&self) -> Vec<Rank> {
+        let is_live = |&peer: &Rank| self.links.get(peer).is_some_and(|link| !link.is_lost());
+        if self.size as usize <= self.outside.live {
+            return (0..self.size).filter(is_live).collect();
         }
+        self.links
+            .iter()
+            .map(|(peer, _)| peer)
+            .filter(|&peer| peer < self.size)
+            .filter(is_live)
+            .collect()
+    }
+
+    /// Whether every live rank on one side of us has drained. `side` lists them, the nearest first.
+    fn is_swept(
+        &mut self,
+        side: impl Iterator<Item = Rank>,
+        has_told: fn(wire::Sweep) -> bool,
+    ) -> bool {
+        let mut side = side.enumerate();
+        let Some((skipped, nearest)) = side.find(|&(_, peer)| self.dial_unless_lost(peer)) else {
+            return true;
+        };
+        // A whole host may have gone, and each of its ranks would take a timeout of its own to find out.
+        side.take(skipped).for_each(|(_, peer)| _ = self.dial_unless_lost(peer));
+        has_told(self.link(nearest).heard_sweep)
+    }
+
+    /// Returns false if `peer` is lost.
+    fn dial_unless_lost(&mut self, peer: Rank) -> bool {
+        let is_live = self.connect(peer).map(|link| !link.is_lost());
+        is_live.map_err(|error| self.lose(peer, error, false, Exit::Closed)).unwrap_or(false)
+    }
+
+    /// Passes the sweeps on, and tells whether both have come.
+    fn sweep(&mut self) -> bool {
+        let below = self.is_swept((0..self.rank).rev(), |sweep| sweep.below != 0);
+        let above = self.is_swept(self.rank + 1..self.size, |sweep| sweep.above != 0);
+        let sweep = wire::Sweep { below: below.into(), above: above.into() };
+        // All are told, since ranks may disagree on who is lost, and so on who is next.
+        for peer in self.linked_ranks() {
+            if std::mem::replace(&mut self.link(peer).told_sweep, sweep) != sweep {
+                self.post(peer, sweep);
+            }
+        }
+        below && above
     }
 
     pub(super) fn advance_close(&mut self) {
         let Some(phase) = &self.closing else { return };
         if !matches!(phase, Closing::Flushing) && self.lane == 0 {
             // It follows our last message, so that it fails no receive that would have matched.
-            let is_due = |link: &mut Link| {
-                link.connection.is_none()
-                    && link.has_said_all()
-                    && !std::mem::replace(&mut link.told_closing, true)
-            };
-            self.tell_links(is_due, |_, _| wire::Closing { reserved: 0 });
+            for peer in self.linked_ranks() {
+                let link = self.link(peer);
+                if link.has_said_all() && !std::mem::replace(&mut link.told_closing, true) {
+                    self.post(peer, wire::Closing { reserved: 0 });
+                }
+            }
         }
         let Some(phase) = &self.closing else { return };
         let next = match phase {
@@ -135,7 +173,8 @@ impl State {
             Closing::Draining if self.is_drained() => return self.enter_last_barrier(),
             Closing::Draining | Closing::Meeting => None,
             Closing::Lingering(error) => {
-                self.all_links(|link| link.is_closing).then(|| Closing::Parting(Err(error.clone())))
+                let parting = Closing::Parting(Err(error.clone()));
+                (self.sweep() && self.all_links(|link| link.is_closing)).then_some(parting)
             }
             Closing::Parting(outcome) => return self.part(outcome.clone()),
         };
@@ -185,11 +224,14 @@ impl State {
     fn say_goodbye(&mut self, has_closed: bool) {
         let rank = self.rank;
         self.link(rank).told_goodbye = true;
-        let is_due = |link: &mut Link| !std::mem::replace(&mut link.told_goodbye, true);
-        self.tell_links(is_due, |state, peer| wire::Goodbye {
-            closed: has_closed.into(),
-            quiet: (!state.has_moves_posted_to(peer) && state.live_lanes == 0).into(),
+        let due = self.links.iter_mut().filter_map(|(peer, link)| {
+            let is_live = !lane::is_guest(peer) && !link.is_lost();
+            (is_live && !std::mem::replace(&mut link.told_goodbye, true)).then_some(peer)
         });
+        for peer in due.collect::<Vec<_>>() {
+            let is_quiet = !self.has_moves_posted_to(peer) && self.live_lanes == 0;
+            self.post(peer, wire::Goodbye { closed: has_closed.into(), quiet: is_quiet.into() });
+        }
     }
 
     /// The program has dropped its last handle. Peers get a goodbye if there is room for one.
@@ -257,7 +299,6 @@ impl State {
             self.complete(id, outcome.clone());
         }
         if self.lane > 0 {
-            self.report_unheard();
             self.report(Report::Down);
         }
         self.outcome = outcome;

@@ -16,7 +16,7 @@ use rma_core::ops::OpId;
 use rma_core::queue::Queue;
 use rma_core::transport::{Terms, Transport};
 
-use super::link::Status;
+use super::hangups::Deadline;
 use super::op::{Op, Prize, Work};
 use super::{Exit, Kick, NETWORK, State};
 use crate::router::{Carrier, Gateway};
@@ -30,9 +30,11 @@ pub(super) struct Outside {
     pub(super) accepted: usize,
     listeners: BTreeMap<ListenerId, Backlog>,
     listeners_opened: u64,
-    /// Those that are draining, and those that the program has let go of.
-    pub(super) closing: Vec<Rank>,
-    pub(super) released: Vec<Rank>,
+    /// Those that are draining and have news, and those that have ended and that the program has let go of.
+    pub(super) changed: Vec<Rank>,
+    pub(super) spent: Vec<Rank>,
+    /// Those that drain with nobody to give them up, in the order in which they are looked at.
+    pub(super) deadlines: VecDeque<Deadline>,
     pub(super) is_sweep_due: bool,
 }
 
@@ -56,6 +58,8 @@ pub(super) struct Connection {
     pub(super) told_quiet: bool,
     pub(super) is_quiet: bool,
     pub(super) is_released: bool,
+    /// The program has disconnected it.
+    pub(super) is_given_up: bool,
 }
 
 /// What a handshake hands over.
@@ -149,7 +153,11 @@ impl State {
         let op = Op::new(Work::Connect, Some(peer), None);
         // Another thread may have closed the endpoint since the link was made.
         match self.link(peer).check_alive() {
-            Ok(()) => self.ops.insert(op),
+            Ok(()) => {
+                let id = self.ops.insert(op);
+                self.track(peer, id);
+                id
+            }
             Err(error) => self.fail(op, error),
         }
     }
@@ -215,11 +223,16 @@ impl State {
         for id in accepts.collect::<Vec<_>>() {
             self.complete(id, Err(error.clone()));
         }
-        let live = self.links.iter().filter(|(_, link)| {
-            link.connection.is_some() && !matches!(link.status, Status::Lost(_))
-        });
-        for peer in live.map(|(peer, _)| peer).collect::<Vec<_>>() {
+        let connections = self.links.iter().filter(|(_, link)| link.connection.is_some());
+        for peer in connections.map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.hang_up(peer, error.clone());
+            if self.connection(peer).is_given_up {
+                self.hand_over_errors(peer);
+            }
+        }
+        let unaccepted = self.outside.listeners.values_mut().flat_map(|it| it.open.drain(..));
+        for peer in unaccepted.collect::<Vec<_>>() {
+            self.release_connection(peer);
         }
     }
 }

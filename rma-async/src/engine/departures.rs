@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
-use rma_core::matching::{Pattern, world};
+use rma_core::matching::{Pattern, Tag, world};
 use rma_core::ops::OpId;
 
 use super::State;
@@ -101,18 +101,33 @@ impl State {
         if is_job { Ok(()) } else { self.heed(id, next) }
     }
 
-    /// The program's receives and notification waits whose pattern `is_hit`.
-    fn waiters(&self, is_hit: impl Fn(Pattern) -> bool) -> impl Iterator<Item = OpId> {
-        let posted = self.inbox.posted.iter().chain(self.notices.posted.iter());
-        posted.filter_map(move |(pattern, id)| {
-            (is_hit(pattern) && self.ops[id].parent.is_none()).then_some(id)
-        })
+    /// The program's receives and notification waits that name `source`, or with `None` accept any.
+    fn waiters(&self, source: Option<Rank>) -> impl Iterator<Item = (Pattern, OpId)> {
+        self.inbox.posted.naming(source).chain(self.notices.posted.naming(source))
     }
 
-    /// Tells whether there were any.
-    pub(super) fn fail_waiters(&mut self, error: &Error, is_hit: impl Fn(Pattern) -> bool) -> bool {
-        let waiters: Vec<OpId> = self.waiters(is_hit).collect();
-        for &id in &waiters {
+    /// Fails the waiters for `source` whose tag `is_hit`, and tells whether there were any.
+    pub(super) fn fail_waiters(
+        &mut self,
+        source: Option<Rank>,
+        error: &Error,
+        is_hit: impl Fn(Tag) -> bool,
+    ) -> bool {
+        self.rematch();
+        let waiters = self.waiters(source).filter(|(pattern, _)| is_hit(pattern.tag)).collect();
+        self.fail_each(waiters, error)
+    }
+
+    /// The same, whichever source they name.
+    pub(super) fn fail_all_waiters(&mut self, error: &Error, is_hit: impl Fn(Tag) -> bool) {
+        self.rematch();
+        let posted = self.inbox.posted.iter().chain(self.notices.posted.iter());
+        self.fail_each(posted.filter(|(pattern, _)| is_hit(pattern.tag)).collect(), error);
+    }
+
+    fn fail_each(&mut self, mut waiters: Vec<(Pattern, OpId)>, error: &Error) -> bool {
+        waiters.retain(|&(_, id)| self.ops[id].parent.is_none());
+        for &(_, id) in &waiters {
             // What one gives back may complete the next.
             match self.ops.is_unfinished(id).then(|| &self.ops[id].work) {
                 Some(Work::Receive(_)) => self.fail_receive(id, error.clone()),
@@ -128,30 +143,26 @@ impl State {
         for world in self.worlds.with_member(peer) {
             self.depart_from(world, peer, error, is_death);
         }
-        self.fail_waiters(error, |pattern| {
-            world::is_fixed(pattern.tag.world) && pattern.source() == Some(peer)
-        });
+        self.fail_waiters(Some(peer), error, |tag| world::is_fixed(tag.world));
     }
 
     pub(super) fn depart_from(&mut self, id: u64, peer: Rank, error: &Error, is_death: bool) {
-        let is_from = move |source| {
-            move |pattern: Pattern| pattern.tag.world == id && pattern.source() == source
-        };
-        self.fail_waiters(error, is_from(Some(peer)));
+        let is_in_world = |tag: Tag| tag.world == id;
+        self.fail_waiters(Some(peer), error, is_in_world);
         let is_news =
             |world: &&mut World| peer != self.rank && !world.departures.gone.contains_key(&peer);
         let Some(world) = self.worlds.get(id).filter(is_news) else { return };
         world.departures.gone.insert(peer, error.clone());
         world.departures.latest = Some(error.clone());
-        let is_reported =
-            (is_death || world.last_word().is_some()) && self.fail_waiters(error, is_from(None));
+        let is_reported = (is_death || world.last_word().is_some())
+            && self.fail_waiters(None, error, is_in_world);
         if let Some(world) = self.worlds.get(id).filter(|_| is_death && !is_reported) {
             world.departures.unreported.push_back(error.clone());
         }
-        if self.waiters(is_from(None)).next().is_some()
+        if self.waiters(None).any(|(pattern, _)| is_in_world(pattern.tag))
             && let Err(error) = self.seek_sender(id)
         {
-            self.fail_waiters(&error, is_from(None));
+            self.fail_waiters(None, &error, is_in_world);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Takes events from the transports and hands each to its protocol.
 
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rma_core::error::Violation;
 use rma_core::matching::Tag;
@@ -62,13 +62,21 @@ impl State {
     pub(crate) fn turn(&mut self) -> bool {
         let events = (0..EVENTS_PER_TURN).take_while(|_| self.poll()).count();
         self.return_idle_leases();
+        self.check_deadlines();
         self.tend();
         events > 0
     }
 
     /// Tells whether there is traffic that may bring no event.
     pub(crate) fn service(&mut self) -> bool {
+        self.check_deadlines();
         self.transports.get_mut(NETWORK).is_some_and(|transport| transport.service())
+    }
+
+    /// How long the progress task may sleep before something falls due.
+    pub(crate) fn until_next_timer(&self) -> Option<Duration> {
+        let due = self.idle_check.due.into_iter().chain(self.outside.next_deadline()).min();
+        due.map(|due| due.saturating_duration_since(Instant::now()))
     }
 
     /// Asks to be woken by any news, and looks once more.
@@ -108,7 +116,7 @@ impl State {
     pub(super) fn on_event(&mut self, event: Event) {
         match event {
             Event::Frame { peer, len } => self.on_frame(peer, len),
-            Event::Connected { peer, board } => self.on_connected(peer, board),
+            Event::Connected { peer, mappable } => self.on_connected(peer, mappable.map(|it| *it)),
             Event::Completed { id, result } => {
                 result.as_ref().err().inspect(|error| self.report_if_lost(error));
                 self.on_piece_done(id, result)
@@ -194,16 +202,13 @@ impl State {
             Frame::Announce(announce) => self.on_announce(peer, announce)?,
             Frame::Finished(finished) => self.on_finished(peer, finished)?,
             Frame::Deliver(deliver) => self.on_deliver(peer, deliver)?,
-            Frame::Sealed(sealed) => self.on_sealed(peer, sealed.op),
+            Frame::Sealed(sealed) => self.on_sealed(peer, sealed),
             Frame::Credit(credit) => {
                 self.link(peer).outbox.on_credit(credit)?;
                 self.stir(peer);
             }
-            Frame::Want(want) => {
-                self.link(peer).outbox.messages.on_want(want.tag)?;
-                self.stir(peer);
-            }
-            Frame::Unwant(_) => self.link(peer).outbox.messages.forget_wants(),
+            Frame::Want(want) => self.on_want(peer, want)?,
+            Frame::Unwant(unwant) => self.on_unwant(peer, unwant),
             Frame::Attach(attach) => self.on_attach(peer, attach),
             Frame::Attached(attached) => self.on_attached(peer, attached)?,
             Frame::Grant(grant) => self.on_grant(peer, grant.region)?,
@@ -232,6 +237,7 @@ impl State {
             Frame::Watch(_) => self.on_watch(),
             Frame::Suspect(news) => self.on_suspect(news)?,
             Frame::Closing(_) => self.on_closing(peer),
+            Frame::Sweep(sweep) => self.link(peer).heard_sweep = sweep,
             Frame::Goodbye(goodbye) => self.on_goodbye(peer, goodbye),
             Frame::Seek(wire::Seek { window })
             | Frame::Found(wire::Found { window, .. })

@@ -13,6 +13,7 @@ use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::Status;
 use super::op::Work;
+use super::wants::Traffic;
 use super::{NETWORK, State};
 use crate::memory::Raw;
 
@@ -63,9 +64,11 @@ impl State {
         let most = room.len().min(wire::MAX_EAGER).min(link.eager.unspent() as usize);
         let is_simple = match element {
             Some(_) => {
-                link.messages.can_pass(1) && link.asked.is_empty() && link.world == tag.world
+                link.messages.can_pass(1)
+                    && link.asked[Traffic::Messages as usize].is_empty()
+                    && link.world == tag.world
             }
-            None => link.notices.can_pass(1),
+            None => link.notices.can_pass(1) && link.asked[Traffic::Notices as usize].is_empty(),
         };
         (is_simple && matches!(link.status, Status::Open)).then_some(())?;
         let (sequence, mut head) = (link.order.next_if_none_early()?, [0; MAX_HEAD]);

@@ -115,7 +115,14 @@ impl Drop for Handle {
     fn drop(&mut self) {
         match (&self.job, self.connection) {
             (None, _) => self.lock().leave(),
-            (_, Some(peer)) => self.lock().release_connection(peer),
+            (_, Some(peer)) => {
+                let mut state = self.lock();
+                // A panic has cut the exchange short, which must not pass for its end.
+                if std::thread::panicking() {
+                    state.give_up(peer);
+                }
+                state.release_connection(peer);
+            }
             (_, None) => self.lock().drop_world(self.circle, None),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rma_core::Rank;
-use rma_core::matching::{CANCELS, REQUESTS, Tag, world};
+use rma_core::matching::{SERVING, Tag, world};
 use rma_core::ops::OpId;
 
 use super::State;
@@ -86,10 +86,7 @@ impl State {
                         (Kind::Atomic, ANSWER)
                     }
                     Step::Carried => (Kind::Put, ANSWER),
-                    Step::Notice if link?.outbox.notice_credit.has(1) => (Kind::Notify, TRANSPORT),
-                    Step::Notice => {
-                        (Kind::Notify, "credit: the peer has yet to await earlier notifications")
-                    }
+                    Step::Notice => (Kind::Notify, TRANSPORT),
                 }
             }
             &Work::Send { tag, region, .. } => {
@@ -128,8 +125,8 @@ impl State {
                 (pending.peer, pending.size) = (Some(round.peer), round.bytes);
                 (Kind::Batch, if round.is_sealed { ANSWER } else { "the program to finish it" })
             }
-            Work::Joint(Joint { kind: JointKind::Flush(peer), .. }) => {
-                pending.peer = peer.or(context.busy_peer);
+            Work::Joint(Joint { kind: JointKind::Flush(scope), .. }) => {
+                pending.peer = scope.peer().or(context.busy_peer);
                 (Kind::Flush, EARLIER_OPERATIONS)
             }
             Work::Flush => {
@@ -148,7 +145,7 @@ impl State {
                 (kind, self.inspect_collective(circle, Some(id), pending))
             }
             Work::Window(work) => self.inspect_window(id, work, pending)?,
-            Work::Farewell { .. } | Work::Won(_) => return None,
+            Work::Farewell { .. } | Work::Won(_) | Work::Failed => return None,
             Work::Connect => (Kind::Connect, ANSWER),
             Work::Accept(_) => (Kind::Accept, "a client"),
             Work::OpenPipe { .. } => (Kind::Pipe, "the peer to open the reading end"),
@@ -168,11 +165,13 @@ impl State {
                 return "the peer to close";
             }
             Some(Closing::Draining) => (
-                self.find_link(|link| link.queued > 0 || link.connection.is_some()),
-                "messages, collectives and connections to end",
+                self.find_link(|link| {
+                    link.queued > 0 || !link.has_said_all() || link.connection.is_some()
+                }),
+                "messages, notifications, collectives and connections to end",
             ),
             Some(Closing::Lingering(_)) => {
-                (self.find_link(|link| !link.is_closing), "the peer to close")
+                (self.find_link(|link| !link.is_closing), "the other ranks to close")
             }
             Some(Closing::Parting(_)) => (None, TRANSPORT),
             Some(Closing::Flushing) | None => (context.busy_peer, EARLIER_OPERATIONS),
@@ -184,7 +183,7 @@ impl State {
 /// Shows the program's tags, and puts the library's own messages down to what they are for.
 fn tagged(tag: Tag, (kind, wait): Finding, pending: &mut Pending) -> Finding {
     match tag.world {
-        world::CALLS if kind == Kind::Receive && [REQUESTS, CANCELS].contains(&tag) => {
+        world::CALLS if kind == Kind::Receive && tag.value >= SERVING => {
             (Kind::Serve, "the client's next call")
         }
         world::CALLS => (Kind::Call, wait),

@@ -4,12 +4,14 @@
 //! handler runs inside another.
 
 use rma_core::Rank;
+use rma_core::deferred::Owner;
 use rma_core::error::{Error, Result};
 use rma_core::ops::{Completed, OpId};
 
 use super::State;
 use super::batches::Round;
-use super::op::{Found, Op, Work};
+use super::flush::FlushOf;
+use super::op::{Op, Work};
 
 /// It ends with the last of its parts, and with the first of their errors.
 pub(crate) struct Joint {
@@ -20,7 +22,7 @@ pub(crate) struct Joint {
 
 pub(super) enum JointKind {
     Batch(Round),
-    Flush(Option<Rank>),
+    Flush(FlushOf),
     Ready(Rank),
 }
 
@@ -37,17 +39,6 @@ impl Joint {
     pub(super) fn round(&mut self) -> &mut Round {
         let JointKind::Batch(round) = &mut self.kind else { unreachable!("it is a batch") };
         round
-    }
-
-    pub(super) fn found(&mut self) -> Found {
-        let JointKind::Batch(Round { replies, load, .. }) = &mut self.kind else {
-            return Found::Nothing;
-        };
-        let replies = std::mem::take(replies);
-        load.take().map_or(Found::Nothing, |mut load| {
-            load.replies = replies;
-            Found::Load(load)
-        })
     }
 }
 
@@ -71,7 +62,7 @@ impl State {
         self.ops[part].parent = Some(parent);
         if let Completed::Orphaned(op, result) = self.ops.abandon(part) {
             let op = op.take();
-            self.discard(op, result);
+            self.discard(part, op, result);
         }
     }
 
@@ -104,6 +95,13 @@ impl State {
             (&Work::Collective { circle, .. }, _) => self.on_collective_flushed(circle, parent),
             (&Work::Farewell { peer, .. }, _) => self.on_farewell_flushed(parent, peer),
             (Work::Window(_), _) => self.on_drain_flushed(parent),
+            (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), _) => {
+                // Until the program has finished the batch, it has no future that could hold the error.
+                if let (Err(error), None) = (&result, &round.finished) {
+                    self.defer(round.peer, Some(Owner::Operation(parent)), part.flushes, error);
+                }
+                self.end_part(parent, result.err())
+            }
             _ => self.end_part(parent, result.err()),
         }
     }

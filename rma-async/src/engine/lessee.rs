@@ -1,5 +1,7 @@
 //! The origin's side of remote allocation: blocks are fitted into leased chunks, with no message.
 //!
+//! Leases start small and grow with each request, so that a peer that allocates little holds little.
+//!
 //! A block is handed out zeroed. In a mapped lease we zero it ourselves when it is reused. In any
 //! other, freed blocks pile up until the owner is asked to scrub them all at once.
 
@@ -11,11 +13,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
+use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::Violation;
 use rma_core::holes::Holes;
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
+use rma_core::wire::status;
 use rma_core::wire::{self, Descriptor};
 use slab::Slab;
 
@@ -26,8 +30,10 @@ use super::{Attachment, Engine, State};
 use crate::{AllocStats, Fit};
 pub(super) use idle::IdleCheck;
 
-/// The size of a lease, unless one block needs more or the owner cannot spare it.
+/// The first lease and the largest, unless one block needs more or the owner cannot spare that much.
+const FIRST_LEASE: usize = 16 << 10;
 pub(super) const LEASE: usize = 1 << 20;
+const GROWTH: usize = 4;
 pub(super) const ALIGN: usize = 64;
 /// An address among a peer's leases is a lease's key above this many bits of offset.
 const OFFSET_BITS: u32 = 43;
@@ -51,6 +57,9 @@ pub(super) struct Lessee {
     /// Allocations in order. The first is what a lease or a scrub is being asked for.
     waiting: VecDeque<OpId>,
     parked: waiting::Parked,
+    /// The size that was last asked for, or zero after a pause; and the size of the latest lease.
+    last_wanted: usize,
+    last_granted: usize,
     /// The least size of the lease that has been asked for.
     asked: Option<usize>,
     /// Addresses that the owner is scrubbing.
@@ -192,20 +201,26 @@ impl State {
 
     fn ask_for_memory(&mut self, peer: Rank, least: usize) {
         // A few freed bytes are not worth a round trip that may have to be repeated at once.
-        if least <= LEASE && self.scrub(peer, LEASE as u64 / 4) {
+        let &mut Lessee { last_wanted, last_granted, .. } = &mut self.link(peer).lessee;
+        if least <= LEASE
+            && last_wanted == LEASE
+            && self.scrub(peer, last_granted.min(LEASE) as u64 / 4)
+        {
             return;
         }
         // It was too small or too used up, and the owner may need the room.
         self.release_spare(peer);
-        self.link(peer).lessee.asked = Some(least);
-        self.request(peer, wire::Lease { least: least as u64, wanted: least.max(LEASE) as u64 });
+        let wanted = (last_wanted * GROWTH).max(least).clamp(FIRST_LEASE, LEASE);
+        let lessee = &mut self.link(peer).lessee;
+        (lessee.asked, lessee.last_wanted) = (Some(least), wanted);
+        self.request(peer, wire::Lease { least: least as u64, wanted: least.max(wanted) as u64 });
     }
 
     /// Has the freed blocks scrubbed in each lease that has `enough` of them. Tells whether any had.
     fn scrub(&mut self, peer: Rank, enough: u64) -> bool {
         let link = self.link(peer);
         for (key, lease) in
-            link.lessee.leases.iter_mut().filter(|(_, lease)| lease.dirty.total() >= enough)
+            link.lessee.leases.iter_mut().filter(|(_, lease)| lease.dirty.total() >= enough.max(1))
         {
             link.lessee.spare.take_if(|spare| *spare == key);
             for hole in std::mem::take(&mut lease.dirty).iter() {
@@ -268,6 +283,7 @@ impl State {
                 lessee.free.insert(addresses(key, 0, len));
                 lessee.keys.insert(region.id.index, key);
                 lessee.leased += len;
+                lessee.last_granted = len;
                 // If a block freed meanwhile serves instead, nothing else would ever give this back.
                 self.keep_as_spare(peer, key);
             }
@@ -298,12 +314,21 @@ impl State {
             return;
         }
         let Block { peer, lease: key, offset, len, delivery, .. } = self.blocks.remove(block);
+        // A delivery to a peer that is lost has failed already.
+        let delivery = delivery.filter(|&id| self.ops.is_unfinished(id));
+        let failure = self.deferred.end(Owner::Block(block), delivery);
         // A lost peer has no leases.
         let Some(lessee) = self.links.get_mut(peer).map(|link| &mut link.lessee) else { return };
         let Some(lease) = lessee.leases.get_mut(key) else { return };
         lessee.blocks -= 1;
         match delivery {
-            Some(id) => self.post(peer, wire::Sealed { op: id.to_wire() }),
+            Some(id) => {
+                let status = if failure.is_none() { status::OK } else { status::FAILED };
+                self.post(peer, wire::Sealed { op: id.to_wire(), status });
+                if let Some(error) = failure {
+                    self.complete(id, Err(error));
+                }
+            }
             None if lease.attachment.mapped.is_some() => {
                 lessee.free.insert(addresses(key, offset, size_for(len)));
             }

@@ -18,6 +18,12 @@ use crate::memory::{Account, Fill, Heap, Lent, Raw};
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
 
+/// By default a connection may hold this part of the heap.
+const SHARES: usize = 8;
+/// A lease is larger than its first block only up to this part of the room that is left, so that
+/// leases which are mostly empty never fill a heap or a quota.
+const SURPLUS_SHARES: usize = 8;
+
 /// What the owner keeps for one peer.
 #[derive(Default)]
 pub(super) struct Lessor {
@@ -25,7 +31,7 @@ pub(super) struct Lessor {
     pub(super) is_asked: bool,
     /// If it differs from the default.
     quota: Option<usize>,
-    /// Its leases count until their memory is freed, which a delivered box puts off.
+    /// Its leases count until they end, and its delivered boxes until they are freed.
     pub(super) account: Account,
     /// It has been sent a `Recall`, and has given nothing back since.
     is_recalled: bool,
@@ -74,17 +80,35 @@ impl Application {
         if least > room {
             return Err(Cause::OverQuota { rank, wanted: least, quota: quota as u64 }.into());
         }
+        let spare =
+            room.min(heap.limit().saturating_sub(heap.used())) / SURPLUS_SHARES / ALIGN * ALIGN;
         let memory = heap
-            .allocate(wanted.min(room), Fill::Zeros)
+            .allocate(wanted.min(spare).max(least), Fill::Zeros)
             .or_else(|_| heap.allocate(least, Fill::Zeros));
         memory.inspect(|memory| memory.charge(account))
     }
 }
 
 impl State {
-    fn quota_of(&mut self, peer: Rank) -> usize {
-        let default = self.settings.peer_quota;
-        self.link(peer).lessor.quota.unwrap_or(default)
+    fn chosen_quota(&self, peer: Rank) -> Option<usize> {
+        self.links.get(peer).and_then(|link| link.lessor.quota).or(self.settings.peer_quota)
+    }
+
+    fn quota_of(&self, peer: Rank) -> usize {
+        let default = if self.is_outsider(peer) { self.heap.limit() / SHARES } else { usize::MAX };
+        self.chosen_quota(peer).unwrap_or(default)
+    }
+
+    /// How much more of our memory `peer` may hold.
+    pub(crate) fn quota_left(&mut self, peer: Rank) -> usize {
+        self.quota_of(peer).saturating_sub(self.link(peer).lessor.account.held())
+    }
+
+    /// The default share bounds what a connection holds unasked, so a box that the program has received stops counting.
+    pub(super) fn on_box_received(&self, peer: Rank, block: &Raw) {
+        if self.is_outsider(peer) && self.chosen_quota(peer).is_none() {
+            block.waive_charge();
+        }
     }
 
     pub(crate) fn set_quota(&mut self, peer: Rank, bytes: usize) {
@@ -186,11 +210,10 @@ impl State {
         let mut waiters = std::mem::take(&mut self.shortage.waiters);
         let mut is_newly_short = false;
         waiters.retain_mut(|&mut Waiter { peer, least, frees: seen, ref mut awaits_heap }| {
-            let Some(link) = self.links.get(peer).filter(|link| !link.is_lost()) else {
+            if self.links.get(peer).is_none_or(|link| link.is_lost()) {
                 return false;
-            };
-            let held = link.lessor.account.held();
-            let is_in_quota = least <= self.quota_of(peer).saturating_sub(held);
+            }
+            let is_in_quota = least <= self.quota_left(peer);
             is_newly_short |= !std::mem::replace(awaits_heap, is_in_quota) && is_in_quota;
             let is_due = seen != frees && is_in_quota && least <= room;
             if is_due {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rma_core::board::Board;
 use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
@@ -11,9 +10,11 @@ use rma_core::ops::OpId;
 use rma_core::racy::Copier;
 use rma_core::rally::Rally;
 use rma_core::sequence::Resequencer;
+use rma_core::transport::Mappable;
 use rma_core::transport::SHORT_FRAME;
 use rma_core::wire;
 use rma_core::{Rank, lane};
+use slab::Slab;
 
 use super::attach::Attached;
 use super::connections::Connection;
@@ -77,15 +78,21 @@ pub(super) struct Link {
     pub(super) messages: Ledger<{ credit::MESSAGES }>,
     pub(super) eager: Ledger<{ credit::EAGER_BYTES }>,
     pub(super) notices: Ledger<{ credit::NOTICES }>,
-    pub(super) asked: Asked,
+    pub(super) asked: [Asked; 2],
 
     /// Unfinished operations that count against the queue limit.
     pub(super) queued: usize,
     /// Who waits for there to be fewer, by the operation that the program awaits, of which it may be a part.
     pub(super) wants_room: BTreeMap<OpId, OpId>,
     pub(super) flushes: Flushes<OpId>,
-    /// The first failure of an abandoned operation since the last flush.
-    pub(super) unheard_error: Option<Error>,
+    /// What the end of the link must find: operations, moves, and the regions that the peer holds.
+    pub(super) ops: Slab<OpId>,
+    pub(super) moves: Slab<usize>,
+    pub(super) regions: Slab<usize>,
+    /// How many of its messages are in the inbox.
+    pub(super) inbox_len: usize,
+    /// How many pieces of transfers have ended.
+    pub(super) pieces_done: u32,
     /// Why one-sided operations have failed that may yet land, in this lane or, as flushes have told, in another.
     pub(super) doubt: Option<Error>,
     /// The peer is lost and has stopped for good, so nothing that lands there matters.
@@ -107,6 +114,8 @@ pub(super) struct Link {
     pub(super) pipes: Pipes,
     /// The number of the latest call that we have made to it.
     pub(super) calls: u64,
+    /// The worlds in which a server of ours takes its calls.
+    pub(super) served: Vec<u64>,
     /// Present if it is from outside the job.
     pub(super) connection: Option<Box<Connection>>,
     /// Why new operations fail, once either side has closed that connection.
@@ -115,6 +124,9 @@ pub(super) struct Link {
     pub(super) is_closing: bool,
     pub(super) told_closing: bool,
     pub(super) told_goodbye: bool,
+    /// What each side has told the other after a [failed last barrier](super::close).
+    pub(super) told_sweep: wire::Sweep,
+    pub(super) heard_sweep: wire::Sweep,
 }
 
 impl Link {
@@ -137,9 +149,11 @@ impl Link {
         self.shut.as_ref().map_or_else(|| self.check_alive(), |error| Err(error.clone()))
     }
 
-    /// Whether no message and nothing of a pipe waits to go.
+    /// Whether no message, no notification and nothing of a pipe waits to go.
     pub(super) fn has_said_all(&self) -> bool {
-        self.outbox.messages.is_empty() && self.pipes.is_flushed()
+        self.outbox.messages.is_empty()
+            && self.outbox.held_notices.is_empty()
+            && self.pipes.is_flushed()
     }
 
     /// Fails if no message can pass any more, in either direction.
@@ -192,8 +206,8 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn on_connected(&mut self, peer: Rank, board: Option<Board>) {
-        rma_core::log!(debug, rank = self.rank, peer, mapped = board.is_some(), "connected");
+    pub(super) fn on_connected(&mut self, peer: Rank, mappable: Option<Mappable>) {
+        rma_core::log!(debug, rank = self.rank, peer, mapped = mappable.is_some(), "connected");
         if lane::is_guest(peer) {
             return self.on_guest_connected(peer);
         }
@@ -203,8 +217,9 @@ impl State {
             None if is_outsider => return,
             None => self.rank,
         };
-        let neighbour =
-            board.map(|theirs| Neighbour::new(alias, self.regions.board().clone(), theirs));
+        let neighbour = mappable.map(|theirs| {
+            Neighbour::new(alias, self.regions.board().clone(), theirs, !is_outsider)
+        });
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         let frame = self.transports.get(self.route(peer)).map(|via| via.max_frame(peer));
         let room = Room::new(frame.unwrap_or(SHORT_FRAME), self.settings.eager_limit);
@@ -291,6 +306,8 @@ impl State {
             self.complete(id, Ok(()));
         } else if let Err(error) = self.reach(peer) {
             self.complete(id, Err(error));
+        } else {
+            self.track(peer, id);
         }
         id
     }

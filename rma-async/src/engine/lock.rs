@@ -13,6 +13,8 @@ use rma_core::transport::Transport;
 use rma_launch::Member;
 use rma_shm::SharedWords;
 
+use super::batches::HoldingBatches;
+use super::deferred::DeferredErrors;
 use super::lanes::{Lanes, Opener};
 use super::mail::Mail;
 use super::mutex::{Held, Mutex};
@@ -59,6 +61,8 @@ pub(crate) struct Engine {
     /// Held while a transport for connections is opened.
     pub(crate) opening: std::sync::Mutex<()>,
     pub(crate) counters: Counters,
+    pub(crate) batches: Arc<HoldingBatches>,
+    deferred: Arc<DeferredErrors>,
     pub(crate) wake_ups: AtomicU64,
     pub(crate) crew: Crew,
     pub(crate) parker: Arc<Parker>,
@@ -77,6 +81,7 @@ impl Engine {
         let heap =
             first.map_or_else(|| Heap::new(parts.settings.heap_limit), |first| first.heap.clone());
         let parker = Arc::new(Parker::new()?);
+        let deferred = first.map_or_else(Arc::default, |first| first.deferred.clone());
         Ok(Arc::new(Self {
             rank: parts.rank,
             size: parts.size,
@@ -91,13 +96,15 @@ impl Engine {
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
             counters: Counters(Board::new(parts.board.words())),
+            batches: Arc::default(),
+            deferred: deferred.clone(),
             wake_ups: 0.into(),
             crew: Crew::default(),
             parker: parker.clone(),
             busy_core: BusyCore::new(),
             has_background: false.into(),
             is_polled: false.into(),
-            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, parker.into())?),
+            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, deferred, parker.into())?),
         }))
     }
 

@@ -37,14 +37,6 @@ pub(super) struct Rumours {
 }
 
 impl State {
-    pub(super) fn ops_on(&self, peer: Rank) -> Vec<OpId> {
-        self.ops
-            .iter_unfinished()
-            .filter(|(_, op)| op.peer == Some(peer))
-            .map(|(id, _)| id)
-            .collect()
-    }
-
     pub(super) fn on_closing(&mut self, peer: Rank) {
         if std::mem::replace(&mut self.link(peer).is_closing, true) {
             return;
@@ -124,6 +116,15 @@ impl State {
         }
     }
 
+    /// As `disconnect`, at the program's own wish.
+    pub(crate) fn give_up(&mut self, peer: Rank) {
+        if let Some(connection) = self.links.get_mut(peer).and_then(|link| link.connection.as_mut())
+        {
+            connection.is_given_up = true;
+        }
+        self.disconnect(peer);
+    }
+
     /// Ends the link to `peer`, and all that waits on it.
     pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, exit: Exit) {
         if lane::is_guest(peer) {
@@ -172,6 +173,7 @@ impl State {
         if !was_closing {
             self.on_silence(peer, &error, true);
         }
+        self.fail_posted(peer, &error);
         for id in self.ops_on(peer) {
             self.fail_on_loss(peer, id, &error);
         }
@@ -191,16 +193,12 @@ impl State {
             return;
         }
         match &self.ops[id].work {
-            Work::Receive(receive) if receive.is_posted() => self.fail_receive(id, error.clone()),
             Work::Close => {
                 let verdict = self.link(peer).verdict();
                 self.complete(id, verdict);
             }
-            // These end with their move, their message, or the operations that they wait for.
-            Work::OneSided { step: Step::Moving(_), .. }
-            | Work::Receive(_)
-            | Work::Flush
-            | Work::Ready => {}
+            // It ends with its move.
+            Work::OneSided { step: Step::Moving(_), .. } => {}
             _ => self.fail_message(id, error.clone()),
         }
     }

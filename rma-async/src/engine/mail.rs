@@ -8,6 +8,7 @@ use rma_core::error::{Error, ErrorKind};
 use rma_core::ops::OpId;
 use rma_core::wire::RegionId;
 
+use super::flush::FlushOf;
 use super::joints::{Joint, JointKind};
 use super::op::{Op, Work};
 use super::{BlockUse, Engine, Kick, NETWORK, State};
@@ -21,7 +22,7 @@ pub(super) enum Mail {
 #[derive(Clone)]
 pub(super) enum Order {
     /// Each lane does these too, as a part of that operation.
-    Flush(OpId, Option<Rank>),
+    Flush(OpId, FlushOf),
     Ready(OpId, Rank),
     /// Nobody awaits that `Ready` any more.
     CancelReady(OpId, Rank),
@@ -32,8 +33,7 @@ pub(super) enum Order {
 
 pub(super) enum Report {
     PartEnded(OpId),
-    /// An abandoned operation has failed.
-    Unheard(Rank, Error),
+
     /// Operations of the lane may yet reach this peer, and the lane can no longer tell. It goes ahead
     /// of whatever would let the first lane tell the peer that they have ended.
     Lost(Rank, Error),
@@ -100,7 +100,7 @@ impl State {
         }
         let id = self.ops.next_id();
         self.order(match kind {
-            JointKind::Flush(peer) => Order::Flush(id, peer),
+            JointKind::Flush(scope) => Order::Flush(id, scope),
             JointKind::Ready(peer) => Order::Ready(id, peer),
             JointKind::Batch(_) => unreachable!("a batch keeps to one lane"),
         });
@@ -111,8 +111,8 @@ impl State {
 
     pub(super) fn obey(&mut self, order: Order) {
         match order {
-            Order::Flush(parent, peer) => {
-                let part = self.start_flush(peer);
+            Order::Flush(parent, scope) => {
+                let part = self.flush(scope);
                 self.adopt(parent, part);
             }
             Order::Ready(parent, peer) if self.links.contains(peer) => {
@@ -130,25 +130,16 @@ impl State {
 
     pub(super) fn report_part(&mut self, parent: OpId, part: &Op) {
         if matches!(part.work, Work::Flush) {
-            self.report_unheard();
             let doubt = |peer| Some(Report::Doubt(peer, self.links.get(peer)?.doubt.clone()?));
             part.peer.and_then(doubt).into_iter().for_each(|report| self.report(report));
         }
         self.report(Report::PartEnded(parent));
     }
 
-    /// These go just ahead of the report that they must not come after.
-    pub(super) fn report_unheard(&mut self) {
-        let errors = self.links.iter_mut().filter_map(|(peer, link)| {
-            link.unheard_error.take().map(|error| Report::Unheard(peer, error))
-        });
-        errors.collect::<Vec<_>>().into_iter().for_each(|report| self.report(report));
-    }
-
     fn on_report(&mut self, report: Report) {
         match report {
             Report::PartEnded(parent) => self.end_part(parent, None),
-            Report::Unheard(peer, error) => self.keep_unheard(Some(peer), error),
+
             Report::Lost(peer, error) => {
                 // The peer's last messages may be waiting here.
                 let Some(network) = self.transports.get_mut(NETWORK) else { return };

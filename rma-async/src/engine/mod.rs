@@ -13,10 +13,12 @@ mod chores;
 mod circles;
 mod close;
 mod connections;
+mod deferred;
 mod departures;
 mod dispatch;
 mod exchange;
 mod express;
+mod flush;
 mod guests;
 mod handle;
 mod hangups;
@@ -31,7 +33,7 @@ mod loopback;
 mod loss;
 mod mail;
 mod moves;
-mod mutex;
+pub(crate) mod mutex;
 mod notify;
 mod op;
 mod outbox;
@@ -58,13 +60,15 @@ use rma_core::board::Board;
 use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::group::Group;
+use rma_core::memory::Flag;
 use rma_core::ops::{OpId, Ops};
 use rma_core::ranks::RankMap;
+use rma_core::transport::Mappable;
 use rma_core::transport::{MAX_FRAME, Transport, Usage};
 use rma_shm::SharedWords;
 
 pub(crate) use attach::Attachment;
-pub(crate) use batches::Load;
+pub(crate) use batches::{Load, SharedLoad};
 pub(crate) use connections::{Introduction, ListenerId};
 pub(crate) use exchange::Buffers;
 pub(crate) use express::Arrival;
@@ -80,7 +84,7 @@ pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
 #[cfg(any(test, fuzzing))]
 pub(crate) use unpacker::Unpacker;
-pub(crate) use windows::{Begun, Grant, Key, OWN_EPOCH, Request};
+pub(crate) use windows::{Begun, Ending, Grant, Key, OWN_EPOCH, Request};
 
 use crate::memory::Heap;
 use crate::progress::Turns;
@@ -128,8 +132,11 @@ pub(crate) struct State {
     ended_parts: VecDeque<(op::Op, Result<()>)>,
     pub(crate) turns: Turns,
     flushes: Flushes<OpId>,
+    /// The same for the operations that barriers wait for.
+    dropped: Flushes<OpId>,
+    deferred: Arc<deferred::DeferredErrors>,
     inbox: receive::Inbox,
-    crowded: wants::Crowded,
+    crowded: [wants::Crowded; 2],
     notices: notify::Notices,
     moves: moves::Moves,
     chores: chores::Chores,
@@ -153,7 +160,13 @@ pub(crate) struct State {
 }
 
 impl State {
-    fn new(parts: Parts, lane: usize, heap: Arc<Heap>, kick: Waker) -> Result<Self> {
+    fn new(
+        parts: Parts,
+        lane: usize,
+        heap: Arc<Heap>,
+        deferred: Arc<deferred::DeferredErrors>,
+        kick: Waker,
+    ) -> Result<Self> {
         let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
         let loopback = Box::new(loopback::Loopback::new(rank));
         let job = Arc::new(Group::whole(rank, size));
@@ -184,8 +197,10 @@ impl State {
             ended_parts: VecDeque::new(),
             turns: Turns::default(),
             flushes: Flushes::default(),
+            dropped: Flushes::default(),
+            deferred,
             inbox: receive::Inbox::default(),
-            crowded: wants::Crowded::default(),
+            crowded: Default::default(),
             notices: notify::Notices::default(),
             moves: moves::Moves::default(),
             chores: chores::Chores::default(),
@@ -205,7 +220,8 @@ impl State {
             after: lock::After::default(),
         };
         state.connect(rank)?;
-        state.on_connected(rank, Some(state.regions.board().clone()));
+        let (board, cut) = (state.regions.board().clone(), Flag::default());
+        state.on_connected(rank, Some(Mappable { board, we_cut: cut.clone(), they_cut: cut }));
         Ok(state)
     }
 

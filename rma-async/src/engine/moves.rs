@@ -86,6 +86,8 @@ pub(super) struct Move {
     purpose: Purpose,
     /// Its place among the chores, if it is copied.
     ticket: Option<u64>,
+    /// Its place among the moves of its peer's link, if it has a peer.
+    slot: usize,
     /// It is small, and went by itself because nothing was in flight before it.
     is_lone: bool,
 }
@@ -126,8 +128,25 @@ impl State {
     pub(super) fn start_move(&mut self, plan: Plan, buffer: Raw, far: Far, purpose: Purpose) {
         let (unclaimed, local) = (plan.positions.clone(), Lent::new(buffer));
         let (outstanding, error, ticket, is_lone) = Default::default();
-        let new =
-            Move { plan, local, far, unclaimed, outstanding, error, purpose, ticket, is_lone };
+        let slot = match &far {
+            Far::Region { attachment, .. } => {
+                let key = self.moves.vacant_key();
+                self.link(attachment.peer).moves.insert(key)
+            }
+            Far::Stored(_) => 0,
+        };
+        let new = Move {
+            plan,
+            local,
+            far,
+            unclaimed,
+            outstanding,
+            error,
+            purpose,
+            ticket,
+            slot,
+            is_lone,
+        };
         let (peer, len) = (new.posted_to(), new.unclaimed.len());
         let is_small = (1..=SMALL).contains(&len)
             && new.plan.far.is_none()
@@ -157,16 +176,26 @@ impl State {
     /// come before the news of a loss, which is the only thing that ends a lease or a message early.
     pub(super) fn why_unreachable(&mut self, peer: Rank, is_public: bool) -> Error {
         let link = self.link(peer);
-        let is_down = link.neighbour.as_ref().is_some_and(|neighbour| neighbour.theirs.is_down());
+        let is_down = link
+            .neighbour
+            .as_ref()
+            .is_some_and(|neighbour| neighbour.has_cut_us_off() || neighbour.theirs.is_down());
         match link.check_alive() {
             Err(error) => error,
             Ok(()) if is_public && !is_down => Cause::Revoked { rank: peer }.into(),
-            Ok(()) => lost(peer, "it has gone, or has disconnected this rank"),
+            Ok(()) => lost(
+                peer,
+                "it has gone, or has disconnected this rank; what was under way may or may not have been applied",
+            ),
         }
     }
 
     pub(super) fn on_piece_done(&mut self, key: usize, result: Result<()>) {
         self.pieces_done += 1;
+        if let Some(peer) = self.moves[key].posted_to() {
+            let done = &mut self.link(peer).pieces_done;
+            *done = done.wrapping_add(1);
+        }
         self.moves[key].outstanding -= 1;
         if let Err(error) = result {
             self.stop_move(key, error);
@@ -197,11 +226,19 @@ impl State {
         }
     }
 
+    fn remove_move(&mut self, key: usize) -> Move {
+        let this = self.moves.remove(key);
+        if let Some(attachment) = this.attachment() {
+            self.link(attachment.peer).moves.remove(this.slot);
+        }
+        this
+    }
+
     fn finish_move_if_done(&mut self, key: usize) {
         if self.moves[key].outstanding > 0 || !self.moves[key].unclaimed.is_empty() {
             return;
         }
-        let Move { local, far, error, purpose, is_lone, .. } = self.moves.remove(key);
+        let Move { local, far, error, purpose, is_lone, .. } = self.remove_move(key);
         // SAFETY: every piece has been reported done, and no more will start.
         let buffer = unsafe { local.reclaim() };
         match far {
@@ -261,20 +298,14 @@ impl State {
     }
 
     pub(super) fn has_moves_posted_to(&self, peer: Rank) -> bool {
-        self.moves.iter().any(|(_, this)| this.posted_to() == Some(peer))
-    }
-
-    pub(super) fn has_moves_of(&self, peer: Rank) -> bool {
-        self.moves.iter().any(|(_, this)| this.attachment().is_some_and(|far| far.peer == peer))
+        let link = self.links.get(peer).expect("the peer has a link");
+        link.moves.iter().any(|(_, &key)| self.moves[key].posted_to().is_some())
     }
 
     /// Fails the moves of a lost peer. Chunks that are being copied end soon, and are waited for.
     /// Pieces that a transport has may never end, so their owner is told now and loses its buffer.
     pub(super) fn fail_moves(&mut self, peer: Rank, error: &Error) {
-        let is_theirs =
-            |this: &Move| this.attachment().is_some_and(|attachment| attachment.peer == peer);
-        let keys: Vec<usize> =
-            self.moves.iter().filter(|(_, this)| is_theirs(this)).map(|(key, _)| key).collect();
+        let keys: Vec<usize> = self.link(peer).moves.iter().map(|(_, &key)| key).collect();
         for key in keys {
             self.stop_move(key, error.clone());
             let this = &mut self.moves[key];
@@ -289,6 +320,9 @@ impl State {
 
     /// Retires what the transports never gave back: one that cannot close safely goes on holding it.
     pub(super) fn forget_posted_moves(&mut self) {
-        self.moves.retain(|_, this| this.posted_to().is_none());
+        let posted = self.moves.iter().filter(|(_, this)| this.posted_to().is_some());
+        for key in posted.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.remove_move(key);
+        }
     }
 }

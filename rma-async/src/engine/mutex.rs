@@ -19,7 +19,7 @@ const SPINS: usize = 100;
 /// The most that a sleeper loses if its announcement and a release pass each other unseen.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 
-pub(super) struct Mutex<T> {
+pub(crate) struct Mutex<T> {
     held: AtomicU32,
     /// Threads that want the lock, and those of them that have stopped spinning.
     contenders: AtomicU32,
@@ -30,21 +30,21 @@ pub(super) struct Mutex<T> {
 // SAFETY: by X1 and X2 one thread at a time reaches the value, each after the one before.
 unsafe impl<T: Send> Sync for Mutex<T> {}
 
-pub(super) struct Held<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
+pub(crate) struct Held<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
 
 impl<T> Mutex<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T) -> Self {
         Self { held: 0.into(), contenders: 0.into(), sleepers: 0.into(), value: value.into() }
     }
 
     #[inline(always)]
-    pub(super) fn try_lock(&self) -> Option<Held<'_, T>> {
+    pub(crate) fn try_lock(&self) -> Option<Held<'_, T>> {
         // Acquire pairs with the store in `Held::drop`.
         self.held.compare_exchange(0, 1, Acquire, Relaxed).is_ok().then(|| Held(self, PhantomData))
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Held<'_, T> {
+    pub(crate) fn lock(&self) -> Held<'_, T> {
         self.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
@@ -69,7 +69,7 @@ impl<T> Mutex<T> {
     }
 
     #[inline(always)]
-    pub(super) fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.contenders.load(Relaxed) != 0
     }
 

@@ -1,15 +1,24 @@
 //! Notifications: sent after the data of a put or get has moved, and counted at the target.
+//!
+//! One that finds no credit waits at its sender, and holds up nothing: its operation ends, and a wait
+//! for its tag [asks for it](super::wants).
+
+use std::ops::RangeInclusive;
 
 use rma_core::Rank;
+use rma_core::credit::NOTICES;
+use rma_core::error::Cause;
 use rma_core::error::{Result, Violation};
 use rma_core::matching::{Pattern, Posted, Tag, Ticket};
 use rma_core::ops::OpId;
 use rma_core::tally::Tally;
+use rma_core::wants::MOST_HELD_TAGS;
 use rma_core::wire;
 
 use super::link::Status;
 use super::op::{Found, Op, Work};
-use super::outbox::Busy;
+use super::outbox::{Busy, Outbox};
+use super::wants::Traffic;
 use super::{LOOPBACK, State};
 
 #[derive(Default)]
@@ -93,20 +102,39 @@ impl State {
     }
 
     pub(super) fn pump_notices(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
-        while let Some(&(tag, id)) = self.link(peer).outbox.notices.front() {
-            if !self.link(peer).outbox.notice_credit.has(1) {
-                break;
-            }
-            self.transmit(peer, wire::Notify { tag }.into())?;
-            self.link(peer).outbox.notice_credit.spend(1);
-            self.link(peer).outbox.notices.pop_front();
-            self.complete(id, Ok(()));
+        while let Outbox { held_notices, notice_credit, .. } = &self.link(peer).outbox
+            && let Some(tag) = held_notices.front(notice_credit.has(1))
+        {
+            self.transmit_notice(peer, tag)?;
+            self.link(peer).outbox.held_notices.pop(tag);
         }
+        while let Some(&(tag, id)) = self.link(peer).outbox.notices.front() {
+            let outbox = &mut self.link(peer).outbox;
+            let result = if outbox.notice_credit.has(1) {
+                Ok(self.transmit_notice(peer, tag)?)
+            } else if outbox.held_notices.push(tag) {
+                // It may have been asked for.
+                self.stir(peer);
+                Ok(())
+            } else {
+                Err(Cause::TooManyTags { rank: peer, limit: NOTICES as usize + MOST_HELD_TAGS }
+                    .into())
+            };
+            self.link(peer).outbox.notices.pop_front();
+            self.complete(id, result);
+        }
+        Ok(())
+    }
+
+    fn transmit_notice(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Busy> {
+        self.transmit(peer, wire::Notify { tag }.into())?;
+        self.link(peer).outbox.notice_credit.spend(1);
         Ok(())
     }
 
     pub(super) fn on_notify(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Violation> {
         self.link(peer).notices.charge(1)?;
+        self.on_arrival(Traffic::Notices, peer, tag);
         let is_kept = self.offer_notices(tag, peer, 1) > 0 && self.receives(tag, peer);
         let holds_credit = is_kept && self.notices.tally.arrive(tag, peer);
         self.return_credit(peer, |link| link.notices.release((!holds_credit).into()));
@@ -150,6 +178,7 @@ impl State {
             self.end_notified(id, Err(error));
         } else {
             notified_of(&mut self.ops[id]).ticket = Some(self.notices.posted.push(pattern, id));
+            self.on_awaited(Traffic::Notices, pattern);
         }
         id
     }
@@ -170,11 +199,19 @@ impl State {
         self.give_back_notices(collected);
     }
 
-    /// Nobody will await these, and their senders may be waiting for the credit.
-    pub(super) fn forget_notices(&mut self, is_stale: impl Fn(Tag, Rank) -> bool) {
-        for source in self.notices.tally.forget(is_stale) {
-            self.return_credit(source, |link| link.notices.release(1));
+    /// Drops those that have come from `source` with these `values` in `world`, and tells how many they were.
+    /// `None` stands for any source or world. Their senders may be waiting for the credit.
+    pub(crate) fn forget_notices(
+        &mut self,
+        source: Option<Rank>,
+        world: Option<u64>,
+        values: RangeInclusive<u64>,
+    ) -> u64 {
+        let stale = self.notices.tally.forget(source, world, values);
+        for taken in stale.iter().filter(|taken| taken.frees_credit) {
+            self.return_credit(taken.source, |link| link.notices.release(1));
         }
+        stale.iter().map(|taken| taken.count).sum()
     }
 
     pub(super) fn give_back_notices(&mut self, notified: Notified) {

@@ -4,16 +4,20 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::contain::{Contained, contain};
+use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
-use rma_core::matching::{Tag, world};
+use rma_core::matching::Tag;
 use rma_core::ops::{Completed, OpId};
 
+use super::flush::Effects;
 use super::joints::{Joint, JointKind};
 use super::notify::Notified;
 use super::receive::Receive;
 use super::windows::WindowWork;
-use super::{Attachment, BlockUse, Grant, ListenerId, Load, Opened, PipeId, Placement, State};
+use super::{
+    Attachment, Ending, Grant, ListenerId, Opened, PipeId, Placement, SharedLoad, Site, State,
+};
 use crate::diagnosis::Moment;
 use crate::memory::{Chunk, Lent, Raw};
 
@@ -24,6 +28,11 @@ pub(crate) struct Op {
     pub(crate) buffer: Option<Raw>,
     /// How many operations it counts as against the queue limit, once it is queued.
     pub(super) weight: u32,
+    /// Its place among the operations of its peer's link, if the end of that link must find it.
+    slot: Option<u32>,
+    /// The epoch or box that also reports its error, and how many flushes had started before it.
+    pub(super) owner: Option<Owner>,
+    pub(super) flushes: u64,
     /// What it is a [part](super::joints) of.
     pub(super) parent: Option<OpId>,
     pub(super) started: Moment,
@@ -64,10 +73,14 @@ pub(crate) enum Work {
         len: usize,
         block: Option<usize>,
     },
-    /// `retired` holds the memory if a lost peer may still reach it.
+    /// `retired` holds the memory if a lost peer may still reach it. One that `is_implicit` ends a
+    /// window that the program has dropped.
     Revoke {
         retired: Option<Lent>,
+        is_implicit: bool,
     },
+    /// A call that has failed before it became anything else.
+    Failed,
     Joint(Joint),
     Flush,
     Collective {
@@ -130,7 +143,8 @@ pub(crate) enum Found {
     },
     Attachment(Arc<Attachment>),
     Placement(Box<Placement>),
-    Load(Box<Load>),
+    /// A batch that has finished, and what it has fetched.
+    Batch(Arc<SharedLoad>, Vec<u8>),
     /// The memory of a revoked region, which a lost peer may still reach.
     Retired(Lent),
     Prize(Prize),
@@ -154,13 +168,6 @@ pub(crate) enum Prize {
     Lock(Box<Grant>),
     Connection(Rank),
     Pipe(Box<Opened>),
-}
-
-/// What a one-sided operation holds up until it ends.
-pub(crate) struct Effects {
-    peer_epoch: u64,
-    world_epoch: u64,
-    block: Option<BlockUse>,
 }
 
 /// What a one-sided operation is waiting for.
@@ -197,6 +204,7 @@ impl Work {
             Self::Deliver { .. } => "deliver",
             Self::Revoke { .. } => "revoke",
             Self::Joint(_) => "joint",
+            Self::Failed => "failed",
             Self::Collective { .. } => "collective",
             Self::Window(_) | Self::Won(_) => "window",
             Self::Farewell { .. } => "farewell",
@@ -221,7 +229,18 @@ impl Op {
 
     #[inline(always)]
     fn at(started: Moment, work: Work, peer: Option<Rank>, buffer: Option<Raw>) -> Self {
-        Self { work, peer, buffer, weight: 0, parent: None, started, span: None }
+        Self {
+            work,
+            peer,
+            buffer,
+            weight: 0,
+            slot: None,
+            owner: None,
+            flushes: u64::MAX,
+            parent: None,
+            started,
+            span: None,
+        }
     }
 
     #[inline(always)]
@@ -274,6 +293,14 @@ impl State {
         id
     }
 
+    /// An operation on the memory at `site`.
+    #[inline(always)]
+    pub(super) fn aimed(&self, site: &Site<'_>, work: Work) -> Op {
+        let mut op = Op::new(work, Some(site.attachment.peer), None);
+        (op.owner, op.flushes) = (site.attachment.owner(site.block), self.deferred.flushes());
+        op
+    }
+
     /// Enters an operation that has failed at the call. It still goes through the table, so that
     /// its error is kept for `flush` if its future is dropped.
     #[cold]
@@ -301,31 +328,24 @@ impl State {
         op.weight = op.weight.max(1);
         let weight = op.weight as usize;
         self.link(peer).queued += weight;
+        self.track(peer, id);
     }
 
-    /// As `enqueue`, and makes flushes wait for it and keeps its `block` allocated.
-    pub(super) fn enqueue_one_sided(
-        &mut self,
-        peer: Rank,
-        mut op: Op,
-        block: Option<&BlockUse>,
-    ) -> OpId {
-        if let Work::OneSided { effects, .. } = &mut op.work {
-            let peer_epoch = self.link(peer).flushes.begin();
-            *effects = Some(Effects {
-                peer_epoch,
-                world_epoch: self.flushes.begin(),
-                block: block.cloned(),
-            });
-        }
+    /// Lets the end of the link to `peer` find `id`.
+    #[inline(always)]
+    pub(super) fn track(&mut self, peer: Rank, id: OpId) {
+        self.ops[id].slot = Some(self.link(peer).ops.insert(id) as u32);
+    }
 
-        self.enqueue(peer, op)
+    /// The unfinished operations on `peer` that are queued or [tracked](Self::track).
+    pub(super) fn ops_on(&mut self, peer: Rank) -> Vec<OpId> {
+        self.link(peer).ops.iter().map(|(_, &id)| id).collect()
     }
 
     #[inline(always)]
     pub(super) fn complete(&mut self, id: OpId, result: Result<()>) {
-        if self.ops[id].weight > 0 {
-            self.complete_queued(id, result);
+        if let Some(slot) = self.ops[id].slot {
+            self.complete_tracked(id, slot, result);
         } else {
             self.resolve(id, result);
         }
@@ -340,7 +360,7 @@ impl State {
     fn give_back(&mut self, prize: Prize) {
         match prize {
             Prize::World(world) => self.drop_world(world, None),
-            Prize::Window(window, _) => self.drop_window(window),
+            Prize::Window(window, _) => self.drop_window(window, Ending::Dropped),
             Prize::Pass(_) => {}
             Prize::Epoch(window, epoch) => self.give_back_epoch(window, epoch),
             Prize::Lock(grant) => self.drop_lock(*grant),
@@ -350,28 +370,38 @@ impl State {
     }
 
     #[inline(always)]
-    fn resolve(&mut self, id: OpId, result: Result<()>) {
+    pub(super) fn resolve(&mut self, id: OpId, result: Result<()>) {
         if let Err(error) = &result {
-            rma_core::log!(debug, rank = self.rank, kind = self.ops[id].work.name(), %error, "operation failed");
+            self.on_failure(id, error);
         }
         match self.ops.complete(id, result) {
             Completed::Awaited(None) => {}
             Completed::Awaited(Some(waker)) => self.wake(waker),
             Completed::Orphaned(op, result) => {
                 let op = op.take();
-                self.discard(op, result);
+                self.discard(id, op, result);
             }
         }
     }
 
-    fn complete_queued(&mut self, id: OpId, result: Result<()>) {
+    #[cold]
+    fn on_failure(&self, id: OpId, error: &Error) {
+        let op = &self.ops[id];
+        rma_core::log!(debug, rank = self.rank, kind = op.work.name(), %error, "operation failed");
+        if let Some(owner) = op.owner {
+            self.deferred.update(|table| table.fail(owner, id, error.clone()));
+        }
+    }
+
+    fn complete_tracked(&mut self, id: OpId, slot: u32, result: Result<()>) {
         let op = &mut self.ops[id];
-        let (peer, weight) = (op.peer.expect("a queued operation has a peer"), op.weight);
+        let (peer, weight) = (op.peer.expect("a tracked operation has a peer"), op.weight);
         let effects =
             if let Work::OneSided { effects, .. } = &mut op.work { effects.take() } else { None };
         self.resolve(id, result);
         let limit = self.settings.queue_limit;
         let link = self.link(peer);
+        link.ops.remove(slot as usize);
         link.queued -= weight as usize;
         // A batch may have taken it past the limit.
         if !link.wants_room.is_empty() && link.queued < limit {
@@ -381,59 +411,10 @@ impl State {
             }
         }
         if let Some(effects) = effects {
-            self.link(peer).flushes.end(effects.peer_epoch);
-            self.flushes.end(effects.world_epoch);
-            self.resolve_flushes(Some(peer));
-            self.resolve_flushes(None);
-            if let Some(block) = effects.block {
-                self.let_go(block);
-            }
+            self.end_effects(peer, effects);
         }
+        self.review_connection(peer);
         self.nudge_close();
-    }
-
-    pub(crate) fn start_flush(&mut self, peer: Option<Rank>) -> OpId {
-        let id = self.ops.insert(Op::new(Work::Flush, peer, None));
-        match peer.map(|peer| self.links.get_mut(peer)) {
-            None => self.flushes.flush(id),
-            Some(Some(link)) => link.flushes.flush(id),
-            Some(None) => {
-                self.resolve(id, Ok(()));
-                return id;
-            }
-        }
-        self.resolve_flushes(peer);
-        self.in_all_lanes(id, JointKind::Flush(peer))
-    }
-
-    fn resolve_flushes(&mut self, peer: Option<Rank>) {
-        while let Some(id) = match peer {
-            Some(peer) => self.link(peer).flushes.take_flushed(),
-            None => self.flushes.take_flushed(),
-        } {
-            self.resolve(id, Ok(()));
-        }
-    }
-
-    pub(super) fn keep_unheard(&mut self, peer: Option<Rank>, error: Error) {
-        // A peer that could not even be dialled has no link, so our own keeps its error.
-        let peer = peer.filter(|peer| self.links.contains(*peer)).unwrap_or(self.rank);
-        let link = self.link(peer);
-        if link.connection.as_ref().is_none_or(|connection| !connection.is_released) {
-            link.unheard_error.get_or_insert(error);
-        }
-    }
-
-    /// Takes the error of an abandoned operation on `peer`, or on any rank of the job.
-    fn take_unheard(&mut self, peer: Option<Rank>) -> Result<()> {
-        let error = match peer {
-            Some(peer) => self.links.get_mut(peer).and_then(|link| link.unheard_error.take()),
-            None => self
-                .links
-                .iter_mut()
-                .find_map(|(_, link)| link.unheard_error.take_if(|_| link.connection.is_none())),
-        };
-        error.map_or(Ok(()), Err)
     }
 
     /// Hands a finished operation to its future.
@@ -444,25 +425,35 @@ impl State {
         if op.span.is_some() {
             op.span = None;
         }
-        let buffer = op.buffer.take();
+        if result.is_err() {
+            self.deferred.on_returned(id, op.owner);
+        }
+        let (buffer, peer, number) = (op.buffer.take(), op.peer, op.flushes);
         let found = match &mut op.work {
-            Work::Receive(receive) => receive.found(),
+            Work::Receive(receive) => {
+                self.inbox.on_claimed(receive);
+                receive.found()
+            }
             Work::Notified(notified) => notified.found(),
             &mut Work::OneSided { value, expected, .. } => Found::Word { old: value, expected },
             Work::Attach { found, .. } => found.take().map_or(Found::Nothing, Found::Attachment),
             Work::Alloc { placed, .. } => placed.take().map_or(Found::Nothing, Found::Placement),
-            Work::Revoke { retired } => retired.take().map_or(Found::Nothing, Found::Retired),
-            Work::Joint(Joint { kind: JointKind::Flush(peer), .. }) => {
-                let peer = *peer;
-                result = self.take_unheard(peer).and(result);
+            Work::Revoke { retired, .. } => retired.take().map_or(Found::Nothing, Found::Retired),
+            Work::Joint(Joint { kind: JointKind::Batch(round), .. }) => round.found(),
+            &mut Work::Joint(Joint { kind: JointKind::Flush(scope), .. }) => {
+                result = self
+                    .report_deferred(self.flushed_ranks(scope.peer()), number, false)
+                    .and(result);
                 Found::Nothing
             }
-            Work::Joint(joint) => joint.found(),
             Work::Won(prize) => prize.take().map_or(Found::Nothing, Found::Prize),
-            // Taken only now, so that a flush that is dropped loses no error.
-            Work::Flush | Work::Close | Work::Collective { sequel: Sequel::Flush, .. } => {
-                let peer = op.peer;
-                result = self.take_unheard(peer).and(result);
+            Work::Flush | Work::Collective { sequel: Sequel::Flush, .. } => {
+                result = self.report_deferred(self.flushed_ranks(peer), number, false).and(result);
+                Found::Nothing
+            }
+            Work::Close => {
+                let peers = peer.map_or(0..=Rank::MAX, |peer| peer..=peer);
+                result = self.report_deferred(peers, number, true).and(result);
                 Found::Nothing
             }
             _ => Found::Nothing,
@@ -476,7 +467,7 @@ impl State {
         match self.ops.abandon(id) {
             Completed::Orphaned(op, result) => {
                 let op = op.take();
-                return self.discard(op, result);
+                return self.discard(id, op, result);
             }
             Completed::Awaited(waker) => self.drop_waker(waker),
         }
@@ -486,18 +477,21 @@ impl State {
             Work::Notified(_) => self.end_notified(id, Ok(())),
             Work::Ready => self.cancel_ready(id, self.ops[id].peer.expect("`ready` has a peer")),
             Work::Joint(Joint { kind: JointKind::Ready(peer), .. }) => self.cancel_ready(id, peer),
-            Work::Closed | Work::Connect => self.resolve(id, Ok(())),
+            Work::Closed | Work::Connect => self.complete(id, Ok(())),
             Work::Accept(listener) => self.cancel_accept(id, listener),
             Work::Alloc { .. } => self.cancel_alloc(id),
             Work::OpenPipe { .. } | Work::Pipe(_) => self.cancel_pipe_wait(id),
             Work::Window(_) => self.cancel_window_wait(id, Ok(())),
-            _ => {}
+            _ => self.count_as_dropped(id),
         }
     }
 
     /// Undoes or records the outcome of an operation that no future will claim.
     #[inline(never)]
-    pub(super) fn discard(&mut self, mut op: Op, result: Result<()>) {
+    pub(super) fn discard(&mut self, id: OpId, mut op: Op, result: Result<()>) {
+        if let Work::Receive(receive) = &op.work {
+            self.inbox.on_claimed(receive);
+        }
         if op.parent.is_some() {
             self.ended_parts.push_back((op, result));
             return self.unsettle();
@@ -510,22 +504,15 @@ impl State {
         {
             self.give_back_death(*pattern, error);
         }
+        if let Err(error) = &result {
+            self.keep_error(id, &op, error);
+        }
         match (op.work, result) {
             (Work::Receive(receive), result) => {
                 self.give_back_message(receive, result, &mut op.buffer)
             }
             (Work::Notified(notified), _) => self.give_back_notices(notified),
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
-            (Work::Send { tag, .. }, _) if world::is_internal(tag.world) => {}
-            (Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. }, Err(error)) => {
-                self.keep_unheard(op.peer, error)
-            }
-            (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), Err(error)) => {
-                self.keep_unheard(Some(round.peer), error)
-            }
-            (Work::Window(WindowWork { failed_on: peer @ Some(_), .. }), Err(error)) => {
-                self.keep_unheard(peer, error)
-            }
             (Work::Won(Some(prize)), _) => self.give_back(prize),
             _ => {}
         }

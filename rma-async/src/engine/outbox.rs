@@ -13,7 +13,7 @@ use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{Post, Transport};
-use rma_core::wants::Backlog;
+use rma_core::wants::{Backlog, HeldNotices};
 use rma_core::wire::{self, Frame, MAX_HEAD, status};
 
 use super::link::{Link, Status};
@@ -27,7 +27,7 @@ const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    sequence: u32,
+    pub(super) sequence: u32,
     /// That of the last eager message.
     pub(super) world: u64,
     /// Needs no credit, since each answers something that did. Goes first, and in order.
@@ -41,6 +41,8 @@ pub(super) struct Outbox {
     pub(super) letters: VecDeque<u64>,
     pub(super) requests: VecDeque<Frame>,
     pub(super) notices: VecDeque<(Tag, OpId)>,
+    /// Notifications whose operations have ended, and that wait for credit.
+    pub(super) held_notices: HeldNotices,
     /// Sends, deliveries and farewells.
     pub(super) messages: Backlog<OpId>,
     /// Keys of moves with pieces to post.
@@ -125,7 +127,7 @@ impl Outbox {
     #[inline]
     fn starts_to_starve(&mut self) -> bool {
         let is_starved = !self.messages.is_empty()
-            || !self.notices.is_empty()
+            || !self.held_notices.is_empty()
             || !self.requests.is_empty()
             || self.packing.is_starved();
         !std::mem::replace(&mut self.is_starved, is_starved) && is_starved
@@ -309,6 +311,8 @@ impl State {
         let pipes = outbox.pipes_go_first.then(|| self.pump_pipes(peer));
         let others = self.pump_parcels(peer).and(self.pump_moves(peer));
         self.credit_waits += u64::from(self.link(peer).outbox.starts_to_starve());
-        others.and(pipes.unwrap_or_else(|| self.pump_pipes(peer)))
+        let pipes = pipes.unwrap_or_else(|| self.pump_pipes(peer));
+        self.review_connection(peer);
+        others.and(pipes)
     }
 }

@@ -11,6 +11,8 @@ use rma_core::Rank;
 use rma_core::amo::Amo;
 use rma_core::catalogue;
 use rma_core::credit::PARCELS;
+use rma_core::deferred::Owner;
+use rma_core::error::Error;
 use rma_core::error::{Cause, Violation};
 use rma_core::ops::OpId;
 use rma_core::parcel::{LAST_SECTION, Parcel};
@@ -75,6 +77,8 @@ pub(super) struct Receipt {
     pub(super) claims: Vec<Claim>,
     /// The remote allocations that a batch's parcel is aimed at.
     pub(super) blocks: Vec<BlockUse>,
+    /// The epoch or box of each of its sections.
+    pub(super) owners: Vec<Option<Owner>>,
 }
 
 pub(super) struct Claim {
@@ -201,7 +205,7 @@ impl State {
         let link = self.links.get(peer).expect("the peer has a link");
         let Packing { small, stuck, .. } = &link.outbox.packing;
         let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if self.is_put(key));
-        let is_clear = self.other_lanes == 0 && link.unheard_error.is_none() && stuck.is_none();
+        let is_clear = self.other_lanes == 0 && stuck.is_none();
         if !is_clear || small.is_empty() || small.len() != link.queued || !small.iter().all(is_put)
         {
             return false;
@@ -319,24 +323,41 @@ impl State {
     pub(super) fn on_unpacked(
         &mut self,
         peer: Rank,
-        wire::Unpacked { refused, passed }: wire::Unpacked,
+        unpacked: wire::Unpacked,
         answer: &[u8],
     ) -> Result<(), Violation> {
-        (0..passed).try_for_each(|_| self.redeem_oldest(peer, 0, &[]))?;
-        self.redeem_oldest(peer, refused, answer)
+        (0..unpacked.passed).try_for_each(|_| self.redeem_oldest(peer, Default::default(), &[]))?;
+        self.redeem_oldest(peer, unpacked, answer)
     }
 
-    fn redeem_oldest(&mut self, peer: Rank, refused: u64, answer: &[u8]) -> Result<(), Violation> {
+    fn redeem_oldest(
+        &mut self,
+        peer: Rank,
+        unpacked: wire::Unpacked,
+        answer: &[u8],
+    ) -> Result<(), Violation> {
+        let refused = unpacked.refused;
+        let refusal = || -> Error {
+            match unpacked.is_poisoned {
+                0 => Cause::Revoked { rank: peer }.into(),
+                _ => Cause::GatePoisoned { rank: peer }.into(),
+            }
+        };
         let packing = self.packing(peer);
         let receipt = packing.sent.pop_front_if(|receipt| receipt.fetched == answer.len());
         let mut receipt = receipt.ok_or(Violation("it answered a parcel that was not sent"))?;
         if packing.release() || !packing.streams.is_empty() {
             self.stir(peer);
         }
+        for (section, owner) in (0..).zip(receipt.owners.drain(..)) {
+            if let Some(owner) = owner.filter(|_| refused >> section.min(LAST_SECTION) & 1 != 0) {
+                self.deferred.update(|table| table.spoil(owner, &refusal()));
+            }
+        }
         receipt.blocks.drain(..).for_each(|block| self.let_go(block));
         for Claim { by, sections, at } in receipt.claims.drain(..) {
             let is_done = refused & sections == 0;
-            let result = is_done.then_some(()).ok_or_else(|| Cause::Revoked { rank: peer }.into());
+            let result = is_done.then_some(()).ok_or_else(refusal);
             match by {
                 Claimant::Part { key, range } => {
                     self.on_part_answered(key, range, &answer[at..], result)

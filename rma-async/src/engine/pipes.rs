@@ -110,7 +110,8 @@ struct Inlet {
     stand_in: Option<StandIn>,
     spill_failure: Option<Error>,
     is_offered: bool,
-    is_dropped: bool,
+    /// How many messages its reader had taken, once that is dropped.
+    taken: Option<u64>,
     is_ended: bool,
 }
 
@@ -130,7 +131,7 @@ impl Pipes {
     }
 
     pub(super) fn is_reading(&self, tag: Tag) -> bool {
-        self.inlets.get(&number_in(tag)).is_some_and(|inlet| !inlet.is_dropped)
+        self.inlets.get(&number_in(tag)).is_some_and(|inlet| inlet.taken.is_none())
     }
 
     fn post(&mut self, id: PipeId) -> Option<&mut Post> {
@@ -214,7 +215,7 @@ impl State {
             link.pipes.inlets.get_mut(&offer.pipe).expect("it stays until its writer has ended");
         inlet.is_offered = true;
         inlet.stand_in = ring.filter(|_| !is_given).map(|ring| StandIn::new(ring.into_stand_in()));
-        let is_dropped = inlet.is_dropped;
+        let is_dropped = inlet.taken.is_some();
         self.post(peer, wire::Offer { is_given: is_given.into(), ..offer });
         if is_dropped {
             self.signal(peer, offer.pipe, signal::GONE);
@@ -308,17 +309,29 @@ impl State {
             signal::WAKE_READER => self.ring(reader),
             signal::WAKE_WRITER => self.ring(writer),
             signal::FREED => self.on_freed(writer, cells, messages),
+            signal::ENDED => {
+                self.pipes(peer)
+                    .outlets
+                    .get_mut(&number)
+                    .into_iter()
+                    .for_each(|it| it.has_arrived = true);
+                self.ring(writer);
+            }
             signal::GONE => {
                 // The ring no longer counts against its reader's heap, so it must not wait here for a writer.
                 let offers = self.pipes(peer).offers.values_mut().flatten();
                 offers.filter(|it| it.id.number == number).for_each(|it| it.ring = None);
+                self.pipes(peer)
+                    .outlets
+                    .get_mut(&number)
+                    .into_iter()
+                    .for_each(|it| it.taken = Some(messages));
                 self.fail_end(writer, Cause::BrokenPipe { rank: peer }.into())
             }
             signal::FAILED => {
                 let error: Error = Cause::PeerLimit { rank: peer }.into();
-                self.fail_waiters(&error, |pattern| {
-                    (pattern.tag.world, number_in(pattern.tag), pattern.source())
-                        == (world::PIPES, number, Some(peer))
+                self.fail_waiters(Some(peer), &error, |tag| {
+                    (tag.world, number_in(tag)) == (world::PIPES, number)
                 });
                 let Some(inlet) = self.pipes(peer).inlets.get_mut(&number) else { return Ok(()) };
                 inlet.spill_failure = Some(error.clone());
@@ -347,7 +360,7 @@ impl State {
         if let Some(error) =
             self.pipes(id.peer).inlets.get(&id.number).and_then(|it| it.spill_failure.clone())
         {
-            self.fail_waiters(&error, |other| other == pattern);
+            self.fail_waiters(Some(id.peer), &error, |tag| tag == pattern.tag);
         }
         receive
     }
@@ -417,14 +430,17 @@ impl State {
         self.complete(op, Ok(()));
     }
 
-    pub(crate) fn drop_inlet(&mut self, PipeId { peer, number, .. }: PipeId) {
+    pub(crate) fn drop_inlet(&mut self, PipeId { peer, number, .. }: PipeId, taken: u64) {
         let inlets = &mut self.pipes(peer).inlets;
         let Some(inlet) = inlets.get_mut(&number) else { return };
-        (inlet.is_dropped, inlet.stand_in) = (true, None);
+        (inlet.taken, inlet.stand_in) = (Some(taken), None);
         if inlet.is_ended {
             inlets.remove(&number);
         } else if inlet.is_offered {
-            self.signal(peer, number, signal::GONE);
+            self.post(
+                peer,
+                wire::Signal { pipe: number, kind: signal::GONE, cells: 0, messages: taken as u32 },
+            );
         } else {
             let unoffered = self.pipes(peer).unoffered.iter_mut();
             unoffered.filter(|(offer, _)| offer.pipe == number).for_each(|(_, ring)| *ring = None);
@@ -453,7 +469,7 @@ impl State {
         (pipes.unoffered, pipes.offers, pipes.staging, pipes.debtors) = Default::default();
         pipes.inlets.retain(|_, inlet| {
             (inlet.stand_in, inlet.is_ended) = (None, true);
-            !inlet.is_dropped
+            inlet.taken.is_none()
         });
     }
 }

@@ -1,7 +1,8 @@
 //! The receiver's side of messages.
 //!
 //! A receive is filled as soon as it matches, but the message is the program's only when the future
-//! returns it. Until then, cancelling puts the message back in its place, in the buffer that was filled.
+//! returns it. Until then, cancelling puts the message back in its place, in the buffer that was filled,
+//! and the receives that have later messages are [matched again](rematch).
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation};
-use rma_core::matching::{Pattern, Posted, Tag, Ticket, Unexpected, world};
+use rma_core::matching::{Arrival, Matched, Pattern, Posted, Tag, Ticket, Unexpected, world};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Descriptor, status};
 use slab::Slab;
@@ -20,6 +21,7 @@ use super::link::Link;
 use super::lock::Kick;
 use super::moves::{Far, Purpose};
 use super::op::{Found, Op, Work};
+use super::wants::Traffic;
 use crate::diagnosis::Pending;
 use crate::memory::{Fill, Heap, Lent, Raw};
 
@@ -31,11 +33,23 @@ const LARGEST_SPARE: usize = 16 << 10;
 pub(super) struct Inbox {
     pub(super) posted: Posted<OpId>,
     unexpected: Unexpected<usize>,
+    matched: Matched<OpId>,
+    unmatched: rematch::Unmatched,
     messages: Slab<Message>,
     /// Deliveries that may not be read yet, by sender and its operation.
     unsealed: BTreeMap<(Rank, u64), usize>,
     arrivals: Ticket,
     spare: Vec<Vec<u8>>,
+}
+
+impl Inbox {
+    /// `receive` has returned its message, or has been dropped with it.
+    #[inline(always)]
+    pub(super) fn on_claimed(&mut self, receive: &Receive) {
+        if let Stage::Filled { source, ticket, .. } = receive.stage {
+            self.matched.remove((source, receive.pattern.tag, ticket));
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +69,11 @@ impl Envelope {
         Stage::Filled { source, len, element, ticket }
     }
 
+    #[inline(always)]
+    fn arrival(&self) -> Arrival {
+        (self.source, self.tag, self.ticket)
+    }
+
     fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
         heap.allocate(self.len, Fill::for_message(self.tag, self.len))
     }
@@ -64,6 +83,8 @@ struct Message {
     envelope: Envelope,
     body: Body,
     receiver: Option<OpId>,
+    /// The receive whose own buffer it is being moved into, or has just been.
+    lender: Option<OpId>,
     /// Whether it is in `unexpected`.
     is_queued: bool,
     /// The eager credit that it holds beside its message credit, if it still holds that.
@@ -116,16 +137,18 @@ pub(crate) struct Receive {
     pub(super) element: Element,
     shape: Shape,
     stage: Stage,
+    /// Its place in the order of receives.
+    turn: Ticket,
+    /// Its own buffer is with a message.
+    has_lent: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Stage {
     Idle,
-    Posted(Ticket),
-    /// `lent` is set once the receive's own buffer is the one being filled.
+    Posted,
     Matched {
         message: usize,
-        lent: bool,
     },
     /// With the message or its failure. The envelope, but for the tag: every operation is as large as the largest.
     Filled {
@@ -137,6 +160,11 @@ enum Stage {
 }
 
 impl Receive {
+    #[inline(always)]
+    fn new(pattern: Pattern, element: Element, shape: Shape, turn: Ticket) -> Self {
+        Self { pattern, element, shape, stage: Stage::Idle, turn, has_lent: false }
+    }
+
     #[inline(always)]
     pub(super) fn found(&self) -> Found {
         match self.stage {
@@ -155,15 +183,16 @@ impl Receive {
         matches!(self.stage, Stage::Filled { .. })
     }
 
-    pub(super) fn is_posted(&self) -> bool {
-        matches!(self.stage, Stage::Posted(_))
+    /// Whether the program has given it the buffer.
+    fn has_own_buffer(&self) -> bool {
+        matches!(self.shape, Shape::AtMost(_))
     }
 
     /// Where it is posted, if it is, and takes any length that its buffer has room for.
     #[inline(always)]
     pub(super) fn place_if_simple(&self) -> Option<(Pattern, Ticket)> {
-        let Stage::Posted(ticket) = self.stage else { return None };
-        matches!(self.shape, Shape::AtMost(_)).then_some((self.pattern, ticket))
+        matches!((self.stage, self.shape), (Stage::Posted, Shape::AtMost(_)))
+            .then_some((self.pattern, self.turn))
     }
 
     fn accepts(&self, envelope: &Envelope) -> bool {
@@ -212,6 +241,7 @@ fn receive_of(op: &mut Op) -> &mut Receive {
 mod arrive;
 mod at_once;
 mod fill;
+mod rematch;
 
 impl State {
     #[inline]
@@ -222,12 +252,24 @@ impl State {
         shape: Shape,
         buffer: Option<Raw>,
     ) -> OpId {
-        let receive = || Work::Receive(Receive { pattern, element, shape, stage: Stage::Idle });
+        self.rematch();
+        let turn = self.inbox.posted.next_ticket();
+        let receive = || Work::Receive(Receive::new(pattern, element, shape, turn));
         let id = self.enter_op(pattern.source(), buffer, receive);
-        if self.refusal.is_none()
-            && self.worlds.has(pattern.tag.world)
-            && let Some(key) = self.inbox.unexpected.find(pattern)
+        let may_match = self.refusal.is_none() && self.worlds.has(pattern.tag.world);
+        // Nobody may be polling when a large message comes, and its copy should start at once.
+        if self.match_or_post(id, pattern, may_match)
+            && matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold)
         {
+            self.expect_large_message(pattern);
+        }
+        id
+    }
+
+    /// Returns true if the receive has been posted.
+    #[inline(always)]
+    fn match_or_post(&mut self, id: OpId, pattern: Pattern, may_match: bool) -> bool {
+        if may_match && let Some(key) = self.inbox.unexpected.find(pattern) {
             self.unqueue(key);
             self.pair(key, id);
             self.advance(key);
@@ -235,18 +277,16 @@ impl State {
             self.complete(id, Err(error));
         } else {
             self.post_receive(pattern, id);
-            // Nobody may be polling when a large message comes, and its copy should start at once.
-            if matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold) {
-                self.expect_large_message(pattern);
-            }
+            return true;
         }
-        id
+        false
     }
 
     /// A receive for [a collective](super::exchange), whose message has not come.
     pub(super) fn start_private_receive(&mut self, peer: Rank, tag: Tag, buffer: Raw) -> OpId {
         let (pattern, shape) = (Pattern::new(tag, Some(peer)), Shape::AtMost(buffer.len()));
-        let receive = Receive { pattern, element: Element::of::<u8>(), shape, stage: Stage::Idle };
+        let receive =
+            Receive::new(pattern, Element::of::<u8>(), shape, self.inbox.posted.next_ticket());
         let id = self.ops.insert(Op::new(Work::Receive(receive), Some(peer), Some(buffer)));
         match self.link(peer).check_alive() {
             Ok(()) => self.post_receive(pattern, id),
@@ -259,8 +299,10 @@ impl State {
 
     #[inline(always)]
     fn post_receive(&mut self, pattern: Pattern, id: OpId) {
-        receive_of(&mut self.ops[id]).stage = Stage::Posted(self.inbox.posted.push(pattern, id));
-        self.on_awaited(pattern);
+        let receive = receive_of(&mut self.ops[id]);
+        receive.stage = Stage::Posted;
+        self.inbox.posted.insert(pattern, receive.turn, id);
+        self.on_awaited(Traffic::Messages, pattern);
     }
 
     fn expect_large_message(&mut self, pattern: Pattern) {
@@ -280,12 +322,14 @@ impl State {
     fn detach(&mut self, id: OpId) -> Option<usize> {
         let receive = receive_of(&mut self.ops[id]);
         match std::mem::replace(&mut receive.stage, Stage::Idle) {
-            Stage::Posted(ticket) => self.inbox.posted.remove(receive.pattern, ticket),
+            Stage::Posted => self.inbox.posted.remove(receive.pattern, receive.turn),
             Stage::Matched { message, .. } => {
                 self.inbox.messages[message].receiver = None;
+                self.inbox.matched.remove(self.inbox.messages[message].envelope.arrival());
                 return Some(message);
             }
-            Stage::Idle | Stage::Filled { .. } => {}
+            Stage::Idle => self.inbox.unmatched.remove(receive.turn),
+            Stage::Filled { .. } => {}
         }
         None
     }
@@ -299,7 +343,14 @@ impl State {
         let message = self.detach(id);
         self.complete(id, Ok(()));
         if let Some(key) = message {
-            self.advance(key);
+            self.put_back(key);
+        }
+    }
+
+    /// Fails the receives that are still posted for a lost peer, which are the library's own.
+    pub(super) fn fail_posted(&mut self, peer: Rank, error: &Error) {
+        for (_, id) in self.inbox.posted.naming(Some(peer)).collect::<Vec<_>>() {
+            self.fail_receive(id, error.clone());
         }
     }
 
@@ -318,7 +369,9 @@ impl State {
         };
         if let Some(body) = body {
             let envelope = Envelope { source, tag: receive.pattern.tag, len, element, ticket };
-            self.arrive(envelope, body, None);
+            if let Some(key) = self.store(envelope, body, None) {
+                self.put_back(key);
+            }
         }
     }
 
@@ -353,10 +406,6 @@ impl State {
                 || self.links.get(source).is_some_and(|link| is_heard(link)))
     }
 
-    pub(super) fn has_messages_of(&self, peer: Rank) -> bool {
-        self.inbox.messages.iter().any(|(_, message)| message.envelope.source == peer)
-    }
-
     /// Whether a message is on its way into memory of ours.
     pub(super) fn is_receiving(&self) -> bool {
         !self.inbox.messages.is_empty()
@@ -364,16 +413,17 @@ impl State {
 
     /// Looks at every message again, after a change in who can still take or send them.
     pub(super) fn review_messages(&mut self) {
-        self.review(|_| true);
+        self.review(self.inbox.messages.iter().map(|(key, _)| key).collect());
     }
 
+    /// The same for the messages of `peer` that no receive has.
     pub(super) fn review_messages_of(&mut self, peer: Rank) {
-        self.review(|source| source == peer);
+        self.review(self.inbox.unexpected.of_source(peer).collect());
     }
 
-    fn review(&mut self, is_due: impl Fn(Rank) -> bool) {
-        let due = self.inbox.messages.iter().filter(|(_, message)| is_due(message.envelope.source));
-        for key in due.map(|(key, _)| key).collect::<Vec<_>>() {
+    fn review(&mut self, keys: Vec<usize>) {
+        self.rematch();
+        for key in keys {
             if self.inbox.messages.contains(key) {
                 self.advance(key);
             }

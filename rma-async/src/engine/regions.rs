@@ -24,6 +24,7 @@ use super::link::Status;
 use super::lock::Kick;
 use super::op::{Op, Work};
 use super::{Attachment, NETWORK, State};
+use crate::memory::fence_all_processes;
 use crate::memory::{Chunk, Gatehouse, Lent, Raw, View};
 
 /// The board's generation words are backed this many at a time.
@@ -75,6 +76,8 @@ pub(super) struct Region {
 
 struct Holder {
     peer: Rank,
+    /// Its place among the regions of the peer's link.
+    slot: usize,
     locator: Locator,
     /// Kept even after the peer is lost, for it may still be running.
     board: Option<Board>,
@@ -174,7 +177,7 @@ impl Regions {
     pub(super) fn view(&self, id: RegionId, peer: Rank, rank: Rank) -> Option<View<'_>> {
         let (gates, region) = (self.board.gates(rank), id.index as usize);
         let found = self.table.get(region).filter(|found| found.admits(id, peer))?;
-        Some(found.memory.view(Some(Gatehouse { gates, region, thread: 0 })))
+        Some(found.memory.view(Some(Gatehouse { gates, region, thread: 0, may_close: true })))
     }
 
     pub(super) fn chunk(&self, id: RegionId) -> Chunk {
@@ -238,7 +241,7 @@ impl State {
 
     /// Lets `peer`, which is connected, reach a region.
     pub(super) fn admit_holder(&mut self, index: usize, peer: Rank) -> Result<Descriptor> {
-        let link = self.links.get(peer).expect("the peer has a link");
+        let link = self.links.get_mut(peer).expect("the peer has a link");
         link.check_alive()?;
         let Region { memory, role, generation, element, holders, .. } =
             &mut self.regions.table[index];
@@ -252,7 +255,8 @@ impl State {
                     writable,
                 )?;
                 let board = link.neighbour.as_ref().map(|neighbour| neighbour.theirs.clone());
-                holders.push(Holder { peer, locator, board, is_lost: false });
+                let slot = link.regions.insert(index);
+                holders.push(Holder { peer, slot, locator, board, is_lost: false });
                 locator
             }
         };
@@ -274,9 +278,11 @@ impl State {
     fn drop_holders(&mut self, index: usize, mut is_done: impl FnMut(&Holder) -> bool) {
         self.regions.table[index].holders.retain(|holder| {
             let is_done = is_done(holder);
-            let link = self.links.get(holder.peer).filter(|_| is_done);
-            if let Some(transport) = link.and_then(|link| self.transports.get_mut(link.transport)) {
-                transport.deregister(holder.peer, holder.locator);
+            if let Some(link) = self.links.get_mut(holder.peer).filter(|_| is_done) {
+                link.regions.remove(holder.slot);
+                if let Some(transport) = self.transports.get_mut(link.transport) {
+                    transport.deregister(holder.peer, holder.locator);
+                }
             }
             !is_done
         });
@@ -331,7 +337,11 @@ impl State {
     }
 
     pub(crate) fn start_revoke(&mut self, region: RegionId) -> OpId {
-        let id = self.ops.insert(Op::new(Work::Revoke { retired: None }, None, None));
+        let id = self.ops.insert(Op::new(
+            Work::Revoke { retired: None, is_implicit: false },
+            None,
+            None,
+        ));
         self.end_region(region.index as usize, Some(id), Ok(()));
         id
     }
@@ -409,10 +419,13 @@ impl State {
             return false;
         }
         let is_reachable = *is_haunted || !holders.is_empty();
-        if *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some()) {
-            self.regions.board.mark_impatient();
-        }
+        let is_entered =
+            *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some());
         self.drop_holders(index, |_| true);
+        if is_entered {
+            fence_all_processes();
+            self.evict_lost();
+        }
         self.regions.lingering.remove(&index);
         self.regions.watched.retain(|&watched| watched != index);
         let Region { memory, ending, .. } = self.regions.table.remove(index);
@@ -425,11 +438,12 @@ impl State {
         };
         rma_core::log!(debug, rank = self.rank, index, retired = is_reachable, "region ended");
         let Some(id) = op else {
-            self.free(buffer);
+            // Only a lease ends so. Its room must be free before the peer's next request is looked at.
+            drop(buffer);
             return false;
         };
         self.ops[id].buffer = buffer;
-        if let Work::Revoke { retired } = &mut self.ops[id].work {
+        if let Work::Revoke { retired, .. } = &mut self.ops[id].work {
             *retired = lent;
         }
         self.complete(id, result);
@@ -437,30 +451,36 @@ impl State {
     }
 
     /// Keeps of a lost connection only whether it may still reach each region, so that one which outlives
-    /// many does not grow. One that has said `Closing` enters no public region again.
+    /// many does not grow. One that maps us, or has said `Closing`, enters no public region again.
     pub(super) fn forget_holder(&mut self, peer: Rank) {
-        let has_stopped = self.link(peer).is_closing;
-        for (_, region) in &mut self.regions.table {
-            if let Some(place) = region.holders.iter().position(|holder| holder.peer == peer) {
-                let Holder { board, .. } = region.holders.remove(place);
-                if !has_stopped
-                    || board.as_ref().is_some_and(|board| board.is_using(region.generation))
-                {
-                    region.is_haunted = true;
-                    region.is_haunted_in_place |= board.is_some();
-                }
-            }
+        let link = self.link(peer);
+        let (has_stopped, held) = (link.is_closing, std::mem::take(&mut link.regions));
+        for (_, index) in held {
+            let region = &mut self.regions.table[index];
+            let place = region.holders.iter().position(|holder| holder.peer == peer);
+            let Holder { board, .. } = region.holders.remove(place.expect("it holds the region"));
+            let is_inside = board.as_ref().map(|board| board.is_using(region.generation));
+            region.is_haunted |= is_inside.unwrap_or(!has_stopped);
+            region.is_haunted_in_place |= is_inside == Some(true);
         }
+    }
+
+    /// Whether a thread of `peer` is inside a region of ours that has not been retired.
+    pub(super) fn is_inside_a_region(&self, peer: Rank) -> bool {
+        self.links.get(peer).into_iter().flat_map(|link| &link.regions).any(|(_, &index)| {
+            let Region { holders, generation, .. } = &self.regions.table[index];
+            let mut boards =
+                holders.iter().filter(|it| it.peer == peer).filter_map(|it| it.board.as_ref());
+            boards.any(|board| board.is_using(*generation))
+        })
     }
 
     /// Takes back the leases of a lost peer, and stops waiting for it.
     pub(super) fn lose_holder(&mut self, peer: Rank, is_silent: bool) {
-        let mut held = Vec::new();
-        for (index, region) in &mut self.regions.table {
-            for holder in region.holders.iter_mut().filter(|holder| holder.peer == peer) {
-                holder.is_lost = true;
-                held.push(index);
-            }
+        let held: Vec<usize> = self.link(peer).regions.iter().map(|(_, &index)| index).collect();
+        for &index in &held {
+            let holders = self.regions.table[index].holders.iter_mut();
+            holders.filter(|holder| holder.peer == peer).for_each(|holder| holder.is_lost = true);
         }
         for index in held {
             if is_silent {

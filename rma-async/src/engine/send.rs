@@ -6,6 +6,7 @@ use std::time::Instant;
 use rma_core::Rank;
 use rma_core::credit::eager_cost;
 use rma_core::element::Element;
+use rma_core::error::invalid;
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::matching::{Tag, world};
 use rma_core::ops::OpId;
@@ -134,6 +135,22 @@ impl State {
         let link = self.link(peer);
         link.calls += 1;
         Ok(link.calls)
+    }
+
+    /// Notes that a server takes the calls that `peer` makes in `world`, unless one already does.
+    pub(crate) fn begin_serving(&mut self, peer: Rank, world: u64) -> Result<()> {
+        let served = &mut self.connect(peer)?.served;
+        if served.contains(&world) {
+            return Err(invalid(format!(
+                "rank {peer} is being served already, and can have one server at a time in each world"
+            )));
+        }
+        served.push(world);
+        Ok(())
+    }
+
+    pub(crate) fn end_serving(&mut self, peer: Rank, world: u64) {
+        self.link(peer).served.retain(|&served| served != world);
     }
 
     /// Starts a send of the library's own, after `check_can_send`.

@@ -8,7 +8,7 @@ use rma_core::ops::OpId;
 use rma_core::parcel::Action;
 
 use super::moves::{Far, Purpose};
-use super::op::{Op, Step, Work};
+use super::op::{Step, Work};
 use super::{Attachment, BlockUse, Plan, State};
 use crate::memory::Raw;
 
@@ -55,11 +55,8 @@ impl State {
         if is_offloaded && !self.turns.habit.awaits_at_once() {
             self.ask_for_interrupt();
         }
-        let mut op = Op::new(
-            Work::one_sided(Step::Moving(self.moves.vacant_key()), notify, 0),
-            Some(peer),
-            None,
-        );
+        let mut op =
+            self.aimed(&site, Work::one_sided(Step::Moving(self.moves.vacant_key()), notify, 0));
         match (self.admit_site(&site, plan.action.writes(), plan.positions.start > 0), buffer) {
             (Ok(offset), Ok(mut buffer)) => {
                 if let (Action::Put, true, Some(tag)) = (plan.action, plan.is_plain(), notify) {
@@ -93,9 +90,11 @@ impl State {
     }
 
     /// Sends the notification of a transfer that was done inline.
-    pub(crate) fn start_notice(&mut self, attachment: &Attachment, buffer: Raw, tag: Tag) -> OpId {
-        let peer = attachment.peer;
-        let op = Op::new(Work::one_sided(Step::Notice, Some(tag), 0), Some(peer), Some(buffer));
+    pub(crate) fn start_notice(&mut self, site: &Site<'_>, buffer: Raw, tag: Tag) -> OpId {
+        let peer = site.attachment.peer;
+        let mut op = self.aimed(site, Work::one_sided(Step::Notice, Some(tag), 0));
+        // The data has landed, so a failure leaves its epoch or its box whole.
+        (op.buffer, op.owner) = (Some(buffer), None);
         if let Err(error) = self.admit(peer) {
             return self.fail(op, error);
         }
@@ -114,6 +113,7 @@ impl State {
         *step = Step::Notice;
         match (*notify, result) {
             (Some(tag), Ok(())) => {
+                op.owner = None;
                 self.link(peer).outbox.notices.push_back((tag, id));
                 self.stir(peer);
             }

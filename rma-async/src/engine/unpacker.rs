@@ -18,6 +18,8 @@ pub(crate) struct Unpacker {
     region: RegionId,
     sections: u32,
     pub(super) refused: u64,
+    /// One of those sections has met a poisoned gate.
+    pub(super) is_poisoned: bool,
     pub(super) answer: Vec<u8>,
     pub(super) is_followed: bool,
 }
@@ -27,6 +29,11 @@ impl Unpacker {
     pub(crate) fn new(packed: wire::Packed, mut answer: Vec<u8>) -> Self {
         answer.resize(packed.fetched as usize, 0);
         Self { answer, is_followed: packed.followed != 0, ..Self::default() }
+    }
+
+    fn refuse_section(&mut self) -> Result<(), Violation> {
+        self.refused |= 1 << self.sections.checked_sub(1).ok_or(INVALID)?.min(LAST_SECTION);
+        Ok(())
     }
 
     /// Goes on with `parcel`, and tells whether it is done.
@@ -58,16 +65,17 @@ impl Unpacker {
                 }
                 (Item::Define { slot, pairs, data }, _) => layouts.define(slot, pairs, data)?,
                 (Item::Forget { slot }, _) => layouts.forget(slot),
-                (_, None) => {
-                    let section = self.sections.checked_sub(1).ok_or(INVALID)?;
-                    self.refused |= 1 << section.min(LAST_SECTION);
-                }
+                (_, None) => self.refuse_section()?,
                 (_, Some(view)) => {
                     let slot = if let Item::Transfer { part, .. } = item { part.slot } else { 0 };
                     match view.unpack(item, layouts.get(slot)?, self.done, answer) {
                         Ok(()) => {}
                         Err(Stop::Refused) => return Err(INVALID),
-                        Err(Stop::Blocked(done)) => {
+                        Err(Stop::Blocked(_, gate)) if view.is_poisoned(gate) => {
+                            self.is_poisoned = true;
+                            self.refuse_section()?;
+                        }
+                        Err(Stop::Blocked(done, _)) => {
                             self.done += done;
                             return Ok(false);
                         }

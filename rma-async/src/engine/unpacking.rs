@@ -24,7 +24,7 @@ pub(super) struct Unpacking {
     stalled: VecDeque<(Vec<u8>, Unpacker)>,
     answers: VecDeque<(wire::Unpacked, Vec<u8>)>,
     /// Parcels that the next answer covers too.
-    passed: u64,
+    passed: u32,
 }
 
 impl State {
@@ -66,12 +66,15 @@ impl State {
         }
         let answer = std::mem::take(&mut unpacker.answer);
         if unpacker.is_followed && unpacker.refused == 0 && answer.is_empty() {
-            unpacking.passed += 1;
+            unpacking.passed = unpacking.passed.wrapping_add(1);
             keep_spare(&mut self.spares.answers, answer);
             return Ok(true);
         }
         let (refused, passed) = (unpacker.refused, std::mem::take(&mut unpacking.passed));
-        unpacking.answers.push_back((wire::Unpacked { refused, passed }, answer));
+        unpacking.answers.push_back((
+            wire::Unpacked { refused, passed, is_poisoned: unpacker.is_poisoned.into() },
+            answer,
+        ));
         self.stir(peer);
         Ok(true)
     }
@@ -94,12 +97,12 @@ impl State {
         }
     }
 
-    fn evict_lost(&self) {
+    pub(super) fn evict_lost(&self) {
         let is_lost = |rank| {
             rank != self.rank
                 && self.links.get(rank).map_or(self.is_outsider(rank), |link| link.is_lost())
         };
-        self.regions.board().gates(self.rank).evict(is_lost);
+        self.regions.board().gates(self.rank).evict(is_lost, |rank| self.is_inside_a_region(rank));
     }
 
     /// Adds the answer to a parcel of puts to the bundle for `peer`, if no other is before it.

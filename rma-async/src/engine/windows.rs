@@ -90,9 +90,7 @@ enum Task {
     Create(Rite, u64),
     Fence(Rite),
     Wait,
-    Free {
-        is_awaited: bool,
-    },
+    Free(Ending),
     /// The collective by which the ranks agree that they are done.
     Part,
     /// These three only wait, and so can be cancelled.
@@ -103,9 +101,27 @@ enum Task {
     Start,
     Lock(Request),
     /// Drains, and then releases.
-    End(Option<epochs::Guarded>),
+    End(Option<epochs::Guarded>, Ending),
     /// Ends with this once what it had of a lock is released.
     Unlocking(Result<()>),
+    /// The same for a request that has failed or has been cancelled.
+    Withdrawing(Result<()>),
+}
+
+/// How the program has let go of a window, an epoch or a lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// By the call that ends it.
+    Explicit,
+    Dropped,
+    Panicked,
+}
+
+impl Ending {
+    /// For a value that is being dropped.
+    pub(crate) fn of_drop() -> Self {
+        if std::thread::panicking() { Self::Panicked } else { Self::Dropped }
+    }
 }
 
 /// A call that needs an entry in the operation table only if it has to wait.
@@ -117,6 +133,14 @@ pub(crate) enum Begun<T> {
 impl WindowWork {
     pub(super) fn is_draining(&self) -> bool {
         self.drain.is_some()
+    }
+
+    /// Whether its failure leaves nothing undone that the program has asked for.
+    pub(super) fn only_waits(&self) -> bool {
+        matches!(
+            self.task,
+            Task::Target { .. } | Task::Start | Task::Lock(_) | Task::Withdrawing(_)
+        )
     }
 }
 
@@ -160,6 +184,7 @@ impl State {
             self.complete(id, Err(error));
             return id;
         }
+        let failed = self.take_cancellation(world).or(failed);
         let failed = failed.or_else(|| self.open_window(id, world, rite, element).err());
         self.enter_circle(world, Collective::new(id, Call { element, ..Call::rite(rite) }, failed));
         id

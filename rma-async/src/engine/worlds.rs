@@ -17,6 +17,7 @@ use rma_core::wire;
 use super::State;
 use super::circles::Collective;
 use super::departures::Departures;
+use super::flush::FlushOf;
 use super::op::{Op, Sequel, Work};
 
 pub(super) struct Worlds {
@@ -94,7 +95,8 @@ impl State {
             return self.start_flush(None);
         }
         let work = Work::Collective { circle, sequel: Sequel::Flush };
-        let (id, flush) = (self.ops.insert(Op::new(work, None, None)), self.start_flush(None));
+        let (id, flush) = (self.ops.insert(Op::new(work, None, None)), self.flush(FlushOf::All));
+        self.number_flush(id);
         self.adopt(id, flush);
         self.enter_circle(circle, Collective::new(id, Call::rite(Rite::Close), None).after_flush());
         self.leave_world(circle, Cause::Left { rank: self.rank }.into());
@@ -109,9 +111,9 @@ impl State {
 
     fn leave_world(&mut self, id: u64, error: Error) {
         let Some(world) = self.worlds.table.remove(&id) else { return };
-        self.fail_waiters(&error, |pattern| pattern.tag.world == id);
+        self.fail_all_waiters(&error, |tag| tag.world == id);
         self.review_messages();
-        self.forget_notices(|tag, _| tag.world == id);
+        self.forget_notices(None, Some(id), 0..=u64::MAX);
         world.heeders.into_iter().for_each(|peer| self.bid_farewell(id, peer));
         self.stop_circle(id, error);
     }
@@ -121,7 +123,7 @@ impl State {
         let id = self.ops.insert(Op::new(Work::Farewell { world, peer }, None, None));
         self.abandon(id);
         self.link(peer).outbox.farewells += 1;
-        let flush = self.start_flush(Some(peer));
+        let flush = self.flush(FlushOf::Peer(peer));
         self.adopt(id, flush);
     }
 
@@ -130,6 +132,7 @@ impl State {
             return self.complete(id, Ok(()));
         }
         self.ops[id].peer = Some(peer);
+        self.track(peer, id);
         self.link(peer).outbox.messages.push(None, id);
         self.stir(peer);
     }

@@ -5,8 +5,8 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use rma_core::error::{Cause, Error, Result};
@@ -16,6 +16,7 @@ use rma_core::memory::Memory;
 use rma_shm::Segment;
 
 use super::Raw;
+use super::allocation::Allocation;
 
 pub(super) const ALIGN: usize = 64;
 /// Memory is backed in multiples of this, which is itself a multiple of every page size.
@@ -75,35 +76,6 @@ struct Pools {
     watcher: Option<Waker>,
 }
 
-/// A range taken from the heap, which goes back when this is dropped.
-pub(super) struct Allocation {
-    heap: Arc<Heap>,
-    pub(super) arena: Arc<Arena>,
-    range: Range<u64>,
-    /// A lost peer may still reach it.
-    pub(super) retired: std::sync::atomic::AtomicBool,
-    account: OnceLock<Account>,
-}
-
-/// The bytes of the allocations that count against one peer's quota.
-#[derive(Clone, Default)]
-pub(crate) struct Account(Arc<AtomicUsize>);
-
-impl Account {
-    /// The heap's lock orders it with [`Heap::frees`].
-    pub(crate) fn held(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-}
-
-impl Allocation {
-    pub(super) fn charge(&self, account: &Account) {
-        if self.account.set(account.clone()).is_ok() {
-            account.0.fetch_add(offsets(&self.range).len(), Relaxed);
-        }
-    }
-}
-
 /// Counts memory that lies outside the heap against its limit.
 pub(crate) struct Claim {
     heap: Arc<Heap>,
@@ -116,7 +88,7 @@ impl Drop for Claim {
     }
 }
 
-fn offset_of(address: u64) -> usize {
+pub(super) fn offset_of(address: u64) -> usize {
     (address & ((1 << OFFSET_BITS) - 1)) as usize
 }
 
@@ -174,14 +146,8 @@ impl Heap {
         };
         let arena = pools.arena(start).clone();
         drop(pools);
-        let allocation = Allocation {
-            heap: self.clone(),
-            arena,
-            range: start..start + size,
-            retired: false.into(),
-            account: OnceLock::new(),
-        };
-        let mut raw = Raw::new(allocation, offset_of(start), len);
+        let allocation = Allocation::new(self.clone(), arena, start..start + size);
+        let mut raw = Raw::new(allocation, len);
         // Cold memory is zero already.
         if fill == Fill::Zeros && warm.is_some() {
             raw.bytes_mut().fill(0);
@@ -224,6 +190,16 @@ impl Heap {
             pools.watcher = watcher.cloned();
         }
         pools.frees
+    }
+
+    /// Takes back `ranges`, for good if they are `retired`, and wakes whoever waits for room.
+    pub(super) fn free(&self, ranges: impl IntoIterator<Item = Range<u64>>, is_retired: bool) {
+        self.on_free(|pools| {
+            ranges.into_iter().for_each(|range| match is_retired {
+                true => pools.retire(&range),
+                false => pools.recycle(range),
+            })
+        });
     }
 
     fn on_free(&self, free: impl FnOnce(&mut Pools)) {
@@ -349,19 +325,6 @@ impl Pools {
                 self.cold.insert(range);
             }
         }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if let Some(account) = self.account.get() {
-            account.0.fetch_sub(offsets(&self.range).len(), Relaxed);
-        }
-        let is_retired = *self.retired.get_mut();
-        self.heap.on_free(|pools| match is_retired {
-            true => pools.retire(&self.range),
-            false => pools.recycle(self.range.clone()),
-        });
     }
 }
 

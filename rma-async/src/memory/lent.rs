@@ -58,7 +58,7 @@ impl Lent {
     /// through `self` afterwards, and once reclaimed, the whole is only dropped.
     pub(crate) unsafe fn carve(&self, offset: usize, len: usize) -> Raw {
         // SAFETY: the caller keeps the parts apart.
-        unsafe { self.raw().alias(offset, len) }
+        unsafe { self.raw().part(offset, len) }
     }
 
     /// Retires these bytes, and gives a buffer of the same kind with what they held.

@@ -5,21 +5,25 @@
 //!     holds the bytes as a `Lent` until all such hazards are gone, so no reference covers them,
 //!     unless they are frozen; and those are never written. In a lease that holds for the bytes of the
 //!     boxes that have a handle or an operation, and no access is aimed at any other.
+//!     An owner that has cut us off waits for no hazard: it retires the bytes, and never uses them again.
 //! A3. `slots` and `word` point into the two boards, which `neighbour` keeps mapped.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 
 use rma_core::Rank;
 use rma_core::amo::Amo;
 use rma_core::board::{Board, SLOTS, Slot};
+use rma_core::memory::Flag;
 use rma_core::memory::Memory;
 use rma_core::racy::{self, Stores};
+use rma_core::transport::Mappable;
 use rma_core::wire::Descriptor;
 use rma_core::word::LINE;
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::slot::{slots_in_use, with_slot};
 use super::{Gatehouse, Stop, View};
@@ -31,7 +35,10 @@ pub(crate) struct Neighbour {
     ours: Board,
     pub(crate) theirs: Board,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
-    cut: AtomicBool,
+    we_cut: Flag,
+    they_cut: Flag,
+    /// A client could stop with a gate closed, and hold up the others. So only ranks of one job close gates.
+    may_close_gates: bool,
     /// Set when it is cut, and as soon as we begin to close. Work that has begun ignores it.
     refuses_new: AtomicBool,
     /// A hint that what had to be left to the peer may have filled our queue for it.
@@ -39,13 +46,28 @@ pub(crate) struct Neighbour {
 }
 
 impl Neighbour {
-    pub(crate) fn new(rank: Rank, ours: Board, theirs: Board) -> Arc<Self> {
-        let (cut, refuses_new, is_backed_up) = Default::default();
-        Arc::new(Self { rank, ours, theirs, cut, refuses_new, is_backed_up })
+    pub(crate) fn new(rank: Rank, ours: Board, peer: Mappable, is_in_job: bool) -> Arc<Self> {
+        let (Mappable { board: theirs, we_cut, they_cut }, (refuses_new, is_backed_up)) =
+            (peer, Default::default());
+        Arc::new(Self {
+            rank,
+            ours,
+            theirs,
+            we_cut,
+            they_cut,
+            may_close_gates: is_in_job,
+            refuses_new,
+            is_backed_up,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_cut_us_off(&self) -> bool {
+        self.they_cut.is_raised()
     }
 
     pub(crate) fn cut(&self) {
-        self.cut.store(true, Relaxed);
+        self.we_cut.raise();
         self.refuse_new();
     }
 
@@ -59,6 +81,16 @@ impl Neighbour {
     pub(crate) fn is_refusing(&self) -> bool {
         self.refuses_new.load(Relaxed)
     }
+}
+
+/// Called before memory is copied and retired with a peer inside that we have cut off. An access of that
+/// peer's that has not seen our flag as it ended is then visible here.
+///
+/// It spares every access a fence of its own. A kernel may refuse the call. Then only a peer that is
+/// running at this very moment is a risk, for as long as its processor takes to drain its stores.
+#[cold]
+pub(crate) fn fence_all_processes() {
+    _ = membarrier(MembarrierCommand::Global);
 }
 
 /// Whether an access is an operation of its own, or part of one that the engine has admitted.
@@ -90,6 +122,8 @@ unsafe impl Sync for Mapped {}
 
 /// Each access returns false or `None`, and touches nothing, if it is out of bounds or not
 /// allowed, if the region is revoked, if this is shut, or if the peer is lost. The engine works out which.
+/// One also fails if the owner cuts us off meanwhile, for the owner may then have taken its copy before
+/// the access ended, and may have given the pages back, which then read as zeros.
 impl Mapped {
     /// `None` if the descriptor does not lie within `memory`.
     pub(crate) fn new(
@@ -115,7 +149,8 @@ impl Mapped {
         })
     }
 
-    /// Calls `access` inside a hazard, with the address of `offset` and the thread's slot.
+    /// Calls `access` inside a hazard, with the address of `offset` and the thread's slot. If it succeeds
+    /// and is `counted`, it counts as one operation of so many bytes.
     #[inline(always)]
     fn access<R>(
         &self,
@@ -123,6 +158,7 @@ impl Mapped {
         offset: usize,
         len: usize,
         writes: bool,
+        counted: Option<usize>,
         access: impl FnOnce(*mut u8, usize) -> Option<R>,
     ) -> Option<R> {
         if offset.checked_add(len)? > self.len || (writes && !self.writable) {
@@ -131,16 +167,29 @@ impl Mapped {
         with_slot(
             #[inline(always)]
             move |thread| {
-                let Neighbour { cut, refuses_new, .. } = &*self.neighbour;
-                let bar = if entry == Entry::New { refuses_new } else { cut };
+                let neighbour = &*self.neighbour;
                 let (slot, far) = (self.slot(thread), self.base.as_ptr().wrapping_add(offset));
                 slot.name_handle(self.name());
                 let _hazard = slot.enter(self.word(), self.generation)?;
                 // After the fence in `enter`: we see these set, or whoever set them sees us.
-                if bar.load(Relaxed) || (entry == Entry::New && self.is_shut.load(Relaxed)) {
+                let is_barred = match entry {
+                    Entry::New => neighbour.is_refusing() || self.is_shut.load(Relaxed),
+                    Entry::Admitted => neighbour.we_cut.is_raised(),
+                };
+                if is_barred || neighbour.has_cut_us_off() {
                     return None;
                 }
-                access(far, thread)
+                let result = access(far, thread)?;
+                // These keep the access before the load: reads by themselves, and writes together with `fence_all_processes`.
+                fence(Acquire);
+                compiler_fence(SeqCst);
+                if neighbour.has_cut_us_off() {
+                    return None;
+                }
+                if let Some(bytes) = counted {
+                    slot.count(1, bytes);
+                }
+                Some(result)
             },
         )
     }
@@ -176,35 +225,31 @@ impl Mapped {
         self.neighbour.is_backed_up.load(Relaxed)
     }
 
-    /// Whether the region is still there. What has been read before this was the region's: an owner
-    /// that has cut us off waits for no hazard before it gives the pages back, and they then read as zeros.
-    #[inline(always)]
-    pub(crate) fn is_live(&self) -> bool {
-        fence(Acquire); // keeps the copy before the load; pairs with the fence in `withdraw`
-        self.word().load(Acquire) == self.generation
+    /// Whether the region is still there, and its owner has not cut us off.
+    pub(crate) fn is_within_reach(&self) -> bool {
+        self.word().load(Acquire) == self.generation && !self.neighbour.has_cut_us_off()
     }
 
     /// This, `read` and `apply` are whole operations, and are counted if they succeed.
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
-        let copy = move |far, thread| {
+        let copy = move |far, _| {
             // SAFETY: A1 and A2. No reference covers the bytes that are written, so they are not `from`.
             unsafe { racy::copy(from.as_ptr(), far, from.len()) };
-            self.counted(thread, from.len(), ())
+            Some(())
         };
-        self.access(Entry::New, offset, from.len(), true, copy).is_some()
+        self.access(Entry::New, offset, from.len(), true, Some(from.len()), copy).is_some()
     }
 
     #[inline(always)]
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> bool {
         let (len, to) = (to.len(), to.as_mut_ptr());
-        let copy = move |far: *mut u8, thread| {
+        let copy = move |far: *mut u8, _| {
             // SAFETY: A1 and A2, and `to` is ours to write.
             unsafe { racy::copy(far, to, len) };
-            self.is_live().then_some(())?;
-            self.counted(thread, len, ())
+            Some(())
         };
-        self.access(Entry::New, offset, len, false, copy).is_some()
+        self.access(Entry::New, offset, len, false, Some(len), copy).is_some()
     }
 
     /// Copies from the start of a region that has been announced, and tells its sender how far it has got.
@@ -221,29 +266,19 @@ impl Mapped {
                 // SAFETY: A1 and A2, and `to` is ours to write. The step ends within `len`.
                 unsafe { stores.copy(far.add(at), to.add(at), step.min(len - at)) };
             }
-            self.is_live().then_some(())
+            Some(())
         };
-        self.access(Entry::Admitted, 0, len, false, copy).is_some()
+        self.access(Entry::Admitted, 0, len, false, None, copy).is_some()
     }
 
-    /// One that an ordinary revoke has waited for is applied, and so must not be reported as failed.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
         self.in_view(
             Entry::New,
+            Some(amo.number.size()),
             #[inline(always)]
-            move |view, thread| {
-                let old = view.apply(offset, amo).ok()?;
-                (self.is_live() || self.neighbour.theirs.has_always_waited()).then_some(())?;
-                self.counted(thread, amo.number.size(), old)
-            },
+            move |view| view.apply(offset, amo).ok(),
         )
-    }
-
-    #[inline(always)]
-    fn counted<R>(&self, thread: usize, bytes: usize, result: R) -> Option<R> {
-        self.slot(thread).count(1, bytes);
-        Some(result)
     }
 
     pub(crate) fn zero(&self, offset: usize, len: usize) -> bool {
@@ -252,42 +287,44 @@ impl Mapped {
             unsafe { racy::zero(far, len) };
             Some(())
         };
-        self.access(Entry::Admitted, offset, len, true, clear).is_some()
+        self.access(Entry::Admitted, offset, len, true, None, clear).is_some()
     }
 
-    /// Does any number of accesses inside one hazard. If one `fetches`, they fail unless the region
-    /// outlasts them.
+    /// Does any number of accesses inside one hazard.
     #[inline(always)]
     pub(crate) fn with_view<R>(
         &self,
         entry: Entry,
-        fetches: bool,
+
         accesses: impl FnOnce(&View<'_>) -> Result<R, Stop>,
     ) -> Result<R, Stop> {
-        let outcome = self.in_view(entry, |view, _| Some(accesses(view)));
-        outcome.filter(|_| !fetches || self.is_live()).unwrap_or(Err(Stop::Refused))
+        self.in_view(entry, None, |view| Some(accesses(view))).unwrap_or(Err(Stop::Refused))
     }
 
     #[inline(always)]
     fn in_view<R>(
         &self,
         entry: Entry,
-        accesses: impl FnOnce(&View<'_>, usize) -> Option<R>,
+        counted: Option<usize>,
+        accesses: impl FnOnce(&View<'_>) -> Option<R>,
     ) -> Option<R> {
         self.access(
             entry,
             0,
             0,
             false,
+            counted,
             #[inline(always)]
             move |base, thread| {
                 let gates = self.neighbour.theirs.gates(self.neighbour.rank);
-                let gatehouse = Gatehouse { gates, region: self.region, thread };
-                // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
-                accesses(
-                    &unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) },
+                let gatehouse = Gatehouse {
+                    gates,
+                    region: self.region,
                     thread,
-                )
+                    may_close: self.neighbour.may_close_gates,
+                };
+                // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
+                accesses(&unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) })
             },
         )
     }

@@ -3,6 +3,7 @@
 //! This crate's `unsafe` is here, but for the engine's lock, a window's slices, and the few calls that
 //! vouch that a loan has begun or ended.
 
+mod allocation;
 mod buf;
 mod buffer;
 mod frozen;
@@ -15,14 +16,15 @@ mod ring;
 mod slot;
 mod view;
 
+pub(crate) use allocation::Account;
 pub use buf::Buf;
 pub use buffer::{Destination, Source};
 pub(crate) use buffer::{from_raw, into_raw};
 pub use frozen::Frozen;
-pub(crate) use heap::{Account, Claim, Fill, Heap};
+pub(crate) use heap::{Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
 pub(crate) use limit::default_heap_limit;
-pub(crate) use mapped::{Entry, Mapped, Neighbour};
+pub(crate) use mapped::{Entry, Mapped, Neighbour, fence_all_processes};
 pub(crate) use raw::Raw;
 pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};
 pub(crate) use slot::{slots_in_use, thread_number, with_slot};

@@ -14,7 +14,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use rma_core::contain::Contained;
 use rma_core::memory::Extent;
 
-use super::heap::{ALIGN, Account, Allocation, Heap};
+use super::allocation::{Account, Allocation};
+use super::heap::{ALIGN, Heap};
 
 #[derive(Clone)]
 enum Owner {
@@ -40,8 +41,9 @@ unsafe impl Sync for Span {}
 pub(crate) struct Raw(Arc<Span>);
 
 impl Raw {
-    /// `offset..offset + len` is what the heap has just set aside for `allocation`.
-    pub(super) fn new(allocation: Allocation, offset: usize, len: usize) -> Self {
+    /// The first `len` bytes of what has just been set aside for `allocation`.
+    pub(super) fn new(allocation: Allocation, len: usize) -> Self {
+        let offset = allocation.offset();
         assert!(offset + len <= allocation.arena.memory.size());
         // SAFETY: in bounds, as just checked.
         let start = unsafe { allocation.arena.memory.base().add(offset) };
@@ -67,6 +69,21 @@ impl Raw {
     /// Counts the allocation against `account` until it is freed.
     pub(crate) fn charge(&self, account: &Account) {
         self.allocation().charge(account);
+    }
+
+    /// Stops counting a delivered box against the quota of its sender.
+    pub(crate) fn waive_charge(&self) {
+        self.allocation().waive();
+    }
+
+    /// A part of a lease, which outlives the lease without keeping the rest.
+    ///
+    /// # Safety
+    ///
+    /// The caller restores B2, and makes no other part of the same bytes.
+    pub(super) unsafe fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len() && len <= self.len() - offset);
+        Self::new(self.allocation().part(offset, len), len)
     }
 
     #[inline(always)]

@@ -157,6 +157,11 @@ impl RingWriter {
         self.mapping.queues.is_reader_gone()
     }
 
+    /// How many messages the reader had taken, once it is gone.
+    pub(crate) fn taken_by_gone_reader(&self) -> Option<u64> {
+        self.mapping.queues.taken_by_gone_reader()
+    }
+
     pub(crate) fn arm(&self) {
         self.mapping.queues.arm(Bell::Writer);
     }
@@ -254,8 +259,8 @@ impl RingWriter {
     }
 
     /// The other end hears of this by a frame.
-    pub(crate) fn end(mut self) {
-        _ = self.send(Entry::new(Kind::End, 0, 0));
+    pub(crate) fn end(mut self, is_broken: bool) {
+        _ = self.send(Entry::new(Kind::End, 0, is_broken.into()));
     }
 
     #[inline(always)]
@@ -331,11 +336,14 @@ impl RingReader {
     pub(crate) fn has_stand_in(&self) -> bool {
         self.shared.mapping.queues.has_stand_in()
     }
-}
 
-impl Drop for RingReader {
-    fn drop(&mut self) {
-        self.shared.mapping.queues.mark_reader_gone();
+    /// Whether the end that `peek` has found comes from a writer that was dropped.
+    pub(crate) fn is_broken(&self) -> bool {
+        self.shared.mapping.queues.sent(self.position).is_some_and(|end| end.bytes() != 0)
+    }
+
+    pub(crate) fn leave(&self, taken: u64) {
+        self.shared.mapping.queues.mark_reader_gone(taken);
     }
 }
 

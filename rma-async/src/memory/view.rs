@@ -27,8 +27,8 @@ const WORTH_A_PREFETCH: usize = 2 << 20;
 pub(crate) enum Stop {
     /// It is out of bounds or not allowed, or the region is out of reach.
     Refused,
-    /// A gate stays closed. The bytes before this many are done, and the region's owner can do the rest.
-    Blocked(usize),
+    /// This gate stays closed. The bytes before this many are done, and the region's owner can do the rest.
+    Blocked(usize, GateId),
 }
 
 /// Bytes from `position` of `shape`, which lies at `offset`. No shape selects all.
@@ -113,6 +113,8 @@ pub(crate) struct Gatehouse<'a> {
     pub(crate) gates: Gates<'a, AtomicU64>,
     pub(crate) region: usize,
     pub(crate) thread: usize,
+    /// Otherwise an accumulate is made of atomics.
+    pub(crate) may_close: bool,
 }
 
 pub(crate) struct View<'a> {
@@ -187,6 +189,10 @@ impl<'a> View<'a> {
         Ok(())
     }
 
+    pub(crate) fn is_poisoned(&self, gate: GateId) -> bool {
+        self.gatehouse.as_ref().is_some_and(|house| house.gates.is_poisoned(gate))
+    }
+
     /// Gives the bits that the word held.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
@@ -196,7 +202,7 @@ impl<'a> View<'a> {
         let house =
             fits.and(self.gatehouse.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
         let gate = GateId::of(house.region, offset);
-        let _seat = house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(0))?;
+        let _seat = house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(0, gate))?;
         // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
         Ok(unsafe { racy::apply(at, amo) })
     }
@@ -223,15 +229,17 @@ impl<'a> View<'a> {
                 let (run, gate) =
                     (left.min(STRIPE - offset % STRIPE), GateId::of(house.region, offset));
                 latest.take_if(|(latest, _)| *latest != gate);
-                if latest.is_none() && (run >= WORTH_A_GATE || is_dense) {
+                if house.may_close && latest.is_none() && (run >= WORTH_A_GATE || is_dense) {
                     latest = match house.gates.close(gate) {
-                        Err(Obstacle::Closed) => return Err(Stop::Blocked(done)),
+                        Err(Obstacle::Closed) => return Err(Stop::Blocked(done, gate)),
                         closed => Some((gate, closed.ok())),
                     };
                 }
                 let _seat = match latest {
                     Some((_, Some(_))) => None,
-                    _ => Some(house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(done))?),
+                    _ => {
+                        Some(house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(done, gate))?)
+                    }
                 };
                 // SAFETY: V1 to V3. A run is whole, aligned elements, and `perform` has checked the rights.
                 unsafe {

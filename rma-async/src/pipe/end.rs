@@ -33,11 +33,13 @@ pub(super) struct End {
     pub(super) id: PipeId,
     /// A position in the queue that it reads.
     lingers_from: u64,
+    /// How many messages a reader has taken in all. It is set as that is dropped.
+    pub(super) taken: u64,
 }
 
 impl End {
     pub(super) fn new(handle: Arc<Handle>, id: PipeId) -> Self {
-        Self { waiting: None, handle, id, lingers_from: RESPITE }
+        Self { waiting: None, handle, id, lingers_from: RESPITE, taken: 0 }
     }
 
     /// Lets some entries gather after `position`. An end that follows the other closely takes the
@@ -116,7 +118,7 @@ impl Drop for End {
     fn drop(&mut self) {
         self.waiting = None;
         match self.id.side {
-            Side::Reader => self.handle.lock().drop_inlet(self.id),
+            Side::Reader => self.handle.lock().drop_inlet(self.id, self.taken),
             Side::Writer => self.handle.lock().drop_outlet(self.id),
         }
     }

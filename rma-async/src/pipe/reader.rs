@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
 use rma_core::element::Element;
-use rma_core::error::{Error, ErrorKind, Result, Violation, invalid};
+use rma_core::error::{Cause, Error, ErrorKind, Result, Violation, invalid};
 use rma_core::pipe::{CELL, Kind, MOST_CELLS, cells_for};
 
 use super::PipeMessage;
@@ -23,7 +23,7 @@ use crate::{Operation, Peer};
 /// It is also a [`Stream`](futures::Stream) of them, which ends after an error. One of bytes is tokio's
 /// [`AsyncRead`](tokio::io::AsyncRead) and [`AsyncBufRead`](tokio::io::AsyncBufRead), which run the messages together.
 ///
-/// Dropping it breaks the pipe: what has not been read is lost, and the writer's sends fail.
+/// Dropping it breaks the pipe: what has not been read is lost, and the writer's sends and `close` fail.
 ///
 /// ```
 /// # futures::executor::block_on(async {
@@ -92,12 +92,13 @@ impl<T: Pod> PipeReader<T> {
         })
     }
 
-    /// The next message, or `None` once the writer has been closed or dropped and all have been read.
+    /// The next message, or `None` once the writer has been closed and all have been read.
     ///
     /// # Errors
     ///
-    /// If the writer's rank is lost or has closed without ending the pipe, after the messages that
-    /// had come. If the heap has no room for a message that is larger than the pipe, that stays queued.
+    /// After the messages that had come: [`BrokenPipe`](ErrorKind::BrokenPipe) if the writer was dropped without
+    /// being closed, or the error of a rank that is lost or has closed without ending the pipe.
+    /// If the heap has no room for a message that is larger than the pipe, that stays queued.
     ///
     /// # Cancel safety
     ///
@@ -127,6 +128,9 @@ impl<T: Pod> PipeReader<T> {
         let spilled = match kind {
             Kind::InRing => None,
             Kind::Spilled => Some(ready!(self.poll_spilled(cx))?),
+            Kind::End if self.ring.is_broken() => {
+                return Poll::Ready(Err(Cause::WriterDropped { rank: self.end.id.peer }.into()));
+            }
             Kind::End | Kind::Want => return Poll::Ready(Ok(None)),
         };
         let slice = self.ring.take().map_err(|violation| self.end.expel(violation))?;
@@ -180,6 +184,13 @@ impl<T: Pod> PipeReader<T> {
         self.failure =
             result.as_ref().err().filter(|error| error.kind() != ErrorKind::OutOfMemory).cloned();
         Poll::Ready(result)
+    }
+}
+
+impl<T> Drop for PipeReader<T> {
+    fn drop(&mut self) {
+        self.end.taken = self.ring.position() - u64::from(self.partial.is_some());
+        self.ring.leave(self.end.taken);
     }
 }
 

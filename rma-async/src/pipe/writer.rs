@@ -25,7 +25,10 @@ use crate::{Operation, Peer};
 /// pipe counts as half of it, and waits in this rank's heap for the reader to fetch it.
 ///
 /// It is also a [`Sink`](futures::Sink) of anything that is a slice of `T`s, and one of bytes is tokio's
-/// [`AsyncWrite`](tokio::io::AsyncWrite). Dropping it ends the stream, after all that has been sent.
+/// [`AsyncWrite`](tokio::io::AsyncWrite).
+///
+/// End the stream with [`close`](Self::close), or with the sink's `close` or the writer's `shutdown`. If it is
+/// dropped instead, the reader gets what has been sent and then an error.
 ///
 /// Unlike an [`Operation`], the futures of a pipe's ends borrow them, and do nothing until they are polled.
 pub struct PipeWriter<T> {
@@ -41,8 +44,14 @@ pub struct PipeWriter<T> {
 #[expect(clippy::large_enum_variant, reason = "a box would put a load before each message")]
 enum Way {
     Mapped(RingWriter, Arc<Neighbour>),
-    Streamed { budget: Budget, position: u64, is_backed_up: bool },
-    Ended,
+    Streamed {
+        budget: Budget,
+        position: u64,
+        is_backed_up: bool,
+    },
+    /// A stream's end has yet to be confirmed after so many messages, or the verdict is there.
+    Ending(u64),
+    Ended(Result<()>),
 }
 
 fn ended() -> Error {
@@ -125,7 +134,7 @@ impl<T: Pod> PipeWriter<T> {
     ///
     /// # Errors
     ///
-    /// If the reader's rank is lost first.
+    /// If the reader is known to have been dropped with messages unread, or its rank to be lost.
     ///
     /// # Cancel safety
     ///
@@ -134,15 +143,16 @@ impl<T: Pod> PipeWriter<T> {
         poll_fn(|cx| self.poll_flushed(cx)).await
     }
 
-    /// Ends the stream, as dropping does, and [flushes](Self::flush).
+    /// Ends the stream, and waits until all of it is in the reader's memory. It does not wait for the
+    /// reader to read.
     ///
     /// # Errors
     ///
-    /// As for `flush`.
+    /// If the reader has been dropped with messages unread, or its rank is lost.
     ///
     /// # Cancel safety
     ///
-    /// The writer is dropped.
+    /// The writer is dropped. The reader gets a clean end only if it gets the whole stream.
     pub async fn close(mut self) -> Result<()> {
         poll_fn(|cx| self.poll_closed(cx)).await
     }
@@ -172,7 +182,7 @@ impl<T> PipeWriter<T> {
             Way::Streamed { budget, is_backed_up, .. } => {
                 !is_backed_up && budget.has(budget.cost(len))
             }
-            Way::Ended => false,
+            Way::Ending(_) | Way::Ended(_) => false,
         }
     }
 
@@ -197,7 +207,7 @@ impl<T> PipeWriter<T> {
                 let refilled = self.end.poll_until(cx, |state| state.refill(id, budget, cost));
                 return refilled.map_ok(|()| *is_backed_up = false);
             }
-            Way::Ended => return Poll::Ready(Err(ended())),
+            Way::Ending(_) | Way::Ended(_) => return Poll::Ready(Err(ended())),
         };
         self.end.linger(ring.reaped(), |count| ring.has_freed(count));
         let (cost, mut reaped) = (ring.budget().cost(len), Ok(()));
@@ -316,7 +326,7 @@ impl<T> PipeWriter<T> {
             Way::Mapped(ring, _) if ring.is_reader_gone() => return Err(self.why_broken()),
             Way::Mapped(ring, _) => ring.position(),
             Way::Streamed { position, .. } => *position,
-            Way::Ended => return Err(ended()),
+            Way::Ending(_) | Way::Ended(_) => return Err(ended()),
         };
         // Under one lock, so that neither the message nor its entry can go without the other.
         let mut state = self.end.handle.lock();
@@ -333,36 +343,63 @@ impl<T> PipeWriter<T> {
                 *position += 1;
                 state.stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[]).map(drop)
             }
-            Way::Ended => unreachable!("it has a position"),
+            Way::Ending(_) | Way::Ended(_) => unreachable!("it has a position"),
         }
     }
 
     pub(super) fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_held(cx))?;
-        if let Way::Mapped(..) = self.way {
-            return Poll::Ready(Ok(()));
-        }
         let id = self.end.id;
-        self.end.poll_until(cx, |state| state.flush_outlet(id))
+        match self.way {
+            Way::Mapped(ref ring, ref neighbour)
+                if !ring.is_reader_gone() && !neighbour.is_refusing() =>
+            {
+                Poll::Ready(Ok(()))
+            }
+            Way::Mapped(ref ring, _) => Poll::Ready(self.check_ring(ring)),
+            Way::Streamed { position: sent, .. } => self.end.poll_until(cx, |state| {
+                Ok(state.check_delivered(id, sent)? || state.flush_outlet(id)?)
+            }),
+            Way::Ending(_) | Way::Ended(_) => self.poll_closed(cx),
+        }
+    }
+
+    /// Fails if any message that has been put in the ring will never be read.
+    fn check_ring(&self, ring: &RingWriter) -> Result<()> {
+        let id = self.end.id;
+        match ring.taken_by_gone_reader() {
+            Some(taken) if taken == ring.position() => Ok(()),
+            Some(_) => Err(Cause::BrokenPipe { rank: id.peer }.into()),
+            None => self.end.handle.lock().check_mapped(id, ring.position()),
+        }
     }
 
     pub(super) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_held(cx))?;
-        self.end_ring();
-        self.end.handle.lock().end_outlet(self.end.id);
-        self.poll_flushed(cx)
-    }
-
-    fn end_ring(&mut self) {
-        if let Way::Mapped(ring, _) = std::mem::replace(&mut self.way, Way::Ended) {
-            ring.end();
+        let id = self.end.id;
+        self.way = match std::mem::replace(&mut self.way, Way::Ending(0)) {
+            Way::Mapped(ring, _) => {
+                let verdict = self.check_ring(&ring);
+                ring.end(verdict.is_err());
+                Way::Ended(verdict)
+            }
+            Way::Streamed { position, .. } => Way::Ending(position),
+            ended => ended,
+        };
+        self.end.handle.lock().end_outlet(id);
+        match self.way {
+            Way::Ending(sent) => self.end.poll_until(cx, |state| state.check_delivered(id, sent)),
+            Way::Ended(ref verdict) => Poll::Ready(verdict.clone()),
+            _ => unreachable!("it has just been ended"),
         }
     }
 }
 
 impl<T> Drop for PipeWriter<T> {
     fn drop(&mut self) {
-        self.end_ring();
+        if let Way::Mapped(ring, _) = std::mem::replace(&mut self.way, Way::Ending(0)) {
+            ring.end(true);
+        }
     }
 }
 

@@ -131,7 +131,7 @@ impl Background {
             Sleep::AtMost(timer) => rest(Some(timer)),
             // Its timer is too long for anything else to count on.
             Sleep::UntilReadable if engine.parker.lie_down(false) => {
-                Next::Rest(state.until_leases_idle())
+                Next::Rest(state.until_next_timer())
             }
             Sleep::UntilReadable => Next::Work,
         }

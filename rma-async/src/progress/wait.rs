@@ -99,6 +99,7 @@ fn take_turn(engine: &Engine, state: &mut State, id: OpId) -> usize {
     let has_burst = announce_spin(engine)
         && *state.turns.spinner.get_or_insert(id) == id
         && !state.turns.is_crowded;
+    state.rematch();
     state.tend();
     if has_burst { BURST } else { 1 }
 }

@@ -64,7 +64,7 @@ impl<T: Word> Remote<T> {
         let (checked, bytes) = (all.check(action, offset, data.len()), bytemuck::cast_slice(data));
         let inline = |&len: &usize| all.inline(action, offset, Near::source(bytes), len);
         let Err(stop) = checked.as_ref().map_or(Err(Stop::Refused), inline) else {
-            return Operation::ready(Ok(()));
+            return Operation::ready(());
         };
         let copy = checked.clone().and_then(|_| self.handle().heap.copy_of(bytes));
         Operation::waiting(

@@ -119,7 +119,7 @@ impl<T: Word> Remote<T> {
     ) -> Operation<R> {
         let amo = amo::<T>(code, operand, expected);
         match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
-            Some(old) => Operation::ready(Ok(How::read(old, expected))),
+            Some(old) => Operation::ready(How::read(old, expected)),
             None => {
                 Operation::waiting(self.enter_atomic(offset, code, operand, expected), How::finish)
             }

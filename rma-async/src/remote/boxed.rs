@@ -11,6 +11,7 @@ use rma_core::element::Element;
 use rma_core::error::invalid;
 
 use super::{Keep, Remote};
+use crate::batch::send_held;
 use crate::engine::{BlockUse, Found, Handle, Placement};
 use crate::memory::bytes_of;
 use crate::operation::Entry;
@@ -64,7 +65,7 @@ impl<T: Pod> RemoteBox<T> {
         if let Some(placement) =
             bytes.as_ref().ok().and_then(|&bytes| state.alloc_inline(peer, bytes))
         {
-            return Operation::ready(Ok(Self::new(handle.clone(), placement)));
+            return Operation::ready(Self::new(handle.clone(), placement));
         }
         Operation::waiting(
             Entry::new(handle, state.start_alloc(peer, bytes, waits)),
@@ -96,17 +97,21 @@ impl<T: Pod> RemoteBox<T> {
     ///
     /// It takes its place among this rank's messages now, and can be received once the operations
     /// that are under way on it have ended. Resolves when it is on its way, like a small send.
-    /// If a batch or an aggregator still holds an operation on it, finish or flush that before you await this.
+    /// Those that a batch or an aggregator still holds are sent now.
     ///
     /// # Errors
     ///
     /// Gives the box back if a clone or slice of it still exists, or if the peer is lost or closed.
     ///
+    /// If an operation on it has failed, and its future has not returned the error, the delivery fails with
+    /// that error, and the receive with [`PeerFailed`](crate::ErrorKind::PeerFailed).
+    ///
     /// # Cancel safety
     ///
-    /// The delivery goes on.
+    /// The delivery goes on, and an error is kept for the next flush.
     pub fn deliver(mut self, tag: u64) -> Operation<(), Failed<Self>> {
         let (handle, peer) = (self.0.handle().clone(), self.0.attachment.peer);
+        send_held(&handle, peer..=peer);
         let Keep::Block(block) = &mut self.0.keep else { unreachable!("a box has a block") };
         let mut state = handle.lock();
         let taken = state.check_can_send(peer, handle.tag(tag)).and_then(|()| {
@@ -123,7 +128,10 @@ impl<T: Pod> RemoteBox<T> {
                     outcome.result.map_err(|error| Failed::new(error, None))
                 })
             }
-            Err(error) => Operation::ready(Err(Failed::new(error, Some(self)))),
+            Err(error) => {
+                let entry = Entry::new(&handle, state.start_failed(Some(peer), error.clone()));
+                Operation::failed(entry, Failed::new(error, Some(self)))
+            }
         }
     }
 }

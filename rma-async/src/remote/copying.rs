@@ -20,7 +20,7 @@ impl<T: Pod> Remote<T> {
     #[inline(always)]
     pub fn put_slice(&self, offset: usize, data: &[T]) -> Operation<()> {
         if self.write_inline(offset, data) {
-            return Operation::ready(Ok(()));
+            return Operation::ready(());
         }
         let bytes = bytemuck::cast_slice(data);
         Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Outcome::into_result)
@@ -46,7 +46,7 @@ impl<T: Pod> Remote<T> {
         if let Some((mapped, at)) = self.mapped(offset, len) {
             let mut data = zeroed(len);
             if data.as_mut().map_or(true, |data| mapped.read(at, bytemuck::cast_slice_mut(data))) {
-                return Operation::ready(data);
+                return data.map_or_else(Operation::refused, Operation::ready);
             }
         }
         Operation::waiting(self.staged(offset, len, None), |outcome, _| {
@@ -69,7 +69,7 @@ impl<T: Pod> Remote<T> {
             .mapped(offset, 1)
             .is_some_and(|(mapped, at)| mapped.read(at, bytemuck::bytes_of_mut(&mut value)))
         {
-            return Operation::ready(Ok(value));
+            return Operation::ready(value);
         }
         Operation::waiting(self.staged(offset, 1, None), |outcome, _| {
             Ok(bytemuck::pod_read_unaligned(outcome.into_raw()?.bytes()))

@@ -19,8 +19,10 @@ use rma_core::error::{Result, invalid, within};
 pub use boxed::RemoteBox;
 pub use selection::Selection;
 
+use crate::Error;
 use crate::engine::{Attachment, BlockUse, Guard, Handle, Site};
 use crate::memory::{Mapped, resolve};
+use crate::operation::Entry;
 use crate::{Lane, Operation, Peer};
 
 /// Elements in the memory of some rank, this one included: what put, get, accumulate and atomics are called on.
@@ -158,6 +160,13 @@ impl<T: Pod> Remote<T> {
 
     pub(crate) fn lane(&self) -> Option<u8> {
         self.lane
+    }
+
+    /// The entry of a call on this that has failed before it became an operation.
+    #[cold]
+    pub(crate) fn enter_failed(&self, error: &Error) -> Entry {
+        let id = self.lock_lane().start_failed_at(&self.site(0, 0), error.clone());
+        Entry::new(self.handle(), id)
     }
 
     #[inline(always)]

@@ -132,7 +132,7 @@ impl<'a, T: Pod> Selection<'a, T> {
         let (mapped, offset) = self.remote.mapped(offset, 0).ok_or(Stop::Refused)?;
         let far = Place { shape: self.far.map(|far| &*far.shape), offset, position: 0 };
         let near = near.at(self.near.map(|near| &*near.shape), 0);
-        mapped.with_view(Entry::New, action.fetches(), |view| view.perform(action, far, near, len))
+        mapped.with_view(Entry::New, |view| view.perform(action, far, near, len))
     }
 
     fn transfer<B: Source>(
@@ -157,7 +157,7 @@ impl<'a, T: Pod> Selection<'a, T> {
         };
         let entry = match outcome {
             Ok(()) => match self.remote.notify(raw, tag) {
-                Ok(raw) => return Operation::ready(Ok(from_raw(raw))),
+                Ok(raw) => return Operation::ready(from_raw(raw)),
                 Err(entry) => entry,
             },
             Err(stop) => self.enter(action, offset, checked, stop, Ok(raw), tag),
@@ -176,7 +176,7 @@ impl<'a, T: Pod> Selection<'a, T> {
         tag: Option<u64>,
     ) -> crate::operation::Entry {
         let [near, far] = [self.near, self.far].map(|side| side.map(|layout| layout.shape.clone()));
-        let done = if let Stop::Blocked(done) = stop { done } else { 0 };
+        let done = if let Stop::Blocked(done, _) = stop { done } else { 0 };
         let plan = Plan { action, near, far, positions: done..*checked.as_ref().unwrap_or(&0) };
         let mut site = self.remote.site(offset, 0);
         site.offset = checked.and(site.offset);

@@ -82,7 +82,7 @@ impl<T: Pod> Remote<T> {
             };
         let entry = match is_done {
             true => match self.notify(raw, tag) {
-                Ok(raw) => return Operation::ready(Ok(from_raw(raw))),
+                Ok(raw) => return Operation::ready(from_raw(raw)),
                 Err(entry) => entry,
             },
             false => self.enter_plain(direction, offset, raw, tag),
@@ -103,7 +103,7 @@ impl<T: Pod> Remote<T> {
 
     #[inline(never)]
     fn enter_notice(&self, raw: Raw, tag: Tag) -> Entry {
-        Entry::start(self.handle(), |state| state.start_notice(&self.attachment, raw, tag))
+        Entry::start(self.handle(), |state| state.start_notice(&self.site(0, 0), raw, tag))
     }
 
     #[inline(never)]

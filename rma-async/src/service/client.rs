@@ -10,7 +10,8 @@ use rma_core::error::{Cause, Error, Result, Violation, invalid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::wire::{self, CANCELS, INLINE, MOST_TEXT, REQUESTS, Request, status};
+use super::encoding;
+use super::wire::{self, INLINE, MOST_TEXT, Request, status};
 use crate::engine::Outcome;
 use crate::memory::Raw;
 use crate::operation::Entry;
@@ -47,7 +48,7 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// The service's future is dropped once word arrives. It may have done any part of its work by then.
     pub fn call(&self, request: &Q) -> Call<R> {
         let (peer, reply) = (self.peer.clone(), PhantomData);
-        match wire::encode(request)
+        match encoding::encode(request)
             .map_err(|why| invalid(format!("cannot encode the request: {why}")))
             .and_then(|body| start(&peer, body))
         {
@@ -58,7 +59,7 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
                 peer,
                 number: None,
                 sends: Vec::new(),
-                answer: Operation::ready(Err(error)),
+                answer: Operation::refused(error),
                 reply,
             },
         }
@@ -78,9 +79,9 @@ fn start(peer: &Peer, mut head: Vec<u8>) -> Result<(u64, Vec<Operation<()>>, Ope
 
     // One lock numbers and sends it, and nothing after `number_call` can fail for want of room.
     let mut state = handle.lock();
-    let call = state.number_call(rank, REQUESTS)?;
+    let call = state.number_call(rank, wire::request_tag(peer))?;
     head.extend_from_slice(bytemuck::bytes_of(&Request { call, len, limit }));
-    let first = state.send_internal_copy(rank, REQUESTS, &head)?;
+    let first = state.send_internal_copy(rank, wire::request_tag(peer), &head)?;
     let second = body.map(|body| state.send_internal(rank, wire::body_tag(call), body));
     drop(state);
     let sends = first
@@ -124,7 +125,7 @@ impl<R> Call<R> {
         // If the reply has come, this gives it back for the discarding.
         self.answer = Operation::spent();
         wire::discard(&self.peer, wire::reply_tag(call));
-        drop(wire::send(&self.peer, CANCELS, &call.to_le_bytes()));
+        drop(wire::send(&self.peer, wire::cancel_tag(&self.peer), &call.to_le_bytes()));
     }
 
     /// The error of a send that will keep the reply from coming. Others go with a reply that says more.
@@ -144,10 +145,10 @@ fn read<R: DeserializeOwned>(message: &[u8], peer: &Peer) -> Result<R> {
     let text = || String::from_utf8_lossy(body).into_owned();
     Err(match status {
         status::OK => {
-            return wire::decode(body)
+            return encoding::decode(body)
                 .map_err(|why| Cause::Unreadable { rank, what: "reply", why }.into());
         }
-        status::PANICKED => Cause::Panicked { rank, message: text() },
+        status::PANICKED => Cause::Panicked { rank },
         status::REQUEST_TOO_LARGE => Cause::TooLarge { rank, what: "request", len, limit },
         status::REPLY_TOO_LARGE => Cause::TooLarge { rank, what: "reply", len, limit },
         status::UNREADABLE => Cause::Unreadable { rank, what: "request", why: text() },

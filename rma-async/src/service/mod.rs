@@ -1,8 +1,12 @@
 //! Typed calls from one peer to a service at another.
 //!
 //! Requests and replies are anything that serde can write, [`Token`](crate::Token)s included, so a call
-//! says what to do and RMA moves the data. They are encoded by postcard, which does not describe its
-//! fields: both sides must use the same types, and add variants only at the end of an enum.
+//! says what to do and RMA moves the data. They are encoded as CBOR, with the names of fields and variants. So
+//! either side may reorder those, add an optional field, or add a variant. A message that does not fit
+//! the other side's type fails its call with [`Mismatch`](crate::ErrorKind::Mismatch). Values may be nested 256 deep.
+//!
+//! CBOR writes `Some(None)` and `Some(())` as it does `None`, so a message that holds one is refused: use an
+//! enum there. A `Vec<u8>` takes up to two bytes for each, and a `bytes::Bytes` one.
 //!
 //! ```
 //! use rma_async::service::{Client, Server, Service, async_trait};
@@ -40,8 +44,11 @@
 //! ```
 
 mod client;
+mod encoding;
+mod job;
 mod server;
 mod session;
+mod share;
 mod wire;
 
 #[doc(no_inline)]
@@ -64,7 +71,8 @@ pub trait Service: Send + Sync + 'static {
 
     /// Handles one request of `client`, at the same time as others.
     ///
-    /// A panic fails this call alone, with [`Panicked`](crate::ErrorKind::Panicked).
+    /// A panic fails this call alone, with [`Panicked`](crate::ErrorKind::Panicked). Its message goes to
+    /// this process's panic hook and log, and not to the client.
     ///
     /// # Cancel safety
     ///

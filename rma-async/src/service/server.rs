@@ -11,6 +11,7 @@ use rma_core::error::Result;
 
 use super::Service;
 use super::session::Session;
+use crate::ErrorKind;
 use crate::{Listener, Peer};
 
 /// Runs a [`Service`] for any number of clients. It is cheap to clone.
@@ -37,6 +38,13 @@ pub(super) fn spawn<T: Send + 'static>(
     let (task, handle): (_, RemoteHandle<T>) = future.remote_handle();
     runtime.spawn(task);
     handle.boxed()
+}
+
+/// The loss of a client has been logged already.
+fn log_end(ended: Result<()>) {
+    if let Some(error) = ended.err().filter(|error| error.kind() != ErrorKind::PeerLost) {
+        rma_core::log!(warn, %error, "serving a client has failed");
+    }
 }
 
 impl<S: Service> Server<S> {
@@ -72,7 +80,7 @@ impl<S: Service> Server<S> {
             let result = loop {
                 select_biased! {
                     _ = draining => break Ok(()),
-                    ended = sessions.select_next_some() => _ = ended,
+                    ended = sessions.select_next_some() => log_end(ended),
                     client = next => match client {
                         Ok(client) => {
                             sessions.push(spawn(this.serve_peer(client)));
@@ -83,21 +91,23 @@ impl<S: Service> Server<S> {
                 }
             };
             drop((next, listener));
-            while sessions.next().await.is_some() {}
+            while let Some(ended) = sessions.next().await {
+                log_end(ended);
+            }
             result
         }
     }
 
     /// Serves one client, which may be a rank of a world, until it closes or a [`drain`](Self::drain) has
-    /// ended. A connection is closed then. A peer must have no more than one of these at a time.
+    /// ended. A connection is closed then. A peer has one server at a time in each world.
     ///
     /// # Errors
     ///
-    /// If the client is lost.
+    /// If the client is lost, another server has it, or an operation on its connection was dropped and has failed.
     ///
     /// # Cancel safety
     ///
-    /// The calls that are running are dropped, and get no reply. A connection is disconnected.
+    /// The calls that are running are dropped, and fail. A connection is disconnected.
     pub fn serve_peer(&self, client: Peer) -> impl Future<Output = Result<()>> + Send + use<S> {
         let Self { service, draining, trigger } = self.clone();
         let session = Session::new(service, client);

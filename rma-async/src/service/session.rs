@@ -1,20 +1,21 @@
 //! The server's side of one client's calls.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use futures::future::{AbortHandle, AbortRegistration, Abortable, BoxFuture, FusedFuture};
+use futures::future::{AbortHandle, BoxFuture, FusedFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, select_biased};
-use rma_core::error::{Error, ErrorKind, Result, Violation};
+use rma_core::error::{ErrorKind, Result, Violation};
 
 use tokio::task::coop::unconstrained;
 
 use super::Service;
+use super::job::Job;
 use super::server::{Draining, spawn};
-use super::wire::{self, CANCELS, INLINE, MOST_TEXT, REQUESTS, Reply, Request, status};
+use super::share::Share;
+use super::wire::{self, INLINE, Request, status};
 use crate::memory::Raw;
 use crate::{Operation, Peer};
 
@@ -26,6 +27,10 @@ const MALFORMED: Violation = Violation("it sent a malformed request");
 pub(super) struct Session<S> {
     service: Arc<S>,
     client: Peer,
+    share: Arc<Share>,
+    /// Another server has the client, so this one must leave it alone.
+    is_refused: bool,
+    is_serving: bool,
     /// Each gives its number when its reply has gone.
     running: FuturesUnordered<BoxFuture<'static, u64>>,
     aborts: BTreeMap<u64, AbortHandle>,
@@ -35,40 +40,29 @@ pub(super) struct Session<S> {
     is_draining: bool,
 }
 
-/// A reply, with its trailer yet to be added.
-struct Answer(Vec<u8>, Reply);
-
-impl Answer {
-    fn failure(status: u64, mut text: String) -> Self {
-        text.truncate(text.floor_char_boundary(MOST_TEXT));
-        Self(text.into(), Reply { status, len: 0, limit: 0 })
-    }
-
-    fn too_large(status: u64, len: u64, limit: u64) -> Self {
-        Self(Vec::new(), Reply { status, len, limit })
-    }
-
-    fn send(mut self, client: &Peer, call: u64) -> Operation<()> {
-        self.0.extend_from_slice(bytemuck::bytes_of(&self.1));
-        wire::send(client, wire::reply_tag(call), &self.0)
-    }
-}
-
-fn text_of(panic: Box<dyn Any + Send>) -> String {
-    let text = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or_else(|| panic.downcast_ref().copied());
-    text.unwrap_or("it gave no message").into()
-}
-
 impl<S: Service> Session<S> {
     pub(super) fn new(service: Arc<S>, client: Peer) -> Self {
         let (running, aborts, latest, early_cancels, is_draining) = Default::default();
-        Self { service, client, running, aborts, latest, early_cancels, is_draining }
+        let share = Arc::new(Share::new(client.clone()));
+        Self {
+            service,
+            client,
+            share,
+            is_refused: false,
+            is_serving: false,
+            running,
+            aborts,
+            latest,
+            early_cancels,
+            is_draining,
+        }
     }
 
     pub(super) async fn run(mut self, draining: Draining) -> Result<()> {
+        let begun =
+            self.client.handle.lock().begin_serving(self.client.rank, self.client.handle.circle);
+        (self.is_serving, self.is_refused) = (begun.is_ok(), begun.is_err());
+        begun?;
         let result = self.take_calls(draining).await;
         let client = self.client.clone();
         if let Err(error) = &result {
@@ -97,7 +91,11 @@ impl<S: Service> Session<S> {
         let (mut request, mut cancel) = (Operation::spent(), Operation::spent());
         loop {
             if request.is_terminated() && self.running.len() < MOST_RUNNING {
-                request = wire::receive(&self.client, REQUESTS, INLINE + size_of::<Request>());
+                request = wire::receive(
+                    &self.client,
+                    wire::request_tag(&self.client),
+                    INLINE + size_of::<Request>(),
+                );
             }
             if self.is_draining && self.running.is_empty() {
                 // A rank of a world is not closed, so those that have come need their answer. Closing gives it.
@@ -108,7 +106,8 @@ impl<S: Service> Session<S> {
                 continue;
             }
             if cancel.is_terminated() {
-                cancel = wire::receive(&self.client, CANCELS, size_of::<u64>());
+                cancel =
+                    wire::receive(&self.client, wire::cancel_tag(&self.client), size_of::<u64>());
             }
             select_biased! {
                 _ = draining => self.is_draining = true,
@@ -132,21 +131,17 @@ impl<S: Service> Session<S> {
     fn on_request(&mut self, message: Raw) -> Result<()> {
         let is_sound = |(body, request): &(&[u8], Request)| {
             let inline = if request.len > INLINE as u64 { 0 } else { request.len };
-            request.call > self.latest && request.call < 1 << 63 && body.len() as u64 == inline
+            request.call > self.latest
+                && request.call < wire::MOST_CALLS
+                && body.len() as u64 == inline
         };
         let (_, request) = wire::split(message.bytes())
             .filter(is_sound)
             .ok_or_else(|| self.client.expel(MALFORMED))?;
         self.latest = request.call;
-        let job = Job {
-            service: self.service.clone(),
-            client: self.client.clone(),
-            request,
-            head: message,
-        };
+        let mut job = Job::new(self.client.clone(), request, message);
         if self.is_draining {
-            job.drop_body();
-            drop(Answer::failure(status::DRAINING, String::new()).send(&self.client, request.call));
+            job.refuse(status::DRAINING);
             return Ok(());
         }
         let (abort, registration) = AbortHandle::new_pair();
@@ -154,7 +149,7 @@ impl<S: Service> Session<S> {
             abort.abort();
         }
         self.aborts.insert(request.call, abort);
-        self.running.push(spawn(job.run(registration)));
+        self.running.push(spawn(job.run(self.service.clone(), self.share.clone(), registration)));
         Ok(())
     }
 }
@@ -162,84 +157,11 @@ impl<S: Service> Session<S> {
 impl<S> Drop for Session<S> {
     /// Unless its connection has ended, it was cancelled, and nobody would be left to give up a client that is stuck.
     fn drop(&mut self) {
-        if self.client.is_connection() {
+        if self.is_serving {
+            self.client.handle.lock().end_serving(self.client.rank, self.client.handle.circle);
+        }
+        if self.client.is_connection() && !self.is_refused {
             self.client.disconnect();
-        }
-    }
-}
-
-/// One call.
-struct Job<S> {
-    service: Arc<S>,
-    client: Peer,
-    request: Request,
-    head: Raw,
-}
-
-impl<S: Service> Job<S> {
-    fn drop_body(&self) {
-        if self.request.len > INLINE as u64 {
-            wire::discard(&self.client, wire::body_tag(self.request.call));
-        }
-    }
-
-    async fn run(self, registration: AbortRegistration) -> u64 {
-        let (call, mut has_body) = (self.request.call, false);
-        // Dropping the service's future may panic too.
-        let handling = async { Abortable::new(self.answer(&mut has_body), registration).await };
-        let answer = match AssertUnwindSafe(handling).catch_unwind().await {
-            Ok(Ok(answer)) => answer,
-            Ok(Err(_)) => Answer::failure(status::CANCELLED, String::new()),
-            Err(panic) => Answer::failure(status::PANICKED, text_of(panic)),
-        };
-        if !has_body {
-            self.drop_body();
-        }
-        // A failure that names the client is its own to see. One of ours would leave it waiting.
-        let is_ours =
-            |error: &Error| error.rank().is_none() || error.kind() == ErrorKind::QueueFull;
-        if let Some(error) = answer.send(&self.client, call).await.err().filter(is_ours) {
-            _ = self.client.ready().await;
-            let excuse =
-                Answer::failure(status::FAILED, error.to_string()).send(&self.client, call).await;
-            if excuse.is_err_and(|error| error.kind() != ErrorKind::Closed)
-                && self.client.is_connection()
-            {
-                self.client.disconnect();
-            }
-        }
-        call
-    }
-
-    async fn answer(&self, has_body: &mut bool) -> Answer {
-        let (Request { call, len, limit }, ours) =
-            (self.request, self.client.handle.settings.call_limit as u64);
-        if len > ours {
-            return Answer::too_large(status::REQUEST_TOO_LARGE, len, ours);
-        }
-        let request = if len > INLINE as u64 {
-            match wire::receive(&self.client, wire::body_tag(call), len as usize).await {
-                Ok(body) => {
-                    *has_body = true;
-                    wire::decode(body.bytes())
-                }
-                Err(error) => return Answer::failure(status::FAILED, error.to_string()),
-            }
-        } else {
-            wire::decode(&self.head.bytes()[..len as usize])
-        };
-        let reply = match request {
-            Ok(request) => self.service.call(self.client.clone(), request).await,
-            Err(why) => return Answer::failure(status::UNREADABLE, why),
-        };
-        match (wire::encode(&reply), limit.min(ours)) {
-            (Ok(body), limit) if body.len() as u64 > limit => {
-                Answer::too_large(status::REPLY_TOO_LARGE, body.len() as u64, limit)
-            }
-            (Ok(body), _) => Answer(body, Reply { status: status::OK, len: 0, limit: 0 }),
-            (Err(why), _) => {
-                Answer::failure(status::FAILED, format!("cannot encode the reply: {why}"))
-            }
         }
     }
 }

@@ -6,10 +6,8 @@
 use bytemuck::{Pod, Zeroable};
 use rma_core::element::Element;
 use rma_core::error::Error;
-pub(super) use rma_core::matching::{CANCELS, REQUESTS};
-use rma_core::matching::{Pattern, Tag, world};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+
+use rma_core::matching::{Pattern, SERVING, Tag, world};
 
 use crate::engine::Shape;
 use crate::memory::Raw;
@@ -25,7 +23,18 @@ const fn tag(value: u64) -> Tag {
     Tag { value, world: world::CALLS }
 }
 
-/// Calls are numbered from one.
+/// Each world has tags of its own for requests and for cancellations, so it can have a server of its own.
+pub(super) fn request_tag(peer: &Peer) -> Tag {
+    tag(SERVING | peer.handle.circle << 1)
+}
+
+pub(super) fn cancel_tag(peer: &Peer) -> Tag {
+    tag(request_tag(peer).value | 1)
+}
+
+/// Calls are numbered from one, across all worlds, and stay below this.
+pub(super) const MOST_CALLS: u64 = SERVING >> 1;
+
 pub(super) fn reply_tag(call: u64) -> Tag {
     tag(call << 1)
 }
@@ -69,17 +78,6 @@ pub(super) mod status {
 pub(super) fn split<T: Pod>(message: &[u8]) -> Option<(&[u8], T)> {
     let (body, trailer) = message.split_at(message.len().checked_sub(size_of::<T>())?);
     Some((body, bytemuck::pod_read_unaligned(trailer)))
-}
-
-pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
-    postcard::to_stdvec(value).map_err(|error| error.to_string())
-}
-
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    match postcard::take_from_bytes(bytes).map_err(|error| error.to_string())? {
-        (value, []) => Ok(value),
-        (_, rest) => Err(format!("{} bytes are left over", rest.len())),
-    }
 }
 
 /// Sends a copy of `bytes`. Nobody hears of a later failure, which the peer's loss or closing explains.

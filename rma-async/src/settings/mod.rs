@@ -125,7 +125,7 @@ pub(crate) struct Settings {
     pub(crate) host_id: Option<String>,
     pub(crate) peer_timeout: Duration,
     pub(crate) fit: Fit,
-    pub(crate) peer_quota: usize,
+    pub(crate) peer_quota: Option<usize>,
     pub(crate) connection_limit: usize,
     pub(crate) call_limit: usize,
     pub(crate) stall_warn: Option<Duration>,
@@ -271,8 +271,7 @@ impl Choices {
             peer_timeout,
             stall_warn,
             fit: choice(env, self.fit, "RMA_FIT", &FITS)?,
-            peer_quota: setting(env, self.peer_quota, "RMA_PEER_QUOTA", parse::size)?
-                .unwrap_or(usize::MAX),
+            peer_quota: setting(env, self.peer_quota, "RMA_PEER_QUOTA", parse::size)?,
             connection_limit: bounded(
                 self.connection_limit,
                 "RMA_CONNECTION_LIMIT",

@@ -8,6 +8,7 @@ use rma_core::collective::Rite;
 
 use super::tenure::{Keeper, Tenure};
 use super::{Fence, Handover, ReadOnly, ReadWrite, Rights, Window};
+use crate::batch::send_held_in_job;
 use crate::{Operation, Remote};
 
 /// The time between two fences, in which every rank may access every part. A [`ReadOnly`] one derefs
@@ -22,6 +23,7 @@ pub struct FenceEpoch<T, R: Rights = ReadWrite> {
 }
 
 fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, rite: Rite) -> Handover<K, T> {
+    send_held_in_job(tenure.handle());
     tenure.lend(|state, id, home| state.start_fence(id, home, rite))
 }
 

@@ -10,7 +10,8 @@ use rma_core::window::Hold;
 
 use super::keys::Key;
 use super::tenure::ending;
-use crate::engine::{Attachment, Begun, Grant, Handle};
+use crate::batch::send_held;
+use crate::engine::{Attachment, Begun, Ending, Grant, Handle};
 use crate::{Operation, Remote};
 
 pub(super) enum Holding<T> {
@@ -60,10 +61,10 @@ impl<T: Pod> Holding<T> {
     }
 
     #[inline(always)]
-    pub(super) fn release(self) -> Operation<()> {
+    pub(super) fn release(self, how: Ending) -> Operation<()> {
         match self {
-            Self::Key(key) => key.release(),
-            Self::Grant(place) => Granted::release(place).reloaded(),
+            Self::Key(key) => key.release(how),
+            Self::Grant(place) => Granted::release(place, how).reloaded(),
         }
     }
 }
@@ -75,14 +76,22 @@ impl<T: Pod> Granted<T> {
     }
 
     #[inline(never)]
-    fn release(mut place: Box<Option<Self>>) -> Operation<()> {
+    fn release(mut place: Box<Option<Self>>, how: Ending) -> Operation<()> {
         let Self { remote, window, hold } = place.take().expect("it is no spare");
         // A thread that is exiting keeps none.
         _ = SPARE.try_with(|spare| spare.set(Some(place)));
         let (handle, pass) = remote.into_parts();
-        ending(&handle, |state| match state.unlock_at_once(window, hold, pass) {
-            None => Begun::Done(Ok(())),
-            pass => state.unlock(Grant { window, hold, pass }),
+        send_held(&handle, pass.peer..=pass.peer);
+        ending(&handle, how, |state| {
+            let pass = match how {
+                Ending::Panicked => Some(pass),
+                _ => state.unlock_at_once(window, hold, pass),
+            };
+            if pass.is_none() {
+                Begun::Done(Ok(()))
+            } else {
+                state.unlock(Grant { window, hold, pass }, how)
+            }
         })
     }
 }

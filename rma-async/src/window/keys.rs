@@ -6,7 +6,8 @@ use bytemuck::Pod;
 use rma_core::window::{Hold, Nudge, has_keys};
 
 use super::tenure::ending;
-use crate::engine::{self, Attachment, Handle};
+use crate::batch::send_held;
+use crate::engine::{self, Attachment, Ending, Handle};
 use crate::{Operation, Remote};
 
 pub(super) type Hook<T> = OnceLock<Arc<Key<T>>>;
@@ -92,18 +93,22 @@ impl<T: Pod> Key<T> {
     }
 
     #[inline(always)]
-    pub(super) fn release(&self) -> Operation<()> {
-        if !Attachment::is_untouched(self.remote.attachment()) || self.words.is_recalled() {
-            return self.release_by_engine().reloaded();
+    pub(super) fn release(&self, how: Ending) -> Operation<()> {
+        if how == Ending::Panicked
+            || !Attachment::is_untouched(self.remote.attachment())
+            || self.words.is_recalled()
+        {
+            return self.release_by_engine(how).reloaded();
         }
         self.words.release(|nudge| self.loan.nudge(nudge));
-        Operation::ready(Ok(()))
+        Operation::ready(())
     }
 
     #[cold]
-    fn release_by_engine(&self) -> Operation<()> {
+    fn release_by_engine(&self, how: Ending) -> Operation<()> {
         let (Loan { handle, window }, pass) = (&self.loan, self.remote.attachment());
+        send_held(handle, pass.peer..=pass.peer);
         let pass = (!Attachment::is_untouched(pass)).then(|| pass.clone());
-        ending(handle, |state| state.unlock_for_key(*window, self.hold(), pass))
+        ending(handle, how, |state| state.unlock_for_key(*window, self.hold(), pass, how))
     }
 }

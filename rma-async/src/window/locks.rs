@@ -13,12 +13,12 @@ use super::holding::Holding;
 use super::keys::{Hook, Key};
 use super::tenure::{Guard, Won, begin, ending, locked};
 use super::{Locks, Window};
-use crate::engine::{Grant, Handle, Prize, Request};
+use crate::engine::{Ending, Grant, Handle, Prize, Request};
 use crate::memory::Chunk;
 use crate::{Operation, Remote};
 
 /// A shared or exclusive lock on one rank's part. It derefs to a [`Remote`] for that part. Dropping it
-/// is an [`unlock`](Self::unlock) that nobody awaits.
+/// is an [`unlock`](Self::unlock) that nobody awaits, unless a panic drops it: that poisons the lock.
 #[must_use = "the lock is released when this is dropped"]
 pub struct Lock<T: Pod> {
     /// `None` once it has been released.
@@ -26,7 +26,7 @@ pub struct Lock<T: Pod> {
 }
 
 /// An exclusive lock on this rank's own part. It derefs to that part as a slice. Dropping it is an
-/// [`unlock`](Self::unlock) that nobody awaits.
+/// [`unlock`](Self::unlock) that nobody awaits, unless a panic drops it: that poisons the lock.
 #[must_use = "the lock is released when this is dropped"]
 pub struct LocalLock<T> {
     handle: Arc<Handle>,
@@ -36,7 +36,8 @@ pub struct LocalLock<T> {
     element: PhantomData<fn() -> T>,
 }
 
-/// A shared lock on every rank's part. Dropping it is an [`unlock`](Self::unlock) that nobody awaits.
+/// A shared lock on every rank's part. Dropping it is an [`unlock`](Self::unlock) that nobody awaits,
+/// unless a panic drops it: that poisons the lock.
 #[must_use = "the lock is released when this is dropped"]
 pub struct LockAll<T> {
     guard: Guard,
@@ -47,7 +48,8 @@ pub struct LockAll<T> {
 /// which they reach its owner, so readers cannot starve a writer. As with any fair lock, a task that
 /// asks again for one that it holds may wait for ever.
 ///
-/// A holder that is lost, or closes, may still be writing. So it keeps its lock for good, and whoever
+/// A holder that is lost, or closes, may still be writing, and one that panics may have left its work half
+/// done. So it keeps its lock for good, and whoever
 /// would have to wait for that fails with [`Poisoned`](crate::ErrorKind::Poisoned). A lock that one thread
 /// takes or releases while another closes may count as held. Exclusive locks and
 /// lock-all also need rank 0 of the world, and fail if that is lost.
@@ -132,22 +134,15 @@ impl<T: Pod> Window<T, Locks> {
     }
 
     #[inline(always)]
-    fn request<R: Won + From<Lock<T>>>(
-        &self,
-        rank: usize,
-        is_exclusive: bool,
-        tries: bool,
-    ) -> Operation<R> {
+    fn request<R: Asked<T>>(&self, rank: usize, is_exclusive: bool, tries: bool) -> Operation<R> {
         match self.keys.hook(rank, is_exclusive).and_then(Hook::get) {
-            Some(key) if key.take() => {
-                Operation::ready(Ok(Lock::new(Holding::Key(key.clone())).into()))
-            }
+            Some(key) if key.take() => R::offer(Holding::Key(key.clone())),
             _ => self.request_of_engine(rank, is_exclusive, tries).reloaded(),
         }
     }
 
     #[inline(never)]
-    fn request_of_engine<R: Won + From<Lock<T>>>(
+    fn request_of_engine<R: Asked<T>>(
         &self,
         rank: usize,
         is_exclusive: bool,
@@ -156,7 +151,7 @@ impl<T: Pod> Window<T, Locks> {
         let (handle, window) = (self.tenure.handle(), self.tenure.id());
         let target = match handle.member(rank) {
             Ok(target) => target,
-            Err(error) => return Operation::ready(Err(error)),
+            Err(error) => return Operation::refused(error),
         };
         let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
         let Some((hold, pass)) = locked(handle, |state| state.lock_at_once(window, scope, target))
@@ -169,7 +164,7 @@ impl<T: Pod> Window<T, Locks> {
             // Another thread may have been first.
             _ = hook.set(Arc::new(Key::new(handle, window, cut)));
         }
-        Operation::ready(Ok(Lock::new(Holding::granted(handle, window, hold, pass)).into()))
+        R::offer(Holding::granted(handle, window, hold, pass))
     }
 
     #[inline(always)]
@@ -196,19 +191,19 @@ impl<T: Pod> Lock<T> {
     /// The lock is released all the same, and an error is kept for the next flush.
     #[inline(always)]
     pub fn unlock(self) -> Operation<()> {
-        ManuallyDrop::new(self).release()
+        ManuallyDrop::new(self).release(Ending::Explicit)
     }
 
     #[inline(never)]
     fn release_unawaited(&mut self) {
-        drop(self.release());
+        drop(self.release(Ending::of_drop()));
     }
 
     #[inline(always)]
-    fn release(&mut self) -> Operation<()> {
+    fn release(&mut self, how: Ending) -> Operation<()> {
         match self.holding.take() {
-            Some(holding) => holding.release(),
-            None => Operation::ready(Ok(())),
+            Some(holding) => holding.release(how),
+            None => Operation::ready(()),
         }
     }
 }
@@ -220,13 +215,13 @@ impl<T> LocalLock<T> {
     ///
     /// The lock is released all the same.
     pub fn unlock(mut self) -> Operation<()> {
-        self.release()
+        self.release(Ending::Explicit)
     }
 
-    fn release(&mut self) -> Operation<()> {
+    fn release(&mut self, how: Ending) -> Operation<()> {
         match self.grant.take() {
-            Some(grant) => ending(&self.handle, |state| state.unlock(*grant)),
-            None => Operation::ready(Ok(())),
+            Some(grant) => ending(&self.handle, how, |state| state.unlock(*grant, how)),
+            None => Operation::ready(()),
         }
     }
 }
@@ -248,9 +243,24 @@ impl<T: Pod> LockAll<T> {
     ///
     /// The lock is released all the same, and an error is kept for the next flush.
     pub fn unlock(mut self) -> Operation<()> {
-        self.guard.end()
+        self.guard.end(Ending::Explicit)
     }
 }
+
+/// What a request for a lock on one part gives: the lock, or for a try, perhaps the lock.
+trait Asked<T: Pod>: Won + From<Lock<T>> + Into<Option<Lock<T>>> {
+    /// A lock that the program has never been given has changed nothing, and so is not poisoned by a panic.
+    #[inline(always)]
+    fn offer(holding: Holding<T>) -> Operation<Self> {
+        let give_back = |this: Self| {
+            this.into().into_iter().for_each(|mut lock| drop(lock.release(Ending::Dropped)))
+        };
+        Operation::offering(Lock::new(holding).into(), give_back)
+    }
+}
+
+impl<T: Pod> Asked<T> for Lock<T> {}
+impl<T: Pod> Asked<T> for Option<Lock<T>> {}
 
 impl<T: Pod> Won for Option<Lock<T>> {
     #[inline(always)]
@@ -302,7 +312,7 @@ impl<T: Pod> Drop for Lock<T> {
 
 impl<T> Drop for LocalLock<T> {
     fn drop(&mut self) {
-        drop(self.release());
+        drop(self.release(Ending::of_drop()));
     }
 }
 

@@ -1,9 +1,9 @@
 //! Windows: one array on each rank of a world, which the others access in epochs or under locks.
 //!
 //! An epoch gives a [`Remote`] for each of its targets, so every operation and layout works on a
-//! window. Ending it waits for the operations that it has started, awaited or not. A handle that is
-//! kept beyond its epoch, or a [`Batch`](crate::Batch) that is finished after it, fails with
-//! [`OutsideEpoch`](crate::ErrorKind::OutsideEpoch).
+//! window. Ending it waits for the operations that it has started, awaited or not, and sends
+//! those that a [`Batch`](crate::Batch) still holds. A handle that is
+//! kept beyond its epoch fails with [`OutsideEpoch`](crate::ErrorKind::OutsideEpoch).
 //!
 //! The mode is part of the type, and says when a rank has its own part as a plain slice:
 //!
@@ -36,8 +36,8 @@
 //!
 //! # Failure
 //!
-//! The end of an epoch is also a [flush](Remote::flush) of the ranks that it has accessed, and fails
-//! with the error of a dropped operation. If a call fails that takes the window by value, the window
+//! The end of an epoch fails with the error of any operation in it whose future has not returned that
+//! error, and with no other operation's. If a call fails that takes the window by value, the window
 //! is gone: its memory is [revoked](crate::Region::revoke), and the [`Failed`] holds the buffer.
 
 mod fence;
@@ -60,6 +60,7 @@ pub use fence::FenceEpoch;
 pub use locks::{LocalLock, Lock, LockAll};
 pub use pscw::{Access, Exposure};
 
+use crate::batch::send_held_in_job;
 use crate::engine::Outcome;
 use crate::memory::into_raw;
 use crate::operation::Entry;
@@ -117,7 +118,7 @@ markers! {
 /// This rank's part of a window, outside any epoch that lets peers write it. See [the module](self).
 ///
 /// Dropping it is a [`free`](Self::free) that nobody awaits, which starts once the locks and access
-/// epochs that came from it have ended.
+/// epochs that came from it have ended. If a panic drops it, the other ranks' `free` fails.
 pub struct Window<T, M: Mode> {
     /// First, since the window cannot part while it has any.
     keys: Keys<T>,
@@ -141,6 +142,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
         Operation::waiting(Self::enter(world, world.buf(len)), |outcome, handle| {
             Ok(tenure::regain::<T, Self>(outcome, handle)?)
         })
+        .into_collective()
     }
 
     /// As [`allocate`](Self::allocate), with `buffer` as this rank's part.
@@ -149,7 +151,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// This rank does its part all the same, and then drops the window.
     pub fn from_buf(world: &World, buffer: Buf<T>) -> Handover<Self, T> {
-        Operation::waiting(Self::enter(world, Ok(buffer)), tenure::regain)
+        Operation::waiting(Self::enter(world, Ok(buffer)), tenure::regain).into_collective()
     }
 
     fn enter(world: &World, buffer: Result<Buf<T>>) -> Entry {
@@ -181,9 +183,12 @@ impl<T: Pod, M: Mode> Window<T, M> {
     pub fn free(self) -> Transfer<Buf<T>> {
         drop(self.keys);
         let (handle, id, _) = self.tenure.into_parts();
+        send_held_in_job(&handle);
         match tenure::locked(&handle, |state| state.start_free(id)) {
             Ok(id) => Operation::waiting(Entry::with(handle, id), Outcome::into_revoked),
-            Err(error) => Operation::ready(Err(Failed::new(error, None))),
+            Err(error) => {
+                Operation::failed(Entry::failed(&handle, None, &error), Failed::new(error, None))
+            }
         }
     }
 }

@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 
 use super::tenure::{Guard, Keeper, Tenure, Won, begin, locked};
 use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
-use crate::engine::{Handle, Prize, State};
+use crate::engine::{Ending, Handle, Prize, State};
+use crate::operation::Entry;
 use crate::{Failed, Operation, Remote};
 
 /// The time in which the ranks that this one has [posted](Window::post) for may access its part. A
@@ -40,8 +41,9 @@ pub struct Exposure<T, R: Rights = ReadWrite> {
 }
 
 /// The time in which this rank may access the parts of those that it has [started](Window::start) an
-/// epoch for. Dropping it is a [`complete`](Self::complete) that nobody awaits.
-#[must_use = "the epoch ends when this is dropped"]
+/// epoch for. End it with [`complete`](Self::complete). If it is dropped instead, its data may be
+/// incomplete, so each target's [`wait`](Exposure::wait) fails.
+#[must_use = "the targets fail unless this is completed"]
 pub struct Access<T> {
     guard: Guard,
     element: PhantomData<fn() -> T>,
@@ -69,7 +71,7 @@ fn start<T: Pod>(
     let (handle, window) = (tenure.handle(), tenure.id());
     let targets = match members(handle, targets) {
         Ok(targets) => targets,
-        Err(error) => return Operation::ready(Err(error)),
+        Err(error) => return Operation::refused(error),
     };
     match locked(handle, |state| state.start_at_once(handle, window, &targets)) {
         Some(epoch) => {
@@ -116,10 +118,13 @@ impl<T: Pod> Window<T, Pscw> {
         let posted = members(handle, origins).and_then(|origins| {
             locked(handle, |state| state.post_window(id, &origins, is_writable))
         });
-        Operation::ready(match posted {
-            Ok(()) => Ok(Exposure { tenure: self.tenure, rights: PhantomData }),
-            Err(error) => Err(Failed::new(error, Some(self))),
-        })
+        match posted {
+            Ok(()) => Operation::ready(Exposure { tenure: self.tenure, rights: PhantomData }),
+            Err(error) => Operation::failed(
+                Entry::failed(handle, None, &error),
+                Failed::new(error, Some(self)),
+            ),
+        }
     }
 
     /// Starts an access epoch, once each of `targets` has posted for this rank. Several may be open,
@@ -148,8 +153,8 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
     /// Gives the window back once every origin has completed its epoch. Complete your own first, or
     /// neighbours that do the same will wait for each other.
     ///
-    /// Fails if one is lost, closes or drops the window instead, or if an operation of its on this
-    /// rank has failed unheard.
+    /// Fails if one is lost, closes, or drops its epoch or the window instead, or if its
+    /// `complete` fails for an operation on this rank.
     ///
     /// # Cancel safety
     ///
@@ -157,7 +162,7 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
     pub fn wait(self) -> Handover<Window<T, Pscw>, T> {
         let Self { tenure, .. } = self;
         match locked(tenure.handle(), |state| state.wait_at_once(tenure.handle(), tenure.id())) {
-            true => Operation::ready(Ok(Window::keep(tenure))),
+            true => Operation::ready(Window::keep(tenure)),
             false => tenure.lend(State::start_wait),
         }
     }
@@ -180,7 +185,7 @@ impl<T: Pod> Access<T> {
     ///
     /// The epoch ends all the same, and an error is kept for the next flush.
     pub fn complete(mut self) -> Operation<()> {
-        self.guard.end()
+        self.guard.end(Ending::Explicit)
     }
 }
 

@@ -7,7 +7,8 @@ use bytemuck::Pod;
 use rma_core::ops::OpId;
 
 use super::Handover;
-use crate::engine::{Begun, Found, Handle, OWN_EPOCH, Outcome, Prize, State};
+use crate::batch::send_held_in_job;
+use crate::engine::{Begun, Ending, Found, Handle, OWN_EPOCH, Outcome, Prize, State};
 use crate::memory::Chunk;
 use crate::operation::Entry;
 use crate::{Buf, Failed, Operation, Remote};
@@ -70,7 +71,8 @@ impl Drop for Claim {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(handle) = &self.0 {
-            handle.lock().drop_window(self.1);
+            send_held_in_job(handle);
+            handle.lock().drop_window(self.1, Ending::of_drop());
         }
     }
 }
@@ -106,9 +108,8 @@ pub(super) fn begin<R: Won>(
     start: impl FnOnce(&mut State) -> Begun<Prize>,
 ) -> Operation<R> {
     match locked(handle, start) {
-        Begun::Done(prize) => {
-            Operation::ready(prize.map(|prize| R::from_prize(Some(prize), handle)))
-        }
+        Begun::Done(Ok(prize)) => Operation::ready(R::from_prize(Some(prize), handle)),
+        Begun::Done(Err(error)) => Operation::refused(error),
         Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), |outcome, handle| {
             outcome.result.map(|()| R::from_prize(outcome.found.into_prize(), handle))
         }),
@@ -119,10 +120,16 @@ pub(super) fn begin<R: Won>(
 #[inline(always)]
 pub(super) fn ending(
     handle: &Arc<Handle>,
+    how: Ending,
     start: impl FnOnce(&mut State) -> Begun<()>,
 ) -> Operation<()> {
     match locked(handle, start) {
-        Begun::Done(result) => Operation::ready(result),
+        Begun::Done(Ok(())) => Operation::ready(()),
+        Begun::Done(Err(error)) if how == Ending::Explicit => {
+            Operation::failed(Entry::failed(handle, None, &error), error)
+        }
+        // The guard has outlived its world, and the program has asked for nothing.
+        Begun::Done(Err(error)) => Operation::refused(error),
         Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), Outcome::into_result),
     }
 }
@@ -144,7 +151,7 @@ fn target<T: Pod>(
 ) -> Operation<Remote<T>> {
     match handle.member(rank) {
         Ok(peer) => begin(handle, |state| state.start_target(window, epoch, peer)),
-        Err(error) => Operation::ready(Err(error)),
+        Err(error) => Operation::refused(error),
     }
 }
 
@@ -177,11 +184,10 @@ impl Guard {
     }
 
     #[inline]
-    pub(super) fn end(&mut self) -> Operation<()> {
-        match self.epoch.take() {
-            Some(epoch) => ending(&self.handle, |state| state.end_epoch(self.window, epoch)),
-            None => Operation::ready(Ok(())),
-        }
+    pub(super) fn end(&mut self, how: Ending) -> Operation<()> {
+        let Some(epoch) = self.epoch.take() else { return Operation::ready(()) };
+        send_held_in_job(&self.handle);
+        ending(&self.handle, how, |state| state.end_epoch(self.window, epoch, how))
     }
 }
 
@@ -189,7 +195,7 @@ impl Drop for Guard {
     #[inline(always)]
     fn drop(&mut self) {
         if self.epoch.is_some() {
-            drop(self.end());
+            drop(self.end(Ending::of_drop()));
         }
     }
 }

@@ -116,9 +116,9 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
         W::fence(); // pairs with the fence in `put`
     }
 
-    /// These two are hints, and order nothing.
-    pub fn mark_reader_gone(&self) {
-        self.words[GONE].store(1, Relaxed);
+    /// These two order nothing. The reader has `taken` so many messages.
+    pub fn mark_reader_gone(&self, taken: u64) {
+        self.words[GONE].store(taken + 1, Relaxed);
     }
 
     pub fn mark_stand_in(&self) {
@@ -128,6 +128,11 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
     #[inline(always)]
     pub fn is_reader_gone(&self) -> bool {
         self.words[GONE].load(Relaxed) != 0
+    }
+
+    /// How many messages the reader had taken, once it is gone.
+    pub fn taken_by_gone_reader(&self) -> Option<u64> {
+        self.words[GONE].load(Relaxed).checked_sub(1)
     }
 
     pub fn has_stand_in(&self) -> bool {

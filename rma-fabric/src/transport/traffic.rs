@@ -174,7 +174,7 @@ impl FabricTransport {
             self.unsettle(peer);
             self.probe(peer);
         }
-        Some(Event::Connected { peer, board: None })
+        Some(Event::Connected { peer, mappable: None })
     }
 
     #[inline]

@@ -12,7 +12,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 pub(in crate::engine) struct IdleCheck {
     /// A simulation has no clock.
     is_on: bool,
-    due: Option<Instant>,
+    pub(in crate::engine) due: Option<Instant>,
 }
 
 impl IdleCheck {
@@ -42,16 +42,11 @@ impl State {
 
     pub(in crate::engine) fn on_recall(&mut self, peer: Rank) {
         let lessee = &mut self.link(peer).lessee;
-        lessee.is_recalled = true;
+        (lessee.is_recalled, lessee.last_wanted) = (true, 0);
         // A lease that has just come is the spare until the allocation that asked for it is placed.
         if lessee.waiting.is_empty() {
             self.release_spare(peer);
         }
-    }
-
-    /// How long the progress task may sleep for the sake of [`Self::return_idle_leases`].
-    pub(crate) fn until_leases_idle(&self) -> Option<Duration> {
-        self.idle_check.due.map(|due| due.saturating_duration_since(Instant::now()))
     }
 
     pub(in crate::engine) fn return_idle_leases(&mut self) {
@@ -62,7 +57,10 @@ impl State {
         for peer in keepers.map(|(peer, _)| peer).collect::<Vec<_>>() {
             match std::mem::take(&mut self.link(peer).lessee.is_spare_fresh) {
                 true => self.idle_check.due = Some(Instant::now() + INTERVAL),
-                false => self.release_spare(peer),
+                false => {
+                    self.link(peer).lessee.last_wanted = 0;
+                    self.release_spare(peer);
+                }
             }
         }
     }

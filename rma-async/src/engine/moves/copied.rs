@@ -56,9 +56,7 @@ impl Piece {
         let outcome = match far {
             FarPiece::Region(attachment, offset) => {
                 attachment.mapped.as_ref().map_or(Err(Stop::Refused), |far| {
-                    far.with_view(Entry::Admitted, plan.action.fetches(), |view| {
-                        perform(view, offset)
-                    })
+                    far.with_view(Entry::Admitted, |view| perform(view, offset))
                 })
             }
             FarPiece::Stored(source) => perform(&source.view(), 0),
@@ -115,7 +113,7 @@ impl State {
         let (this, far) = (&self.moves[key], self.moves[key].region().0);
         let (peer, is_public) = (far.peer, !far.is_lease && matches!(this.purpose, Purpose::Op(_)));
         match stop {
-            Stop::Blocked(done) if !self.link(peer).is_lost() => {
+            Stop::Blocked(done, _) if !self.link(peer).is_lost() => {
                 self.pack_stream(peer, Job::Part { key, range: part.start + done..part.end });
             }
             _ => {

@@ -31,6 +31,12 @@ pub(super) struct Outlet {
     is_wanting: bool,
     is_flushing: bool,
     pub(super) is_ended: bool,
+    /// It was ended by a drop.
+    is_broken: bool,
+    /// The reader's rank has the whole stream.
+    pub(super) has_arrived: bool,
+    /// The low bits of how many messages the reader had taken, once it is gone.
+    pub(super) taken: Option<u32>,
     is_dropped: bool,
 }
 
@@ -180,6 +186,27 @@ impl State {
         if is_flushed { Ok(true) } else { link.check_alive().map(|()| false) }
     }
 
+    /// Fails if any of the `sent` messages is known to be lost. Returns true if the reader is known to
+    /// have taken them all, or to have been given the end of the stream.
+    pub(crate) fn check_delivered(&mut self, id: PipeId, sent: u64) -> Result<bool> {
+        let link = self.link(id.peer);
+        let Outlet { post, has_arrived, taken, .. } = link.pipes.outlet(id).0;
+        match (&post.failure, *has_arrived) {
+            _ if *taken == Some(sent as u32) => Ok(true),
+            (Some(error), _) => Err(error.clone()),
+            (None, true) => Ok(true),
+            (None, false) => link.check_alive().map(|()| false),
+        }
+    }
+
+    /// The same for a writer that maps the ring, and whose reader is still there. That can read the
+    /// ring for as long as its process lives.
+    pub(crate) fn check_mapped(&mut self, id: PipeId, sent: u64) -> Result<()> {
+        let link = self.link(id.peer);
+        let has_closed = link.is_closing && link.pipes.outlet(id).0.post.failure.is_none();
+        if has_closed { Ok(()) } else { self.check_delivered(id, sent).map(drop) }
+    }
+
     /// Follows the stream with an empty frame. A writer that maps the ring has ended that first.
     pub(crate) fn end_outlet(&mut self, id: PipeId) {
         let link = self.link(id.peer);
@@ -193,6 +220,8 @@ impl State {
     }
 
     pub(crate) fn drop_outlet(&mut self, id: PipeId) {
+        let outlet = self.pipes(id.peer).outlet(id).0;
+        outlet.is_broken = !outlet.is_ended;
         self.end_outlet(id);
         let link = self.link(id.peer);
         link.pipes.outlet(id).0.is_dropped = true;
@@ -216,7 +245,8 @@ impl State {
             let link = self.links.get_mut(peer).expect("the peer has a link");
             let Pipes { staging, outlets, .. } = &mut link.pipes;
             let Some(&(number, ref bytes)) = staging.sealed.front() else { return Ok(()) };
-            let stream = wire::Stream { pipe: number.into() };
+            let outlet = outlets.get_mut(&number).expect("it stays until its frames have gone");
+            let stream = wire::Stream { pipe: number, is_broken: outlet.is_broken.into() };
             link.outbox.transmit(
                 &mut *self.transports[link.transport],
                 peer,
@@ -229,7 +259,6 @@ impl State {
                 frame.clear();
                 staging.spares.push(frame);
             }
-            let outlet = outlets.get_mut(&number).expect("it stays until its frames have gone");
             outlet.sealed -= 1;
             if outlet.sealed == 0 && outlet.is_dropped {
                 outlets.remove(&number);

@@ -102,7 +102,7 @@ impl State {
         stream: wire::Stream,
         bytes: &[u8],
     ) -> Checked {
-        let id = PipeId { peer, number: stream.pipe as u32, side: Side::Reader };
+        let id = PipeId { peer, number: stream.pipe, side: Side::Reader };
         let inlets = &mut self.pipes(peer).inlets;
         let inlet = inlets.get_mut(&id.number).filter(|inlet| inlet.is_offered && !inlet.is_ended);
         let inlet = inlet.ok_or(Violation("it wrote to a pipe that it does not have"))?;
@@ -110,10 +110,18 @@ impl State {
             if inlet.stand_in.as_ref().is_some_and(|stand_in| stand_in.filling.is_some()) {
                 return Err(MALFORMED);
             }
-            inlet.stand_in.take().into_iter().for_each(|stand_in| stand_in.ring.end());
+            let is_streamed = inlet.stand_in.is_some();
+            inlet
+                .stand_in
+                .take()
+                .into_iter()
+                .for_each(|stand_in| stand_in.ring.end(stream.is_broken != 0));
             inlet.is_ended = true;
-            if inlet.is_dropped {
+            if inlet.taken.is_some() {
                 inlets.remove(&id.number);
+            }
+            if is_streamed && stream.is_broken == 0 {
+                self.signal(peer, id.number, signal::ENDED);
             }
         } else if let Some(stand_in) = &mut inlet.stand_in {
             let mut spills = Vec::new();

@@ -1,7 +1,10 @@
 //! The frames that bring a message.
 #![allow(unsafe_code)]
 
+use rma_core::error::Cause;
+
 use super::*;
+use crate::engine::wants::Traffic;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
 
@@ -20,9 +23,7 @@ impl State {
         let link = self.link(source);
         link.messages.charge(1)?;
         link.eager.charge(eager)?;
-        if link.messages.is_spent() || !link.asked.is_empty() {
-            self.on_crowded_arrival(source, tag);
-        }
+        self.on_arrival(Traffic::Messages, source, tag);
         self.inbox.arrivals += 1;
         Ok(Envelope { source, tag, len, element, ticket: self.inbox.arrivals })
     }
@@ -81,13 +82,20 @@ impl State {
         Ok(())
     }
 
-    pub(in crate::engine) fn on_sealed(&mut self, peer: Rank, op: u64) {
-        let Some(key) = self.inbox.unsealed.remove(&(peer, op)) else { return };
+    pub(in crate::engine) fn on_sealed(&mut self, peer: Rank, sealed: wire::Sealed) {
+        let Some(key) = self.inbox.unsealed.remove(&(peer, sealed.op)) else { return };
         let body = &mut self.inbox.messages[key].body;
         if let Body::Unsealed(lent) = std::mem::replace(body, Body::Eager(Vec::new())) {
             // SAFETY: the sender seals a block when its last handle and its last operation are gone. After a
             // write that has failed and may yet land, it cuts the link instead.
-            *body = Body::Stored(unsafe { lent.reclaim() });
+            let block = unsafe { lent.reclaim() };
+            if sealed.status == status::OK {
+                *body = Body::Stored(block);
+            } else {
+                let what = "delivered a box on which an operation had failed";
+                *body = Body::Failed(Cause::Unfinished { rank: peer, what }.into(), None);
+                self.free(Some(block));
+            }
         }
         self.advance(key);
     }
@@ -99,14 +107,21 @@ impl State {
         self.arrive(Envelope { source, tag, len, element, ticket }, Body::Eager(bytes), None);
     }
 
-    pub(super) fn arrive(&mut self, envelope: Envelope, body: Body, credit: Option<u32>) {
-        let key = self.inbox.messages.insert(Message {
-            envelope,
-            body,
-            receiver: None,
-            is_queued: false,
-            credit,
-        });
+    /// Puts a message in the inbox, unless the link of its sender has been forgotten.
+    pub(super) fn store(
+        &mut self,
+        envelope: Envelope,
+        body: Body,
+        credit: Option<u32>,
+    ) -> Option<usize> {
+        self.links.get_mut(envelope.source)?.inbox_len += 1;
+        let message =
+            Message { envelope, body, receiver: None, lender: None, is_queued: false, credit };
+        Some(self.inbox.messages.insert(message))
+    }
+
+    fn arrive(&mut self, envelope: Envelope, body: Body, credit: Option<u32>) {
+        let key = self.store(envelope, body, credit).expect("the peer has a link");
         self.advance(key);
         // It may have taken the sender's last credit, and then what we owe cannot wait for a batch.
         self.return_credit(envelope.source, |_| {});

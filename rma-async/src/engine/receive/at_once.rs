@@ -29,10 +29,11 @@ impl State {
         envelope: Envelope,
         fill: impl FnOnce(&mut Self, &mut [u8]) -> bool,
     ) -> bool {
+        self.rematch();
         let Some(id) = self.inbox.posted.find(envelope.tag, envelope.source) else { return false };
         let op = &mut self.ops[id];
         let (has_buffer, receive) = (op.buffer.is_some(), receive_of(op));
-        if !receive.accepts(&envelope) || receive.refusal(&envelope).is_some() {
+        if receive.has_lent || !receive.accepts(&envelope) || receive.refusal(&envelope).is_some() {
             return false;
         }
         let Some(mut buffer) = op.buffer.take().or_else(|| envelope.allocate(&self.heap).ok())
@@ -41,6 +42,7 @@ impl State {
         };
         if fill(self, &mut buffer.bytes_mut()[..envelope.len]) {
             self.detach(id);
+            self.inbox.matched.insert(envelope.arrival(), id);
             self.hand_over(id, buffer, envelope);
             return true;
         }

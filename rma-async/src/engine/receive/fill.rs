@@ -10,7 +10,8 @@ use crate::engine::Plan;
 impl State {
     pub(super) fn pair(&mut self, key: usize, id: OpId) {
         self.inbox.messages[key].receiver = Some(id);
-        receive_of(&mut self.ops[id]).stage = Stage::Matched { message: key, lent: false };
+        receive_of(&mut self.ops[id]).stage = Stage::Matched { message: key };
+        self.inbox.matched.insert(self.inbox.messages[key].envelope.arrival(), id);
     }
 
     pub(super) fn unqueue(&mut self, key: usize) {
@@ -23,8 +24,9 @@ impl State {
 
     /// Takes the next step for a message. A receive that cannot take it fails, and the next is tried.
     pub(super) fn advance(&mut self, key: usize) {
-        loop {
-            let Message { envelope, receiver, .. } = self.inbox.messages[key];
+        self.rematch();
+        // That may have taken it all the way.
+        while let Some(&Message { envelope, receiver, .. }) = self.inbox.messages.get(key) {
             let Some(id) = receiver.or_else(|| self.find_receiver(key, &envelope)) else {
                 return self.shelve(key);
             };
@@ -44,7 +46,7 @@ impl State {
     }
 
     /// Keeps a message for a later receive, or lets it go if there can be none.
-    fn shelve(&mut self, key: usize) {
+    pub(super) fn shelve(&mut self, key: usize) {
         let Envelope { tag, source, ticket, .. } = self.inbox.messages[key].envelope;
         let (is_wanted, message) = (self.receives(tag, source), &mut self.inbox.messages[key]);
         if is_wanted || message.body.is_busy() {
@@ -69,6 +71,7 @@ impl State {
     fn remove(&mut self, key: usize) -> Body {
         self.unqueue(key);
         let message = self.inbox.messages.remove(key);
+        self.link(message.envelope.source).inbox_len -= 1;
         if let Some(eager) = message.credit {
             self.release_message_credit(message.envelope.source, eager);
         }
@@ -86,13 +89,16 @@ impl State {
         }
         if let Some(result) = receive.refusal(&envelope) {
             if !self.inbox.messages[key].body.is_busy() {
-                receive.stage = Stage::Idle;
+                self.detach(id);
                 self.turn_down(key, envelope.source);
                 self.complete(id, result);
             }
             return Ok(());
         }
-        let is_own = matches!(receive.stage, Stage::Matched { lent: true, .. });
+        if receive.has_lent {
+            return Ok(());
+        }
+        let is_own = self.inbox.messages[key].lender == Some(id);
         match &mut self.inbox.messages[key].body {
             Body::Allocating(_) | Body::Moving { .. } | Body::Unsealed(_) => {}
             Body::Eager(bytes) => {
@@ -112,6 +118,7 @@ impl State {
             Body::Stored(stored) if is_own || (!has_buffer && stored.is_aligned()) => {
                 let Body::Stored(mut buffer) = self.remove(key) else { unreachable!() };
                 if !is_own {
+                    self.on_box_received(envelope.source, &buffer);
                     buffer.truncate(envelope.len);
                 }
                 self.hand_over(id, buffer, envelope);
@@ -178,7 +185,10 @@ impl State {
         };
         message.body = Body::Announced(announced);
         // The receive that asked may have been cancelled, and another may have brought a buffer.
-        match (message.receiver.filter(|&id| self.ops[id].buffer.is_none()), memory) {
+        match (
+            message.receiver.filter(|&id| !receive_of(&mut self.ops[id]).has_own_buffer()),
+            memory,
+        ) {
             (Some(id), Ok(buffer)) => self.ops[id].buffer = Some(buffer),
             (Some(id), Err(error)) => self.fail_receive(id, error),
             (None, memory) => self.free(memory.ok()),
@@ -189,8 +199,9 @@ impl State {
     /// Moves the message into `buffer`, which is its receiver's.
     fn start_filling(&mut self, key: usize, buffer: Raw, far: Far) {
         let Message { envelope, receiver, .. } = self.inbox.messages[key];
-        if let Some(id) = receiver {
-            receive_of(&mut self.ops[id]).stage = Stage::Matched { message: key, lent: true };
+        if let Some(id) = receiver.filter(|&id| receive_of(&mut self.ops[id]).has_own_buffer()) {
+            receive_of(&mut self.ops[id]).has_lent = true;
+            self.inbox.messages[key].lender = Some(id);
         }
         let next = self.moves.vacant_key();
         if let Body::Moving { key, .. } = &mut self.inbox.messages[key].body {
@@ -220,6 +231,10 @@ impl State {
                 link.neighbour.is_none() && link.message_rally.on_serve(Instant::now());
             self.answer(source, wire::Finished { op, status: code }.into(), is_in_rally);
         }
+        let other = self.end_loan(key);
         self.advance(key);
+        if let Some(other) = other {
+            self.advance(other);
+        }
     }
 }

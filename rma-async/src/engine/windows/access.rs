@@ -2,6 +2,7 @@
 
 use rma_core::Rank;
 use rma_core::error::Result;
+use rma_core::error::{Cause, Error};
 use rma_core::fault::Fault;
 use rma_core::ops::OpId;
 use rma_core::window::{Events, Pscw, Target};
@@ -116,11 +117,16 @@ impl State {
         &mut self,
         window: u64,
         targets: Vec<Target>,
+        is_clean: bool,
         mishaps: &[Mishap],
     ) {
+        let what = "dropped its access epoch";
+        let unfinished =
+            (!is_clean).then(|| Error::from(Cause::Unfinished { rank: self.rank, what }));
         let fault = |peer| {
             let mishap = mishaps.iter().find(|mishap| mishap.peer == peer);
-            mishap.map_or_else(Fault::default, |mishap| Fault::of(&mishap.error, self.rank))
+            let error = mishap.map(|mishap| &mishap.error).or(unfinished.as_ref());
+            error.map_or_else(Fault::default, |error| Fault::of(error, self.rank))
         };
         let (pscw, events) = self.windows.get(window).pscw();
         pscw.complete(targets, fault, |peer, complete| {

@@ -5,13 +5,17 @@
 
 use rma_core::Rank;
 use rma_core::collective::Call;
+use rma_core::error::Cause;
 use rma_core::error::Error;
 use rma_core::ops::OpId;
 
+use super::Ending;
 use super::epochs::Passes;
 use super::{Task, WindowWork};
+use crate::engine::Attachment;
 use crate::engine::State;
 use crate::engine::circles::Collective;
+use crate::engine::flush::FlushOf;
 use crate::engine::lock::Kick;
 
 pub(super) struct Drain {
@@ -25,7 +29,7 @@ impl Drain {
     }
 }
 
-/// An operation on `peer` has failed: unheard, or so that it may yet land.
+/// An operation on `peer` has failed: with an error that the program has not seen, or so that it may yet land.
 pub(super) struct Mishap {
     pub(super) peer: Rank,
     pub(super) error: Error,
@@ -46,7 +50,7 @@ impl State {
             return self.on_drained_epoch(id, &[]);
         }
         for pass in &passes {
-            let flush = self.start_flush(Some(pass.peer));
+            let flush = self.flush(FlushOf::Peer(pass.peer));
             self.adopt(id, flush);
         }
         let work = self.window_work(id);
@@ -75,21 +79,22 @@ impl State {
     fn finish_drain_if_free(&mut self, id: OpId) -> bool {
         // Once we are down nothing is released, and nobody would look again.
         let is_down = self.is_down();
-        let WindowWork { window, task, drain, .. } = self.window_work(id);
+        let WindowWork { window, drain, .. } = self.window_work(id);
         let is_free =
             |drain: &mut Box<Drain>| is_down || !drain.passes.iter().any(|pass| pass.is_entered());
         let Some(drain) = drain.take_if(is_free) else { return false };
-        let (window, reports) = (*window, !matches!(task, Task::Free { is_awaited: false }));
+        let window = *window;
         self.windows.get(window).drains -= 1;
-        let mishaps = drain.passes.iter().filter_map(|pass| self.mishap(pass.peer, reports));
+        let mishaps = drain.passes.iter().filter_map(|pass| self.mishap(pass, id));
         let mishaps: Vec<Mishap> = mishaps.collect();
         self.on_drained_epoch(id, &mishaps);
         true
     }
 
-    fn mishap(&mut self, peer: Rank, takes_unheard: bool) -> Option<Mishap> {
+    fn mishap(&mut self, pass: &Attachment, heir: OpId) -> Option<Mishap> {
+        let (peer, failure) = (pass.peer, self.deferred.end(pass.as_owner(), Some(heir)));
         let link = self.link(peer);
-        let error = link.unheard_error.take_if(|_| takes_unheard).or(link.doubt.clone())?;
+        let error = failure.or(link.doubt.clone())?;
         Some(Mishap { peer, error, may_yet_land: link.doubt.is_some() && !link.is_dead })
     }
 
@@ -102,11 +107,17 @@ impl State {
             &mut Task::Fence(rite) => {
                 self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));
             }
-            Task::Free { .. } => self.windows.get(window).heir = Some((id, failed)),
-            Task::End(guarded) => {
+            &mut Task::Free(ending) => {
+                let unfinished =
+                    Cause::Unfinished { rank: self.rank, what: "panicked while it had the window" };
+                let spoilt =
+                    failed.or_else(|| (ending == Ending::Panicked).then(|| unfinished.into()));
+                self.windows.get(window).heir = Some((id, spoilt));
+            }
+            &mut Task::End(ref mut guarded, ending) => {
                 let guarded = guarded.take().expect("it is drained once");
                 let result = failed.map_or(Ok(()), Err);
-                match self.release_guard(window, id, guarded, mishaps) {
+                match self.release_guard(window, id, guarded, ending, mishaps) {
                     Some(released) => self.complete(id, result.and(released)),
                     None => self.window_work(id).task = Task::Unlocking(result),
                 }

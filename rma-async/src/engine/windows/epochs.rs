@@ -14,6 +14,7 @@ use rma_core::window::{Directory, Hold, Target};
 use rma_core::wire::Descriptor;
 use slab::Slab;
 
+use super::Ending;
 use super::drains::Mishap;
 use super::{Begun, Protocol, Task, WindowWork};
 use crate::engine::op::{Prize, Work};
@@ -48,6 +49,17 @@ struct Epoch {
 pub(super) enum Guarded {
     Access(Vec<Target>),
     Lock(Hold),
+}
+
+impl Guarded {
+    /// Only `complete` vouches for an access epoch's data. A lock may be dropped, as a mutex may, but not by a panic.
+    #[inline(always)]
+    fn ends_cleanly(&self, ending: Ending) -> bool {
+        match self {
+            Self::Access(_) => ending == Ending::Explicit,
+            Self::Lock(_) => ending != Ending::Panicked,
+        }
+    }
 }
 
 impl Epochs {
@@ -183,10 +195,10 @@ impl State {
 
     /// Ends an access epoch or a lock-all.
     #[inline]
-    pub(crate) fn end_epoch(&mut self, window: u64, number: u32) -> Begun<()> {
+    pub(crate) fn end_epoch(&mut self, window: u64, number: u32, ending: Ending) -> Begun<()> {
         let busy = self.close_epoch(window, number);
         let guarded = self.windows.get(window).epochs.remove(number);
-        self.end_guard(window, guarded, busy)
+        self.end_guard(window, guarded, ending, busy)
     }
 
     #[inline(always)]
@@ -194,18 +206,23 @@ impl State {
         &mut self,
         window: u64,
         mut guarded: Guarded,
+        ending: Ending,
         busy: Passes,
     ) -> Begun<()> {
         self.windows.get(window).guards -= 1;
         if !busy.is_empty() && !self.has_flushed() {
+            // Only a clean end rides.
             for pass in busy.iter().filter(|pass| pass.holds_puts) {
-                self.ride(window, &mut guarded, pass.peer);
+                if guarded.ends_cleanly(ending) && self.deferred.error_of(pass.as_owner()).is_none()
+                {
+                    self.ride(window, &mut guarded, pass.peer);
+                }
             }
-            let id = self.window_op(window, Task::End(Some(guarded)), None);
+            let id = self.window_op(window, Task::End(Some(guarded), ending), None);
             self.drain(id, busy);
             return Begun::Waiting(id);
         }
-        let begun = match self.release_guard(window, self.ops.next_id(), guarded, &[]) {
+        let begun = match self.release_guard(window, self.ops.next_id(), guarded, ending, &[]) {
             Some(result) => Begun::Done(result),
             None => Begun::Waiting(self.window_op(window, Task::Unlocking(Ok(())), None)),
         };
@@ -220,14 +237,18 @@ impl State {
         window: u64,
         id: OpId,
         guarded: Guarded,
+        ending: Ending,
         mishaps: &[Mishap],
     ) -> Option<Result<()>> {
+        let is_clean = guarded.ends_cleanly(ending);
         self.windows.locks_held -= usize::from(matches!(guarded, Guarded::Lock(_)));
         match guarded {
             // Peers have been told that we release nothing more, and may have reused their lock words.
             _ if self.has_flushed() => return Some(self.check_running()),
-            Guarded::Access(targets) => self.complete_access(window, targets, mishaps),
-            Guarded::Lock(hold) => self.release_lock(window, id, hold, mishaps).then_some(())?,
+            Guarded::Access(targets) => self.complete_access(window, targets, is_clean, mishaps),
+            Guarded::Lock(hold) => {
+                self.release_lock(window, id, hold, is_clean, mishaps).then_some(())?
+            }
         }
         Some(Ok(()))
     }
@@ -237,7 +258,7 @@ impl State {
         match self.windows.get(window).epochs.remove(number) {
             Guarded::Access(targets) => self.give_back_posts(window, targets),
             lock => {
-                let begun = self.end_guard(window, lock, Vec::new());
+                let begun = self.end_guard(window, lock, Ending::Dropped, Vec::new());
                 self.let_run(begun);
             }
         }

@@ -162,7 +162,8 @@ impl State {
 
     #[inline(never)]
     fn on_unlocked(&mut self, id: OpId) {
-        let Task::Unlocking(result) = &self.window_work(id).task else {
+        let (Task::Unlocking(result) | Task::Withdrawing(result)) = &self.window_work(id).task
+        else {
             unreachable!("it has let go")
         };
         let result = result.clone();

@@ -24,7 +24,7 @@ impl State {
             let is_busy =
                 |peer: &_| self.links.get(*peer).is_some_and(|link| !link.flushes.is_idle());
             pending.peer = drain.peers().find(is_busy).or(drain.peers().next());
-            let is_free = matches!(work.task, Task::Free { .. });
+            let is_free = matches!(work.task, Task::Free(_));
             return Some((if is_free { Kind::Window } else { Kind::Epoch }, EARLIER_OPERATIONS));
         }
         Some(match work.task {
@@ -34,10 +34,10 @@ impl State {
             Task::Fence(_) => {
                 (Kind::Epoch, self.inspect_collective(work.window, Some(id), pending))
             }
-            Task::Free { .. } if self.windows.table.get(work.window)?.guards > 0 => {
+            Task::Free(_) if self.windows.table.get(work.window)?.guards > 0 => {
                 (Kind::Window, "this rank's locks and epochs to end")
             }
-            Task::Free { .. } => {
+            Task::Free(_) => {
                 self.inspect_collective(work.window, None, pending);
                 (Kind::Window, "the peer to free the window")
             }
@@ -61,7 +61,9 @@ impl State {
                 }
                 Scope::All => (Kind::Lock, "all exclusive locks to be released"),
             },
-            Task::End(_) | Task::Unlocking(_) => (Kind::Epoch, "the answer to its unlock"),
+            Task::End(..) | Task::Unlocking(_) | Task::Withdrawing(_) => {
+                (Kind::Epoch, "the answer to its unlock")
+            }
         })
     }
 }

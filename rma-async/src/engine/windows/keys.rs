@@ -9,6 +9,7 @@ use rma_core::Rank;
 use rma_core::memory::Words;
 use rma_core::window::{self, Hold, Nudge, Scope};
 
+use super::Ending;
 use super::{Begun, Grant, Protocol, Window, Windows};
 use crate::engine::{Attachment, State};
 
@@ -68,9 +69,10 @@ impl State {
         window: u64,
         hold: Hold,
         pass: Option<Arc<Attachment>>,
+        ending: Ending,
     ) -> Begun<()> {
         self.windows.get(window).guards += 1;
         self.windows.locks_held += 1;
-        self.unlock(Grant { window, hold, pass })
+        self.unlock(Grant { window, hold, pass }, ending)
     }
 }

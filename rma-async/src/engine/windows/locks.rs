@@ -8,6 +8,7 @@ use rma_core::memory::Words;
 use rma_core::ops::OpId;
 use rma_core::window::{Events, Hold, Locks, MOST_REQUESTS, Manner, Scope};
 
+use super::Ending;
 use super::drains::Mishap;
 use super::epochs::{Guarded, take_back};
 use super::{Begun, Protocol, Task, Window};
@@ -128,7 +129,7 @@ impl State {
     /// Ends a request with `result` once what it has taken is released.
     fn withdraw_lock(&mut self, window: u64, id: OpId, result: Result<()>) {
         self.windows.get(window).guards -= 1;
-        self.window_work(id).task = Task::Unlocking(result);
+        self.window_work(id).task = Task::Withdrawing(result);
     }
 
     pub(super) fn cancel_lock(
@@ -165,13 +166,17 @@ impl State {
     }
 
     #[inline(never)]
-    pub(crate) fn unlock(&mut self, Grant { window, hold, pass }: Grant) -> Begun<()> {
+    pub(crate) fn unlock(
+        &mut self,
+        Grant { window, hold, pass }: Grant,
+        ending: Ending,
+    ) -> Begun<()> {
         let busy = pass.and_then(|pass| take_back(&mut self.windows.get(window).directory, pass));
-        self.end_guard(window, Guarded::Lock(hold), busy.into_iter().collect())
+        self.end_guard(window, Guarded::Lock(hold), ending, busy.into_iter().collect())
     }
 
     pub(in crate::engine) fn drop_lock(&mut self, grant: Grant) {
-        let begun = self.unlock(grant);
+        let begun = self.unlock(grant, Ending::Dropped);
         self.let_run(begun);
     }
 
@@ -181,9 +186,11 @@ impl State {
         window: u64,
         id: OpId,
         hold: Hold,
+        is_clean: bool,
         mishaps: &[Mishap],
     ) -> bool {
         let (locks, events) = self.windows.get(window).locks();
-        locks.release(id.to_wire(), hold, mishaps.iter().any(|mishap| mishap.may_yet_land), events)
+        let is_forfeit = !is_clean || mishaps.iter().any(|mishap| mishap.may_yet_land);
+        locks.release(id.to_wire(), hold, is_forfeit, events)
     }
 }

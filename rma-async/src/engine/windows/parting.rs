@@ -9,6 +9,7 @@ use rma_core::error::{Error, Result, invalid};
 use rma_core::ops::OpId;
 use rma_core::wire::RegionId;
 
+use super::Ending;
 use super::{OWN_EPOCH, Protocol, Task, Window, Windows};
 use crate::engine::State;
 use crate::engine::circles::Collective;
@@ -55,28 +56,30 @@ impl State {
     }
 
     fn bequeath(&mut self, region: RegionId, heir: OpId, result: Result<()>) {
-        self.ops[heir].work = Work::Revoke { retired: None };
+        let is_implicit =
+            matches!(self.window_work(heir).task, Task::Free(Ending::Dropped | Ending::Panicked));
+        self.ops[heir].work = Work::Revoke { retired: None, is_implicit };
         self.end_region(region.index as usize, Some(heir), result);
     }
 
     pub(crate) fn start_free(&mut self, window: u64) -> Result<OpId> {
         if self.windows.get(window).guards > 0 {
-            self.drop_window(window);
+            self.drop_window(window, Ending::Dropped);
             return Err(invalid(
                 "a window cannot be freed while this rank holds or awaits a lock or an access epoch of it; end those first",
             ));
         }
-        Ok(self.give_up_window(window, true))
+        Ok(self.give_up_window(window, Ending::Explicit))
     }
 
-    pub(crate) fn drop_window(&mut self, window: u64) {
-        let id = self.give_up_window(window, false);
+    pub(crate) fn drop_window(&mut self, window: u64, ending: Ending) {
+        let id = self.give_up_window(window, ending);
         self.abandon(id);
     }
 
-    fn give_up_window(&mut self, window: u64, is_awaited: bool) -> OpId {
+    fn give_up_window(&mut self, window: u64, ending: Ending) -> OpId {
         let busy = self.close_epoch(window, OWN_EPOCH);
-        let id = self.window_op(window, Task::Free { is_awaited }, None);
+        let id = self.window_op(window, Task::Free(ending), None);
         self.drain(id, busy);
         id
     }

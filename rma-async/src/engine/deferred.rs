@@ -1,0 +1,165 @@
+//! The one way that an error takes when no future returns it. [`rma_core::deferred`] has the rules.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, PoisonError};
+
+use rma_core::Rank;
+use rma_core::deferred::{Deferred, Failure, Flush, Owner};
+use rma_core::error::{Error, Result};
+use rma_core::matching::world;
+use rma_core::ops::OpId;
+
+use super::joints::{Joint, JointKind};
+use super::op::{Op, Work};
+use super::{Site, State};
+
+/// Stands for all the connections that the program has dropped. Only the endpoint's close covers it.
+const DROPPED_CONNECTIONS: Rank = Rank::MAX;
+
+/// The deferred errors of an endpoint, which its lanes share.
+///
+/// Its atomics order nothing: whoever must see a change has taken the lock of the lane that made it,
+/// or has taken over that lane's share of a block.
+#[derive(Default)]
+pub(super) struct DeferredErrors {
+    flushes: AtomicU64,
+    concerns_flushes: AtomicBool,
+    concerns_owners: AtomicBool,
+    table: Mutex<Deferred>,
+}
+
+impl DeferredErrors {
+    /// How many flushes the program has started.
+    #[inline(always)]
+    pub(super) fn flushes(&self) -> u64 {
+        self.flushes.load(Relaxed)
+    }
+
+    #[cold]
+    pub(super) fn update<R>(&self, change: impl FnOnce(&mut Deferred) -> R) -> R {
+        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = change(&mut table);
+        self.concerns_flushes.store(table.concerns_flushes(), Relaxed);
+        self.concerns_owners.store(table.concerns_owners(), Relaxed);
+        result
+    }
+
+    #[inline(always)]
+    pub(super) fn error_of(&self, owner: Owner) -> Option<Error> {
+        self.concerns_owners
+            .load(Relaxed)
+            .then(|| self.update(|table| table.error_of(owner).cloned()))?
+    }
+
+    /// Ends an epoch or a box, and gives its error. The operation that ends it, if there is one, reports that.
+    #[inline(always)]
+    pub(super) fn end(&self, owner: Owner, heir: Option<OpId>) -> Option<Error> {
+        self.error_of(owner)
+            .inspect(|_| _ = self.update(|table| table.release(owner, heir.map(Owner::Operation))))
+    }
+
+    /// The future of `id` returns an error.
+    #[cold]
+    pub(super) fn on_returned(&self, id: OpId, owner: Option<Owner>) {
+        if self.concerns_owners.load(Relaxed) {
+            self.update(|table| {
+                owner.inspect(|&owner| _ = table.claim(owner, id));
+                table.on_reported(Owner::Operation(id), self.flushes());
+            });
+        }
+    }
+}
+
+impl State {
+    /// Enters a call that has failed before it became an operation, so that its error outlives its future.
+    #[cold]
+    pub(crate) fn start_failed(&mut self, peer: Option<Rank>, error: Error) -> OpId {
+        self.fail(Op::new(Work::Failed, peer, None), error)
+    }
+
+    /// The same for a call that was aimed at `site`.
+    #[cold]
+    pub(crate) fn start_failed_at(&mut self, site: &Site<'_>, error: Error) -> OpId {
+        let op = self.aimed(site, Work::Failed);
+        self.fail(op, error)
+    }
+
+    /// Makes `id` the newest flush or close of the program's.
+    pub(super) fn number_flush(&mut self, id: OpId) -> OpId {
+        self.ops[id].flushes = self.deferred.flushes.fetch_add(1, Relaxed);
+        id
+    }
+
+    /// The ranks that a flush of `peer`, or of the whole job, reports on.
+    pub(super) fn flushed_ranks(&self, peer: Option<Rank>) -> RangeInclusive<Rank> {
+        peer.map_or(0..=self.size - 1, |peer| peer..=peer)
+    }
+
+    /// The deferred error that the flush with this `number` reports. It is taken only as the
+    /// future returns, so a flush that is dropped loses none.
+    #[inline(never)]
+    pub(super) fn report_deferred(
+        &self,
+        peers: RangeInclusive<Rank>,
+        number: u64,
+        is_close: bool,
+    ) -> Result<()> {
+        if !self.deferred.concerns_flushes.load(Relaxed) {
+            return Ok(());
+        }
+        let started = self.deferred.flushes();
+        self.deferred.update(|table| table.flush(&Flush { peers, number, started, is_close }))
+    }
+
+    /// Keeps the error of an operation that no future will return, unless the operation only waited,
+    /// or was the library's own.
+    #[cold]
+    pub(super) fn keep_error(&mut self, id: OpId, op: &Op, error: &Error) {
+        // It may only pass on errors of the operations that it covers, and those are deferred already.
+        if self.deferred.update(|table| table.release(Owner::Operation(id), None)) {
+            return;
+        }
+        let peer = match &op.work {
+            Work::Send { tag, .. } if world::is_internal(tag.world) => return,
+            Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. } | Work::Failed => {
+                op.peer
+            }
+            Work::Joint(Joint { kind: JointKind::Batch(round), .. }) => Some(round.peer),
+            Work::Window(work) if !work.only_waits() => work.failed_on,
+            Work::Collective { .. } | Work::Revoke { is_implicit: false, .. } => None,
+            Work::Close if op.peer.is_some() => op.peer,
+            _ => return,
+        };
+        let owner = op.owner.filter(|&owner| self.deferred.update(|table| table.claim(owner, id)));
+        self.defer(peer.unwrap_or(self.rank), owner, op.flushes, error);
+    }
+
+    /// `flushes` is how many had started before the operation, or any larger number for now.
+    pub(super) fn defer(
+        &mut self,
+        mut peer: Rank,
+        mut owner: Option<Owner>,
+        flushes: u64,
+        error: &Error,
+    ) {
+        if self.is_outsider(peer) {
+            match self.links.get(peer).and_then(|link| link.connection.as_ref()) {
+                Some(connection) if !connection.is_released => {}
+                Some(connection) if connection.is_given_up => return,
+                _ => (peer, owner) = (DROPPED_CONNECTIONS, None),
+            }
+        }
+        let failure =
+            Failure { flushes: flushes.min(self.deferred.flushes()), error: error.clone() };
+        self.deferred.update(|table| table.defer(peer, owner, failure));
+    }
+
+    /// Leaves the errors of a connection to the endpoint's close, unless the program has disconnected
+    /// it, and so expects its operations to fail.
+    pub(super) fn hand_over_errors(&mut self, peer: Rank) {
+        let heir = (!self.connection(peer).is_given_up).then_some(DROPPED_CONNECTIONS);
+        self.deferred.update(|table| table.forget_peer(peer, heir));
+    }
+}

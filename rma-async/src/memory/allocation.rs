@@ -1,0 +1,138 @@
+//! A range that has been taken from the heap, and the quota that it counts against.
+//!
+//! A delivered box is a *part* of its lease. While the lease lasts, a part that is dropped goes back to it,
+//! since the peer can still reach the whole. Afterwards each part is an allocation of its own, so a small
+//! box that the program keeps holds no more than its size.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use rma_core::holes::Holes;
+
+use super::heap::{ALIGN, Arena, Heap, offset_of};
+
+/// The range goes back when this is dropped.
+pub(super) struct Allocation {
+    heap: Arc<Heap>,
+    pub(super) arena: Arc<Arena>,
+    range: Range<u64>,
+    /// A lost peer may still reach it.
+    pub(super) retired: AtomicBool,
+    charge: OnceLock<Box<Charge>>,
+}
+
+/// What only a lease and its parts have.
+struct Charge {
+    account: Account,
+    /// The lease, if this is a part.
+    whole: Weak<Allocation>,
+    is_waived: AtomicBool,
+    parts: Mutex<Parts>,
+}
+
+/// The live parts of a lease, and how many of their bytes will stop counting when it ends.
+#[derive(Default)]
+struct Parts {
+    ranges: Holes,
+    waived: usize,
+}
+
+/// The bytes of the allocations that count against one peer's quota.
+#[derive(Clone, Default)]
+pub(crate) struct Account(Arc<AtomicUsize>);
+
+impl Account {
+    /// The heap's lock orders it with [`Heap::frees`].
+    pub(crate) fn held(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Charge {
+    fn new(account: &Account, whole: Weak<Allocation>) -> Box<Self> {
+        Box::new(Self {
+            account: account.clone(),
+            whole,
+            is_waived: false.into(),
+            parts: Mutex::default(),
+        })
+    }
+
+    fn parts(&self) -> MutexGuard<'_, Parts> {
+        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Allocation {
+    pub(super) fn new(heap: Arc<Heap>, arena: Arc<Arena>, range: Range<u64>) -> Self {
+        Self { heap, arena, range, retired: false.into(), charge: OnceLock::new() }
+    }
+
+    fn len(&self) -> usize {
+        (self.range.end - self.range.start) as usize
+    }
+
+    /// Where it starts in its arena.
+    pub(super) fn offset(&self) -> usize {
+        offset_of(self.range.start)
+    }
+
+    /// Makes this a lease.
+    pub(super) fn charge(&self, account: &Account) {
+        if self.charge.set(Charge::new(account, Weak::new())).is_ok() {
+            account.0.fetch_add(self.len(), Relaxed);
+        }
+    }
+
+    fn as_lease(&self) -> &Charge {
+        self.charge.get().expect("only a lease has parts")
+    }
+
+    /// `offset` is aligned, and the bytes are in no other live part.
+    pub(super) fn part(self: &Arc<Self>, offset: usize, len: usize) -> Self {
+        let start = self.range.start + offset as u64;
+        let range = start..start + len.max(1).next_multiple_of(ALIGN) as u64;
+        assert!(offset.is_multiple_of(ALIGN) && range.end <= self.range.end);
+        self.as_lease().parts().ranges.insert(range.clone());
+        let part = Self::new(self.heap.clone(), self.arena.clone(), range);
+        part.charge.get_or_init(|| Charge::new(&self.as_lease().account, Arc::downgrade(self)));
+        part
+    }
+
+    /// Stops counting a part, now or when its lease ends.
+    pub(super) fn waive(&self) {
+        let Some(charge) = self.charge.get().filter(|it| !it.is_waived.swap(true, Relaxed)) else {
+            return;
+        };
+        match charge.whole.upgrade() {
+            Some(whole) => whole.as_lease().parts().waived += self.len(),
+            None => {
+                charge.account.0.fetch_sub(self.len(), Relaxed);
+                self.heap.free([], false);
+            }
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let (is_retired, range) = (*self.retired.get_mut(), self.range.clone());
+        let Some(charge) = self.charge.take() else { return self.heap.free([range], is_retired) };
+        let waived = if charge.is_waived.load(Relaxed) { self.len() } else { 0 };
+        // A lease that is just being dropped still lists this part, and so leaves it to us.
+        if let Some(whole) = charge.whole.upgrade() {
+            whole.retired.fetch_or(is_retired, Relaxed);
+            let mut parts = whole.as_lease().parts();
+            parts.ranges.take(range);
+            parts.waived -= waived;
+            return;
+        }
+        let (parts, mut rest) = (charge.parts(), Holes::default());
+        rest.insert(range);
+        parts.ranges.iter().for_each(|part| _ = rest.take(part));
+        charge.account.0.fetch_sub(rest.total() as usize + parts.waived - waived, Relaxed);
+        self.heap.free(rest.iter(), is_retired);
+    }
+}

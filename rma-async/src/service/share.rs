@@ -1,0 +1,107 @@
+//! Keeps the requests and replies that a server holds for one client within that client's quota.
+//!
+//! A message that does not fit waits, and no handler starts while a reply does. So a client that stops
+//! reading is left with its quota and the replies of the handlers that were already running.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rma_core::error::{Cause, Result};
+use tokio::sync::Notify;
+
+use crate::Peer;
+
+/// However small the quota, replies as long as this many times the call limit may wait for room.
+const LEAST_BACKLOG: usize = 4;
+
+pub(super) struct Share {
+    client: Peer,
+    bytes: Mutex<Bytes>,
+    freed: Notify,
+}
+
+/// The bytes of messages in the heap, and of replies that wait outside it.
+#[derive(Default)]
+struct Bytes {
+    held: usize,
+    waiting: usize,
+}
+
+/// Counts bytes until it is dropped.
+pub(super) struct Claim<'a> {
+    share: &'a Share,
+    count: fn(&mut Bytes) -> &mut usize,
+    len: usize,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        *(self.count)(&mut self.share.bytes()) -= self.len;
+        self.share.freed.notify_waiters();
+    }
+}
+
+impl Share {
+    pub(super) fn new(client: Peer) -> Self {
+        Self { client, bytes: Mutex::default(), freed: Notify::new() }
+    }
+
+    fn bytes(&self) -> MutexGuard<'_, Bytes> {
+        self.bytes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn quota(&self) -> usize {
+        self.client.handle.lock().quota_left(self.client.rank)
+    }
+
+    /// Counts `len` bytes, if there is room for them.
+    fn try_claim(
+        &self,
+        count: fn(&mut Bytes) -> &mut usize,
+        len: usize,
+        room: usize,
+    ) -> Option<Claim<'_>> {
+        let mut bytes = self.bytes();
+        let counted = count(&mut bytes);
+        // One message always fits, so that a small quota only slows calls down.
+        (*counted == 0 || *counted + len <= room).then(|| {
+            *counted += len;
+            Claim { share: self, count, len }
+        })
+    }
+
+    async fn until<R>(&self, mut look: impl FnMut() -> Option<R>) -> R {
+        loop {
+            let freed = self.freed.notified();
+            match look() {
+                Some(found) => return found,
+                None => freed.await,
+            }
+        }
+    }
+
+    /// Waits until a handler may start.
+    pub(super) async fn admit(&self) {
+        self.until(|| (self.bytes().waiting == 0).then_some(())).await
+    }
+
+    /// Waits for room in the heap.
+    pub(super) async fn hold(&self, len: usize) -> Claim<'_> {
+        self.until(|| self.try_claim(|bytes| &mut bytes.held, len, self.quota())).await
+    }
+
+    /// The same for a reply, which takes memory while it waits. Fails if too many do.
+    pub(super) async fn hold_reply(&self, len: usize) -> Result<Claim<'_>> {
+        let quota = self.quota();
+        if let Some(claim) = self.try_claim(|bytes| &mut bytes.held, len, quota) {
+            return Ok(claim);
+        }
+        let room = quota.max(LEAST_BACKLOG * self.client.handle.settings.call_limit);
+        let Some(_waiting) = self.try_claim(|bytes| &mut bytes.waiting, len, room) else {
+            let why = format!(
+                "the caller has over {room} bytes of replies unread; raise RMA_PEER_QUOTA there"
+            );
+            return Err(Cause::Limit(why).into());
+        };
+        Ok(self.hold(len).await)
+    }
+}
