@@ -39,7 +39,7 @@ async fn dropped_boxes_give_their_leases_back(worlds: Vec<World>) -> Result<()> 
     let (owner, _) = ends(&worlds)?;
     let blocks = try_join_all([LARGE, 3 * MIB, 8].repeat(3).iter().map(|&n| owner.alloc::<u8>(n)));
     let blocks = blocks.await?;
-    assert!(used(last(&worlds)) >= 12 * MIB);
+    assert!(used(last(&worlds)) >= 3 * (LARGE + 3 * MIB));
     drop(blocks);
     // One empty lease is kept for the next allocation.
     until(&worlds, || used(last(&worlds)) <= MIB).await;

@@ -79,7 +79,7 @@ async fn a_failed_call_fails_alone(worlds: Vec<World>) -> Result<()> {
     with_server(&worlds, async |client, server| {
         let waiting = client.call(&Request::Wait);
         let panicked = fails(client.call(&Request::Panic).await, ErrorKind::Panicked);
-        assert!(panicked.to_string().contains("as asked") && panicked.rank() == Some(1));
+        assert!(!format!("{panicked:?}").contains("as asked") && panicked.rank() == Some(1));
         for (request, what) in
             [(Request::Echo(vec![0; 100_000]), "request"), (Request::Make(100_000), "reply")]
         {

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 promises! {
+    after_a_loss_close_still_waits_for_every_live_rank([8]);
     close_drains_abandoned_puts([1, 2]);
     a_message_sent_just_before_close_arrives([2]);
     memory_stays_in_reach_until_all_have_closed([2]);
@@ -116,5 +117,19 @@ async fn a_rank_that_only_drops_its_world_is_lost(mut worlds: Vec<World>) -> Res
     for outcome in close_each(worlds).await {
         blames(outcome, ErrorKind::PeerLost, gone);
     }
+    Ok(())
+}
+
+async fn after_a_loss_close_still_waits_for_every_live_rank(worlds: Vec<World>) -> Result<()> {
+    let region = worlds[0].expose(worlds[0].buf_from(&[42u8])?)?;
+    // Ranks 0 and 3 are no partners in any collective.
+    worlds[7].clone().abort();
+    let mut early = futures::future::join_all([0, 1, 2, 4, 5, 6].map(|rank| worlds[rank].clone().close()));
+    for _ in 0..20 {
+        assert_pending(&mut early).await;
+    }
+    assert_eq!(worlds[3].peer(0)?.attach(region.token()).await?.get_value(0).await?, 42);
+    let (early, late) = futures::join!(early, worlds[3].clone().close());
+    early.into_iter().chain([late]).for_each(|closed| blames(closed, ErrorKind::PeerLost, 7));
     Ok(())
 }

@@ -80,7 +80,7 @@ async fn waiters_are_served_in_order_and_a_cancelled_one_holds_up_nobody(
 async fn a_quota_binds_one_peer_and_can_be_changed(worlds: Vec<World>) -> Result<()> {
     let ((owner, tenant), rival) = (ends(&worlds)?, worlds[1].peer(2)?);
     let held = try_join(owner.alloc::<u8>(40_000), owner.alloc::<u8>(40_000)).await?;
-    assert_eq!((owner.alloc_stats().leases(), tenant.alloc_stats().lent()), (1, 99_968));
+    assert_eq!((owner.alloc_stats().leases(), tenant.alloc_stats().lent()), (2, 80_000));
     for refused in [owner.try_alloc::<u8>(40_000).await, owner.alloc(100_001).await] {
         let text = fails(refused, ErrorKind::OutOfMemory).to_string();
         assert!(text.contains("100000") && text.contains("RMA_PEER_QUOTA"), "{text}");
@@ -89,7 +89,7 @@ async fn a_quota_binds_one_peer_and_can_be_changed(worlds: Vec<World>) -> Result
 
     let waiting = owner.alloc::<u8>(90_000);
     fails(owner.try_alloc::<u8>(90_000).await, ErrorKind::OutOfMemory);
-    tenant.set_quota(190_016);
+    tenant.set_quota(170_048);
     let (_more, waiting) = (waiting.await?, owner.alloc::<u8>(90_000));
     tenant.set_quota(0);
     fails(waiting.await, ErrorKind::OutOfMemory);
@@ -140,7 +140,7 @@ async fn a_wait_for_room_ends_when_either_side_goes(worlds: Vec<World>) -> Resul
 /// Leaves holes of 300, 100, 400 and 200 KiB, the last of which follows the latest block. Then 64 KiB are
 /// allocated, after which the holes are `expected`, largest first.
 async fn leaves_holes(worlds: Vec<World>, expected: [usize; 4]) -> Result<()> {
-    let (owner, mut kept) = (worlds[0].peer(0)?, Vec::new());
+    let (owner, mut kept) = (worlds[0].peer(0)?, Vec::new()); grow_leases(&owner).await?;
     for kib in [300, 8, 100, 8, 400, 8] {
         kept.push(owner.alloc::<u8>(kib << 10).await?);
     }

@@ -8,7 +8,7 @@ pub use rma_async::{
 };
 use rma_async::{Pod, Source};
 
-pub use crate::data::{Random, assert_pattern, is_zero, pattern, poll_times};
+pub use crate::data::{Random, assert_pattern, drop_in_a_panic, is_zero, pattern, poll_times};
 
 /// Travels in one frame on every transport.
 pub const EAGER: usize = 4096;
@@ -68,6 +68,11 @@ pub async fn everyone<T: Pod>(worlds: &[World], region: &Region<Buf<T>>) -> Resu
         remotes.push(world.peer(region.rank())?.attach(region.token()).await?);
     }
     Ok(remotes)
+}
+
+/// Allocates at `owner` so that an empty lease of the full size is at hand.
+pub async fn grow_leases(owner: &Peer) -> Result<()> {
+owner.alloc::<u8>(MIB).await.map(drop)
 }
 
 pub fn erased<T, E: Into<Error>>(

@@ -229,7 +229,8 @@ fn allocating_from_a_held_lease_and_freeing_send_nothing() {
     alone(|| {
         let rig = Rig::new(true);
         let owner = other(&rig.worlds[0]);
-        let _first = rig.wait(owner.alloc::<u8>(1));
+        drop(rig.wait(owner.alloc::<u8>(1 << 20)));
+let _first = rig.wait(owner.alloc::<u8>(1));
         rig.parcels(|| {
             (0..1000).for_each(|len| drop(rig.wait(owner.alloc::<u8>(len))));
             // Whatever was sent comes before this and its answer.

@@ -30,6 +30,8 @@ mod death;
 mod epochs;
 #[path = "../progress/fairness.rs"]
 mod fairness;
+#[path = "../processes/hangups.rs"]
+mod hangups;
 #[path = "../costs/idle.rs"]
 mod idle;
 #[path = "../processes/isolation.rs"]

@@ -31,7 +31,7 @@ use crate::{AllocStats, Fit};
 pub(super) use idle::IdleCheck;
 
 /// The first lease and the largest, unless one block needs more or the owner cannot spare that much.
-const FIRST_LEASE: usize = 16 << 10;
+const FIRST_LEASE: usize = 4 << 10;
 pub(super) const LEASE: usize = 1 << 20;
 const GROWTH: usize = 4;
 pub(super) const ALIGN: usize = 64;

@@ -22,7 +22,7 @@ type Checked<T = ()> = std::result::Result<T, Violation>;
 const SHARES: usize = 8;
 /// A lease is larger than its first block only up to this part of the room that is left, so that
 /// leases which are mostly empty never fill a heap or a quota.
-const SURPLUS_SHARES: usize = 8;
+const SURPLUS_SHARES: usize = 16;
 
 /// What the owner keeps for one peer.
 #[derive(Default)]

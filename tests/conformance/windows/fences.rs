@@ -85,10 +85,11 @@ async fn a_handle_fails_once_its_epoch_has_ended(worlds: Vec<World>) -> Result<(
         let mut batches = Vec::new();
         for _ in 0..2 {
             let (part, mut batch) = (epoch.target(other).await?, world.peer(other)?.batch());
-            batch.put(&part, 0, &[1])?;
-            batches.push(batch);
-            stale.extend([part.slice(..)?, part.on(&world.endpoint().lane()?)?, part]);
-            epoch = epoch.next().await?;
+            stale.extend([part.slice(..)?, part.on(&world.endpoint().lane()?)?]);
+epoch = epoch.next().await?;
+batch.put(&part, 0, &[1])?;
+batches.push(batch);
+stale.push(part);
         }
         let attempts = stale.iter().flat_map(|part| {
             [

@@ -5,12 +5,12 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 mod answer;
+mod mishaps;
 mod originate;
 mod program;
 
 use rma_async::window::{Locks, Window};
-use rma_async::{
-    Buf, Endpoint, Error, ErrorKind, Peer, PipeMessage, PipeReader, PipeWriter, Region, Remote,
+use rma_async::{Batch, Buf, Endpoint, Error, ErrorKind, Peer, PipeMessage, PipeReader, PipeWriter, Region, Remote,
     Result, World,
 };
 
@@ -22,6 +22,8 @@ const MESSAGE: u64 = 1;
 const TOKEN: u64 = 2;
 const SET_UP: u64 = 3;
 const NEVER: u64 = 4;
+const GIFT: u64 = 5;
+const DONE: u64 = 6;
 
 /// Who plays: the ranks of a world, or the two ends of a connection, of which this is that one.
 pub enum Cast {
@@ -37,7 +39,9 @@ struct Target {
     counter: Remote<u64>,
     /// The counter is at least this.
     count: u64,
-    writer: Option<PipeWriter<u8>>,
+    /// It is never finished, so the last of what it holds is left to the close.
+batch: Batch,
+writer: Option<PipeWriter<u8>>,
     reader: Option<PipeReader<u8>>,
     /// A message of the pipe that is kept while later ones come, and its salt.
     held: Option<(PipeMessage<u8>, usize)>,
@@ -85,8 +89,8 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
 /// Those that survive a death give up and close, which others may hear of first.
 #[track_caller]
 pub fn assert_follows_a_death(error: &Error) {
-    use ErrorKind::{BrokenPipe, Closed, PeerLost, Poisoned};
-    assert!(matches!(error.kind(), PeerLost | Closed | Poisoned | BrokenPipe), "{error}");
+    use ErrorKind::{BrokenPipe, Closed, PeerFailed, PeerLost, Poisoned};
+    assert!(matches!(error.kind(), PeerLost | Closed | Poisoned | BrokenPipe | PeerFailed), "{error}");
 }
 
 impl Player {
@@ -121,7 +125,7 @@ impl Player {
                 model: vec![0; program.share],
                 counter: peer.attach(peer.recv_value(SET_UP).await?).await?,
                 count: 0,
-                writer: None,
+                batch: peer.batch(), writer: None,
                 reader: reader.transpose()?,
                 held: None,
                 peer,
@@ -133,7 +137,8 @@ impl Player {
     async fn run(&mut self, program: &Program, mut on_step: impl FnMut(usize)) -> Result<()> {
         self.set_up(program).await?;
         for (salt, step) in program.steps.iter().enumerate() {
-            if step.from == self.rank {
+            self.play_mishap(step, salt).await?;
+if step.from == self.rank {
                 self.originate(step, salt).await?;
             }
             if step.to == self.rank {
@@ -150,7 +155,7 @@ impl Player {
             assert_eq!(wrong.map(|at| (at, found[at])), None, "at rank {}", target.peer.rank());
         }
         // Closing a connection stops the other end too.
-        if let Cast::Connection(peer, _) = &self.cast {
+        if let Cast::Connection(peer, _) = &self.cast { peer.flush().await?;
             peer.send_value(SET_UP, 0u8).await?;
             peer.recv_value::<u8>(SET_UP).await?;
         }

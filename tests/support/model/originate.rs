@@ -122,7 +122,7 @@ impl Player {
             }
             Action::Pipe => target.write_pipe(&data, polls).await?,
             Action::Lock | Action::SharedLock => self.lock(step).await?,
-            Action::Barrier => {}
+            _ => {}
         }
         Ok(())
     }

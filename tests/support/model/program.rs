@@ -17,10 +17,27 @@ pub enum Action {
     Deliver,
     Revoke,
     Pipe,
-    /// These three need a world.
-    Lock,
+    /// These five may have a mishap, and are checked by [their own oracle](super::mishaps).
+OpenBatch,
+Upload,
+Gift,
+Access,
+Transaction,
+/// These three need a world, as the two before them do.
+Lock,
     SharedLock,
     Barrier,
+}
+
+/// What goes wrong at the origin, half way through a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+None,
+/// It returns early, and so drops its guard.
+Return,
+Panic,
+/// The second half fails, with its future dropped.
+Failure,
 }
 
 #[derive(Debug)]
@@ -32,6 +49,7 @@ pub struct Step {
     pub len: usize,
     /// How often a future is polled before it is dropped.
     pub polls: usize,
+pub mishap: Mishap,
 }
 
 pub struct Program {
@@ -43,7 +61,7 @@ pub struct Program {
 
 impl Step {
     pub(super) fn adds(&self) -> bool {
-        matches!(self.action, Action::Add | Action::Accumulate | Action::Batch)
+        matches!(self.action, Action::Add | Action::Accumulate | Action::Batch | Action::OpenBatch)
     }
 }
 
@@ -60,18 +78,19 @@ impl Program {
         use Action::*;
         let actions = [
             Put, Put, StridedPut, Get, Add, Accumulate, Batch, Send, Send, Deliver, Revoke, Pipe,
-            Pipe, Lock, Lock, SharedLock, Barrier,
+            Pipe, OpenBatch, Upload, Gift, Access, Transaction, Lock, Lock, SharedLock, Barrier,
         ];
         let share = if random.below(8) == 0 { 200_000 } else { 10_000 };
         let step = |_| {
-            let action = actions[random.below(actions.len() - if is_world { 0 } else { 4 })];
+            let action = actions[random.below(actions.len() - if is_world { 0 } else { 6 })];
             let longest = [2, 100, 9000, share][random.below(4)];
             let len = random.below(longest);
             let [from, to, offset, polls] =
                 [parties, parties, share - len, 4].map(|n| random.below(n));
             // A message fits beside one that its reader holds, or is larger than the pipe.
             let len = if matches!(action, Pipe) && len > 9000 { len + PIPE } else { len };
-            Step { action, from, to: if is_world { to } else { 1 - from }, offset, len, polls }
+            let mishap = [Mishap::None, Mishap::Return, Mishap::Panic, Mishap::Failure][random.below(4)];
+Step { action, from, to: if is_world { to } else { 1 - from }, offset, len, polls, mishap }
         };
         Self { parties, share, steps: (0..steps).map(step).collect() }
     }
