@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rma_core::error::{Cause, Result, invalid};
 use rma_fabric_sys::Library;
+use rma_os::signal::Mask;
 
 use crate::interfaces::{Interface, interfaces};
 use crate::ofi::{Offer, Summary};
@@ -56,6 +57,7 @@ pub struct Choice {
 
 pub fn load(wishes: &Wishes) -> Result<&'static Library> {
     let name = wishes.library.as_deref().unwrap_or(Path::new("libfabric.so.1"));
+    let _for_its_threads = Mask::block_asynchronous();
     Library::load(name).map_err(|error| {
         let remedy = match wishes.library {
             Some(_) => "RMA_LIBFABRIC must name a libfabric.so.1, or be unset",

@@ -3,11 +3,10 @@
 //! S1. Code that runs between `fork` and `exec` makes only async-signal-safe system calls; it
 //!     neither allocates nor locks.
 //! S2. The socket named by the ticket was inherited for this crate alone, and is claimed once.
-//! S3. `stat`, `sigaction` and `sigset_t` are plain C data, for which all zeroes are valid.
+//! S3. `stat` and `sigaction` are plain C data, for which all zeroes are valid.
 
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
 use std::mem::zeroed;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -15,6 +14,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
+use rma_os::signal::Mask;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
@@ -45,12 +45,13 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
     Ok(door)
 }
 
-/// Makes the child inherit `door`, and die with the thread that spawns it.
+/// Makes the child inherit `door`, start with no signal blocked, and die with the thread that spawns it.
 pub fn prepare_rank(command: &mut Command, door: RawFd) {
     let launcher = getpid();
-    // SAFETY: `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
+    // SAFETY: `Mask::clear`, `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
     unsafe {
         command.pre_exec(move || {
+            Mask::clear();
             set_parent_process_death_signal(Some(Signal::KILL))?;
             // The launcher may have died before the request was in place.
             if getppid() != Some(launcher) {
@@ -97,41 +98,5 @@ pub fn disposition(signal: Signal) -> Disposition {
         libc::SIG_DFL => Disposition::Default,
         libc::SIG_IGN => Disposition::Ignored,
         _ => Disposition::Handled,
-    }
-}
-
-/// A change to this thread's signal mask, undone on drop.
-pub struct Mask {
-    before: libc::sigset_t,
-    this_thread: PhantomData<*const ()>,
-}
-
-impl Mask {
-    pub fn block(signals: &[Signal]) -> Self {
-        Self::change(libc::SIG_BLOCK, signals)
-    }
-
-    pub fn unblock(signals: &[Signal]) -> Self {
-        Self::change(libc::SIG_UNBLOCK, signals)
-    }
-
-    fn change(how: i32, signals: &[Signal]) -> Self {
-        // SAFETY: valid by S3; the calls touch only the two local sets.
-        unsafe {
-            let (mut set, mut before) = (zeroed(), zeroed());
-            libc::sigemptyset(&mut set);
-            for signal in signals {
-                libc::sigaddset(&mut set, signal.as_raw());
-            }
-            libc::pthread_sigmask(how, &set, &mut before);
-            Self { before, this_thread: PhantomData }
-        }
-    }
-}
-
-impl Drop for Mask {
-    fn drop(&mut self) {
-        // SAFETY: the call only reads `before`, which `pthread_sigmask` filled in.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
     }
 }

@@ -65,9 +65,7 @@ async fn blocking<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("rma-bootstrap".into());
-    thread
-        .spawn(move || sender.send(call()).is_ok())
+    rma_os::thread::spawn("rma-bootstrap", move || sender.send(call()).is_ok())
         .map_err(|error| system("start a thread", error))?;
     receiver.await.map_err(failure)?
 }

@@ -30,7 +30,7 @@ pub(crate) fn connect(handle: &Arc<Handle>, address: &Address) -> Operation<Peer
         |outcome, handle| outcome.result.map(|()| Peer::of_connection(handle.clone())),
     );
     let (engine, address) = (handle.engine.clone(), address.clone());
-    let thread = std::thread::Builder::new().name("rma-connect".into()).spawn(move || {
+    let thread = rma_os::thread::spawn("rma-connect", move || {
         let deadline = Instant::now() + engine.settings.peer_timeout;
         let outcome = Dial { engine: &engine, address, deadline }.shake_hands(peer);
         engine.lock().introduce(peer, outcome);

@@ -118,8 +118,7 @@ impl Listener {
         let reception = Reception::new(handle.engine.clone(), id, secret, tcp, unix);
         let mut this =
             Self { handle: handle.clone(), id, address, stop: stop.clone(), thread: None };
-        let thread = std::thread::Builder::new().name("rma-listen".into());
-        let thread = thread.spawn(move || reception.run(&stop));
+        let thread = rma_os::thread::spawn("rma-listen", move || reception.run(&stop));
         this.thread = Some(thread.map_err(|error| system("start a thread", error))?);
         rma_core::log!(debug, address = ?this.address, "listening");
         Ok(this)

@@ -23,8 +23,7 @@ pub(crate) struct Sentry {
 impl Sentry {
     pub(crate) fn start(first: &Arc<Engine>, limit: Duration) -> Result<Self> {
         let ((_alive, ended), first) = (channel(), Arc::downgrade(first));
-        let thread = std::thread::Builder::new().name("rma-stall".into());
-        let started = thread.spawn(move || watch(&first, limit, &ended));
+        let started = rma_os::thread::spawn("rma-stall", move || watch(&first, limit, &ended));
         started.map(|_| Self { _alive }).map_err(|error| system("start a thread", error))
     }
 }

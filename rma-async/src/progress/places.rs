@@ -56,8 +56,8 @@ pub(crate) fn start(engine: &Arc<Engine>) -> Result<()> {
     start_lane(engine, engine)?;
     if engine.settings.place == ProgressPlace::Thread {
         let (span, first) = (span_of(engine), engine.clone());
-        let thread = std::thread::Builder::new().name("rma-progress".into());
-        if let Err(error) = thread.spawn(move || span.in_scope(|| thread::run(&first))) {
+        let run = move || span.in_scope(|| thread::run(&first));
+        if let Err(error) = rma_os::thread::spawn("rma-progress", run) {
             drop(engine.crew.take_recruits());
             return Err(system("start the progress thread", error));
         }

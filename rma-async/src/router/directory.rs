@@ -43,7 +43,7 @@ impl Directory {
         let ((questions, asked), (answered, answers), bell) =
             (channel(), channel(), eventfd.clone());
         let (running, ended) = channel();
-        let thread = std::thread::Builder::new().name("rma-directory".into()).spawn(move || {
+        let thread = rma_os::thread::spawn("rma-directory", move || {
             for peer in asked {
                 if answered.send((peer, look_up(peer))).is_err() {
                     break;

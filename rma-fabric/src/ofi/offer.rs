@@ -6,6 +6,7 @@ use std::ptr::{NonNull, null, null_mut};
 
 use rma_core::transport::SHORT_FRAME;
 use rma_fabric_sys::*;
+use rma_os::signal::Mask;
 
 /// The modes that `FI_MR_BASIC` stands for.
 const BASIC: u32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -103,6 +104,7 @@ impl Offer {
         let Some(hints) = hints.and_then(|name| Info::hints(library, name.as_deref())) else {
             return Vec::new();
         };
+        let _for_its_threads = Mask::block_asynchronous();
         let (mut found, api) = (null_mut(), library.version.api());
         // SAFETY: node and service may be null, and the hints are the library's own.
         let status =

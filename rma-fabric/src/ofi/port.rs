@@ -14,6 +14,7 @@ use rma_core::error::{Cause, Error, Result};
 use rma_core::memory::Extent;
 use rma_core::transport::{Locator, Usage};
 use rma_fabric_sys::*;
+use rma_os::signal::Mask;
 
 use super::queue::Queue;
 use super::slots::Slots;
@@ -65,6 +66,7 @@ impl Port {
         frame: usize,
         may_sleep: bool,
     ) -> Result<Self> {
+        let _for_its_threads = Mask::block_asynchronous();
         let library = offer.library();
         Self::try_open(offer, domain, ranks, frame, may_sleep).map_err(|(step, Code(code))| {
             let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);

@@ -8,10 +8,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::Signal;
 use rustix::stdio::stdin;
-
-use crate::sys::Mask;
 
 /// Nothing tells a process that it is in the foreground again, so it retries while input waits.
 const BACKGROUND_RETRY: Duration = Duration::from_millis(200);
@@ -25,15 +22,13 @@ pub fn input_for(rank: u32) -> io::Result<Stdio> {
     }
     // The ranks are outside the terminal's foreground group, so reading it would stop them.
     let (reader, writer) = io::pipe()?;
-    thread::Builder::new().name("rma-input".into()).spawn(move || copy_terminal(&writer))?;
+    rma_os::thread::spawn("rma-input", move || copy_terminal(&writer))?;
     Ok(reader.into())
 }
 
 /// Ends with the input, or when nobody is left to read the pipe.
 fn copy_terminal(pipe: &PipeWriter) -> rustix::io::Result<()> {
-    // With SIGTTIN blocked, a read from the background fails instead of stopping the launcher.
-    // The mask lasts as long as the thread, which takes a pending SIGPIPE with it.
-    std::mem::forget(Mask::block(&[Signal::TTIN, Signal::PIPE]));
+    // This thread blocks SIGTTIN, so a read from the background fails instead of stopping the launcher.
     let terminal = stdin();
     let mut buffer = [0; 4096];
     loop {

@@ -5,7 +5,6 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::thread;
 
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::stdio::{stderr, stdout};
@@ -91,8 +90,8 @@ impl Output {
     fn start_relay(&mut self, pipes: Vec<PipeReader>, to: BorrowedFd<'static>) -> io::Result<()> {
         let (orders, reports) = (Mailbox::new()?, Arc::clone(&self.reports));
         self.relays.push(Arc::clone(&orders));
-        let thread = thread::Builder::new().name("rma-output".into());
-        thread.spawn(move || relay::run(pipes, to, &orders, reports)).map(drop)
+        rma_os::thread::spawn("rma-output", move || relay::run(pipes, to, &orders, reports))
+            .map(drop)
     }
 }
 

@@ -7,11 +7,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, ioctl_fionread, retry_on_intr};
-use rustix::process::Signal;
 
 use super::lines::Lines;
 use super::mailbox::Mailbox;
-use crate::sys::Mask;
 
 /// How long killed stragglers get to close their pipes. One that left the group never does.
 const TIME_TO_CLOSE: Duration = Duration::from_millis(200);
@@ -50,8 +48,6 @@ pub fn run(
     orders: &Mailbox<Order>,
     reports: Arc<Mailbox<Report>>,
 ) {
-    // The mask lasts as long as the thread, which takes a pending SIGPIPE with it.
-    std::mem::forget(Mask::block(&[Signal::PIPE]));
     let mut sink = Sink { fd, reports, failed: false, mid_line: false, epoch: Instant::now() };
     let streams =
         pipes.into_iter().map(|pipe| Stream { pipe, lines: Lines::default(), open: true });

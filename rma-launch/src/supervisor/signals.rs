@@ -6,11 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use rma_os::signal::Mask;
 use rustix::process::Signal;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use crate::sys::{self, Disposition, Mask};
+use crate::sys::{self, Disposition};
 
 const CAUGHT: [Signal; 8] = [
     Signal::CHILD,
@@ -51,10 +52,10 @@ impl Signals {
         }
         let (read, write) = UnixStream::pair()?;
         let numbers = caught.iter().map(|signal| signal.as_raw());
-        let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, numbers)?;
+        let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, numbers.clone())?;
         *jobs += 1;
         NO_JOBS.store(false, SeqCst);
-        Ok(Self { delivery, _unblocked: Mask::unblock(&caught) })
+        Ok(Self { delivery, _unblocked: Mask::unblock(numbers) })
     }
 
     pub fn take(&mut self) -> Vec<Signal> {

@@ -3,11 +3,11 @@
 mod abi;
 mod library;
 
+use std::env;
 use std::ffi::{CStr, CString, OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, thread};
 
 use abi::{Proc, Status};
 use library::{Got, Library};
@@ -156,16 +156,15 @@ fn name(key: &str) -> Result<CString, PmiError> {
 }
 
 /// Runs `call` on a thread that can be abandoned: PMIx leaves timeouts to the server, and
-/// Open MPI 4 never answers a get from a node whose ranks have all exited.
+/// Open MPI 4 never answers a get from a node whose ranks have all exited. The threads that
+/// PMIx starts in `call` inherit that thread's signal mask.
 fn within<T: Send + 'static>(
     patience: Duration,
     action: &'static str,
     call: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, PmiError> {
     let (sender, result) = mpsc::channel();
-    thread::Builder::new()
-        .name("rma-pmix".into())
-        .spawn(move || drop(sender.send(call())))
+    rma_os::thread::spawn("rma-pmix", move || drop(sender.send(call())))
         .map_err(|cause| PmiError::System { action, cause: cause.to_string() })?;
     result
         .recv_timeout(patience)

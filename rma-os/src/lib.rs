@@ -1,0 +1,10 @@
+//! What the other crates share as guests in a process: threads, signal masks and typed input.
+//!
+//! This crate is internal to `rma-async` and has no stable API.
+
+#[doc(hidden)]
+pub mod signal;
+#[doc(hidden)]
+pub mod thread;
+#[doc(hidden)]
+pub mod typed;
