@@ -43,7 +43,7 @@ impl Run {
         };
         let job = Job::new(program, self.ranks).args(words).keep_going(self.keep_going);
         match job.env(transport::VARIABLE, transport).run() {
-            Ok(status) => status.into(),
+            Ok(exit) => exit.end_process(),
             Err(error) => fail(&error, error.exit_status()),
         }
     }

@@ -39,6 +39,18 @@ pub enum LaunchError {
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
 
+    #[error(
+        "the job was ended because a rank uses the terminal, which it cannot get; \
+         run the job in the foreground"
+    )]
+    NoTerminal,
+
+    #[error(
+        "the job was ended with {names} unfinished, long after the last rank, so output may be \
+         missing; have each rank `wait` for what it starts, or stop it"
+    )]
+    Unfinished { names: String },
+
     #[error("{VARIABLE}={value:?} was not set by `rma run`; unset it")]
     BadVariable { value: String },
 

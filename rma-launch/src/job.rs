@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use crate::{LaunchError, supervisor};
+use crate::{Exit, LaunchError, supervisor};
 
 /// More than any one machine has cores, and few enough that a typing error cannot exhaust it.
 pub const MAX_RANKS: u32 = 4096;
@@ -42,12 +42,13 @@ impl Job {
         self
     }
 
-    /// Blocks until the job is over, and gives the status of its first failure (128 + the signal
-    /// for a rank killed by one) or 0.
+    /// Blocks until the job is over, and tells how this process should end: by the signal that
+    /// it has passed on if the job died of that, and otherwise with the status of the first failure
+    /// (128 + the signal for a rank killed by one) or 0.
     ///
     /// Meanwhile this process's input and signals go to the ranks, and their output comes out of
     /// it. A soft limit on open files that is too low for the job is raised.
-    pub fn run(self) -> Result<u8, LaunchError> {
+    pub fn run(self) -> Result<Exit, LaunchError> {
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             return Err(LaunchError::RankCount { ranks: self.ranks });
         }

@@ -5,19 +5,24 @@
 //! `Job` is the launcher's side and `Member` a rank's. They talk over Unix sockets and make no files.
 
 mod error;
+mod exit;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod job;
 mod member;
+mod procfs;
 mod socket;
 mod stdio;
 mod supervisor;
 mod sys;
+mod terminal;
 mod ticket;
 mod wire;
 
 #[doc(hidden)]
 pub use error::LaunchError;
+#[doc(hidden)]
+pub use exit::Exit;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
 #[doc(hidden)]

@@ -16,7 +16,10 @@ use std::{io, ptr};
 
 use rma_os::signal::Mask;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    DumpableBehavior, Pid, Signal, getpid, getppid, set_dumpable_behavior,
+    set_parent_process_death_signal,
+};
 
 use crate::LaunchError;
 use crate::error::During;
@@ -48,10 +51,12 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
 /// Makes the child inherit `door`, start with no signal blocked, and die with the thread that spawns it.
 pub fn prepare_rank(command: &mut Command, door: RawFd) {
     let launcher = getpid();
-    // SAFETY: `Mask::clear`, `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
+    // SAFETY: `Mask::clear`, `signal`, `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
     unsafe {
         command.pre_exec(move || {
             Mask::clear();
+            // A shell ignores it within `$(...)`, but the launcher needs it to lend the terminal.
+            libc::signal(libc::SIGTTIN, libc::SIG_DFL);
             set_parent_process_death_signal(Some(Signal::KILL))?;
             // The launcher may have died before the request was in place.
             if getppid() != Some(launcher) {
@@ -66,17 +71,37 @@ pub fn prepare_rank(command: &mut Command, door: RawFd) {
 }
 
 /// Makes the child ignore signals from its first instruction, and resume when the launcher dies.
+/// It still stops when its group uses the terminal, which tells the launcher so.
 pub fn prepare_keeper(command: &mut Command) {
-    // SAFETY: `signal` and `prctl` keep to S1, and `SIG_IGN` runs no code.
+    // SAFETY: `signal`, `Mask::clear` and `prctl` keep to S1, and `SIG_IGN` runs no code.
     unsafe {
         command.pre_exec(|| {
             for signal in libc::SIGHUP..=libc::SIGSYS {
-                // Fails, harmlessly, for SIGKILL and SIGSTOP.
-                libc::signal(signal, libc::SIG_IGN);
+                if ![libc::SIGTTIN, libc::SIGTTOU].contains(&signal) {
+                    // Fails, harmlessly, for SIGKILL and SIGSTOP.
+                    libc::signal(signal, libc::SIG_IGN);
+                }
             }
+            Mask::clear();
             Ok(set_parent_process_death_signal(Some(Signal::CONT))?)
         });
     }
+}
+
+/// Returns only if `signal` cannot kill this process, as when it is the first of a container.
+pub fn die_of(signal: i32) {
+    // A core of the launcher would overwrite that of a rank.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    // SAFETY: the default action runs no code in this process.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+    let _unblocked = Mask::unblock([signal]);
+    let _ = signal_hook::low_level::raise(signal);
+}
+
+/// `None` if the group's leader is outside this PID namespace, which rustix does not allow for.
+pub fn own_group() -> Option<Pid> {
+    // SAFETY: the call takes no arguments and cannot fail.
+    Pid::from_raw(unsafe { libc::getpgrp() })
 }
 
 /// What the process does on a signal.

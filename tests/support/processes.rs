@@ -129,7 +129,7 @@ impl Processes {
         }
         if let Some(ranks) = self.ranks.filter(|_| !Member::is_launched()) {
             let job = Job::new(env::current_exe().unwrap(), ranks).args(env::args_os().skip(1));
-            process::exit(job.keep_going(self.keep_going).run().unwrap().into());
+            job.keep_going(self.keep_going).run().unwrap().end_process();
         }
         body();
         eprintln!("{FINISHED}");

@@ -25,7 +25,7 @@ pub(crate) async fn spawn_unless_launched(ranks: Rank) -> Result<()> {
     let program =
         std::env::current_exe().map_err(|error| system("find this program's executable", error))?;
     let job = Job::new(program, ranks).args(std::env::args_os().skip(1));
-    std::process::exit(blocking(|| job.run().map_err(failure)).await?.into())
+    blocking(|| job.run().map_err(failure)).await?.end_process()
 }
 
 impl Bootstrap for Arc<Member> {

@@ -1,16 +1,20 @@
 //! Gives the ranks their output pipes, and directs the relays that empty them.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
-use rustix::io::{Errno, ioctl_fionbio};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
 use rustix::stdio::{stderr, stdout};
 
 use super::mailbox::Mailbox;
 use super::relay::{self, Order, Report};
+use crate::procfs::PipeId;
 
 /// The reading ends, while the ranks are being started.
 pub struct Pipes {
@@ -22,7 +26,6 @@ pub struct Pipes {
 
 impl Pipes {
     pub fn new() -> Self {
-        let identity = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
         Self { output: (identity(stdout()) != identity(stderr())).then(Vec::new), error: vec![] }
     }
 
@@ -34,13 +37,24 @@ impl Pipes {
     }
 
     pub fn relay(self) -> io::Result<Output> {
-        let mut output = Output { relays: vec![], reports: Mailbox::new()?, done: 0, error: None };
+        let mut output = Output {
+            relays: vec![],
+            pipes: vec![],
+            writing: Arc::default(),
+            reports: Mailbox::new()?,
+            done: 0,
+            error: None,
+        };
         output.start_relay(self.error, stderr())?;
         if let Some(pipes) = self.output {
             output.start_relay(pipes, stdout())?;
         }
         Ok(output)
     }
+}
+
+fn identity(fd: impl AsFd) -> Option<PipeId> {
+    rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino))
 }
 
 fn add_pipe(readers: &mut Vec<PipeReader>) -> io::Result<PipeWriter> {
@@ -54,6 +68,10 @@ fn add_pipe(readers: &mut Vec<PipeReader>) -> io::Result<PipeWriter> {
 pub struct Output {
     /// The first writes to standard error.
     relays: Vec<Arc<Mailbox<Order>>>,
+    /// A relay closes each of these when it has read it to its end.
+    pipes: Vec<Weak<PipeReader>>,
+    /// How many relays are inside a write.
+    writing: Arc<AtomicUsize>,
     reports: Arc<Mailbox<Report>>,
     done: usize,
     error: Option<Errno>,
@@ -83,6 +101,24 @@ impl Output {
         self.error
     }
 
+    /// The ranks' pipes that some process can still write to.
+    pub fn open_pipes(&self) -> HashSet<PipeId> {
+        let has_writer = |pipe: &Arc<PipeReader>| {
+            let mut fds = [PollFd::new(pipe, PollFlags::empty())];
+            retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(0)
+        };
+        self.pipes
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(has_writer)
+            .filter_map(identity)
+            .collect()
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writing.load(Relaxed) > 0
+    }
+
     pub fn is_finished(&self) -> bool {
         self.done == self.relays.len()
     }
@@ -90,8 +126,13 @@ impl Output {
     fn start_relay(&mut self, pipes: Vec<PipeReader>, to: BorrowedFd<'static>) -> io::Result<()> {
         let (orders, reports) = (Mailbox::new()?, Arc::clone(&self.reports));
         self.relays.push(Arc::clone(&orders));
-        rma_os::thread::spawn("rma-output", move || relay::run(pipes, to, &orders, reports))
-            .map(drop)
+        let pipes: Vec<_> = pipes.into_iter().map(Arc::new).collect();
+        self.pipes.extend(pipes.iter().map(Arc::downgrade));
+        let writing = Arc::clone(&self.writing);
+        rma_os::thread::spawn("rma-output", move || {
+            relay::run(pipes, to, &orders, reports, writing)
+        })
+        .map(drop)
     }
 }
 

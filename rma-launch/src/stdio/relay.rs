@@ -3,6 +3,7 @@
 use std::io::PipeReader;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -28,7 +29,7 @@ pub enum Report {
 }
 
 struct Stream {
-    pipe: PipeReader,
+    pipe: Arc<PipeReader>,
     lines: Lines,
     open: bool,
 }
@@ -36,6 +37,7 @@ struct Stream {
 struct Sink {
     fd: BorrowedFd<'static>,
     reports: Arc<Mailbox<Report>>,
+    writing: Arc<AtomicUsize>,
     failed: bool,
     mid_line: bool,
     /// Moves forward by the time spent writing: a slow reader is no pause in a rank's line.
@@ -43,12 +45,14 @@ struct Sink {
 }
 
 pub fn run(
-    pipes: Vec<PipeReader>,
+    pipes: Vec<Arc<PipeReader>>,
     fd: BorrowedFd<'static>,
     orders: &Mailbox<Order>,
     reports: Arc<Mailbox<Report>>,
+    writing: Arc<AtomicUsize>,
 ) {
-    let mut sink = Sink { fd, reports, failed: false, mid_line: false, epoch: Instant::now() };
+    let mut sink =
+        Sink { fd, reports, writing, failed: false, mid_line: false, epoch: Instant::now() };
     let streams =
         pipes.into_iter().map(|pipe| Stream { pipe, lines: Lines::default(), open: true });
     if let Err(errno) = copy(streams.collect(), &mut sink, orders) {
@@ -147,10 +151,12 @@ impl Sink {
             return;
         }
         let start = Instant::now();
+        self.writing.fetch_add(1, Relaxed);
         if let Err(errno) = super::write_all(self.fd, bytes) {
             self.failed = true;
             self.reports.post(Report::Failed(errno));
         }
+        self.writing.fetch_sub(1, Relaxed);
         self.epoch += start.elapsed();
         self.mid_line = !bytes.ends_with(b"\n");
     }

@@ -7,12 +7,7 @@ use std::fmt;
 
 use rustix::process::Signal;
 
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Exit {
-    Status(u8),
-    Killed(i32),
-}
+use crate::Exit;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Failure {
@@ -73,16 +68,6 @@ impl Blame {
             self.next.order += 1;
             self.next
         })
-    }
-}
-
-impl Exit {
-    /// As a shell would report it.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::Status(status) => status,
-            Self::Killed(signal) => 128 | signal as u8,
-        }
     }
 }
 

@@ -3,19 +3,22 @@
 mod blame;
 mod events;
 mod exchange;
+mod finish;
 mod group;
+mod leftovers;
 mod links;
+mod patience;
 mod shutdown;
 mod signals;
 mod spawn;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_current_process_group};
 
-use self::blame::{Blame, Exit, Failure};
+use self::blame::{Blame, Failure};
 use self::events::{Events, Source};
 use self::group::Group;
 use self::links::{Links, News};
@@ -23,12 +26,11 @@ use self::shutdown::{Shutdown, Step};
 use self::signals::Signals;
 use crate::error::During;
 use crate::stdio::{self, Output, Pipes};
-use crate::{Job, LaunchError};
+use crate::terminal::{Lending, Terminal};
+use crate::{Exit, Job, LaunchError};
 
 const ACTION: &str = "supervise the ranks";
 const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
-/// How long a launcher that was told to end waits for a reader to take the last output.
-const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
 
 struct Supervisor {
     // Dropped first, so that on an error the ranks die before they can complain of closed sockets.
@@ -37,18 +39,27 @@ struct Supervisor {
     output: Output,
     events: Events,
     signals: Signals,
+    terminal: Arc<Terminal>,
     blame: Blame,
     shutdown: Shutdown,
     keep_going: bool,
     /// The signals sent to the ranks on behalf of whoever signalled the launcher.
     forwarded: Vec<Signal>,
+    /// The first signal that asked the launcher to end.
+    told_to_end: Option<Signal>,
+    /// The interrupt that a rank has died of, or was killed after. It outranks any failure.
+    interrupted_by: Option<Signal>,
+    /// The signal of a key that the ranks alone have got, because they had the terminal.
+    typed: Option<Signal>,
+    /// Why the job has failed, unless a rank has.
+    error: Option<LaunchError>,
     reported: bool,
 }
 
-pub fn run(job: &Job) -> Result<u8, LaunchError> {
+pub fn run(job: &Job) -> Result<Exit, LaunchError> {
     let mut supervisor = Supervisor::start(job)?;
     while supervisor.group.is_running() {
-        supervisor.turn().during(ACTION)?;
+        supervisor.turn(None).during(ACTION)?;
     }
     supervisor.finish()
 }
@@ -62,11 +73,12 @@ impl Supervisor {
         let events = Events::new(job.ranks).during(ACTION)?;
         events.add(&signals, Source::Other).during(ACTION)?;
         let mut links = Links::new(job.ranks);
+        let terminal = Arc::default();
         let mut pipes = Pipes::new();
         let mut group = Group::new(group::SHELL).during(ACTION)?;
         for rank in 0..job.ranks {
             let door = links.add(&events).during(ACTION)?;
-            let stdin = stdio::input_for(rank).during(ACTION)?;
+            let stdin = stdio::input_for(rank, &terminal).during(ACTION)?;
             let [stdout, stderr] = pipes.add().during(ACTION)?;
             spawn::rank(job, rank, door, [stdin, stdout, stderr], &mut group)?;
         }
@@ -78,22 +90,33 @@ impl Supervisor {
             output,
             events,
             signals,
+            terminal,
             blame: Blame::new(job.ranks),
             shutdown: Shutdown::default(),
             keep_going: job.keep_going,
             forwarded: vec![],
+            told_to_end: None,
+            interrupted_by: None,
+            typed: None,
+            error: None,
             reported: false,
         })
     }
 
-    fn turn(&mut self) -> io::Result<()> {
+    /// Handles the next events, and returns by `deadline` if there are none.
+    fn turn(&mut self, deadline: Option<Instant>) -> io::Result<()> {
         self.blame.next_round();
-        self.serve(self.shutdown.deadline())?;
+        self.serve(self.shutdown.deadline().into_iter().chain(deadline).min())?;
         for signal in self.signals.take() {
+            self.note_ending(signal);
             match signal {
-                Signal::CHILD => self.collect()?,
+                Signal::CHILD => {
+                    self.collect()?;
+                    self.attend_to_stops();
+                }
                 Signal::TSTP => self.suspend()?,
-                Signal::INT | Signal::TERM if !self.shutdown.on_interrupt(Instant::now()) => {}
+                Signal::INT | Signal::TERM
+                    if !self.shutdown.on_interrupt(signal, Instant::now()) => {}
                 signal => self.forward(signal),
             }
         }
@@ -108,8 +131,7 @@ impl Supervisor {
         match self.shutdown.due(Instant::now()) {
             Some(Step::Terminate) => {
                 self.report_first();
-                self.group.signal(Signal::TERM);
-                self.group.signal(Signal::CONT);
+                self.group.terminate();
             }
             Some(Step::Kill) => self.forward(Signal::KILL),
             None => {}
@@ -155,13 +177,53 @@ impl Supervisor {
     }
 
     fn on_failure(&mut self, rank: u32, exit: Exit) {
-        let forwarded = self.forwarded.iter().any(|signal| exit == Exit::Killed(signal.as_raw()));
+        let died_of = |signal: &Signal| exit == Exit::Killed(signal.as_raw());
+        if let Some(signal) = [Signal::INT, Signal::QUIT].into_iter().find(died_of)
+            && !self.forwarded.contains(&signal)
+            && self.terminal.take_back()
+        {
+            self.typed = Some(signal);
+            self.forwarded.push(signal);
+            self.note_ending(signal);
+        }
+        let forwarded = self.forwarded.iter().any(died_of);
+        if forwarded && died_of(&Signal::INT) {
+            self.interrupted_by = Some(Signal::INT);
+        } else if forwarded && died_of(&Signal::KILL) {
+            self.interrupted_by = self.interrupted_by.or(self.shutdown.interrupt());
+        }
         let failure = Failure { rank, exit, forwarded };
         self.blame.on_failure(failure);
         if !self.keep_going {
             self.shutdown.on_failure(Instant::now());
         } else if !forwarded {
             self.output.say(failure);
+        }
+    }
+
+    fn note_ending(&mut self, signal: Signal) {
+        if ENDING.contains(&signal) {
+            self.told_to_end.get_or_insert(signal);
+        }
+    }
+
+    /// Does for the ranks what a shell does for a job that the terminal has stopped.
+    fn attend_to_stops(&mut self) {
+        if self.group.stopped_by(&[Signal::TSTP]).is_some() && self.terminal.take_back() {
+            // Ctrl-Z has reached the ranks alone. The launcher gets this signal too, and suspends.
+            let _ = kill_current_process_group(Signal::TSTP);
+        } else if let Some(group) = self.group.stopped_by(&[Signal::TTIN, Signal::TTOU])
+            && self.error.is_none()
+            && !self.shutdown.has_terminated()
+        {
+            match self.terminal.lend(group) {
+                Lending::Retry => self.group.signal(Signal::CONT),
+                Lending::NoTerminal => {}
+                Lending::Impossible => {
+                    self.error = Some(LaunchError::NoTerminal);
+                    self.shutdown.terminate_by(Instant::now());
+                }
+            }
         }
     }
 
@@ -178,6 +240,7 @@ impl Supervisor {
 
     /// Stops the ranks and the launcher, and resumes the ranks once the launcher is resumed.
     fn suspend(&mut self) -> io::Result<()> {
+        self.terminal.take_back();
         self.group.signal(Signal::TSTP);
         signal_hook::low_level::raise(Signal::STOP.as_raw())?;
         self.group.signal(Signal::CONT);
@@ -196,42 +259,11 @@ impl Supervisor {
             self.output.say(format_args!("rank {} failed first", first.rank));
         }
     }
+}
 
-    fn finish(mut self) -> Result<u8, LaunchError> {
-        self.group.end();
-        self.report_first();
-        let cut_short = self.drain().during(ACTION)?;
-        if let Some(first) = self.blame.first() {
-            return Ok(first.exit.status());
-        }
-        let killed_by = |signal: Signal| Ok(Exit::Killed(signal.as_raw()).status());
-        match (self.output.error(), cut_short) {
-            (Some(Errno::PIPE), _) if self.shutdown.has_terminated() => killed_by(Signal::PIPE),
-            (Some(Errno::PIPE) | None, None) => Ok(0),
-            (Some(Errno::PIPE) | None, Some(signal)) => killed_by(signal),
-            (Some(errno), _) => Err(errno).during("write the output of the ranks"),
-        }
-    }
-
-    /// Waits for the last output to be written; gives the signal that made it give up, if any.
-    fn drain(&mut self) -> io::Result<Option<Signal>> {
-        self.output.finish();
-        let mut ending = None;
-        let mut received = mem::take(&mut self.forwarded);
-        loop {
-            received.extend(self.signals.take());
-            for signal in received.drain(..) {
-                if ENDING.contains(&signal) {
-                    ending.get_or_insert((signal, Instant::now() + TIME_TO_DRAIN));
-                }
-            }
-            self.output.update();
-            match ending {
-                _ if self.output.is_finished() => return Ok(None),
-                Some((signal, deadline)) if deadline <= Instant::now() => return Ok(Some(signal)),
-                _ => self.events.wait(time_until(ending.map(|(_, deadline)| deadline)))?,
-            };
-        }
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.terminal.take_back();
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
+
 /// How long the other ranks get to report their own errors after a failure.
 const TIME_TO_REPORT: Duration = Duration::from_secs(1);
 /// From SIGTERM to SIGKILL.
@@ -19,13 +21,18 @@ pub enum Step {
 pub struct Shutdown {
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
-    interrupted_at: Option<Instant>,
+    interrupted: Option<(Signal, Instant)>,
     terminated: bool,
 }
 
 impl Shutdown {
     pub fn on_failure(&mut self, now: Instant) {
         self.terminate_by(now + TIME_TO_REPORT);
+    }
+
+    /// No rank is left to terminate, and the filters of a failed job still have its log to write.
+    pub fn on_last_exit(&mut self) {
+        self.terminate_at = None;
     }
 
     pub fn terminate_by(&mut self, time: Instant) {
@@ -35,15 +42,20 @@ impl Shutdown {
     }
 
     /// True for the first SIGINT or SIGTERM, which is the one to forward.
-    pub fn on_interrupt(&mut self, now: Instant) -> bool {
-        match self.interrupted_at {
-            Some(first) => bring_forward(&mut self.kill_at, first + TIME_TO_REACT),
+    pub fn on_interrupt(&mut self, signal: Signal, now: Instant) -> bool {
+        match self.interrupted {
+            Some((_, first)) => bring_forward(&mut self.kill_at, first + TIME_TO_REACT),
             None => {
-                self.interrupted_at = Some(now);
+                self.interrupted = Some((signal, now));
                 return true;
             }
         }
         false
+    }
+
+    /// The first SIGINT or SIGTERM.
+    pub fn interrupt(&self) -> Option<Signal> {
+        self.interrupted.map(|(signal, _)| signal)
     }
 
     /// Whether the launcher has told the ranks to end, after which no exit is their fault.
@@ -87,9 +99,9 @@ mod tests {
     #[test]
     fn only_a_repeated_interrupt_sets_a_deadline() {
         let (mut shutdown, start) = (Shutdown::default(), Instant::now());
-        assert!(shutdown.on_interrupt(start));
+        assert!(shutdown.on_interrupt(Signal::INT, start));
         assert_eq!(shutdown.deadline(), None);
-        assert!(!shutdown.on_interrupt(start));
+        assert!(!shutdown.on_interrupt(Signal::INT, start));
         assert_eq!(shutdown.due(start), None);
         assert_eq!(shutdown.due(start + TIME_TO_REACT), Some(Step::Kill));
     }

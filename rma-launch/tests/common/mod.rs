@@ -42,6 +42,7 @@ pub fn run(test: &'static str, ranks: u32) -> u8 {
         .keep_going(true)
         .run()
         .unwrap()
+        .status()
 }
 
 pub fn join() -> Member {
