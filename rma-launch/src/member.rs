@@ -58,6 +58,14 @@ impl Member {
         Ticket::text().is_some()
     }
 
+    /// Keeps this process's children from joining, in a process that finds its peers another way.
+    pub fn reserve() {
+        if let Some(Ok(ticket)) = Ticket::text().map(|text| Ticket::parse(&text)) {
+            // It fails only if there is no socket to inherit.
+            let _ = sys::hide_door(&ticket);
+        }
+    }
+
     /// Joins the job, which a process can do once. `None` if the environment names no launcher.
     pub fn from_env() -> Result<Option<Member>, LaunchError> {
         let Some(text) = Ticket::text() else { return Ok(None) };

@@ -15,14 +15,13 @@ use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
 use rma_os::signal::Mask;
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::io::Errno;
 use rustix::process::{
     DumpableBehavior, Pid, Signal, getpid, getppid, set_dumpable_behavior,
     set_parent_process_death_signal,
 };
 
 use crate::LaunchError;
-use crate::error::During;
 use crate::ticket::Ticket;
 
 /// Takes ownership of the socket that the launcher passed down, and hides it from children.
@@ -32,6 +31,14 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
     if *claimed {
         return Err(LaunchError::JoinedTwice);
     }
+    hide_door(ticket)?;
+    *claimed = true;
+    // SAFETY: the descriptor is open and is the ticket's socket, which has no other owner by S2.
+    Ok(unsafe { OwnedFd::from_raw_fd(ticket.fd) })
+}
+
+/// Keeps children from inheriting the socket that the launcher passed down.
+pub fn hide_door(ticket: &Ticket) -> Result<(), LaunchError> {
     // SAFETY: valid by S3; `fstat` accepts any number and writes only to `stat`.
     let stat = unsafe {
         let mut stat: libc::stat = zeroed();
@@ -41,11 +48,9 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
     {
         return Err(LaunchError::NotInherited { fd: ticket.fd });
     }
-    *claimed = true;
-    // SAFETY: the descriptor is open and is the ticket's socket, which has no other owner by S2.
-    let door = unsafe { OwnedFd::from_raw_fd(ticket.fd) };
-    fcntl_setfd(&door, FdFlags::CLOEXEC).during("join the job")?;
-    Ok(door)
+    // SAFETY: `F_SETFD` accepts any number and touches no memory.
+    unsafe { libc::fcntl(ticket.fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    Ok(())
 }
 
 /// Makes the child inherit `door`, start with no signal blocked, and die with the thread that spawns it.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::claim::claim;
 use crate::detect::{self, Offer};
 use crate::{PmiError, pmi1, pmix};
 
@@ -80,7 +81,16 @@ impl Client {
         joined.map(Some)
     }
 
+    /// Keeps this process's children from joining, in a process that has joined through MPI.
+    pub fn reserve() {
+        if let Ok(Some(offer)) = detect::offer(&variable) {
+            // This process does not use the launcher, so a failure is none of its concern.
+            let _ = claim(&offer);
+        }
+    }
+
     fn join(offer: Offer) -> Result<Client, PmiError> {
+        claim(&offer)?;
         Ok(match offer {
             Offer::Fd { fd, rank, size } => Self::new(pmi1::Session::inherit(fd, rank, size)?),
             Offer::Port { address, id } => Self::new(pmi1::Session::dial(&address, id)?),

@@ -71,6 +71,12 @@ pub enum PmiError {
     JoinedTwice,
 
     #[error(
+        "another process has already joined the job as this rank, probably this one's parent; \
+         unset the launcher's variables in the children of a rank, or start them with `rma run`"
+    )]
+    Taken,
+
+    #[error(
         "the connection to the launcher is lost; see its output for the reason, \
          and note that only one process can join as each rank"
     )]

@@ -6,6 +6,7 @@
 //! `mpiexec` and `srun --mpi=pmi2`; `pmix` loads the library that Open MPI's `mpirun` and
 //! `srun --mpi=pmix` serve. `Client` is the same store and barrier over either.
 
+mod claim;
 mod client;
 mod detect;
 mod error;

@@ -59,6 +59,21 @@ fn a_rank_joins_once_hides_its_socket_and_finalizes() {
     assert!(requests.ends_with("\ncmd=finalize\n"), "{requests}");
 }
 
+#[test]
+fn the_child_of_a_rank_that_has_joined_through_mpi_is_refused_without_a_word_to_the_launcher() {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    in_child(PMI1, OwnedFd::from(near), || {
+        if env::var_os("IN_GRANDCHILD").is_some() {
+            return assert_eq!(Client::from_env().unwrap_err(), PmiError::Taken);
+        }
+        Client::reserve();
+        let mut child = Command::new(env::current_exe().unwrap());
+        child.args(env::args_os().skip(1)).env("IN_GRANDCHILD", "1");
+        assert_eq!(child.status().unwrap().code(), Some(42));
+    });
+    assert_eq!(far.read(&mut [0]).unwrap(), 0);
+}
+
 fn is_left_alone() {
     assert_eq!(Client::from_env().unwrap_err(), PmiError::NotInherited { fd: 0 });
     assert_eq!(fcntl_getfd(stdin()), Ok(FdFlags::empty()));

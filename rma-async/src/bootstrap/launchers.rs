@@ -17,6 +17,12 @@ pub(super) fn find() -> Result<Option<Box<dyn Bootstrap>>> {
     Ok(Client::from_env().map_err(failure)?.map(|client| Box::new(Arc::new(client)) as _))
 }
 
+/// Has the children of a rank refused, when the rank itself does not join through its launcher.
+pub(super) fn reserve() {
+    Member::reserve();
+    Client::reserve();
+}
+
 /// Returns only if this process is a rank, or if the ranks cannot be started.
 pub(crate) async fn spawn_unless_launched(ranks: Rank) -> Result<()> {
     if Member::is_launched() || !matches!(Client::detect(), Detected::None) {

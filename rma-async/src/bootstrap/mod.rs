@@ -88,6 +88,7 @@ pub(crate) fn join_by_allgather(
     mut allgather: Allgather<'_>,
     settings: Result<Settings>,
 ) -> Result<World> {
+    launchers::reserve();
     run(join_through(&mut allgather, settings)?)
 }
 

@@ -32,7 +32,7 @@ const SIZES: [&str; 6] = [
 const RANKS: [(&str, &str); 2] = [("PALS_RANKID", "HPE's PALS"), ("ALPS_APP_PE", "Cray's ALPS")];
 
 /// A PMIx server gives its address once for each generation of client that it supports.
-const PMIX_SERVERS: [&str; 6] = [
+pub const PMIX_SERVERS: [&str; 6] = [
     "PMIX_SERVER_URI41",
     "PMIX_SERVER_URI4",
     "PMIX_SERVER_URI3",

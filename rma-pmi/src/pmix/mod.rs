@@ -5,7 +5,6 @@ mod library;
 
 use std::env;
 use std::ffi::{CStr, CString, OsStr, c_int};
-use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -36,13 +35,13 @@ pub struct Session {
 impl Session {
     pub fn join(identity: &Identity) -> Result<Self, PmiError> {
         let file = env::var_os("RMA_LIBPMIX").unwrap_or_default();
-        let file = match file.as_bytes().trim_ascii() {
-            [] => OsStr::new("libpmix.so.2"),
-            name => OsStr::from_bytes(name),
+        let file = match rma_os::typed::trim_file_name(&file) {
+            name if name.is_empty() => OsStr::new("libpmix.so.2"),
+            name => name,
         };
         let library = Library::load(file).map_err(|cause| PmiError::NoLibrary {
-            file: file.display().to_string(),
-            cause: cause.to_string(),
+            file: format!("{file:?}"),
+            cause: cause.to_string().escape_debug().to_string(),
         })?;
         let no_server = |cause| PmiError::NoServer { cause };
         let me = within(PATIENCE, "join the job", move || library.init())?

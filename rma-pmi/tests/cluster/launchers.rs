@@ -65,6 +65,7 @@ fn assert_serves(place: fn(&str) -> Output, launcher: &str) {
     for size in [1, 2, 4] {
         assert_prints(place(&format!("{launcher} -n {size} \"$RANK\"")), ranks(size));
     }
+    assert_prints(place(&format!("{launcher} -n 2 \"$RANK\" parent")), ranks(2));
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! One rank of the `cluster` tests. It prints `rank R of N`, once every value has checked out.
 //!
 //! With the argument `die` or `vanish`, rank 1 exits with status 3 or 0 and does not finalize.
+//! With `parent`, each rank runs this program as its child, which must be refused.
 
-use std::process::{ExitCode, exit};
+use std::process::{Command, ExitCode, exit};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use rma_pmi::{Client, PmiError};
 
@@ -15,14 +16,32 @@ fn value(rank: u32, len: usize) -> Vec<u8> {
     (0..len).map(|index| (index + len) as u8 ^ rank as u8).collect()
 }
 
+fn assert_child_is_refused() {
+    let child = Command::new(env::current_exe().unwrap()).output().unwrap();
+    let error = String::from_utf8_lossy(&child.stderr);
+    assert!(!child.status.success() && error.contains("children of a rank"), "{child:?}");
+}
+
+/// PMIx starts threads of its own.
+fn assert_other_threads_block_signals() {
+    for task in fs::read_dir("/proc/self/task").unwrap().flatten() {
+        let status = fs::read_to_string(task.path().join("status")).unwrap_or_default();
+        let is_main = task.file_name() == *std::process::id().to_string();
+        let is_ending = status.contains("Threads:\t0");
+        assert!(is_main || is_ending || !status.contains("SigBlk:\t0000000000000000"), "{status}");
+    }
+}
+
 fn run() -> Result<String, PmiError> {
     let Some(client) = Client::from_env()? else { return Ok("alone".into()) };
     assert_eq!(Client::from_env().unwrap_err(), PmiError::JoinedTwice);
+    assert_other_threads_block_signals();
     let (rank, size) = (client.rank(), client.size());
     client.barrier()?;
     match env::args().nth(1).as_deref() {
         Some("die") if rank == 1 => exit(3),
         Some("vanish") if rank == 1 => exit(0),
+        Some("parent") => assert_child_is_refused(),
         _ => {}
     }
     let check =
