@@ -3,10 +3,11 @@
 mod doctor;
 mod run;
 mod transport;
+mod words;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Runs the ranks of an rma-async job, and checks a host for one
 #[derive(Parser)]
@@ -23,7 +24,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command {
+    let words = words::tidy(&Cli::command(), std::env::args_os());
+    match Cli::parse_from(words.unwrap_or_else(|error| error.exit())).command {
         Command::Run(run) => run.execute(),
         Command::Doctor(doctor) => doctor.execute(),
     }

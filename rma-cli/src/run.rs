@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rma_launch::Job;
+use rma_launch::{Job, MAX_RANKS};
 
 use crate::transport;
 
@@ -16,8 +16,8 @@ use crate::transport;
 /// start, it is 2 for bad usage, 127 if the program is not found, 126 if it cannot be run, or else 1.
 #[derive(clap::Args)]
 pub struct Run {
-    /// The number of ranks
-    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    /// The number of ranks; -np is the same
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true, value_parser = count)]
     ranks: u32,
 
     /// How the ranks reach each other: auto, shm or fabric [default: $RMA_TRANSPORT, or auto]
@@ -47,6 +47,10 @@ impl Run {
             Err(error) => fail(&error, error.exit_status()),
         }
     }
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    text.parse().map_err(|_| format!("choose a whole number from 1 to {MAX_RANKS}"))
 }
 
 fn fail(error: impl std::fmt::Display, status: u8) -> ExitCode {

@@ -11,7 +11,7 @@ pub fn choose(option: Option<OsString>) -> Result<&'static str, String> {
     for (origin, setting) in [("--transport", option), (VARIABLE, env::var_os(VARIABLE))] {
         let setting = setting.unwrap_or_default();
         let setting = setting.to_string_lossy();
-        let setting = setting.trim();
+        let setting = rma_os::typed::trim(&setting);
         if !setting.is_empty() {
             let name = NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(setting));
             return name.ok_or_else(|| {

@@ -18,6 +18,26 @@ fn everything_after_the_program_belongs_to_it() {
 }
 
 #[test]
+fn the_command_line_is_read_as_people_type_paste_and_save_it() {
+    for words in [
+        &["run", "-n", " 2"][..],
+        &["run", "-n", "\u{feff}2\r\n"],
+        &["run", "-n", "\"2\""],
+        &["run", "-n 2"],
+        &["run", "-n=2"],
+        &["run", "-np", "2"],
+        &["run", "-np2"],
+        &["run", "--np=2"],
+        &["run", "-ranks", "2"],
+        &["run", "\u{2013}n", "2", "\u{2014}keep-going", "\u{2014}"],
+        &["run\r", "-n\u{a0}2", "--transport", "'shm'\r", "--keep-going\r", "--"],
+    ] {
+        let outcome = run(rma("").args(words).args(["printf", "%s\n", "-np", " 2\r"]));
+        assert_eq!(outcome.all(), (0, &*"-np\n 2\r\n".repeat(2), ""), "{words:?}");
+    }
+}
+
+#[test]
 fn the_version_is_printed() {
     assert_eq!(run(&mut rma("--version")).stdout, format!("rma {}\n", env!("CARGO_PKG_VERSION")));
 }
@@ -39,6 +59,11 @@ fn a_job_that_cannot_start_says_why() {
         ("run -n 0 true", 2, "from 1 to 4096"),
         ("run -n 1000000 true", 2, "from 1 to 4096"),
         ("run -n -1 true", 2, "invalid value '-1'"),
+        ("run -n two true", 2, "a whole number from 1 to 4096"),
+        ("run -n 1\u{200b}0 true", 2, r"'1\u{200b}0'"),
+        ("run -n 2 --keep\u{ad}going true", 2, r"--keep\u{ad}going"),
+        ("run -n 2 true\u{200b}", 127, r"true\u{200b}"),
+        ("-np 2 true", 2, "rma run -n 2 PROGRAM"),
         ("run -n 2", 2, "PROGRAM"),
         ("run -n 2 --keep-goin true", 2, "--keep-going"),
         ("run -n 2 ./no-such-program", 127, "\"./no-such-program\": it or its interpreter"),

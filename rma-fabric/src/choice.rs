@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rma_core::error::{Cause, Result, invalid};
 use rma_fabric_sys::Library;
 use rma_os::signal::Mask;
+use rma_os::typed;
 
 use crate::interfaces::{Interface, interfaces};
 use crate::ofi::{Offer, Summary};
@@ -31,16 +32,11 @@ impl Wishes {
     pub fn or_from(&self, env: &dyn Fn(&str) -> Option<OsString>) -> Self {
         let text = |chosen: &Option<String>, name| {
             let text = chosen.clone().or_else(|| Some(env(name)?.to_string_lossy().into()))?;
-            Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+            Some(typed::trim(&text).to_owned()).filter(|text| !text.is_empty())
         };
-        let file = env("RMA_LIBFABRIC")
-            .map(|file| file.to_str().map_or(file.clone(), |text| text.trim().into()));
+        let file = env("RMA_LIBFABRIC").map(|file| PathBuf::from(typed::trim_file_name(&file)));
         Self {
-            library: self
-                .library
-                .clone()
-                .or(file.map(PathBuf::from))
-                .filter(|file| file != Path::new("")),
+            library: self.library.clone().or(file).filter(|file| file != Path::new("")),
             provider: text(&self.provider, "RMA_PROVIDER")
                 .map(|name| name.to_lowercase().replace(' ', "")),
             interface: text(&self.interface, "RMA_INTERFACE"),

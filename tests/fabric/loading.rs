@@ -71,7 +71,8 @@ fn is_refused(set: fn(Builder) -> Builder, kind: ErrorKind, words: &[&str]) {
 cases! { is_refused:
     a_missing_library_is_named(|b| b.libfabric("/no/such/file"), ErrorKind::Bootstrap, &["/no/such/file", "RMA_LIBFABRIC"]);
     another_library_is_refused(|b| b.libfabric("libm.so.6"), ErrorKind::Bootstrap, &["libm.so.6", "fi_version"]);
-    an_unknown_provider_is_answered_with_the_known_ones(|b| b.provider("carrier\0pigeon"), ErrorKind::InvalidInput, &["pigeon is absent", "tcp;ofi_rxm"]);
+    an_unknown_provider_is_answered_with_the_known_ones(|b| b.provider("pigeon"), ErrorKind::InvalidInput, &["pigeon is absent", "tcp;ofi_rxm"]);
+    a_provider_with_a_nul_is_shown(|b| b.provider("t\0cp"), ErrorKind::InvalidInput, &[r"t\0cp"]);
     an_absent_provider_is_named(|b| b.provider("CXI"), ErrorKind::InvalidInput, &["cxi is absent"]);
     an_unknown_interface_is_answered_with_the_known_ones(|b| b.interface("eth99"), ErrorKind::InvalidInput, &["RMA_INTERFACE=eth99", "lo"]);
 }

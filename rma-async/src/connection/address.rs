@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use rma_core::error::{Error, Result, invalid};
+use rma_os::typed;
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
@@ -14,6 +15,8 @@ use crate::settings::Settings;
 
 const SCHEME: &str = "rma://";
 const SECRET_DIGITS: usize = 32;
+/// What an address may have besides letters and digits.
+const PUNCTUATION: &str = "-._:/[]%";
 
 /// Where a [`Listener`](crate::Listener) is, and the secret that lets a client in.
 ///
@@ -70,6 +73,31 @@ impl fmt::Display for Place {
 }
 
 impl Address {
+    /// An error says what is wrong with `text`. That may hold a secret, so no error repeats it.
+    pub(super) fn parse(text: &str) -> std::result::Result<Self, String> {
+        let text = typed::trim(text).to_ascii_lowercase();
+        if text.is_empty() {
+            return Err("is empty".into());
+        }
+        let Some(rest) = text.strip_prefix(SCHEME) else {
+            let stray = stray(&text, PUNCTUATION);
+            return Err(format!("starts otherwise{stray}; use the one that the listener gives"));
+        };
+        let (place, secret) = rest
+            .split_once('/')
+            .filter(|(_, secret)| !secret.is_empty())
+            .ok_or_else(|| format!("has no secret{}", stray(rest, PUNCTUATION)))?;
+        let place = Place::parse(place)
+            .ok_or_else(|| format!("has no valid HOST:PORT{}", stray(place, PUNCTUATION)))?;
+        let is_whole =
+            secret.len() == SECRET_DIGITS && secret.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let secret =
+            u128::from_str_radix(secret, 16).ok().filter(|_| is_whole).ok_or_else(|| {
+                format!("has a secret that is not 32 hexadecimal digits{}", stray(secret, ""))
+            })?;
+        Ok(Self { place, secret })
+    }
+
     /// The host's name or IP address, with brackets around one of IPv6.
     pub fn host(&self) -> &str {
         &self.place.host
@@ -98,25 +126,22 @@ impl Address {
 impl FromStr for Address {
     type Err = Error;
 
-    /// Surrounding spaces and case do not matter.
+    /// Case does not matter, nor do spaces, quotes and invisible characters around it.
     fn from_str(text: &str) -> Result<Self> {
-        // The text may hold a secret, so no error repeats it.
-        let malformed = |why: &str| {
+        Self::parse(text).map_err(|why| {
             invalid(format!("an address is {SCHEME}HOST:PORT/SECRET, but this one {why}"))
-        };
-        let text = text.trim().to_ascii_lowercase();
-        let rest = text
-            .strip_prefix(SCHEME)
-            .ok_or_else(|| malformed("starts otherwise; use the one that the listener gives"))?;
-        let (place, secret) = rest.split_once('/').ok_or_else(|| malformed("has no secret"))?;
-        let is_whole =
-            secret.len() == SECRET_DIGITS && secret.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let secret = u128::from_str_radix(secret, 16).ok().filter(|_| is_whole);
-        Ok(Self {
-            place: Place::parse(place).ok_or_else(|| malformed("has no valid HOST:PORT"))?,
-            secret: secret
-                .ok_or_else(|| malformed("has a secret that is not 32 hexadecimal digits"))?,
         })
+    }
+}
+
+/// Names the first character of `part` that is not a letter, a digit or `allowed`. No secret has one.
+fn stray(part: &str, allowed: &str) -> String {
+    match part.chars().find(|&c| !c.is_ascii_alphanumeric() && !allowed.contains(c)) {
+        Some(c @ ('\n' | '\r')) => format!(" (it has the line end {c:?})"),
+        Some(c) if typed::is_unseen(c) => format!(" (it has the invisible character {c:?})"),
+        Some(c) if c.is_ascii() => format!(" (it has a stray {c:?})"),
+        Some(c) => format!(" (it has a stray {c:?}, which is {})", c.escape_unicode()),
+        None => String::new(),
     }
 }
 
@@ -163,9 +188,41 @@ mod tests {
     }
 
     #[test]
+    fn marks_and_quotes_around_an_address_do_not_matter() {
+        let text = format!("rma://node:1/{SECRET}");
+        for form in ["\u{feff}_\r\n", "\"_\"\n", "'_'", "“_”", "`_`", "\u{a0}_\u{200b}"] {
+            assert_eq!(form.replace('_', &text).parse::<Address>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_stray_character_is_named_wherever_it_is() {
+        let text = format!("rma://node:10/{SECRET}");
+        for (stray, shown) in [
+            ("\u{200b}", r"invisible character '\u{200b}'"),
+            ("\u{a0}", r"'\u{a0}'"),
+            ("\r\n", r"line end '\r'"),
+            ("\"", "stray '\"'"),
+            ("\u{2013}", r"\u{2013}"),
+        ] {
+            for at in 1..text.len() {
+                let text = format!("{}{stray}{}", &text[..at], &text[at..]);
+                let error = text.parse::<Address>().unwrap_err().to_string();
+                assert!(error.contains(shown), "{text:?}: {error}");
+                assert!(!error.contains("0011") && !error.contains("eeff"), "{error}");
+            }
+        }
+    }
+
+    #[test]
     fn a_malformed_address_is_refused_with_the_cause_and_without_its_secret() {
         for (text, cause) in [
+            ("\u{feff}\r\n".into(), "is empty"),
             (format!("node:1/{SECRET}"), "starts otherwise"),
+            (format!("ADDRESS=rma://node:1/{SECRET}"), "stray '='"),
+            (format!("\"rma://node:1/{SECRET}"), "stray '\"'"),
+            (format!("rma://node:1/{SECRET}/"), "stray '/'"),
+            (format!("rma://node:1/{SECRET}\n").repeat(2), "line end"),
             (format!("rma://{SECRET}"), "no secret"),
             (format!("rma://node/{SECRET}"), "HOST:PORT"),
             (format!("rma://node:65536/{SECRET}"), "HOST:PORT"),

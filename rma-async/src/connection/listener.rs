@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rma_core::error::{Result, invalid, system};
+use rma_os::typed;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -19,6 +20,8 @@ use crate::router::Carrier;
 use crate::{Operation, Peer, Transport};
 
 const BACKLOG: i32 = 4096;
+/// The most hexadecimal digits in a row that an error repeats: a port with a digit too many.
+const LONGEST_SHOWN: usize = 6;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Takes connections from whoever has its [`address`](Self::address). [`Endpoint::listen`](crate::Endpoint::listen) makes one.
@@ -57,14 +60,33 @@ pub(super) fn unix_socket() -> rustix::io::Result<OwnedFd> {
 /// The place and the secret that `text` asks for.
 fn parse(text: &str) -> Result<Address> {
     if text.contains('/') {
-        return text.parse();
+        return Address::parse(text).map_err(|why| {
+            invalid(format!(
+                "cannot listen: give HOST:PORT, such as 127.0.0.1:0, or a whole address, which is \
+                 rma://HOST:PORT/SECRET, but this one {why}"
+            ))
+        });
     }
-    let place = Place::parse(text.trim()).ok_or_else(|| {
+    let place = Place::parse(typed::trim(text)).ok_or_else(|| {
+        let text = without_secrets(text);
         invalid(format!("cannot listen at {text:?}, which is not HOST:PORT, such as 127.0.0.1:0"))
     })?;
     let mut secret = [0; 16];
     getrandom::fill(&mut secret).map_err(|error| system("get random bytes", error))?;
     Ok(Address { place, secret: u128::from_le_bytes(secret) })
+}
+
+/// Hides each run of hexadecimal digits that is longer than a port, as in a mangled address.
+fn without_secrets(text: &str) -> String {
+    let hide = |piece: &str| {
+        let rest = piece.trim_start_matches(|c: char| c.is_ascii_hexdigit());
+        if piece.len() - rest.len() > LONGEST_SHOWN {
+            format!("SECRET{rest}")
+        } else {
+            piece.into()
+        }
+    };
+    text.split_inclusive(|c: char| !c.is_ascii_hexdigit()).map(hide).collect()
 }
 
 fn bind(place: &Place) -> std::io::Result<(OwnedFd, SocketAddr)> {
@@ -168,5 +190,36 @@ impl Drop for Listener {
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: &str = "00112233445566778899aabbccddeeff";
+
+    #[test]
+    fn a_place_is_read_through_marks_quotes_and_line_ends() {
+        for form in ["\u{feff}_\r\n", "\"_\"", " '_'\r", "_\u{200b}"] {
+            for text in ["[::1]:80".into(), format!("rma://[::1]:80/{SECRET}")] {
+                assert_eq!(parse(&form.replace('_', &text)).unwrap().place.to_string(), "[::1]:80");
+            }
+        }
+    }
+
+    #[test]
+    fn a_malformed_place_is_refused_with_the_cause_and_without_a_secret() {
+        for (text, cause) in [
+            ("node:\u{200b}80".into(), r"node:\u{200b}80"),
+            ("tcp://node:80".into(), "give HOST:PORT"),
+            (SECRET.into(), "\"SECRET\""),
+            (format!(r"rma:\\node:80\{SECRET}"), "node:80"),
+            (format!("node:80 {SECRET}\n"), r"node:80 SECRET\n"),
+            (format!("node:80/{SECRET}"), "starts otherwise"),
+        ] {
+            let error = parse(&text).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("112233"), "{error}");
+        }
     }
 }

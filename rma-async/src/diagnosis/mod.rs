@@ -6,6 +6,7 @@ mod pending;
 mod resources;
 mod stall;
 mod stats;
+mod warning;
 
 pub(crate) use clock::Moment;
 pub(crate) use counters::Counters;
@@ -13,3 +14,4 @@ pub use pending::{OperationKind, Pending};
 pub use resources::Resources;
 pub(crate) use stall::Sentry;
 pub use stats::Stats;
+pub(crate) use warning::warn;

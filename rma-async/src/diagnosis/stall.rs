@@ -2,14 +2,13 @@
 //!
 //! It has a thread of its own, so that it also speaks when progress itself is what has stopped.
 
-use std::io::Write;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rma_core::error::{Result, system};
 
-use super::{OperationKind, Pending};
+use super::{OperationKind, Pending, warn};
 use crate::engine::Engine;
 
 const MOST_LINES: usize = 50;
@@ -61,13 +60,4 @@ fn report(first: &Engine, time: Duration, mut list: Vec<Pending>) -> String {
         lines.push(format!("rank {rank}:   and {} more", list.len() - MOST_LINES));
     }
     lines.join("\n")
-}
-
-/// Whoever has set the variable wants to see this, even in a program that keeps no log.
-fn warn(report: &str) {
-    if tracing::enabled!(tracing::Level::WARN) {
-        tracing::warn!("{report}");
-    } else {
-        let _ = std::io::stderr().write_all(format!("{report}\n").as_bytes());
-    }
 }

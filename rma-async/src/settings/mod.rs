@@ -1,9 +1,11 @@
 //! What can be set, and how the builder, the environment and the defaults combine.
 
+mod names;
 mod parse;
 
 use std::ffi::OsString;
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use rma_core::error::{Error, Result, invalid};
 use rma_core::lane::MOST_LANES;
 use rma_core::wire::MAX_EAGER;
 use rma_fabric::Wishes;
+use rma_os::typed;
 
 use crate::memory::default_heap_limit;
 
@@ -186,12 +189,12 @@ macro_rules! named {
             }
         }
 
-        /// As its `RMA_*` variable is read: surrounding spaces and case do not matter.
+        /// As its `RMA_*` variable is read: surrounding spaces, quotes and case do not matter.
         impl FromStr for $type {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self> {
-                parse::choice(text, &$names).map_err(|expected| {
+                parse::choice(typed::trim(text), &$names).map_err(|expected| {
                     invalid(format!("the {} is {text:?}, but must be {expected}", $what))
                 })
             }
@@ -209,6 +212,7 @@ named! {
 
 impl Choices {
     pub(crate) fn resolve(&self) -> Result<Settings> {
+        names::warn_of_unknown();
         self.resolve_in(&|name| std::env::var_os(name))
     }
 
@@ -253,6 +257,12 @@ impl Choices {
         let lane_policy = choice(env, self.lane_policy, "RMA_LANE_POLICY", &POLICIES)?;
         let lane_limit = bounded(self.lane_limit, "RMA_LANE_LIMIT", parse::count, 1, MOST_LANES)?;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let fabric = self.fabric.or_from(env);
+        let host_id = setting(env, self.host_id.clone(), "RMA_HOST_ID", |text| Ok(text.into()))?;
+        check_visible("RMA_HOST_ID", host_id.as_deref())?;
+        check_visible("RMA_PROVIDER", fabric.provider.as_deref())?;
+        check_visible("RMA_INTERFACE", fabric.interface.as_deref())?;
+        check_visible("RMA_LIBFABRIC", fabric.library.as_deref().and_then(Path::to_str))?;
         Ok(Settings {
             lane_policy,
             lane_limit: match lane_policy {
@@ -264,10 +274,8 @@ impl Choices {
                 parse::choice(text, &SWITCH)
             })?
             .unwrap_or(true),
-            fabric: self.fabric.or_from(env),
-            host_id: setting(env, self.host_id.clone(), "RMA_HOST_ID", |text| {
-                Ok(text.trim().into())
-            })?,
+            fabric,
+            host_id,
             peer_timeout,
             stall_warn,
             fit: choice(env, self.fit, "RMA_FIT", &FITS)?,
@@ -319,12 +327,22 @@ fn setting<T>(
 ) -> Result<Option<T>> {
     let text = env(name).unwrap_or_default();
     let text = text.to_string_lossy();
-    if chosen.is_some() || text.trim().is_empty() {
+    if chosen.is_some() || typed::trim(&text).is_empty() {
         return Ok(chosen);
     }
-    parse(&text)
+    parse(typed::trim(&text))
         .map(Some)
         .map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))
+}
+
+/// A name with such a character would match nothing, and look right in every message.
+fn check_visible(name: &str, value: Option<&str>) -> Result<()> {
+    match value.filter(|value| value.contains(typed::is_unseen)) {
+        Some(value) => {
+            Err(invalid(format!("{name} is {value:?}, which has an invisible character")))
+        }
+        None => Ok(()),
+    }
 }
 
 fn choice<T: Copy + Default>(
@@ -382,6 +400,29 @@ mod tests {
             ["OFF", "0", "True", ""].map(|text| with("RMA_COALESCING", text).coalesces),
             [false, false, true, true]
         );
+    }
+
+    #[test]
+    fn every_setting_is_read_through_marks_quotes_and_line_ends() {
+        let values =
+            "16M on 9 8k best 1G a lo 2 shared lib.so - 1M 1M 5s poll manual tcp 9 1ms 1s shm";
+        for (name, value) in names::SETTINGS.into_iter().zip(values.split(' ')) {
+            let with =
+                |value: &str| format!("{:?}", resolve(Choices::default(), name, value).unwrap());
+            for form in ["\u{feff}_\r\n", "\"_\"", " '_'\r", "“_”", "\u{a0}_\u{200b}"] {
+                assert_eq!(with(&form.replace('_', value)), with(value), "{name} as {form:?}");
+                assert_eq!(with(&form.replace('_', "")), with(""), "{name} as {form:?}");
+            }
+        }
+        assert_eq!("\u{feff}'SHM'\r\n".parse::<Transport>().unwrap(), Transport::Shm);
+    }
+
+    #[test]
+    fn an_unseen_character_within_a_value_is_shown() {
+        for name in names::SETTINGS.into_iter().filter(|&name| name != "RMA_LIBPMIX") {
+            let error = resolve(Choices::default(), name, "1\u{200b}0").unwrap_err().to_string();
+            assert!(error.contains(name) && error.contains(r"1\u{200b}0"), "{error}");
+        }
     }
 
     #[test]
