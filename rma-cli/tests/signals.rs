@@ -31,19 +31,44 @@ fn signals_reach_every_rank_and_a_second_interrupt_kills() {
             assert_eq!([job.line(), job.line()], [name, name]);
         }
         job.signal(interrupt);
-        assert_eq!(job.finish().all(), (137, "", "rma: the job was ended by SIGKILL\n"));
+        assert_eq!(job.finish().death(), (Some(interrupt), "rma: the job was ended by SIGKILL\n"));
         await_death(&pids);
     }
 }
 
 #[test]
-fn no_rank_is_blamed_for_an_interrupt() {
-    for options in ["-n 2", "-n 2 --keep-going"] {
+fn no_rank_is_blamed_for_a_forwarded_signal_and_the_launcher_dies_of_it_too() {
+    for (options, signal, name) in [
+        ("-n 2", Signal::INT, "INT"),
+        ("-n 2", Signal::HUP, "HUP"),
+        ("-n 2", Signal::USR1, "USR1"),
+        ("-n 2 --keep-going", Signal::TERM, "TERM"),
+    ] {
         let job = Running::start(&mut ranks(options, SLEEP));
         job.pids(2);
-        job.signal(Signal::TERM);
-        assert_eq!(job.finish().all(), (143, "", "rma: the job was ended by SIGTERM\n"));
+        job.signal(signal);
+        let message = format!("rma: the job was ended by SIG{name}\n");
+        assert_eq!(job.finish().death(), (Some(signal), &*message));
     }
+}
+
+#[test]
+fn an_interrupt_outranks_an_earlier_failure() {
+    let script = format!("[ $RMA_RANK = 0 ] && exit 3; {SLEEP}");
+    let job = Running::start(&mut ranks("-n 2 --keep-going", &script));
+    job.pids(1);
+    assert_eq!(job.error_line(), "rma: rank 0 exited with status 3");
+    job.signal(Signal::INT);
+    assert_eq!(job.finish().signal, Some(Signal::INT));
+}
+
+#[test]
+fn ranks_that_handle_an_interrupt_decide_the_status() {
+    let script = "trap 'exit 7' INT; echo $$; while :; do sleep 0.01; done";
+    let job = Running::start(&mut ranks("-n 2", script));
+    job.pids(2);
+    job.signal(Signal::INT);
+    assert_eq!(job.finish().status, Some(7));
 }
 
 #[test]
@@ -65,7 +90,7 @@ fn under_nohup_a_hangup_is_ignored() {
     job.pids(2);
     job.signal(Signal::HUP);
     job.signal(Signal::TERM);
-    assert_eq!(job.finish().status, Some(143));
+    assert_eq!(job.finish().signal, Some(Signal::TERM));
 }
 
 #[test]

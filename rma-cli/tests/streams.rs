@@ -6,10 +6,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::process::Stdio;
 
-use common::{RMA, Running, await_death, eventually, piped, ranks, rma, run, shell};
+use common::{
+    RMA, Running, await_death, eventually, piped, pseudo_terminal, ranks, rma, run, shell,
+};
 use rustix::io::ioctl_fionread;
 use rustix::process::Signal;
-use rustix::pty::{self, OpenptFlags};
 
 #[test]
 fn lines_of_different_ranks_do_not_mix_and_none_is_lost() {
@@ -58,15 +59,12 @@ fn a_reader_that_never_reads_does_not_keep_the_job_alive() {
     let job = Running::start(ranks("-n 2", "exec yes").stdout(writer));
     eventually("output waits", || ioctl_fionread(&reader).unwrap() > 0);
     job.signal(Signal::TERM);
-    assert_eq!(job.finish().status, Some(143));
+    assert_eq!(job.finish().signal, Some(Signal::TERM));
 }
 
 #[test]
 fn rank_0_reads_from_the_controlling_terminal() {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let mut keyboard = File::from(pty::openpt(flags).unwrap());
-    pty::unlockpt(&keyboard).unwrap();
-    let terminal = pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    let (mut keyboard, terminal) = pseudo_terminal();
     let script = "echo $$; [ $RMA_RANK = 0 ] && cat && echo end; exec sleep 1000";
     let mut command = piped("setsid");
     command.args(["--ctty", RMA, "run", "-n2", "sh", "-c", script]).stdin(Stdio::from(terminal));
@@ -80,6 +78,6 @@ fn rank_0_reads_from_the_controlling_terminal() {
     };
     eventually("the shells are replaced", || pids.iter().all(sleeps));
     keyboard.write_all(b"\x03").unwrap();
-    assert_eq!(job.finish().all(), (130, "", "rma: the job was ended by SIGINT\n"));
+    assert_eq!(job.finish().death(), (Some(Signal::INT), "rma: the job was ended by SIGINT\n"));
     await_death(&pids);
 }

@@ -40,6 +40,8 @@ mod leftovers;
 mod memory_limits;
 #[path = "../progress/pipes.rs"]
 mod pipes;
+#[path = "../processes/signals.rs"]
+mod signals;
 #[path = "../processes/size.rs"]
 mod size;
 #[path = "../processes/soak.rs"]

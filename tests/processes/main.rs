@@ -23,6 +23,7 @@ mod isolation;
 mod leftovers;
 mod limits;
 mod memory_limits;
+mod signals;
 mod size;
 mod soak;
 mod stalls;

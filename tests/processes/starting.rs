@@ -3,7 +3,7 @@
 use futures::executor::block_on;
 use rma_async::{ErrorKind, World};
 
-use crate::support::processes::{Processes, alone_async, job, number_from_env};
+use crate::support::processes::{Processes, again, alone_async, job, number_from_env};
 use crate::support::{assert_fails, cases};
 
 #[test]
@@ -65,6 +65,40 @@ cases! { is_refused:
     a_pmi_launcher_is_refused("PMI_SIZE", "4", ErrorKind::Bootstrap, "rma run -n 4");
     open_mpis_launcher_is_refused("OMPI_COMM_WORLD_SIZE", "4", ErrorKind::Bootstrap, "rma run -n 4");
     slurms_launcher_is_refused("SLURM_STEP_NUM_TASKS", "4", ErrorKind::Bootstrap, "rma run -n 4");
+}
+
+#[test]
+fn a_misspelt_variable_is_pointed_out_once_and_fails_nothing() {
+    let outcome = Processes::one().env("RMA_HEAPLIMIT", "1M").run(|| {
+        drop((block_on(World::init()).unwrap(), World::local(2).unwrap()));
+    });
+    outcome.succeeds();
+    assert_eq!(outcome.output().matches("the nearest is RMA_HEAP_LIMIT").count(), 1);
+}
+
+fn has_its_child_refused(join: fn() -> World) {
+    let outcome = Processes::ranks(2).run(|| {
+        if std::env::var_os("IS_CHILD").is_some() {
+            let joined = block_on(World::init_or_spawn(2));
+            return assert_fails(joined, ErrorKind::Bootstrap, "children of a rank");
+        }
+        let world = join();
+        assert!(again().env("IS_CHILD", "1").status().unwrap().success());
+        block_on(world.barrier()).unwrap();
+        block_on(world.close()).unwrap();
+    });
+    outcome.ends(0, 4);
+}
+
+cases! { has_its_child_refused:
+    the_child_of_a_rank_is_refused(|| block_on(World::init()).unwrap());
+    the_child_of_a_rank_that_has_joined_by_allgather_is_refused(|| {
+        let alone = World::builder().init_with_allgather(0, 1, |ours, all| {
+            all.copy_from_slice(ours);
+            Ok(())
+        });
+        alone.unwrap()
+    });
 }
 
 /// Rank 1 runs `instead` and exits with success.

@@ -2,14 +2,16 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{self, OpenptFlags};
 
 pub const RMA: &str = env!("CARGO_BIN_EXE_rma");
 const WATCHDOG: Duration = Duration::from_secs(60);
@@ -44,7 +46,9 @@ pub fn piped(program: &str) -> Command {
 
 #[derive(Debug)]
 pub struct Outcome {
+    /// `None` if the launcher has died of a signal.
     pub status: Option<i32>,
+    pub signal: Option<Signal>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -52,6 +56,11 @@ pub struct Outcome {
 impl Outcome {
     pub fn all(&self) -> (i32, &str, &str) {
         (self.status.expect("the launcher was killed"), &self.stdout, &self.stderr)
+    }
+
+    /// The signal that the launcher has died of, and its errors.
+    pub fn death(&self) -> (Option<Signal>, &str) {
+        (self.signal, &self.stderr)
     }
 
     pub fn sorted_lines(&self) -> Vec<&str> {
@@ -101,8 +110,14 @@ impl Running {
 
     pub fn finish(mut self) -> Outcome {
         eventually("the launcher exits", || self.child.try_wait().unwrap().is_some());
-        let status = self.child.wait().unwrap().code();
-        Outcome { status, stdout: rest(&self.stdout), stderr: rest(&self.stderr) }
+        let status = self.child.wait().unwrap();
+        let signal = status.signal().and_then(Signal::from_named_raw);
+        Outcome {
+            status: status.code(),
+            signal,
+            stdout: rest(&self.stdout),
+            stderr: rest(&self.stderr),
+        }
     }
 }
 
@@ -135,6 +150,15 @@ fn rest(lines: &Receiver<String>) -> String {
             Err(RecvTimeoutError::Timeout) => panic!("a stream stays open after {text:?}"),
         }
     }
+}
+
+/// The end that a person types at, and the end that programs use.
+pub fn pseudo_terminal() -> (File, File) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let near = pty::openpt(flags).unwrap();
+    pty::unlockpt(&near).unwrap();
+    let far = pty::ioctl_tiocgptpeer(&near, flags).unwrap();
+    (near.into(), far.into())
 }
 
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
