@@ -3,6 +3,7 @@
 //! Typed calls say what to do and carry tokens, and whoever receives the data reads it by RMA. So neither
 //! side can write the other's memory, and a client that dies leaves nothing half done.
 
+mod address;
 mod client;
 mod protocol;
 mod server;
@@ -21,7 +22,8 @@ use client::Connection;
 use protocol::Result;
 use signals::Signals;
 
-/// Keeps files in a server's memory. RMA_TRANSPORT chooses how they travel: auto, shm or fabric.
+/// Keeps files in a server's memory. Clients find it by BLOB_STORE_ADDRESS, which holds what it has
+/// printed. RMA_TRANSPORT chooses how they travel: auto, shm or fabric.
 #[derive(Parser)]
 #[command(name = "blob-store")]
 enum Command {
@@ -40,18 +42,13 @@ enum Command {
         file: PathBuf,
     },
     /// Print each key, a tab and its size in bytes; a key's \, tabs and line ends are escaped
-    List {
-        /// What the server has printed
-        address: String,
-    },
+    List,
     /// Remove KEY, and free its room
     Delete(Entry),
 }
 
 #[derive(Args)]
 struct Entry {
-    /// What the server has printed
-    address: String,
     /// Any UTF-8 of up to 1024 bytes
     #[arg(allow_hyphen_values = true)]
     key: String,
@@ -76,28 +73,29 @@ fn print(entries: &[(String, u64)]) -> std::io::Result<()> {
     out.flush()
 }
 
-async fn connect(address: &str) -> Result<Connection> {
-    Connection::open(&Endpoint::new()?, &address.parse()?).await
+async fn connect() -> Result<Connection> {
+    let address = address::from_env()?;
+    Connection::open(&Endpoint::new()?, &address).await
 }
 
 async fn run(command: Command) -> Result<()> {
     let mut signals = Signals::catch()?;
     match command {
         Command::Serve(options) => server::run(options, signals).await,
-        Command::Put { entry: Entry { address, key }, file } => {
-            let put = async { connect(&address).await?.put(&key, &file, progress_bar()).await };
+        Command::Put { entry: Entry { key }, file } => {
+            let put = async { connect().await?.put(&key, &file, progress_bar()).await };
             signals.interrupt(put).await
         }
-        Command::Get { entry: Entry { address, key }, file } => {
-            let get = async { connect(&address).await?.get(&key, &file, progress_bar()).await };
+        Command::Get { entry: Entry { key }, file } => {
+            let get = async { connect().await?.get(&key, &file, progress_bar()).await };
             signals.interrupt(get).await
         }
-        Command::Delete(Entry { address, key }) => {
-            signals.interrupt(async { connect(&address).await?.delete(&key).await }).await
+        Command::Delete(Entry { key }) => {
+            signals.interrupt(async { connect().await?.delete(&key).await }).await
         }
-        Command::List { address } => {
+        Command::List => {
             let list = async {
-                let entries = connect(&address).await?.list().await?;
+                let entries = connect().await?.list().await?;
                 match tokio::task::spawn_blocking(move || print(&entries)).await? {
                     // A reader such as `head` has had all that it wants.
                     Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -109,7 +107,7 @@ async fn run(command: Command) -> Result<()> {
     }
 }
 
-/// An error may repeat an argument, and that may be an address in the wrong place.
+/// An error may repeat an argument, and that may be a mangled address.
 fn without_secrets(mut text: String) -> String {
     for argument in std::env::args_os() {
         let argument = argument.to_string_lossy();
@@ -122,6 +120,10 @@ fn without_secrets(mut text: String) -> String {
 }
 
 fn main() -> ExitCode {
+    if let Err(error) = address::check_arguments() {
+        eprintln!("blob-store: {error}");
+        return ExitCode::from(2);
+    }
     let command = match Command::try_parse() {
         Ok(command) => command,
         Err(help) if !help.use_stderr() => help.exit(),

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use crate::protocol::Result;
 use crate::signals::Signals;
-use crate::units;
+use crate::{address, units};
 use store::Store;
 
 /// The heap that is kept for requests and replies.
@@ -24,9 +24,9 @@ const MARGIN: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where to listen; port 0 picks a free one
+    /// Where to listen; port 0 picks a free one [default: BLOB_STORE_ADDRESS, with its secret]
     #[arg(long, value_name = "HOST:PORT")]
-    listen: String,
+    listen: Option<String>,
     /// The most that the blobs may add up to, such as 64MiB or 1.5G [default: RMA_HEAP_LIMIT, less a margin]
     #[arg(long, value_name = "SIZE", value_parser = units::size, allow_hyphen_values = true)]
     capacity: Option<usize>,
@@ -58,8 +58,14 @@ fn allow_all_descriptors() {
 
 pub async fn run(options: Options, mut signals: Signals) -> Result<()> {
     allow_all_descriptors();
+    let place = match options.listen {
+        Some(place) => place,
+        None => {
+            address::from_env().map_err(|why| format!("there is no --listen: {why}"))?.to_string()
+        }
+    };
     let (endpoint, capacity) = open(options.capacity)?;
-    let listener = endpoint.listen(&options.listen)?;
+    let listener = endpoint.listen(&place)?;
     let mut out = std::io::stdout();
     writeln!(out, "{}", listener.address())
         .and_then(|()| out.flush())

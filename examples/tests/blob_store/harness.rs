@@ -16,6 +16,8 @@ use super::process::{Process, succeeded};
 use super::protocol::{CHUNK, IN_FLIGHT, Result};
 use crate::programs::{built, watched};
 
+pub const ADDRESS: &str = "BLOB_STORE_ADDRESS";
+
 /// More than a client holds at once, so one that is held up by a pipe is in the middle of its transfer.
 pub const LONG: usize = (IN_FLIGHT + 4) * CHUNK;
 
@@ -36,7 +38,7 @@ impl Over {
     pub fn watched(self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = watched(program);
         command.env("RMA_TRANSPORT", self.name()).env("RMA_PROVIDER", "tcp");
-        command.env("FI_OFI_RXM_MSG_RX_SIZE", "128");
+        command.env("FI_OFI_RXM_MSG_RX_SIZE", "128").env_remove(ADDRESS);
         // The clients within this process obey it, and both sides need the same version.
         command.envs(std::env::var_os("RMA_LIBFABRIC").map(|file| ("RMA_LIBFABRIC", file)));
         command
@@ -109,11 +111,12 @@ impl Store {
         names
     }
 
-    /// A client in the directory. The address goes after the first of `args`.
+    /// A client in the directory.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = self.over.command(&[args[0], &self.address]);
+        let mut command = self.over.command(args);
+        command.env(ADDRESS, &self.address).current_dir(&self.directory);
         // However long the blob, a client needs little.
-        command.args(&args[1..]).current_dir(&self.directory).env("RMA_HEAP_LIMIT", "24m");
+        command.env("RMA_HEAP_LIMIT", "24m");
         command
     }
 
