@@ -56,9 +56,9 @@ impl Session {
     }
 }
 
-/// One of two ranks runs `script`. Typed input is not relayed, so the test may type ahead.
+/// Rank 0 of two runs `script`. Typed input is not relayed, so the test may type ahead.
 fn job(script: &str) -> String {
-    format!("$RMA run -n 2 sh -c '[ $RMA_RANK = 0 ] && exit; {script}' </dev/null")
+    format!("$RMA run -n 2 sh -c '[ $RMA_RANK = 0 ] || exit 0; {script}' </dev/null")
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn ctrl_c_stops_a_loop_and_a_script_whoever_has_the_terminal() {
 }
 
 #[test]
-fn a_rank_reads_the_terminal_and_a_script_gets_it_back() {
+fn rank_0_reads_the_terminal_and_a_script_gets_it_back() {
     let line = format!("export JOB='{}'", job(ASK).replace('\'', r"'\''"));
     let mut session = Session::start(&format!(r#"{line}; sh -c "$JOB"'; {ASK}'"#));
     for answer in ["42", "43"] {
@@ -88,8 +88,22 @@ fn a_rank_reads_the_terminal_and_a_script_gets_it_back() {
 }
 
 #[test]
-fn a_rank_reads_the_terminal_within_a_command_substitution() {
+fn rank_0_reads_the_terminal_within_a_command_substitution() {
     let mut session = Session::start(&format!("echo $({})", job(&ASK.replace("));", ")) >&2;"))));
+    session.on("ready1", "42\n");
+    session.expect("got42");
+}
+
+#[test]
+fn the_other_ranks_have_no_terminal_and_take_none_of_what_is_typed() {
+    let mut session = Session::start(&format!("$RMA run -n 2 sh -c '{ASK}' </dev/null"));
+    session.on("No such device", "42\n");
+    session.expect("got42");
+}
+
+#[test]
+fn a_prompt_while_a_large_job_starts_stops_nothing_for_good() {
+    let mut session = Session::start(&job(ASK).replace("-n 2", "-n 100"));
     session.on("ready1", "42\n");
     session.expect("got42");
 }
@@ -121,10 +135,9 @@ fn a_job_in_the_background_stops_until_it_is_in_the_foreground() {
 #[test]
 fn a_job_that_can_never_get_the_terminal_fails() {
     // The subshell exits, which leaves the job's group with no shell to control it.
-    let mut session = Session::start(&format!(
-        "({{ {}; echo status$?; }} &)",
-        job(&format!("while :; do {ASK}; done"))
-    ));
+    let until_then = "until [ $(cut -d' ' -f8 /proc/$$/stat) = $$ ]; do sleep 0.01; done";
+    let mut session =
+        Session::start(&format!("({{ {until_then}; {}; echo status$?; }} &)", job(ASK)));
     session.expect("run the job in the foreground");
     session.expect("status1");
 }

@@ -75,6 +75,21 @@ pub fn prepare_rank(command: &mut Command, door: RawFd) {
     }
 }
 
+/// Takes the controlling terminal from the child, so that it cannot open `/dev/tty`.
+pub fn detach_terminal(command: &mut Command) {
+    // SAFETY: `open`, `ioctl` and `close` keep to S1, and `TIOCNOTTY` takes no argument.
+    unsafe {
+        command.pre_exec(|| {
+            let terminal = libc::open(c"/dev/tty".as_ptr(), libc::O_RDONLY | libc::O_NONBLOCK);
+            if terminal != -1 {
+                libc::ioctl(terminal, libc::TIOCNOTTY);
+                libc::close(terminal);
+            }
+            Ok(())
+        });
+    }
+}
+
 /// Makes the child ignore signals from its first instruction, and resume when the launcher dies.
 /// It still stops when its group uses the terminal, which tells the launcher so.
 pub fn prepare_keeper(command: &mut Command) {

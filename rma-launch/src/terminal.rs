@@ -1,7 +1,7 @@
-//! Lends the controlling terminal to ranks that use it.
+//! Lends the controlling terminal to the job when rank 0 uses it. The other ranks have none.
 //!
-//! The ranks have a process group of their own, so the kernel stops them when they read `/dev/tty`
-//! or change its modes. The launcher then makes their group the foreground one, as a shell would.
+//! The ranks have a process group of their own, so the kernel stops them when one reads `/dev/tty`
+//! or changes its modes. The launcher then makes their group the foreground one, as a shell would.
 
 use std::fs::File;
 use std::sync::{Mutex, MutexGuard, PoisonError};

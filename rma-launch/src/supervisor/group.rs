@@ -31,7 +31,7 @@ const PEEK: WaitIdOptions = WaitIdOptions::NOHANG.union(WaitIdOptions::NOWAIT);
 pub struct Group {
     /// Holds the keeper's pipe open.
     keeper: Option<Child>,
-    /// The keeper, or else rank 0.
+    /// The keeper, or else the rank that started first.
     leader: Option<Pid>,
     running: Vec<(u32, Pid)>,
     /// The ranks that have exited and lead groups of their own. They are not yet reaped.

@@ -76,12 +76,19 @@ impl Supervisor {
         let terminal = Arc::default();
         let mut pipes = Pipes::new();
         let mut group = Group::new(group::SHELL).during(ACTION)?;
-        for rank in 0..job.ranks {
-            let door = links.add(&events).during(ACTION)?;
-            let stdin = stdio::input_for(rank, &terminal).during(ACTION)?;
-            let [stdout, stderr] = pipes.add().during(ACTION)?;
-            spawn::rank(job, rank, door, [stdin, stdout, stderr], &mut group)?;
+        let mut prepare = |rank| -> io::Result<_> {
+            let door = links.add(&events)?;
+            let [stdout, stderr] = pipes.add()?;
+            Ok((door, [stdio::input_for(rank, &terminal)?, stdout, stderr]))
+        };
+        // Rank 0 starts last. Its use of the terminal stops the whole group, and the launcher
+        // would wait for ever for a rank that was stopped before its `exec`.
+        let (first_door, first_streams) = prepare(0).during(ACTION)?;
+        for rank in 1..job.ranks {
+            let (door, streams) = prepare(rank).during(ACTION)?;
+            spawn::rank(job, rank, door, streams, &mut group)?;
         }
+        spawn::rank(job, 0, first_door, first_streams, &mut group)?;
         let output = pipes.relay().during(ACTION)?;
         events.add(&output, Source::Other).during(ACTION)?;
         Ok(Self {

@@ -48,6 +48,10 @@ pub fn rank(
     command.env("RMA_RANK", rank.to_string()).env("RMA_SIZE", job.ranks.to_string());
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     sys::prepare_rank(&mut command, door.as_raw_fd());
+    if rank != 0 {
+        // Ranks that read the terminal together would each get a part of what is typed.
+        sys::detach_terminal(&mut command);
+    }
     group.spawn(rank, &mut command).map_err(|cause| explain(job, cause))
 }
 
