@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rma_core::error::{Cause, Result, invalid};
 use rma_fabric_sys::Library;
+use rma_os::signal::Mask;
+use rma_os::typed;
 
 use crate::interfaces::{Interface, interfaces};
 use crate::ofi::{Offer, Summary};
@@ -30,16 +32,11 @@ impl Wishes {
     pub fn or_from(&self, env: &dyn Fn(&str) -> Option<OsString>) -> Self {
         let text = |chosen: &Option<String>, name| {
             let text = chosen.clone().or_else(|| Some(env(name)?.to_string_lossy().into()))?;
-            Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+            Some(typed::trim(&text).to_owned()).filter(|text| !text.is_empty())
         };
-        let file = env("RMA_LIBFABRIC")
-            .map(|file| file.to_str().map_or(file.clone(), |text| text.trim().into()));
+        let file = env("RMA_LIBFABRIC").map(|file| PathBuf::from(typed::trim_file_name(&file)));
         Self {
-            library: self
-                .library
-                .clone()
-                .or(file.map(PathBuf::from))
-                .filter(|file| file != Path::new("")),
+            library: self.library.clone().or(file).filter(|file| file != Path::new("")),
             provider: text(&self.provider, "RMA_PROVIDER")
                 .map(|name| name.to_lowercase().replace(' ', "")),
             interface: text(&self.interface, "RMA_INTERFACE"),
@@ -56,6 +53,7 @@ pub struct Choice {
 
 pub fn load(wishes: &Wishes) -> Result<&'static Library> {
     let name = wishes.library.as_deref().unwrap_or(Path::new("libfabric.so.1"));
+    let _for_its_threads = Mask::block_asynchronous();
     Library::load(name).map_err(|error| {
         let remedy = match wishes.library {
             Some(_) => "RMA_LIBFABRIC must name a libfabric.so.1, or be unset",

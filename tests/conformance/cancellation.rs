@@ -145,7 +145,7 @@ async fn abandon_the_rest(worlds: &[World], abandon: fn(Erased)) -> Result<()> {
         let mut future = future.map(drop).boxed_local();
         poll_times(&mut future, polls).await;
         abandon(future);
-        barrier(worlds).await?;
+        fall_in_step(worlds, kind >= 8).await?;
     }
     zero.flush().await?;
     assert_eq!(*region.revoke().await?, [12; 100]);

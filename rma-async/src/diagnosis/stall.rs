@@ -2,14 +2,13 @@
 //!
 //! It has a thread of its own, so that it also speaks when progress itself is what has stopped.
 
-use std::io::Write;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rma_core::error::{Result, system};
 
-use super::{OperationKind, Pending};
+use super::{OperationKind, Pending, warn};
 use crate::engine::Engine;
 
 const MOST_LINES: usize = 50;
@@ -23,8 +22,7 @@ pub(crate) struct Sentry {
 impl Sentry {
     pub(crate) fn start(first: &Arc<Engine>, limit: Duration) -> Result<Self> {
         let ((_alive, ended), first) = (channel(), Arc::downgrade(first));
-        let thread = std::thread::Builder::new().name("rma-stall".into());
-        let started = thread.spawn(move || watch(&first, limit, &ended));
+        let started = rma_os::thread::spawn("rma-stall", move || watch(&first, limit, &ended));
         started.map(|_| Self { _alive }).map_err(|error| system("start a thread", error))
     }
 }
@@ -62,13 +60,4 @@ fn report(first: &Engine, time: Duration, mut list: Vec<Pending>) -> String {
         lines.push(format!("rank {rank}:   and {} more", list.len() - MOST_LINES));
     }
     lines.join("\n")
-}
-
-/// Whoever has set the variable wants to see this, even in a program that keeps no log.
-fn warn(report: &str) {
-    if tracing::enabled!(tracing::Level::WARN) {
-        tracing::warn!("{report}");
-    } else {
-        let _ = std::io::stderr().write_all(format!("{report}\n").as_bytes());
-    }
 }

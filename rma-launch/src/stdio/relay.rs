@@ -3,15 +3,14 @@
 use std::io::PipeReader;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, ioctl_fionread, retry_on_intr};
-use rustix::process::Signal;
 
 use super::lines::Lines;
 use super::mailbox::Mailbox;
-use crate::sys::Mask;
 
 /// How long killed stragglers get to close their pipes. One that left the group never does.
 const TIME_TO_CLOSE: Duration = Duration::from_millis(200);
@@ -30,7 +29,7 @@ pub enum Report {
 }
 
 struct Stream {
-    pipe: PipeReader,
+    pipe: Arc<PipeReader>,
     lines: Lines,
     open: bool,
 }
@@ -38,6 +37,7 @@ struct Stream {
 struct Sink {
     fd: BorrowedFd<'static>,
     reports: Arc<Mailbox<Report>>,
+    writing: Arc<AtomicUsize>,
     failed: bool,
     mid_line: bool,
     /// Moves forward by the time spent writing: a slow reader is no pause in a rank's line.
@@ -45,14 +45,14 @@ struct Sink {
 }
 
 pub fn run(
-    pipes: Vec<PipeReader>,
+    pipes: Vec<Arc<PipeReader>>,
     fd: BorrowedFd<'static>,
     orders: &Mailbox<Order>,
     reports: Arc<Mailbox<Report>>,
+    writing: Arc<AtomicUsize>,
 ) {
-    // The mask lasts as long as the thread, which takes a pending SIGPIPE with it.
-    std::mem::forget(Mask::block(&[Signal::PIPE]));
-    let mut sink = Sink { fd, reports, failed: false, mid_line: false, epoch: Instant::now() };
+    let mut sink =
+        Sink { fd, reports, writing, failed: false, mid_line: false, epoch: Instant::now() };
     let streams =
         pipes.into_iter().map(|pipe| Stream { pipe, lines: Lines::default(), open: true });
     if let Err(errno) = copy(streams.collect(), &mut sink, orders) {
@@ -151,10 +151,12 @@ impl Sink {
             return;
         }
         let start = Instant::now();
+        self.writing.fetch_add(1, Relaxed);
         if let Err(errno) = super::write_all(self.fd, bytes) {
             self.failed = true;
             self.reports.post(Report::Failed(errno));
         }
+        self.writing.fetch_sub(1, Relaxed);
         self.epoch += start.elapsed();
         self.mid_line = !bytes.ends_with(b"\n");
     }
