@@ -190,17 +190,18 @@ mod tests {
     use super::*;
 
     #[test]
-fn the_gate_of_a_lost_rank_that_could_do_harm_is_poisoned_until_it_leaves() {
-let words: Vec<AtomicU64> = (0..WORDS).map(|_| 0.into()).collect();
-let ([ours, theirs], gate): ([Gates<'_, _>; 2], _) = ([0, 1].map(|rank| Gates::new(&words, rank)), GateId::of(7, 0));
-let late = theirs.close(gate).ok().unwrap();
-ours.evict(|rank| rank == 1, |_| true);
-assert!(ours.is_poisoned(gate) && ours.sit(gate, 0).is_none());
-drop(late);
-assert!(!ours.is_poisoned(gate) && ours.close(gate).is_ok());
-}
+    fn the_gate_of_a_lost_rank_that_could_do_harm_is_poisoned_until_it_leaves() {
+        let words: Vec<AtomicU64> = (0..WORDS).map(|_| 0.into()).collect();
+        let ([ours, theirs], gate): ([Gates<'_, _>; 2], _) =
+            ([0, 1].map(|rank| Gates::new(&words, rank)), GateId::of(7, 0));
+        let late = theirs.close(gate).ok().unwrap();
+        ours.evict(|rank| rank == 1, |_| true);
+        assert!(ours.is_poisoned(gate) && ours.sit(gate, 0).is_none());
+        drop(late);
+        assert!(!ours.is_poisoned(gate) && ours.close(gate).is_ok());
+    }
 
-#[test]
+    #[test]
     fn what_a_lost_rank_holds_is_in_the_way_until_it_is_evicted() {
         let words: Vec<AtomicU64> = (0..WORDS).map(|_| 0.into()).collect();
         let [ours, theirs]: [Gates<'_, _>; 2] = [0, 1].map(|rank| Gates::new(&words, rank));

@@ -167,7 +167,7 @@ async fn a_box_lasts_while_a_batch_aims_at_it(worlds: Vec<World>) -> Result<()> 
         batch.put(&delivered, 0, &[1])?;
         drop(dropped);
         let fresh = host.alloc::<u32>(len).await?;
-let (delivery, receive) = (delivered.deliver(1), sender.recv::<u32>(1));
+        let (delivery, receive) = (delivered.deliver(1), sender.recv::<u32>(1));
         assert_eq!(batch.finish().await?.value(last_words)?, 77);
         assert!(receive.await?.iter().copied().eq(1..=len as u32));
         delivery.await?;

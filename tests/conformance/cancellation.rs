@@ -53,11 +53,13 @@ type Erased = LocalBoxFuture<'static, ()>;
 
 /// A barrier. If a collective `may_be_cancelled`, one may fail for that first.
 async fn fall_in_step(worlds: &[World], may_be_cancelled: bool) -> Result<()> {
-let first = futures::future::join_all(worlds.iter().map(World::barrier)).await;
-match first.into_iter().collect() {
-Err(error) if may_be_cancelled && error.kind() == ErrorKind::Mismatch => barrier(worlds).await,
-met => met,
-}
+    let first = futures::future::join_all(worlds.iter().map(World::barrier)).await;
+    match first.into_iter().collect() {
+        Err(error) if may_be_cancelled && error.kind() == ErrorKind::Mismatch => {
+            barrier(worlds).await
+        }
+        met => met,
+    }
 }
 
 /// Starts each kind of operation on a buffer between guards, and gives it to `abandon` part of the way.
@@ -101,7 +103,7 @@ async fn abandon_each_kind(worlds: &[World], abandon: fn(Erased)) -> Result<()> 
                 assert_pattern(&sender.recv(tag).await?, len, 64);
             }
             worlds[0].flush().await?;
-fall_in_step(worlds, kind == 9).await?;
+            fall_in_step(worlds, kind == 9).await?;
             assert_pattern(&front, 64, 0);
             assert_pattern(&back, 64, 64 + len);
             assert_pattern(&bystander, len, 3);

@@ -124,7 +124,8 @@ async fn after_a_loss_close_still_waits_for_every_live_rank(worlds: Vec<World>) 
     let region = worlds[0].expose(worlds[0].buf_from(&[42u8])?)?;
     // Ranks 0 and 3 are no partners in any collective.
     worlds[7].clone().abort();
-    let mut early = futures::future::join_all([0, 1, 2, 4, 5, 6].map(|rank| worlds[rank].clone().close()));
+    let mut early =
+        futures::future::join_all([0, 1, 2, 4, 5, 6].map(|rank| worlds[rank].clone().close()));
     for _ in 0..20 {
         assert_pending(&mut early).await;
     }

@@ -88,7 +88,8 @@ async fn flushes_report_what_they_cover_and_nothing_later(worlds: Vec<World>) ->
 }
 
 async fn an_error_belongs_to_its_own_epoch(worlds: Vec<World>) -> Result<()> {
-    let ([one, _one], [two, _two]) = (windows::<Locks>(&worlds).await?, windows::<Locks>(&worlds).await?);
+    let ([one, _one], [two, _two]) =
+        (windows::<Locks>(&worlds).await?, windows::<Locks>(&worlds).await?);
     let [ours, theirs] = windows::<Fence>(&worlds).await?;
     let (region, stale) = share_zeros::<u8>(&worlds, 1).await?;
     region.revoke().await?;
@@ -115,7 +116,9 @@ async fn an_error_belongs_to_its_own_epoch(worlds: Vec<World>) -> Result<()> {
     close(worlds).await
 }
 
-async fn an_epoch_fails_for_an_error_that_the_program_has_not_seen(worlds: Vec<World>) -> Result<()> {
+async fn an_epoch_fails_for_an_error_that_the_program_has_not_seen(
+    worlds: Vec<World>,
+) -> Result<()> {
     let [ours, theirs] = windows::<Pscw>(&worlds).await?;
     let exposure = theirs.post([0]).await?;
     let access = ours.start([1]).await?;

@@ -36,7 +36,10 @@ async fn a_pipe_ends_cleanly_only_if_it_is_closed(worlds: Vec<World>) -> Result<
         }
         let mut bytes = Vec::new();
         let end = reader.read_to_end(&mut bytes).await.err().map(|error| error.kind());
-        assert_eq!((bytes, end), (vec![7; 100], (way < 3).then_some(std::io::ErrorKind::BrokenPipe)));
+        assert_eq!(
+            (bytes, end),
+            (vec![7; 100], (way < 3).then_some(std::io::ErrorKind::BrokenPipe))
+        );
         if way < 3 {
             blames(reader.recv().await, ErrorKind::BrokenPipe, 0);
         }
@@ -75,8 +78,16 @@ async fn a_dropped_access_fails_its_targets(worlds: Vec<World>) -> Result<()> {
         drop_in_a_panic(ours.start([1]));
         let access = ours.start([1]).await?;
         let half = access.target(1).await?.put_value(0, 7);
-        if awaits { half.await? } else { drop(half) }
-        if panics { drop_in_a_panic(access) } else { drop(access) }
+        if awaits {
+            half.await?
+        } else {
+            drop(half)
+        }
+        if panics {
+            drop_in_a_panic(access)
+        } else {
+            drop(access)
+        }
         blames(exposure.wait().await, ErrorKind::PeerFailed, 0);
         // Its put may have come too late for the window.
         _ = worlds[0].flush().await;

@@ -33,7 +33,10 @@ impl<Q: DeserializeOwned + Debug + Send + 'static> Service for Describer<Q> {
     }
 }
 
-async fn understood<Q: DeserializeOwned + Debug + Send + 'static>(worlds: &[World], request: impl Serialize) -> Result<String> {
+async fn understood<Q: DeserializeOwned + Debug + Send + 'static>(
+    worlds: &[World],
+    request: impl Serialize,
+) -> Result<String> {
     let ((to, from), server) = (ends(worlds)?, Server::new(Describer::<Q>("", PhantomData)));
     let calling = async {
         let reply = Client::new(to).call(&request).await;
@@ -92,12 +95,16 @@ async fn a_request_is_understood_by_its_names_or_refused(worlds: Vec<World>) -> 
     fails(understood::<u8>(&worlds, 300u64).await, ErrorKind::Mismatch);
     fails(understood::<Old>(&worlds, 0u8).await, ErrorKind::Mismatch);
 
-    let rest = [("a".into(), Untagged::Number(-3)), ("b".into(), Untagged::Text("x".into()))].into();
+    let rest =
+        [("a".into(), Untagged::Number(-3)), ("b".into(), Untagged::Text("x".into()))].into();
     let attributes = Attributes { skipped: None, rest };
     assert_eq!(format!("{attributes:?}"), understood::<Attributes>(&worlds, &attributes).await?);
 
     assert_eq!(understood::<Option<Option<u8>>>(&worlds, Some(Some(1))).await?, "Some(Some(1))");
-    fails(understood::<Vec<Option<Option<u8>>>>(&worlds, [Some(None::<u8>)]).await, ErrorKind::InvalidInput);
+    fails(
+        understood::<Vec<Option<Option<u8>>>>(&worlds, [Some(None::<u8>)]).await,
+        ErrorKind::InvalidInput,
+    );
     let deep = (0..300).fold(Nested::Leaf, |inner, _| Nested::Within(inner.into()));
     fails(understood::<Nested>(&worlds, deep).await, ErrorKind::Mismatch);
     close(worlds).await
@@ -105,7 +112,8 @@ async fn a_request_is_understood_by_its_names_or_refused(worlds: Vec<World>) -> 
 
 async fn each_world_has_a_server_of_its_own(worlds: Vec<World>) -> Result<()> {
     let splits = try_join_all(worlds.iter().map(|world| world.split(0, 0))).await?;
-    let [first, second] = ["job ", "split "].map(|name| Server::new(Describer::<u8>(name, PhantomData)));
+    let [first, second] =
+        ["job ", "split "].map(|name| Server::new(Describer::<u8>(name, PhantomData)));
     let calling = async {
         for number in 0..3 {
             for (worlds, name) in [(&splits, "split"), (&splits, "split"), (&worlds, "job")] {

@@ -55,18 +55,21 @@ async fn a_flush_a_barrier_and_a_close_send_what_is_held(worlds: Vec<World>) -> 
 
 async fn the_end_of_an_epoch_and_a_delivery_send_what_is_held(worlds: Vec<World>) -> Result<()> {
     let (mut open, [a, b]) = (Open::new(&worlds)?, [&worlds[0], &worlds[1]]);
-    let (ours, theirs) = try_join!(Window::<u64, Fence>::allocate(a, 1), Window::<u64, Fence>::allocate(b, 1))?;
+    let (ours, theirs) =
+        try_join!(Window::<u64, Fence>::allocate(a, 1), Window::<u64, Fence>::allocate(b, 1))?;
     let (ours, theirs) = try_join!(ours.fence(), theirs.fence())?;
     open.add_two(&ours.target(1).await?).await?;
     assert_eq!(*try_join!(ours.end(), theirs.end())?.1, [2]);
 
-    let (ours, theirs) = try_join!(Window::<u64, Pscw>::allocate(a, 1), Window::<u64, Pscw>::allocate(b, 1))?;
+    let (ours, theirs) =
+        try_join!(Window::<u64, Pscw>::allocate(a, 1), Window::<u64, Pscw>::allocate(b, 1))?;
     let (exposure, access) = (theirs.post([0]).await?, ours.start([1]).await?);
     open.add_two(&access.target(1).await?).await?;
     access.complete().await?;
     assert_eq!(*exposure.wait().await?, [2]);
 
-    let (ours, theirs) = try_join!(Window::<u64, Locks>::allocate(a, 1), Window::<u64, Locks>::allocate(b, 1))?;
+    let (ours, theirs) =
+        try_join!(Window::<u64, Locks>::allocate(a, 1), Window::<u64, Locks>::allocate(b, 1))?;
     for round in 1..=4 {
         // A lock is taken in another way the second and the third time.
         for _ in 0..round {

@@ -120,7 +120,7 @@ async fn a_pipe_agrees_with_a_model(worlds: Vec<World>) -> Result<()> {
             }
         }
         writer.close().await?;
-for (len, salt) in unread {
+        for (len, salt) in unread {
             held.push((next(&mut reader).await?, len, salt));
         }
         assert!(reader.recv().await?.is_none());
@@ -158,7 +158,7 @@ async fn a_dropped_reader_breaks_the_pipe_and_frees_its_memory(worlds: Vec<World
     blames(waiting.await, ErrorKind::BrokenPipe, worlds.len() - 1);
     assert_eq!(writer.write_all(b"x").await.unwrap_err().kind(), std::io::ErrorKind::BrokenPipe);
     blames(writer.close().await, ErrorKind::BrokenPipe, worlds.len() - 1);
-assert_eq!(*kept, [1; 512]);
+    assert_eq!(*kept, [1; 512]);
     drop(kept);
     until(&worlds, || worlds.iter().all(|world| used(world) == 0)).await;
 
@@ -257,7 +257,7 @@ async fn what_is_written_before_closing_arrives_with_no_further_call(
         writer.send(pattern(len, len)).await?;
     }
     writer.close().await?;
-let closing = worlds[0].clone().close();
+    let closing = worlds[0].clone().close();
     ends(&worlds)?.1.closed().await?;
     for len in lens {
         assert_pattern(&next(&mut reader).await?, len, len);

@@ -140,7 +140,8 @@ async fn a_wait_for_room_ends_when_either_side_goes(worlds: Vec<World>) -> Resul
 /// Leaves holes of 300, 100, 400 and 200 KiB, the last of which follows the latest block. Then 64 KiB are
 /// allocated, after which the holes are `expected`, largest first.
 async fn leaves_holes(worlds: Vec<World>, expected: [usize; 4]) -> Result<()> {
-    let (owner, mut kept) = (worlds[0].peer(0)?, Vec::new()); grow_leases(&owner).await?;
+    let (owner, mut kept) = (worlds[0].peer(0)?, Vec::new());
+    grow_leases(&owner).await?;
     for kib in [300, 8, 100, 8, 400, 8] {
         kept.push(owner.alloc::<u8>(kib << 10).await?);
     }

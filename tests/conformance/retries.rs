@@ -11,7 +11,9 @@ promises! {
     many_filled_receives_are_dropped_and_lose_nothing([2]);
 }
 
-async fn the_collective_after_a_cancelled_one_fails_on_every_rank(worlds: Vec<World>) -> Result<()> {
+async fn the_collective_after_a_cancelled_one_fails_on_every_rank(
+    worlds: Vec<World>,
+) -> Result<()> {
     let calls: [fn(&World) -> _; 4] = [
         |world| erased(world.barrier()),
         |world| erased(world.allreduce_value(1u64, Reduction::SUM)),
@@ -55,7 +57,8 @@ async fn cancelling_any_of_several_receives_keeps_the_order(worlds: Vec<World>) 
         };
         let mut receives = (0..5).map(|_| receive(&mut random)).collect::<Result<Vec<_>>>()?;
         let lens = [(); 4].map(|()| KINDS[random.below(3)]);
-        let sends = (0..4).map(|salt| to.send_slice(1, &pattern(lens[salt], salt))).collect::<Vec<_>>();
+        let sends =
+            (0..4).map(|salt| to.send_slice(1, &pattern(lens[salt], salt))).collect::<Vec<_>>();
         for _ in 0..1 + random.below(3) {
             for _ in 0..[0, 1, 3, 30, 200][random.below(5)] {
                 step(&worlds).await;

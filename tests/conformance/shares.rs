@@ -26,7 +26,9 @@ async fn small_boxes_that_are_kept_do_not_keep_their_leases(worlds: Vec<World>) 
     Ok(())
 }
 
-async fn leases_that_are_mostly_empty_leave_the_heap_to_its_owner(worlds: Vec<World>) -> Result<()> {
+async fn leases_that_are_mostly_empty_leave_the_heap_to_its_owner(
+    worlds: Vec<World>,
+) -> Result<()> {
     let mut held = Vec::new();
     for world in &worlds[1..] {
         held.push(world.peer(0)?.try_alloc::<u8>(64).await?);
@@ -51,7 +53,9 @@ async fn a_small_block_leaves_the_rest_of_a_quota(worlds: Vec<World>) -> Result<
     close(worlds).await
 }
 
-async fn abandoned_notifications_stop_no_others_and_can_be_discarded(worlds: Vec<World>) -> Result<()> {
+async fn abandoned_notifications_stop_no_others_and_can_be_discarded(
+    worlds: Vec<World>,
+) -> Result<()> {
     const KEPT: u64 = 1 << 16;
     const LIVE: u64 = u64::MAX;
     let ((to, from), (_region, remote)) = (ends(&worlds)?, share_zeros::<u8>(&worlds, 1).await?);
@@ -72,7 +76,8 @@ async fn abandoned_notifications_stop_no_others_and_can_be_discarded(worlds: Vec
     assert_eq!(to.discard_notifications(..), 0);
     let mut discarded = 0;
     until(&worlds, || {
-        discarded += from.discard_notifications(..=100) + worlds[1].discard_notifications(101..KEPT + 98);
+        discarded +=
+            from.discard_notifications(..=100) + worlds[1].discard_notifications(101..KEPT + 98);
         discarded == KEPT + 98
     })
     .await;

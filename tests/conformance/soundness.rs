@@ -84,10 +84,10 @@ async fn a_batch_that_a_waker_has_interrupted_spares_a_delivered_box(
     let mut batch = host.batch();
     batch.put(&gift, 0, &[1])?;
     let mut receive = sender.recv::<u8>(1);
-park_spitefully(&mut receive);
-// The delivery sends the put and seals the box, which wakes its receive.
-provoked(|| gift.deliver(1));
-let mut message = receive.await?;
+    park_spitefully(&mut receive);
+    // The delivery sends the put and seals the box, which wakes its receive.
+    provoked(|| gift.deliver(1));
+    let mut message = receive.await?;
     assert_eq!(message[0], 1);
     message[0] = 9;
     batch.put(&other, 0, &[2])?;
@@ -248,21 +248,21 @@ async fn an_as_ref_that_changes_its_answer_gives_one_whole_answer(
 async fn a_lessee_that_is_cut_off_changes_no_delivered_buffer(worlds: Vec<World>) -> Result<()> {
     let (host, sender) = ends(&worlds)?;
     // All three lie in one lease.
-grow_leases(&host).await?;
+    grow_leases(&host).await?;
     let sealed = host.alloc::<u8>(20_000).await?;
     let (unsealed, busy) = (host.alloc::<u8>(LARGE / 2).await?, host.alloc::<u8>(LARGE).await?);
-sealed.put_slice(0, &pattern(20_000, 1)).await?;
+    sealed.put_slice(0, &pattern(20_000, 1)).await?;
     sealed.deliver(1).await?;
     let message = sender.recv::<u8>(1).await?;
 
     drop(unsealed.put(0, patterned(&worlds[0], LARGE / 2, 3)?));
-let (delivery, receive) = (unsealed.deliver(2), sender.recv::<u8>(2));
+    let (delivery, receive) = (unsealed.deliver(2), sender.recv::<u8>(2));
     let put = busy.put(0, patterned(&worlds[0], LARGE, 2)?);
     sender.disconnect();
     match receive.await {
-Ok(whole) => assert_pattern(&whole, LARGE / 2, 3),
-cut_off => blames(cut_off, ErrorKind::PeerLost, 0),
-}
+        Ok(whole) => assert_pattern(&whole, LARGE / 2, 3),
+        cut_off => blames(cut_off, ErrorKind::PeerLost, 0),
+    }
     drop((put.await, delivery));
     assert_pattern(&message, 20_000, 1);
 

@@ -72,7 +72,7 @@ pub async fn everyone<T: Pod>(worlds: &[World], region: &Region<Buf<T>>) -> Resu
 
 /// Allocates at `owner` so that an empty lease of the full size is at hand.
 pub async fn grow_leases(owner: &Peer) -> Result<()> {
-owner.alloc::<u8>(MIB).await.map(drop)
+    owner.alloc::<u8>(MIB).await.map(drop)
 }
 
 pub fn erased<T, E: Into<Error>>(

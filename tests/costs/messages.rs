@@ -230,7 +230,7 @@ fn allocating_from_a_held_lease_and_freeing_send_nothing() {
         let rig = Rig::new(true);
         let owner = other(&rig.worlds[0]);
         drop(rig.wait(owner.alloc::<u8>(1 << 20)));
-let _first = rig.wait(owner.alloc::<u8>(1));
+        let _first = rig.wait(owner.alloc::<u8>(1));
         rig.parcels(|| {
             (0..1000).for_each(|len| drop(rig.wait(owner.alloc::<u8>(len))));
             // Whatever was sent comes before this and its answer.

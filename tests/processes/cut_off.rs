@@ -15,7 +15,10 @@ const WRITERS: usize = 6;
 
 /// Rank 0 stops and disconnects each writer, and then calls `meanwhile`. Each writer does `write` with
 /// rising numbers until that fails. The last that succeeded must be in what `meanwhile` has revoked.
-fn cut_off(write: impl AsyncFn(&Remote<u64>, u64) -> Result<()>, meanwhile: impl AsyncFn(Region<Buf<u64>>, u32) -> Result<Buf<u64>>) {
+fn cut_off(
+    write: impl AsyncFn(&Remote<u64>, u64) -> Result<()>,
+    meanwhile: impl AsyncFn(Region<Buf<u64>>, u32) -> Result<Buf<u64>>,
+) {
     // The last rank passes on what a writer can no longer tell rank 0.
     job(2 + WRITERS as u32, async |world: World| {
         let (owner, relay) = (world.peer(0)?, world.peer(WRITERS + 1)?);
@@ -30,7 +33,10 @@ fn cut_off(write: impl AsyncFn(&Remote<u64>, u64) -> Result<()>, meanwhile: impl
                 let kept = meanwhile(region, pid).await?;
                 resume(pid);
                 let acknowledged: u64 = relay.recv_value(3).await?;
-                assert!(kept.iter().all(|&element| element >= acknowledged), "write {acknowledged} is lost");
+                assert!(
+                    kept.iter().all(|&element| element >= acknowledged),
+                    "write {acknowledged} is lost"
+                );
             }
         } else if world.rank() <= WRITERS {
             let (remote, mut number) = (attach_sent::<u64>(&owner, 1).await?, 1);
@@ -72,7 +78,8 @@ cases! { a_write_that_succeeds_is_in_what_revoke_returns:
 #[test]
 fn a_late_accumulate_never_undoes_an_update_that_succeeded() {
     const OURS: u64 = 1 << 40;
-    let write = async |remote: &Remote<u64>, _| remote.accumulate_slice(0, &[1; LEN], Reduction::SUM).await;
+    let write =
+        async |remote: &Remote<u64>, _| remote.accumulate_slice(0, &[1; LEN], Reduction::SUM).await;
     cut_off(write, async |region, pid| {
         let add = || region.accumulate_slice(0, &[OURS; LEN], Reduction::SUM);
         let first = timeout(Duration::from_secs(20), add()).await.expect("it does not wait");
@@ -94,15 +101,21 @@ fn an_update_that_races_with_a_revoke_succeeds_exactly_if_it_is_applied() {
     alone_on_tokio(async {
         let (server, client) = (Endpoint::new()?, Endpoint::new()?);
         let listener = server.listen("127.0.0.1:0")?;
-        let (to_server, _to_client) = futures::try_join!(client.connect(listener.address()), listener.accept())?;
+        let (to_server, _to_client) =
+            futures::try_join!(client.connect(listener.address()), listener.accept())?;
         for round in 0..100 {
             let region = server.expose(server.buf::<u64>(1)?)?;
             let (remote, client) = (to_server.attach(region.token()).await?, client.clone());
             let add = async move || match round % 2 {
                 0 => remote.fetch_add(0, 1).await.is_ok(),
-                _ => remote.get_accumulate(0, client.buf_from(&[1]).unwrap(), Reduction::SUM).await.is_ok(),
+                _ => remote
+                    .get_accumulate(0, client.buf_from(&[1]).unwrap(), Reduction::SUM)
+                    .await
+                    .is_ok(),
             };
-            let adder = std::thread::spawn(move || (0..).take_while(|_| futures::executor::block_on(add())).count());
+            let adder = std::thread::spawn(move || {
+                (0..).take_while(|_| futures::executor::block_on(add())).count()
+            });
             while region.load(0).await? == 0 {}
             assert_eq!(region.revoke().await?[0], adder.join().unwrap() as u64);
         }

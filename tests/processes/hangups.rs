@@ -50,7 +50,9 @@ fn a_panic_disconnects_the_connection_that_it_drops() {
 #[test]
 fn the_close_of_an_endpoint_reports_what_its_connections_have_not() {
     alone_on_tokio(async {
-        for (is_dropped, is_given_up) in [(false, false), (true, false), (false, true), (true, true)] {
+        for (is_dropped, is_given_up) in
+            [(false, false), (true, false), (false, true), (true, true)]
+        {
             let (client, server) = (Endpoint::new()?, Endpoint::new()?);
             let (to_server, _to_client) = join(&client, &server).await?;
             drop(to_server.alloc::<u8>(1).await?.put_value(1, 0));
@@ -88,11 +90,19 @@ fn a_client_has_a_share_of_the_heap_which_received_boxes_do_not_use_up() {
             boxes.push(next);
         }
         assert_eq!(boxes.len(), 4);
-        assert_fails(to_server.alloc::<u8>(5 * MIB).await, ErrorKind::OutOfMemory, "RMA_PEER_QUOTA");
+        assert_fails(
+            to_server.alloc::<u8>(5 * MIB).await,
+            ErrorKind::OutOfMemory,
+            "RMA_PEER_QUOTA",
+        );
         for block in boxes {
             block.deliver(1).await?;
         }
-        assert_fails(to_server.try_alloc::<u8>(MIB).await, ErrorKind::OutOfMemory, "RMA_PEER_QUOTA");
+        assert_fails(
+            to_server.try_alloc::<u8>(MIB).await,
+            ErrorKind::OutOfMemory,
+            "RMA_PEER_QUOTA",
+        );
         let mut stored = Vec::new();
         for _ in 0..12 {
             stored.push(to_client.recv::<u8>(1).await?);
@@ -128,11 +138,14 @@ fn the_unread_replies_of_a_stopped_client_stay_within_its_quota() {
 fn connections_with_many_receives_end_in_time_proportional_to_those() {
     alone_on_tokio(async {
         let (crowd, server) = (Endpoint::new()?, Endpoint::new()?);
-        let (listener, mut held, mut receives) = (server.listen("127.0.0.1:0")?, Vec::new(), Vec::new());
-        let (_stays, to_stayer) = try_join!(Endpoint::new()?.connect(listener.address()), listener.accept())?;
+        let (listener, mut held, mut receives) =
+            (server.listen("127.0.0.1:0")?, Vec::new(), Vec::new());
+        let (_stays, to_stayer) =
+            try_join!(Endpoint::new()?.connect(listener.address()), listener.accept())?;
         let _bystanders: Vec<_> = (0..1_000_000).map(|tag| to_stayer.recv::<u8>(tag)).collect();
         for _ in 0..if crate::support::ON_FABRIC { 100 } else { 600 } {
-            let (to_server, to_client) = try_join!(crowd.connect(listener.address()), listener.accept())?;
+            let (to_server, to_client) =
+                try_join!(crowd.connect(listener.address()), listener.accept())?;
             receives.extend((0..16).map(|tag| to_client.recv::<u8>(tag)));
             held.push(to_server);
         }

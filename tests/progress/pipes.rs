@@ -25,7 +25,8 @@ fn no_wake_up_is_lost(mode: &str) {
             for number in 0..MESSAGES {
                 pause(number);
                 writer.send(vec![number; len_of(number)]).await?;
-            } writer.close().await?;
+            }
+            writer.close().await?;
         } else {
             let mut reader = peer.pipe_reader::<u64>("p", 64)?;
             // Another thread frees them, and never polls.

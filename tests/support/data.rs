@@ -36,11 +36,11 @@ pub async fn poll_times<F: Future + Unpin>(future: &mut F, polls: usize) -> Opti
 
 /// Drops `value` as a task that panics does. It skips the panic hook, and so prints nothing.
 pub fn drop_in_a_panic<T>(value: T) {
-let task = std::panic::AssertUnwindSafe(move || {
-let _held = value;
-std::panic::resume_unwind(Box::new(()))
-});
-let _: Box<_> = std::panic::catch_unwind::<_, ()>(task).unwrap_err();
+    let task = std::panic::AssertUnwindSafe(move || {
+        let _held = value;
+        std::panic::resume_unwind(Box::new(()))
+    });
+    let _: Box<_> = std::panic::catch_unwind::<_, ()>(task).unwrap_err();
 }
 
 /// The first `count` seeds, or those of `CONFORMANCE_SEEDS=FIRST..END`.

@@ -92,10 +92,10 @@ impl State {
     /// Sends the notification of a transfer that was done inline.
     pub(crate) fn start_notice(&mut self, site: &Site<'_>, buffer: Raw, tag: Tag) -> OpId {
         let peer = site.attachment.peer;
-// Credit may have come back unseen, since a loop of inline puts never polls.
-if !self.link(peer).outbox.notice_credit.has(1) {
-self.turn();
-}
+        // Credit may have come back unseen, since a loop of inline puts never polls.
+        if !self.link(peer).outbox.notice_credit.has(1) {
+            self.turn();
+        }
         let mut op = self.aimed(site, Work::one_sided(Step::Notice, Some(tag), 0));
         // The data has landed, so a failure leaves its epoch or its box whole.
         (op.buffer, op.owner) = (Some(buffer), None);

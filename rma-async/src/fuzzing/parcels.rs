@@ -59,7 +59,12 @@ pub fn parcels(input: &[u8]) {
     TARGET.with_borrow(|Target { board, regions, guards }| {
         let view_of = |id: RegionId| {
             let (gates, region) = (board.gates(0), id.index as usize);
-            Some(regions.get(region)?.view(Some(Gatehouse { gates, region, thread: 0, may_close: true })))
+            Some(regions.get(region)?.view(Some(Gatehouse {
+                gates,
+                region,
+                thread: 0,
+                may_close: true,
+            })))
         };
         for room in [fetched(&parcel), fetched(&parcel) / 2] {
             let packed = wire::Packed { fetched: room.min(MAX_PARCEL) as u32, followed: 0 };

@@ -86,10 +86,10 @@ async fn a_handle_fails_once_its_epoch_has_ended(worlds: Vec<World>) -> Result<(
         for _ in 0..2 {
             let (part, mut batch) = (epoch.target(other).await?, world.peer(other)?.batch());
             stale.extend([part.slice(..)?, part.on(&world.endpoint().lane()?)?]);
-epoch = epoch.next().await?;
-batch.put(&part, 0, &[1])?;
-batches.push(batch);
-stale.push(part);
+            epoch = epoch.next().await?;
+            batch.put(&part, 0, &[1])?;
+            batches.push(batch);
+            stale.push(part);
         }
         let attempts = stale.iter().flat_map(|part| {
             [

@@ -34,7 +34,7 @@ async fn neighbours_exchange_in_epochs_that_the_other_ranks_take_no_part_in(
             drop(access.target(right).await?.put(0, patterned(world, len, rank)?));
             drop(access.target(left).await?.put(LARGE, patterned(world, len, rank)?));
             drop(access.complete());
-window = exposure.wait().await?;
+            window = exposure.wait().await?;
             assert_pattern(&window[..len], len, left);
             assert_pattern(&window[LARGE..][..len], len, right);
         }
@@ -94,10 +94,10 @@ async fn a_read_only_post_keeps_the_slice_and_refuses_writes(worlds: Vec<World>)
         assert_eq!((seen, exposure[0]), (11 * round - 10, seen));
         blames(access.target(1).await?.put_value(0, 9).await, ErrorKind::ReadOnly, 1);
         drop(access.complete());
-let exposure = exposure.wait().await?.post([0]).await?;
+        let exposure = exposure.wait().await?.post([0]).await?;
         let access = origin.start([1]).await?;
-drop(access.target(1).await?.fetch_add(0, 10));
-drop(access.complete());
+        drop(access.target(1).await?.fetch_add(0, 10));
+        drop(access.complete());
         target = exposure.wait().await?;
     }
     close(worlds).await

@@ -54,7 +54,8 @@ impl Step {
         let reader = from.map(|from| from.pipe_reader::<u8>(&name, 5000)).transpose()?;
         let write = async {
             let Some(to) = to else { return Ok(()) };
-            let (mut writer, data) = (to.pipe_writer::<u8>(&name).await?, pattern(self.size(), salt));
+            let (mut writer, data) =
+                (to.pipe_writer::<u8>(&name).await?, pattern(self.size(), salt));
             writer.send(&data[..data.len() / 2]).await?;
             if self.mishap != Mishap::None {
                 self.abandon(writer);
@@ -85,10 +86,15 @@ impl Step {
                 false => self.abandon(block),
             }
         }
-        let Some(from) = from.filter(|_| matches!(self.mishap, Mishap::None | Mishap::Failure)) else {
+        let Some(from) = from.filter(|_| matches!(self.mishap, Mishap::None | Mishap::Failure))
+        else {
             return Ok(());
         };
-        self.check_data(from.recv::<u8>(GIFT).await.map(|it| it.to_vec()), ErrorKind::PeerFailed, salt)
+        self.check_data(
+            from.recv::<u8>(GIFT).await.map(|it| it.to_vec()),
+            ErrorKind::PeerFailed,
+            salt,
+        )
     }
 
     async fn access(&self, world: &World, salt: usize) -> Result<()> {
@@ -124,7 +130,9 @@ impl Step {
             let data = window.lock_local().await.map(|ours| ours.to_vec());
             match self.mishap {
                 Mishap::None | Mishap::Panic => self.check_data(data, ErrorKind::Poisoned, salt)?,
-                Mishap::Return | Mishap::Failure => assert_pattern(&data?[..self.size() / 2], self.size() / 2, salt),
+                Mishap::Return | Mishap::Failure => {
+                    assert_pattern(&data?[..self.size() / 2], self.size() / 2, salt)
+                }
             }
         }
         Ok(())
@@ -155,7 +163,10 @@ impl Player {
             drop(target.counter.fetch_add(1, 1));
         }
         step.check_end(target.peer.flush().await)?;
-        assert!(target.share.get_vec(step.offset, step.len).await? == data, "the flush has passed over a batch");
+        assert!(
+            target.share.get_vec(step.offset, step.len).await? == data,
+            "the flush has passed over a batch"
+        );
         target.batch.accumulate(&target.counter, 0, &[1], Reduction::SUM)
     }
 }

@@ -10,8 +10,9 @@ mod originate;
 mod program;
 
 use rma_async::window::{Locks, Window};
-use rma_async::{Batch, Buf, Endpoint, Error, ErrorKind, Peer, PipeMessage, PipeReader, PipeWriter, Region, Remote,
-    Result, World,
+use rma_async::{
+    Batch, Buf, Endpoint, Error, ErrorKind, Peer, PipeMessage, PipeReader, PipeWriter, Region,
+    Remote, Result, World,
 };
 
 pub use program::Program;
@@ -40,8 +41,8 @@ struct Target {
     /// The counter is at least this.
     count: u64,
     /// It is never finished, so the last of what it holds is left to the close.
-batch: Batch,
-writer: Option<PipeWriter<u8>>,
+    batch: Batch,
+    writer: Option<PipeWriter<u8>>,
     reader: Option<PipeReader<u8>>,
     /// A message of the pipe that is kept while later ones come, and its salt.
     held: Option<(PipeMessage<u8>, usize)>,
@@ -90,7 +91,10 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
 #[track_caller]
 pub fn assert_follows_a_death(error: &Error) {
     use ErrorKind::{BrokenPipe, Closed, PeerFailed, PeerLost, Poisoned};
-    assert!(matches!(error.kind(), PeerLost | Closed | Poisoned | BrokenPipe | PeerFailed), "{error}");
+    assert!(
+        matches!(error.kind(), PeerLost | Closed | Poisoned | BrokenPipe | PeerFailed),
+        "{error}"
+    );
 }
 
 impl Player {
@@ -125,7 +129,8 @@ impl Player {
                 model: vec![0; program.share],
                 counter: peer.attach(peer.recv_value(SET_UP).await?).await?,
                 count: 0,
-                batch: peer.batch(), writer: None,
+                batch: peer.batch(),
+                writer: None,
                 reader: reader.transpose()?,
                 held: None,
                 peer,
@@ -138,7 +143,7 @@ impl Player {
         self.set_up(program).await?;
         for (salt, step) in program.steps.iter().enumerate() {
             self.play_mishap(step, salt).await?;
-if step.from == self.rank {
+            if step.from == self.rank {
                 self.originate(step, salt).await?;
             }
             if step.to == self.rank {
@@ -155,7 +160,8 @@ if step.from == self.rank {
             assert_eq!(wrong.map(|at| (at, found[at])), None, "at rank {}", target.peer.rank());
         }
         // Closing a connection stops the other end too.
-        if let Cast::Connection(peer, _) = &self.cast { peer.flush().await?;
+        if let Cast::Connection(peer, _) = &self.cast {
+            peer.flush().await?;
             peer.send_value(SET_UP, 0u8).await?;
             peer.recv_value::<u8>(SET_UP).await?;
         }

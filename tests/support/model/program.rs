@@ -18,13 +18,13 @@ pub enum Action {
     Revoke,
     Pipe,
     /// These five may have a mishap, and are checked by [their own oracle](super::mishaps).
-OpenBatch,
-Upload,
-Gift,
-Access,
-Transaction,
-/// These three need a world, as the two before them do.
-Lock,
+    OpenBatch,
+    Upload,
+    Gift,
+    Access,
+    Transaction,
+    /// These three need a world, as the two before them do.
+    Lock,
     SharedLock,
     Barrier,
 }
@@ -32,12 +32,12 @@ Lock,
 /// What goes wrong at the origin, half way through a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mishap {
-None,
-/// It returns early, and so drops its guard.
-Return,
-Panic,
-/// The second half fails, with its future dropped.
-Failure,
+    None,
+    /// It returns early, and so drops its guard.
+    Return,
+    Panic,
+    /// The second half fails, with its future dropped.
+    Failure,
 }
 
 #[derive(Debug)]
@@ -49,7 +49,7 @@ pub struct Step {
     pub len: usize,
     /// How often a future is polled before it is dropped.
     pub polls: usize,
-pub mishap: Mishap,
+    pub mishap: Mishap,
 }
 
 pub struct Program {
@@ -77,8 +77,28 @@ impl Program {
     fn new(random: &mut Random, parties: usize, steps: usize, is_world: bool) -> Self {
         use Action::*;
         let actions = [
-            Put, Put, StridedPut, Get, Add, Accumulate, Batch, Send, Send, Deliver, Revoke, Pipe,
-            Pipe, OpenBatch, Upload, Gift, Access, Transaction, Lock, Lock, SharedLock, Barrier,
+            Put,
+            Put,
+            StridedPut,
+            Get,
+            Add,
+            Accumulate,
+            Batch,
+            Send,
+            Send,
+            Deliver,
+            Revoke,
+            Pipe,
+            Pipe,
+            OpenBatch,
+            Upload,
+            Gift,
+            Access,
+            Transaction,
+            Lock,
+            Lock,
+            SharedLock,
+            Barrier,
         ];
         let share = if random.below(8) == 0 { 200_000 } else { 10_000 };
         let step = |_| {
@@ -89,8 +109,17 @@ impl Program {
                 [parties, parties, share - len, 4].map(|n| random.below(n));
             // A message fits beside one that its reader holds, or is larger than the pipe.
             let len = if matches!(action, Pipe) && len > 9000 { len + PIPE } else { len };
-            let mishap = [Mishap::None, Mishap::Return, Mishap::Panic, Mishap::Failure][random.below(4)];
-Step { action, from, to: if is_world { to } else { 1 - from }, offset, len, polls, mishap }
+            let mishap =
+                [Mishap::None, Mishap::Return, Mishap::Panic, Mishap::Failure][random.below(4)];
+            Step {
+                action,
+                from,
+                to: if is_world { to } else { 1 - from },
+                offset,
+                len,
+                polls,
+                mishap,
+            }
         };
         Self { parties, share, steps: (0..steps).map(step).collect() }
     }
