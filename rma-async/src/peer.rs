@@ -180,7 +180,8 @@ impl Peer {
     }
 
     /// As [`recv`](Self::recv), into the start of `buffer`. If the message is longer than that,
-    /// this fails and the message stays queued.
+    /// this fails and the message stays queued. If an earlier receive is cancelled meanwhile, the bytes
+    /// after the message may have been overwritten.
     ///
     /// # Cancel safety
     ///

@@ -35,6 +35,11 @@ impl<const SIZE: u32> Wallet<SIZE> {
         self.spent + amount <= SIZE
     }
 
+    /// How far it has gone past `SIZE`.
+    pub fn debt(&self) -> usize {
+        self.spent.saturating_sub(SIZE) as usize
+    }
+
     /// This goes past `SIZE` only by what the receiver has [allowed](Ledger::allow_overdraft).
     #[inline(always)]
     pub fn spend(&mut self, amount: u32) {
@@ -87,6 +92,11 @@ impl<const SIZE: u32> Ledger<SIZE> {
     pub fn pass(&mut self, amount: u32) {
         self.out += amount;
         self.owed += amount;
+    }
+
+    /// How far the sender has gone past `SIZE`.
+    pub fn debt(&self) -> usize {
+        self.out.saturating_sub(SIZE) as usize
     }
 
     /// Lets the sender spend one more, once, when it has none left.

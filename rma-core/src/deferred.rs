@@ -3,7 +3,8 @@
 //! The error of an operation whose future was dropped is *deferred*. Every flush that covers the
 //! operation reports it, as does the epoch, box or batch that *owns* the operation. Once one of those
 //! has reported it, flushes that start later do not. An owner also reports an error that is still
-//! waiting in a future, since it would otherwise vouch for data that is missing.
+//! waiting in a future, since it would otherwise vouch for data that is missing. So does a close, since
+//! nothing could report it afterwards.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -57,12 +58,14 @@ pub struct Deferred {
     /// What each owner will report: an error that no future holds, or else one that a future does.
     owned: BTreeMap<Owner, Owned>,
     unclaimed: BTreeMap<(Owner, u64), Error>,
+    /// Every error that a future holds and a close would report, by its operation.
+    held: BTreeMap<u64, (Rank, Error)>,
 }
 
 impl Deferred {
     /// Whether any flush could fail.
     pub fn concerns_flushes(&self) -> bool {
-        !self.unreported.is_empty() || !self.reported.is_empty()
+        !self.unreported.is_empty() || !self.reported.is_empty() || !self.held.is_empty()
     }
 
     /// Whether any owner has an error.
@@ -84,6 +87,14 @@ impl Deferred {
     /// That future has returned the error or has been dropped. Returns false if the owner has ended meanwhile.
     pub fn claim(&mut self, owner: Owner, id: OpId) -> bool {
         self.unclaimed.remove(&(owner, id.to_wire())).is_some()
+    }
+
+    /// The future of `id`, an operation on `peer`, holds an error. With `None` it no longer does.
+    pub fn hold(&mut self, id: OpId, failure: Option<(Rank, Error)>) {
+        match failure {
+            Some(failure) => self.held.insert(id.to_wire(), failure),
+            None => self.held.remove(&id.to_wire()),
+        };
     }
 
     /// Makes `owner` fail when it ends.
@@ -145,6 +156,8 @@ impl Deferred {
 
     /// Files the errors of `peer` under `heir`, or with no heir discards them, so that the rank can be reused.
     pub fn forget_peer(&mut self, peer: Rank, heir: Option<Rank>) {
+        self.held
+            .retain(|_, (rank, _)| *rank != peer || heir.inspect(|&heir| *rank = heir).is_some());
         for key in self.keys_of(peer) {
             let failures = self.unreported.remove(&key).into_iter().flatten();
             if let Some(heir) = heir {
@@ -160,6 +173,12 @@ impl Deferred {
         self.reported.push_back((peer, failure, started));
     }
 
+    fn take_held(&mut self, flush: &Flush) -> Option<Error> {
+        flush.is_close.then_some(())?;
+        let covered = self.held.extract_if(.., |_, (peer, _)| flush.peers.contains(peer));
+        covered.map(|(_, (_, error))| error).reduce(|first, _| first)
+    }
+
     /// The result of a flush. It reports the errors of one peer, and leaves those of others to the next.
     pub fn flush(&mut self, flush: &Flush) -> Result<()> {
         let covers = |failure: &Failure| flush.is_close || failure.flushes <= flush.number;
@@ -170,7 +189,8 @@ impl Deferred {
             let shared = self.reported.iter().find(|(peer, failure, started)| {
                 flush.peers.contains(peer) && covers(failure) && flush.number < *started
             });
-            return shared.map_or(Ok(()), |(_, failure, _)| Err(failure.error.clone()));
+            let shared = shared.map(|(_, failure, _)| failure.error.clone());
+            return shared.or_else(|| self.take_held(flush)).map_or(Ok(()), Err);
         };
         let first = first.clone();
         for key in self.keys_of(peer) {

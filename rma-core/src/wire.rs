@@ -217,6 +217,10 @@ frames! {
     /// After a failed last barrier: every live rank up to the sender has drained if `below` is set, and
     /// every one from the sender on if `above` is.
     51 Sweep { below: u32, above: u32 }
+    /// A `Notify` that needs no credit, from a sender that is closing or leaving a world.
+    52 LastNotify { tag: Tag }
+    /// Answers `Lease` with zeroed bytes of a lease that the peer holds, where boxes have been dropped.
+    53 Returned { lease: RegionId, offset: u64, len: u64 }
 }
 
 /// The values of a `status` field.
@@ -275,6 +279,7 @@ impl Frame {
             | Announce(self::Announce { tag, .. })
             | Deliver(self::Deliver { tag, .. })
             | Notify(self::Notify { tag })
+            | LastNotify(self::LastNotify { tag })
             | Carry(self::Carry { tag, .. }) => !world::is_fixed(tag.world),
             Letter(_) | Broken(_) | Heed(_) | Farewell(_) | Watch(_) | Suspect(_) | Seek(_)
             | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_) | Verdict(_)
@@ -287,7 +292,10 @@ impl Frame {
     #[inline]
     pub fn is_reply(&self) -> bool {
         use Frame::*;
-        matches!(self, Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Scrubbed(_))
+        matches!(
+            self,
+            Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Returned(_) | Scrubbed(_)
+        )
     }
 }
 

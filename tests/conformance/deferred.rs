@@ -10,6 +10,7 @@ promises! {
     no_error_of_a_dropped_call_is_lost([2]);
     a_flood_of_dropped_updates_arrives_or_fails([2], |b| b.queue_limit(64));
     flushes_report_what_they_cover_and_nothing_later([2]);
+    a_close_reports_an_error_that_is_still_in_its_future([2]);
     an_error_belongs_to_its_own_epoch([2]);
     an_epoch_fails_for_an_error_that_the_program_has_not_seen([2]);
     a_box_with_a_failed_put_fails_on_both_sides([1, 2]);
@@ -161,4 +162,12 @@ async fn a_box_with_a_failed_put_fails_on_both_sides(worlds: Vec<World>) -> Resu
     from.recv::<u8>(2).await?;
     flush_fails(&worlds[0], ErrorKind::OutOfBounds).await?;
     close(worlds).await
+}
+
+async fn a_close_reports_an_error_that_is_still_in_its_future(worlds: Vec<World>) -> Result<()> {
+    let (_region, remote) = share_zeros::<u64>(&worlds, 1).await?;
+    let _put = remote.put_value(1, 7);
+    let (ours, theirs) = join!(worlds[0].clone().close(), worlds[1].clone().close());
+    fails(ours, ErrorKind::OutOfBounds);
+    theirs
 }

@@ -32,8 +32,7 @@ async fn listed(worlds: &[World], kind: Kind, words: &str) -> (Option<usize>, Op
 async fn each_wait_is_listed_with_its_peer_size_and_reason(worlds: Vec<World>) -> Result<()> {
     let (world, (peer, back)) = (&worlds[0], ends(&worlds)?);
     assert!(world.endpoint().pending().is_empty());
-    let (gift, mut batch) = (peer.alloc::<u8>(MIB).await?, peer.batch());
-    batch.put(&gift, 0, &[1])?;
+    let _quota = peer.alloc::<u8>(MIB).await?;
     let mut reader = peer.pipe_reader::<u8>("in", 64)?;
     let (mut read, mut serving) = (
         Box::pin(reader.recv()),
@@ -44,7 +43,6 @@ async fn each_wait_is_listed_with_its_peer_size_and_reason(worlds: Vec<World>) -
         erased(world.notified(2)),
         erased(peer.send(3, world.buf::<u8>(LARGE)?)),
         erased(peer.alloc::<u8>(100)),
-        erased(gift.deliver(4)),
         erased(world.barrier()),
         erased(peer.pipe_writer::<u8>("out")),
         erased(Caller::new(peer.clone()).call(&Request::Wait)),
@@ -60,7 +58,6 @@ async fn each_wait_is_listed_with_its_peer_size_and_reason(worlds: Vec<World>) -
         (Kind::Notified, "notification", (None, Some(2), 0)),
         (Kind::Send, "peer to receive", (Some(1), Some(3), LARGE)),
         (Kind::Alloc, "heap or quota", (Some(1), None, 100)),
-        (Kind::Deliver, "operations on the box", (Some(1), Some(4), MIB)),
         (Kind::Collective, "to enter it", (Some(1), None, 0)),
         (Kind::Pipe, "reading end", (Some(1), None, 0)),
         (Kind::Call, "matching message", (Some(1), None, 0)),
@@ -70,7 +67,7 @@ async fn each_wait_is_listed_with_its_peer_size_and_reason(worlds: Vec<World>) -
         assert_eq!(listed(&worlds, kind, words).await, expected, "{kind}");
     }
     assert!(world.endpoint().pending().is_sorted_by(|a, b| a.age() >= b.age()));
-    drop((batch, waits, read, serving));
+    drop((waits, read, serving));
     let closing = world.clone().close();
     assert_eq!(listed(&worlds, Kind::Close, "to end").await.0, Some(1));
     back.disconnect();

@@ -4,9 +4,11 @@ use crate::support::*;
 
 promises! {
     small_boxes_that_are_kept_do_not_keep_their_leases([2], |b| b.heap_limit(4 * MIB));
+    blocks_that_the_origin_keeps_do_not_keep_what_it_has_delivered([2], |b| b.heap_limit(2 * MIB));
     leases_that_are_mostly_empty_leave_the_heap_to_its_owner([5], |b| b.heap_limit(2 * MIB));
     a_small_block_leaves_the_rest_of_a_quota([2], |b| b.peer_quota(2 * MIB));
     abandoned_notifications_stop_no_others_and_can_be_discarded([2]);
+    notifications_that_are_held_back_go_before_a_farewell([2]);
 }
 
 async fn small_boxes_that_are_kept_do_not_keep_their_leases(worlds: Vec<World>) -> Result<()> {
@@ -24,6 +26,33 @@ async fn small_boxes_that_are_kept_do_not_keep_their_leases(worlds: Vec<World>) 
     close(worlds.clone()).await?;
     until(&worlds, || used(&worlds[1]) == 0).await;
     Ok(())
+}
+
+async fn blocks_that_the_origin_keeps_do_not_keep_what_it_has_delivered(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let ((to, from), mut kept) = (ends(&worlds)?, Vec::new());
+    for _ in 0..300 {
+        kept.push(to.alloc::<u8>(64).await?);
+        let block = to.alloc::<u8>(30_000).await?;
+        assert_eq!(block.get_vec(29_990, 10).await?, [0; 10]);
+        block.deliver(1).await?;
+        from.recv::<u8>(1).await?.into_buffer().fill(7);
+    }
+    assert!(used(&worlds[1]) < MIB, "{}", used(&worlds[1]));
+
+    // One that waits for room is woken when a box in its own lease is dropped.
+    let mut boxes = Vec::new();
+    while let Ok(block) = to.try_alloc::<u8>(30_000).await {
+        kept.extend(to.try_alloc::<u8>(64).await);
+        block.deliver(1).await?;
+        boxes.push(from.recv::<u8>(1).await?);
+    }
+    let mut waiting = to.alloc::<u8>(30_000);
+    assert_pending(&mut waiting).await;
+    drop(boxes.remove(0));
+    waiting.await?;
+    close(worlds).await
 }
 
 async fn leases_that_are_mostly_empty_leave_the_heap_to_its_owner(
@@ -83,5 +112,19 @@ async fn abandoned_notifications_stop_no_others_and_can_be_discarded(
     .await;
     from.notified(KEPT + 98).await?;
     assert_pending(&mut from.notified(0)).await;
+    close(worlds).await
+}
+
+async fn notifications_that_are_held_back_go_before_a_farewell(worlds: Vec<World>) -> Result<()> {
+    const LAST: u64 = (1 << 16) + 100;
+    let (ours, theirs) = futures::try_join!(worlds[0].split(0, 0), worlds[1].split(0, 1))?;
+    let region = theirs.expose(theirs.buf::<u8>(1)?)?;
+    let (remote, nothing) =
+        (ours.peer(1)?.attach(region.token()).await?, ours.buf::<u8>(0)?.freeze());
+    (0..=LAST).for_each(|tag| drop(remote.put_notify(0, nothing.clone(), tag)));
+    ours.flush().await?;
+    drop((remote, ours));
+    theirs.peer(0)?.notified(LAST + 1).await.unwrap_err();
+    theirs.peer(0)?.notified(LAST).await?;
     close(worlds).await
 }

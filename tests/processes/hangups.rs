@@ -156,3 +156,40 @@ fn connections_with_many_receives_end_in_time_proportional_to_those() {
         Ok(())
     });
 }
+
+#[test]
+fn abandoned_notifications_do_not_hold_up_a_close() {
+    alone_on_tokio(async {
+        let (client, server) = (Endpoint::new()?, Endpoint::new()?);
+        let (to_server, to_client) = join(&client, &server).await?;
+        let (block, nothing) = (to_server.alloc::<u8>(1).await?, client.buf::<u8>(0)?.freeze());
+        for tag in 0..(1 << 16) + 100 {
+            to_server.ready().await?;
+            drop(block.put_notify(0, nothing.clone(), tag));
+        }
+        try_join!(to_server.close(), to_client.closed()).map(drop)
+    });
+}
+
+#[test]
+fn an_aggregator_keeps_a_connection_open_and_reports_its_errors() {
+    alone_on_tokio(async {
+        let (world, server) = (rma_async::World::init().await?, Endpoint::new()?);
+        let (to_server, to_client) = join(world.endpoint(), &server).await?;
+        let (kept, revoked) =
+            (server.expose(server.buf::<u8>(1)?)?, server.expose(server.buf::<u8>(1)?)?);
+        let far_kept = to_server.attach(kept.grant(&to_client)?).await?;
+        let far_revoked = to_server.attach(revoked.grant(&to_client)?).await?;
+        let mut updates = world.aggregator(8)?;
+        updates.put(&far_revoked, 0, &[7]).await?;
+        revoked.revoke().await?;
+        assert_fails(updates.flush().await, ErrorKind::Revoked, "revoked");
+
+        updates.put(&far_kept, 0, &[7]).await?;
+        drop((to_server, far_kept, far_revoked));
+        updates.flush().await?;
+        to_client.closed().await?;
+        assert_eq!(kept.get_vec(0, 1).await?, [7]);
+        Ok(())
+    });
+}

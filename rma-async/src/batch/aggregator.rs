@@ -25,7 +25,7 @@ const WINDOW: usize = 16;
 /// An update's future resolves when there is room for the next, which is mostly at once, and not when
 /// the update is done: [`flush`](Self::flush) waits for that. It fails as a call on a batch does, or
 /// with the error of earlier updates. What it holds is also sent when it is dropped, and by whatever
-/// sends that of a batch.
+/// sends that of a batch. A connection that it has updates for stays open until its next flush.
 ///
 /// ```
 /// use rma_async::Reduction;
@@ -58,6 +58,15 @@ struct Route {
     /// What the batch held after our last call. A flush may have sent that since.
     held: usize,
     is_waiting: bool,
+}
+
+impl Route {
+    /// The `handle` of a connection keeps that open.
+    fn new(handle: &Arc<Handle>, rank: Rank) -> Self {
+        let batch = Batch::new(handle.clone(), rank);
+        batch.shared().load.lock().is_aggregated = true;
+        Self { batch, held: 0, is_waiting: false }
+    }
 }
 
 impl Aggregator {
@@ -110,6 +119,10 @@ impl Aggregator {
             self.send_oldest();
         }
         self.sent.clear();
+        let ranks = self.routes.iter().map(|(rank, _)| rank);
+        for connection in ranks.filter(|&rank| rank >= self.handle.size).collect::<Vec<_>>() {
+            self.routes.remove(connection);
+        }
         crate::flush::start(&self.handle, None)
     }
 
@@ -124,11 +137,15 @@ impl Aggregator {
             let error = invalid("an aggregator cannot reach memory through another endpoint");
             return Operation::failed(Entry::failed(&self.handle, None, &error), error);
         }
-        let new =
-            || Route { batch: Batch::new(self.handle.clone(), rank), held: 0, is_waiting: false };
+        let is_connection = rank >= self.handle.size;
+        let new = || Route::new(if is_connection { remote.handle() } else { &self.handle }, rank);
         let Route { batch, held, is_waiting } = self.routes.get_or_insert_with(rank, new);
         if let Err(error) = add(batch) {
-            return Operation::failed(remote.enter_failed(&error), error);
+            let entry = match is_connection {
+                true => Entry::failed(&self.handle, None, &error),
+                false => remote.enter_failed(&error),
+            };
+            return Operation::failed(entry, error);
         }
         let (round, now_held) = batch.end_round(false);
         self.held = self.held + now_held - std::mem::replace(held, now_held);

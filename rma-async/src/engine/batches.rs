@@ -104,6 +104,8 @@ pub(crate) struct Load {
     /// The lane of the latest `Remote` that was aimed at.
     pub(crate) lane: Option<u8>,
     is_listed: bool,
+    /// It belongs to an aggregator.
+    pub(crate) is_aggregated: bool,
     pub(crate) parcel: Parcel,
     /// The items in `parcel`, those of them that go on with an operation, and their bytes.
     pub(crate) count: usize,
@@ -142,6 +144,7 @@ pub(crate) struct Round {
     pub(super) peer: Rank,
     pub(super) bytes: usize,
     pub(super) is_sealed: bool,
+    pub(super) is_aggregated: bool,
     pub(super) replies: Vec<u8>,
     /// A batch that the program has finished waits here to be given back.
     pub(super) finished: Option<Arc<SharedLoad>>,
@@ -185,7 +188,9 @@ impl State {
         });
         let round = *load.op.get_or_insert_with(|| {
             let replies = std::mem::take(&mut load.replies);
-            let round = Round { peer, bytes: 0, is_sealed: false, replies, finished: None };
+            let is_aggregated = load.is_aggregated;
+            let round =
+                Round { peer, bytes: 0, is_sealed: false, is_aggregated, replies, finished: None };
             let id = self.start_joint(Joint::batch(round));
             self.ops[id].flushes = flushes;
             id

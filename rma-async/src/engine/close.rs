@@ -168,6 +168,8 @@ impl State {
             Closing::Flushing => {
                 self.closing = Some(Closing::Draining);
                 self.stop_receiving(Cause::Closed.into());
+                // Notifications that are held back may go now.
+                self.linked_ranks().into_iter().for_each(|peer| self.stir(peer));
                 return self.unsettle();
             }
             Closing::Draining if self.is_drained() => return self.enter_last_barrier(),

@@ -63,8 +63,9 @@ impl DeferredErrors {
     /// The future of `id` returns an error.
     #[cold]
     pub(super) fn on_returned(&self, id: OpId, owner: Option<Owner>) {
-        if self.concerns_owners.load(Relaxed) {
+        if self.concerns_owners.load(Relaxed) || self.concerns_flushes.load(Relaxed) {
             self.update(|table| {
+                table.hold(id, None);
                 owner.inspect(|&owner| _ = table.claim(owner, id));
                 table.on_reported(Owner::Operation(id), self.flushes());
             });
@@ -113,16 +114,10 @@ impl State {
         self.deferred.update(|table| table.flush(&Flush { peers, number, started, is_close }))
     }
 
-    /// Keeps the error of an operation that no future will return, unless the operation only waited,
-    /// or was the library's own.
-    #[cold]
-    pub(super) fn keep_error(&mut self, id: OpId, op: &Op, error: &Error) {
-        // It may only pass on errors of the operations that it covers, and those are deferred already.
-        if self.deferred.update(|table| table.release(Owner::Operation(id), None)) {
-            return;
-        }
+    /// The peer under which the error of `op` is kept. `None` if it only waited, or was the library's own.
+    fn answerable_peer(&self, op: &Op) -> Option<Rank> {
         let peer = match &op.work {
-            Work::Send { tag, .. } if world::is_internal(tag.world) => return,
+            Work::Send { tag, .. } if world::is_internal(tag.world) => return None,
             Work::OneSided { .. } | Work::Send { .. } | Work::Deliver { .. } | Work::Failed => {
                 op.peer
             }
@@ -130,27 +125,58 @@ impl State {
             Work::Window(work) if !work.only_waits() => work.failed_on,
             Work::Collective { .. } | Work::Revoke { is_implicit: false, .. } => None,
             Work::Close if op.peer.is_some() => op.peer,
-            _ => return,
+            _ => return None,
         };
+        Some(peer.unwrap_or(self.rank))
+    }
+
+    /// `id` is about to fail. Until a future returns the error, its owner and a close would report it.
+    #[cold]
+    pub(super) fn on_failure(&self, id: OpId, error: &Error) {
+        let op = &self.ops[id];
+        rma_core::log!(debug, rank = self.rank, kind = op.work.name(), %error, "operation failed");
+        let peer = self.answerable_peer(op).filter(|_| op.parent.is_none());
+        let peer = peer.and_then(|peer| self.filed_under(peer));
+        self.deferred.update(|table| {
+            op.owner.inspect(|&owner| table.fail(owner, id, error.clone()));
+            table.hold(id, peer.map(|peer| (peer, error.clone())));
+        });
+    }
+
+    /// Keeps the error of an operation that no future will return.
+    #[cold]
+    pub(super) fn keep_error(&mut self, id: OpId, op: &Op, error: &Error) {
+        self.deferred.update(|table| table.hold(id, None));
+        if let Work::Joint(Joint { kind: JointKind::Batch(round), .. }) = &op.work
+            && round.is_aggregated
+            && self.is_outsider(round.peer)
+        {
+            // The flush of an aggregator is that of the job.
+            self.defer(self.rank, None, op.flushes, error);
+        }
+        // It may only pass on errors of the operations that it covers, and those are deferred already.
+        if self.deferred.update(|table| table.release(Owner::Operation(id), None)) {
+            return;
+        }
+        let Some(peer) = self.answerable_peer(op) else { return };
         let owner = op.owner.filter(|&owner| self.deferred.update(|table| table.claim(owner, id)));
-        self.defer(peer.unwrap_or(self.rank), owner, op.flushes, error);
+        self.defer(peer, owner, op.flushes, error);
+    }
+
+    /// The rank that stands for `peer` in the table. `None` if nobody wants its errors.
+    fn filed_under(&self, peer: Rank) -> Option<Rank> {
+        match self.links.get(peer).and_then(|link| link.connection.as_ref()) {
+            _ if !self.is_outsider(peer) => Some(peer),
+            Some(connection) if !connection.is_released => Some(peer),
+            Some(connection) if connection.is_given_up => None,
+            _ => Some(DROPPED_CONNECTIONS),
+        }
     }
 
     /// `flushes` is how many had started before the operation, or any larger number for now.
-    pub(super) fn defer(
-        &mut self,
-        mut peer: Rank,
-        mut owner: Option<Owner>,
-        flushes: u64,
-        error: &Error,
-    ) {
-        if self.is_outsider(peer) {
-            match self.links.get(peer).and_then(|link| link.connection.as_ref()) {
-                Some(connection) if !connection.is_released => {}
-                Some(connection) if connection.is_given_up => return,
-                _ => (peer, owner) = (DROPPED_CONNECTIONS, None),
-            }
-        }
+    pub(super) fn defer(&mut self, peer: Rank, owner: Option<Owner>, flushes: u64, error: &Error) {
+        let Some(peer) = self.filed_under(peer) else { return };
+        let owner = owner.filter(|_| peer != DROPPED_CONNECTIONS);
         let failure =
             Failure { flushes: flushes.min(self.deferred.flushes()), error: error.clone() };
         self.deferred.update(|table| table.defer(peer, owner, failure));

@@ -198,6 +198,7 @@ impl State {
                 self.on_eager(peer, wire::Eager { tag, element }, payload)?
             }
             Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
+            Frame::LastNotify(notify) => self.on_last_notify(peer, notify.tag)?,
             Frame::Carry(carry) => self.on_carry(peer, carry, payload)?,
             Frame::Announce(announce) => self.on_announce(peer, announce)?,
             Frame::Finished(finished) => self.on_finished(peer, finished)?,
@@ -222,6 +223,7 @@ impl State {
             Frame::Leased(leased) => self.on_leased(peer, leased.region)?,
             Frame::LeaseRefused(refused) => self.on_lease_refused(peer, refused)?,
             Frame::Scrub(scrub) => self.on_scrub(peer, scrub)?,
+            Frame::Returned(returned) => self.on_returned(peer, returned)?,
             Frame::Scrubbed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
             Frame::Release(release) => self.on_release(peer, release.lease)?,
             Frame::Room(_) => self.on_room(peer),

@@ -88,6 +88,7 @@ impl State {
             link.shut = Some(error.clone());
             link.neighbour.iter().for_each(|neighbour| neighbour.refuse_new());
             self.stop_waiting_on(peer, error);
+            self.stir(peer);
             self.review_connection(peer);
         }
     }

@@ -74,6 +74,8 @@ struct Lease {
     fresh: usize,
     /// Offsets that are freed but not scrubbed.
     dirty: Holes,
+    /// Offsets that have been delivered, and that the owner may give back.
+    delivered: Holes,
 }
 
 pub(super) struct Block {
@@ -279,6 +281,7 @@ impl State {
                     users: 0,
                     fresh: 0,
                     dirty: Holes::default(),
+                    delivered: Holes::default(),
                 });
                 lessee.free.insert(addresses(key, 0, len));
                 lessee.keys.insert(region.id.index, key);
@@ -292,6 +295,26 @@ impl State {
                 self.fail_first_alloc(peer, |_| error);
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn on_returned(&mut self, peer: Rank, returned: wire::Returned) -> Checked {
+        let wire::Returned { lease: id, offset, len } = returned;
+        let Lessee { asked, keys, leases, free, .. } = &mut self.link(peer).lessee;
+        let least = asked.take().ok_or(Violation("it gave memory that was not asked for"))?;
+        // We may have released the lease meanwhile, and then ask again.
+        if let Some(&key) =
+            keys.get(&id.index).filter(|&&key| leases[key].attachment.region.id == id)
+        {
+            if len < least as u64
+                || !(offset | len).is_multiple_of(ALIGN as u64)
+                || !leases[key].delivered.take(offset..offset.saturating_add(len))
+            {
+                return Err(Violation("it gave back memory that was not delivered"));
+            }
+            free.insert(addresses(key, offset as usize, len as usize));
+        }
+        self.stir(peer);
         Ok(())
     }
 
@@ -323,6 +346,7 @@ impl State {
         lessee.blocks -= 1;
         match delivery {
             Some(id) => {
+                lease.delivered.insert(addresses(0, offset, size_for(len)));
                 let status = if failure.is_none() { status::OK } else { status::FAILED };
                 self.post(peer, wire::Sealed { op: id.to_wire(), status });
                 if let Some(error) = failure {

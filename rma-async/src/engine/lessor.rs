@@ -47,7 +47,7 @@ pub(super) struct Shortage {
 struct Waiter {
     peer: Rank,
     least: usize,
-    /// The heap's count of frees before its request failed.
+    /// The heap's count of frees when there was last no room for it.
     frees: u64,
     /// Its quota has room, so the leases of others are in its way.
     awaits_heap: bool,
@@ -128,8 +128,34 @@ impl State {
             return Err(Violation("it asked for a lease out of turn"));
         }
         let account = lessor.account.clone();
+        if let Some(returned) = self.take_dropped_boxes(peer, least) {
+            self.link(peer).lessor.is_asked = false;
+            self.post(peer, returned);
+            return Ok(());
+        }
         self.need_memory(Need::Lease(Application { peer, least, wanted, quota, account }));
         Ok(())
+    }
+
+    /// A lease of `peer` in which the boxes that have been dropped have left room for `least` bytes.
+    fn lease_with_room(&self, peer: Rank, least: usize) -> Option<RegionId> {
+        let mut held = self.links.get(peer)?.regions.iter();
+        held.find_map(|(_, &index)| {
+            self.regions.lease_if(index, |memory| memory.has_dropped(least))
+        })
+    }
+
+    /// Makes that room the peer's again, so that a block which it keeps does not pin a whole lease.
+    fn take_dropped_boxes(&mut self, peer: Rank, least: usize) -> Option<wire::Returned> {
+        let lease = self.lease_with_room(peer, least)?;
+        let (memory, undelivered) = self.lease_of(peer, lease).ok()?;
+        let room = memory.take_dropped(least)?;
+        let (offset, len) = (room.start, room.end - room.start);
+        memory.zero(offset as usize, len as usize)?;
+        // The padding after each box has stayed there.
+        undelivered.take_within(room.clone());
+        undelivered.insert(room);
+        Some(wire::Returned { lease, offset, len })
     }
 
     /// `frees` is the heap's count from before the allocation.
@@ -209,18 +235,22 @@ impl State {
         let room = self.heap.limit().saturating_sub(self.heap.used());
         let mut waiters = std::mem::take(&mut self.shortage.waiters);
         let mut is_newly_short = false;
-        waiters.retain_mut(|&mut Waiter { peer, least, frees: seen, ref mut awaits_heap }| {
-            if self.links.get(peer).is_none_or(|link| link.is_lost()) {
-                return false;
-            }
-            let is_in_quota = least <= self.quota_left(peer);
-            is_newly_short |= !std::mem::replace(awaits_heap, is_in_quota) && is_in_quota;
-            let is_due = seen != frees && is_in_quota && least <= room;
-            if is_due {
-                self.post(peer, wire::Room { reserved: 0 });
-            }
-            !is_due
-        });
+        waiters.retain_mut(
+            |&mut Waiter { peer, least, frees: ref mut seen, ref mut awaits_heap }| {
+                if self.links.get(peer).is_none_or(|link| link.is_lost()) {
+                    return false;
+                }
+                let is_in_quota = least <= self.quota_left(peer);
+                is_newly_short |= !std::mem::replace(awaits_heap, is_in_quota) && is_in_quota;
+                let is_due = std::mem::replace(seen, frees) != frees
+                    && (is_in_quota && least <= room
+                        || self.lease_with_room(peer, least).is_some());
+                if is_due {
+                    self.post(peer, wire::Room { reserved: 0 });
+                }
+                !is_due
+            },
+        );
         self.shortage.waiters = waiters;
         if is_newly_short {
             self.recall_leases();
@@ -265,7 +295,7 @@ impl State {
             return Err(Violation("it delivered memory that is not its own"));
         }
         // SAFETY: the part becomes a `Lent` at once. It has left `undelivered`, so it is not carved
-        // or scrubbed again, and the lessee aims nothing at a block that it has sealed. A lease
+        // or scrubbed again while it lives, and the lessee aims nothing at a block that it has sealed. A lease
         // ends with no operation to give its memory to, so the whole is only dropped.
         Ok(Lent::new(unsafe { memory.carve(offset as usize, len as usize) }))
     }

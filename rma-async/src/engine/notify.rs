@@ -1,7 +1,7 @@
 //! Notifications: sent after the data of a put or get has moved, and counted at the target.
 //!
 //! One that finds no credit waits at its sender, and holds up nothing: its operation ends, and a wait
-//! for its tag [asks for it](super::wants).
+//! for its tag [asks for it](super::wants). A sender that closes or leaves a world sends all that wait.
 
 use std::ops::RangeInclusive;
 
@@ -102,16 +102,15 @@ impl State {
     }
 
     pub(super) fn pump_notices(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
-        while let Outbox { held_notices, notice_credit, .. } = &self.link(peer).outbox
-            && let Some(tag) = held_notices.front(notice_credit.has(1))
-        {
-            self.transmit_notice(peer, tag)?;
-            self.link(peer).outbox.held_notices.pop(tag);
+        if !self.link(peer).outbox.held_notices.is_empty() {
+            self.pump_held_notices(peer)?;
         }
         while let Some(&(tag, id)) = self.link(peer).outbox.notices.front() {
             let outbox = &mut self.link(peer).outbox;
             let result = if outbox.notice_credit.has(1) {
-                Ok(self.transmit_notice(peer, tag)?)
+                self.transmit(peer, wire::Notify { tag }.into())?;
+                self.link(peer).outbox.notice_credit.spend(1);
+                Ok(())
             } else if outbox.held_notices.push(tag) {
                 // It may have been asked for.
                 self.stir(peer);
@@ -126,10 +125,37 @@ impl State {
         Ok(())
     }
 
-    fn transmit_notice(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Busy> {
-        self.transmit(peer, wire::Notify { tag }.into())?;
-        self.link(peer).outbox.notice_credit.spend(1);
-        Ok(())
+    #[cold]
+    fn pump_held_notices(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
+        let is_leaving = self.closing.is_some()
+            || self.link(peer).shut.is_some()
+            || self.link(peer).outbox.farewells > 0;
+        loop {
+            let Outbox { held_notices, notice_credit, .. } = &self.link(peer).outbox;
+            let may_overdraw = is_leaving && notice_credit.debt() < MOST_HELD_TAGS;
+            let tag = if let Some(tag) = held_notices.front(notice_credit.has(1)) {
+                self.transmit(peer, wire::Notify { tag }.into()).map(|()| tag)?
+            } else if let Some(tag) = held_notices.front(may_overdraw) {
+                self.transmit(peer, wire::LastNotify { tag }.into()).map(|()| tag)?
+            } else {
+                return Ok(());
+            };
+            let outbox = &mut self.link(peer).outbox;
+            outbox.notice_credit.spend(1);
+            outbox.held_notices.pop(tag);
+        }
+    }
+
+    pub(super) fn on_last_notify(
+        &mut self,
+        peer: Rank,
+        tag: Tag,
+    ) -> std::result::Result<(), Violation> {
+        let ledger = &mut self.link(peer).notices;
+        if ledger.is_spent() && ledger.debt() < MOST_HELD_TAGS {
+            ledger.allow_overdraft();
+        }
+        self.on_notify(peer, tag)
     }
 
     pub(super) fn on_notify(&mut self, peer: Rank, tag: Tag) -> std::result::Result<(), Violation> {

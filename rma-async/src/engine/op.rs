@@ -193,7 +193,7 @@ impl Work {
         }
     }
 
-    fn name(&self) -> &'static str {
+    pub(super) fn name(&self) -> &'static str {
         match self {
             Self::OneSided { .. } => "one-sided",
             Self::Send { .. } => "send",
@@ -381,15 +381,6 @@ impl State {
                 let op = op.take();
                 self.discard(id, op, result);
             }
-        }
-    }
-
-    #[cold]
-    fn on_failure(&self, id: OpId, error: &Error) {
-        let op = &self.ops[id];
-        rma_core::log!(debug, rank = self.rank, kind = op.work.name(), %error, "operation failed");
-        if let Some(owner) = op.owner {
-            self.deferred.update(|table| table.fail(owner, id, error.clone()));
         }
     }
 

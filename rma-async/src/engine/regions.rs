@@ -173,6 +173,14 @@ impl Regions {
         self.table.get_mut(id.index as usize).filter(|region| region.admits(id, peer))
     }
 
+    /// The region at `index`, if it is a live lease whose memory `suits`.
+    pub(super) fn lease_if(&self, index: usize, suits: impl Fn(&Lent) -> bool) -> Option<RegionId> {
+        let Region { role, ending, memory, generation, .. } = &self.table[index];
+        let is_live = matches!(role, Role::Lease { .. }) && ending.is_none();
+        (is_live && suits(memory))
+            .then_some(RegionId { index: index as u64, generation: *generation })
+    }
+
     /// As `held_by`, for this `rank` to apply what `peer` has sent.
     pub(super) fn view(&self, id: RegionId, peer: Rank, rank: Rank) -> Option<View<'_>> {
         let (gates, region) = (self.board.gates(rank), id.index as usize);
@@ -423,7 +431,10 @@ impl State {
             *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some());
         self.drop_holders(index, |_| true);
         if is_entered {
-            fence_all_processes();
+            // Nobody reads a lease that has ended, so it needs none of this wait.
+            if !matches!(self.regions.table[index].role, Role::Lease { .. }) {
+                fence_all_processes();
+            }
             self.evict_lost();
         }
         self.regions.lingering.remove(&index);

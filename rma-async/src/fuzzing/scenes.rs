@@ -43,6 +43,8 @@ scenes! {
     epochs(3, false),
     locks(3, false),
     closing(3, true),
+    mishaps(2, false),
+    losses(3, true),
 }
 
 struct Echo;
@@ -222,6 +224,27 @@ impl Actor<'_> {
         drop(window.try_lock_shared(1).await?);
         window.lock_all().await?.unlock().await?;
         window.lock_local().await?.unlock().await?;
+        Ok(())
+    }
+
+    async fn mishaps(self) -> Result<()> {
+        let (kept, gift) = (self.peer.alloc::<u8>(64).await?, self.peer.alloc::<u8>(4000).await?);
+        drop(gift.put_value(4000, 1));
+        drop((gift.deliver(1).await, self.peer.recv::<u8>(1).await));
+        let mut reader = self.peer.pipe_reader::<u8>("pipe", 128)?;
+        self.peer.pipe_writer::<u8>("pipe").await?.send(vec![7; 9]).await?;
+        while let Ok(Some(_)) = reader.recv().await {}
+        self.meet().await?;
+        // It takes the place of the gift.
+        drop((self.peer.alloc::<u8>(4000).await?, kept));
+        self.meet().await
+    }
+
+    async fn losses(self) -> Result<()> {
+        if self.world.rank() == 2 {
+            self.world.peer(1)?.disconnect();
+        }
+        drop(self.world.close().await);
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! A range that has been taken from the heap, and the quota that it counts against.
 //!
 //! A delivered box is a *part* of its lease. While the lease lasts, a part that is dropped goes back to it,
-//! since the peer can still reach the whole. Afterwards each part is an allocation of its own, so a small
-//! box that the program keeps holds no more than its size.
+//! since the peer can still reach the whole, and may be given to the peer again. Afterwards each part is an
+//! allocation of its own, so a small box that the program keeps holds no more than its size.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +37,8 @@ struct Charge {
 struct Parts {
     ranges: Holes,
     waived: usize,
+    /// Where parts have been dropped, and nothing can reach their bytes any more.
+    dropped: Holes,
 }
 
 /// The bytes of the allocations that count against one peer's quota.
@@ -101,6 +103,19 @@ impl Allocation {
         part
     }
 
+    /// Whether [`Self::take_dropped`] would find anything.
+    pub(super) fn has_dropped(&self, least: usize) -> bool {
+        self.as_lease().parts().dropped.fits(least as u64)
+    }
+
+    /// Takes `least` or more bytes of a lease that were in parts, and gives their offsets.
+    pub(super) fn take_dropped(&self, least: usize) -> Option<Range<u64>> {
+        let dropped = &mut self.as_lease().parts().dropped;
+        let hole = dropped.at_least(dropped.largest().max(least as u64)).next()?;
+        dropped.take(hole.clone());
+        Some(hole.start - self.range.start..hole.end - self.range.start)
+    }
+
     /// Stops counting a part, now or when its lease ends.
     pub(super) fn waive(&self) {
         let Some(charge) = self.charge.get().filter(|it| !it.is_waived.swap(true, Relaxed)) else {
@@ -125,9 +140,13 @@ impl Drop for Allocation {
         if let Some(whole) = charge.whole.upgrade() {
             whole.retired.fetch_or(is_retired, Relaxed);
             let mut parts = whole.as_lease().parts();
-            parts.ranges.take(range);
+            parts.ranges.take(range.clone());
             parts.waived -= waived;
-            return;
+            if !is_retired {
+                parts.dropped.insert(range);
+            }
+            drop(parts);
+            return self.heap.free([], false);
         }
         let (parts, mut rest) = (charge.parts(), Holes::default());
         rest.insert(range);

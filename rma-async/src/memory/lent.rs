@@ -55,10 +55,20 @@ impl Lent {
     /// # Safety
     ///
     /// Nothing uses the returned `Raw`'s bytes while others may. No part is carved twice or touched
-    /// through `self` afterwards, and once reclaimed, the whole is only dropped.
+    /// through `self` until [`Self::take_dropped`] has given it, and once reclaimed, the whole is only dropped.
     pub(crate) unsafe fn carve(&self, offset: usize, len: usize) -> Raw {
         // SAFETY: the caller keeps the parts apart.
         unsafe { self.raw().part(offset, len) }
+    }
+
+    /// Whether carved parts that have been dropped have left `least` bytes in one piece.
+    pub(crate) fn has_dropped(&self, least: usize) -> bool {
+        self.raw().has_dropped(least)
+    }
+
+    /// Makes such a piece a part of the whole again, and gives its offsets.
+    pub(crate) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
+        self.raw().take_dropped(least)
     }
 
     /// Retires these bytes, and gives a buffer of the same kind with what they held.

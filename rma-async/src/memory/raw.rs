@@ -76,11 +76,22 @@ impl Raw {
         self.allocation().waive();
     }
 
+    /// Whether dropped parts of a lease have left `least` bytes in one piece.
+    pub(super) fn has_dropped(&self, least: usize) -> bool {
+        self.allocation().has_dropped(least)
+    }
+
+    /// Takes such a piece, of which parts may then be made again.
+    pub(super) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
+        self.allocation().take_dropped(least)
+    }
+
     /// A part of a lease, which outlives the lease without keeping the rest.
     ///
     /// # Safety
     ///
-    /// The caller restores B2, and makes no other part of the same bytes.
+    /// The caller restores B2, and makes no other part of the same bytes until
+    /// [`Self::take_dropped`] has given them.
     pub(super) unsafe fn part(&self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len() && len <= self.len() - offset);
         Self::new(self.allocation().part(offset, len), len)

@@ -144,7 +144,8 @@ impl<T: Pod> PipeWriter<T> {
     }
 
     /// Ends the stream, and waits until all of it is in the reader's memory. It does not wait for the
-    /// reader to read.
+    /// reader to read. A message that has found no room in the ring is a send of its own, which the close
+    /// of the world or of the connection waits for.
     ///
     /// # Errors
     ///
