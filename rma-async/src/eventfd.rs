@@ -1,16 +1,18 @@
 //! An fd that one thread makes readable for another, and the wait for fds.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rma_core::error::{Result, system};
+use rma_fork::CloseOnFork;
 use rustix::event::{EventfdFlags, PollFd, Timespec};
 
-pub(crate) struct EventFd(OwnedFd);
+pub(crate) struct EventFd(CloseOnFork);
 
 impl EventFd {
     pub(crate) fn new() -> Result<Self> {
-        let fd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let fd = CloseOnFork::open(|| rustix::event::eventfd(0, flags));
         fd.map(Self).map_err(|error| system("make an eventfd", error))
     }
 

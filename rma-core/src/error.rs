@@ -72,6 +72,7 @@ impl Error {
             | Cause::Unreceived { .. }
             | Cause::Left { .. }
             | Cause::HungUp { .. }
+            | Cause::Inherited
             | Cause::Deaf => ErrorKind::Closed,
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
             Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
@@ -252,6 +253,8 @@ pub enum Cause {
     HungUp { rank: Rank },
     #[error("the listener has been dropped")]
     Deaf,
+    #[error("this endpoint belongs to the process that forked this one; make a new one here")]
+    Inherited,
     #[error(
         "rank {rank} cannot allocate {wanted} bytes: our quota there is {quota}; raise RMA_PEER_QUOTA there"
     )]

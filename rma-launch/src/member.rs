@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
+use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -46,8 +47,8 @@ pub enum Notice {
 pub struct Member {
     rank: u32,
     size: u32,
-    lifeline: OwnedFd,
-    calls: Mutex<OwnedFd>,
+    lifeline: CloseOnFork,
+    calls: Mutex<CloseOnFork>,
     left: AtomicBool,
     lost: AtomicBool,
 }
@@ -71,8 +72,8 @@ impl Member {
         Ok(Some(Member {
             rank,
             size,
-            lifeline: renumber_above_peers(lifeline, size),
-            calls: Mutex::new(calls),
+            lifeline: renumber_above_peers(lifeline, size).into(),
+            calls: Mutex::new(calls.into()),
             left: AtomicBool::new(false),
             lost: AtomicBool::new(false),
         }))
@@ -144,11 +145,11 @@ impl Member {
 
     fn call(&self, request: &Request<'_>) -> Result<Reply, LaunchError> {
         let calls = self.calls.lock().unwrap_or_else(PoisonError::into_inner);
-        socket::send(&calls, &request.encode(), Wait::Yes).map_err(|errno| match errno {
+        socket::send(&*calls, &request.encode(), Wait::Yes).map_err(|errno| match errno {
             Errno::PIPE | Errno::CONNRESET => LaunchError::LauncherLost,
             errno => LaunchError::system("call the launcher", errno.into()),
         })?;
-        match socket::receive(&calls, &mut vec![0; MAX_PACKET], Wait::Yes) {
+        match socket::receive(&*calls, &mut vec![0; MAX_PACKET], Wait::Yes) {
             Received::Packet(packet) => Reply::decode(packet).ok_or(LaunchError::Malformed),
             Received::Nothing | Received::Closed => Err(LaunchError::LauncherLost),
         }

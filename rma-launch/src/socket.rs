@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{
@@ -26,7 +26,7 @@ pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
     rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
 }
 
-pub fn send(socket: &OwnedFd, packet: &[u8], wait: Wait) -> Result<()> {
+pub fn send(socket: &impl AsFd, packet: &[u8], wait: Wait) -> Result<()> {
     let flags = match wait {
         Wait::Yes => SendFlags::NOSIGNAL,
         Wait::No => SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
@@ -35,7 +35,7 @@ pub fn send(socket: &OwnedFd, packet: &[u8], wait: Wait) -> Result<()> {
 }
 
 /// A packet too long for `buffer` comes back empty, which no decoder accepts.
-pub fn receive<'a>(socket: &OwnedFd, buffer: &'a mut [u8], wait: Wait) -> Received<'a> {
+pub fn receive<'a>(socket: &impl AsFd, buffer: &'a mut [u8], wait: Wait) -> Received<'a> {
     let flags = match wait {
         Wait::Yes => RecvFlags::TRUNC,
         Wait::No => RecvFlags::TRUNC | RecvFlags::DONTWAIT,

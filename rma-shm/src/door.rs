@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::board::{self, Board};
 use rma_core::error::{Result, system};
+use rma_fork::CloseOnFork;
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
@@ -69,11 +70,13 @@ pub(crate) struct Door {
     listener: Option<Socket>,
     strangers: VecDeque<Socket>,
     /// Closed to make room when we are out of fds, so that a caller can be told so.
-    spare: Option<OwnedFd>,
+    spare: Option<CloseOnFork>,
 }
 
-pub(crate) fn new_socket() -> rustix::io::Result<OwnedFd> {
-    rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+pub(crate) fn new_socket() -> rustix::io::Result<CloseOnFork> {
+    CloseOnFork::open(|| {
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    })
 }
 
 impl Door {
@@ -191,7 +194,11 @@ impl Door {
 
     fn accept(&self) -> rustix::io::Result<Socket> {
         let listener = self.listener.as_ref().ok_or(Errno::AGAIN)?;
-        Socket::new(rustix::net::accept_with(listener, FLAGS)?, &self.epoll, DOOR)
+        Socket::new(
+            CloseOnFork::open(|| rustix::net::accept_with(listener, FLAGS))?,
+            &self.epoll,
+            DOOR,
+        )
     }
 
     /// Refuses one caller for want of fds, and tells whether there was one.

@@ -1,6 +1,7 @@
 //! Reads any bytes as a packet at the door, and as what a peer has written in its ring.
 
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -19,7 +20,8 @@ pub fn fuzz(input: &[u8]) {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(&input[..input.len().min(LONGEST)]).unwrap();
     let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());
-    if let Received::Packet(packet, files) = Socket::new(ours.into(), &epoll, 0).unwrap().receive()
+    if let Received::Packet(packet, files) =
+        Socket::new(OwnedFd::from(ours).into(), &epoll, 0).unwrap().receive()
     {
         let _ = Refusal::from_wire(packet.value).reason();
         assert!(Door::check(&packet, files, &[0; 32], true).is_err(), "a hello needs files");

@@ -6,6 +6,7 @@
 
 mod bell;
 mod channel;
+mod credentials;
 mod door;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
@@ -20,9 +21,9 @@ mod transport;
 
 #[doc(hidden)]
 pub use {
+    credentials::is_same_user,
     door::Identity,
     limit::cgroup_limit,
-    packet::is_same_user,
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rma_core::PROTOCOL_VERSION;
+use rma_fork::CloseOnFork;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -79,20 +80,14 @@ pub(crate) enum Received {
     Bad(Refusal),
 }
 
-/// Whether the process at the other end of a Unix socket belongs to our user.
-pub fn is_same_user(socket: &OwnedFd) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
-}
-
 /// A socket that the transport's epoll set watches for as long as it lives.
 pub(crate) struct Socket {
-    fd: OwnedFd,
+    fd: CloseOnFork,
     epoll: Arc<OwnedFd>,
 }
 
 impl Socket {
-    pub(crate) fn new(fd: OwnedFd, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self> {
+    pub(crate) fn new(fd: CloseOnFork, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self> {
         epoll::add(epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
         Ok(Self { fd, epoll: epoll.clone() })
     }
@@ -102,7 +97,7 @@ impl Socket {
     }
 
     pub(crate) fn is_same_user(&self) -> bool {
-        is_same_user(&self.fd)
+        crate::is_same_user(&self.fd)
     }
 
     pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> Result<()> {
@@ -171,7 +166,7 @@ impl AsFd for Socket {
 }
 
 impl Drop for Socket {
-    // A child between `fork` and `exec` holds a copy of the fd, so closing ours is not enough.
+    // A child of `posix_spawn` that has yet to `exec` holds a copy of the fd, so closing ours is not enough.
     fn drop(&mut self) {
         let _ = epoll::delete(&self.epoll, &self.fd);
         let _ = rustix::net::shutdown(&self.fd, Shutdown::Both);

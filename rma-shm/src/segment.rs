@@ -6,54 +6,49 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::{NonNull, null_mut};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rma_core::error::{Result, system};
 use rma_core::memory::{Memory, Words};
+use rma_fork::{CloseOnFork, Inherit, SharedMapping};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-pub struct Segment {
-    base: NonNull<u8>,
-    size: usize,
-    /// A peer's file is closed once it is mapped.
-    file: Option<OwnedFd>,
-}
+/// It keeps its file open only if this process made it.
+pub struct Segment(SharedMapping);
 
-// SAFETY: a mapping belongs to the process, and this type never dereferences it.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
-
-// SAFETY: the fields never change, and describe a read-write mapping by S1 and S2.
+// SAFETY: a mapping never moves, and can be read and written by S1 and S2.
 unsafe impl Memory for Segment {
     fn base(&self) -> NonNull<u8> {
-        self.base
+        self.0.base()
     }
 
     fn size(&self) -> usize {
-        self.size
+        self.0.size()
     }
 
     fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(AsFd::as_fd)
+        self.0.file()
     }
 }
 
 impl Segment {
-    /// Makes `size` bytes of zeros, none of which has a page behind it yet.
+    /// Makes `size` bytes of zeros, none of which has a page behind it yet. A child of `fork` can read them.
     pub fn create(name: &str, size: usize) -> Result<Self> {
+        Self::create_as(name, size, Inherit::CopyOnWrite)
+    }
+
+    fn create_as(name: &str, size: usize, inherit: Inherit) -> Result<Self> {
         let sealed = || {
             // Past this limit `ftruncate` would raise SIGXFSZ.
             if getrlimit(Resource::Fsize).current.is_some_and(|limit| size as u64 > limit) {
                 return Err(Errno::FBIG);
             }
-            let file =
-                rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = CloseOnFork::open(|| rustix::fs::memfd_create(name, flags))?;
             rustix::fs::ftruncate(&file, size as u64)?;
             rustix::fs::fcntl_add_seals(
                 &file,
@@ -63,12 +58,16 @@ impl Segment {
         };
         let file = sealed()
             .map_err(|error| system(format!("make {size} bytes of shared memory"), error))?;
-        let mut segment = Self::map(file.as_fd())?;
-        segment.file = Some(file);
-        Ok(segment)
+        Self::wrap(SharedMapping::keeping(file, size, inherit), size)
     }
 
-    /// Maps the whole of a file, which may have come from a peer.
+    fn wrap(mapping: io::Result<SharedMapping>, size: usize) -> Result<Self> {
+        mapping
+            .map(Self)
+            .map_err(|error| system(format!("map {size} bytes of shared memory"), error))
+    }
+
+    /// Maps the whole of a file, which may have come from a peer. A child of `fork` finds zeros there.
     pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self> {
         let sealed_size = || {
             if !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
@@ -77,20 +76,14 @@ impl Segment {
             Ok(rustix::fs::fstat(file)?.st_size as usize)
         };
         let size = sealed_size().map_err(|error| system("use a peer's shared memory", error))?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing mapping is touched.
-        let base = unsafe { rustix::mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0) }
-            .map_err(|error| system(format!("map {size} bytes of shared memory"), error))?;
-        Ok(Self {
-            base: NonNull::new(base.cast()).expect("mmap does not pick address zero"),
-            size,
-            file: None,
-        })
+        Self::wrap(SharedMapping::new(file, size, Inherit::Zeros), size)
     }
 
-    /// Maps it again. The result holds no file descriptor.
-    pub fn remap(&self) -> Result<Self> {
-        Self::map(self.file().expect("this process made the segment"))
+    /// Maps it again. The result holds no file descriptor. A child of `fork` finds zeros in its first
+    /// `control` bytes, and can only read the rest.
+    pub fn remap(&self, control: usize) -> Result<Self> {
+        let (file, size) = (self.file().expect("this process made the segment"), self.size());
+        Self::wrap(SharedMapping::new(file, size, Inherit::ReadOnlyFrom(control)), size)
     }
 
     /// Puts pages behind `range`, so that a shortage is an error now rather than a signal later.
@@ -110,9 +103,9 @@ impl Segment {
     ///
     /// No live reference covers any of `range`.
     pub unsafe fn discard(&self, range: Range<usize>) -> io::Result<()> {
-        assert!(range.start <= range.end && range.end <= self.size);
-        let start = self.base.as_ptr().wrapping_add(range.start);
-        // Through the C library, where libfabric listens so as to drop its cached registrations.
+        assert!(range.start <= range.end && range.end <= self.size());
+        let start = self.base().as_ptr().wrapping_add(range.start);
+        // Through the C library, where libfabric and UCX listen so as to drop their cached registrations.
         // SAFETY: the range is within the mapping (S1), and no reference covers it.
         match unsafe { libc::madvise(start.cast(), range.len(), libc::MADV_REMOVE) } {
             // QEMU's user mode reports success and does nothing, which would leave old bytes for zeros.
@@ -122,21 +115,14 @@ impl Segment {
     }
 
     fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
-        let file = self.file.as_ref().ok_or(Errno::BADF)?;
+        let file = self.file().ok_or(Errno::BADF)?;
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(file, flags, range.start as u64, range.len() as u64)
         })
     }
 }
 
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping of S1, and whoever points into it holds this value.
-        let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.size) };
-    }
-}
-
-/// A segment that is nothing but atomic words.
+/// A segment that is nothing but atomic words. A child of `fork` finds them all zero.
 #[derive(Clone)]
 pub struct SharedWords {
     segment: Arc<Segment>,
@@ -146,7 +132,7 @@ pub struct SharedWords {
 impl SharedWords {
     /// Makes `size` bytes of words, and backs the first `backed` of those bytes.
     pub fn create(name: &str, size: usize, backed: usize) -> Result<Self> {
-        let segment = Segment::create(name, size)?;
+        let segment = Segment::create_as(name, size, Inherit::Zeros)?;
         segment.back(0..backed)?;
         Ok(Self::wrap(segment))
     }
@@ -154,7 +140,7 @@ impl SharedWords {
     /// Maps words that a peer made, which must be `size` bytes.
     pub(crate) fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         let segment = Segment::map(file)?;
-        if segment.size != size {
+        if segment.size() != size {
             return Err(system(
                 "use a peer's shared memory",
                 io::Error::other("it has the wrong size"),
@@ -180,6 +166,8 @@ impl SharedWords {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use super::*;
 
     #[test]

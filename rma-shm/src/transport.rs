@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -12,6 +12,7 @@ use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
     Event, FOREIGN_TOKEN, Landing, Locator, Post, Sleep, Terms, Transport, Usage, gift_key,
 };
+use rma_fork::CloseOnFork;
 use rustix::event::{Timespec, epoll};
 
 use crate::bell;
@@ -44,7 +45,11 @@ impl ShmTransport {
     }
 
     /// Makes a link of a non-blocking Unix socket of packets. The peer does the same with its end.
-    pub fn adopt(&mut self, socket: OwnedFd, Terms { peer, alias, secret }: Terms) -> Result<()> {
+    pub fn adopt(
+        &mut self,
+        socket: CloseOnFork,
+        Terms { peer, alias, secret }: Terms,
+    ) -> Result<()> {
         let index = self.find(peer).expect_err("the number is new");
         let socket = Socket::new(socket, &self.door.epoll, peer.into());
         let socket = socket.map_err(|error| system("watch a connection", error))?;

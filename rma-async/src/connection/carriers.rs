@@ -1,19 +1,19 @@
 //! Opens the transport that a connection needs, the first time that one does.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::PoisonError;
 
 use rma_core::error::{Result, system};
 use rma_core::transport::Transport;
 use rma_fabric::{Choice, FabricTransport};
+use rma_fork::CloseOnFork;
 use rma_shm::ShmTransport;
 
 use crate::engine::Engine;
 use crate::router::Carrier;
 
 /// The fabric that goes with a TCP `socket`: the one at our own end's address, which the peer can reach.
-pub(super) fn fabric_for(engine: &Engine, socket: &OwnedFd) -> Result<Carrier> {
+pub(super) fn fabric_for(engine: &Engine, socket: &CloseOnFork) -> Result<Carrier> {
     let ours = rustix::net::getsockname(socket).and_then(SocketAddr::try_from);
     Ok(fabric_at(engine, ours.map_err(|error| system("find a socket's address", error))?.ip()))
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result, system};
+use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -87,7 +88,7 @@ impl Dial<'_> {
     }
 
     /// `None` unless the listener can share memory with us.
-    fn dial_locally(&self, candidates: &[SocketAddr]) -> Result<Option<OwnedFd>> {
+    fn dial_locally(&self, candidates: &[SocketAddr]) -> Result<Option<CloseOnFork>> {
         if self.engine.settings.transport == Transport::Fabric {
             return Ok(None);
         }
@@ -103,7 +104,7 @@ impl Dial<'_> {
         if ips.any(is_ours) { self.dial_name(Ipv4Addr::UNSPECIFIED.into()) } else { Ok(None) }
     }
 
-    fn dial_name(&self, bound: IpAddr) -> Result<Option<OwnedFd>> {
+    fn dial_name(&self, bound: IpAddr) -> Result<Option<CloseOnFork>> {
         let socket = unix_socket().map_err(|error| system("open a socket", error))?;
         match rustix::net::connect(&socket, &self.address.local_name(bound, &self.engine.settings))
         {
@@ -117,7 +118,7 @@ impl Dial<'_> {
         }
     }
 
-    fn dial_tcp(&self, candidates: &[SocketAddr]) -> Result<(OwnedFd, SocketAddr)> {
+    fn dial_tcp(&self, candidates: &[SocketAddr]) -> Result<(CloseOnFork, SocketAddr)> {
         let mut failure = self.refused("its name has no address");
         for (index, &at) in candidates.iter().enumerate() {
             let share = self.deadline.saturating_duration_since(Instant::now())
@@ -125,7 +126,7 @@ impl Dial<'_> {
             let stream = TcpStream::connect_timeout(&at, share);
             failure = match stream.and_then(|stream| stream.set_nonblocking(true).map(|()| stream))
             {
-                Ok(stream) => return Ok((stream.into(), at)),
+                Ok(stream) => return Ok((OwnedFd::from(stream).into(), at)),
                 Err(error) if share.is_zero() || error.kind() == std::io::ErrorKind::TimedOut => {
                     self.overdue()
                 }

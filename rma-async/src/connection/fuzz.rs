@@ -17,7 +17,7 @@ pub fn handshake(input: &[u8]) {
     for bytes in [&input[..input.len().min(signed.len())], &changed] {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
-        let mut line = Line::new(ours.into());
+        let mut line = Line::new(std::os::fd::OwnedFd::from(ours).into());
         let mut is_taken = false;
         for piece in bytes.chunks(input.len().clamp(signed.len() / 3, signed.len())) {
             theirs.write_all(piece).unwrap();

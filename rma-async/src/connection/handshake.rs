@@ -4,14 +4,13 @@
 //! *welcome*; each is signed with the address's secret, which is never sent, and covers what came
 //! before it. The listener may send a *refusal* in place of either of its two.
 
-use std::os::fd::OwnedFd;
-
 use bytemuck::{Pod, Zeroable};
 use hmac::{Hmac, Mac};
 use rma_core::error::{Result, system};
 use rma_core::lane::MOST_RANKS;
 use rma_core::transport::Terms;
 use rma_core::{PROTOCOL_VERSION, Rank};
+use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use sha2::Sha256;
@@ -150,14 +149,14 @@ impl Record {
 
 /// A non-blocking socket that carries records.
 pub(super) struct Line {
-    pub(super) socket: OwnedFd,
+    pub(super) socket: CloseOnFork,
     /// The next record, of which `len` bytes have come.
     record: Box<Record>,
     len: usize,
 }
 
 impl Line {
-    pub(super) fn new(socket: OwnedFd) -> Self {
+    pub(super) fn new(socket: CloseOnFork) -> Self {
         Self { socket, record: Box::new(Record::zeroed()), len: 0 }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rma_core::error::{Result, invalid, system};
+use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -50,8 +51,10 @@ pub struct Listener {
     thread: Option<JoinHandle<()>>,
 }
 
-pub(super) fn unix_socket() -> rustix::io::Result<OwnedFd> {
-    rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+pub(super) fn unix_socket() -> rustix::io::Result<CloseOnFork> {
+    CloseOnFork::open(|| {
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    })
 }
 
 /// The place and the secret that `text` asks for.
@@ -67,11 +70,11 @@ fn parse(text: &str) -> Result<Address> {
     Ok(Address { place, secret: u128::from_le_bytes(secret) })
 }
 
-fn bind(place: &Place) -> std::io::Result<(OwnedFd, SocketAddr)> {
+fn bind(place: &Place) -> std::io::Result<(CloseOnFork, SocketAddr)> {
     let listener = TcpListener::bind(&place.resolve()?[..])?;
     listener.set_nonblocking(true)?;
     rustix::net::listen(&listener, BACKLOG)?;
-    listener.local_addr().map(|bound| (listener.into(), bound))
+    listener.local_addr().map(|bound| (OwnedFd::from(listener).into(), bound))
 }
 
 /// What clients can reach a socket by. One that is bound to all addresses gives the likeliest.
@@ -156,6 +159,10 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.handle.lock().close_listener(self.id);
+        if self.handle.is_inherited() {
+            // The thread is in the parent alone.
+            return std::mem::forget(self.thread.take());
+        }
         self.stop.ring();
         // Waiting for it means that the port is free. A waker that it runs may be what drops us.
         if let Some(thread) =

@@ -1,11 +1,12 @@
 //! The listener's side of handshakes, all of which share one thread.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rma_core::error::{Error, ErrorKind};
+use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -29,11 +30,11 @@ pub(super) struct Reception {
     id: ListenerId,
     secret: u128,
     /// TCP, and then the Unix socket if memory may be shared.
-    doors: Vec<OwnedFd>,
+    doors: Vec<CloseOnFork>,
     /// The oldest first.
     callers: VecDeque<Caller>,
     /// Closed to make room when we are out of fds, so that a caller can be told so.
-    spare: Option<OwnedFd>,
+    spare: Option<CloseOnFork>,
 }
 
 struct Caller {
@@ -63,8 +64,8 @@ impl Reception {
         engine: Arc<Engine>,
         id: ListenerId,
         secret: u128,
-        tcp: OwnedFd,
-        unix: Option<OwnedFd>,
+        tcp: CloseOnFork,
+        unix: Option<CloseOnFork>,
     ) -> Self {
         let doors = [tcp].into_iter().chain(unix).collect();
         Self { engine, id, secret, doors, callers: VecDeque::new(), spare: unix_socket().ok() }
@@ -106,7 +107,7 @@ impl Reception {
     }
 
     fn accept(&self, door: usize) -> rustix::io::Result<Line> {
-        rustix::net::accept_with(&self.doors[door], FLAGS).map(Line::new)
+        CloseOnFork::open(|| rustix::net::accept_with(&self.doors[door], FLAGS)).map(Line::new)
     }
 
     fn open_door(&mut self, door: usize) {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rma_core::error::{Result, system};
+use rma_fork::PerProcess;
 
 use super::{OperationKind, Pending};
 use crate::engine::Engine;
@@ -17,15 +18,16 @@ const LOOKS_PER_LIMIT: u32 = 4;
 
 /// The thread ends when this is dropped.
 pub(crate) struct Sentry {
-    _alive: Sender<()>,
+    _alive: PerProcess<Sender<()>>,
 }
 
 impl Sentry {
     pub(crate) fn start(first: &Arc<Engine>, limit: Duration) -> Result<Self> {
-        let ((_alive, ended), first) = (channel(), Arc::downgrade(first));
+        let ((alive, ended), first) = (channel(), Arc::downgrade(first));
         let thread = std::thread::Builder::new().name("rma-stall".into());
         let started = thread.spawn(move || watch(&first, limit, &ended));
-        started.map(|_| Self { _alive }).map_err(|error| system("start a thread", error))
+        started.map_err(|error| system("start a thread", error))?;
+        Ok(Self { _alive: PerProcess::new(alive) })
     }
 }
 

@@ -6,7 +6,6 @@
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 
 use rma_core::Rank;
 use rma_core::board::Board;
@@ -15,6 +14,7 @@ use rma_core::lane::MOST_RANKS;
 use rma_core::ops::OpId;
 use rma_core::queue::Queue;
 use rma_core::transport::{Terms, Transport};
+use rma_fork::CloseOnFork;
 
 use super::link::Status;
 use super::op::{Op, Prize, Work};
@@ -61,7 +61,7 @@ pub(super) struct Connection {
 /// What a handshake hands over.
 pub(crate) struct Introduction {
     pub(crate) carrier: Carrier,
-    pub(crate) socket: OwnedFd,
+    pub(crate) socket: CloseOnFork,
     pub(crate) terms: Terms,
     pub(crate) incarnation: u64,
     pub(crate) dialled: Option<SocketAddr>,

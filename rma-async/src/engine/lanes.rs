@@ -127,6 +127,7 @@ impl Handle {
 
     /// Gives out the lanes in turn, and opens each the first time.
     pub(crate) fn next_lane(&self) -> Result<u8> {
+        self.check_own()?;
         let Some(opener) = &self.lanes.opener else { return Ok(0) };
         let mut given = self.lanes.given.lock().unwrap_or_else(PoisonError::into_inner);
         let lane = *given % self.settings.lane_limit;

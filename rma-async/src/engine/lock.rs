@@ -13,6 +13,7 @@ use rma_core::transport::Transport;
 use rma_launch::Member;
 use rma_shm::SharedWords;
 
+use super::fork::Ancestry;
 use super::lanes::{Lanes, Opener};
 use super::mail::Mail;
 use super::mutex::{Held, Mutex};
@@ -67,7 +68,8 @@ pub(crate) struct Engine {
     pub(crate) has_background: AtomicBool,
     /// Set by a future that polls, and cleared by the progress task. It is a hint, and orders nothing.
     pub(crate) is_polled: AtomicBool,
-    state: Mutex<State>,
+    pub(super) ancestry: Ancestry,
+    pub(super) state: Mutex<State>,
 }
 
 impl Engine {
@@ -97,8 +99,10 @@ impl Engine {
             busy_core: BusyCore::new(),
             has_background: false.into(),
             is_polled: false.into(),
+            ancestry: Ancestry::new(),
             state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, parker.into())?),
-        }))
+        })
+        .pause_at_fork())
     }
 
     /// This, which is the first, and the others.
@@ -118,7 +122,10 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_> {
-        Guard { engine: self, state: Some(self.state.lock()) }
+        Guard {
+            engine: self,
+            state: Some(self.state.try_lock().unwrap_or_else(|| self.lock_slowly())),
+        }
     }
 
     /// Whether another thread waits for the lock. A future that spins under it then gives way.
@@ -216,7 +223,7 @@ pub(crate) struct Guard<'a> {
 
 impl Engine {
     #[inline(never)]
-    fn release(&self, mut state: Held<'_, State>) {
+    pub(super) fn release(&self, mut state: Held<'_, State>) {
         state.settle();
         let after = std::mem::take(&mut state.after);
         drop(state);

@@ -17,6 +17,7 @@ mod departures;
 mod dispatch;
 mod exchange;
 mod express;
+mod fork;
 mod guests;
 mod handle;
 mod hangups;

@@ -3,8 +3,8 @@
 //! A message takes the engine's lock three times, and the standard mutex pays a read-modify-write to
 //! release it. That buys the certainty that no sleeper is missed; here a sleeper has a timer instead.
 //!
-//! X1. `held` goes from 0 to 1 only by an acquiring exchange, whose winner gets the one `Held`.
-//! X2. It goes back to 0 only by a releasing store, when that `Held` is given up.
+//! X1. `held` becomes 1 only by an acquiring exchange, whose winner gets the one `Held`.
+//! X2. It ceases to be 1 only by a releasing store, when that `Held` is given up.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -12,9 +12,12 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
+/// The lock is free, but `try_lock` cannot take it.
+const SLOW_PATH_ONLY: u32 = 2;
 const SPINS: usize = 100;
 /// The most that a sleeper loses if its announcement and a release pass each other unseen.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
@@ -39,24 +42,39 @@ impl<T> Mutex<T> {
 
     #[inline(always)]
     pub(super) fn try_lock(&self) -> Option<Held<'_, T>> {
-        // Acquire pairs with the store in `Held::drop`.
-        self.held.compare_exchange(0, 1, Acquire, Relaxed).is_ok().then(|| Held(self, PhantomData))
+        self.take_from(0)
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Held<'_, T> {
-        self.try_lock().unwrap_or_else(|| self.lock_contended())
+    fn take_from(&self, free: u32) -> Option<Held<'_, T>> {
+        // Acquire pairs with the stores that give up a `Held`.
+        self.held
+            .compare_exchange(free, 1, Acquire, Relaxed)
+            .is_ok()
+            .then(|| Held(self, PhantomData))
     }
 
-    #[cold]
-    fn lock_contended(&self) -> Held<'_, T> {
+    /// The slow path, for when `try_lock` has failed.
+    pub(super) fn lock(&self) -> Held<'_, T> {
+        self.lock_unless(|| false).expect("it never gives up")
+    }
+
+    pub(super) fn lock_within(&self, time: Duration) -> Option<Held<'_, T>> {
+        let start = Instant::now();
+        self.lock_unless(|| start.elapsed() > time)
+    }
+
+    fn lock_unless(&self, gives_up: impl Fn() -> bool) -> Option<Held<'_, T>> {
         self.contenders.fetch_add(1, Relaxed);
         let held = loop {
             let try_if_free = |_| {
                 std::hint::spin_loop();
-                if self.held.load(Relaxed) == 0 { self.try_lock() } else { None }
+                Some(self.held.load(Relaxed))
+                    .filter(|&held| held != 1)
+                    .and_then(|free| self.take_from(free))
             };
-            if let Some(held) = (0..SPINS).find_map(try_if_free) {
+            let held = (0..SPINS).find_map(try_if_free);
+            if held.is_some() || gives_up() {
                 break held;
             }
             self.sleepers.fetch_add(1, SeqCst);
@@ -76,6 +94,14 @@ impl<T> Mutex<T> {
     #[cold]
     fn wake_one(&self) {
         let _ = futex::wake(&self.held, Flags::PRIVATE, 1);
+    }
+}
+
+impl<T> Held<'_, T> {
+    /// Releases the lock so that `try_lock` fails until somebody has taken it by the slow path.
+    pub(super) fn release_to_slow_path(self) {
+        self.0.held.store(SLOW_PATH_ONLY, Release);
+        std::mem::forget(self);
     }
 }
 

@@ -13,6 +13,7 @@ use rma_core::error::{Cause, Error, Result};
 use rma_core::holes::Holes;
 use rma_core::matching::{Tag, world};
 use rma_core::memory::Memory;
+use rma_fork::PerProcess;
 use rma_shm::Segment;
 
 use super::Raw;
@@ -50,7 +51,8 @@ impl Fill {
 
 pub(crate) struct Heap {
     limit: usize,
-    pools: Mutex<Pools>,
+    /// A child of `fork` finds them empty, and neither allocates nor frees.
+    pools: PerProcess<Mutex<Pools>>,
 }
 
 pub(super) struct Arena {
@@ -131,7 +133,7 @@ fn interior(range: &Range<u64>, unit: usize) -> Range<u64> {
 
 impl Heap {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, pools: Mutex::default() })
+        Arc::new(Self { limit, pools: PerProcess::default() })
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -154,7 +156,7 @@ impl Heap {
     }
 
     fn lock(&self) -> MutexGuard<'_, Pools> {
-        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pools.get().lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, len: usize, fill: Fill) -> Result<Raw> {
@@ -227,6 +229,9 @@ impl Heap {
     }
 
     fn on_free(&self, free: impl FnOnce(&mut Pools)) {
+        if self.pools.is_inherited() {
+            return;
+        }
         let mut pools = self.lock();
         free(&mut pools);
         pools.frees += 1;
@@ -247,6 +252,9 @@ impl Heap {
         size: u64,
         fill: Fill,
     ) -> Result<(MutexGuard<'a, Pools>, u64)> {
+        if self.pools.is_inherited() {
+            return Err(Cause::Inherited.into());
+        }
         let span = (size as usize).next_multiple_of(GRANULE);
         if !self.make_room(&mut pools, span) && fill != Fill::Replacement {
             return Err(self.full(&pools, wanted));

@@ -96,7 +96,8 @@ impl Ring {
         let (claim, file) =
             (heap.claim(size_for(cells))?, Segment::create("rma-pipe", size_for(cells))?);
         file.back(0..size_for(cells))?;
-        let mapping = Mapping::new(Arc::new(file.remap()?), cells).expect("it has that size");
+        let memory = Arc::new(file.remap(Queues::words(cells) * 8)?);
+        let mapping = Mapping::new(memory, cells).expect("it has that size");
         let shared = Shared {
             mapping: mapping.clone(),
             freed: 0.into(),

@@ -3,18 +3,22 @@
 //! The number is the same on the board of every endpoint in the process.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use rma_core::board::SLOTS;
+use rma_fork::PerProcess;
 
 /// Threads that find no slot free take turns at this one.
 const SHARED: usize = 0;
 
-static TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
+/// It has no lock, which a child of `fork` could find held.
+static TAKEN: [AtomicBool; SLOTS] = [const { AtomicBool::new(false) }; SLOTS];
 static HIGHEST: AtomicUsize = AtomicUsize::new(SHARED);
-static IS_SHARED_TAKEN: Mutex<bool> = Mutex::new(false);
-static SHARED_FREED: Condvar = Condvar::new();
+/// Whether the shared slot is taken, and the wait for it.
+static TURNS: PerProcess<(Mutex<bool>, Condvar)> =
+    PerProcess::initial((Mutex::new(false), Condvar::new()));
 
 thread_local! {
     /// Has no destructor, so reading it is one load.
@@ -30,9 +34,8 @@ struct Tenancy;
 
 impl Tenancy {
     fn begin() -> Self {
-        let mut taken = lock(&TAKEN);
-        if let Some(slot) = (SHARED + 1..SLOTS).find(|&slot| !taken[slot]) {
-            taken[slot] = true;
+        // Acquire pairs with the store in `drop`.
+        if let Some(slot) = (SHARED + 1..SLOTS).find(|&slot| !TAKEN[slot].swap(true, Acquire)) {
             HIGHEST.fetch_max(slot, Relaxed);
             SLOT.set(slot);
         }
@@ -42,7 +45,7 @@ impl Tenancy {
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        lock(&TAKEN)[SLOT.replace(SHARED)] = false;
+        TAKEN[SLOT.replace(SHARED)].store(false, Release);
     }
 }
 
@@ -83,7 +86,8 @@ fn find_slot() -> usize {
     // This fails while the thread is exiting, and the shared slot serves then too.
     let _ = TENANCY.try_with(|_| {});
     if SLOT.get() == SHARED {
-        let freed = SHARED_FREED.wait_while(lock(&IS_SHARED_TAKEN), |is_taken| *is_taken);
+        let (is_taken, freed) = TURNS.get();
+        let freed = freed.wait_while(lock(is_taken), |is_taken| *is_taken);
         *freed.unwrap_or_else(PoisonError::into_inner) = true;
     }
     SLOT.get()
@@ -91,14 +95,15 @@ fn find_slot() -> usize {
 
 #[cold]
 fn free_shared() {
-    *lock(&IS_SHARED_TAKEN) = false;
-    SHARED_FREED.notify_one();
+    let (is_taken, freed) = TURNS.get();
+    *lock(is_taken) = false;
+    freed.notify_one();
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::sync::atomic::Ordering::SeqCst;
 
     use super::*;
 

@@ -158,7 +158,11 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
         match notice {
             Notice::Gone { rank, is_orderly } => state.on_gone(rank, Exit::early(is_orderly)),
             // The launcher was killed, and this process was out of reach of its clean-up.
-            Notice::LauncherLost => _ = kill_process(getpid(), Signal::KILL),
+            Notice::LauncherLost => {
+                _ = kill_process(getpid(), Signal::KILL);
+                // The first process of a PID namespace is deaf to that.
+                std::process::exit(128 + Signal::KILL.as_raw());
+            }
         }
     }
     has_traffic

@@ -1,7 +1,7 @@
 //! Runs the progress task on a thread, or on the user's runtime.
 
 use std::future::poll_fn;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -10,6 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use rma_core::error::{Result, invalid, system};
+use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -113,13 +114,14 @@ pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
 }
 
 /// Copies of all the fds to sleep on, so that they outlast the transports. The parker's is first.
-fn wait_fds(engine: &Engine) -> Result<Vec<OwnedFd>> {
+fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
     let state = engine.lock();
     let all = [engine.parker.fd()]
         .into_iter()
         .chain(state.wait_fds())
         .chain(engine.launcher.iter().map(AsFd::as_fd));
-    let copies: std::io::Result<Vec<_>> = all.map(|fd| fd.try_clone_to_owned()).collect();
+    let copies: std::io::Result<Vec<_>> =
+        all.map(|fd| CloseOnFork::open(|| fd.try_clone_to_owned())).collect();
     let copies = copies.map_err(|error| system("start the progress task", error))?;
     engine.crew.fds.store(copies.len(), SeqCst);
     Ok(copies)
@@ -134,7 +136,7 @@ pub(super) fn look(background: &Background, fds: &[PollFd<'_>]) -> (bool, bool) 
     (fds.iter().any(is_readable), fds[1..].iter().any(is_readable))
 }
 
-async fn run_task(mut background: Background, fds: Vec<AsyncFd<OwnedFd>>) {
+async fn run_task(mut background: Background, fds: Vec<AsyncFd<CloseOnFork>>) {
     let mut levels: Vec<_> =
         fds.iter().map(|fd| PollFd::new(fd.get_ref(), PollFlags::IN)).collect();
     let mut has_news = false;

@@ -1,9 +1,9 @@
 //! The progress thread. It takes steps for every lane of an endpoint, and sleeps when all rest.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 
 use super::aside::Aside;
@@ -15,7 +15,7 @@ use crate::eventfd::poll;
 /// One lane's part of the work.
 pub(super) struct Hand {
     background: Background,
-    fds: Arc<[OwnedFd]>,
+    fds: Arc<[CloseOnFork]>,
     pace: Pace,
 }
 
@@ -27,7 +27,7 @@ enum Pace {
 }
 
 impl Hand {
-    pub(super) fn new(background: Background, fds: Vec<OwnedFd>) -> Self {
+    pub(super) fn new(background: Background, fds: Vec<CloseOnFork>) -> Self {
         Self { background, fds: fds.into(), pace: Pace::Going { has_news: false } }
     }
 }

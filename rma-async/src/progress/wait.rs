@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use rma_core::error::Cause;
 use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -118,6 +119,11 @@ fn help<'a>(
         (state, has_worked) = work(engine, state, id, looks);
         if state.ops.is_done(id) {
             return Poll::Ready(state.claim(id));
+        }
+        // The engine is down, so the operation waits for a chore that a thread of the parent had taken.
+        if engine.is_inherited() {
+            let result = Err(Cause::Inherited.into());
+            return Poll::Ready(Outcome { result, buffer: None, found: Found::Nothing });
         }
         match idle(engine, state, id, has_worked, has_slept, cx.waker()) {
             Next::Parked => return Poll::Pending,

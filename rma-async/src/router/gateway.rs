@@ -2,7 +2,7 @@
 //! that carry connections from outside the job.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rma_core::Rank;
@@ -13,6 +13,7 @@ use rma_core::transport::{
     Event, FOREIGN_TOKEN, Landing, Locator, Post, Sleep, Terms, Transfer, Transport, Usage,
 };
 use rma_fabric::FabricTransport;
+use rma_fork::CloseOnFork;
 use rma_shm::ShmTransport;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
@@ -67,7 +68,7 @@ impl Gateway {
     pub(crate) fn adopt(
         &mut self,
         carrier: Carrier,
-        socket: OwnedFd,
+        socket: CloseOnFork,
         terms: Terms,
         dialled: Option<SocketAddr>,
     ) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rma_core::error::{Result, system};
 use rma_core::lane;
+use rma_fork::CloseOnFork;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -23,13 +24,13 @@ const ACCEPTS_PER_TURN: usize = 64;
 pub(crate) struct Door {
     membership: Membership,
     pub(crate) address: SocketAddr,
-    listener: OwnedFd,
+    listener: CloseOnFork,
     epoll: Arc<OwnedFd>,
     /// By their tokens, and so the oldest first.
     strangers: BTreeMap<u64, Socket>,
     next_token: u64,
     /// Closed to make room when we are out of fds, so that a caller can be told so.
-    spare: Option<OwnedFd>,
+    spare: Option<CloseOnFork>,
 }
 
 impl Door {
@@ -82,7 +83,7 @@ impl Door {
     }
 
     fn accept_one(&self) -> rustix::io::Result<Socket> {
-        let fd = rustix::net::accept_with(&self.listener, FLAGS)?;
+        let fd = CloseOnFork::open(|| rustix::net::accept_with(&self.listener, FLAGS))?;
         Socket::new(fd, &self.epoll, self.next_token, self.membership.timeout)
     }
 

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rma_fork::CloseOnFork;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -16,7 +17,7 @@ use super::record::{Record, SIZE, Unreadable};
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(crate) struct Socket {
-    fd: OwnedFd,
+    fd: CloseOnFork,
     epoll: Arc<OwnedFd>,
     /// The next record, of which `len` bytes have come.
     record: Box<[u8; SIZE]>,
@@ -31,15 +32,15 @@ pub(crate) enum Received {
     End(Option<Errno>),
 }
 
-pub(super) fn open(address: SocketAddr) -> Result<OwnedFd> {
+pub(super) fn open(address: SocketAddr) -> Result<CloseOnFork> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None)
+    CloseOnFork::open(|| rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None))
 }
 
 impl Socket {
     /// Its `token` comes up in `epoll` when there is something to receive.
     pub(crate) fn new(
-        fd: OwnedFd,
+        fd: CloseOnFork,
         epoll: &Arc<OwnedFd>,
         token: u64,
         timeout: Duration,

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use rma_fabric_sys::{FI_ENOMEM, fi_context2};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use super::{Code, SKEW};
 
@@ -52,7 +52,7 @@ impl Slots {
             // SAFETY: the mapping is new, and the advice changes none of its bytes.
             let start = unsafe {
                 mmap_anonymous(null_mut(), len, rights, MapFlags::PRIVATE)
-                    .inspect(|&start| _ = madvise(start, len, Advice::LinuxNoHugepage))
+                    .inspect(|&start| _ = libc::madvise(start, len, libc::MADV_NOHUGEPAGE))
             };
             self.blocks.push(start.map_err(|_| Code(FI_ENOMEM))?.cast());
         }
@@ -85,8 +85,9 @@ impl Slots {
 impl Drop for Slots {
     fn drop(&mut self) {
         for block in &self.blocks {
+            // Through the C library, where registration caches listen.
             // SAFETY: it was mapped with this length, and the provider is done with it (T1).
-            let _ = unsafe { munmap(block.cast(), self.block_len()) };
+            unsafe { libc::munmap(block.cast(), self.block_len()) };
         }
     }
 }

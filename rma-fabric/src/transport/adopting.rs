@@ -1,12 +1,12 @@
 //! Links to peers from outside any job, which come and go.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, system};
 use rma_core::transport::Terms;
+use rma_fork::CloseOnFork;
 
 use super::FabricTransport;
 use super::joining::{MOST_DIALS, new_token};
@@ -28,7 +28,7 @@ impl FabricTransport {
     /// with its end, and one of the two has `dialled`.
     pub fn adopt(
         &mut self,
-        socket: OwnedFd,
+        socket: CloseOnFork,
         terms: Terms,
         dialled: Option<SocketAddr>,
     ) -> Result<()> {

@@ -21,7 +21,7 @@ impl Windows {
         self.locks_held > 0 || self.table.values().any(by_key)
     }
 
-    pub(super) fn recall_keys(&self) {
+    pub(in crate::engine) fn recall_keys(&self) {
         for window in self.table.values() {
             if let Protocol::Locks { locks, .. } = &window.protocol {
                 locks.recall_keys();

@@ -1,0 +1,129 @@
+//! What becomes of an engine in a child of `fork`.
+//!
+//! The fork holds the engine's lock, so the child's copy is consistent. By then the child has no
+//! descriptor of the engine's, and no memory in common with anybody. The first thread there that
+//! wants the lock takes the engine down, so every handle fails and drops as after an abort.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Result};
+use rma_core::memory::Extent;
+use rma_core::transport::{Event, Locator, Post, Sleep, Transport};
+use rma_fork::{Origin, Pause, Side};
+
+use super::mutex::Held;
+use super::{Engine, NETWORK, State};
+
+/// How long a fork waits for the lock. Its own thread may have it, if a subscriber or a signal's handler forks.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Ancestry {
+    origin: Origin,
+    /// The fork did not get the lock, so the state may be half changed.
+    is_torn: AtomicBool,
+}
+
+impl Ancestry {
+    pub(super) fn new() -> Self {
+        Self { origin: Origin::here(), is_torn: false.into() }
+    }
+}
+
+impl Pause for Engine {
+    fn pause(&self) -> Box<dyn FnMut(Side) + '_> {
+        let is_torn = &self.ancestry.is_torn;
+        let mut held = if is_torn.load(Relaxed) { None } else { self.state.lock_within(PATIENCE) };
+        Box::new(move |side| match held.take() {
+            None => _ = is_torn.fetch_or(side == Side::Child, Relaxed),
+            Some(state) if self.is_inherited() => {
+                self.has_background.store(false, Relaxed);
+                state.refuse_inline();
+                state.release_to_slow_path();
+            }
+            Some(state) => drop(state),
+        })
+    }
+}
+
+impl Engine {
+    pub(super) fn pause_at_fork(self: Arc<Self>) -> Arc<Self> {
+        rma_fork::pause_at_fork(Arc::<Self>::downgrade(&self));
+        self
+    }
+
+    /// Whether this process is a child of the one that made the engine.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.ancestry.origin.is_inherited()
+    }
+
+    /// Comes before any other lock of the engine's, which a thread may have held at the fork.
+    pub(super) fn check_own(&self) -> Result<()> {
+        if self.is_inherited() { Err(Cause::Inherited.into()) } else { Ok(()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn lock_slowly(&self) -> Held<'_, State> {
+        if self.is_inherited() {
+            assert!(!self.ancestry.is_torn.load(Relaxed), "{}", Cause::Inherited);
+            let mut state = self.state.lock();
+            state.disown();
+            self.release(state);
+        }
+        self.state.lock()
+    }
+}
+
+impl State {
+    /// Sends to the engine whatever would have done without it.
+    fn refuse_inline(&self) {
+        let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
+        neighbours.for_each(|neighbour| neighbour.cut());
+        self.windows.recall_keys();
+    }
+
+    fn disown(&mut self) {
+        if let Some(network) = self.transports.get_mut(NETWORK) {
+            // Even its drop would act on what libfabric has in common with the parent.
+            std::mem::forget(std::mem::replace(network, Box::new(Severed)));
+        }
+        self.go_down(Cause::Inherited.into());
+        self.outcome = Err(Cause::Inherited.into());
+    }
+}
+
+/// Takes the place of the parent's transport while the engine goes down.
+struct Severed;
+
+impl Transport for Severed {
+    fn name(&self) -> &str {
+        "none"
+    }
+
+    fn connect(&mut self, _peer: Rank) -> Result<()> {
+        Err(Cause::Inherited.into())
+    }
+
+    fn disconnect(&mut self, _peer: Rank) {}
+
+    fn send(&mut self, _peer: Rank, _head: &[u8], _body: &[u8]) -> Post {
+        Post::Busy
+    }
+
+    fn register(&mut self, _peer: Rank, _extent: Extent<'_>, _writable: bool) -> Result<Locator> {
+        Err(Cause::Inherited.into())
+    }
+
+    fn poll(&mut self, _frame: &mut [u8]) -> Option<Event> {
+        None
+    }
+
+    fn arm(&mut self) -> Sleep {
+        Sleep::UntilReadable
+    }
+}
