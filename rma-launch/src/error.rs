@@ -95,7 +95,7 @@ impl LaunchError {
 
     pub(crate) fn system(action: &'static str, cause: io::Error) -> Self {
         match Errno::from_io_error(&cause) {
-            Some(Errno::MFILE) => {
+            Some(Errno::MFILE | Errno::TOOMANYREFS) => {
                 let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
                 Self::OutOfFiles { action, limit }
             }

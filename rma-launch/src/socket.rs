@@ -47,13 +47,21 @@ pub fn receive<'a>(socket: &impl AsFd, buffer: &'a mut [u8], wait: Wait) -> Rece
     }
 }
 
-/// Never waits.
+/// Never waits for the receiver. While the user has more descriptors in flight than `ulimit -n`, as
+/// when another job starts, it tries again for ten seconds.
 pub fn send_fds(socket: &OwnedFd, fds: [BorrowedFd<'_>; 2]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&fds));
     let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-    rustix::net::sendmsg(socket, &[IoSlice::new(b"F")], &mut control, flags).map(drop)
+    let mut send = || rustix::net::sendmsg(socket, &[IoSlice::new(b"F")], &mut control, flags);
+    for _ in 0..1000 {
+        match send() {
+            Err(Errno::TOOMANYREFS) => std::thread::sleep(std::time::Duration::from_millis(10)),
+            result => return result.map(drop),
+        }
+    }
+    send().map(drop)
 }
 
 /// Waits for what [`send_fds`] sent; `None` if the peer closed the socket instead.

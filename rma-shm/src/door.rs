@@ -1,8 +1,12 @@
 //! Where connections begin: listening, dialling, and checking who is there.
+//!
+//! A caller knocks, and sends its hello only once that is answered. So the files of a hello never wait
+//! at a rank that is stopped or busy, where they would use up what the whole user may have in flight.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::task::Poll;
 
 use rma_core::Rank;
 use rma_core::board::{self, Board};
@@ -14,17 +18,19 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::channel::{Incoming, Outgoing};
-use crate::packet::{HELLO, Packet, Received, Refusal, Socket};
+use crate::packet::{HELLO, KNOCK, Packet, READY, REFUSED, Received, Refusal, Socket};
 use crate::segment::SharedWords;
 
 /// Epoll tokens. A link's token is its peer's rank.
 pub(crate) const DOOR: u64 = u64::MAX;
 pub(crate) const BELL: u64 = u64::MAX - 1;
+pub(crate) const RETRY: u64 = u64::MAX - 2;
+/// This plus its rank is the token of a caller whose knock has been answered.
+pub(crate) const CALLER: u64 = 1 << Rank::BITS;
 
-/// Connections that have yet to say hello. Beyond this many, the oldest is turned away.
+/// Connections that have yet to knock. Beyond this many, the oldest is turned away.
 const MOST_STRANGERS: usize = 256;
-/// Connections accepted in one go. A flood of them cannot hold up the engine for longer, and a peer
-/// that has dialled is among them, as whoever looks for its hello after its death relies on.
+/// Connections accepted in one go. A flood of them cannot hold up the engine for longer.
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -60,6 +66,14 @@ pub(crate) struct Pass {
     pub(crate) rank: Rank,
 }
 
+impl Pass {
+    pub(crate) fn packet(&self, kind: u32) -> Packet {
+        let mut packet = Packet::new(kind, self.rank.into());
+        packet.secret = self.secret;
+        packet
+    }
+}
+
 pub(crate) struct Door {
     identity: Identity,
     board: Board,
@@ -69,6 +83,8 @@ pub(crate) struct Door {
     /// Absent if there is no other rank.
     listener: Option<Socket>,
     strangers: VecDeque<Socket>,
+    /// Members that have knocked, and have yet to say hello.
+    callers: BTreeMap<Rank, Socket>,
     /// Closed to make room when we are out of fds, so that a caller can be told so.
     spare: Option<CloseOnFork>,
 }
@@ -82,6 +98,7 @@ pub(crate) fn new_socket() -> rustix::io::Result<CloseOnFork> {
 impl Door {
     pub(crate) fn fds(&self) -> usize {
         2 + self.strangers.len()
+            + self.callers.len()
             + usize::from(self.listener.is_some())
             + usize::from(self.spare.is_some())
     }
@@ -107,6 +124,7 @@ impl Door {
                 eventfd,
                 listener,
                 strangers: VecDeque::new(),
+                callers: BTreeMap::new(),
                 spare,
             })
         };
@@ -138,10 +156,24 @@ impl Door {
         outgoing: &Outgoing,
         pass: &Pass,
     ) -> rustix::io::Result<()> {
-        let mut hello = Packet::new(HELLO, pass.rank.into());
-        hello.secret = pass.secret;
         let board = self.board.words().file().ok_or(Errno::BADF)?;
-        socket.send(&hello, &[outgoing.file(), board, self.eventfd.as_fd()])
+        socket.send(&pass.packet(HELLO), &[outgoing.file(), board, self.eventfd.as_fd()])
+    }
+
+    fn check_pass(
+        packet: &Packet,
+        kind: u32,
+        secret: &[u8; 32],
+        is_expected: bool,
+    ) -> std::result::Result<(), Refusal> {
+        if packet.kind != kind {
+            return Err(Refusal::Garbage);
+        }
+        // No early exit, so that the time taken says nothing of the secret.
+        if packet.secret.iter().zip(secret).fold(0, |differ, (a, b)| differ | (a ^ b)) != 0 {
+            return Err(Refusal::Secret);
+        }
+        if is_expected { Ok(()) } else { Err(Refusal::Unwelcome) }
     }
 
     pub(crate) fn check(
@@ -150,16 +182,7 @@ impl Door {
         secret: &[u8; 32],
         is_expected: bool,
     ) -> std::result::Result<Hello, Refusal> {
-        if packet.kind != HELLO {
-            return Err(Refusal::Garbage);
-        }
-        // No early exit, so that the time taken says nothing of the secret.
-        if packet.secret.iter().zip(secret).fold(0, |differ, (a, b)| differ | (a ^ b)) != 0 {
-            return Err(Refusal::Secret);
-        }
-        if !is_expected {
-            return Err(Refusal::Unwelcome);
-        }
+        Self::check_pass(packet, HELLO, secret, is_expected)?;
         let [channel, board, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
         let map_board = |file: BorrowedFd<'_>| {
             SharedWords::map(file, board::BYTES).map(|w| Board::new(w.words()))
@@ -175,21 +198,19 @@ impl Door {
         }
     }
 
-    /// Accepts whoever is waiting, and returns those that have proved themselves.
-    pub(crate) fn answer(&mut self) -> Vec<(Socket, Hello)> {
-        let mut members = Vec::new();
+    /// Accepts whoever is waiting, and answers the knocks of members.
+    pub(crate) fn answer(&mut self) {
         for socket in std::mem::take(&mut self.strangers) {
-            self.question(socket, &mut members);
+            self.question(socket);
         }
         for _ in 0..BACKLOG {
             match self.accept() {
-                Ok(socket) if socket.is_same_user() => self.question(socket, &mut members),
+                Ok(socket) if socket.is_same_user() => self.question(socket),
                 Ok(socket) => socket.refuse(Refusal::User),
                 Err(Errno::MFILE | Errno::NFILE) if self.turn_away() => {}
                 Err(_) => break,
             }
         }
-        members
     }
 
     fn accept(&self) -> rustix::io::Result<Socket> {
@@ -209,25 +230,51 @@ impl Door {
         refused
     }
 
-    fn question(&mut self, socket: Socket, members: &mut Vec<(Socket, Hello)>) {
+    fn question(&mut self, socket: Socket) {
         let Identity { secret, rank, size, .. } = self.identity;
-        let is_member = |packet: &Packet| packet.value < size.into() && packet.value != rank.into();
-        match socket.receive() {
-            Received::Nothing => {
+        let knock = match next_packet(&socket) {
+            Poll::Ready(Some((knock, _))) => knock,
+            Poll::Ready(None) => return,
+            Poll::Pending => {
                 if self.strangers.len() == MOST_STRANGERS {
                     self.strangers.pop_front();
                 }
-                self.strangers.push_back(socket);
+                return self.strangers.push_back(socket);
             }
-            Received::End => {}
-            Received::Packet(packet, files) => {
-                match Self::check(&packet, files, &secret, is_member(&packet)) {
-                    Ok(hello) => members.push((socket, hello)),
-                    Err(refusal) => socket.refuse(refusal),
-                }
+        };
+        let is_member = knock.value < size.into() && knock.value != rank.into();
+        let answered = Self::check_pass(&knock, KNOCK, &secret, is_member).and_then(|()| {
+            let ready = || socket.send(&Packet::new(READY, 0), &[]);
+            match socket.set_token(CALLER + knock.value).and_then(|()| ready()) {
+                // Reading the socket finds that the caller has hung up.
+                Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+                Err(_) => Err(Refusal::Limit),
             }
-            Received::OtherVersion(_) => socket.refuse(Refusal::Version),
-            Received::Bad(refusal) => socket.refuse(refusal),
+        });
+        match answered {
+            Ok(()) => _ = self.callers.insert(knock.value as Rank, socket),
+            Err(refusal) => socket.refuse(refusal),
         }
     }
+
+    /// The hello of `peer`, if it has knocked and that has come.
+    pub(crate) fn hear(&mut self, peer: Rank) -> Option<(Socket, Hello)> {
+        let Poll::Ready(next) = next_packet(self.callers.get(&peer)?) else { return None };
+        let (socket, (packet, files)) = self.callers.remove(&peer).zip(next)?;
+        let hello = Self::check(&packet, files, &self.identity.secret, packet.value == peer.into());
+        hello.inspect_err(|&refusal| socket.refuse(refusal)).ok().map(|hello| (socket, hello))
+    }
+}
+
+/// `None` if the caller has hung up, has given up, or has been refused for what it sent.
+fn next_packet(socket: &Socket) -> Poll<Option<(Packet, Vec<OwnedFd>)>> {
+    match socket.receive() {
+        Received::Nothing => return Poll::Pending,
+        Received::Packet(packet, _) if packet.kind == REFUSED => {}
+        Received::Packet(packet, files) => return Poll::Ready(Some((packet, files))),
+        Received::End => {}
+        Received::OtherVersion(_) => socket.refuse(Refusal::Version),
+        Received::Bad(refusal) => socket.refuse(refusal),
+    }
+    Poll::Ready(None)
 }

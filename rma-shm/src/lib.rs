@@ -15,6 +15,7 @@ mod link;
 #[cfg(test)]
 mod model;
 mod packet;
+mod retry;
 mod ring;
 mod segment;
 mod transport;

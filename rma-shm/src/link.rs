@@ -2,8 +2,10 @@
 //!
 //! Each side sends one hello: on the socket that it dialled, or else on the one that it accepted.
 //! When both dial at once, both sockets are kept, so there is no race to settle.
+//!
+//! Files that the system will not take yet wait in a queue. No frame passes them, since it may name one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -17,7 +19,7 @@ use rustix::io::Errno;
 use crate::bell;
 use crate::channel::{self, Incoming, Outgoing};
 use crate::door::{Door, Hello, Pass};
-use crate::packet::{Packet, REFUSED, Received, Refusal, SEGMENT, Socket};
+use crate::packet::{KNOCK, Packet, READY, REFUSED, Received, Refusal, SEGMENT, Socket};
 use crate::segment::Segment;
 
 /// Heaps grow geometrically, so no real one comes near this.
@@ -25,17 +27,43 @@ const MOST_SEGMENTS: usize = 1024;
 
 pub(crate) struct Link {
     pub(crate) peer: Rank,
-    secret: [u8; 32],
+    pass: Pass,
+    greeting: Greeting,
+    /// Our hello is first, until it has gone.
+    unsent: VecDeque<Unsent>,
     outgoing: Outgoing,
     /// Present once the peer's hello has come.
     open: Option<Open>,
     /// The first is the one that we send on.
     sockets: Vec<Socket>,
     /// The peer's board, until the engine has been told of the connection.
-    pub(crate) board: Option<Board>,
+    board: Option<Board>,
     pub(crate) end: Option<End>,
     sent: BTreeSet<u32>,
     segments: BTreeMap<u64, TheirSegment>,
+}
+
+/// How far our own hello has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Greeting {
+    /// The peer has yet to answer our knock.
+    Early,
+    Due,
+    Sent,
+}
+
+enum Unsent {
+    Hello,
+    Segment(u32, Arc<dyn Memory>),
+}
+
+/// Why files wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    /// The peer has yet to read what its socket holds.
+    SocketFull,
+    /// The user has too many in flight.
+    UserLimit,
 }
 
 struct Open {
@@ -55,26 +83,14 @@ pub(crate) enum End {
 }
 
 impl Link {
-    pub(crate) fn new(
-        peer: Rank,
-        outgoing: Outgoing,
-        socket: Socket,
-        door: &Door,
-        pass: Pass,
-    ) -> Result<Self> {
-        match door.greet(&socket, &outgoing, &pass) {
-            // Reading the socket tells why the peer hung up.
-            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(error) => {
-                // A bare hang-up would pass for our death.
-                socket.refuse(Refusal::Limit);
-                return Err(system(format!("greet rank {peer}"), error));
-            }
-        }
+    /// For a peer that waits for our hello, which goes with the next [`flush`](Self::flush).
+    pub(crate) fn new(peer: Rank, outgoing: Outgoing, socket: Socket, pass: Pass) -> Self {
         let (sent, segments) = Default::default();
-        Ok(Self {
+        Self {
             peer,
-            secret: pass.secret,
+            pass,
+            greeting: Greeting::Due,
+            unsent: [Unsent::Hello].into(),
             outgoing,
             open: None,
             sockets: vec![socket],
@@ -82,7 +98,49 @@ impl Link {
             end: None,
             sent,
             segments,
-        })
+        }
+    }
+
+    /// For a peer that we have dialled.
+    pub(crate) fn knock(mut self) -> Result<Self> {
+        self.greeting = Greeting::Early;
+        match self.sockets[0].send(&self.pass.packet(KNOCK), &[]) {
+            // Reading the socket tells why the peer hung up.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(self),
+            Err(error) => Err(system(format!("greet rank {}", self.peer), error)),
+        }
+    }
+
+    /// Sends the files that wait, and calls `on_sent` for each that goes.
+    pub(crate) fn flush(&mut self, door: &Door, mut on_sent: impl FnMut()) -> Option<Obstacle> {
+        while let Some(next) = self.unsent.front()
+            && self.greeting != Greeting::Early
+            && self.end.is_none()
+        {
+            let sent = match next {
+                Unsent::Hello => door.greet(&self.sockets[0], &self.outgoing, &self.pass),
+                Unsent::Segment(key, memory) => self.send_file((*key).into(), memory),
+            };
+            match sent {
+                // Reading the socket tells why the peer hung up.
+                Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {
+                    self.greeting = Greeting::Sent;
+                    self.unsent.pop_front();
+                    on_sent();
+                }
+                Err(Errno::AGAIN) => return Some(Obstacle::SocketFull),
+                Err(Errno::TOOMANYREFS) => return Some(Obstacle::UserLimit),
+                Err(error) => self.give_up(error),
+            }
+        }
+        None
+    }
+
+    /// Ends the link because its files cannot be passed.
+    pub(crate) fn give_up(&mut self, error: Errno) {
+        // A bare hang-up would pass for our death.
+        self.sockets[0].refuse(Refusal::Limit);
+        self.end = Some(End::Broken(system("pass shared memory to it", error).to_string()));
     }
 
     /// A ring counts for the rank that writes it.
@@ -104,6 +162,16 @@ impl Link {
         self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
     }
 
+    #[inline(always)]
+    fn has_connected(&self) -> bool {
+        self.board.is_some() && self.greeting == Greeting::Sent
+    }
+
+    /// Gives the peer's board once, when both hellos have gone.
+    pub(crate) fn take_board(&mut self) -> Option<Board> {
+        if self.has_connected() { self.board.take() } else { None }
+    }
+
     pub(crate) fn our_bell(&self) -> Option<&std::sync::atomic::AtomicU64> {
         self.open.as_ref().map(|open| open.incoming.our_bell())
     }
@@ -120,7 +188,7 @@ impl Link {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> Post {
-        if self.open.is_none() || !self.outgoing.ring.push(head, body) {
+        if self.open.is_none() || !self.unsent.is_empty() || !self.outgoing.ring.push(head, body) {
             return Post::Busy;
         }
         self.ring();
@@ -131,7 +199,7 @@ impl Link {
     #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.incoming.ring.has_frame())
-            || self.board.is_some()
+            || self.has_connected()
             || self.end.is_some()
     }
 
@@ -142,6 +210,9 @@ impl Link {
         frame: &mut [u8],
         landing: Option<&mut Landing<'_>>,
     ) -> Option<usize> {
+        if self.board.is_some() {
+            return None;
+        }
         let landing = landing.filter(|landing| landing.peer == self.peer);
         match self.open.as_mut()?.incoming.ring.pop(&mut frame[..SHORT_FRAME], landing) {
             Ok(popped) => {
@@ -198,8 +269,13 @@ impl Link {
         if packet.kind == REFUSED {
             return Err(format!("it refused us: {}", Refusal::from_wire(packet.value).reason()));
         }
+        if packet.kind == READY && self.greeting == Greeting::Early {
+            self.greeting = Greeting::Due;
+            return Ok(());
+        }
         if !self.is_open() {
-            let hello = Door::check(packet, files, &self.secret, packet.value == self.peer.into());
+            let hello =
+                Door::check(packet, files, &self.pass.secret, packet.value == self.peer.into());
             self.welcome(hello.map_err(|refusal| self.refuse(refusal))?, None);
             return Ok(());
         }
@@ -216,22 +292,20 @@ impl Link {
         Ok(())
     }
 
-    /// Sends the file behind `extent`, unless the peer has it.
-    pub(crate) fn share(&mut self, extent: Extent<'_>) -> Result<()> {
-        if !self.sent.contains(&extent.segment) {
-            self.pass_file(extent.segment.into(), extent.memory)?;
-            self.sent.insert(extent.segment);
+    /// Queues the file behind `extent`, unless the peer has it.
+    pub(crate) fn share(&mut self, extent: Extent<'_>) {
+        if self.sent.insert(extent.segment) {
+            self.unsent.push_back(Unsent::Segment(extent.segment, extent.memory.clone()));
         }
-        Ok(())
     }
 
-    pub(crate) fn pass_file(&self, key: u64, memory: &Arc<dyn Memory>) -> Result<()> {
-        let packet = Packet::new(SEGMENT, key);
-        match memory
-            .file()
-            .ok_or(Errno::BADF)
-            .and_then(|file| self.sockets[0].send(&packet, &[file]))
-        {
+    fn send_file(&self, key: u64, memory: &Arc<dyn Memory>) -> rustix::io::Result<()> {
+        self.sockets[0].send(&Packet::new(SEGMENT, key), &[memory.file().ok_or(Errno::BADF)?])
+    }
+
+    /// Sends a file now or not at all, for a caller that can do without.
+    pub(crate) fn give(&self, key: u64, memory: &Arc<dyn Memory>) -> Result<()> {
+        match self.send_file(key, memory) {
             // A peer that has hung up is reported as lost by `poll`.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             Err(error) => Err(system(format!("pass shared memory to rank {}", self.peer), error)),

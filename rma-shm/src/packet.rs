@@ -24,6 +24,10 @@ pub(crate) const HELLO: u32 = 1;
 pub(crate) const REFUSED: u32 = 2;
 /// `value` is the key of the heap segment that it carries.
 pub(crate) const SEGMENT: u32 = 3;
+/// As a hello, but with no files. It is the first packet of whoever dials.
+pub(crate) const KNOCK: u32 = 4;
+/// Answers a knock, and asks for the hello.
+pub(crate) const READY: u32 = 5;
 
 /// Every version keeps the first two fields where they are, so that a mismatch can be named.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::board::Board;
@@ -14,15 +15,18 @@ use rma_core::transport::{
 };
 use rma_fork::CloseOnFork;
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
 
 use crate::bell;
 use crate::channel::Outgoing;
-use crate::door::{BELL, DOOR, Door, Hello, Identity, Pass};
-use crate::link::Link;
+use crate::door::{BELL, CALLER, DOOR, Door, Hello, Identity, Pass, RETRY};
+use crate::link::{Link, Obstacle};
 use crate::packet::{Refusal, Socket};
+use crate::retry::Retry;
 
 pub struct ShmTransport {
     door: Door,
+    retry: Retry,
     /// Sorted by peer.
     links: Vec<Link>,
     /// The link that the next poll looks at first, so that a busy one starves no other.
@@ -33,15 +37,25 @@ pub struct ShmTransport {
 }
 
 impl ShmTransport {
-    /// Starts to listen. No peer may connect before this has returned.
-    pub fn new(identity: Identity, board: Board) -> Result<Self> {
+    /// Starts to listen. No peer may connect before this has returned. A link fails once the
+    /// system has let no file be passed for as long as `patience`.
+    pub fn new(identity: Identity, board: Board, patience: Duration) -> Result<Self> {
         let door = Door::open(identity, board)?;
-        Ok(Self { door, links: Vec::new(), turn: 0, absent: Vec::new(), gone: BTreeSet::new() })
+        let retry =
+            Retry::new(&door.epoll, patience).map_err(|error| system("make a timer", error))?;
+        Ok(Self {
+            door,
+            retry,
+            links: Vec::new(),
+            turn: 0,
+            absent: Vec::new(),
+            gone: BTreeSet::new(),
+        })
     }
 
     /// One that belongs to no job, and so has only the links that it [adopts](Self::adopt).
-    pub fn for_outsiders(board: Board) -> Result<Self> {
-        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, board)
+    pub fn for_outsiders(board: Board, patience: Duration) -> Result<Self> {
+        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, board, patience)
     }
 
     /// Makes a link of a non-blocking Unix socket of packets. The peer does the same with its end.
@@ -54,8 +68,9 @@ impl ShmTransport {
         let socket = Socket::new(socket, &self.door.epoll, peer.into());
         let socket = socket.map_err(|error| system("watch a connection", error))?;
         let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
-        let link = Link::new(peer, outgoing, socket, &self.door, Pass { secret, rank: alias })?;
+        let link = Link::new(peer, outgoing, socket, Pass { secret, rank: alias });
         self.links.insert(index, link);
+        self.flush(index);
         Ok(())
     }
 
@@ -68,8 +83,33 @@ impl ShmTransport {
         self.find(peer).map_err(|_| lost(peer, "it is not connected"))
     }
 
-    fn answer_door(&mut self) {
-        for (socket, hello) in self.door.answer() {
+    /// Sends the files that wait in a link, and sees to it that the rest are tried again.
+    fn flush(&mut self, index: usize) -> Option<Obstacle> {
+        let obstacle = self.links[index].flush(&self.door, || self.retry.reset());
+        obstacle.inspect(|_| self.retry.schedule())
+    }
+
+    fn flush_all(&mut self) {
+        self.retry.on_timer();
+        let (mut is_at_limit, mut has_given_up) = (false, false);
+        for index in 0..self.links.len() {
+            if self.flush(index) == Some(Obstacle::UserLimit) {
+                is_at_limit = true;
+                if !self.retry.is_overdue() {
+                    // The other links would be refused too.
+                    break;
+                }
+                self.links[index].give_up(Errno::TOOMANYREFS);
+                has_given_up = true;
+            }
+        }
+        if has_given_up || !is_at_limit {
+            self.retry.reset();
+        }
+    }
+
+    fn hear_caller(&mut self, peer: Rank) {
+        if let Some((socket, hello)) = self.door.hear(peer) {
             self.admit(socket, hello);
         }
     }
@@ -87,20 +127,17 @@ impl ShmTransport {
             Ok(index) => self.links[index].welcome(hello, Some(socket)),
             Err(index) => {
                 let Ok(outgoing) = Outgoing::create() else { return socket.refuse(Refusal::Limit) };
-                match Link::new(peer, outgoing, socket, &self.door, self.door.pass()) {
-                    Ok(mut link) => {
-                        link.welcome(hello, None);
-                        self.links.insert(index, link);
-                    }
-                    Err(error) => rma_core::log!(warn, %error, "cannot take a connection"),
-                }
+                let mut link = Link::new(peer, outgoing, socket, self.door.pass());
+                link.welcome(hello, None);
+                self.links.insert(index, link);
+                self.flush(index);
             }
         }
     }
 
     /// A peer that is gone may have left its hello at the door, and frames behind it.
     fn after_hang_up(&mut self, peer: Rank) {
-        self.answer_door();
+        self.hear_caller(peer);
         if let Ok(index) = self.find(peer) {
             self.links[index].read_sockets();
         }
@@ -122,8 +159,8 @@ impl ShmTransport {
             let index = if self.turn < self.links.len() { self.turn } else { 0 };
             self.turn = index + 1;
             let link = &mut self.links[index];
-            if link.board.is_some() {
-                return Some(Event::Connected { peer: link.peer, board: link.board.take() });
+            if let board @ Some(_) = link.take_board() {
+                return Some(Event::Connected { peer: link.peer, board });
             }
             if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });
@@ -160,7 +197,7 @@ impl Transport for ShmTransport {
         match self.door.dial(peer)? {
             Some(socket) => self
                 .links
-                .insert(index, Link::new(peer, outgoing, socket, &self.door, self.door.pass())?),
+                .insert(index, Link::new(peer, outgoing, socket, self.door.pass()).knock()?),
             // It cannot have sent us anything: sending starts when our hello has come.
             None => {
                 self.gone.insert(peer);
@@ -187,7 +224,8 @@ impl Transport for ShmTransport {
 
     fn register(&mut self, peer: Rank, extent: Extent<'_>, _writable: bool) -> Result<Locator> {
         let index = self.linked(peer)?;
-        self.links[index].share(extent)?;
+        self.links[index].share(extent);
+        self.flush(index);
         Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
     }
 
@@ -197,7 +235,7 @@ impl Transport for ShmTransport {
     }
 
     fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
-        self.links[self.linked(peer)?].pass_file(gift_key(key), memory)
+        self.links[self.linked(peer)?].give(gift_key(key), memory)
     }
 
     fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
@@ -222,11 +260,14 @@ impl Transport for ShmTransport {
         for token in ready.iter().map(|event| event.data.u64()) {
             match token {
                 BELL => drop(rustix::io::read(&self.door.eventfd, &mut [0; 8])),
-                DOOR => self.answer_door(),
+                DOOR => self.door.answer(),
+                RETRY => self.flush_all(),
                 FOREIGN_TOKEN => {}
+                caller @ CALLER.. => self.hear_caller((caller - CALLER) as Rank),
                 peer => {
                     let Ok(index) = self.find(peer as Rank) else { continue };
                     self.links[index].read_sockets();
+                    self.flush(index);
                     if self.links[index].end.is_some() {
                         self.after_hang_up(peer as Rank);
                     }
@@ -242,7 +283,8 @@ impl Transport for ShmTransport {
     }
 
     fn count(&self, usage: &mut Usage) {
-        usage.fds += self.door.fds();
+        // The timer has one.
+        usage.fds += self.door.fds() + 1;
         self.links.iter().for_each(|link| link.count(usage));
     }
 

@@ -65,7 +65,7 @@ impl Seat {
         let shm = |board| {
             let identity =
                 Identity { job: u128::from_le_bytes(job.name), secret: job.secret, rank, size };
-            ShmTransport::new(identity, board).map(Box::new)
+            ShmTransport::new(identity, board, settings.peer_timeout).map(Box::new)
         };
         let transports = if let Some(network) = network {
             Transports::Simulated(

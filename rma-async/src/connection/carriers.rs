@@ -37,7 +37,7 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     }
     let (settings, board) = (&engine.settings, engine.lock().board());
     let transport: Box<dyn Transport> = match carrier {
-        Carrier::Shm => Box::new(ShmTransport::for_outsiders(board)?),
+        Carrier::Shm => Box::new(ShmTransport::for_outsiders(board, settings.peer_timeout)?),
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;
             rma_core::log!(debug, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");

@@ -1,4 +1,4 @@
-//! Nothing here blocks: every call is non-blocking and every loop is bounded.
+//! Every call is non-blocking, and every loop and wait is bounded.
 
 use rma_core::board;
 use rma_core::transport::MAX_FRAME;
@@ -17,6 +17,7 @@ fn open(identity: Identity) -> ShmTransport {
     ShmTransport::new(
         identity,
         Board::new(SharedWords::create("board", board::BYTES, 4096).unwrap().words()),
+        Duration::from_secs(10),
     )
     .unwrap()
 }
@@ -43,6 +44,8 @@ fn frames_from_a_peer_that_dialled_at_the_same_time_and_left_still_arrive() {
     a.connect(1).unwrap();
     b.connect(0).unwrap();
     assert_eq!(a.send(1, &[], b"early"), Post::Busy);
+    // Each answers the other's knock, and says hello once its own is answered.
+    assert!(events(&mut a).is_empty() && events(&mut b).is_empty());
     assert_eq!(events(&mut a), ["connected 1"]);
     assert_eq!(a.send(1, &[], b"bye"), Post::Done);
     drop(a);
@@ -86,6 +89,7 @@ fn strangers_are_refused_and_members_are_served() {
     }
     let mut member = open(identity(1, 3));
     member.connect(0).unwrap();
+    assert!(events(&mut owner).is_empty() && events(&mut member).is_empty());
     assert_eq!(events(&mut owner), ["connected 1"]);
     assert_eq!(events(&mut member), ["connected 0"]);
 }
@@ -95,6 +99,42 @@ fn a_peer_that_was_cut_off_cannot_come_back() {
     let [mut a, mut b] = [0, 1].map(|rank| open(identity(rank, 4)));
     a.disconnect(1);
     b.connect(0).unwrap();
-    assert!(events(&mut a).is_empty());
+    assert!(events(&mut a).is_empty() && events(&mut b).is_empty() && events(&mut a).is_empty());
     assert!(events(&mut b)[0].contains("has been connected before"));
+}
+
+#[test]
+fn members_that_have_knocked_are_not_turned_away_by_a_crowd_of_strangers() {
+    let [mut owner, mut member] = [0, 1].map(|rank| open(identity(rank, 5)));
+    member.connect(0).unwrap();
+    assert!(events(&mut owner).is_empty());
+    let call = |_| {
+        let fd = new_socket().unwrap();
+        rustix::net::connect(&fd, &identity(0, 5).address(0)).map(|()| fd).unwrap()
+    };
+    let _silent: Vec<_> = (0..300).map(call).collect();
+    assert!(events(&mut owner).is_empty() && events(&mut member).is_empty());
+    assert_eq!(events(&mut owner), ["connected 1"]);
+}
+
+#[test]
+fn no_frame_passes_a_segment_that_waits_for_room_in_the_socket() {
+    let [mut a, mut b] = [0, 1].map(|rank| open(identity(rank, 6)));
+    a.connect(1).unwrap();
+    let both = [(); 2].map(|()| [events(&mut b), events(&mut a)].concat()).concat();
+    assert_eq!(both, ["connected 0", "connected 1"]);
+    let memory: Arc<dyn Memory> = Arc::new(crate::Segment::create("heap", 4096).unwrap());
+    let gifts = (0..1000).take_while(|&key| a.give(1, key, &memory).is_ok()).count();
+    assert!(gifts < 1000, "the socket never fills");
+    let locator = a.register(1, Extent { memory: &memory, segment: 7, offset: 0, len: 1 }, true);
+    assert_eq!(a.send(1, &[], b"use it"), Post::Busy);
+
+    assert!(events(&mut b).is_empty());
+    let fd = a.wait_fd().unwrap();
+    let mut readable = [rustix::event::PollFd::new(&fd, rustix::event::PollFlags::IN)];
+    let watchdog = Timespec { tv_sec: 60, tv_nsec: 0 };
+    assert_eq!(rustix::event::poll(&mut readable, Some(&watchdog)), Ok(1));
+    assert!(events(&mut a).is_empty());
+    assert_eq!(a.send(1, &[], b"use it"), Post::Done);
+    assert_eq!(b.map(0, locator.unwrap().key).unwrap().size(), 4096);
 }
