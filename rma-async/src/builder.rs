@@ -55,8 +55,8 @@ impl Builder {
         self
     }
 
-    /// The most that this rank's heap may hold, at least 64 KiB. `RMA_HEAP_LIMIT`; by default half
-    /// of the memory of the host or the cgroup.
+    /// The most that this rank's heap may hold, at least 64 KiB. `RMA_HEAP_LIMIT`; by default the
+    /// ranks of a job that share a host or a cgroup have equal shares of half of its memory.
     pub fn heap_limit(mut self, bytes: usize) -> Self {
         self.choices.heap_limit = Some(bytes);
         self

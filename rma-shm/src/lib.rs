@@ -24,7 +24,7 @@ mod transport;
 pub use {
     credentials::is_same_user,
     door::Identity,
-    limit::cgroup_limit,
+    limit::{cgroup_limit, cgroup_limits},
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };

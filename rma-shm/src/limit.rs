@@ -1,19 +1,24 @@
 //! The limit that cgroups put on this process's memory, which its segments count against.
 
 use std::fs::read_to_string;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Version 1 has no word for no limit, and gives a number near 2^63 that depends on the page size.
 const UNLIMITED: usize = usize::MAX / 4;
 
 /// The tightest limit in bytes of this process's cgroup and its ancestors, if there is any.
 pub fn cgroup_limit() -> Option<usize> {
-    let groups = read_to_string("/proc/self/cgroup").ok()?;
-    tightest_limit(&groups, |file| read_to_string(file).ok())
+    cgroup_limits().into_iter().map(|(_, limit)| limit).min()
 }
 
-fn tightest_limit(groups: &str, read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
-    let tightest = |line: &str| {
+/// The folder and the limit of each of those cgroups that has one.
+pub fn cgroup_limits() -> Vec<(PathBuf, usize)> {
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    limits(&groups, |file| read_to_string(file).ok())
+}
+
+fn limits(groups: &str, read: impl Fn(&Path) -> Option<String>) -> Vec<(PathBuf, usize)> {
+    let of_hierarchy = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (root, file) = match controllers {
             "" => ("/sys/fs/cgroup", "memory.max"),
@@ -22,11 +27,15 @@ fn tightest_limit(groups: &str, read: impl Fn(&Path) -> Option<String>) -> Optio
             }
             _ => return None,
         };
-        let limit_of =
-            |group: &Path| read(&Path::new(root).join(group).join(file))?.trim().parse().ok();
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(limit_of).min()
+        let limit_of = |group: &Path| {
+            let folder = Path::new(root).join(group);
+            let limit = read(&folder.join(file))?.trim().parse().ok()?;
+            (limit < UNLIMITED).then_some((folder, limit))
+        };
+        let ancestors = Path::new(group.trim_start_matches('/')).ancestors();
+        Some(ancestors.filter_map(limit_of).collect::<Vec<_>>())
     };
-    groups.lines().filter_map(tightest).min().filter(|&limit| limit < UNLIMITED)
+    groups.lines().filter_map(of_hierarchy).flatten().collect()
 }
 
 #[cfg(test)]
@@ -43,14 +52,15 @@ mod tests {
     }
 
     #[test]
-    fn the_tightest_ancestor_counts_in_either_version() {
-        assert_eq!(tightest_limit("0::/job/step\n", read), Some(4096));
-        assert_eq!(tightest_limit("4:cpu,memory:/hidden/by/container\n0::/\n", read), Some(8192));
-        assert_eq!(tightest_limit("0::/\n", read), None);
+    fn ancestors_count_in_either_version() {
+        assert_eq!(limits("0::/job/step\n", read), [("/sys/fs/cgroup/job".into(), 4096)]);
+        let hidden = limits("4:cpu,memory:/hidden/by/container\n0::/\n", read);
+        assert_eq!(hidden, [("/sys/fs/cgroup/memory".into(), 8192)]);
+        assert_eq!(limits("0::/\n", read), []);
     }
 
     #[test]
     fn the_huge_number_of_version_one_is_no_limit() {
-        assert_eq!(tightest_limit("4:memory:/\n", |_| Some("9223372036854771712\n".into())), None);
+        assert_eq!(limits("4:memory:/\n", |_| Some("9223372036854771712\n".into())), []);
     }
 }

@@ -1,6 +1,7 @@
 //! Turns settings into a world: finds the other ranks, opens the transports, starts progress.
 
 mod allgather;
+mod census;
 mod launchers;
 mod records;
 mod seat;
@@ -19,10 +20,12 @@ pub(crate) use allgather::Allgather;
 pub(crate) use launchers::spawn_unless_launched;
 
 use crate::engine::Handle;
+use crate::memory::default_heap_limit;
 use crate::settings::{Settings, Transport};
 use crate::{World, progress};
+use census::Census;
 pub(crate) use records::HostId;
-use records::{Job, Record};
+use records::{Arrival, Job, Record};
 use seat::Seat;
 
 /// What a launcher offers. Its calls block.
@@ -94,35 +97,50 @@ pub(crate) fn join_by_allgather(
 }
 
 /// Three exchanges: every rank's host, what rank 0 makes of those, and every rank's address.
+/// Ranks enter the census before the second, and count between that and the third.
 fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Result<Arc<Handle>> {
-    const KEYS: [&str; 3] = [HostId::KEY, Job::KEY, records::Card::KEY];
+    const KEYS: [&str; 3] = [Arrival::KEY, Job::KEY, records::Card::KEY];
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let settings = settings.inspect_err(|error| bootstrap.give_up(&KEYS, error))?;
-    let host = HostId::ours(&settings);
-    bootstrap.exchange(HostId::KEY, &host.encode())?;
+    let ours = settings.and_then(|settings| Ok((Arrival::new(&settings)?, settings)));
+    let (ours, settings) = ours.inspect_err(|error| bootstrap.give_up(&KEYS, error))?;
+    bootstrap.exchange(Arrival::KEY, &ours.encode())?;
 
-    let job =
-        (rank == 0).then(|| Job::new(&settings, spans_hosts(&*bootstrap.store(), size, host)?));
-    let job = job.transpose().inspect_err(|error| bootstrap.give_up(&KEYS[1..], error))?;
+    let store = bootstrap.store();
+    let entered = Arrival::fetch(&*store, 0).and_then(|first| {
+        let job = (rank == 0).then(|| Job::new(&settings, spans_hosts(&*store, size, ours.host)?));
+        Ok((job.transpose()?, Census::enter(u128::from_le_bytes(first.census), size)?))
+    });
+    let (job, census) = entered.inspect_err(|error| bootstrap.give_up(&KEYS[1..], error))?;
     bootstrap.exchange(Job::KEY, &job.map(|job| job.encode()).unwrap_or_default())?;
 
     let seat = Job::fetch(&*bootstrap.store(), 0).and_then(|job| {
         check_agreement(&settings, &job)?;
+        // Our own launcher starts all its ranks on this host.
+        let settings =
+            with_heap_share(settings, || census.heap_limit(bootstrap.member().is_some()));
         Seat::open(job, rank, size, settings, None)
     });
     let seat = seat.inspect_err(|error| bootstrap.give_up(&KEYS[2..], error))?;
     // Nobody dials until everybody listens.
     bootstrap.exchange(records::Card::KEY, &seat.card())?;
+    drop(census);
     seat.start(bootstrap.store(), bootstrap.member(), false)
 }
 
 /// It stops at the first other host, so it fetches no more than one host's ranks, and mostly just one.
 fn spans_hosts(store: &dyn Store, size: Rank, ours: HostId) -> Result<bool> {
-    let hosts = (1..size).rev().map(|rank| HostId::fetch(store, rank));
+    let hosts = (1..size).rev().map(|rank| Arrival::fetch(store, rank));
     hosts
-        .map(|host| host.map(|host| host != ours))
+        .map(|host| host.map(|theirs| theirs.host != ours))
         .find(|differs| !matches!(differs, Ok(false)))
         .unwrap_or(Ok(false))
+}
+
+fn with_heap_share(mut settings: Settings, share: impl FnOnce() -> usize) -> Settings {
+    if settings.is_heap_limit_default {
+        settings.heap_limit = share();
+    }
+    settings
 }
 
 fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
@@ -159,6 +177,7 @@ fn open_all(
     network: Option<&Network>,
 ) -> Result<Vec<Arc<Handle>>> {
     let job = Job::new(settings, false)?;
+    let settings = &with_heap_share(settings.clone(), || default_heap_limit(size as usize));
     let seats = (0..size).map(|rank| Seat::open(job, rank, size, settings.clone(), network));
     let seats = seats.collect::<Result<Vec<_>>>()?;
     let cards = Arc::new(seats.iter().map(Seat::card).collect::<Vec<_>>());

@@ -47,10 +47,6 @@ pub(super) trait Record: Pod {
 #[repr(C)]
 pub(crate) struct HostId([u8; 32]);
 
-impl Record for HostId {
-    const KEY: &str = "rma-host";
-}
-
 impl HostId {
     /// Sharing takes one kernel, one user, and one network namespace for the sockets' names.
     pub(crate) fn ours(settings: &Settings) -> Self {
@@ -63,6 +59,32 @@ impl HostId {
         let user = rustix::process::geteuid().as_raw();
         Self(Sha256::digest(format!("{:?}", (name, boot, namespace, user))).into())
     }
+}
+
+/// What each rank publishes first.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Arrival {
+    pub(super) host: HostId,
+    /// Random. That of rank 0 names the job's [census](super::census).
+    pub(super) census: [u8; 16],
+}
+
+impl Record for Arrival {
+    const KEY: &str = "rma-host";
+}
+
+impl Arrival {
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        Ok(Self { host: HostId::ours(settings), census: random()? })
+    }
+}
+
+fn random<T: Pod>() -> Result<T> {
+    let mut value = T::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut value))
+        .map_err(|error| failure(format!("no randomness: {error}")))?;
+    Ok(value)
 }
 
 /// What all the ranks of one job share, and nobody else knows.
@@ -83,9 +105,7 @@ impl Record for Job {
 
 impl Job {
     pub(super) fn new(settings: &Settings, spans_hosts: bool) -> Result<Self> {
-        let mut job = Self::zeroed();
-        getrandom::fill(bytemuck::bytes_of_mut(&mut job))
-            .map_err(|error| failure(format!("no randomness: {error}")))?;
+        let job = random()?;
         let is_fabric_only = settings.transport == Transport::Fabric;
         Ok(Self { spans_hosts: spans_hosts.into(), is_fabric_only: is_fabric_only.into(), ..job })
     }

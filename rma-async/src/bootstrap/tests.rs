@@ -40,7 +40,7 @@ impl Store for Launcher {
     fn get(&self, rank: Rank, key: &'static str) -> Result<Vec<u8>> {
         self.fetched.lock().unwrap().push((key, rank));
         match key {
-            HostId::KEY => Ok(<HostId as bytemuck::Zeroable>::zeroed().encode()),
+            Arrival::KEY => Ok(<Arrival as bytemuck::Zeroable>::zeroed().encode()),
             Job::KEY => Ok(self.job.encode()),
             _ => Ok(b"from a later release".to_vec()),
         }
@@ -53,7 +53,7 @@ fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
     (choices.fabric.library, choices.fabric.interface) =
         (Some(rma_fabric_stand_in::path()), Some("lo".into()));
     let settings = choices.resolve().unwrap();
-    for (rank, hosts) in [(0, &[(HostId::KEY, SIZE - 1)][..]), (5, &[])] {
+    for (rank, hosts) in [(0, &[(Arrival::KEY, SIZE - 1)][..]), (5, &[])] {
         let job = Job::new(&settings, true).unwrap();
         let mut launcher = Arc::new(Launcher { rank, job, fetched: Mutex::default() });
         let world = run(join_through(&mut launcher, Ok(settings.clone())).unwrap()).unwrap();
@@ -68,7 +68,7 @@ fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
         assert!(error.contains("rank 77 runs another version"), "{error}");
         assert_eq!(
             *launcher.fetched.lock().unwrap(),
-            [hosts, &[(Job::KEY, 0), (Card::KEY, 77)]].concat()
+            [&[(Arrival::KEY, 0)], hosts, &[(Job::KEY, 0), (Card::KEY, 77)]].concat()
         );
     }
 }

@@ -21,7 +21,7 @@ pub(crate) use buffer::{from_raw, into_raw};
 pub use frozen::Frozen;
 pub(crate) use heap::{Account, Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
-pub(crate) use limit::default_heap_limit;
+pub(crate) use limit::{MemoryLimit, default_heap_limit, heap_share};
 pub(crate) use mapped::{Entry, Mapped, Neighbour};
 pub(crate) use raw::Raw;
 pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};

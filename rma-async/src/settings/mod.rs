@@ -115,6 +115,8 @@ pub(crate) struct Settings {
     pub(crate) place: ProgressPlace,
     pub(crate) spin: Duration,
     pub(crate) heap_limit: usize,
+    /// Nobody has set it, so bootstrap divides it among the ranks of the host.
+    pub(crate) is_heap_limit_default: bool,
     pub(crate) eager_limit: usize,
     pub(crate) offload_threshold: usize,
     pub(crate) queue_limit: usize,
@@ -252,6 +254,8 @@ impl Choices {
         }
         let lane_policy = choice(env, self.lane_policy, "RMA_LANE_POLICY", &POLICIES)?;
         let lane_limit = bounded(self.lane_limit, "RMA_LANE_LIMIT", parse::count, 1, MOST_LANES)?;
+        let heap_limit =
+            bounded(self.heap_limit, "RMA_HEAP_LIMIT", parse::size, 64 << 10, usize::MAX)?;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Settings {
             lane_policy,
@@ -287,14 +291,8 @@ impl Choices {
             mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
             place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,
             spin,
-            heap_limit: bounded(
-                self.heap_limit,
-                "RMA_HEAP_LIMIT",
-                parse::size,
-                64 << 10,
-                usize::MAX,
-            )?
-            .unwrap_or_else(default_heap_limit),
+            heap_limit: heap_limit.unwrap_or_else(|| default_heap_limit(1)),
+            is_heap_limit_default: heap_limit.is_none(),
             eager_limit: bounded(self.eager_limit, "RMA_EAGER_LIMIT", parse::size, 0, MAX_EAGER)?
                 .unwrap_or(MAX_EAGER),
             offload_threshold: bounded(
