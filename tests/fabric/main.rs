@@ -30,6 +30,10 @@ mod death;
 mod epochs;
 #[path = "../progress/fairness.rs"]
 mod fairness;
+#[path = "../processes/forks.rs"]
+mod forks;
+#[path = "../processes/heap_shares.rs"]
+mod heap_shares;
 #[path = "../costs/idle.rs"]
 mod idle;
 #[path = "../processes/isolation.rs"]
@@ -50,6 +54,8 @@ mod stalls;
 mod stopped;
 #[path = "../processes/strangers.rs"]
 mod strangers;
+#[path = "../processes/unmapping.rs"]
+mod unmapping;
 #[path = "../progress/wake_ups.rs"]
 mod wake_ups;
 

@@ -8,7 +8,7 @@ use rma_async::{ProgressMode, Result, World};
 
 use crate::support::processes::alone;
 
-async fn greet_everyone(world: World) -> Result<()> {
+pub async fn greet_everyone(world: World) -> Result<()> {
     let peers = (0..world.size()).map(|rank| world.peer(rank)).collect::<Result<Vec<_>>>()?;
     try_join_all(peers.iter().map(|peer| peer.send_value(1, [world.rank(), peer.rank()]))).await?;
     for peer in &peers {

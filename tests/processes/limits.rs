@@ -1,16 +1,13 @@
 //! A limit on files is an error that names it: never a signal, a hang or a spin.
 
-use futures::FutureExt;
 use futures::future::try_join_all;
-use rma_async::{ErrorKind, ProgressPlace, Result, World};
+use rma_async::{Result, World};
 use rustix::process::Resource;
 
 use crate::memory_limits::use_peer;
-use crate::support::kernel::{
-    Limit, assert_sleeps, become_ordinary_user, leave_room_for_files, send_files,
-};
+use crate::support::kernel::{Limit, assert_sleeps, leave_room_for_files};
 use crate::support::processes::{Processes, alone, number_from_env};
-use crate::support::{assert_fails, cases, other, pair, procfs, settles_at};
+use crate::support::{cases, procfs, settles_at};
 
 /// Tells whether it succeeded.
 #[track_caller]
@@ -90,24 +87,4 @@ async fn keep_in_step(world: &World, steps: usize) -> Result<()> {
 cases! { first_contact_names_the_limit:
     a_caller_that_is_out_of_files_gets_an_error_that_names_the_limit(0);
     calling_a_rank_that_is_out_of_files_gets_an_error_that_names_the_limit(1);
-}
-
-/// For an ordinary user the limit also counts the files that are on their way through sockets.
-#[test]
-fn a_rank_that_cannot_pass_files_tells_its_caller_the_limit() {
-    const LIMIT: usize = 64;
-    alone(|| {
-        become_ordinary_user();
-        let [caller, callee] = pair(World::builder().progress_place(ProgressPlace::Manual));
-        let mut alloc = other(&caller).alloc::<u8>(1);
-        let _unread = send_files(LIMIT + 1);
-        let _limit = Limit::set(Resource::Nofile, LIMIT);
-        let result = loop {
-            callee.endpoint().progress();
-            if let Some(result) = (&mut alloc).now_or_never() {
-                break result;
-            }
-        };
-        assert_fails(result, ErrorKind::PeerLost, "ulimit -n");
-    });
 }

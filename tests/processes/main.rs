@@ -2,6 +2,8 @@
 
 #[path = "../support/data.rs"]
 mod data;
+#[path = "../support/hosts.rs"]
+mod hosts;
 #[path = "../support/model/mod.rs"]
 mod model;
 #[path = "../support/mod.rs"]
@@ -18,14 +20,19 @@ mod container;
 mod crowding;
 mod death;
 mod epochs;
+mod files_in_flight;
+mod forks;
 mod gates;
+mod heap_shares;
 mod isolation;
 mod leftovers;
 mod limits;
 mod memory_limits;
+mod namespaces;
 mod size;
 mod soak;
 mod stalls;
 mod starting;
 mod stopped;
 mod strangers;
+mod unmapping;

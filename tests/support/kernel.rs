@@ -1,4 +1,4 @@
-//! Signals, limits, users and CPU time.
+//! Signals, limits, users, forks and CPU time.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -6,10 +6,14 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, kill_process, setrlimit, waitpid,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::{procfs, settles_at};
@@ -97,9 +101,14 @@ pub fn send_files(count: usize) -> UnixStream {
 /// Gives up root, if this process has it.
 pub fn become_ordinary_user() {
     const NOBODY: u32 = 65534;
+    become_user(NOBODY);
+}
+
+/// As [`become_ordinary_user`]. Some limits count all the processes of a user, so a test of those takes its own `id`.
+pub fn become_user(id: u32) {
     if rustix::process::geteuid().is_root() {
         // SAFETY: neither call takes a pointer.
-        let is_changed = unsafe { libc::setgid(NOBODY) == 0 && libc::setuid(NOBODY) == 0 };
+        let is_changed = unsafe { libc::setgid(id) == 0 && libc::setuid(id) == 0 };
         assert!(is_changed, "cannot give up root: {}", std::io::Error::last_os_error());
     }
 }
@@ -136,4 +145,54 @@ pub async fn assert_sleeps() {
     tokio::time::sleep(SPAN).await;
     let (time, sleeps) = (cpu_time() - time, procfs::sleeps() - sleeps);
     assert!(time < SPAN / 100 && sleeps < 20, "it used {time:?} and woke {sleeps} times");
+}
+
+/// A child of `fork`. It is killed if this is dropped before it has ended.
+#[must_use]
+pub struct Forked(Option<Pid>);
+
+/// Runs `body` in a child, which then ends as a program does. The parent keeps all that `body` borrows.
+pub fn fork(body: impl FnOnce()) -> Forked {
+    // SAFETY: the child has only this thread, and the C library's allocator works there.
+    match unsafe { libc::fork() } {
+        -1 => panic!("cannot fork: {}", std::io::Error::last_os_error()),
+        0 => {
+            // SAFETY: it takes no pointer. A child that hangs must not outlive its test for long.
+            unsafe { libc::alarm(super::PATIENCE.as_secs() as u32 / 2) };
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+            std::process::exit(outcome.is_err().into())
+        }
+        child => Forked(Pid::from_raw(child)),
+    }
+}
+
+impl Forked {
+    #[track_caller]
+    pub fn succeeds(mut self) {
+        let (_, status) = waitpid(self.0.take(), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0), "the child ended with {status:?}");
+    }
+
+    /// Lets it live on, and gives its process id.
+    pub fn detach(mut self) -> u32 {
+        self.0.take().unwrap().as_raw_nonzero().get() as u32
+    }
+}
+
+impl Drop for Forked {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(|child| _ = kill_process(child, Signal::KILL));
+    }
+}
+
+/// Has `command` start by `fork`, as it does with any `pre_exec`, and not by `posix_spawn`.
+pub fn by_fork(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure does nothing.
+    unsafe { command.pre_exec(|| Ok(())) }
+}
+
+/// Closes every descriptor but the standard three, as a daemon does.
+pub fn close_all_files() {
+    // SAFETY: the caller is a child of `fork`, which uses no descriptor of its test's again.
+    (3..1024).for_each(|fd| _ = unsafe { libc::close(fd) });
 }

@@ -75,6 +75,11 @@ pub fn again() -> Command {
     command
 }
 
+/// Whether this is the process that the test began in, and not one that it has started.
+pub fn is_watchdog() -> bool {
+    env::var_os(MARK).is_none()
+}
+
 /// A number that the test passed with [`Processes::env`], or that the launcher set.
 pub fn number_from_env(name: &str) -> usize {
     env::var(name).unwrap().parse().unwrap()
@@ -120,7 +125,7 @@ impl Processes {
     }
 
     pub fn run(self, body: impl FnOnce()) -> Outcome {
-        if env::var_os(MARK).is_none() {
+        if is_watchdog() {
             return self.watch();
         }
         if !Member::is_launched() {

@@ -104,3 +104,7 @@ pub fn unix_listeners() -> Vec<String> {
         .filter_map(|row| Some(row.get(7)?.strip_prefix('@')?.into()))
         .collect()
 }
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    field(format!("/proc/{pid}/status"), "PPid")?.parse().ok()
+}
