@@ -67,8 +67,8 @@ fn a_client_in_another_pid_namespace_shares_memory_and_its_death_is_seen() {
         let listener = Endpoint::new()?.listen("127.0.0.1:0")?;
         let mut command = again_inside(&["--kill-child"]);
         let mut child = command.env(SERVER, listener.address().to_string()).spawn().unwrap();
-        let client = listener.accept().await?;
-        assert_eq!(client.recv::<u8>(1).await?.len(), MIB);
+        let client = listener.accept().await.unwrap();
+        assert_eq!(client.recv::<u8>(1).await.unwrap().len(), MIB);
         assert_eq!(client.transport_name().unwrap(), "shm");
         kill(child.id());
         assert_lost(client.closed().await, client.rank());
