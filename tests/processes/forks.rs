@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use rma_async::window::{Fence, Locks, Window};
-use rma_async::{Endpoint, Error, ErrorKind, ProgressMode, Reduction, Result, World};
+use rma_async::{
+    Endpoint, Error, ErrorKind, LanePolicy, ProgressMode, ProgressPlace, Reduction, Result, World,
+};
 
 use crate::support::kernel::{KILLED, by_fork, close_all_files, die, fork, kill};
-use crate::support::processes::{Processes, alone, alone_async, number_from_env};
+use crate::support::processes::{Processes, alone, alone_async, alone_on_tokio, number_from_env};
 use crate::support::{
     MIB, PATIENCE, assert_fails, assert_lost, attach_sent, cases, other, pair, procfs, settles_at,
 };
@@ -176,6 +178,38 @@ cases! { a_job_is_unharmed:
     a_child_that_exits_leaves_the_job_unharmed(Deed::Exits);
     a_child_that_drops_everything_leaves_the_job_unharmed(Deed::Drops);
     a_child_that_uses_what_it_inherited_gets_errors_and_leaves_the_job_unharmed(Deed::Uses);
+}
+
+/// The child finds a receive unfinished, and puts through a lane beyond the first if there is one.
+fn the_world_is_unharmed(make: fn() -> Result<Vec<World>>) {
+    alone_on_tokio(async {
+        let worlds: [World; 2] = make()?.try_into().unwrap();
+        let region = worlds[1].expose(worlds[1].buf::<u64>(2)?)?;
+        let (peer, endpoint) = (other(&worlds[0]), worlds[0].endpoint());
+        let lanes = [endpoint.lane()?, endpoint.lane()?];
+        let remote = peer.attach(region.token()).await?.on(&lanes[1])?;
+        remote.put_value(0, 7).await?;
+        let mut receive = peer.recv_value::<u8>(1);
+        in_child(async {
+            assert_refused(remote.put_value(0, 9).await);
+            assert_refused((&mut receive).await);
+            drop(remote.put_value(1, 9));
+            assert_refused(worlds[0].flush().await);
+            assert!(!endpoint.progress());
+            Ok(())
+        });
+        drop(other(&worlds[1]).send_value(1, 5u8));
+        assert_eq!((receive.await?, remote.get_value(0).await?), (5, 7));
+        Ok(())
+    });
+}
+
+cases! { the_world_is_unharmed:
+    a_child_is_refused_in_every_lane(|| World::builder().lane_policy(LanePolicy::Dedicated).local(2));
+    a_child_is_refused_where_progress_is_on_the_runtime(|| {
+        World::builder().progress_place(ProgressPlace::Runtime).local(2)
+    });
+    a_child_is_refused_in_a_simulated_world(|| World::simulated(2, 0));
 }
 
 #[test]
