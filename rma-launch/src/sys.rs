@@ -3,11 +3,10 @@
 //! S1. Code that runs between `fork` and `exec` makes only async-signal-safe system calls; it
 //!     neither allocates nor locks.
 //! S2. The socket named by the ticket was inherited for this crate alone, and is claimed once.
-//! S3. `stat`, `sigaction` and `sigset_t` are plain C data, for which all zeroes are valid.
+//! S3. `stat` and `sigaction` are plain C data, for which all zeroes are valid.
 
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
 use std::mem::zeroed;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -15,11 +14,14 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rma_os::signal::Mask;
+use rustix::io::Errno;
+use rustix::process::{
+    DumpableBehavior, Pid, Signal, getpid, getppid, set_dumpable_behavior,
+    set_parent_process_death_signal,
+};
 
 use crate::LaunchError;
-use crate::error::During;
 use crate::ticket::Ticket;
 
 /// Takes ownership of the socket that the launcher passed down, and hides it from children.
@@ -29,6 +31,14 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
     if *claimed {
         return Err(LaunchError::JoinedTwice);
     }
+    hide_door(ticket)?;
+    *claimed = true;
+    // SAFETY: the descriptor is open and is the ticket's socket, which has no other owner by S2.
+    Ok(unsafe { OwnedFd::from_raw_fd(ticket.fd) })
+}
+
+/// Keeps children from inheriting the socket that the launcher passed down.
+pub fn hide_door(ticket: &Ticket) -> Result<(), LaunchError> {
     // SAFETY: valid by S3; `fstat` accepts any number and writes only to `stat`.
     let stat = unsafe {
         let mut stat: libc::stat = zeroed();
@@ -38,19 +48,20 @@ pub fn claim_door(ticket: &Ticket) -> Result<OwnedFd, LaunchError> {
     {
         return Err(LaunchError::NotInherited { fd: ticket.fd });
     }
-    *claimed = true;
-    // SAFETY: the descriptor is open and is the ticket's socket, which has no other owner by S2.
-    let door = unsafe { OwnedFd::from_raw_fd(ticket.fd) };
-    fcntl_setfd(&door, FdFlags::CLOEXEC).during("join the job")?;
-    Ok(door)
+    // SAFETY: `F_SETFD` accepts any number and touches no memory.
+    unsafe { libc::fcntl(ticket.fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    Ok(())
 }
 
-/// Makes the child inherit `door`, and die with the thread that spawns it.
+/// Makes the child inherit `door`, start with no signal blocked, and die with the thread that spawns it.
 pub fn prepare_rank(command: &mut Command, door: RawFd) {
     let launcher = getpid();
-    // SAFETY: `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
+    // SAFETY: `Mask::clear`, `signal`, `prctl`, `getppid` and `fcntl` keep to S1, and `F_SETFD` accepts any number.
     unsafe {
         command.pre_exec(move || {
+            Mask::clear();
+            // A shell ignores it within `$(...)`, but the launcher needs it to lend the terminal.
+            libc::signal(libc::SIGTTIN, libc::SIG_DFL);
             set_parent_process_death_signal(Some(Signal::KILL))?;
             // The launcher may have died before the request was in place.
             if getppid() != Some(launcher) {
@@ -64,18 +75,53 @@ pub fn prepare_rank(command: &mut Command, door: RawFd) {
     }
 }
 
+/// Takes the controlling terminal from the child, so that it cannot open `/dev/tty`.
+pub fn detach_terminal(command: &mut Command) {
+    // SAFETY: `open`, `ioctl` and `close` keep to S1, and `TIOCNOTTY` takes no argument.
+    unsafe {
+        command.pre_exec(|| {
+            let terminal = libc::open(c"/dev/tty".as_ptr(), libc::O_RDONLY | libc::O_NONBLOCK);
+            if terminal != -1 {
+                libc::ioctl(terminal, libc::TIOCNOTTY);
+                libc::close(terminal);
+            }
+            Ok(())
+        });
+    }
+}
+
 /// Makes the child ignore signals from its first instruction, and resume when the launcher dies.
+/// It still stops when its group uses the terminal, which tells the launcher so.
 pub fn prepare_keeper(command: &mut Command) {
-    // SAFETY: `signal` and `prctl` keep to S1, and `SIG_IGN` runs no code.
+    // SAFETY: `signal`, `Mask::clear` and `prctl` keep to S1, and `SIG_IGN` runs no code.
     unsafe {
         command.pre_exec(|| {
             for signal in libc::SIGHUP..=libc::SIGSYS {
-                // Fails, harmlessly, for SIGKILL and SIGSTOP.
-                libc::signal(signal, libc::SIG_IGN);
+                if ![libc::SIGTTIN, libc::SIGTTOU].contains(&signal) {
+                    // Fails, harmlessly, for SIGKILL and SIGSTOP.
+                    libc::signal(signal, libc::SIG_IGN);
+                }
             }
+            Mask::clear();
             Ok(set_parent_process_death_signal(Some(Signal::CONT))?)
         });
     }
+}
+
+/// Returns only if `signal` cannot kill this process, as when it is the first of a container.
+pub fn die_of(signal: i32) {
+    // A core of the launcher would overwrite that of a rank.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    // SAFETY: the default action runs no code in this process.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+    let _unblocked = Mask::unblock([signal]);
+    let _ = signal_hook::low_level::raise(signal);
+}
+
+/// `None` if the group's leader is outside this PID namespace, which rustix does not allow for.
+pub fn own_group() -> Option<Pid> {
+    // SAFETY: the call takes no arguments and cannot fail.
+    Pid::from_raw(unsafe { libc::getpgrp() })
 }
 
 /// What the process does on a signal.
@@ -97,41 +143,5 @@ pub fn disposition(signal: Signal) -> Disposition {
         libc::SIG_DFL => Disposition::Default,
         libc::SIG_IGN => Disposition::Ignored,
         _ => Disposition::Handled,
-    }
-}
-
-/// A change to this thread's signal mask, undone on drop.
-pub struct Mask {
-    before: libc::sigset_t,
-    this_thread: PhantomData<*const ()>,
-}
-
-impl Mask {
-    pub fn block(signals: &[Signal]) -> Self {
-        Self::change(libc::SIG_BLOCK, signals)
-    }
-
-    pub fn unblock(signals: &[Signal]) -> Self {
-        Self::change(libc::SIG_UNBLOCK, signals)
-    }
-
-    fn change(how: i32, signals: &[Signal]) -> Self {
-        // SAFETY: valid by S3; the calls touch only the two local sets.
-        unsafe {
-            let (mut set, mut before) = (zeroed(), zeroed());
-            libc::sigemptyset(&mut set);
-            for signal in signals {
-                libc::sigaddset(&mut set, signal.as_raw());
-            }
-            libc::pthread_sigmask(how, &set, &mut before);
-            Self { before, this_thread: PhantomData }
-        }
-    }
-}
-
-impl Drop for Mask {
-    fn drop(&mut self) {
-        // SAFETY: the call only reads `before`, which `pthread_sigmask` filled in.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
     }
 }

@@ -9,10 +9,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rma_core::board::Board;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Landing, Post, SHORT_FRAME, Usage};
+use rma_core::transport::{Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rustix::io::Errno;
 
@@ -36,8 +35,8 @@ pub(crate) struct Link {
     open: Option<Open>,
     /// The first is the one that we send on.
     sockets: Vec<Socket>,
-    /// The peer's board, until the engine has been told of the connection.
-    board: Option<Board>,
+    /// Kept until the engine has been told of the connection.
+    mappable: Option<Box<Mappable>>,
     pub(crate) end: Option<End>,
     sent: BTreeSet<u32>,
     segments: BTreeMap<u64, TheirSegment>,
@@ -94,7 +93,7 @@ impl Link {
             outgoing,
             open: None,
             sockets: vec![socket],
-            board: None,
+            mappable: None,
             end: None,
             sent,
             segments,
@@ -158,18 +157,19 @@ impl Link {
 
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
-        self.board = Some(hello.board);
+        let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
+        self.mappable = Some(Box::new(Mappable { board: hello.board, we_cut, they_cut }));
         self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
     }
 
     #[inline(always)]
     fn has_connected(&self) -> bool {
-        self.board.is_some() && self.greeting == Greeting::Sent
+        self.mappable.is_some() && self.greeting == Greeting::Sent
     }
 
-    /// Gives the peer's board once, when both hellos have gone.
-    pub(crate) fn take_board(&mut self) -> Option<Board> {
-        if self.has_connected() { self.board.take() } else { None }
+    /// Gives what the engine needs to map the peer: once, when both hellos have gone.
+    pub(crate) fn take_mappable(&mut self) -> Option<Box<Mappable>> {
+        if self.has_connected() { self.mappable.take() } else { None }
     }
 
     pub(crate) fn our_bell(&self) -> Option<&std::sync::atomic::AtomicU64> {
@@ -210,7 +210,7 @@ impl Link {
         frame: &mut [u8],
         landing: Option<&mut Landing<'_>>,
     ) -> Option<usize> {
-        if self.board.is_some() {
+        if self.mappable.is_some() {
             return None;
         }
         let landing = landing.filter(|landing| landing.peer == self.peer);

@@ -159,8 +159,8 @@ impl ShmTransport {
             let index = if self.turn < self.links.len() { self.turn } else { 0 };
             self.turn = index + 1;
             let link = &mut self.links[index];
-            if let board @ Some(_) = link.take_board() {
-                return Some(Event::Connected { peer: link.peer, board });
+            if let mappable @ Some(_) = link.take_mappable() {
+                return Some(Event::Connected { peer: link.peer, mappable });
             }
             if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });

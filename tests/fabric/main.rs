@@ -32,6 +32,8 @@ mod epochs;
 mod fairness;
 #[path = "../processes/forks.rs"]
 mod forks;
+#[path = "../processes/hangups.rs"]
+mod hangups;
 #[path = "../processes/heap_shares.rs"]
 mod heap_shares;
 #[path = "../costs/idle.rs"]
@@ -44,6 +46,8 @@ mod leftovers;
 mod memory_limits;
 #[path = "../progress/pipes.rs"]
 mod pipes;
+#[path = "../processes/signals.rs"]
+mod signals;
 #[path = "../processes/size.rs"]
 mod size;
 #[path = "../processes/soak.rs"]

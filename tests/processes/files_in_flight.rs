@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use rma_async::{Endpoint, ErrorKind, ProgressPlace, Result, World};
-use rma_launch::{Job, Member};
+use rma_launch::{Exit, Job, Member};
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 
 use crate::contact::greet_everyone;
@@ -139,7 +139,7 @@ fn a_launcher_waits_for_room() {
         std::thread::sleep(5 * A_WHILE);
         assert!(!launcher.is_finished());
         drop(unread);
-        assert_eq!(launcher.join().unwrap(), 0);
+        assert_eq!(launcher.join().unwrap(), Exit::Status(0));
     });
     outcome.ends(0, 2);
 }

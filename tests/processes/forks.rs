@@ -261,6 +261,8 @@ fn while_busy(forks: impl Fn(&[World; 2])) {
             scope.spawn(|| {
                 while !is_done.load(Relaxed) {
                     drop(worlds[0].buf::<u8>(4096).unwrap());
+                    // It locks the batches of other threads.
+                    block_on(worlds[0].flush()).unwrap();
                 }
             });
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -278,8 +280,10 @@ fn a_child_waits_for_no_lock_or_copy_that_another_thread_had() {
         let theirs = block_on(other(&worlds[0]).alloc::<u8>(8 * MIB)).unwrap();
         let mut put = Some(theirs.put(0, worlds[0].buf(8 * MIB).unwrap()));
         let mut buffer = Some(worlds[0].buf::<u8>(64).unwrap());
+        let mut batch = Some(other(&worlds[0]).batch());
+        batch.as_mut().unwrap().put(&theirs, 0, &[1]).unwrap();
         fork(|| {
-            buffer = None;
+            (buffer, batch) = (None, None);
             // It may have ended before the fork.
             block_on(put.take().unwrap())
                 .err()

@@ -68,9 +68,7 @@ async fn blocking<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("rma-bootstrap".into());
-    thread
-        .spawn(move || sender.send(call()).is_ok())
+    rma_os::thread::spawn("rma-bootstrap", move || sender.send(call()).is_ok())
         .map_err(|error| system("start a thread", error))?;
     receiver.await.map_err(failure)?
 }
@@ -93,6 +91,7 @@ pub(crate) fn join_by_allgather(
     mut allgather: Allgather<'_>,
     settings: Result<Settings>,
 ) -> Result<World> {
+    launchers::reserve();
     run(join_through(&mut allgather, settings)?)
 }
 

@@ -2,7 +2,6 @@
 //!
 //! It has a thread of its own, so that it also speaks when progress itself is what has stopped.
 
-use std::io::Write;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 use rma_core::error::{Result, system};
 use rma_fork::PerProcess;
 
-use super::{OperationKind, Pending};
+use super::{OperationKind, Pending, warn};
 use crate::engine::Engine;
 
 const MOST_LINES: usize = 50;
@@ -24,8 +23,7 @@ pub(crate) struct Sentry {
 impl Sentry {
     pub(crate) fn start(first: &Arc<Engine>, limit: Duration) -> Result<Self> {
         let ((alive, ended), first) = (channel(), Arc::downgrade(first));
-        let thread = std::thread::Builder::new().name("rma-stall".into());
-        let started = thread.spawn(move || watch(&first, limit, &ended));
+        let started = rma_os::thread::spawn("rma-stall", move || watch(&first, limit, &ended));
         started.map_err(|error| system("start a thread", error))?;
         Ok(Self { _alive: PerProcess::new(alive) })
     }
@@ -64,13 +62,4 @@ fn report(first: &Engine, time: Duration, mut list: Vec<Pending>) -> String {
         lines.push(format!("rank {rank}:   and {} more", list.len() - MOST_LINES));
     }
     lines.join("\n")
-}
-
-/// Whoever has set the variable wants to see this, even in a program that keeps no log.
-fn warn(report: &str) {
-    if tracing::enabled!(tracing::Level::WARN) {
-        tracing::warn!("{report}");
-    } else {
-        let _ = std::io::stderr().write_all(format!("{report}\n").as_bytes());
-    }
 }

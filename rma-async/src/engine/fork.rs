@@ -4,10 +4,10 @@
 //! descriptor of the engine's, and no memory in common with anybody. The first thread there that
 //! wants the lock takes the engine down, so every handle fails and drops as after an abort.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::{Arc, TryLockError};
+use std::time::{Duration, Instant};
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Result};
@@ -18,7 +18,7 @@ use rma_fork::{Origin, Pause, Side};
 use super::mutex::Held;
 use super::{Engine, NETWORK, State};
 
-/// How long a fork waits for the lock. Its own thread may have it, if a subscriber or a signal's handler forks.
+/// How long a fork waits for a lock. Its own thread may have it, if a subscriber or a signal's handler forks.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Ancestry {
@@ -35,16 +35,28 @@ impl Ancestry {
 
 impl Pause for Engine {
     fn pause(&self) -> Box<dyn FnMut(Side) + '_> {
+        let start = Instant::now();
+        let mut no_flushes = loop {
+            match self.batches.flushing.try_write() {
+                Err(TryLockError::WouldBlock) if start.elapsed() < PATIENCE => {
+                    std::thread::yield_now()
+                }
+                guard => break guard.ok(),
+            }
+        };
         let is_torn = &self.ancestry.is_torn;
         let mut held = if is_torn.load(Relaxed) { None } else { self.state.lock_within(PATIENCE) };
-        Box::new(move |side| match held.take() {
-            None => _ = is_torn.fetch_or(side == Side::Child, Relaxed),
-            Some(state) if self.is_inherited() => {
-                self.has_background.store(false, Relaxed);
-                state.refuse_inline();
-                state.release_to_slow_path();
+        Box::new(move |side| {
+            drop(no_flushes.take());
+            match held.take() {
+                None => _ = is_torn.fetch_or(side == Side::Child, Relaxed),
+                Some(state) if self.is_inherited() => {
+                    self.has_background.store(false, Relaxed);
+                    state.refuse_inline();
+                    state.release_to_slow_path();
+                }
+                Some(state) => drop(state),
             }
-            Some(state) => drop(state),
         })
     }
 }

@@ -13,6 +13,8 @@ use rma_core::transport::Transport;
 use rma_launch::Member;
 use rma_shm::SharedWords;
 
+use super::batches::HoldingBatches;
+use super::deferred::DeferredErrors;
 use super::fork::Ancestry;
 use super::lanes::{Lanes, Opener};
 use super::mail::Mail;
@@ -60,6 +62,8 @@ pub(crate) struct Engine {
     /// Held while a transport for connections is opened.
     pub(crate) opening: std::sync::Mutex<()>,
     pub(crate) counters: Counters,
+    pub(crate) batches: Arc<HoldingBatches>,
+    deferred: Arc<DeferredErrors>,
     pub(crate) wake_ups: AtomicU64,
     pub(crate) crew: Crew,
     pub(crate) parker: Arc<Parker>,
@@ -79,6 +83,7 @@ impl Engine {
         let heap =
             first.map_or_else(|| Heap::new(parts.settings.heap_limit), |first| first.heap.clone());
         let parker = Arc::new(Parker::new()?);
+        let deferred = first.map_or_else(Arc::default, |first| first.deferred.clone());
         Ok(Arc::new(Self {
             rank: parts.rank,
             size: parts.size,
@@ -93,6 +98,8 @@ impl Engine {
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
             counters: Counters(Board::new(parts.board.words())),
+            batches: Arc::default(),
+            deferred: deferred.clone(),
             wake_ups: 0.into(),
             crew: Crew::default(),
             parker: parker.clone(),
@@ -100,7 +107,7 @@ impl Engine {
             has_background: false.into(),
             is_polled: false.into(),
             ancestry: Ancestry::new(),
-            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, parker.into())?),
+            state: Mutex::new(State::new(parts, lane.unwrap_or(0), heap, deferred, parker.into())?),
         })
         .pause_at_fork())
     }

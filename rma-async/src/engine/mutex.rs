@@ -22,7 +22,7 @@ const SPINS: usize = 100;
 /// The most that a sleeper loses if its announcement and a release pass each other unseen.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 
-pub(super) struct Mutex<T> {
+pub(crate) struct Mutex<T> {
     held: AtomicU32,
     /// Threads that want the lock, and those of them that have stopped spinning.
     contenders: AtomicU32,
@@ -33,15 +33,15 @@ pub(super) struct Mutex<T> {
 // SAFETY: by X1 and X2 one thread at a time reaches the value, each after the one before.
 unsafe impl<T: Send> Sync for Mutex<T> {}
 
-pub(super) struct Held<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
+pub(crate) struct Held<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
 
 impl<T> Mutex<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T) -> Self {
         Self { held: 0.into(), contenders: 0.into(), sleepers: 0.into(), value: value.into() }
     }
 
     #[inline(always)]
-    pub(super) fn try_lock(&self) -> Option<Held<'_, T>> {
+    pub(crate) fn try_lock(&self) -> Option<Held<'_, T>> {
         self.take_from(0)
     }
 
@@ -54,8 +54,13 @@ impl<T> Mutex<T> {
             .then(|| Held(self, PhantomData))
     }
 
-    /// The slow path, for when `try_lock` has failed.
-    pub(super) fn lock(&self) -> Held<'_, T> {
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Held<'_, T> {
+        self.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> Held<'_, T> {
         self.lock_unless(|| false).expect("it never gives up")
     }
 
@@ -87,7 +92,7 @@ impl<T> Mutex<T> {
     }
 
     #[inline(always)]
-    pub(super) fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.contenders.load(Relaxed) != 0
     }
 
