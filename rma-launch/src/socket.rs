@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{
@@ -26,7 +26,7 @@ pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
     rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
 }
 
-pub fn send(socket: &OwnedFd, packet: &[u8], wait: Wait) -> Result<()> {
+pub fn send(socket: &impl AsFd, packet: &[u8], wait: Wait) -> Result<()> {
     let flags = match wait {
         Wait::Yes => SendFlags::NOSIGNAL,
         Wait::No => SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
@@ -35,7 +35,7 @@ pub fn send(socket: &OwnedFd, packet: &[u8], wait: Wait) -> Result<()> {
 }
 
 /// A packet too long for `buffer` comes back empty, which no decoder accepts.
-pub fn receive<'a>(socket: &OwnedFd, buffer: &'a mut [u8], wait: Wait) -> Received<'a> {
+pub fn receive<'a>(socket: &impl AsFd, buffer: &'a mut [u8], wait: Wait) -> Received<'a> {
     let flags = match wait {
         Wait::Yes => RecvFlags::TRUNC,
         Wait::No => RecvFlags::TRUNC | RecvFlags::DONTWAIT,
@@ -47,13 +47,21 @@ pub fn receive<'a>(socket: &OwnedFd, buffer: &'a mut [u8], wait: Wait) -> Receiv
     }
 }
 
-/// Never waits.
+/// Never waits for the receiver. While the user has more descriptors in flight than `ulimit -n`, as
+/// when another job starts, it tries again for ten seconds.
 pub fn send_fds(socket: &OwnedFd, fds: [BorrowedFd<'_>; 2]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&fds));
     let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-    rustix::net::sendmsg(socket, &[IoSlice::new(b"F")], &mut control, flags).map(drop)
+    let mut send = || rustix::net::sendmsg(socket, &[IoSlice::new(b"F")], &mut control, flags);
+    for _ in 0..1000 {
+        match send() {
+            Err(Errno::TOOMANYREFS) => std::thread::sleep(std::time::Duration::from_millis(10)),
+            result => return result.map(drop),
+        }
+    }
+    send().map(drop)
 }
 
 /// Waits for what [`send_fds`] sent; `None` if the peer closed the socket instead.

@@ -6,6 +6,7 @@
 
 mod bell;
 mod channel;
+mod credentials;
 mod door;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
@@ -14,15 +15,16 @@ mod link;
 #[cfg(test)]
 mod model;
 mod packet;
+mod retry;
 mod ring;
 mod segment;
 mod transport;
 
 #[doc(hidden)]
 pub use {
+    credentials::is_same_user,
     door::Identity,
-    limit::cgroup_limit,
-    packet::is_same_user,
+    limit::{cgroup_limit, cgroup_limits},
     segment::{Segment, SharedWords},
     transport::ShmTransport,
 };

@@ -30,8 +30,12 @@ mod death;
 mod epochs;
 #[path = "../progress/fairness.rs"]
 mod fairness;
+#[path = "../processes/forks.rs"]
+mod forks;
 #[path = "../processes/hangups.rs"]
 mod hangups;
+#[path = "../processes/heap_shares.rs"]
+mod heap_shares;
 #[path = "../costs/idle.rs"]
 mod idle;
 #[path = "../processes/isolation.rs"]
@@ -54,6 +58,8 @@ mod stalls;
 mod stopped;
 #[path = "../processes/strangers.rs"]
 mod strangers;
+#[path = "../processes/unmapping.rs"]
+mod unmapping;
 #[path = "../progress/wake_ups.rs"]
 mod wake_ups;
 

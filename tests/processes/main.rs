@@ -2,6 +2,8 @@
 
 #[path = "../support/data.rs"]
 mod data;
+#[path = "../support/hosts.rs"]
+mod hosts;
 #[path = "../support/model/mod.rs"]
 mod model;
 #[path = "../support/mod.rs"]
@@ -19,12 +21,16 @@ mod crowding;
 mod cut_off;
 mod death;
 mod epochs;
+mod files_in_flight;
+mod forks;
 mod gates;
 mod hangups;
+mod heap_shares;
 mod isolation;
 mod leftovers;
 mod limits;
 mod memory_limits;
+mod namespaces;
 mod signals;
 mod size;
 mod soak;
@@ -32,3 +38,4 @@ mod stalls;
 mod starting;
 mod stopped;
 mod strangers;
+mod unmapping;

@@ -55,6 +55,7 @@ fn send_listed(handle: &Handle, peers: RangeInclusive<Rank>) {
     if IS_SENDING.get() {
         return;
     }
+    let _no_fork = handle.batches.flushing.read();
     for shared in handle.batches.of(peers).iter().filter_map(Weak::upgrade) {
         let load = &mut *shared.load.lock();
         send_all(handle, load);

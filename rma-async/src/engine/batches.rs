@@ -14,6 +14,7 @@ use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
 use rma_core::ops::OpId;
 use rma_core::parcel::Parcel;
+use rma_fork::PerProcess;
 use smallvec::SmallVec;
 
 use super::Found;
@@ -27,12 +28,16 @@ use super::{Attachment, State};
 /// A parcel holds much memory however little is in it, so it counts as this many operations at least.
 const LEAST_WEIGHT: usize = 16;
 
+type List = BTreeMap<(Rank, usize), Weak<SharedLoad>>;
+
 /// The batches that may hold operations, by their peer and their address.
 #[derive(Default)]
 pub(crate) struct HoldingBatches {
     /// The length of `list`, so that a program with no batches takes no lock.
     len: AtomicUsize,
-    list: std::sync::Mutex<BTreeMap<(Rank, usize), Weak<SharedLoad>>>,
+    list: PerProcess<std::sync::Mutex<List>>,
+    /// Shared by the flushes that lock the loads of other threads. A fork keeps those out.
+    pub(crate) flushing: std::sync::RwLock<()>,
 }
 
 impl HoldingBatches {
@@ -41,11 +46,8 @@ impl HoldingBatches {
         self.len.load(Acquire) == 0 // pairs with the store in `change`
     }
 
-    fn change<R>(
-        &self,
-        change: impl FnOnce(&mut BTreeMap<(Rank, usize), Weak<SharedLoad>>) -> R,
-    ) -> R {
-        let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
+    fn change<R>(&self, change: impl FnOnce(&mut List) -> R) -> R {
+        let mut list = self.list.get().lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut list);
         self.len.store(list.len(), Release);
         result

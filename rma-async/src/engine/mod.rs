@@ -19,6 +19,7 @@ mod dispatch;
 mod exchange;
 mod express;
 mod flush;
+mod fork;
 mod guests;
 mod handle;
 mod hangups;

@@ -118,6 +118,9 @@ impl Allocation {
 
     /// Stops counting a part, now or when its lease ends.
     pub(super) fn waive(&self) {
+        if self.heap.is_inherited() {
+            return;
+        }
         let Some(charge) = self.charge.get().filter(|it| !it.is_waived.swap(true, Relaxed)) else {
             return;
         };
@@ -133,6 +136,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        // A thread of the parent may have been changing the parts.
+        if self.heap.is_inherited() {
+            return std::mem::forget(self.charge.take());
+        }
         let (is_retired, range) = (*self.retired.get_mut(), self.range.clone());
         let Some(charge) = self.charge.take() else { return self.heap.free([range], is_retired) };
         let waived = if charge.is_waived.load(Relaxed) { self.len() } else { 0 };

@@ -13,6 +13,7 @@ use rma_core::error::{Cause, Error, Result};
 use rma_core::holes::Holes;
 use rma_core::matching::{Tag, world};
 use rma_core::memory::Memory;
+use rma_fork::PerProcess;
 use rma_shm::Segment;
 
 use super::Raw;
@@ -51,7 +52,8 @@ impl Fill {
 
 pub(crate) struct Heap {
     limit: usize,
-    pools: Mutex<Pools>,
+    /// A child of `fork` finds them empty, and neither allocates nor frees.
+    pools: PerProcess<Mutex<Pools>>,
 }
 
 pub(super) struct Arena {
@@ -103,7 +105,12 @@ fn interior(range: &Range<u64>, unit: usize) -> Range<u64> {
 
 impl Heap {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, pools: Mutex::default() })
+        Arc::new(Self { limit, pools: PerProcess::default() })
+    }
+
+    /// Whether this process is a child of the one that made the heap.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.pools.is_inherited()
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -126,7 +133,7 @@ impl Heap {
     }
 
     fn lock(&self) -> MutexGuard<'_, Pools> {
-        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pools.get().lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, len: usize, fill: Fill) -> Result<Raw> {
@@ -203,6 +210,9 @@ impl Heap {
     }
 
     fn on_free(&self, free: impl FnOnce(&mut Pools)) {
+        if self.is_inherited() {
+            return;
+        }
         let mut pools = self.lock();
         free(&mut pools);
         pools.frees += 1;
@@ -223,6 +233,9 @@ impl Heap {
         size: u64,
         fill: Fill,
     ) -> Result<(MutexGuard<'a, Pools>, u64)> {
+        if self.is_inherited() {
+            return Err(Cause::Inherited.into());
+        }
         let span = (size as usize).next_multiple_of(GRANULE);
         if !self.make_room(&mut pools, span) && fill != Fill::Replacement {
             return Err(self.full(&pools, wanted));
