@@ -24,8 +24,18 @@ impl Session {
     fn start(line: &str) -> Self {
         let (terminal, far) = pseudo_terminal();
         ioctl_fionbio(&terminal, true).unwrap();
-        let mut shell = piped("setsid");
-        shell.args(["--ctty", "bash", "--norc", "--noediting", "-b", "-i"]);
+        // Tests that are run in the background inherit an ignored SIGINT.
+        let mut shell = piped("env");
+        shell.args([
+            "--default-signal",
+            "setsid",
+            "--ctty",
+            "bash",
+            "--norc",
+            "--noediting",
+            "-b",
+            "-i",
+        ]);
         shell.envs([("RMA", RMA), ("PS1", "prompt>"), ("HISTFILE", "/dev/null"), ("LC_ALL", "C")]);
         shell.stdin(far.try_clone().unwrap()).stdout(far.try_clone().unwrap()).stderr(far);
         let mut this = Self { terminal, screen: String::new(), _shell: Running::start(&mut shell) };

@@ -166,7 +166,8 @@ fn what_a_client_sends_just_before_it_exits_arrives() {
         for value in 0..5000 {
             pipe.send([value; 9]).await?;
         }
-        drop((pipe, server.send_value(1, 7u8)));
+        pipe.close().await?;
+        drop(server.send_value(1, 7u8));
         server.close().await
     };
     roles(client, async |_, listener| {

@@ -238,7 +238,7 @@ fn a_server_answers_256_clients_at_once_and_then_drains() {
         while server.service().running.load(SeqCst) < 256 {
             tokio::task::yield_now().await;
         }
-        assert_fails(callers[0].call(&Request::Panic).await, ErrorKind::Panicked, "as asked");
+        assert_fails(callers[0].call(&Request::Panic).await, ErrorKind::Panicked, "its log");
         server.drain();
         server.service().open();
         assert_eq!(calls.await?.len(), 256);
@@ -315,7 +315,7 @@ fn an_idle_lease_goes_back_with_no_call() {
     alone_on_tokio(async {
         let (to_server, to_client) = connection().await?;
         let theirs = to_server.alloc::<u8>(8).await?;
-        assert_eq!(to_client.alloc_stats().lent(), MIB);
+        assert_eq!(to_client.alloc_stats().lent(), 4096);
         drop(theirs);
         settles_at((0, 0), || {
             (to_client.endpoint().stats().heap_used(), to_server.alloc_stats().leases())
@@ -327,7 +327,7 @@ fn an_idle_lease_goes_back_with_no_call() {
 #[test]
 fn a_server_sleeps_while_a_client_waits_for_room_and_for_a_pipe() {
     alone_on_tokio(async {
-        let server = Endpoint::builder().heap_limit(2 * MIB).endpoint()?;
+        let server = Endpoint::builder().heap_limit(2 * MIB).peer_quota(MIB).endpoint()?;
         let (to_server, to_client) = join(&Endpoint::new()?, &server.listen(ANY_PORT)?).await?;
         let (mut reader, held) = (to_client.pipe_reader::<u8>("p", 64)?, server.buf::<u8>(MIB)?);
         let (_full, mut writer) =
@@ -362,16 +362,15 @@ fn listeners_with_one_port_and_one_secret_are_told_apart_by_their_hosts() {
 }
 
 #[test]
-fn the_loss_of_a_client_fails_its_own_flush_and_no_close() {
+fn the_loss_of_a_client_fails_its_own_flush_and_no_later_close() {
     alone_on_tokio(async {
         let (to_server, to_client) = connection().await?;
         let server = to_client.endpoint();
         drop(to_client.send(0, server.buf::<u8>(MIB)?));
         to_server.disconnect();
         assert_lost(to_client.closed().await, to_client.rank());
-        server.close().await?;
         assert_lost(to_client.flush().await, to_client.rank());
-        Ok(())
+        server.close().await
     });
 }
 

@@ -13,7 +13,7 @@ use crate::support::{assert_lost, attach_sent, cases};
 const LEN: usize = 8192;
 const WRITERS: usize = 6;
 
-/// Rank 0 stops and disconnects each writer, and then calls `meanwhile`. Each writer does `write` with
+/// Rank 0 stops and disconnects each writer, and then calls `meanwhile`, which resumes it. Each writer does `write` with
 /// rising numbers until that fails. The last that succeeded must be in what `meanwhile` has revoked.
 fn cut_off(
     write: impl AsyncFn(&Remote<u64>, u64) -> Result<()>,
@@ -31,7 +31,6 @@ fn cut_off(
                 stop(pid);
                 writer.disconnect();
                 let kept = meanwhile(region, pid).await?;
-                resume(pid);
                 let acknowledged: u64 = relay.recv_value(3).await?;
                 assert!(
                     kept.iter().all(|&element| element >= acknowledged),
@@ -67,7 +66,7 @@ fn a_write_that_succeeds_is_in_what_revoke_returns(way: usize) {
         0 => remote.put_slice(0, &[number; LEN]).await,
         _ => remote.accumulate_slice(0, &[1; LEN], Reduction::SUM).await,
     };
-    cut_off(write, async |region, _| region.revoke().await);
+    cut_off(write, async |region, pid| region.revoke().await.inspect(|_| resume(pid)));
 }
 
 cases! { a_write_that_succeeds_is_in_what_revoke_returns:

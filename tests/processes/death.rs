@@ -110,12 +110,13 @@ fn fails_every_waiter(is_queue_full: bool, mode: &str, place: &str) {
         waiters.extend(waiters_for_the_victim(&world)?);
         waiters.extend([
             waiter(peer.attach(unattached)),
-            waiter(gift.deliver(NEVER)),
             waiter(locks.lock(VICTIM)),
             waiter(fences.fence()),
             waiter(async move { reader.recv().await }),
             waiter(async move { writer.send([2]).await }),
         ]);
+        // On shared memory a delivery needs nothing of its receiver.
+        waiters.extend(ON_FABRIC.then(|| waiter(gift.deliver(NEVER))));
         if is_queue_full {
             waiters.extend(fill_queue(&world).await?);
         }

@@ -138,7 +138,9 @@ fn sixty_four_ranks_start_exchange_in_a_ring_in_every_mode_and_close() {
         assert_eq!(*epoch.end().await?, [left]);
 
         let exposure = Window::<usize, Pscw>::allocate(&world, 1).await?.post([right]).await?;
-        drop(exposure.start([left]).await?.target(left).await?.put_value(0, rank));
+        let access = exposure.start([left]).await?;
+        drop(access.target(left).await?.put_value(0, rank));
+        access.complete().await?;
         assert_eq!(*exposure.wait().await?, [right]);
 
         let counters = Window::<usize, Locks>::allocate(&world, 1).await?;

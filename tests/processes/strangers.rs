@@ -42,7 +42,7 @@ fn a_wrong_secret_another_version_random_bytes_and_silence_are_each_refused() {
         let silent = knock(&listener);
         let refused = Endpoint::new()?.connect(&at_port(listener.address().port())).await;
         assert_fails(refused, ErrorKind::Refused, "secret is wrong");
-        let well_framed = [&b"rma-conn\x01\0\0\0\x02\0\0\0"[..], &[0xff; 592]].concat();
+        let well_framed = [&b"rma-conn\x02\0\0\0\x02\0\0\0"[..], &[0xff; 592]].concat();
         for (bytes, cause) in [
             (&b"GET / HTTP/1.1\r\n"[..], "malformed"),
             (b"rma-conn\x63\0\0\0", "versions differ (99"),
@@ -75,7 +75,7 @@ fn what_is_no_listener_is_refused_by_the_client() {
         let address = at_port(impostor.local_addr().unwrap().port());
         for (bytes, cause) in [
             (&b"SSH-2.0"[..], "malformed"),
-            (b"rma-conn\x02\0\0\0", "versions differ"),
+            (b"rma-conn\x01\0\0\0", "versions differ"),
             (b"", "RMA_PEER_TIMEOUT"),
         ] {
             let (connecting, mut stream) = (client.connect(&address), impostor.accept().unwrap().0);

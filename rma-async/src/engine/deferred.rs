@@ -135,7 +135,12 @@ impl State {
     pub(super) fn on_failure(&self, id: OpId, error: &Error) {
         let op = &self.ops[id];
         rma_core::log!(debug, rank = self.rank, kind = op.work.name(), %error, "operation failed");
-        let peer = self.answerable_peer(op).filter(|_| op.parent.is_none());
+        // A close is what ends unmatched sends and collectives, and their futures say so.
+        let is_covered = !matches!(
+            op.work,
+            Work::Send { .. } | Work::Collective { .. } | Work::Window(_) | Work::Deliver { .. }
+        );
+        let peer = self.answerable_peer(op).filter(|_| is_covered);
         let peer = peer.and_then(|peer| self.filed_under(peer));
         self.deferred.update(|table| {
             op.owner.inspect(|&owner| table.fail(owner, id, error.clone()));
@@ -146,7 +151,6 @@ impl State {
     /// Keeps the error of an operation that no future will return.
     #[cold]
     pub(super) fn keep_error(&mut self, id: OpId, op: &Op, error: &Error) {
-        self.deferred.update(|table| table.hold(id, None));
         if let Work::Joint(Joint { kind: JointKind::Batch(round), .. }) = &op.work
             && round.is_aggregated
             && self.is_outsider(round.peer)

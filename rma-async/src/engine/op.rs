@@ -483,6 +483,9 @@ impl State {
         if let Work::Receive(receive) = &op.work {
             self.inbox.on_claimed(receive);
         }
+        if result.is_err() {
+            self.deferred.update(|table| table.hold(id, None));
+        }
         if op.parent.is_some() {
             self.ended_parts.push_back((op, result));
             return self.unsettle();

@@ -103,18 +103,18 @@ impl State {
         let WindowWork { window, task, failed_on, .. } = self.window_work(id);
         let window = *window;
         *failed_on = mishaps.first().map(|mishap| mishap.peer);
-        match task {
-            &mut Task::Fence(rite) => {
+        match *task {
+            Task::Fence(rite) => {
                 self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));
             }
-            &mut Task::Free(ending) => {
+            Task::Free(ending) => {
                 let unfinished =
                     Cause::Unfinished { rank: self.rank, what: "panicked while it had the window" };
                 let spoilt =
                     failed.or_else(|| (ending == Ending::Panicked).then(|| unfinished.into()));
                 self.windows.get(window).heir = Some((id, spoilt));
             }
-            &mut Task::End(ref mut guarded, ending) => {
+            Task::End(ref mut guarded, ending) => {
                 let guarded = guarded.take().expect("it is drained once");
                 let result = failed.map_or(Ok(()), Err);
                 match self.release_guard(window, id, guarded, ending, mishaps) {
