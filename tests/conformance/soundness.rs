@@ -268,6 +268,7 @@ async fn a_lessee_that_is_cut_off_changes_no_delivered_buffer(worlds: Vec<World>
 
     drop(message);
     let next = worlds[1].buf::<u8>(MIB)?;
+    blames(host.closed().await, ErrorKind::PeerLost, 1);
     assert!(busy.put_value(0, 1).await.is_err());
     let_stragglers_land(&worlds).await;
     assert!(is_zero(&next));

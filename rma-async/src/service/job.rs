@@ -153,8 +153,11 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if !self.is_answered {
-            self.refuse(status::CANCELLED);
+        match (self.is_answered, self.client.is_connection()) {
+            (true, _) => {}
+            // Its session is being dropped too, and does the same.
+            (false, true) => self.client.disconnect(),
+            (false, false) => self.refuse(status::CANCELLED),
         }
     }
 }
