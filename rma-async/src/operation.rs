@@ -314,14 +314,19 @@ impl<T, E> Future for Operation<T, E> {
             std::mem::forget(std::mem::replace(stage, Stage::Spent));
             return Poll::Ready(result);
         }
-        let offered = if let Stage::Offered(offer) = stage { offer.0.take() } else { None };
+        // Apart from the rest, whose wide copy would wait for the narrow store of this `take`.
+        if let Stage::Offered(offer) = stage {
+            let offered = offer.0.take();
+            std::mem::forget(std::mem::replace(stage, Stage::Spent));
+            return offered.map_or(Poll::Pending, |value| Poll::Ready(Ok(value)));
+        }
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),
             Stage::Failed(failed) => Poll::Ready(Err(take_failure(*failed))),
             // It owns nothing, and a drop would keep it from being taken apart in registers.
             other => {
                 std::mem::forget(other);
-                offered.map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+                Poll::Pending
             }
         }
     }
