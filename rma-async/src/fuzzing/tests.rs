@@ -48,6 +48,18 @@ fn a_lying_peer_harms_nobody_else() {
 }
 
 #[test]
+fn a_frame_of_any_kind_out_of_turn_harms_nobody_else() {
+    const RETYPE: u8 = 8;
+    for (scene, number) in (0..SCENES.len() as u8).flat_map(|scene| [1, 4, 9].map(|it| (scene, it)))
+    {
+        check(
+            super::frames,
+            (0..64).map(|kind| vec![scene, number & 1, 0, number, RETYPE, 0, kind]),
+        );
+    }
+}
+
+#[test]
 fn any_bytes_are_a_parcel_or_an_error() {
     // An item's head, with a short length and a small offset, and a word.
     let item = |r: &[u8]| [&r[..5], &[0; 3], &r[5..6], &[0; 7], &r[6..]].concat();
