@@ -362,15 +362,15 @@ fn listeners_with_one_port_and_one_secret_are_told_apart_by_their_hosts() {
 }
 
 #[test]
-fn the_loss_of_a_client_fails_its_own_flush_and_no_later_close() {
+fn a_dropped_send_to_a_client_that_is_lost_fails_the_close() {
     alone_on_tokio(async {
         let (to_server, to_client) = connection().await?;
         let server = to_client.endpoint();
         drop(to_client.send(0, server.buf::<u8>(MIB)?));
         to_server.disconnect();
         assert_lost(to_client.closed().await, to_client.rank());
-        assert_lost(to_client.flush().await, to_client.rank());
-        server.close().await
+        assert_lost(server.close().await, to_client.rank());
+        Ok(())
     });
 }
 
