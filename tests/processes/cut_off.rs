@@ -85,12 +85,14 @@ fn a_late_accumulate_never_undoes_an_update_that_succeeded() {
         resume(pid);
         if let Err(error) = first {
             assert_eq!(error.kind(), ErrorKind::Poisoned, "{error}");
-            // The stripe is free again once the writer has left it.
-            while add().await.is_err() {}
+            // The stripe is free again once the writer has left it. A long accumulate that fails
+            // just then may be applied in part, so it cannot serve to find out.
+            while region.fetch_add(0, 0).await.is_err() {}
+            add().await?;
         }
         std::thread::sleep(Duration::from_millis(20));
         let kept = region.revoke().await?;
-        assert!(kept.iter().all(|element| element / OURS == 1));
+        assert_eq!(kept.iter().map(|element| element / OURS).find(|&times| times != 1), None);
         Ok(kept)
     });
 }
