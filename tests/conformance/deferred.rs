@@ -167,7 +167,12 @@ async fn a_box_with_a_failed_put_fails_on_both_sides(worlds: Vec<World>) -> Resu
 async fn a_close_reports_an_error_that_is_still_in_its_future(worlds: Vec<World>) -> Result<()> {
     let (_region, remote) = share_zeros::<u64>(&worlds, 1).await?;
     let _put = remote.put_value(1, 7);
-    let (ours, theirs) = join!(worlds[0].clone().close(), worlds[1].clone().close());
+    let closes = [0, 1].map(|rank| worlds[rank].clone().close());
+    let refused = remote.put_value(0, 7);
+    let [ours, theirs] = closes;
+    let (ours, theirs) = join!(ours, theirs);
     fails(ours, ErrorKind::OutOfBounds);
+    worlds[0].clone().close().await?;
+    fails(refused.await, ErrorKind::Closed);
     theirs
 }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rma_core::Rank;
 use rma_core::deferred::{Deferred, Failure, Flush, Owner};
-use rma_core::error::{Error, Result};
+use rma_core::error::{Error, ErrorKind, Result};
 use rma_core::matching::world;
 use rma_core::ops::OpId;
 
@@ -135,12 +135,17 @@ impl State {
     pub(super) fn on_failure(&self, id: OpId, error: &Error) {
         let op = &self.ops[id];
         rma_core::log!(debug, rank = self.rank, kind = op.work.name(), %error, "operation failed");
-        // A close is what ends unmatched sends and collectives, and their futures say so.
+        // A close ends unmatched sends and collectives and refuses new operations, and their futures say so.
         let is_covered = !matches!(
             op.work,
             Work::Send { .. } | Work::Collective { .. } | Work::Window(_) | Work::Deliver { .. }
         );
-        let peer = self.answerable_peer(op).filter(|_| is_covered);
+        let is_refused = |peer| {
+            let connection = self.links.get(peer).and_then(|link| link.connection.as_ref());
+            let is_closing = self.refusal.is_some() || connection.is_some_and(|it| it.is_hung_up);
+            is_closing && error.kind() == ErrorKind::Closed
+        };
+        let peer = self.answerable_peer(op).filter(|&peer| is_covered && !is_refused(peer));
         let peer = peer.and_then(|peer| self.filed_under(peer));
         self.deferred.update(|table| {
             op.owner.inspect(|&owner| table.fail(owner, id, error.clone()));
