@@ -15,7 +15,7 @@ use super::joints::{Joint, JointKind};
 use super::op::{Op, Work};
 use super::{Site, State};
 
-/// Stands for all the connections that the program has dropped. Only the endpoint's close covers it.
+/// Stands for every connection that the program has dropped. Only the endpoint's close covers it.
 const DROPPED_CONNECTIONS: Rank = Rank::MAX;
 
 /// The deferred errors of an endpoint, which its lanes share.
