@@ -80,11 +80,15 @@ extern "C" fn prepare() {
     let paused: Vec<_> = pausing.iter().filter_map(Weak::upgrade).collect();
     // SAFETY: H2.
     let resumes = paused.iter().map(|state| unsafe { &*Arc::as_ptr(state) }.pause()).collect();
-    FORK.set(Some(ManuallyDrop::new(Fork { pausing, paused, resumes, registry: lock(&REGISTRY) })));
+    let mut registry = lock(&REGISTRY);
+    // SAFETY: the lock is held until one of the other two handlers has run.
+    unsafe { mapping::take_copies(&mut registry.mappings) };
+    FORK.set(Some(ManuallyDrop::new(Fork { pausing, paused, resumes, registry })));
 }
 
 extern "C" fn in_parent() {
-    let Some(fork) = FORK.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(mut fork) = FORK.take().map(ManuallyDrop::into_inner) else { return };
+    mapping::drop_copies(&mut fork.registry.mappings);
     drop(fork.registry);
     fork.resumes.into_iter().for_each(|mut resume| resume(Side::Parent));
     // The rest may be the last references, whose drops need the locks.
@@ -97,7 +101,7 @@ extern "C" fn in_child() {
     let Some(mut fork) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     origin::begin_generation();
     let Registry { descriptors, mappings } = take(&mut *fork.registry);
-    // SAFETY: this is the child's handler, and the mappings go first.
+    // SAFETY: this is the child's handler.
     unsafe {
         mapping::make_all_private(&mappings);
         descriptor::close_all(&descriptors);

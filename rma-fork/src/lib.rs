@@ -7,7 +7,7 @@
 //! | the parent has | the child gets |
 //! |---|---|
 //! | a [`CloseOnFork`] | no descriptor |
-//! | a [`SharedMapping`] | memory at the same address, through which it can write to nobody |
+//! | a [`SharedMapping`] | private memory at the same address: zeros, or a copy |
 //! | a [`PerProcess`] value | a new one |
 //! | something that can [`Pause`] | a consistent copy, which has been told of the fork |
 #![allow(missing_docs)]

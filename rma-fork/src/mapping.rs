@@ -9,25 +9,27 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use crate::CloseOnFork;
 use crate::handlers::registry;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-const IN_PLACE: MapFlags = MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const IN_PLACE: MapFlags = PRIVATE.union(MapFlags::FIXED);
 
 /// What a child finds in place of a mapping.
 #[derive(Clone, Copy)]
 pub enum Inherit {
     Zeros,
-    /// The file, copied on write. A page that the child has not written shows what others write later.
-    CopyOnWrite,
-    /// Zeros up to this offset, and from there on the file, which it must not write.
-    ReadOnlyFrom(usize),
+    /// Zeros up to this offset, and from there on a copy that is taken just before the fork.
+    CopyFrom(usize),
 }
 
 pub(crate) struct Entry {
@@ -35,6 +37,8 @@ pub(crate) struct Entry {
     inherit: Inherit,
     /// Open for as long as the mapping, if the mapping keeps it.
     file: Option<RawFd>,
+    /// During a fork, the address of the private memory that the child gets instead.
+    copy: Option<usize>,
 }
 
 /// The start of a file, mapped to be read and written.
@@ -54,13 +58,17 @@ unsafe impl Sync for SharedMapping {}
 impl SharedMapping {
     /// Maps `file` and keeps it open.
     pub fn keeping(file: CloseOnFork, len: usize, inherit: Inherit) -> io::Result<Self> {
-        let entry = Entry { len, inherit, file: Some(file.as_raw_fd()) };
+        let entry = Entry { len, inherit, file: Some(file.as_raw_fd()), copy: None };
         Ok(Self { base: map(file.as_fd(), entry)?, len, file: Some(file) })
     }
 
-    /// Without the file there is nothing to copy on write, and a child gets zeros for that.
+    /// Maps `file`, which may then be closed.
     pub fn new(file: BorrowedFd<'_>, len: usize, inherit: Inherit) -> io::Result<Self> {
-        Ok(Self { base: map(file, Entry { len, inherit, file: None })?, len, file: None })
+        Ok(Self {
+            base: map(file, Entry { len, inherit, file: None, copy: None })?,
+            len,
+            file: None,
+        })
     }
 
     #[inline]
@@ -99,59 +107,77 @@ impl Drop for SharedMapping {
     }
 }
 
+/// Copies what a child inherits. The kernel cannot copy shared memory on write.
+///
+/// # Safety
+///
+/// `mappings` is the registry's, and its lock is held until [`drop_copies`] or [`make_all_private`].
+pub(crate) unsafe fn take_copies(mappings: &mut BTreeMap<usize, Entry>) {
+    for (&address, entry) in mappings {
+        let Inherit::CopyFrom(start) = entry.inherit else { continue };
+        // SAFETY: the kernel picks the address, so no existing mapping is touched.
+        let Ok(copy) = (unsafe { mm::mmap_anonymous(null_mut(), entry.len, READ_WRITE, PRIVATE) })
+        else {
+            continue;
+        };
+        entry.copy = Some(copy.expose_provenance());
+        let (base, mut at) = (with_exposed_provenance_mut::<c_void>(address), start);
+        while let Some(range) = entry.next_data(at) {
+            // SAFETY: the range lies within both mappings (V1, V2). Bytes that others write meanwhile
+            // may be torn, as in any racing read, and are plain data.
+            unsafe {
+                libc::memcpy(copy.byte_add(range.start), base.byte_add(range.start), range.len())
+            };
+            at = range.end;
+        }
+    }
+}
+
+/// Frees the parent's side of the copies.
+pub(crate) fn drop_copies(mappings: &mut BTreeMap<usize, Entry>) {
+    for entry in mappings.values_mut() {
+        if let Some(copy) = entry.copy.take() {
+            // SAFETY: `take_copies` has mapped this, and nothing else points into it.
+            unsafe { libc::munmap(with_exposed_provenance_mut(copy), entry.len) };
+        }
+    }
+}
+
 /// These calls go past the C library, whose listeners take locks that another thread may have held.
 ///
 /// # Safety
 ///
-/// `mappings` is the registry's, this is the child's handler, and no descriptor has been closed yet.
+/// `mappings` is the registry's, and this is the child's handler.
 pub(crate) unsafe fn make_all_private(mappings: &BTreeMap<usize, Entry>) {
-    for (&address, entry) in mappings {
+    for (&address, &Entry { len, inherit, copy, .. }) in mappings {
         let base = with_exposed_provenance_mut(address);
-        // SAFETY: the mapping is ours (V2), and nothing has used it in this process (V3).
+        // SAFETY: the mapping is ours (V2), nothing has used it in this process (V3), and each call stays within it.
         unsafe {
-            // Memory that is private and writable counts against `ulimit -d` and strict overcommit.
-            // If there is no room for it, a child that writes gets SIGSEGV.
-            if entry.replace(base, READ_WRITE).is_err() {
-                let _ = entry.replace(base, ProtFlags::READ);
-                let _ = mm::mprotect(base, entry.len, MprotectFlags::READ);
+            let zeros = |access| mm::mmap_anonymous(base, len, access, IN_PLACE);
+            // Private memory that is writable counts against `ulimit -d` and strict overcommit. If
+            // there is no room, the child gets SIGSEGV when it writes, or reads what was not copied.
+            let replaced = match (inherit, copy.map(with_exposed_provenance_mut)) {
+                (Inherit::Zeros, _) => zeros(READ_WRITE).or_else(|_| zeros(ProtFlags::READ)),
+                (_, Some(copy)) => mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, base),
+                (_, None) => Err(Errno::NOMEM),
+            };
+            if replaced.is_err() {
+                let _ = mm::mprotect(base, len, MprotectFlags::empty());
             }
         }
     }
 }
 
 impl Entry {
-    /// # Safety
-    ///
-    /// As for [`make_all_private`], and `base` is where this entry's mapping starts.
-    unsafe fn replace(&self, base: *mut c_void, access: ProtFlags) -> rustix::io::Result<()> {
-        // SAFETY: each call stays within the mapping, which stays mapped (V1). The file is still open.
-        unsafe {
-            match (self.inherit, self.file) {
-                (Inherit::CopyOnWrite, Some(file)) => {
-                    mm::mmap(base, self.len, access, IN_PLACE, BorrowedFd::borrow_raw(file), 0)
-                        .map(drop)
-                }
-                (Inherit::ReadOnlyFrom(offset), _) if offset < self.len => {
-                    mm::mprotect(base, self.len, MprotectFlags::READ)?;
-                    zero_start(base, offset)
-                }
-                _ => mm::mmap_anonymous(base, self.len, access, IN_PLACE).map(drop),
-            }
-        }
-    }
-}
-
-/// Makes the first `len` bytes private zeros. What else is in their last page is copied.
-///
-/// # Safety
-///
-/// Those pages are mapped and readable, and may be replaced.
-unsafe fn zero_start(base: *mut c_void, len: usize) -> rustix::io::Result<()> {
-    let pages = len.next_multiple_of(rustix::param::page_size());
-    // SAFETY: both sides of the copy lie within `pages`, of the old mapping and of the new.
-    unsafe {
-        let new = mm::mmap_anonymous(null_mut(), pages, READ_WRITE, MapFlags::PRIVATE)?;
-        new.byte_add(len).cast::<u8>().copy_from(base.byte_add(len).cast(), pages - len);
-        mm::mremap_fixed(new, pages, pages, MremapFlags::MAYMOVE, base).map(drop)
+    /// The next range from `start` on that may hold anything but zeros.
+    fn next_data(&self, start: usize) -> Option<Range<usize>> {
+        let Some(file) = self.file else { return (start < self.len).then_some(start..self.len) };
+        // SAFETY: the mapping keeps the file open, and is in the registry (V2).
+        let file = unsafe { BorrowedFd::borrow_raw(file) };
+        let data = seek(file, SeekFrom::Data(start as u64)).ok()?;
+        let hole =
+            seek(file, SeekFrom::Hole(data)).map_or(self.len, |hole| self.len.min(hole as usize));
+        // A page that another thread has just freed gives an empty range, which must still move on.
+        Some(data as usize..hole.max(data as usize + 1)).filter(|range| range.end <= self.len)
     }
 }

@@ -36,9 +36,9 @@ unsafe impl Memory for Segment {
 }
 
 impl Segment {
-    /// Makes `size` bytes of zeros, none of which has a page behind it yet. A child of `fork` can read them.
+    /// Makes `size` bytes of zeros, none of which has a page behind it yet. A child of `fork` gets a copy.
     pub fn create(name: &str, size: usize) -> Result<Self> {
-        Self::create_as(name, size, Inherit::CopyOnWrite)
+        Self::create_as(name, size, Inherit::CopyFrom(0))
     }
 
     fn create_as(name: &str, size: usize, inherit: Inherit) -> Result<Self> {
@@ -80,10 +80,10 @@ impl Segment {
     }
 
     /// Maps it again. The result holds no file descriptor. A child of `fork` finds zeros in its first
-    /// `control` bytes, and can only read the rest.
+    /// `control` bytes, and a copy of the rest.
     pub fn remap(&self, control: usize) -> Result<Self> {
         let (file, size) = (self.file().expect("this process made the segment"), self.size());
-        Self::wrap(SharedMapping::new(file, size, Inherit::ReadOnlyFrom(control)), size)
+        Self::wrap(SharedMapping::new(file, size, Inherit::CopyFrom(control)), size)
     }
 
     /// Puts pages behind `range`, so that a shortage is an error now rather than a signal later.

@@ -67,6 +67,28 @@ fn a_child_reads_its_buffers_and_its_writes_and_drops_stay_with_it() {
     });
 }
 
+#[test]
+fn a_child_does_not_see_what_its_parent_writes_or_frees_later() {
+    alone_async(async {
+        let world = World::local(1)?.remove(0);
+        let mut buffers =
+            vec![world.buf::<u8>(MIB)?, world.buf::<u8>(MIB)?, world.buf::<u8>(160 * MIB)?];
+        buffers[1..].iter_mut().for_each(|buffer| buffer.fill(7));
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        let child = fork(|| {
+            reader.read_exact(&mut [0]).unwrap();
+            for (buffer, byte) in buffers.iter().zip([0, 7, 7]) {
+                assert!(buffer.chunks(4096).all(|page| page[0] == byte));
+            }
+        });
+        buffers.truncate(2);
+        buffers.iter_mut().for_each(|buffer| buffer.fill(8));
+        writer.write_all(b"x").unwrap();
+        child.succeeds();
+        Ok(())
+    });
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Deed {
     Exits,
