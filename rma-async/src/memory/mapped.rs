@@ -86,11 +86,13 @@ impl Neighbour {
 /// Called before memory is copied and retired with a peer inside that we have cut off. An access of that
 /// peer's that has not seen our flag as it ended is then visible here.
 ///
-/// It spares every access a fence of its own. A kernel may refuse the call. Then only a peer that is
-/// running at this very moment is a risk, for as long as its processor takes to drain its stores.
+/// This spares every access a fence of its own.
 #[cold]
 pub(crate) fn fence_all_processes() {
-    _ = membarrier(MembarrierCommand::Global);
+    // `nohz_full` kernels refuse the call. A processor drains its stores within microseconds, so waiting does as well.
+    if membarrier(MembarrierCommand::Global).is_err() {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
 }
 
 /// Whether an access is an operation of its own, or part of one that the engine has admitted.
