@@ -10,7 +10,9 @@ use crate::support::*;
 promises! {
     a_pipe_ends_cleanly_only_if_it_is_closed([1, 2]);
     a_writer_cannot_close_on_a_reader_that_has_not_read_all([2]);
-    a_dropped_access_fails_its_targets([2]);
+    a_closed_pipe_keeps_its_oversized_messages_when_the_writer_dies([2]);
+    a_close_waits_for_the_reader_if_a_message_is_over_the_quota([2]);
+a_dropped_access_fails_its_targets([2]);
     a_panic_poisons_the_lock_that_it_drops([2]);
     a_panic_fails_the_others_free_of_its_window([2]);
 }
@@ -67,6 +69,43 @@ async fn a_writer_cannot_close_on_a_reader_that_has_not_read_all(worlds: Vec<Wor
     blames(PipeWriter::flush(&mut writer).await, ErrorKind::PeerLost, 1);
     blames(PipeWriter::close(writer).await, ErrorKind::PeerLost, 1);
     Ok(())
+}
+
+async fn a_closed_pipe_keeps_its_oversized_messages_when_the_writer_dies(
+    worlds: Vec<World>,
+) -> Result<()> {
+    let (mut writer, mut reader) = pipe(&worlds).await?;
+    for len in [ANNOUNCED, LARGE] {
+        writer.send(pattern(len, 1)).await?;
+    }
+    writer.close().await?;
+    worlds[0].clone().abort();
+    fails(worlds[1].peer(0)?.closed().await, ErrorKind::PeerLost);
+    for len in [ANNOUNCED, LARGE] {
+        assert_pattern(&reader.recv().await?.unwrap(), len, 1);
+    }
+    assert!(reader.recv().await?.is_none());
+    Ok(())
+}
+
+async fn a_close_waits_for_the_reader_if_a_message_is_over_the_quota(
+    worlds: Vec<World>,
+) -> Result<()> {
+    worlds[1].peer(0)?.set_quota(LARGE - 1);
+    for reads in [true, false] {
+        let (mut writer, mut reader) = pipe(&worlds).await?;
+        writer.send(pattern(LARGE, 1)).await?;
+        let mut closing = Box::pin(writer.close());
+        assert_pending(&mut closing).await;
+        if reads {
+            assert_pattern(&reader.recv().await?.unwrap(), LARGE, 1);
+            closing.await?;
+        } else {
+            drop(reader);
+            fails(closing.await, ErrorKind::BrokenPipe);
+        }
+    }
+    close(worlds).await
 }
 
 async fn a_dropped_access_fails_its_targets(worlds: Vec<World>) -> Result<()> {

@@ -7,6 +7,7 @@ use crate::support::*;
 
 promises! {
     the_collective_after_a_cancelled_one_fails_on_every_rank([2, 3]);
+    a_collective_that_is_repeated_unpolled_is_one_too_many([2]);
     cancelling_any_of_several_receives_keeps_the_order([1, 2]);
     many_filled_receives_are_dropped_and_lose_nothing([2]);
 }
@@ -36,6 +37,15 @@ async fn the_collective_after_a_cancelled_one_fails_on_every_rank(
     barrier(&worlds[1..]).await?;
     barrier(&worlds).await?;
     close(worlds).await
+}
+
+async fn a_collective_that_is_repeated_unpolled_is_one_too_many(worlds: Vec<World>) -> Result<()> {
+    drop(worlds[0].allreduce_value(1u64, Reduction::SUM));
+    let repeated = worlds[0].allreduce_value(1u64, Reduction::SUM);
+    assert_eq!(worlds[1].allreduce_value(2u64, Reduction::SUM).await?, 3);
+    let closing = close_each(worlds);
+    fails(futures::future::join(repeated, closing).await.0, ErrorKind::Closed);
+    Ok(())
 }
 
 async fn cancelling_any_of_several_receives_keeps_the_order(worlds: Vec<World>) -> Result<()> {

@@ -7,7 +7,7 @@ use rma_core::contain::{Contained, contain};
 use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
-use rma_core::matching::Tag;
+use rma_core::matching::{Tag, world};
 use rma_core::ops::{Completed, OpId};
 
 use super::flush::Effects;
@@ -506,6 +506,9 @@ impl State {
                 self.give_back_message(receive, result, &mut op.buffer)
             }
             (Work::Notified(notified), _) => self.give_back_notices(notified),
+            (Work::Send { tag: tag @ Tag { world: world::PIPES, .. }, .. }, result) => {
+                self.on_spill_ended(op.peer.expect("a send has a peer"), tag, result)
+            }
             (Work::Alloc { placed: Some(placed), .. }, _) => self.release_block(placed.block),
             (Work::Won(Some(prize)), _) => self.give_back(prize),
             _ => {}

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::error::{Cause, Error, Result, Violation};
+use rma_core::error::{Cause, Error, ErrorKind, Result, Violation};
 use rma_core::matching::{Pattern, Tag, world};
 use rma_core::ops::OpId;
 use rma_core::pipe::{MOST_CELLS, signal};
@@ -348,12 +348,26 @@ impl State {
     /// Sends the message at `position` of a pipe as an ordinary one.
     pub(crate) fn spill(&mut self, id: PipeId, position: u64, bytes: Raw) -> Result<()> {
         self.check_pipe(id).and_then(|()| self.check_can_send(id.peer, id.tag(position)))?;
+        self.pipes(id.peer).outlets.get_mut(&id.number).into_iter().for_each(|it| it.spills += 1);
         let send = self.send_internal(id.peer, id.tag(position), bytes);
         self.abandon(send);
         Ok(())
     }
 
-    /// Receives that message.
+    pub(super) fn on_spill_ended(&mut self, peer: Rank, tag: Tag, result: Result<()>) {
+        let id = PipeId { peer, number: number_in(tag), side: Side::Writer };
+        if let Some(outlet) = self.pipes(peer).outlets.get_mut(&id.number) {
+            let error = result.err().map(|error| match error.kind() {
+                ErrorKind::PeerLost => error,
+                _ => Cause::BrokenPipe { rank: peer }.into(),
+            });
+            outlet.spills -= 1;
+            outlet.refused_spill = outlet.refused_spill.take().or(error);
+            self.ring(id);
+        }
+    }
+
+    /// Receives the message that has been spilled at `position`.
     pub(crate) fn start_spill_receive(&mut self, id: PipeId, position: u64) -> OpId {
         let pattern = Pattern::new(id.tag(position), Some(id.peer));
         let receive = self.start_receive(pattern, Element::of::<u8>(), Shape::Any, None);

@@ -87,6 +87,8 @@ struct Message {
     lender: Option<OpId>,
     /// Whether it is in `unexpected`.
     is_queued: bool,
+    /// It is read into the heap even if no receive has matched it.
+    is_prefetched: bool,
     /// The eager credit that it holds beside its message credit, if it still holds that.
     credit: Option<u32>,
 }

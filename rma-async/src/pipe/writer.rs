@@ -143,9 +143,8 @@ impl<T: Pod> PipeWriter<T> {
         poll_fn(|cx| self.poll_flushed(cx)).await
     }
 
-    /// Ends the stream, and waits until all of it is in the reader's memory. It does not wait for the
-    /// reader to read. A message that has found no room in the ring is a send of its own, which the close
-    /// of the world or of the connection waits for.
+    /// Ends the stream, and waits until all of it is in the reader's memory. It waits for the reader
+    /// to read only if a message has room neither in the pipe nor in this rank's [quota](Peer::set_quota) there.
     ///
     /// # Errors
     ///
@@ -388,11 +387,11 @@ impl<T> PipeWriter<T> {
             ended => ended,
         };
         self.end.handle.lock().end_outlet(id);
-        match self.way {
-            Way::Ending(sent) => self.end.poll_until(cx, |state| state.check_delivered(id, sent)),
-            Way::Ended(ref verdict) => Poll::Ready(verdict.clone()),
+        self.end.poll_until(cx, |state| match self.way {
+            Way::Ending(sent) => Ok(state.check_delivered(id, sent)? && state.check_spills(id)?),
+            Way::Ended(ref verdict) => verdict.clone().and_then(|()| state.check_spills(id)),
             _ => unreachable!("it has just been ended"),
-        }
+        })
     }
 }
 

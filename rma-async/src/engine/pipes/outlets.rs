@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use rma_core::Rank;
-use rma_core::error::Result;
+use rma_core::error::{Error, Result};
 use rma_core::pipe::{Budget, Entry, Kind};
 use rma_core::wire;
 
@@ -38,6 +38,9 @@ pub(super) struct Outlet {
     /// The low bits of how many messages the reader had taken, once it is gone.
     pub(super) taken: Option<u32>,
     is_dropped: bool,
+    /// Spilled messages that the reader's rank has yet to take, and the first that it has refused.
+    pub(super) spills: usize,
+    pub(super) refused_spill: Option<Error>,
 }
 
 /// What waits to go to one peer, from all pipes.
@@ -205,6 +208,12 @@ impl State {
         let link = self.link(id.peer);
         let has_closed = link.is_closing && link.pipes.outlet(id).0.post.failure.is_none();
         if has_closed { Ok(()) } else { self.check_delivered(id, sent).map(drop) }
+    }
+
+    /// Returns true once every spilled message is in the reader's memory, and fails if one never will be.
+    pub(crate) fn check_spills(&mut self, id: PipeId) -> Result<bool> {
+        let Outlet { spills, refused_spill, .. } = self.pipes(id.peer).outlet(id).0;
+        refused_spill.clone().map_or(Ok(*spills == 0), Err)
     }
 
     /// Follows the stream with an empty frame. A writer that maps the ring has ended that first.

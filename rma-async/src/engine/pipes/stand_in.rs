@@ -2,10 +2,11 @@
 
 use rma_core::Rank;
 use rma_core::error::Violation;
+use rma_core::matching::world;
 use rma_core::pipe::{Entry, Kind, cells_for, signal};
 use rma_core::wire;
 
-use super::{Checked, PipeId, Side};
+use super::{Checked, PipeId, Side, number_in};
 use crate::engine::State;
 use crate::memory::RingWriter;
 
@@ -122,6 +123,12 @@ impl State {
             }
             if is_streamed && stream.is_broken == 0 {
                 self.signal(peer, id.number, signal::ENDED);
+            }
+            if stream.is_broken == 0 {
+                // The writer's close waits for its spilled messages, and must not wait for the program to read.
+                self.prefetch_messages(peer, |tag| {
+                    (tag.world, number_in(tag)) == (world::PIPES, id.number)
+                });
             }
         } else if let Some(stand_in) = &mut inlet.stand_in {
             let mut spills = Vec::new();

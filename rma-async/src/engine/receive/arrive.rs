@@ -115,8 +115,15 @@ impl State {
         credit: Option<u32>,
     ) -> Option<usize> {
         self.links.get_mut(envelope.source)?.inbox_len += 1;
-        let message =
-            Message { envelope, body, receiver: None, lender: None, is_queued: false, credit };
+        let message = Message {
+            envelope,
+            body,
+            receiver: None,
+            lender: None,
+            is_queued: false,
+            is_prefetched: false,
+            credit,
+        };
         Some(self.inbox.messages.insert(message))
     }
 

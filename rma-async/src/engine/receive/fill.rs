@@ -177,7 +177,27 @@ impl State {
         Ok(())
     }
 
-    /// The memory that `start_reading` asked for has come.
+    /// Reads the announced messages of `peer` whose tag `is_hit` into the heap, as far as its quota allows.
+    pub(in crate::engine) fn prefetch_messages(
+        &mut self,
+        peer: Rank,
+        is_hit: impl Fn(Tag) -> bool,
+    ) {
+        let mut room = self.quota_left(peer);
+        for key in self.inbox.unexpected.of_source(peer).collect::<Vec<_>>() {
+            let Message { envelope: Envelope { tag, len, .. }, body, is_prefetched, .. } =
+                &mut self.inbox.messages[key];
+            if let (&mut Body::Announced(announced), true) =
+                (&mut *body, is_hit(*tag) && *len <= room)
+            {
+                (*body, *is_prefetched, room) = (Body::Allocating(announced), true, room - *len);
+                let len = *len;
+                self.need_memory(Need::Message { key, len });
+            }
+        }
+    }
+
+    /// The memory that a message has asked for has come.
     pub(in crate::engine) fn on_message_memory(&mut self, key: usize, memory: Result<Raw>) {
         let message = &mut self.inbox.messages[key];
         let Body::Allocating(announced) = message.body else {
@@ -191,6 +211,15 @@ impl State {
         ) {
             (Some(id), Ok(buffer)) => self.ops[id].buffer = Some(buffer),
             (Some(id), Err(error)) => self.fail_receive(id, error),
+            (None, Ok(buffer)) if message.is_prefetched && message.receiver.is_none() => {
+                let source = message.envelope.source;
+                if let Ok(attachment) = self.attachment(source, announced.source) {
+                    buffer.charge(&self.link(source).lessor.account);
+                    self.inbox.messages[key].body =
+                        Body::Moving { key: None, answer: Some(announced.op) };
+                    return self.start_filling(key, buffer, Far::Region { attachment, offset: 0 });
+                }
+            }
             (None, memory) => self.free(memory.ok()),
         }
         self.advance(key);
