@@ -39,9 +39,6 @@ const HANDLE: usize = 3;
 /// The thread's counts of operations and bytes, which cost least in a line that it writes anyway.
 const OPERATIONS: usize = 4;
 const VOLUME: usize = 5;
-/// The word, beside the last slot, that says how far a message has been read: its generation, with the bytes in the low half.
-const READ: usize = 6;
-const READ_BYTES: u64 = u32::MAX as u64;
 
 #[derive(Clone)]
 pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
@@ -132,19 +129,6 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         self.0[DOWN].load(Relaxed) != 0
     }
 
-    /// A hint to the owner of a message, which orders nothing.
-    #[inline(always)]
-    pub fn tell_read(&self, generation: u64, bytes: usize) {
-        self.slots()[THREADS - 1][READ]
-            .store(generation & !READ_BYTES | bytes as u64 & READ_BYTES, Relaxed);
-    }
-
-    #[inline(always)]
-    pub fn read_so_far(&self, generation: u64) -> usize {
-        let told = self.slots()[THREADS - 1][READ].load(Relaxed);
-        if (told ^ generation) & !READ_BYTES == 0 { told as u32 as usize } else { 0 }
-    }
-
     pub fn is_using(&self, generation: u64) -> bool {
         // Acquire pairs with the stores in `enter` and `Hazard::drop`.
         (0..THREADS).any(|slot| self.0[slot * LINE].load(Acquire) == generation)
@@ -182,21 +166,5 @@ impl<W: Word> Drop for Hazard<'_, W> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.store(0, Release); // pairs with the loads in `is_using`
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicU64;
-
-    use super::*;
-
-    #[test]
-    fn how_far_one_message_has_been_read_says_nothing_of_another() {
-        let words: Vec<_> = (0..LINE).map(|_| AtomicU64::new(0)).collect();
-        let (board, [one, another]) = (Board::<_, 1, 0>::new(words), [7 << 32 | 9, 8 << 32 | 9]);
-        board.tell_read(one, 4096);
-        assert_eq!([board.read_so_far(one), board.read_so_far(another)], [4096, 0]);
-        assert!(!board.is_using(one));
     }
 }

@@ -47,10 +47,7 @@ impl State {
             Work::Notified(notified) => {
                 (&mut self.notices.posted, notified.place_if_simple()?, None)
             }
-            &Work::Send { region: Some(region), .. } => {
-                self.trail(region, looks, give_way);
-                return None;
-            }
+
             _ => return None,
         };
         let (tag, source) = (pattern.tag, pattern.source().unwrap_or(self.last_sender));

@@ -43,7 +43,7 @@ mod pipes;
 mod receive;
 mod regions;
 mod send;
-mod trail;
+
 mod transfers;
 mod unpacker;
 mod unpacking;

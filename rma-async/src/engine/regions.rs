@@ -135,12 +135,6 @@ impl Regions {
         Ok(())
     }
 
-    /// The memory of a message, its generation, and the board of its receiver, if that maps it.
-    pub(super) fn mapped_message(&self, index: usize) -> Option<(&Lent, u64, &Board)> {
-        let Region { memory, generation, holders, .. } = &self.table[index];
-        Some((memory, *generation, holders.first()?.board.as_ref()?))
-    }
-
     fn new_generation(&mut self) -> u64 {
         self.count += 1;
         self.keys.hash_one(self.count).max(1)

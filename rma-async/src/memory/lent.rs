@@ -33,12 +33,6 @@ impl Lent {
         self.raw().is_unique()
     }
 
-    /// A hint that these bytes will be ours to write.
-    pub(crate) fn prefetch_to_write(&self, bytes: std::ops::Range<usize>) {
-        let start = self.raw().as_ptr();
-        bytes.step_by(64).for_each(|at| racy::prefetch_to_write(start.wrapping_add(at)));
-    }
-
     pub(crate) fn extent(&self, offset: usize, len: usize) -> Extent<'_> {
         self.raw().extent(offset, len)
     }

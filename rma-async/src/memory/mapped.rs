@@ -254,20 +254,13 @@ impl Mapped {
         self.access(Entry::New, offset, len, false, Some(len), copy).is_some()
     }
 
-    /// Copies from the start of a region that has been announced, and tells its sender how far it has got.
+    /// Copies from the start of a region that has been announced.
     #[inline(always)]
     pub(crate) fn read_message(&self, to: &mut [u8], stores: Stores) -> bool {
         let (len, to) = (to.len(), to.as_mut_ptr());
-        // Streamed stores take no lines back, so there is nothing to prepare for them.
-        let step = if stores == Stores::Cached { 4096 } else { usize::MAX };
         let copy = move |far: *mut u8, _| {
-            for at in (0..len).step_by(step) {
-                if at > 0 {
-                    self.neighbour.ours.tell_read(self.generation, at);
-                }
-                // SAFETY: A1 and A2, and `to` is ours to write. The step ends within `len`.
-                unsafe { stores.copy(far.add(at), to.add(at), step.min(len - at)) };
-            }
+            // SAFETY: A1 and A2, and `to` is ours to write.
+            unsafe { stores.copy(far, to, len) };
             Some(())
         };
         self.access(Entry::Admitted, 0, len, false, None, copy).is_some()
