@@ -263,7 +263,7 @@ impl State {
         if self.match_or_post(id, pattern, may_match)
             && matches!(shape, Shape::AtMost(room) if room >= self.settings.offload_threshold)
         {
-            self.expect_large_message(pattern);
+            self.ask_for_interrupt();
         }
         id
     }
@@ -305,18 +305,6 @@ impl State {
         receive.stage = Stage::Posted;
         self.inbox.posted.insert(pattern, receive.turn, id);
         self.on_awaited(Traffic::Messages, pattern);
-    }
-
-    fn expect_large_message(&mut self, pattern: Pattern) {
-        let source = self.links.get(pattern.source().unwrap_or(self.last_sender));
-        let is_software =
-            self.moves_in_software() && source.is_none_or(|link| link.neighbour.is_none());
-        if !(is_software && self.turns.habit.awaits_at_once()) {
-            self.ask_for_interrupt();
-        }
-        if is_software {
-            self.turns.on_large_start();
-        }
     }
 
     /// Takes a receive off the posted queue, or parts it from its message, which it returns.

@@ -52,7 +52,7 @@ impl State {
         // The caller may compute from here on, and the progress task must then take over at once.
         let is_offloaded =
             buffer.is_ok() && self.is_offloaded(site.attachment, plan.positions.len());
-        if is_offloaded && !self.turns.habit.awaits_at_once() {
+        if is_offloaded {
             self.ask_for_interrupt();
         }
         let mut op =
@@ -72,10 +72,7 @@ impl State {
                 let id = self.enqueue_one_sided(peer, op, site.block);
                 let far = Far::Region { attachment: site.attachment.clone(), offset };
                 self.start_move(plan, buffer, far, Purpose::Op(id));
-                if is_offloaded {
-                    self.settle();
-                    self.turns.on_large_start();
-                }
+
                 id
             }
             (admitted, buffer) => {

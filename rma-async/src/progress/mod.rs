@@ -2,7 +2,7 @@
 
 mod aside;
 mod background;
-mod habit;
+
 mod parker;
 mod places;
 mod thread;

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use rma_core::ops::OpId;
 
-use super::habit::Habit;
 use crate::engine::State;
 
 /// Followers beyond this many are forgotten, and rely on the progress task's timer.
@@ -34,7 +33,7 @@ pub(crate) struct Turns {
     pub(super) quiet_until: Option<Instant>,
     /// The last yield found another thread waiting for the core, so a burst would only delay it.
     pub(super) is_crowded: bool,
-    pub(crate) habit: Habit,
+
     serviced: Option<Instant>,
 }
 
@@ -44,11 +43,6 @@ impl Turns {
             self.followers.drain(..MOST_FOLLOWERS / 2);
         }
         self.followers.push(id);
-    }
-
-    /// The program is about to get the future of a large transfer in software.
-    pub(crate) fn on_large_start(&mut self) {
-        self.habit.on_start(Instant::now());
     }
 
     /// The spinner's looks are moving bytes, so it is not idle.

@@ -47,7 +47,7 @@ pub(crate) fn wait<R>(
 ) -> Poll<R> {
     let mut state = engine.lock();
     let mut looks = 1;
-    state.turns.habit.on_await(Instant::now);
+
     if !state.ops.is_done(id) {
         looks = take_turn(engine, &mut state, id);
         let give_way = || engine.is_contended();

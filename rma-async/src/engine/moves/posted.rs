@@ -82,7 +82,6 @@ impl State {
         let this = &self.moves[key];
         this.plan.action == Action::Put
             && this.unclaimed.start == 0
-            && !self.turns.habit.awaits_at_once()
             && this.attachment().is_some_and(|far| self.is_offloaded(far, this.unclaimed.end))
     }
 
