@@ -22,7 +22,7 @@ use super::mutex::{Held, Mutex};
 use super::{Exit, State};
 use crate::diagnosis::Counters;
 use crate::memory::{Heap, Raw};
-use crate::progress::{BusyCore, Crew, Parker};
+use crate::progress::{Crew, Parker};
 use crate::settings::Settings;
 
 /// What bootstrap gives an engine.
@@ -67,7 +67,7 @@ pub(crate) struct Engine {
     pub(crate) wake_ups: AtomicU64,
     pub(crate) crew: Crew,
     pub(crate) parker: Arc<Parker>,
-    pub(crate) busy_core: BusyCore,
+
     /// Whether there is a progress task that a future can leave its waiting to.
     pub(crate) has_background: AtomicBool,
     /// Set by a future that polls, and cleared by the progress task. It is a hint, and orders nothing.
@@ -103,7 +103,7 @@ impl Engine {
             wake_ups: 0.into(),
             crew: Crew::default(),
             parker: parker.clone(),
-            busy_core: BusyCore::new(),
+
             has_background: false.into(),
             is_polled: false.into(),
             ancestry: Ancestry::new(),

@@ -1,6 +1,5 @@
 //! Who drives the engine: a future that is being awaited, and behind it the progress task.
 
-mod aside;
 mod background;
 
 mod parker;
@@ -9,7 +8,6 @@ mod thread;
 mod turns;
 mod wait;
 
-pub(crate) use aside::BusyCore;
 pub(crate) use background::progress_by_hand;
 pub(crate) use parker::Parker;
 pub(crate) use places::{Crew, start, start_lane};

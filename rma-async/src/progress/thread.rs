@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 
-use super::aside::Aside;
 use super::background::{Background, Next};
 use super::places::look;
 use crate::engine::Engine;
@@ -33,7 +32,7 @@ impl Hand {
 }
 
 pub(super) fn run(first: &Engine) {
-    let (mut hands, mut aside) = (Vec::new(), Aside::default());
+    let mut hands = Vec::new();
     while {
         hands.retain(|hand: &Hand| !matches!(hand.pace, Pace::Stopped));
         hands.extend(first.crew.take_recruits());
@@ -42,18 +41,12 @@ pub(super) fn run(first: &Engine) {
         let owned: Vec<_> = hands.iter().map(|hand| hand.fds.clone()).collect();
         let all = owned.iter().flat_map(|fds| fds.iter());
         let mut fds: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        while take_turns(first, &mut hands, &mut fds, &mut aside) && !first.crew.has_recruits() {}
+        while take_turns(first, &mut hands, &mut fds) && !first.crew.has_recruits() {}
     }
 }
 
 /// Takes a step for each hand that is not resting, and tells whether none has stopped.
-fn take_turns(
-    first: &Engine,
-    hands: &mut [Hand],
-    fds: &mut [PollFd<'_>],
-    aside: &mut Aside,
-) -> bool {
-    aside.avoid(&first.busy_core);
+fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> bool {
     let (mut works, mut spins, mut rests, mut wake) = (false, false, false, None::<Instant>);
     for hand in hands.iter_mut() {
         if let Pace::Going { has_news } = &mut hand.pace {
@@ -80,9 +73,7 @@ fn take_turns(
     if rests && !first.crew.has_recruits() {
         let until_wake = || wake.map(|wake| wake.saturating_duration_since(Instant::now()));
         let timer = if works || spins { Some(Duration::ZERO) } else { until_wake() };
-        if timer.is_none() {
-            aside.restore();
-        }
+
         poll(fds, timer);
         rouse(hands, fds);
     }

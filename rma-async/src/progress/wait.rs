@@ -157,9 +157,6 @@ fn work<'a>(
         if state.has_chores()
             && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
         {
-            if chores == 0 {
-                engine.busy_core.claim();
-            }
             state = engine.do_chore(state, chore);
             chores += 1;
         } else if state.has_woken() || !await_event(engine, &mut state, &mut looks) {

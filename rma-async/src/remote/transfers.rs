@@ -131,10 +131,7 @@ impl<T: Pod> Remote<T> {
             site.offset =
                 site.offset.and_then(|offset| raw.move_into(&self.handle().heap).map(|()| offset));
         }
-        if self.attachment.mapped.is_none() && plan.positions.len() >= self.attachment.inline_limit
-        {
-            self.handle().busy_core.claim();
-        }
+
         let tag = tag.map(|tag| self.handle().tag(tag));
         let mut state = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
         Entry::new(self.handle(), state.start_transfer(site, plan, buffer, tag))
