@@ -107,7 +107,7 @@ macro_rules! frames {
                 };
                 let room = match frame {
                     Self::Eager(_) | Self::Brief(_) | Self::Carry(_) => MAX_EAGER,
-                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) | Self::Stream(_) | Self::Bundle(_) => MAX_PARCEL,
+                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) | Self::Stream(_)  => MAX_PARCEL,
                     Self::Letter(_) => INLINE,
                     _ => 0,
                 };
@@ -210,8 +210,7 @@ frames! {
     47 Stream { pipe: u32, is_broken: u32 }
     /// Takes back every `Want` that has not been met.
     48 Unwant { is_notice: u64 }
-    /// Frames follow, each with the length of its body and payload in place of a number.
-    49 Bundle {}
+
     /// An `Eager` in the world of the sender's last. With 32 bytes behind it, it still fits one cell of a ring.
     50 Brief { tag: u64, element: Element }
     /// After a failed last barrier: every live rank up to the sender has drained if `below` is set, and
@@ -239,24 +238,9 @@ impl Header {
     pub fn split(frame: &[u8]) -> Result<(Self, &[u8]), Violation> {
         Self::read_from_prefix(frame).map_err(|_| Violation("it sent a frame without a header"))
     }
-
-    /// The kind of the first frame of a [`Bundle`], what follows its header, and the other frames.
-    pub fn split_bundle(frames: &[u8]) -> Result<(u32, &[u8], &[u8]), Violation> {
-        let (Self { kind, sequence: len }, rest) = Self::split(frames)?;
-        let parts = rest.split_at_checked(len as usize);
-        let (frame, others) = parts.ok_or(Violation("it sent a truncated bundle"))?;
-        Ok((kind, frame, others))
-    }
 }
 
 impl Frame {
-    pub fn append_to_bundle(&self, payload: &[u8], bundle: &mut Vec<u8>) {
-        let head = &mut [0; MAX_HEAD];
-        let len = self.encode(0, head).len() - HEADER + payload.len();
-        bundle.extend_from_slice(self.encode(len as u32, head));
-        bundle.extend_from_slice(payload);
-    }
-
     /// The rank that it blames for something, or else zero.
     #[inline]
     pub fn culprit(&self) -> Rank {
@@ -283,7 +267,7 @@ impl Frame {
             | Carry(self::Carry { tag, .. }) => !world::is_fixed(tag.world),
             Letter(_) | Broken(_) | Heed(_) | Farewell(_) | Watch(_) | Suspect(_) | Seek(_)
             | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_) | Verdict(_)
-            | Seat(_) | Rider(_) | Bundle(_) | Sweep(_) => true,
+            | Seat(_) | Rider(_) | Sweep(_) => true,
             _ => false,
         }
     }
@@ -316,19 +300,6 @@ mod tests {
                 prop_assert_eq!([frame.encode(sequence, &mut [0; MAX_HEAD]), payload].concat(), bytes);
             }
         }
-    }
-
-    #[test]
-    fn a_bundle_splits_into_its_frames_unless_it_is_cut_short() {
-        let frames: [(Frame, &[u8]); 2] =
-            [(Rider::default().into(), &[1, 2, 3]), (Post { window: 7, writable: 1 }.into(), &[])];
-        let mut bundle = Vec::new();
-        frames.iter().for_each(|(frame, payload)| frame.append_to_bundle(payload, &mut bundle));
-        let (kind, first, rest) = Header::split_bundle(&bundle).unwrap();
-        assert_eq!(Frame::decode(kind, first), Ok(frames[0]));
-        let (kind, second, end) = Header::split_bundle(rest).unwrap();
-        assert_eq!((Frame::decode(kind, second), end.len()), (Ok(frames[1]), 0));
-        assert!((0..rest.len()).all(|len| Header::split_bundle(&rest[..len]).is_err()));
     }
 
     #[test]

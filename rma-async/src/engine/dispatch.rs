@@ -37,7 +37,6 @@ impl State {
     /// Looks again at whatever waits for something that comes as no event.
     #[inline(always)]
     pub(crate) fn tend(&mut self) {
-        self.send_bundles();
         if !self.blocked.is_empty() || self.is_watching() || self.closing.is_some() {
             if !self.stalled.is_empty() {
                 self.retry_stalled();
@@ -191,7 +190,6 @@ impl State {
         }
         let queued = self.link(peer).outbox.control.len();
         match frame {
-            Frame::Bundle(_) => return self.on_bundle(peer, payload),
             Frame::Eager(eager) => self.on_eager(peer, eager, payload)?,
             Frame::Brief(wire::Brief { tag, element }) => {
                 let tag = Tag { value: tag, world: self.link(peer).world };

@@ -106,7 +106,7 @@ pub(super) struct Link {
     pub(super) world: u64,
     pub(super) put_rally: Rally,
     pub(super) message_rally: Rally,
-    pub(super) epoch_rally: Rally,
+
     /// For its messages, whose buffers it may have in its cache from one that it was sent.
     pub(super) copier: Copier,
     pub(super) lessee: Lessee,

@@ -7,7 +7,7 @@
 mod atomics;
 mod attach;
 mod batches;
-mod bundles;
+
 mod carried;
 mod chores;
 mod circles;
@@ -117,8 +117,7 @@ pub(crate) struct State {
     /// Peers whose outboxes have something new, and peers whose transport was busy.
     stirred: Vec<Rank>,
     blocked: Vec<Rank>,
-    /// Those with a bundle, or a frame that could have been in one, since the last poll.
-    bundled: Vec<Rank>,
+
     /// Peers whose parcels wait for a gate.
     stalled: Vec<Rank>,
     rumours: loss::Rumours,
@@ -187,7 +186,7 @@ impl State {
             links: RankMap::default(),
             stirred: Vec::new(),
             blocked: Vec::new(),
-            bundled: Vec::new(),
+
             stalled: Vec::new(),
             rumours: loss::Rumours::default(),
             guests: 0,

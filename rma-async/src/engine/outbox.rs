@@ -48,8 +48,7 @@ pub(super) struct Outbox {
     /// Keys of moves with pieces to post.
     pub(super) moves: VecDeque<usize>,
     pub(super) packing: Packing,
-    /// Frames that count as sent, and [wait for company](super::bundles).
-    pub(super) bundle: Vec<u8>,
+
     pipes_go_first: bool,
     /// Something was left waiting for credit the last time that all was looked at.
     is_starved: bool,
@@ -87,19 +86,7 @@ impl Outbox {
         frame: Frame,
         body: &[u8],
     ) -> Result<(), Busy> {
-        if !self.bundle.is_empty() {
-            self.send_bundle(via, peer)?;
-        }
         send(via, peer, &mut self.sequence, frame, body)
-    }
-
-    #[cold]
-    pub(super) fn send_bundle(&mut self, via: &mut dyn Transport, peer: Rank) -> Result<(), Busy> {
-        if !self.bundle.is_empty() {
-            send(via, peer, &mut self.sequence, wire::Bundle {}.into(), &self.bundle)?;
-            self.bundle.clear();
-        }
-        Ok(())
     }
 
     pub(super) fn push_control(&mut self, frame: Frame) {

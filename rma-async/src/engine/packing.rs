@@ -21,7 +21,7 @@ use rma_core::wire::{self, RegionId};
 use super::State;
 use super::lessee::BlockUse;
 use super::op::Work;
-use super::outbox::Busy;
+use super::outbox::{Busy, try_transmit};
 
 /// Operations of up to this many bytes are coalesced.
 pub(super) const SMALL: usize = 1024;
@@ -213,7 +213,13 @@ impl State {
         self.packing(peer).release();
         let (mut parcel, receipt) = self.pack(peer);
         let is_sent = self.packing(peer).small.is_empty()
-            && self.try_send_for_epoch(peer, rider.into(), parcel.bytes(), rider.is_lock == 0);
+            && try_transmit(
+                &mut self.links,
+                &mut self.transports,
+                peer,
+                rider.into(),
+                parcel.bytes(),
+            );
         if is_sent {
             self.packing(peer).sent.push_back(receipt);
             parcel.clear();

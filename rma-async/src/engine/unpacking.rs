@@ -105,18 +105,6 @@ impl State {
         self.regions.board().gates(self.rank).evict(is_lost, |rank| self.is_inside_a_region(rank));
     }
 
-    /// Adds the answer to a parcel of puts to the bundle for `peer`, if no other is before it.
-    pub(super) fn bundle_answer(&mut self, peer: Rank) {
-        let answers = &self.link(peer).unpacking.answers;
-        let only = answers.front().filter(|(_, fetched)| answers.len() == 1 && fetched.is_empty());
-        if let Some(&(frame, _)) = only
-            && self.try_bundle(peer, frame.into(), &[])
-            && let Some((_, empty)) = self.link(peer).unpacking.answers.pop_front()
-        {
-            keep_spare(&mut self.spares.answers, empty);
-        }
-    }
-
     pub(super) fn pump_answers(&mut self, peer: Rank) -> Result<(), Busy> {
         let link = self.links.get_mut(peer).expect("the peer has a link");
         while let Some((frame, answer)) = link.unpacking.answers.front() {

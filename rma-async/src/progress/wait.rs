@@ -174,7 +174,7 @@ fn await_event(engine: &Engine, state: &mut State, looks: &mut usize) -> bool {
         if state.poll() {
             return true;
         }
-        state.send_bundles();
+
         if engine.is_contended() {
             break;
         }

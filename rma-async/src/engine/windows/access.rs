@@ -50,8 +50,7 @@ impl State {
 
     #[inline(always)]
     fn try_post(&mut self, peer: Rank, post: wire::Post) -> bool {
-        let is_far = self.links.get(peer).is_some_and(|link| link.neighbour.is_none());
-        self.try_send_for_epoch(peer, post.into(), &[], is_far)
+        try_transmit(&mut self.links, &mut self.transports, peer, post.into(), &[])
     }
 
     pub(crate) fn start_wait(&mut self, window: u64, home: Chunk) -> OpId {

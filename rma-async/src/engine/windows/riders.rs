@@ -43,10 +43,7 @@ impl State {
             return Err(Violation("it ended an epoch ahead of its operations"));
         }
         let end: Frame = match is_lock {
-            0 => {
-                self.bundle_answer(peer);
-                wire::Complete { window, ..Default::default() }.into()
-            }
+            0 => wire::Complete { window, ..Default::default() }.into(),
             _ => rma_core::window::unanswered_release(window, class).into(),
         };
         self.on_window_frame(peer, window, end)
