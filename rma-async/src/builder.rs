@@ -85,8 +85,8 @@ impl Builder {
     }
 
     /// Whether small puts, gets, accumulates and atomics that queue behind others to the same peer
-    /// share a message, and the answer to a notified put may share that of the put that returns it,
-    /// and a small put in a window's epoch that of the epoch's end. `RMA_COALESCING`; by default they do.
+    /// share a message, and a small put in a window's epoch shares that of the epoch's end.
+    /// `RMA_COALESCING`; by default they do.
     pub fn coalescing(mut self, is_on: bool) -> Self {
         self.choices.coalesces = Some(is_on);
         self

@@ -56,8 +56,7 @@ pub mod pipe;
 pub mod queue;
 #[doc(hidden)]
 pub mod racy;
-#[doc(hidden)]
-pub mod rally;
+
 #[doc(hidden)]
 pub mod ranks;
 #[doc(hidden)]

@@ -20,11 +20,14 @@ pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = eager_room(MAX_FRAME);
 pub const MAX_PARCEL: usize = parcel_room(MAX_FRAME);
 const _: () = assert!(size_of::<Rider>() <= size_of::<Unpacked>());
+/// The part of a frame that the documented eager limits leave for a header and a body.
+const EAGER_HEAD: usize = 64;
 const _: () = assert!(size_of::<Eager>() <= size_of::<Carry>());
+const _: () = assert!(HEADER + size_of::<Carry>() <= EAGER_HEAD);
 
 /// The longest message or notified put that travels in a frame of up to `frame` bytes.
 pub const fn eager_room(frame: usize) -> usize {
-    at_most(frame - HEADER - size_of::<Carry>(), 160 << 10)
+    at_most(frame - EAGER_HEAD, 160 << 10)
 }
 
 /// The same for a parcel, its answer, or a part of a pipe's stream. Longer ones would leave one side
@@ -120,9 +123,8 @@ macro_rules! frames {
 frames! {
     /// A whole message; its bytes follow.
     1 Eager { tag: Tag, element: Element }
-    /// A message for the receiver to read, and to answer with `Finished`, or with an `Announce` that
-    /// has its `op` in `finishes`, which is otherwise zero.
-    2 Announce { tag: Tag, op: u64, source: Descriptor, finishes: u64 }
+    /// A message for the receiver to read, and to answer with `Finished`.
+    2 Announce { tag: Tag, op: u64, source: Descriptor }
     3 Finished { op: u64, status: u64 }
     /// A message that is part of a lease. It may be read once `Sealed` has come.
     4 Deliver { tag: Tag, op: u64, lease: RegionId, offset: u64, len: u64, element: Element }
@@ -165,9 +167,8 @@ frames! {
     /// A receive waits for `tag`, so the next message with it may come without credit. The same goes for
     /// a notification if this `is_notice`.
     25 Want { tag: Tag, is_notice: u64 }
-    /// A notified put whose bytes follow. It is answered by an `Answer`, or by a `Carry` that has
-    /// its `op` in `answers`, which is otherwise zero.
-    26 Carry { op: u64, region: RegionId, offset: u64, tag: Tag, answers: u64 }
+    /// A notified put whose bytes follow. It is answered by an `Answer`.
+    26 Carry { op: u64, region: RegionId, offset: u64, tag: Tag }
 
     /// Somebody waits for any source, so from now on losses are passed on.
     27 Watch { reserved: u64 }

@@ -177,7 +177,7 @@ fn a_death_is_seen_though_a_child_holds_the_providers_sockets() {
 }
 
 /// Rank 0 takes the first and the last of `2 * turns + 1`. Rank 1 then makes no progress until that has resolved.
-async fn rally(
+async fn take_turns(
     world: &World,
     turns: u64,
     mut take_turn: impl AsyncFnMut(u64, bool, &Remote<u64>, &Remote<u64>) -> Result<()>,
@@ -199,10 +199,10 @@ async fn rally(
 }
 
 #[test]
-fn the_last_message_of_a_rally_resolves_though_its_receiver_goes_off_to_compute() {
+fn the_last_message_of_an_exchange_resolves_though_its_receiver_goes_off_to_compute() {
     job(2, async |world| {
         let (peer, mut ball) = (other(&world), Some(world.buf::<u64>(13_000)?));
-        rally(&world, 600, async |turn, is_ours, _, _| {
+        take_turns(&world, 600, async |turn, is_ours, _, _| {
             let mut held = ball.take().unwrap();
             if is_ours {
                 held[12_999] = turn;
@@ -219,12 +219,12 @@ fn the_last_message_of_a_rally_resolves_though_its_receiver_goes_off_to_compute(
 }
 
 #[test]
-fn the_last_post_of_a_rally_arrives_though_its_rank_goes_off_to_compute() {
+fn the_last_post_of_an_exchange_arrives_though_its_rank_goes_off_to_compute() {
     const TURNS: u64 = 2_000;
     job(2, async |world| {
         let mut window = Some(Window::<u64, Pscw>::allocate(&world, 1).await?);
         let (peer, mut last) = (other(&world).rank(), None);
-        rally(&world, TURNS, async |turn, is_ours, _, _| {
+        take_turns(&world, TURNS, async |turn, is_ours, _, _| {
             let exposure = window.take().unwrap().post([peer]).await?;
             if is_ours || turn < 2 * TURNS {
                 let access = exposure.start([peer]).await?;
@@ -262,9 +262,9 @@ fn a_rank_that_aborts_straight_after_a_post_can_still_be_driven() {
 }
 
 #[test]
-fn the_last_put_of_a_rally_resolves_though_its_target_goes_off_to_compute() {
+fn the_last_put_of_an_exchange_resolves_though_its_target_goes_off_to_compute() {
     job(2, async |world| {
-        rally(&world, 5_000, async |turn, is_ours, ours, theirs| {
+        take_turns(&world, 5_000, async |turn, is_ours, ours, theirs| {
             if is_ours {
                 theirs.put_notify(0, world.buf_from(&[turn])?, 2).await?;
             } else {

@@ -1,14 +1,12 @@
 //! A small notified put to memory that we cannot map. Its data travels in one frame with its
 //! notification, which saves the round trip that would otherwise come between the two.
 
-use std::time::Instant;
-
 use rma_core::Rank;
 use rma_core::error::Violation;
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::parcel::Action;
-use rma_core::wire::{self, Frame, status};
+use rma_core::wire::{self, status};
 
 use super::link::Status;
 use super::op::{Step, Work};
@@ -38,20 +36,14 @@ impl State {
         if !is_clear {
             return Err(buffer);
         }
-        link.put_rally.on_return(Instant::now());
-        let answers = match outbox.control.front() {
-            Some(&Frame::Answer(wire::Answer { op, status: status::OK })) => op,
-            _ => 0,
-        };
+
         let (op, offset) = (self.ops.next_id().to_wire(), offset as u64);
-        let frame = wire::Carry { op, region, offset, tag, answers };
+        let frame = wire::Carry { op, region, offset, tag };
         let transport = &mut *self.transports[link.transport];
         if outbox.transmit(transport, peer, frame.into(), buffer.bytes()).is_err() {
             return Err(buffer);
         }
-        if answers != 0 {
-            outbox.pop_control();
-        }
+
         outbox.notice_credit.spend(1);
         outbox.request_credit.spend(1);
         let mut op = self.aimed(site, Work::one_sided(Step::Carried, Some(tag), 0));
@@ -65,14 +57,8 @@ impl State {
         carry: wire::Carry,
         data: &[u8],
     ) -> Result<(), Violation> {
-        let wire::Carry { op, region, offset, tag, answers } = carry;
-        if answers != 0 {
-            self.link(peer).outbox.request_credit.refund(1)?;
-            if !self.link(peer).outbox.requests.is_empty() {
-                self.stir(peer);
-            }
-            self.on_answer(peer, wire::Answer { op: answers, status: status::OK })?;
-        }
+        let wire::Carry { op, region, offset, tag } = carry;
+
         let Some(view) = self.regions.view(region, peer, self.rank) else {
             self.post(peer, wire::Answer { op, status: status::REVOKED });
             self.link(peer).notices.charge(1)?;
@@ -84,8 +70,7 @@ impl State {
         let written = view.perform(Action::Put, place, Near::source(data), data.len());
         written.map_err(|_| Violation("it sent a put that is out of bounds or not allowed"))?;
         self.on_notify(peer, tag)?;
-        let is_in_rally = self.link(peer).put_rally.on_serve(Instant::now());
-        self.answer(peer, wire::Answer { op, status: status::OK }.into(), is_in_rally);
+        self.post(peer, wire::Answer { op, status: status::OK });
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::OpId;
 use rma_core::racy::Copier;
-use rma_core::rally::Rally;
+
 use rma_core::sequence::Resequencer;
 use rma_core::transport::Mappable;
 use rma_core::transport::SHORT_FRAME;
@@ -104,8 +104,6 @@ pub(super) struct Link {
     pub(super) grants: Vec<wire::RegionId>,
     /// That of the peer's last eager message.
     pub(super) world: u64,
-    pub(super) put_rally: Rally,
-    pub(super) message_rally: Rally,
 
     /// For its messages, whose buffers it may have in its cache from one that it was sent.
     pub(super) copier: Copier,

@@ -4,7 +4,6 @@
 //! only queues; `settle` sends before the lock is released, so no handler runs inside another.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use rma_core::Rank;
 use rma_core::credit::{self, Wallet};
@@ -14,13 +13,12 @@ use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{Post, Transport};
 use rma_core::wants::{Backlog, HeldNotices};
-use rma_core::wire::{self, Frame, MAX_HEAD, status};
+use rma_core::wire::{self, Frame, MAX_HEAD};
 
 use super::link::{Link, Status};
 use super::lock::Kick;
 use super::packing::Packing;
 use super::{LOOPBACK, NETWORK, State};
-use crate::settings::ProgressPlace;
 
 /// Twice what a peer can cause by revoking all its regions at once.
 const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
@@ -99,17 +97,6 @@ impl Outbox {
         self.responses = self.responses.saturating_sub(1);
     }
 
-    /// The message that a `Finished` is for, if only that goes before the next announcement.
-    #[inline]
-    pub(super) fn rider_for_announce(&self) -> Option<u64> {
-        let &Frame::Finished(wire::Finished { op, status: status::OK }) = self.control.front()?
-        else {
-            return None;
-        };
-        (self.control.len() == 1 && self.letters.is_empty() && self.notices.is_empty())
-            .then_some(op)
-    }
-
     /// Tells whether something waits for credit, and nothing did before.
     #[inline]
     fn starts_to_starve(&mut self) -> bool {
@@ -169,21 +156,6 @@ impl State {
         if !try_transmit(&mut self.links, &mut self.transports, peer, frame, &[]) {
             self.post(peer, frame);
         }
-    }
-
-    /// As `post`. In a [rally](rma_core::rally) it waits for a ride, or for the next thread that polls.
-    pub(super) fn answer(&mut self, peer: Rank, frame: Frame, is_in_rally: bool) {
-        if is_in_rally && self.may_hold_answers() && !self.link(peer).is_lost() {
-            self.link(peer).outbox.push_control(frame);
-            self.put_off(peer);
-        } else {
-            self.post(peer, frame);
-        }
-    }
-
-    /// Only a thread of its own is sure to send what the program leaves behind.
-    pub(super) fn may_hold_answers(&self) -> bool {
-        self.settings.place == ProgressPlace::Thread && self.settings.coalesces
     }
 
     pub(super) fn request(&mut self, peer: Rank, frame: impl Into<Frame>) {
@@ -265,16 +237,12 @@ impl State {
             return Ok(());
         }
         self.serve_allocs(peer);
-        if self.link(peer).outbox.rider_for_announce().is_some() && self.announces_next(peer) {
-            self.pump_messages(peer)?;
-        }
+
         while let Some(&frame) = self.link(peer).outbox.control.front() {
             self.transmit(peer, frame)?;
             self.link(peer).outbox.pop_control();
-            match frame {
-                Frame::Sealed(sealed) => self.on_sealed_sent(sealed),
-                Frame::Finished(_) => self.link(peer).message_rally.on_answer(Instant::now),
-                _ => {}
+            if let Frame::Sealed(sealed) = frame {
+                self.on_sealed_sent(sealed);
             }
         }
         self.pump_letters(peer)?;

@@ -1,8 +1,6 @@
 //! The sender's side of messages: eager when small and in credit, else an announcement that the
 //! receiver answers by reading the buffer.
 
-use std::time::Instant;
-
 use rma_core::Rank;
 use rma_core::credit::eager_cost;
 use rma_core::element::Element;
@@ -204,16 +202,6 @@ impl State {
         id
     }
 
-    /// Whether the message that goes next is a send that will be announced.
-    pub(super) fn announces_next(&mut self, peer: Rank) -> bool {
-        let link = self.links.get_mut(peer).expect("the peer has a link");
-        link.outbox.messages.front().is_some_and(|(id, _)| {
-            let Op { work, buffer, .. } = &self.ops[id];
-            matches!(work, Work::Send { .. })
-                && buffer.as_ref().is_none_or(|buffer| !link.may_send_eagerly(buffer.len()))
-        })
-    }
-
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some((id, is_wanted)) = self.link(peer).outbox.messages.front() {
             if let Work::Farewell { world, .. } = self.ops[id].work {
@@ -290,16 +278,11 @@ impl State {
             Err(error) => return Ok(Err(error)),
         };
         let link = self.links.get_mut(peer).expect("the peer has a link");
-        let finishes = link.outbox.rider_for_announce().unwrap_or(0);
-        let announce = wire::Announce { tag: eager.tag, op: id.to_wire(), source, finishes };
+
+        let announce = wire::Announce { tag: eager.tag, op: id.to_wire(), source };
         link.outbox.transmit(&mut *self.transports[link.transport], peer, announce.into(), &[])?;
         link.outbox.message_credit.spend(1);
-        if finishes != 0 {
-            link.outbox.pop_control();
-        }
-        if link.neighbour.is_none() {
-            link.message_rally.on_return(Instant::now());
-        }
+
         self.credit_waits += u64::from(source.len <= link.room.eager as u64);
         self.mark_announced(source.id.index as usize);
         Ok(Ok(()))

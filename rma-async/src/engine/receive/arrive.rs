@@ -56,10 +56,7 @@ impl State {
         peer: Rank,
         announce: wire::Announce,
     ) -> Checked {
-        let wire::Announce { tag, op, source, finishes } = announce;
-        if finishes != 0 {
-            self.on_finished(peer, wire::Finished { op: finishes, status: status::OK })?;
-        }
+        let wire::Announce { tag, op, source } = announce;
         let envelope = self.envelope(peer, tag, source.element, source.len as usize, 0)?;
         if self.read_at_once(envelope, &source) {
             self.post_at_once(peer, wire::Finished { op, status: status::OK }.into());

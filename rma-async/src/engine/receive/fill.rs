@@ -1,7 +1,5 @@
 //! Takes a message, step by step, to a receive that is done.
 
-use std::time::Instant;
-
 use rma_core::parcel::Action;
 
 use super::*;
@@ -255,10 +253,7 @@ impl State {
         };
         if let Body::Moving { answer: Some(op), .. } = std::mem::replace(&mut message.body, body) {
             let source = message.envelope.source;
-            let link = self.link(source);
-            let is_in_rally =
-                link.neighbour.is_none() && link.message_rally.on_serve(Instant::now());
-            self.answer(source, wire::Finished { op, status: code }.into(), is_in_rally);
+            self.post(source, wire::Finished { op, status: code });
         }
         let other = self.end_loan(key);
         self.advance(key);
