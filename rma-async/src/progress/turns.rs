@@ -14,20 +14,12 @@ const MOST_FOLLOWERS: usize = 1024;
 /// How often the transports' sockets are looked at when nobody sleeps on them.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(200);
 
-/// A hypervisor may put two virtual cores that wake each other in turn on one real core. Then each
-/// answer comes just after the spinner gives up, for ever, unless one spins long enough for the host
-/// to move the other. So after this many futile spins in quick succession, one is that much longer.
-const FUTILE_SPINS: u32 = 8;
-const STUBBORN_FACTOR: u32 = 25;
-
 #[derive(Default)]
 pub(crate) struct Turns {
     pub(super) spinner: Option<OpId>,
     /// When the spinner first found nothing to do.
     pub(super) idle_since: Option<Instant>,
-    /// When a spinner last ran out of patience, and how many did so in a row just before.
-    gave_up: Option<Instant>,
-    futile_spins: u32,
+
     followers: Vec<OpId>,
     /// Nobody spins before this, because a spinner lost its core to something that computes.
     pub(super) quiet_until: Option<Instant>,
@@ -61,18 +53,7 @@ impl Turns {
         if self.quiet_until.is_some_and(|until| now < until) {
             return false;
         }
-        let since = *self.idle_since.get_or_insert(now);
-        let is_busy =
-            self.gave_up.is_some_and(|last| since.saturating_duration_since(last) < spin * 4);
-        let is_stubborn = is_busy && self.futile_spins >= FUTILE_SPINS;
-        if now.saturating_duration_since(since)
-            < spin * if is_stubborn { STUBBORN_FACTOR } else { 1 }
-        {
-            return true;
-        }
-        self.futile_spins = if is_busy && !is_stubborn { self.futile_spins + 1 } else { 0 };
-        self.gave_up = Some(now);
-        false
+        now.saturating_duration_since(*self.idle_since.get_or_insert(now)) < spin
     }
 
     pub(super) fn is_service_due(&mut self, now: Instant) -> bool {
