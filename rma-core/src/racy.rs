@@ -7,7 +7,6 @@
 //! R3. A copy is ordered only by the release and acquire operations that the caller puts around it.
 #![allow(unsafe_code)]
 
-mod streaming;
 mod vectors;
 
 use std::arch::asm;
@@ -15,7 +14,6 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-pub use streaming::{Copier, Stores};
 pub use vectors::{accumulate, copy_row};
 
 use crate::amo::{Amo, Code};
@@ -63,10 +61,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
 /// Copies as many of `chunks` as there are `words`.
 #[inline(always)]
-pub fn store_words(words: &[AtomicU64], chunks: &[[u8; 8]], stores: Stores) {
+pub fn store_words(words: &[AtomicU64], chunks: &[[u8; 8]]) {
     let to = words.as_ptr().cast_mut().cast();
     // SAFETY: within both slices. The pointer derives from a reference that allows writes (R1).
-    unsafe { stores.copy(chunks.as_ptr().cast(), to, 8 * words.len().min(chunks.len())) }
+    unsafe { copy(chunks.as_ptr().cast(), to, 8 * words.len().min(chunks.len())) }
 }
 
 /// The reverse.

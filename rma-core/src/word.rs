@@ -2,8 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use crate::racy::Stores;
-
 /// Lets the lock-free code run unchanged on shared memory and on loom's model of it.
 pub trait Word: Sized {
     fn load(&self, order: Ordering) -> u64;
@@ -20,7 +18,7 @@ pub trait Word: Sized {
     }
 
     /// Stores `chunks` in as many `words`, in no order.
-    fn store_all(words: &[Self], chunks: &[[u8; 8]], _stores: Stores) {
+    fn store_all(words: &[Self], chunks: &[[u8; 8]]) {
         for (word, chunk) in words.iter().zip(chunks) {
             word.store(u64::from_le_bytes(*chunk), Ordering::Relaxed);
         }
@@ -72,8 +70,8 @@ impl_word!(AtomicU64, AtomicU64, fence, {
     fn fence_for_loom() {}
 
     #[inline(always)]
-    fn store_all(words: &[Self], chunks: &[[u8; 8]], stores: Stores) {
-        crate::racy::store_words(words, chunks, stores);
+    fn store_all(words: &[Self], chunks: &[[u8; 8]]) {
+        crate::racy::store_words(words, chunks);
     }
 
     #[inline(always)]

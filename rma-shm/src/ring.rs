@@ -14,7 +14,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rma_core::error::Violation;
-use rma_core::racy::{Copier, Stores};
+
 use rma_core::transport::Landing;
 use rma_core::word::{LINE, Word};
 
@@ -46,18 +46,11 @@ pub(crate) struct Producer<S, const CELLS: usize> {
     freed: u64,
     /// Cells whose first word was last written as payload, and so might pass for a header.
     payload: Box<[bool; CELLS]>,
-    copier: Copier,
 }
 
 impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
     pub(crate) fn new(words: S) -> Self {
-        Self {
-            words,
-            position: 0,
-            freed: 0,
-            payload: Box::new([false; CELLS]),
-            copier: Copier::default(),
-        }
+        Self { words, position: 0, freed: 0, payload: Box::new([false; CELLS]) }
     }
 
     /// Appends `head`, which is whole words, and `body` as one frame, if there is room.
@@ -87,9 +80,8 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
             store_tail(words.as_slice(), tail);
         } else {
             self.payload[first + 1..(first + cells).min(CELLS)].fill(true);
-            store_bytes(&record[1..], head, Stores::Cached);
-            let rest = &record[1 + head.len() / 8..];
-            self.copier.run(body.len(), |stores| store_bytes(rest, body, stores));
+            store_bytes(&record[1..], head);
+            store_bytes(&record[1 + head.len() / 8..], body);
         }
         record[0].store(header(self.position, len), Release); // pairs with the load in `pop`
         self.position = end;
@@ -98,9 +90,9 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
 }
 
 #[inline(never)]
-fn store_bytes<W: Word>(words: &[W], bytes: &[u8], stores: Stores) {
+fn store_bytes<W: Word>(words: &[W], bytes: &[u8]) {
     let (whole, tail) = bytes.as_chunks();
-    W::store_all(words, whole, stores);
+    W::store_all(words, whole);
     store_tail(&words[whole.len()..], tail);
 }
 

@@ -5,7 +5,6 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::ops::OpId;
-use rma_core::racy::Stores;
 
 use super::exchange::Fold;
 use super::lessor::Application;
@@ -96,7 +95,7 @@ impl Engine {
         let mut state;
         match chore {
             Chore::Copy(piece) => {
-                let copied = piece.copy(Stores::Cached);
+                let copied = piece.copy();
                 state = self.lock();
                 state.on_piece_copied(copied);
             }

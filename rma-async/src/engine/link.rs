@@ -7,7 +7,6 @@ use rma_core::credit::{self, Ledger};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::ops::OpId;
-use rma_core::racy::Copier;
 
 use rma_core::sequence::Resequencer;
 use rma_core::transport::Mappable;
@@ -105,8 +104,6 @@ pub(super) struct Link {
     /// That of the peer's last eager message.
     pub(super) world: u64,
 
-    /// For its messages, whose buffers it may have in its cache from one that it was sent.
-    pub(super) copier: Copier,
     pub(super) lessee: Lessee,
     pub(super) lessor: Lessor,
     pub(super) pipes: Pipes,

@@ -19,7 +19,7 @@ use rma_core::amo::Amo;
 use rma_core::board::{Board, SLOTS, Slot};
 use rma_core::memory::Flag;
 use rma_core::memory::Memory;
-use rma_core::racy::{self, Stores};
+use rma_core::racy;
 use rma_core::transport::Mappable;
 use rma_core::wire::Descriptor;
 use rma_core::word::LINE;
@@ -256,11 +256,11 @@ impl Mapped {
 
     /// Copies from the start of a region that has been announced.
     #[inline(always)]
-    pub(crate) fn read_message(&self, to: &mut [u8], stores: Stores) -> bool {
+    pub(crate) fn read_message(&self, to: &mut [u8]) -> bool {
         let (len, to) = (to.len(), to.as_mut_ptr());
         let copy = move |far: *mut u8, _| {
             // SAFETY: A1 and A2, and `to` is ours to write.
-            unsafe { stores.copy(far, to, len) };
+            unsafe { racy::copy(far, to, len) };
             Some(())
         };
         self.access(Entry::Admitted, 0, len, false, None, copy).is_some()

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use rma_core::error::{Result, Violation};
 use rma_core::memory::Memory;
 use rma_core::pipe::{Bell, Budget, CELL, Entry, Kind, Queues, Space, cells_for};
-use rma_core::racy::{self, Copier};
+use rma_core::racy;
 use rma_shm::Segment;
 
 use super::{Claim, Heap};
@@ -122,18 +122,11 @@ pub(crate) struct RingWriter {
     space: Space,
     sent: u64,
     reaped: u64,
-    copier: Copier,
 }
 
 impl RingWriter {
     fn with(mapping: Mapping) -> Self {
-        Self {
-            space: Space::new(mapping.cells),
-            mapping,
-            sent: 0,
-            reaped: 0,
-            copier: Copier::default(),
-        }
+        Self { space: Space::new(mapping.cells), mapping, sent: 0, reaped: 0 }
     }
 
     /// # Safety
@@ -233,7 +226,7 @@ impl RingWriter {
     pub(crate) fn fill_draft(&mut self, bytes: &[u8]) {
         // SAFETY: as in `draft_mut`.
         let draft = unsafe { std::slice::from_raw_parts_mut(self.start(bytes.len()), bytes.len()) };
-        self.copier.run(bytes.len(), |stores| stores.copy_slice(draft, bytes));
+        draft.copy_from_slice(bytes);
     }
 
     /// Sends the first `len` bytes of the draft, which the budget has room for. Like the other sends, it

@@ -14,7 +14,7 @@ use rma_core::amo::Amo;
 use rma_core::gate::{Closed, GateId, Gates, Obstacle, STRIPE};
 use rma_core::layout::{Cursor, Shape};
 use rma_core::parcel::{Action, Item, Part, Plain};
-use rma_core::racy::{self, Stores};
+use rma_core::racy;
 use rma_core::reduce::Reduce;
 
 /// Closing a gate costs about as much as this many bytes of atomics.
@@ -64,8 +64,7 @@ pub(crate) struct Near<'a> {
     len: usize,
     writable: bool,
     place: Place<'a>,
-    /// Those of a plain copy.
-    stores: Stores,
+
     bytes: PhantomData<&'a mut [u8]>,
 }
 
@@ -75,14 +74,7 @@ impl<'a> Near<'a> {
     /// The bytes meet V1 and V2 for `'a`.
     #[inline(always)]
     pub(super) unsafe fn new(base: *mut u8, len: usize, writable: bool) -> Self {
-        Self {
-            base,
-            len,
-            writable,
-            place: Place::default(),
-            stores: Stores::Cached,
-            bytes: PhantomData,
-        }
+        Self { base, len, writable, place: Place::default(), bytes: PhantomData }
     }
 
     #[inline(always)]
@@ -100,11 +92,6 @@ impl<'a> Near<'a> {
     #[inline(always)]
     pub(crate) fn at(self, shape: Option<&'a Shape>, position: usize) -> Self {
         Self { place: Place { shape, offset: 0, position }, ..self }
-    }
-
-    #[inline(always)]
-    pub(crate) fn with(self, stores: Stores) -> Self {
-        Self { stores, ..self }
     }
 }
 
@@ -181,7 +168,7 @@ impl<'a> View<'a> {
             if far.shape.is_none() && near.place.shape.is_none() {
                 let start =
                     |(base, place): (*mut u8, Place<'_>)| base.add(place.offset + place.position);
-                near.stores.copy(start(from), start(to), len);
+                racy::copy(start(from), start(to), len);
             } else {
                 copy_runs(from, to, len);
             }

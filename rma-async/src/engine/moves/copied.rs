@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rma_core::racy::Stores;
-
 use super::{Far, Move, Plan, Purpose};
 use crate::engine::packing::Job;
 use crate::engine::{Attachment, State};
@@ -46,11 +44,11 @@ impl Move {
 }
 
 impl Piece {
-    pub(in crate::engine) fn copy(self, stores: Stores) -> Copied {
+    pub(in crate::engine) fn copy(self) -> Copied {
         let Self { key, plan, local, far } = self;
         let part = plan.positions.clone();
         let perform = |view: &View<'_>, offset| {
-            let near = local.near().at(plan.near.as_deref(), part.start).with(stores);
+            let near = local.near().at(plan.near.as_deref(), part.start);
             view.perform(plan.action, plan.far_at(offset, part.start), near, part.len())
         };
         let outcome = match far {
@@ -70,13 +68,7 @@ impl State {
         if len < self.settings.offload_threshold {
             let this = &mut self.moves[key];
             let all = std::mem::take(&mut this.unclaimed);
-            let is_message = matches!(this.purpose, Purpose::Message(_));
-            let sender = this.attachment().filter(|_| is_message).map(|far| far.peer);
-            let piece = this.piece(key, all);
-            let copied = match sender {
-                Some(peer) => self.link(peer).copier.run(len, |stores| piece.copy(stores)),
-                None => piece.copy(Stores::Cached),
-            };
+            let copied = this.piece(key, all).copy();
             self.on_piece_copied(copied);
         } else {
             self.moves[key].ticket = Some(self.need_copy(key));

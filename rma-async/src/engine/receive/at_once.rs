@@ -19,7 +19,7 @@ impl State {
             && self.link(peer).neighbour.is_some()
             && self.fill_at_once(envelope, |state, room| {
                 let Ok(Some(mapped)) = state.map_region(peer, source) else { return false };
-                state.link(peer).copier.run(room.len(), |stores| mapped.read_message(room, stores))
+                mapped.read_message(room)
             })
     }
 
