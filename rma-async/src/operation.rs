@@ -205,19 +205,6 @@ impl<T, E> Operation<T, E> {
         Self::at(Stage::Offered(Offer(Some(value), give_back)))
     }
 
-    /// The same again, field by field. An inline path that joins an out-of-line call would otherwise
-    /// put its own result where that call does, and be stalled by the wide copy from there.
-    #[inline(always)]
-    pub(crate) fn reloaded(mut self) -> Self {
-        match std::mem::replace(&mut *self.stage, Stage::Spent) {
-            Stage::Ready(result) => Self::at(Stage::Ready(result)),
-            Stage::Failed(failed) => Self::at(Stage::Failed(failed)),
-            Stage::Waiting(entry, finish) => Self::waiting(entry, finish),
-            Stage::Offered(offer) => Self::at(Stage::Offered(offer)),
-            Stage::Spent => Self::spent(),
-        }
-    }
-
     /// One that has given its result.
     pub(crate) fn spent() -> Self {
         Self::at(Stage::Spent)

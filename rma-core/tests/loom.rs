@@ -1,4 +1,4 @@
-//! Loom models of the hazard slots, the gates, the keys of locks, the operation table and the queues of a pipe.
+//! Loom models of the hazard slots, the gates, the locks of windows, the operation table and the queues of a pipe.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -190,33 +190,26 @@ fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
 }
 
 #[test]
-fn keys_keep_threads_apart_and_their_words_from_reuse() {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(2);
-    model.check(|| {
+fn ranks_that_take_a_lock_word_by_themselves_keep_apart() {
+    loom::model(|| {
         let words: Arc<[Modelled]> = (0..LOCK_WORDS).map(|_| Modelled::default()).collect();
-        let words = LockWords::new(words, 0).unwrap();
-        let mut locks = Locks::new(7, 0, 1, words.clone());
-        let seat = locks.new_seat(0).unwrap();
-        locks.on_seat(0, Some(words), seat).unwrap();
-        let [exclusive, shared] = [Scope::Exclusive(0), Scope::Shared(0)]
-            .map(|scope| Arc::new(locks.cut_key(scope).unwrap()));
-        let data = region();
-        // Even a shared key is for one thread at a time.
-        let threads = [exclusive, shared.clone(), shared].map(|key| {
-            let (data, no_nudge) = (data.clone(), |_| panic!("nobody waits"));
+        let (words, data) = (LockWords::new(words, 0).unwrap(), region());
+        let ranks = [(0, Scope::Exclusive(0)), (1, Scope::Shared(0))].map(|(seat, scope)| {
+            let mut locks = Locks::new(7, 0, words.clone());
+            locks.on_seat(0, Some(words.clone()), seat).unwrap();
+            (locks, scope, data.clone())
+        });
+        let threads = ranks.map(|(mut locks, scope, data)| {
             thread::spawn(move || {
-                if key.take(no_nudge) {
+                let events = &mut Default::default();
+                if let Some(hold) = locks.take_at_once(scope, events) {
                     data.set(data.get() + 1);
-                    key.release(no_nudge);
+                    locks.release_at_once(hold, events);
                 }
-                key
             })
         });
-        let keys = threads.map(|thread| thread.join().unwrap());
-        assert!(data.get() > 0 && !locks.is_held_by_key() && !locks.is_reusable(true));
-        drop(keys);
-        assert!(locks.is_reusable(true));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert!(data.get() > 0);
     });
 }
 

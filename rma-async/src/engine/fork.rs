@@ -96,7 +96,6 @@ impl State {
     fn refuse_inline(&self) {
         let neighbours = self.links.iter().filter_map(|(_, link)| link.neighbour.as_ref());
         neighbours.for_each(|neighbour| neighbour.cut());
-        self.windows.recall_keys();
     }
 
     fn disown(&mut self) {

@@ -85,7 +85,7 @@ pub(crate) use receive::Shape;
 pub(crate) use transfers::Site;
 #[cfg(any(test, fuzzing))]
 pub(crate) use unpacker::Unpacker;
-pub(crate) use windows::{Begun, Ending, Grant, Key, OWN_EPOCH, Request};
+pub(crate) use windows::{Begun, Ending, Grant, OWN_EPOCH, Request};
 
 use crate::memory::Heap;
 use crate::progress::Turns;

@@ -9,7 +9,7 @@ mod epochs;
 mod express;
 mod frames;
 mod inspect;
-mod keys;
+
 mod locks;
 mod parting;
 mod riders;
@@ -26,7 +26,7 @@ use rma_core::window::{Directory, Events, Locks, Pscw};
 use rma_core::wire::RegionId;
 
 pub(crate) use epochs::OWN_EPOCH;
-pub(crate) use keys::Key;
+
 pub(crate) use locks::{Grant, Request};
 
 use super::State;
@@ -41,7 +41,7 @@ pub(super) struct Windows {
     /// Slots for lock words on the board: how many have been used, and those that are free again.
     slots: usize,
     free_slots: Vec<usize>,
-    /// The locks that this rank holds, of all windows, but for those of keys.
+    /// The locks that this rank holds, of all windows.
     locks_held: usize,
     /// Operations whose drain waits for a thread that is still inside an access.
     watched: Vec<OpId>,
@@ -55,7 +55,7 @@ struct Window {
     /// Their tickets are operations.
     events: Events,
     epochs: epochs::Epochs,
-    /// Locks and access epochs that the program holds or awaits, and its keys.
+    /// Locks and access epochs that the program holds or awaits.
     guards: usize,
     /// Operations that wait for an address, and those that drain.
     lookups: usize,
@@ -200,10 +200,7 @@ impl State {
                 let slot = self.take_lock_slot()?;
                 let words =
                     self.regions.board().lock_words(slot).expect("the board has every slot");
-                Protocol::Locks {
-                    locks: Locks::new(window, group.member(0), group.size, words),
-                    slot,
-                }
+                Protocol::Locks { locks: Locks::new(window, group.member(0), words), slot }
             }
             _ => Protocol::None,
         };

@@ -7,13 +7,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::window::Scope;
+use rma_core::window::{Hold, Scope};
 
-use super::holding::Holding;
-use super::keys::{Hook, Key};
 use super::tenure::{Guard, Won, begin, ending, locked};
 use super::{Locks, Window};
-use crate::engine::{Ending, Grant, Handle, Prize, Request};
+use crate::batch::send_held;
+use crate::engine::{Attachment, Begun, Ending, Grant, Handle, Prize, Request};
 use crate::memory::Chunk;
 use crate::{Operation, Remote};
 
@@ -22,7 +21,7 @@ use crate::{Operation, Remote};
 #[must_use = "the lock is released when this is dropped"]
 pub struct Lock<T: Pod> {
     /// `None` once it has been released.
-    holding: Option<Holding<T>>,
+    held: Option<(Remote<T>, u64, Hold)>,
 }
 
 /// An exclusive lock on this rank's own part. It derefs to that part as a slice. Dropping it is an
@@ -135,19 +134,6 @@ impl<T: Pod> Window<T, Locks> {
 
     #[inline(always)]
     fn request<R: Asked<T>>(&self, rank: usize, is_exclusive: bool, tries: bool) -> Operation<R> {
-        match self.keys.hook(rank, is_exclusive).and_then(Hook::get) {
-            Some(key) if key.take() => R::offer(Holding::Key(key.clone())),
-            _ => self.request_of_engine(rank, is_exclusive, tries).reloaded(),
-        }
-    }
-
-    #[inline(never)]
-    fn request_of_engine<R: Asked<T>>(
-        &self,
-        rank: usize,
-        is_exclusive: bool,
-        tries: bool,
-    ) -> Operation<R> {
         let (handle, window) = (self.tenure.handle(), self.tenure.id());
         let target = match handle.member(rank) {
             Ok(target) => target,
@@ -158,13 +144,7 @@ impl<T: Pod> Window<T, Locks> {
         else {
             return self.begin(Request { scope, tries, target: Some(target) });
         };
-        if let Some(hook) = self.keys.hook(rank, is_exclusive).filter(|hook| hook.get().is_none())
-            && let Some(cut) = locked(handle, |state| state.cut_key(window, scope, target))
-        {
-            // Another thread may have been first.
-            _ = hook.set(Arc::new(Key::new(handle, window, cut)));
-        }
-        R::offer(Holding::granted(handle, window, hold, pass))
+        R::offer(Lock::new(handle, window, hold, pass))
     }
 
     #[inline(always)]
@@ -175,13 +155,13 @@ impl<T: Pod> Window<T, Locks> {
 
 impl<T: Pod> Lock<T> {
     #[inline(always)]
-    fn new(holding: Holding<T>) -> Self {
-        Self { holding: Some(holding) }
+    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, pass: Arc<Attachment>) -> Self {
+        Self { held: Some((Remote::whole(handle.clone(), pass), window, hold)) }
     }
 
     #[inline(always)]
-    fn holding(&self) -> &Holding<T> {
-        self.holding.as_ref().expect("only its release takes it")
+    fn held(&self) -> &(Remote<T>, u64, Hold) {
+        self.held.as_ref().expect("only its release takes it")
     }
 
     /// Waits for the operations under this lock, and then releases it.
@@ -201,10 +181,20 @@ impl<T: Pod> Lock<T> {
 
     #[inline(always)]
     fn release(&mut self, how: Ending) -> Operation<()> {
-        match self.holding.take() {
-            Some(holding) => holding.release(how),
-            None => Operation::ready(()),
-        }
+        let Some((remote, window, hold)) = self.held.take() else { return Operation::ready(()) };
+        let (handle, pass) = remote.into_parts();
+        send_held(&handle, pass.peer..=pass.peer);
+        ending(&handle, how, |state| {
+            let pass = match how {
+                Ending::Panicked => Some(pass),
+                _ => state.unlock_at_once(window, hold, pass),
+            };
+            if pass.is_none() {
+                Begun::Done(Ok(()))
+            } else {
+                state.unlock(Grant { window, hold, pass }, how)
+            }
+        })
     }
 }
 
@@ -251,11 +241,11 @@ impl<T: Pod> LockAll<T> {
 trait Asked<T: Pod>: Won + From<Lock<T>> + Into<Option<Lock<T>>> {
     /// A lock that the program has never been given has changed nothing, and so is not poisoned by a panic.
     #[inline(always)]
-    fn offer(holding: Holding<T>) -> Operation<Self> {
+    fn offer(lock: Lock<T>) -> Operation<Self> {
         let give_back = |this: Self| {
             this.into().into_iter().for_each(|mut lock| drop(lock.release(Ending::Dropped)))
         };
-        Operation::offering(Lock::new(holding).into(), give_back)
+        Operation::offering(lock.into(), give_back)
     }
 }
 
@@ -274,7 +264,7 @@ impl<T: Pod> Won for Lock<T> {
     fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
         let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
         let pass = grant.pass.expect("a lock on a target has a pass");
-        Self::new(Holding::granted(handle, grant.window, grant.hold, pass))
+        Self::new(handle, grant.window, grant.hold, pass)
     }
 }
 
@@ -297,14 +287,14 @@ impl<T: Pod> Deref for Lock<T> {
 
     #[inline(always)]
     fn deref(&self) -> &Remote<T> {
-        self.holding().remote()
+        &self.held().0
     }
 }
 
 impl<T: Pod> Drop for Lock<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.holding.is_some() {
+        if self.held.is_some() {
             self.release_unawaited();
         }
     }
@@ -318,7 +308,7 @@ impl<T> Drop for LocalLock<T> {
 
 impl<T: Pod> fmt::Debug for Lock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_shared = !self.holding().hold().is_exclusive();
+        let is_shared = !self.held().2.is_exclusive();
         f.debug_struct("Lock").field("remote", &**self).field("is_shared", &is_shared).finish()
     }
 }

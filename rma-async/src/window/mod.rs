@@ -41,8 +41,7 @@
 //! is gone: its memory is [revoked](crate::Region::revoke), and the [`Failed`] holds the buffer.
 
 mod fence;
-mod holding;
-mod keys;
+
 mod locks;
 mod pscw;
 mod slices;
@@ -65,7 +64,7 @@ use crate::engine::Outcome;
 use crate::memory::into_raw;
 use crate::operation::Entry;
 use crate::{Buf, Failed, Operation, Remote, Transfer, World};
-use keys::Keys;
+
 use tenure::{Keeper, Tenure};
 
 mod sealed {
@@ -120,8 +119,6 @@ markers! {
 /// Dropping it is a [`free`](Self::free) that nobody awaits, which starts once the locks and access
 /// epochs that came from it have ended. If a panic drops it, the other ranks' `free` fails.
 pub struct Window<T, M: Mode> {
-    /// First, since the window cannot part while it has any.
-    keys: Keys<T>,
     tenure: Tenure<T>,
     mode: PhantomData<fn() -> M>,
 }
@@ -181,7 +178,6 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// The window is freed all the same, and so is its buffer.
     pub fn free(self) -> Transfer<Buf<T>> {
-        drop(self.keys);
         let (handle, id, _) = self.tenure.into_parts();
         send_held_in_job(&handle);
         match tenure::locked(&handle, |state| state.start_free(id)) {
@@ -208,11 +204,7 @@ impl<T: Pod> Window<T, NoEpochs> {
 impl<T: Pod, M: Mode> Keeper<T> for Window<T, M> {
     #[inline(always)]
     fn keep(tenure: Tenure<T>) -> Self {
-        let keys = match M::RITE {
-            Rite::LockWindow => Keys::for_world(tenure.handle().group.size as usize),
-            _ => Keys::none(),
-        };
-        Self { keys, tenure, mode: PhantomData }
+        Self { tenure, mode: PhantomData }
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, update, without};
 use super::{Events, MOST_REQUESTS, Ticket};
@@ -88,19 +88,18 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         Self { window, words, queues: Default::default(), seated: Vec::new(), lost_seats: 0 }
     }
 
-    /// A seat of `width` bits for `rank`, unless it has one or there are no more.
-    pub(super) fn new_seat(&mut self, rank: Rank, width: u32) -> Option<u32> {
+    /// A seat for `rank`, unless it has one or there are no more.
+    pub(super) fn new_seat(&mut self, rank: Rank) -> Option<u32> {
         let seat = self.seated.len() as u32;
-        (seat + width <= SEATS && !self.seated.contains(&rank)).then(|| {
-            self.seated.extend((0..width).map(|_| rank));
+        (seat < SEATS && !self.seated.contains(&rank)).then(|| {
+            self.seated.push(rank);
             seat
         })
     }
 
     /// Whether another window may have the words. Unless `all_have_parted`, some may yet use their seats.
     pub(super) fn is_reusable(&self, all_have_parted: bool) -> bool {
-        // Acquire pairs with the exchange by which a key leaves.
-        (all_have_parted || self.seated.is_empty()) && self.words.keys().load(Acquire) == 0
+        all_have_parted || self.seated.is_empty()
     }
 
     pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {

@@ -6,13 +6,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::keeper::{JUMPS, Keeper, TRIES, how};
-use super::key::{Bolt, Key, Nudge};
-use super::latch::{Class, LockWords, Seat, has_keys};
+
+use super::latch::{Class, LockWords, Seat};
 use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::{Error, Result, Violation};
@@ -48,7 +45,6 @@ pub struct Hold {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
     Seat,
-    Key,
     Message,
 }
 
@@ -103,10 +99,7 @@ pub struct Locks<S> {
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
     seats: RankMap<Option<Seat<S>>>,
-    /// The bits of a seat: two if there may be keys.
-    width: u32,
-    /// What keys look at, once there is one.
-    recall: Option<Arc<AtomicBool>>,
+
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
     releases: BTreeMap<Ticket, [Option<Rank>; 2]>,
@@ -119,10 +112,9 @@ struct Attempt {
 }
 
 impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
-    pub fn new(window: u64, first_rank: Rank, ranks: Rank, words: LockWords<S>) -> Self {
-        let (seats, recall, attempts, releases) = Default::default();
-        let (keeper, width) = (Keeper::new(window, words), 1 + u32::from(has_keys(ranks as usize)));
-        Self { window, first_rank, keeper, seats, width, recall, attempts, releases }
+    pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
+        let (seats, attempts, releases) = Default::default();
+        Self { window, first_rank, keeper: Keeper::new(window, words), seats, attempts, releases }
     }
 
     /// Whether no answer is due.
@@ -189,44 +181,8 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         if let Some(seat) = self.seat(owner)
             && seat.release(class)
         {
-            self.nudge(Nudge(owner, class), events);
+            events.send(owner, self.unlock(0, class, how::NUDGE));
         }
-    }
-
-    #[cold]
-    pub fn nudge(&self, Nudge(owner, class): Nudge, events: &mut Events) {
-        events.send(owner, self.unlock(0, class, how::NUDGE));
-    }
-
-    /// A key for a lock on one part, if the world is small and this rank has the seats.
-    pub fn cut_key(&mut self, scope: Scope) -> Option<Key<W, S>>
-    where
-        S: Clone,
-    {
-        let hold = Hold::new(scope);
-        (self.width > 1 && scope != Scope::All).then_some(())?;
-        let bolt = |owner| {
-            let seat = self.seats.get(owner)?.as_ref()?;
-            Some(Bolt::new(seat.words.clone(), owner, seat.key_bit()))
-        };
-        let whole = if hold.is_exclusive() { Some(bolt(self.first_rank)?) } else { None };
-        Some(Key {
-            part: bolt(hold.target)?,
-            whole,
-            hold: Hold { taken: 1 + u8::from(hold.is_exclusive()), ways: [Way::Key; 2], ..hold },
-            is_recalled: self.recall.get_or_insert_default().clone(),
-        })
-    }
-
-    /// Whether one of this rank's keys is taken, or is being tried.
-    pub fn is_held_by_key(&self) -> bool {
-        self.recall.is_some()
-            && self.seats.iter().filter_map(|(_, seat)| seat.as_ref()).any(Seat::is_held_by_key)
-    }
-
-    /// Sends whoever has a key the general way, from now on.
-    pub fn recall_keys(&self) {
-        self.recall.iter().for_each(|recall| recall.store(true, Relaxed));
     }
 
     /// [`Event::Locked`] follows.
@@ -286,9 +242,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     fn forfeit(&mut self, ticket: Ticket, hold: Hold, events: &mut Events) {
         for taken in 0..hold.taken {
             let (owner, class) = self.word(hold, taken).expect("it was taken");
-            if let (Way::Key, Some(seat)) = (hold.ways[taken as usize], self.seat(owner)) {
-                seat.forfeit_key(class);
-            }
+
             events.send(owner, self.unlock(ticket, class, how::FORFEIT));
         }
     }
@@ -299,11 +253,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
             let (owner, class) = self.word(hold, index).expect("it was taken");
             match hold.ways[index as usize] {
                 Way::Seat => self.leave_seat(owner, class, events),
-                Way::Key => {
-                    if self.seat(owner).is_some_and(|seat| seat.release_key(class)) {
-                        self.nudge(Nudge(owner, class), events);
-                    }
-                }
+
                 Way::Message => {
                     asked[index as usize] = Some(owner);
                     events.send(owner, self.unlock(ticket, class, how::RELEASE));
@@ -376,9 +326,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
-        if self.seats.get_mut(owner).and_then(Option::take).is_some() {
-            self.recall_keys();
-        }
+        self.seats.get_mut(owner).map(Option::take);
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -390,7 +338,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     }
 
     pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
-        let seat = words.and_then(|words| Seat::new(words, seat, self.width));
+        let seat = words.and_then(|words| Seat::new(words, seat));
         let seat = seat
             .filter(|_| !self.seats.contains(owner))
             .ok_or(Violation("it gave a seat that cannot be"))?;
@@ -400,7 +348,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// A seat for `rank`, which maps our words, unless it has one or there are no more.
     pub fn new_seat(&mut self, rank: Rank) -> Option<u32> {
-        self.keeper.new_seat(rank, self.width)
+        self.keeper.new_seat(rank)
     }
 
     /// Whether no rank can touch our words any more.

@@ -5,7 +5,7 @@
 
 mod directory;
 mod keeper;
-mod key;
+
 mod latch;
 mod locks;
 mod pscw;
@@ -13,8 +13,8 @@ mod pscw;
 use std::collections::VecDeque;
 
 pub use directory::Directory;
-pub use key::{Key, Nudge};
-pub use latch::{LOCK_WORDS, LockWords, has_keys};
+
+pub use latch::{LOCK_WORDS, LockWords};
 pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope, unanswered_release};
 pub use pscw::{Pscw, Target};
 

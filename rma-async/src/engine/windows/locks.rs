@@ -108,7 +108,7 @@ impl State {
 
     /// The address of its target is known.
     pub(super) fn acquire(&mut self, window: u64, id: OpId, Request { scope, tries, .. }: Request) {
-        let is_nested = matches!(scope, Scope::Exclusive(_)) && self.windows.holds_a_lock();
+        let is_nested = matches!(scope, Scope::Exclusive(_)) && self.windows.locks_held > 0;
         let manner = Manner { tries, is_nested };
         let (locks, events) = self.windows.get(window).locks();
         if locks.has_room() {

@@ -148,7 +148,6 @@ impl State {
 
     /// This rank is closing, which ends the waits for locks, posts and addresses.
     pub(in crate::engine) fn stop_windows(&mut self, error: &Error) {
-        self.windows.recall_keys();
         self.cancel_window_waits(error, |_| true);
         if self.has_flushed() {
             self.windows.table.ids().into_iter().for_each(|window| self.leave_epochs(window));
