@@ -54,10 +54,10 @@ impl World {
     ///
     /// This rank has entered all the same.
     pub fn barrier(&self) -> Operation<()> {
-        let circle = self.handle().circle;
+        let context = self.handle().context;
         send_held_in_job(self.handle());
         collective(
-            Entry::start(self.handle(), |state| state.start_barrier(circle)),
+            Entry::start(self.handle(), |state| state.start_barrier(context)),
             Outcome::into_result,
         )
     }
@@ -204,11 +204,11 @@ impl World {
         collective(entry, |mut outcome, handle| {
             let found = std::mem::replace(&mut outcome.found, Found::Nothing);
             let choices = outcome.into_raw()?;
-            let Some(Prize::World(circle)) = found.into_prize() else {
+            let Some(Prize::World(context)) = found.into_prize() else {
                 unreachable!("it succeeded")
             };
             let group = handle.group.split(bytemuck::cast_slice(choices.bytes()));
-            Ok(World::new(handle.split_off(circle, group)))
+            Ok(World::new(handle.split_off(context, group)))
         })
     }
 
@@ -274,9 +274,9 @@ impl World {
     ) -> Entry {
         let failed: Option<Error> = data.as_ref().err().or(scratch.as_ref().err()).cloned();
         let buffers = Buffers { data: data.ok(), scratch: scratch.ok().flatten() };
-        let (circle, call) =
-            (self.handle().circle, Call { kind, element: Element::of::<T>(), len });
-        Entry::start(self.handle(), |state| state.start_collective(circle, call, buffers, failed))
+        let (context, call) =
+            (self.handle().context, Call { kind, element: Element::of::<T>(), len });
+        Entry::start(self.handle(), |state| state.start_collective(context, call, buffers, failed))
     }
 }
 

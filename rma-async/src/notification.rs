@@ -69,7 +69,7 @@ pub(crate) fn discard(handle: &Handle, source: Option<Rank>, tags: impl RangeBou
     };
     let tags = first.zip(last).filter(|(first, last)| first <= last);
     tags.map_or(0, |(first, last)| {
-        handle.lock().forget_notices(source, Some(handle.circle), first..=last)
+        handle.lock().forget_notices(source, Some(handle.context), first..=last)
     })
 }
 

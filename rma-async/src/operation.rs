@@ -128,7 +128,7 @@ impl Entry {
 
     #[cold]
     fn cancel_collective(&self) {
-        self.handle.iter().for_each(|handle| handle.lock().on_collective_cancelled(handle.circle));
+        self.handle.iter().for_each(|handle| handle.lock().on_collective_cancelled(handle.context));
     }
 
     #[inline(never)]

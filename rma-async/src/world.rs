@@ -231,7 +231,7 @@ impl World {
         send_held(handle, 0..=Rank::MAX);
         let start = |state: &mut State| match handle.is_whole_job() {
             true => state.start_close(),
-            false => state.start_leaving(handle.circle),
+            false => state.start_leaving(handle.context),
         };
         Operation::start(handle, start, Outcome::into_result)
     }

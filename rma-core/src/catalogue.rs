@@ -1,7 +1,7 @@
 //! The layouts that a peer has been told of, so that one that is reused is not sent again.
 //!
-//! The origin decides what is kept, and the target holds it to the same bounds. Parcels are applied
-//! in order, so a layout can be used in the parcel that ends its description.
+//! The origin decides what is kept, and the target holds it to the same bounds. Packets are applied
+//! in order, so a layout can be used in the packet that ends its description.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 
 use crate::error::Violation;
 use crate::layout::Shape;
-use crate::parcel::Parcel;
+use crate::packet::Packet;
 
 /// The longest description that is kept. Beyond it, each block travels with its offset.
 pub const LONGEST: usize = (1 << 19) + 1;
@@ -35,29 +35,29 @@ pub struct Sent {
 }
 
 impl Sent {
-    /// Adds to `parcel` what the peer lacks of `shape`, and gives its slot once that is all there.
-    pub fn describe(&mut self, shape: &Arc<Shape>, parcel: &mut Parcel) -> Option<u8> {
+    /// Adds to `packet` what the peer lacks of `shape`, and gives its slot once that is all there.
+    pub fn describe(&mut self, shape: &Arc<Shape>, packet: &mut Packet) -> Option<u8> {
         if !self.by_id.contains_key(&shape.id()) {
-            self.admit(shape, parcel)?;
+            self.admit(shape, packet)?;
         }
         self.uses += 1;
         let told = self.by_id.get_mut(&shape.id())?;
-        let more = told.sent..told.pairs.min(told.sent + parcel.room() / 16);
+        let more = told.sent..told.pairs.min(told.sent + packet.room() / 16);
         (told.sent, told.used) = (more.end, self.uses);
         if !more.is_empty() {
-            parcel.define(told.slot, told.pairs, more.map(|index| shape.pair(index)));
+            packet.define(told.slot, told.pairs, more.map(|index| shape.pair(index)));
         }
         (told.sent == told.pairs).then_some(told.slot)
     }
 
     /// Forgets the layouts that have been dropped, and then the least recently used, to make room.
-    fn admit(&mut self, shape: &Arc<Shape>, parcel: &mut Parcel) -> Option<()> {
+    fn admit(&mut self, shape: &Arc<Shape>, packet: &mut Packet) -> Option<()> {
         let pairs = shape.pairs();
         let is_live = |told: &Told| told.shape.strong_count() > 0;
         while let Some((&id, told)) = self.by_id.iter().min_by_key(|(_, t)| (is_live(t), t.used))
             && (!is_live(told) || self.total + pairs > TOTAL || self.by_id.len() == u8::MAX.into())
         {
-            (parcel.room() > 0).then(|| parcel.forget(told.slot))?;
+            (packet.room() > 0).then(|| packet.forget(told.slot))?;
             self.total -= told.pairs;
             self.by_id.remove(&id);
         }
@@ -120,15 +120,15 @@ impl Received {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::parcel::Item;
+    use crate::packet::Item;
 
     /// Makes `shape` known, and returns the bytes that that took.
     fn tell(sent: &mut Sent, received: &mut Received, shape: &Arc<Shape>) -> usize {
         let mut cost = 0;
         loop {
-            let mut parcel = Parcel::default();
-            let slot = sent.describe(shape, &mut parcel);
-            let mut bytes = parcel.bytes();
+            let mut packet = Packet::default();
+            let slot = sent.describe(shape, &mut packet);
+            let mut bytes = packet.bytes();
             cost += bytes.len();
             while !bytes.is_empty() {
                 match Item::read(&mut bytes).unwrap() {

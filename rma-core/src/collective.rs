@@ -18,8 +18,8 @@ pub const INLINE: usize = 4096;
 /// Roots are places in the group, and a reduction has no scale.
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
-    /// One that moves no data.
-    Rite(Rite),
+    /// A collective that only synchronises.
+    Sync(SyncKind),
     Broadcast {
         root: Rank,
     },
@@ -38,15 +38,15 @@ pub enum Kind {
     Alltoall,
 }
 
-macro_rules! rites {
-    ($($rite:ident: $name:literal,)*) => {
+macro_rules! sync_kinds {
+    ($($kind:ident: $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Rite { $($rite),* }
-        const RITES: &[&str] = &[$($name),*];
+        pub enum SyncKind { $($kind),* }
+        const SYNC_NAMES: &[&str] = &[$($name),*];
     };
 }
 
-rites! {
+sync_kinds! {
     Barrier: "enters a barrier",
     Close: "closes the world",
     Fence: "starts a fence epoch",
@@ -68,9 +68,9 @@ pub struct Call {
     pub len: usize,
 }
 
-/// A meeting, in bytes of the data.
+/// One step of a collective: the partner, and the bytes of the data to send and to receive.
 #[derive(Clone, Debug)]
-pub struct Errand {
+pub struct Step {
     /// Its number in the job.
     pub partner: Rank,
     pub give: Range<usize>,
@@ -99,27 +99,27 @@ impl Merge {
     }
 }
 
-impl Errand {
-    /// Whether some of its data is too long for the letters.
+impl Step {
+    /// Whether some of its data is too long for the headers.
     pub fn is_large(&self) -> bool {
         self.give.len().max(self.take.len()) > INLINE
     }
 }
 
-/// The part of an errand's `bytes` that travels in a letter: all or nothing.
+/// The part of a step's `bytes` that travels in a header: all or nothing.
 pub fn inline(bytes: &Range<usize>) -> Range<usize> {
     if bytes.len() <= INLINE { bytes.clone() } else { 0..0 }
 }
 
 impl Call {
     #[inline]
-    pub fn rite(rite: Rite) -> Self {
-        Self { kind: Kind::Rite(rite), element: Element::default(), len: 0 }
+    pub fn sync(kind: SyncKind) -> Self {
+        Self { kind: Kind::Sync(kind), element: Element::default(), len: 0 }
     }
 
-    /// The errand of a `step`, if there are so many. Ranks that `disagree` go no further than it takes to find that out.
+    /// The step with this `number`, or `None` past the last. Ranks that `disagree` go no further than it takes to find that out.
     #[inline]
-    pub fn errand(self, group: &Group, step: u32, disagree: bool) -> Option<Errand> {
+    pub fn step(self, group: &Group, number: u32, disagree: bool) -> Option<Step> {
         let (place, size) = (group.place, group.size);
         let doubling = Doubling::new(place, size);
         // It saturates only in a call that has failed for want of memory.
@@ -127,19 +127,19 @@ impl Call {
             let at = |place: Rank| self.len.saturating_mul(place.saturating_sub(first) as usize);
             at(places.start)..at(places.end)
         };
-        if let Some(turn) = step.checked_sub(doubling.count()) {
+        if let Some(turn) = number.checked_sub(doubling.count()) {
             let goes_on = matches!(self.kind, Kind::Alltoall) && !(disagree && turn == 0);
             return (goes_on && turn + 1 < size).then(|| {
                 // In each turn the places of all pairs have one sum. We skip the turn with ourselves.
                 let sum = turn + Rank::from(turn >= 2 * place % size);
                 let other = (sum + size - place) % size;
                 let (give, take) = (blocks(other..other + 1, 0), blocks(other..other + 1, 0));
-                Errand { partner: group.member(other), give, take, merge: Merge::Replace }
+                Step { partner: group.member(other), give, take, merge: Merge::Replace }
             });
         }
         let Meeting { partner, given, taken } = match self.kind {
-            Kind::Reduce { root, .. } | Kind::Gather { root } => doubling.toward(root, step),
-            _ => doubling.meeting(step),
+            Kind::Reduce { root, .. } | Kind::Gather { root } => doubling.toward(root, number),
+            _ => doubling.meeting(number),
         };
         let merge = match self.kind {
             Kind::Allreduce(reduce) | Kind::Reduce { reduce, .. } if taken != (0..size) => {
@@ -154,13 +154,13 @@ impl Call {
             Kind::Allgather | Kind::Split => blocks(places, 0),
             _ => 0..0,
         });
-        Some(Errand { partner: group.member(partner), give, take, merge })
+        Some(Step { partner: group.member(partner), give, take, merge })
     }
 
     #[inline]
     pub fn intent(self) -> Intent {
         let (kind, detail, root) = match self.kind {
-            Kind::Rite(rite) => (RITE, rite as u16, 0),
+            Kind::Sync(kind) => (SYNC, kind as u16, 0),
             Kind::Broadcast { root } => (BROADCAST, 0, root),
             Kind::Reduce { root, reduce } => (REDUCE, reduce.code as u16, root),
             Kind::Allreduce(reduce) => (ALLREDUCE, reduce.code as u16, 0),
@@ -173,7 +173,7 @@ impl Call {
     }
 }
 
-const RITE: u16 = 1;
+const SYNC: u16 = 1;
 const BROADCAST: u16 = 2;
 const REDUCE: u16 = 3;
 const ALLREDUCE: u16 = 4;
@@ -207,15 +207,15 @@ impl Intent {
         agrees
     }
 
-    /// It follows "this rank".
+    /// A phrase that completes "this rank ...".
     pub fn describe(self) -> String {
         let Self { root, element, .. } = self;
         let count = self.len.checked_div(element.size() as u64).unwrap_or(0);
         let data = format!("with {count} of {element}");
         let how = Code::from_wire(self.detail as u8).map_or("something unknown", Code::name);
-        match (self.kind, RITES.get(self.detail as usize)) {
-            (RITE, Some(rite)) if element.size() > 0 => format!("{rite} of {element}"),
-            (RITE, Some(&rite)) => rite.into(),
+        match (self.kind, SYNC_NAMES.get(self.detail as usize)) {
+            (SYNC, Some(kind)) if element.size() > 0 => format!("{kind} of {element}"),
+            (SYNC, Some(&kind)) => kind.into(),
             (BROADCAST, _) => format!("calls broadcast from rank {root} {data}"),
             (REDUCE, _) => format!("calls reduce by {how} to rank {root} {data}"),
             (ALLREDUCE, _) => format!("calls allreduce by {how} {data}"),

@@ -14,8 +14,8 @@ const FREE_BYTES: usize = 64;
 pub const NOTICES: u32 = 1 << 16;
 /// Requests that have not been answered. The answer returns the credit.
 pub const REQUESTS: u32 = 1 << 10;
-/// Parcels that have not been answered.
-pub const PARCELS: usize = 64;
+/// Packets that have not been answered.
+pub const PACKETS: usize = 64;
 
 /// What a message of `len` bytes takes of [`EAGER_BYTES`].
 #[inline(always)]
@@ -120,7 +120,7 @@ impl<const SIZE: u32> Ledger<SIZE> {
         self.owed >= SIZE / 4 || (self.is_spent() && self.owed > 0)
     }
 
-    pub fn settle(&mut self) -> u32 {
+    pub fn take_owed(&mut self) -> u32 {
         self.out -= self.owed;
         std::mem::take(&mut self.owed)
     }
@@ -139,7 +139,7 @@ mod tests {
         ledger.charge(1).unwrap();
         assert!(ledger.is_due());
         assert!(ledger.charge(1).is_err());
-        assert_eq!(ledger.settle(), 3);
+        assert_eq!(ledger.take_owed(), 3);
         ledger.release(4);
         assert!(ledger.is_due());
     }

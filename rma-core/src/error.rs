@@ -99,7 +99,7 @@ impl Error {
             Cause::Invalid(_) => ErrorKind::InvalidInput,
             Cause::Bootstrap(_) | Cause::NoLibfabric(_) => ErrorKind::Bootstrap,
             Cause::EpochEnded | Cause::NotInGroup { .. } => ErrorKind::OutsideEpoch,
-            Cause::Poisoned { .. } | Cause::GatePoisoned { .. } => ErrorKind::Poisoned,
+            Cause::Poisoned { .. } | Cause::StripePoisoned { .. } => ErrorKind::Poisoned,
             Cause::Refused { .. } => ErrorKind::Refused,
             Cause::BrokenPipe { .. } | Cause::WriterDropped { .. } => ErrorKind::BrokenPipe,
             Cause::TooLarge { .. } => ErrorKind::TooLarge,
@@ -129,7 +129,7 @@ impl Error {
             | Cause::Discord { rank, .. }
             | Cause::Cancelled { rank }
             | Cause::WriterDropped { rank }
-            | Cause::GatePoisoned { rank }
+            | Cause::StripePoisoned { rank }
             | Cause::TooManyTags { rank, .. }
             | Cause::Unfinished { rank, .. }
             | Cause::PeerHeapFull { rank, .. }
@@ -213,7 +213,7 @@ pub enum Cause {
     #[error(
         "these elements of rank {rank} cannot be updated: it has disconnected a peer that is stopped in an accumulate, and that could undo the update; revoke the region that the peer was using"
     )]
-    GatePoisoned { rank: Rank },
+    StripePoisoned { rank: Rank },
     #[error(
         "rank {rank} dropped its last collective while it awaited it, so the ranks may be out of step; to time out and go on, put the timeout around `&mut future`"
     )]

@@ -1,4 +1,4 @@
-//! A map from the numbers of circles. There are few and they seldom change, but each frame looks one up.
+//! A map from the numbers of collective contexts. There are few and they seldom change, but each frame looks one up.
 
 pub struct IdMap<V> {
     /// In the order of their numbers.
@@ -46,7 +46,7 @@ impl<V> IdMap<V> {
     }
 
     pub fn insert(&mut self, id: u64, value: V) {
-        let at = self.search(id).expect_err("no two circles have one number");
+        let at = self.search(id).expect_err("no two collective contexts have one number");
         self.entries.insert(at, (id, Box::new(value)));
     }
 

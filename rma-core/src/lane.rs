@@ -1,6 +1,6 @@
 //! A lane is a further set of queues, from which a rank starts one-sided operations.
 //!
-//! To its targets it is a *guest*: a peer of its own, whose number has the lane's above the rank's.
+//! To its targets it is a *remote lane*: a peer of its own, whose number has the lane's above the rank's.
 
 use crate::Rank;
 
@@ -9,12 +9,12 @@ pub const MOST_LANES: usize = 128;
 const RANK_BITS: u32 = 24;
 pub const MOST_RANKS: Rank = 1 << RANK_BITS;
 
-pub fn guest(rank: Rank, lane: usize) -> Rank {
+pub fn remote_lane(rank: Rank, lane: usize) -> Rank {
     (lane as Rank) << RANK_BITS | rank
 }
 
 #[inline(always)]
-pub fn is_guest(peer: Rank) -> bool {
+pub fn is_remote_lane(peer: Rank) -> bool {
     peer >= MOST_RANKS
 }
 

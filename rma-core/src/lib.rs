@@ -7,15 +7,15 @@
 #[doc(hidden)]
 pub mod amo;
 #[doc(hidden)]
-pub mod board;
-#[doc(hidden)]
 pub mod catalogue;
-#[doc(hidden)]
-pub mod circle;
 #[doc(hidden)]
 pub mod collective;
 #[doc(hidden)]
 pub mod contain;
+#[doc(hidden)]
+pub mod context;
+#[doc(hidden)]
+pub mod control;
 #[doc(hidden)]
 pub mod credit;
 #[doc(hidden)]
@@ -30,8 +30,6 @@ pub mod error;
 pub mod fault;
 #[doc(hidden)]
 pub mod flush;
-#[doc(hidden)]
-pub mod gate;
 #[doc(hidden)]
 pub mod group;
 #[doc(hidden)]
@@ -49,13 +47,15 @@ pub mod memory;
 #[doc(hidden)]
 pub mod ops;
 #[doc(hidden)]
-pub mod parcel;
+pub mod packet;
 #[doc(hidden)]
 pub mod pipe;
 #[doc(hidden)]
 pub mod queue;
 #[doc(hidden)]
 pub mod racy;
+#[doc(hidden)]
+pub mod stripe;
 
 #[doc(hidden)]
 pub mod ranks;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Rank;
-use crate::board::Board;
+use crate::control::ControlSegment;
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Flag, Memory};
 
@@ -63,7 +63,7 @@ pub enum Post {
 
 /// What comes with a peer whose memory can be mapped.
 pub struct Mappable {
-    pub board: Board,
+    pub control: ControlSegment,
     /// Each side raises its flag as it ends the link, for threads of the other that are inside its memory.
     pub we_cut: Flag,
     pub they_cut: Flag,
@@ -187,12 +187,12 @@ pub trait Transport: Any + Send {
 
     fn deregister(&mut self, _peer: Rank, _locator: Locator) {}
 
-    /// The memory behind a key of a peer that has a board. Addresses are offsets into it.
+    /// The memory behind a key of a peer that has a control segment. Addresses are offsets into it.
     fn map(&mut self, peer: Rank, _key: u64) -> Result<Arc<dyn Memory>> {
         Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
     }
 
-    /// Lets a peer that has a board [`claim`](Self::claim) the whole of `memory`, once. Unlike what is
+    /// Lets a peer that has a control segment [`claim`](Self::claim) the whole of `memory`, once. Unlike what is
     /// registered, it stays mapped only for as long as each side holds it.
     fn give(&mut self, peer: Rank, _key: u32, _memory: &Arc<dyn Memory>) -> Result<()> {
         Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
@@ -212,7 +212,7 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Reads from or writes to a peer that has no board. The engine has checked key and range.
+    /// Reads from or writes to a peer that has no control segment. The engine has checked key and range.
     ///
     /// # Safety
     ///

@@ -18,21 +18,21 @@ pub const HEADER: usize = size_of::<Header>();
 /// Room for the header and any body.
 pub const MAX_HEAD: usize = HEADER + size_of::<Announce>();
 pub const MAX_EAGER: usize = eager_room(MAX_FRAME);
-pub const MAX_PARCEL: usize = parcel_room(MAX_FRAME);
-const _: () = assert!(size_of::<Rider>() <= size_of::<Unpacked>());
+pub const MAX_PACKET: usize = packet_room(MAX_FRAME);
+const _: () = assert!(size_of::<Piggyback>() <= size_of::<Unpacked>());
 /// The part of a frame that the documented eager limits leave for a header and a body.
 const EAGER_HEAD: usize = 64;
-const _: () = assert!(size_of::<Eager>() <= size_of::<Carry>());
-const _: () = assert!(HEADER + size_of::<Carry>() <= EAGER_HEAD);
+const _: () = assert!(size_of::<Eager>() <= size_of::<InlinePut>());
+const _: () = assert!(HEADER + size_of::<InlinePut>() <= EAGER_HEAD);
 
 /// The longest message or notified put that travels in a frame of up to `frame` bytes.
 pub const fn eager_room(frame: usize) -> usize {
     at_most(frame - EAGER_HEAD, 160 << 10)
 }
 
-/// The same for a parcel, its answer, or a part of a pipe's stream. Longer ones would leave one side
+/// The same for a packet, its answer, or a part of a pipe's stream. Longer ones would leave one side
 /// idle while the other packs or unpacks.
-pub const fn parcel_room(frame: usize) -> usize {
+pub const fn packet_room(frame: usize) -> usize {
     at_most(frame - HEADER - size_of::<Unpacked>(), (64 << 10) + 256)
 }
 
@@ -109,9 +109,9 @@ macro_rules! frames {
                     _ => return Err(Violation("it sent a frame of an unknown kind")),
                 };
                 let room = match frame {
-                    Self::Eager(_) | Self::Brief(_) | Self::Carry(_) => MAX_EAGER,
-                    Self::Packed(_) | Self::Rider(_) | Self::Unpacked(_) | Self::Stream(_)  => MAX_PARCEL,
-                    Self::Letter(_) => INLINE,
+                    Self::Eager(_) | Self::Brief(_) | Self::InlinePut(_) => MAX_EAGER,
+                    Self::Packed(_) | Self::Piggyback(_) | Self::Unpacked(_) | Self::Stream(_)  => MAX_PACKET,
+                    Self::CollectiveHeader(_) => INLINE,
                     _ => 0,
                 };
                 if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
@@ -141,7 +141,7 @@ frames! {
     /// Ends an attachment. A peer that does not map the region answers with `Drained`.
     11 Revoke { region: RegionId }
     12 Drained { region: RegionId }
-    /// A [parcel](crate::parcel) follows, whose items fetch `fetched` bytes. If it is `followed`, another
+    /// A [packet](crate::packet) follows, whose items fetch `fetched` bytes. If it is `followed`, another
     /// is sure to come, and so it needs no answer of its own unless it fetches or is refused.
     13 Packed { fetched: u32, followed: u32 }
     14 Answer { op: u64, status: u64 }
@@ -152,14 +152,14 @@ frames! {
     /// No lease of more than `ceiling` can ever be had. If this one can, `Room` follows when it might.
     17 LeaseRefused { status: u64, heap_limit: u64, ceiling: u64 }
     /// Asks the owner to zero freed bytes of a lease.
-    18 Scrub { lease: RegionId, offset: u64, len: u64 }
-    19 Scrubbed { lease: RegionId, offset: u64, len: u64 }
+    18 Zero { lease: RegionId, offset: u64, len: u64 }
+    19 Zeroed { lease: RegionId, offset: u64, len: u64 }
     20 Release { lease: RegionId }
 
-    /// One side of a meeting in a [circle](crate::circle). Its data follows, if that is small.
-    21 Letter { circle: u64, intent: Intent, fault: Fault }
-    /// The sender's part in the circle has stopped, at the collective with number `first`.
-    22 Broken { circle: u64, first: u64, fault: Fault }
+    /// One side of a meeting in a [collective context](crate::context). Its data follows, if that is small.
+    21 CollectiveHeader { context: u64, intent: Intent, fault: Fault }
+    /// The sender's part in the collective context has stopped, at the collective with number `first`.
+    22 Broken { context: u64, first: u64, fault: Fault }
     /// Follows the sender's last message, but for those of its collectives. It will receive no more.
     23 Closing { reserved: u64 }
     /// The last frame. If the sender has `closed`, so have all; if it is `quiet`, it has no transfer in flight.
@@ -168,14 +168,14 @@ frames! {
     /// a notification if this `is_notice`.
     25 Want { tag: Tag, is_notice: u64 }
     /// A notified put whose bytes follow. It is answered by an `Answer`.
-    26 Carry { op: u64, region: RegionId, offset: u64, tag: Tag }
+    26 InlinePut { op: u64, region: RegionId, offset: u64, tag: Tag }
 
     /// Somebody waits for any source, so from now on losses are passed on.
     27 Watch { reserved: u64 }
     /// Somebody has lost `rank`, and has its goodbye if that was `orderly`.
     28 Suspect { rank: u32, orderly: u32 }
     /// Answers the oldest `Packed` after `passed` that needed no answer, with a bit for each section that
-    /// was refused. If a [poisoned](crate::gate) gate is the reason, `is_poisoned` is set. What it fetched follows.
+    /// was refused. If a [poisoned](crate::stripe) stripe lock is the reason, `is_poisoned` is set. What it fetched follows.
     29 Unpacked { refused: u64, passed: u32, is_poisoned: u32 }
 
     /// Asks for the receiver's part of a [window](crate::window).
@@ -189,14 +189,14 @@ frames! {
     35 Lock { window: u64, ticket: u64, class: u32, flags: u32 }
     36 Unlock { window: u64, ticket: u64, class: u32, how: u32 }
     37 Verdict { window: u64, ticket: u64, granted: u64, fault: Fault }
-    /// The receiver may take the lock words in `slot` of the sender's board by itself.
-    38 Seat { window: u64, slot: u32, seat: u32 }
+    /// The receiver may take the lock words in `index` of the sender's control segment by itself.
+    38 Slot { window: u64, index: u32, slot: u32 }
 
-    /// Asks for a `Farewell` once the receiver has left this split world.
-    39 Heed { world: u64 }
-    40 Farewell { world: u64, fault: Fault }
+    /// Asks for a `Leave` once the receiver has left this split world.
+    39 Subscribe { world: u64 }
+    40 Leave { world: u64, fault: Fault }
     /// A `Packed` that has only puts, and then a `Complete` or the release of a lock of `class`.
-    41 Rider { window: u64, is_lock: u32, class: u32 }
+    41 Piggyback { window: u64, is_lock: u32, class: u32 }
     /// Follows `Closing` on a connection, when all that the sender has started there has ended.
     42 Quiet { reserved: u64 }
     43 Room { reserved: u64 }
@@ -246,12 +246,12 @@ impl Frame {
     #[inline]
     pub fn culprit(&self) -> Rank {
         match self {
-            Self::Letter(Letter { fault, .. })
+            Self::CollectiveHeader(CollectiveHeader { fault, .. })
             | Self::Broken(Broken { fault, .. })
             | Self::Left(Left { fault, .. })
             | Self::Complete(Complete { fault, .. })
             | Self::Verdict(Verdict { fault, .. })
-            | Self::Farewell(Farewell { fault, .. }) => fault.culprit,
+            | Self::Leave(Leave { fault, .. }) => fault.culprit,
             _ => 0,
         }
     }
@@ -265,10 +265,10 @@ impl Frame {
             | Deliver(self::Deliver { tag, .. })
             | Notify(self::Notify { tag })
             | LastNotify(self::LastNotify { tag })
-            | Carry(self::Carry { tag, .. }) => !world::is_fixed(tag.world),
-            Letter(_) | Broken(_) | Heed(_) | Farewell(_) | Watch(_) | Suspect(_) | Seek(_)
-            | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_) | Verdict(_)
-            | Seat(_) | Rider(_) | Sweep(_) => true,
+            | InlinePut(self::InlinePut { tag, .. }) => !world::is_fixed(tag.world),
+            CollectiveHeader(_) | Broken(_) | Subscribe(_) | Leave(_) | Watch(_) | Suspect(_)
+            | Seek(_) | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_)
+            | Verdict(_) | Slot(_) | Piggyback(_) | Sweep(_) => true,
             _ => false,
         }
     }
@@ -279,7 +279,7 @@ impl Frame {
         use Frame::*;
         matches!(
             self,
-            Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Returned(_) | Scrubbed(_)
+            Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Returned(_) | Zeroed(_)
         )
     }
 }

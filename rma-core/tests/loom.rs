@@ -1,4 +1,4 @@
-//! Loom models of the hazard slots, the gates, the locks of windows, the operation table and the queues of a pipe.
+//! Loom models of the hazard slots, the stripe locks, the locks of windows, the operation table and the queues of a pipe.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -6,20 +6,20 @@ use std::task::{Poll, Waker};
 use loom::sync::Mutex;
 use loom::sync::atomic::{AtomicU64, Ordering::Relaxed, fence};
 use loom::thread;
-use rma_core::board::{Board, Hazard, Slot};
-use rma_core::gate::{GateId, Gates};
+use rma_core::control::{ControlSegment, Hazard, Slot};
 use rma_core::ops::{Completed, OpId, Ops};
 use rma_core::pipe::{Bell, Entry, Kind, Queues};
+use rma_core::stripe::{StripeId, StripeLocks};
 use rma_core::window::{LOCK_WORDS, LockWords, Locks, Scope};
 
 #[derive(Default)]
 struct Modelled(AtomicU64);
 rma_core::impl_word!(Modelled, AtomicU64, fence, {}, 0);
 
-type Small = Board<Arc<[Modelled]>, 1, 0>;
+type Small = ControlSegment<Arc<[Modelled]>, 1, 0>;
 
-fn board() -> Small {
-    Board::new((0..10).map(|_| Modelled::default()).collect())
+fn control() -> Small {
+    ControlSegment::new((0..10).map(|_| Modelled::default()).collect())
 }
 
 fn enter<'a>(
@@ -40,7 +40,7 @@ fn region() -> Arc<loom::cell::Cell<u64>> {
 #[test]
 fn the_owner_reuses_a_region_only_after_the_last_access_to_it() {
     loom::model(|| {
-        let (owner, peer, data) = (board(), board(), region());
+        let (owner, peer, data) = (control(), control(), region());
         owner.publish(0, 7);
         owner.publish(1, 8);
         let putter = thread::spawn({
@@ -65,7 +65,7 @@ fn the_owner_reuses_a_region_only_after_the_last_access_to_it() {
 #[test]
 fn an_epoch_ends_only_after_the_last_access_through_its_pass() {
     loom::model(|| {
-        let (owner, origin, data) = (board(), board(), region());
+        let (owner, origin, data) = (control(), control(), region());
         let is_shut = Arc::new(AtomicU64::new(0));
         owner.publish(0, 7);
         let putter = thread::spawn({
@@ -92,7 +92,7 @@ fn an_epoch_ends_only_after_the_last_access_through_its_pass() {
 #[test]
 fn whoever_enters_a_region_sees_what_it_held_when_it_was_published() {
     loom::model(|| {
-        let (owner, peer, data) = (board(), board(), Arc::new(AtomicU64::new(0)));
+        let (owner, peer, data) = (control(), control(), Arc::new(AtomicU64::new(0)));
         let getter = thread::spawn({
             let (owner, data) = (owner.clone(), data.clone());
             move || enter(&peer, &owner, 0, 7).map(|_hazard| data.load(Relaxed))
@@ -172,12 +172,13 @@ fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
     model.preemption_bound = Some(3);
     model.check(|| {
         let words: Arc<[Modelled]> = (0..9).map(|_| Modelled::default()).collect();
-        let (data, gate) = (region(), GateId::of(0, 0));
+        let (data, stripe) = (region(), StripeId::of(0, 0));
         let add = move |rank| {
-            let (gates, add) = (Gates::<_, 1, 2>::new(&words, rank), |_| data.set(data.get() + 1));
+            let (locks, add) =
+                (StripeLocks::<_, 1, 2>::new(&words, rank), |_| data.set(data.get() + 1));
             match rank {
-                0 => gates.sit(gate, 0).map(|_seat| add(())).is_some(),
-                _ => gates.close(gate).map(|_closed| add(())).is_ok(),
+                0 => locks.enter(stripe, 0).map(|_slot| add(())).is_some(),
+                _ => locks.lock(stripe).map(|_closed| add(())).is_ok(),
             }
         };
         let others = [1, 2]
@@ -185,7 +186,7 @@ fn an_accumulate_shares_its_stripe_with_no_atomic_and_no_other_accumulate() {
             .map(|(rank, add)| thread::spawn(move || add(rank)));
         add(0);
         others.into_iter().for_each(|other| _ = other.join().unwrap());
-        assert!(add(0) && add(1), "a gate or a seat was left taken");
+        assert!(add(0) && add(1), "a stripe lock or a slot was left taken");
     });
 }
 
@@ -194,9 +195,9 @@ fn ranks_that_take_a_lock_word_by_themselves_keep_apart() {
     loom::model(|| {
         let words: Arc<[Modelled]> = (0..LOCK_WORDS).map(|_| Modelled::default()).collect();
         let (words, data) = (LockWords::new(words, 0).unwrap(), region());
-        let ranks = [(0, Scope::Exclusive(0)), (1, Scope::Shared(0))].map(|(seat, scope)| {
+        let ranks = [(0, Scope::Exclusive(0)), (1, Scope::Shared(0))].map(|(slot, scope)| {
             let mut locks = Locks::new(7, 0, words.clone());
-            locks.on_seat(0, Some(words.clone()), seat).unwrap();
+            locks.on_slot(0, Some(words.clone()), slot).unwrap();
             (locks, scope, data.clone())
         });
         let threads = ranks.map(|(mut locks, scope, data)| {

@@ -12,7 +12,7 @@ pub struct Interface {
     pub has_default_route: bool,
 }
 
-/// Bridges for containers and guests, which have the same address on every host.
+/// Bridges for containers and remote lanes, which have the same address on every host.
 const PRIVATE_BRIDGES: [&str; 5] = ["docker", "virbr", "br-", "cni", "podman"];
 
 /// The addresses of the interfaces that are up, the likeliest first. A link-local IPv6 address means

@@ -218,7 +218,10 @@ impl Transport for FabricTransport {
 
     /// A further lane has short frames, which spares it the buffers for long ones.
     fn max_frame(&self, peer: Rank) -> usize {
-        self.port.as_ref().filter(|_| !lane::is_guest(peer)).map_or(SHORT_FRAME, Port::max_frame)
+        self.port
+            .as_ref()
+            .filter(|_| !lane::is_remote_lane(peer))
+            .map_or(SHORT_FRAME, Port::max_frame)
     }
 
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {

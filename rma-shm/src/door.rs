@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use rma_core::Rank;
-use rma_core::board::{self, Board};
+use rma_core::control::{self, ControlSegment};
 use rma_core::error::{Result, system};
 use rma_fork::CloseOnFork;
 use rustix::event::EventfdFlags;
@@ -55,7 +55,7 @@ impl Identity {
 pub(crate) struct Hello {
     pub(crate) rank: Rank,
     pub(crate) incoming: Incoming,
-    pub(crate) board: Board,
+    pub(crate) control: ControlSegment,
     pub(crate) eventfd: OwnedFd,
 }
 
@@ -76,7 +76,7 @@ impl Pass {
 
 pub(crate) struct Door {
     identity: Identity,
-    board: Board,
+    control: ControlSegment,
     pub(crate) epoll: Arc<OwnedFd>,
     /// Peers ring our doorbell by writing to this.
     pub(crate) eventfd: OwnedFd,
@@ -103,7 +103,7 @@ impl Door {
             + usize::from(self.spare.is_some())
     }
 
-    pub(crate) fn open(identity: Identity, board: Board) -> Result<Self> {
+    pub(crate) fn open(identity: Identity, control: ControlSegment) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
             let eventfd =
@@ -119,7 +119,7 @@ impl Door {
             let spare = listener.as_ref().map(|_| new_socket()).transpose()?;
             Ok(Self {
                 identity,
-                board,
+                control,
                 epoll,
                 eventfd,
                 listener,
@@ -156,8 +156,8 @@ impl Door {
         outgoing: &Outgoing,
         pass: &Pass,
     ) -> rustix::io::Result<()> {
-        let board = self.board.words().file().ok_or(Errno::BADF)?;
-        socket.send(&pass.packet(HELLO), &[outgoing.file(), board, self.eventfd.as_fd()])
+        let control = self.control.words().file().ok_or(Errno::BADF)?;
+        socket.send(&pass.packet(HELLO), &[outgoing.file(), control, self.eventfd.as_fd()])
     }
 
     fn check_pass(
@@ -183,13 +183,13 @@ impl Door {
         is_expected: bool,
     ) -> std::result::Result<Hello, Refusal> {
         Self::check_pass(packet, HELLO, secret, is_expected)?;
-        let [channel, board, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
-        let map_board = |file: BorrowedFd<'_>| {
-            SharedWords::map(file, board::BYTES).map(|w| Board::new(w.words()))
+        let [channel, control, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
+        let map_control = |file: BorrowedFd<'_>| {
+            SharedWords::map(file, control::BYTES).map(|w| ControlSegment::new(w.words()))
         };
-        match (Incoming::map(channel.as_fd()), map_board(board.as_fd())) {
-            (Ok(incoming), Ok(board)) => {
-                Ok(Hello { rank: packet.value as Rank, incoming, board, eventfd })
+        match (Incoming::map(channel.as_fd()), map_control(control.as_fd())) {
+            (Ok(incoming), Ok(control)) => {
+                Ok(Hello { rank: packet.value as Rank, incoming, control, eventfd })
             }
             (Err(error), _) | (_, Err(error)) => {
                 rma_core::log!(warn, %error, rank = packet.value, "cannot take a connection");

@@ -158,7 +158,7 @@ impl Link {
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
         let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
-        self.mappable = Some(Box::new(Mappable { board: hello.board, we_cut, they_cut }));
+        self.mappable = Some(Box::new(Mappable { control: hello.control, we_cut, they_cut }));
         self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rma_core::Rank;
-use rma_core::board::Board;
+use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
@@ -39,8 +39,8 @@ pub struct ShmTransport {
 impl ShmTransport {
     /// Starts to listen. No peer may connect before this has returned. A link fails once the
     /// system has let no file be passed for as long as `patience`.
-    pub fn new(identity: Identity, board: Board, patience: Duration) -> Result<Self> {
-        let door = Door::open(identity, board)?;
+    pub fn new(identity: Identity, control: ControlSegment, patience: Duration) -> Result<Self> {
+        let door = Door::open(identity, control)?;
         let retry =
             Retry::new(&door.epoll, patience).map_err(|error| system("make a timer", error))?;
         Ok(Self {
@@ -54,8 +54,8 @@ impl ShmTransport {
     }
 
     /// One that belongs to no job, and so has only the links that it [adopts](Self::adopt).
-    pub fn for_outsiders(board: Board, patience: Duration) -> Result<Self> {
-        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, board, patience)
+    pub fn for_outsiders(control: ControlSegment, patience: Duration) -> Result<Self> {
+        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, control, patience)
     }
 
     /// Makes a link of a non-blocking Unix socket of packets. The peer does the same with its end.

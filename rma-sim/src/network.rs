@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rma_core::board::Board;
+use rma_core::control::ControlSegment;
 use rma_core::error::{Error, lost};
 use rma_core::memory::{Flag, Memory};
 use rma_core::transport::{Event, Mappable};
@@ -60,7 +60,7 @@ impl Network {
 
 #[derive(Default)]
 pub(crate) struct Node {
-    pub(crate) board: Option<Board>,
+    pub(crate) control: Option<ControlSegment>,
     pub(crate) inbox: VecDeque<Arrival>,
     /// Peers that this node may post to.
     pub(crate) open: BTreeSet<Rank>,
@@ -204,10 +204,10 @@ impl Net {
 
     fn introduce(&mut self, peer: Rank, to: Rank) {
         if self.node(to).open.insert(peer) {
-            let board = self.node(peer).board.clone().filter(|_| self.mapped);
+            let control = self.node(peer).control.clone().filter(|_| self.mapped);
             let mut cut = |from, to| self.cuts.entry((from, to)).or_default().clone();
-            let mappable = board.map(|board| {
-                Box::new(Mappable { board, we_cut: cut(to, peer), they_cut: cut(peer, to) })
+            let mappable = control.map(|control| {
+                Box::new(Mappable { control, we_cut: cut(to, peer), they_cut: cut(peer, to) })
             });
             self.node(to).inbox.push_back(Arrival::Event(Event::Connected { peer, mappable }));
         }

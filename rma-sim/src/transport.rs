@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rma_core::board::Board;
+use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
@@ -26,16 +26,16 @@ pub struct SimTransport {
 }
 
 impl SimTransport {
-    pub fn new(network: &Network, rank: Rank, board: Board) -> Self {
-        network.lock().node(rank).board = Some(board);
+    pub fn new(network: &Network, rank: Rank, control: ControlSegment) -> Self {
+        network.lock().node(rank).control = Some(control);
         Self { network: network.clone(), rank }
     }
 
     /// A further lane of `rank`, on a network that does not map.
     pub fn lane(network: &Network, rank: Rank, lane: usize) -> Self {
-        let (mut net, guest) = (network.lock(), lane::guest(rank, lane));
-        net.node(guest).down = net.node(rank).down;
-        Self { network: network.clone(), rank: guest }
+        let (mut net, remote_lane) = (network.lock(), lane::remote_lane(rank, lane));
+        net.node(remote_lane).down = net.node(rank).down;
+        Self { network: network.clone(), rank: remote_lane }
     }
 
     /// Where a transfer starts in the memory of `peer`, or what is wrong with it.
@@ -111,7 +111,7 @@ impl Transport for SimTransport {
     }
 
     fn max_frame(&self, peer: Rank) -> usize {
-        let is_for_lane = lane::is_guest(self.rank) || lane::is_guest(peer);
+        let is_for_lane = lane::is_remote_lane(self.rank) || lane::is_remote_lane(peer);
         if self.network.lock().has_long_frames && !is_for_lane { MAX_FRAME } else { SHORT_FRAME }
     }
 

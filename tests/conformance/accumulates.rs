@@ -11,7 +11,7 @@ promises! {
     uncoalesced_operations_each_get_their_own_result([2], |b| b.coalescing(false));
 }
 
-/// The words behind one gate.
+/// The words behind one stripe lock.
 const STRIPE: usize = (64 << 10) / 8;
 const LEN: usize = 2 * STRIPE + 100;
 const HOT: [usize; 4] = [0, STRIPE - 1, STRIPE, LEN - 1];

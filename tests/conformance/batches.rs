@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-/// So many small operations fill several parcels.
+/// So many small operations fill several packets.
 const MANY: usize = 3000;
 
 promises! {
@@ -203,7 +203,7 @@ async fn an_aggregator_keeps_below_its_limit_and_loses_nothing(worlds: Vec<World
         fails(updates.put(&regions[1], 0, &[1]).await, ErrorKind::InvalidInput);
         assert_eq!(updates.held(), 0);
         for n in 0..count {
-            // Some are longer than a parcel.
+            // Some are longer than a packet.
             let (rank, bins) =
                 (n * n / 7 % 3, if n % 499 == 50 { 0..BINS } else { n % 97..n % 97 + 1 });
             updates

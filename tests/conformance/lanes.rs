@@ -9,7 +9,7 @@ use crate::support::*;
 
 const LIMIT: usize = 3;
 const QUEUE: usize = 64;
-/// In words. An accumulate of this many takes several parcels.
+/// In words. An accumulate of this many takes several packets.
 const LEN: usize = 3000;
 
 promises! {

@@ -112,7 +112,7 @@ async fn hundreds_of_layouts_and_long_ones_can_be_used_in_turn(worlds: Vec<World
     const LEN: usize = 10_007;
     let numbers: Vec<u32> = (0..LEN as u32).collect();
     let (_region, remote) = share(&worlds, worlds[1].buf_from(&numbers)?).await?;
-    // The description of every fiftieth takes several parcels.
+    // The description of every fiftieth takes several packets.
     let indices =
         |n: usize| (0..if n % 50 == 7 { 2000 } else { 3 }).map(move |at| at * (n + 2) % LEN);
     let layout = |n| Layout::elements(indices(n));

@@ -469,7 +469,7 @@ async fn any_batches_agree_with_a_vec(worlds: Vec<World>) -> Result<()> {
         remotes.map(|remote| Target { remote, model: vec![0; Target::LEN], next: 0 }).collect();
     let (mut batch, mut salts) = (peer.batch(), 1..);
     for round in 0..12 {
-        // Some rounds are so terse that a parcel changes region hundreds of times.
+        // Some rounds are so terse that a packet changes region hundreds of times.
         let lengths = match round % 3 {
             0 => (0..3usize).boxed(),
             _ => prop_oneof![20 => 0..4usize, 4 => 4..400usize, 1 => 4050..4100usize, 1 => 4100..9000usize].boxed(),

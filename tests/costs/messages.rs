@@ -1,4 +1,4 @@
-//! How many parcels and answers cross the fabric. Both ranks are driven by hand, so the counts are exact.
+//! How many packets and answers cross the fabric. Both ranks are driven by hand, so the counts are exact.
 
 use std::cell::Cell;
 use std::fmt::Debug;
@@ -15,9 +15,9 @@ use crate::support::{cases, drive, other, pair};
 const LEN: usize = 1 << 16;
 
 thread_local! {
-    static PARCELS: Cell<usize> = const { Cell::new(0) };
+    static PACKETS: Cell<usize> = const { Cell::new(0) };
     static ANSWERS: Cell<usize> = const { Cell::new(0) };
-    static RIDERS: Cell<usize> = const { Cell::new(0) };
+    static PIGGYBACKS: Cell<usize> = const { Cell::new(0) };
     static UNLOCKS: Cell<usize> = const { Cell::new(0) };
     static STREAMS: Cell<usize> = const { Cell::new(0) };
     static FRAMES: Cell<usize> = const { Cell::new(0) };
@@ -33,9 +33,9 @@ impl Subscriber for Counter {
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |field: &tracing::field::Field, value: &dyn Debug| {
             let kinds = [
-                (&PARCELS, "Packed"),
+                (&PACKETS, "Packed"),
                 (&ANSWERS, "Unpacked"),
-                (&RIDERS, "Rider"),
+                (&PIGGYBACKS, "Piggyback"),
                 (&UNLOCKS, "Unlock"),
                 (&STREAMS, "Stream"),
             ];
@@ -87,27 +87,27 @@ impl Rig {
         }
     }
 
-    /// The parcels that the target gets for all that `start` starts.
-    fn parcels(&self, start: impl FnOnce()) -> usize {
+    /// The packets that the target gets for all that `start` starts.
+    fn packets(&self, start: impl FnOnce()) -> usize {
         tracing::subscriber::with_default(Counter, || {
             start();
             self.wait(self.worlds[0].flush());
         });
-        PARCELS.take()
+        PACKETS.take()
     }
 }
 
-fn small_operations_take(coalesces: bool, parcels: [usize; 2]) {
+fn small_operations_take(coalesces: bool, packets: [usize; 2]) {
     alone(|| {
         let rig = Rig::new(coalesces);
         let puts = || (0..200).for_each(|at| drop(rig.remote.put_value(at, 1)));
         let atomics = || (0..200).for_each(|at| drop(rig.remote.fetch_add(at, 1)));
-        assert_eq!([rig.parcels(puts), rig.parcels(atomics)], parcels);
+        assert_eq!([rig.packets(puts), rig.packets(atomics)], packets);
         assert_eq!(rig.wait(rig.remote.get_vec(0, 200)), [2; 200]);
     });
 }
 
-// The first goes alone, and a put that does so is no parcel.
+// The first goes alone, and a put that does so is no packet.
 cases! { small_operations_take:
     operations_that_queue_behind_another_share_a_message(true, [1, 2]);
     with_coalescing_off_each_operation_goes_by_itself(false, [0, 200]);
@@ -137,11 +137,11 @@ fn a_lone_operation_and_a_full_batch_go_with_no_further_call() {
 fn a_batch_and_an_aggregator_send_as_few_messages_as_their_bounds_allow() {
     alone(|| {
         let rig = Rig::new(false);
-        let batched = rig.parcels(|| {
+        let batched = rig.packets(|| {
             let mut batch = other(&rig.worlds[0]).batch();
             (0..2000).for_each(|at| batch.put(&rig.remote, at, &[1]).unwrap());
         });
-        let aggregated = rig.parcels(|| {
+        let aggregated = rig.packets(|| {
             let mut updates = rig.worlds[0].aggregator(100).unwrap();
             (0..1000).for_each(|at| rig.wait(updates.put(&rig.remote, at, &[1])));
         });
@@ -173,9 +173,9 @@ fn a_layout_is_sent_once_and_only_its_small_blocks_are_packed() {
     alone(|| {
         let rig = Rig::new(true);
         let get = |layout: &Layout<u64>| {
-            rig.parcels(|| drop(rig.remote.select(layout).get(0, rig.buf(layout.len()))))
+            rig.packets(|| drop(rig.remote.select(layout).get(0, rig.buf(layout.len()))))
         };
-        // Its elements fill four parcels, and its description eight.
+        // Its elements fill four packets, and its description eight.
         let scattered = Layout::elements((0..8000).map(|index| index * 7 % LEN)).unwrap();
         let [first, second, third] = [get(&scattered), get(&scattered), get(&scattered.clone())];
         assert!(first >= 11 && (second, third) == (4, 4), "{first}, {second}, {third}");
@@ -185,11 +185,11 @@ fn a_layout_is_sent_once_and_only_its_small_blocks_are_packed() {
 }
 
 #[test]
-fn a_stream_that_fetches_nothing_has_one_answer_for_sixteen_parcels() {
+fn a_stream_that_fetches_nothing_has_one_answer_for_sixteen_packets() {
     alone(|| {
         let rig = Rig::new(true);
-        let parcels = rig.parcels(|| drop(rig.remote.accumulate(0, rig.buf(LEN), Reduction::SUM)));
-        assert_eq!((parcels, ANSWERS.take()), (33, 3));
+        let packets = rig.packets(|| drop(rig.remote.accumulate(0, rig.buf(LEN), Reduction::SUM)));
+        assert_eq!((packets, ANSWERS.take()), (33, 3));
     });
 }
 
@@ -204,17 +204,17 @@ fn a_small_operation_does_not_wait_for_the_end_of_a_stream() {
     });
 }
 
-fn a_put_and_its_unlock_take(coalesces: bool, riders_and_unlocks: (usize, usize)) {
+fn a_put_and_its_unlock_take(coalesces: bool, piggybacks_and_unlocks: (usize, usize)) {
     alone(|| {
         let rig = Rig::new(coalesces);
         let [ours, theirs] = rig.worlds.each_ref().map(|it| Window::<u64, Locks>::allocate(it, 1));
         let (ours, theirs) = rig.wait(futures::future::try_join(ours, theirs));
         let part = rig.wait(ours.lock_shared(1));
-        rig.parcels(|| {
+        rig.packets(|| {
             drop(part.put_value(0, 7));
             rig.wait(part.unlock());
         });
-        assert_eq!((RIDERS.take(), UNLOCKS.take()), riders_and_unlocks);
+        assert_eq!((PIGGYBACKS.take(), UNLOCKS.take()), piggybacks_and_unlocks);
         assert_eq!(*drive(&rig.worlds[0], theirs.lock_local()), [7]);
     });
 }
@@ -231,7 +231,7 @@ fn allocating_from_a_held_lease_and_freeing_send_nothing() {
         let owner = other(&rig.worlds[0]);
         drop(rig.wait(owner.alloc::<u8>(1 << 20)));
         let _first = rig.wait(owner.alloc::<u8>(1));
-        rig.parcels(|| {
+        rig.packets(|| {
             (0..1000).for_each(|len| drop(rig.wait(owner.alloc::<u8>(len))));
             // Whatever was sent comes before this and its answer.
             rig.wait(rig.remote.load(0));
@@ -245,7 +245,7 @@ fn the_messages_of_a_pipe_take(coalesces: bool, frames: usize) {
         let rig = Rig::new(coalesces);
         let mut reader = other(&rig.worlds[1]).pipe_reader::<u8>("p", 1 << 20).unwrap();
         let mut writer = rig.wait(other(&rig.worlds[0]).pipe_writer::<u8>("p"));
-        rig.parcels(|| {
+        rig.packets(|| {
             (0..500).for_each(|_| rig.wait(writer.send([1; 64])));
             (0..500).for_each(|_| drop(drive(&rig.worlds[0], reader.recv())));
         });

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::amo::{Amo, Code};
 use rma_core::error::{Cause, Result, within};
-use rma_core::parcel::{Action, Part, copy_short};
+use rma_core::packet::{Action, Part, copy_short};
 
 pub use aggregator::Aggregator;
 pub use replies::{Replies, Ticket};
@@ -196,7 +196,7 @@ impl Batch {
         let reply = Ticket::new(load.round, load.next_reply(), len);
         load.count_in(bytes);
         copy_short(
-            load.parcel.transfer(action, Part { offset, len: bytes, ..Part::default() }),
+            load.packet.transfer(action, Part { offset, len: bytes, ..Part::default() }),
             data,
         );
         Ok(reply)
@@ -215,7 +215,7 @@ impl Batch {
             self.turn_to(load, remote, 8, false)?;
         }
         let reply = Ticket::new(load.round, load.next_reply(), 1);
-        load.parcel.atomic(offset, amo);
+        load.packet.atomic(offset, amo);
         load.count_in(size_of::<T>());
         Ok(reply)
     }

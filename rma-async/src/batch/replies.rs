@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use rma_core::error::{Cause, Result, invalid};
-use rma_core::parcel::copy_short;
+use rma_core::packet::copy_short;
 
 use super::Batch;
 use super::sending::next_round;

@@ -1,4 +1,4 @@
-//! Where the parcels of a batch go: into mapped memory, each section inside one hazard, or to the engine.
+//! Where the packets of a batch go: into mapped memory, each section inside one hazard, or to the engine.
 
 use std::cell::Cell;
 use std::ops::{Range, RangeInclusive};
@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::error::{Result, invalid};
 use rma_core::ops::OpId;
-use rma_core::parcel::{Action, Item, Parcel, Part, Plain, copy_short};
+use rma_core::packet::{Action, Item, Packet, Part, Plain, copy_short};
 
 use super::{Batch, LONGEST, Replies};
 use crate::engine::{Found, Handle, Load, SharedLoad};
@@ -96,7 +96,7 @@ impl Batch {
             && remote.attachment().peer == self.shared().peer
     }
 
-    /// Aims the parcel at `remote`. It then has room for `len` bytes, or is empty but for its region.
+    /// Aims the packet at `remote`. It then has room for `len` bytes, or is empty but for its region.
     #[inline(never)]
     pub(super) fn turn_to<T: Pod>(
         &self,
@@ -123,12 +123,12 @@ impl Batch {
             while_sending(|| {
                 self.handle.lock_lane(attachment, remote.lane()).check_room(attachment.peer)
             })?;
-        } else if len.max(1) > load.parcel.room() {
+        } else if len.max(1) > load.packet.room() {
             send(&self.handle, load, forced)?;
         }
         self.shared().list(load);
         load.lane = remote.lane();
-        load.parcel.region(attachment.region.id);
+        load.packet.region(attachment.region.id);
         load.aim = remote.identity();
         load.targets.push((attachment.clone(), remote.block().cloned()));
         Ok(())
@@ -146,12 +146,12 @@ impl Batch {
     ) -> Result<usize> {
         self.turn_to(load, remote, bytes.len(), false)?;
         let reply = load.next_reply();
-        for offset in bytes.clone().step_by(Parcel::ROOM) {
-            let (at, len) = (offset - bytes.start, Parcel::ROOM.min(bytes.end - offset));
+        for offset in bytes.clone().step_by(Packet::ROOM) {
+            let (at, len) = (offset - bytes.start, Packet::ROOM.min(bytes.end - offset));
             if at > 0 {
                 self.turn_to(load, remote, len, true).expect("it is forced, and for this peer");
             }
-            let place = load.parcel.transfer(action, Part { offset, len, ..Part::default() });
+            let place = load.packet.transfer(action, Part { offset, len, ..Part::default() });
             copy_short(place, data.get(at..at + len).unwrap_or_default());
             load.count_in(len);
             load.sequels += usize::from(at > 0);
@@ -207,17 +207,17 @@ impl Drop for Batch {
     }
 }
 
-/// Applies the parcel if its regions are mapped, and tells whether that is all done. What is not
-/// stays in the parcel, for the owner to do or to refuse.
+/// Applies the packet if its regions are mapped, and tells whether that is all done. What is not
+/// stays in the packet, for the owner to do or to refuse.
 fn apply_mapped(load: &mut Load, handle: &Handle) -> bool {
-    let Load { parcel, targets, replies, replied, count, sequels, bytes, .. } = load;
+    let Load { packet, targets, replies, replied, count, sequels, bytes, .. } = load;
     if targets[0].0.mapped.is_none() {
         return false;
     }
-    let end = *replied + parcel.fetched();
+    let end = *replied + packet.fetched();
     replies.resize(end, 0);
     let mut progress =
-        Progress { rest: parcel.bytes(), answers: &mut replies[*replied..], done: 0 };
+        Progress { rest: packet.bytes(), answers: &mut replies[*replied..], done: 0 };
     let stopped = targets.iter().position(|(attachment, _)| {
         Item::read(&mut progress.rest).expect(WRITTEN);
         attachment.mapped.as_ref().is_none_or(|mapped| {
@@ -235,13 +235,13 @@ fn apply_mapped(load: &mut Load, handle: &Handle) -> bool {
         block.into_iter().for_each(|block| handle.let_go(block));
     }
     match targets.first() {
-        Some((attachment, _)) => parcel.keep_last(left, done, attachment.region.id),
+        Some((attachment, _)) => packet.keep_last(left, done, attachment.region.id),
         None => {
-            parcel.clear();
+            packet.clear();
             (*count, *sequels, *bytes) = (0, 0, 0);
         }
     }
-    *replied = end - parcel.fetched();
+    *replied = end - packet.fetched();
     targets.is_empty()
 }
 

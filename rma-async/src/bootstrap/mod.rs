@@ -4,7 +4,7 @@ mod allgather;
 mod census;
 mod launchers;
 mod records;
-mod seat;
+mod startup;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +26,7 @@ use crate::{World, progress};
 use census::Census;
 pub(crate) use records::HostId;
 use records::{Arrival, Job, Record};
-use seat::Seat;
+use startup::Startup;
 
 /// What a launcher offers. Its calls block.
 trait Bootstrap {
@@ -112,18 +112,18 @@ fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Re
     let (job, census) = entered.inspect_err(|error| bootstrap.give_up(&KEYS[1..], error))?;
     bootstrap.exchange(Job::KEY, &job.map(|job| job.encode()).unwrap_or_default())?;
 
-    let seat = Job::fetch(&*bootstrap.store(), 0).and_then(|job| {
+    let startup = Job::fetch(&*bootstrap.store(), 0).and_then(|job| {
         check_agreement(&settings, &job)?;
         // Our own launcher starts all its ranks on this host.
         let settings =
             with_heap_share(settings, || census.heap_limit(bootstrap.member().is_some()));
-        Seat::open(job, rank, size, settings, None)
+        Startup::open(job, rank, size, settings, None)
     });
-    let seat = seat.inspect_err(|error| bootstrap.give_up(&KEYS[2..], error))?;
+    let startup = startup.inspect_err(|error| bootstrap.give_up(&KEYS[2..], error))?;
     // Nobody dials until everybody listens.
-    bootstrap.exchange(records::Card::KEY, &seat.card())?;
+    bootstrap.exchange(records::Card::KEY, &startup.card())?;
     drop(census);
-    seat.start(bootstrap.store(), bootstrap.member(), false)
+    startup.start(bootstrap.store(), bootstrap.member(), false)
 }
 
 /// It stops at the first other host, so it fetches no more than one host's ranks, and mostly just one.
@@ -157,8 +157,8 @@ fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
 }
 
 pub(crate) fn alone(settings: Settings) -> Result<World> {
-    let seat = Seat::alone(Job::new(&settings, false)?, settings)?;
-    run(seat.start(Arc::new(Vec::new()), None, true)?)
+    let startup = Startup::alone(Job::new(&settings, false)?, settings)?;
+    run(startup.start(Arc::new(Vec::new()), None, true)?)
 }
 
 pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<World>> {
@@ -177,10 +177,10 @@ fn open_all(
 ) -> Result<Vec<Arc<Handle>>> {
     let job = Job::new(settings, false)?;
     let settings = &with_heap_share(settings.clone(), || default_heap_limit(size as usize));
-    let seats = (0..size).map(|rank| Seat::open(job, rank, size, settings.clone(), network));
-    let seats = seats.collect::<Result<Vec<_>>>()?;
-    let cards = Arc::new(seats.iter().map(Seat::card).collect::<Vec<_>>());
-    let handles = seats.into_iter().map(|seat| seat.start(cards.clone(), None, true));
+    let startups = (0..size).map(|rank| Startup::open(job, rank, size, settings.clone(), network));
+    let startups = startups.collect::<Result<Vec<_>>>()?;
+    let cards = Arc::new(startups.iter().map(Startup::card).collect::<Vec<_>>());
+    let handles = startups.into_iter().map(|startup| startup.start(cards.clone(), None, true));
     let handles = handles.collect::<Result<Vec<_>>>()?;
     for handle in &handles {
         let others = handles.iter().filter(|other| other.rank != handle.rank);

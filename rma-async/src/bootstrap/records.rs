@@ -94,7 +94,7 @@ pub(super) struct Job {
     pub(super) name: [u8; 16],
     pub(super) secret: [u8; 32],
     pub(super) incarnation: u64,
-    pub(super) circle: u64,
+    pub(super) context: u64,
     spans_hosts: u32,
     is_fabric_only: u32,
 }

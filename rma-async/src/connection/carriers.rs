@@ -35,9 +35,9 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     if engine.lock().gateway()?.has(carrier) {
         return Ok(());
     }
-    let (settings, board) = (&engine.settings, engine.lock().board());
+    let (settings, control) = (&engine.settings, engine.lock().control());
     let transport: Box<dyn Transport> = match carrier {
-        Carrier::Shm => Box::new(ShmTransport::for_outsiders(board, settings.peer_timeout)?),
+        Carrier::Shm => Box::new(ShmTransport::for_outsiders(control, settings.peer_timeout)?),
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;
             rma_core::log!(debug, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");

@@ -1,12 +1,12 @@
 //! Counts operations at their call, since many never reach the engine.
 
-use rma_core::board::{Board, Slot};
+use rma_core::control::{ControlSegment, Slot};
 
 use crate::memory::{slots_in_use, with_slot};
 
-/// Each thread counts in its own line of the board, so that takes no locked instruction.
+/// Each thread counts in its own line of the control segment, so that takes no locked instruction.
 /// A [plain access](crate::memory::Mapped::write) that succeeds counts itself there.
-pub(crate) struct Counters(pub(crate) Board);
+pub(crate) struct Counters(pub(crate) ControlSegment);
 
 impl Counters {
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Atomics that could not be done inline. They travel in parcels, and the owner applies them in the
+//! Atomics that could not be done inline. They travel in packets, and the owner applies them in the
 //! same way as mapped peers do, so all are atomic against each other.
 
 use rma_core::amo::Amo;
@@ -14,7 +14,7 @@ impl State {
         let work = Work::one_sided(Step::Answer(amo.number.size()), None, amo.expected);
         let op = self.aimed(&site, work);
         let offset = match self.admit_site(&site, amo.writes(), false) {
-            // A mapped one has either found a gate closed, or been turned away.
+            // A mapped one has either found a stripe lock closed, or been turned away.
             Ok(offset)
                 if site.attachment.mapped.as_ref().is_none_or(|far| far.is_within_reach()) =>
             {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 
 use rma_core::Rank;
-use rma_core::board::REGIONS;
+use rma_core::control::REGIONS;
 use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, Violation, lost};

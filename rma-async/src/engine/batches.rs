@@ -1,8 +1,8 @@
-//! A batch is parcels that the program has filled. Each is an operation of its own, and the batch's
+//! A batch is packets that the program has filled. Each is an operation of its own, and the batch's
 //! future waits for them all.
 //!
 //! What a batch still holds must start when a flush, a barrier, a delivery or the end of an epoch covers
-//! it. So its parcel is behind a lock of its own, and the endpoint lists the batches that may hold something.
+//! it. So its packet is behind a lock of its own, and the endpoint lists the batches that may hold something.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -13,7 +13,7 @@ use std::sync::{Arc, PoisonError, Weak};
 use rma_core::Rank;
 use rma_core::error::{Error, ErrorKind, Result};
 use rma_core::ops::OpId;
-use rma_core::parcel::Parcel;
+use rma_core::packet::Packet;
 use rma_fork::PerProcess;
 use smallvec::SmallVec;
 
@@ -25,7 +25,7 @@ use super::op::{Op, Step, Work};
 use super::packing::{Claim, Claimant, Job};
 use super::{Attachment, State};
 
-/// A parcel holds much memory however little is in it, so it counts as this many operations at least.
+/// A packet holds much memory however little is in it, so it counts as this many operations at least.
 const LEAST_WEIGHT: usize = 16;
 
 type List = BTreeMap<(Rank, usize), Weak<SharedLoad>>;
@@ -108,8 +108,8 @@ pub(crate) struct Load {
     is_listed: bool,
     /// It belongs to an aggregator.
     pub(crate) is_aggregated: bool,
-    pub(crate) parcel: Parcel,
-    /// The items in `parcel`, those of them that go on with an operation, and their bytes.
+    pub(crate) packet: Packet,
+    /// The items in `packet`, those of them that go on with an operation, and their bytes.
     pub(crate) count: usize,
     pub(crate) sequels: usize,
     pub(crate) bytes: usize,
@@ -117,16 +117,16 @@ pub(crate) struct Load {
     pub(crate) targets: Vec<(Arc<Attachment>, Option<BlockUse>)>,
     /// The identity of the last of `targets`, or zero, so that a call need not look there.
     pub(crate) aim: usize,
-    /// What the earlier parcels of this round fetch, and its length, which stays here while the engine has it.
+    /// What the earlier packets of this round fetch, and its length, which stays here while the engine has it.
     pub(crate) replies: Vec<u8>,
     pub(crate) replied: usize,
 }
 
 impl Load {
-    /// Whether the parcel, as it is, takes an item of `len` bytes for the target with this identity.
+    /// Whether the packet, as it is, takes an item of `len` bytes for the target with this identity.
     #[inline(always)]
     pub(crate) fn takes(&self, identity: usize, len: usize) -> bool {
-        self.aim == identity && self.parcel.has_plenty(len)
+        self.aim == identity && self.packet.has_plenty(len)
     }
 
     #[inline(always)]
@@ -137,7 +137,7 @@ impl Load {
     /// The place among the replies of what the next item fetches.
     #[inline(always)]
     pub(crate) fn next_reply(&self) -> usize {
-        self.replied + self.parcel.fetched()
+        self.replied + self.packet.fetched()
     }
 }
 
@@ -174,7 +174,7 @@ impl State {
         }
     }
 
-    /// Sends the parcel of `load` as a part of its round, which is started if need be. Unless that is
+    /// Sends the packet of `load` as a part of its round, which is started if need be. Unless that is
     /// `forced`, a full queue is an error that changes nothing. Any other error is the round's.
     pub(crate) fn ship(&mut self, load: &mut Load, forced: bool) -> Result<()> {
         let (peer, flushes) = (load.peer, self.deferred.flushes());
@@ -198,9 +198,9 @@ impl State {
             id
         });
         receipt.blocks.extend(load.targets.drain(..).filter_map(|(_, block)| block));
-        let spare = self.spares.parcels.pop().unwrap_or_default();
-        let (parcel, place) = (std::mem::replace(&mut load.parcel, spare), load.replied);
-        load.replied += parcel.fetched();
+        let spare = self.spares.packets.pop().unwrap_or_default();
+        let (packet, place) = (std::mem::replace(&mut load.packet, spare), load.replied);
+        load.replied += packet.fetched();
         let weight = std::mem::take(&mut load.count).max(LEAST_WEIGHT);
         let (bytes, _) = (std::mem::take(&mut load.bytes), std::mem::take(&mut load.sequels));
         self.joint(round).round().bytes += bytes;
@@ -216,7 +216,7 @@ impl State {
                     at: 0,
                 });
                 self.count_as_dropped(id);
-                self.pack_stream(peer, Job::Batch(parcel, receipt));
+                self.pack_stream(peer, Job::Batch(packet, receipt));
                 self.note_backlog(peer, true);
                 id
             }
@@ -232,16 +232,16 @@ impl State {
         Ok(())
     }
 
-    /// No more parcels follow. The round's future gives a batch that is `finished` back, with the replies.
+    /// No more packets follow. The round's future gives a batch that is `finished` back, with the replies.
     pub(crate) fn seal(&mut self, round: OpId, finished: Option<Arc<SharedLoad>>) {
         let sealed = self.joint(round).round();
         (sealed.finished, sealed.is_sealed) = (finished, true);
         self.end_part(round, None::<Error>);
     }
 
-    /// Parcels are answered in order, but for those that fail, and then nobody reads the replies.
+    /// Packets are answered in order, but for those that fail, and then nobody reads the replies.
     pub(super) fn keep_replies(&mut self, part: OpId, place: usize, answer: &[u8]) {
-        let round = self.ops[part].parent.expect("a parcel of a batch is a part of it");
+        let round = self.ops[part].parent.expect("a packet of a batch is a part of it");
         let replies = &mut self.joint(round).round().replies;
         replies.resize(place, 0);
         replies.extend_from_slice(answer);

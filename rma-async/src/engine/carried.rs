@@ -5,7 +5,7 @@ use rma_core::Rank;
 use rma_core::error::Violation;
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 use rma_core::wire::{self, status};
 
 use super::link::Status;
@@ -38,7 +38,7 @@ impl State {
         }
 
         let (op, offset) = (self.ops.next_id().to_wire(), offset as u64);
-        let frame = wire::Carry { op, region, offset, tag };
+        let frame = wire::InlinePut { op, region, offset, tag };
         let transport = &mut *self.transports[link.transport];
         if outbox.transmit(transport, peer, frame.into(), buffer.bytes()).is_err() {
             return Err(buffer);
@@ -54,10 +54,10 @@ impl State {
     pub(super) fn on_carry(
         &mut self,
         peer: Rank,
-        carry: wire::Carry,
+        carry: wire::InlinePut,
         data: &[u8],
     ) -> Result<(), Violation> {
-        let wire::Carry { op, region, offset, tag } = carry;
+        let wire::InlinePut { op, region, offset, tag } = carry;
 
         let Some(view) = self.regions.view(region, peer, self.rank) else {
             self.post(peer, wire::Answer { op, status: status::REVOKED });

@@ -6,7 +6,7 @@
 //! A barrier tells when that is. After a loss the barrier fails, and two *sweeps* take its place: word
 //! that all so far have drained passes from each live rank to the next, upwards and downwards.
 
-use rma_core::collective::Rite;
+use rma_core::collective::SyncKind;
 use rma_core::error::{Cause, Error, Result, lost};
 use rma_core::ops::OpId;
 use rma_core::wire;
@@ -98,7 +98,9 @@ impl State {
     }
 
     fn all_links(&self, test: impl Fn(&Link) -> bool) -> bool {
-        self.links.iter().all(|(peer, link)| lane::is_guest(peer) || link.is_lost() || test(link))
+        self.links
+            .iter()
+            .all(|(peer, link)| lane::is_remote_lane(peer) || link.is_lost() || test(link))
     }
 
     /// The ranks of the job that we have a live link to, however many connections there are beside them.
@@ -197,12 +199,12 @@ impl State {
         self.outside.live == 0
             && self.all_links(Link::is_drained)
             && !self.is_receiving()
-            && self.circles.are_idle()
+            && self.contexts.are_idle()
     }
 
     fn enter_last_barrier(&mut self) {
         self.closing = Some(Closing::Meeting);
-        let id = self.enter_barrier(self.circles.last, Rite::Close);
+        let id = self.enter_barrier(self.contexts.last, SyncKind::Close);
         self.abandon(id);
         self.unsettle();
     }
@@ -227,7 +229,7 @@ impl State {
         let rank = self.rank;
         self.link(rank).told_goodbye = true;
         let due = self.links.iter_mut().filter_map(|(peer, link)| {
-            let is_live = !lane::is_guest(peer) && !link.is_lost();
+            let is_live = !lane::is_remote_lane(peer) && !link.is_lost();
             (is_live && !std::mem::replace(&mut link.told_goodbye, true)).then_some(peer)
         });
         for peer in due.collect::<Vec<_>>() {
@@ -274,11 +276,11 @@ impl State {
             self.tell_launcher(Leave::Early { is_orderly: exit == Exit::Left });
             self.tell_siblings(exit);
         }
-        self.regions.board().mark_down();
+        self.regions.control().mark_down();
         self.order(Order::GoDown(error.clone()));
         self.closing = None;
         self.refusal = Some(error.clone());
-        self.circles.obstruct_all(&error);
+        self.contexts.obstruct_all(&error);
         self.stop_receiving(error.clone());
         // What ends with one link may dial another.
         let live = |state: &Self| -> Vec<Rank> {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
 use rma_core::Rank;
-use rma_core::board::Board;
+use rma_core::control::ControlSegment;
 use rma_core::error::{Cause, Error, Result, invalid};
 use rma_core::lane::MOST_RANKS;
 use rma_core::ops::OpId;
@@ -102,8 +102,8 @@ impl State {
         Ok(network.downcast_mut().expect("it has been put there"))
     }
 
-    pub(crate) fn board(&self) -> Board {
-        self.regions.board().clone()
+    pub(crate) fn control(&self) -> ControlSegment {
+        self.regions.control().clone()
     }
 
     /// Makes the link of a connection that we dial, or that has come to `listener`.

@@ -17,7 +17,7 @@ use super::{NETWORK, State};
 
 /// Events handled in one turn, so that a flood does not keep the lock for ever.
 const EVENTS_PER_TURN: usize = 64;
-/// A thread that leaves a region or opens a gate rings no bell, so what waits for one looks this often.
+/// A thread that leaves a region or opens a stripe lock rings no bell, so what waits for one looks this often.
 const HAZARD_RECHECK: Duration = Duration::from_millis(1);
 
 impl State {
@@ -131,7 +131,7 @@ impl State {
     }
 
     fn on_frame(&mut self, peer: Rank, len: usize) {
-        if !lane::is_guest(peer) {
+        if !lane::is_remote_lane(peer) {
             self.last_sender = peer;
         }
         let frame = std::mem::take(&mut self.frame);
@@ -175,8 +175,8 @@ impl State {
         if tracing::level_enabled!(tracing::Level::TRACE) {
             rma_core::log!(trace, rank = self.rank, peer, kind = frame.name(), "frame");
         }
-        if lane::is_guest(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
-            return Err(Violation("one of its lanes sent what is no parcel"));
+        if lane::is_remote_lane(peer) && !matches!(frame, Frame::Packed(_) | Frame::Goodbye(_)) {
+            return Err(Violation("one of its lanes sent what is no packet"));
         }
         if self.is_outsider(peer) && frame.is_for_members() {
             return Err(Violation("it spoke for a job that it is not in"));
@@ -197,7 +197,7 @@ impl State {
             }
             Frame::Notify(notify) => self.on_notify(peer, notify.tag)?,
             Frame::LastNotify(notify) => self.on_last_notify(peer, notify.tag)?,
-            Frame::Carry(carry) => self.on_carry(peer, carry, payload)?,
+            Frame::InlinePut(carry) => self.on_carry(peer, carry, payload)?,
             Frame::Announce(announce) => self.on_announce(peer, announce)?,
             Frame::Finished(finished) => self.on_finished(peer, finished)?,
             Frame::Deliver(deliver) => self.on_deliver(peer, deliver)?,
@@ -214,15 +214,15 @@ impl State {
             Frame::Revoke(revoke) => self.on_revoke(peer, revoke.region),
             Frame::Drained(drained) => self.on_drained(peer, drained.region),
             Frame::Packed(packed) => self.on_packed(peer, packed, payload)?,
-            Frame::Rider(rider) => self.on_rider(peer, rider, payload)?,
+            Frame::Piggyback(rider) => self.on_rider(peer, rider, payload)?,
             Frame::Unpacked(unpacked) => self.on_unpacked(peer, unpacked, payload)?,
             Frame::Answer(answer) => self.on_answer(peer, answer)?,
             Frame::Lease(lease) => self.on_lease(peer, lease)?,
             Frame::Leased(leased) => self.on_leased(peer, leased.region)?,
             Frame::LeaseRefused(refused) => self.on_lease_refused(peer, refused)?,
-            Frame::Scrub(scrub) => self.on_scrub(peer, scrub)?,
+            Frame::Zero(scrub) => self.on_scrub(peer, scrub)?,
             Frame::Returned(returned) => self.on_returned(peer, returned)?,
-            Frame::Scrubbed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
+            Frame::Zeroed(scrubbed) => self.on_scrubbed(peer, scrubbed)?,
             Frame::Release(release) => self.on_release(peer, release.lease)?,
             Frame::Room(_) => self.on_room(peer),
             Frame::Recall(_) => self.on_recall(peer),
@@ -230,10 +230,10 @@ impl State {
             Frame::Signal(signal) => self.on_signal(peer, signal)?,
             Frame::Stream(stream) => self.on_stream(peer, stream, payload)?,
             Frame::Quiet(_) => self.on_quiet(peer)?,
-            Frame::Letter(letter) => self.on_letter(peer, letter, payload)?,
+            Frame::CollectiveHeader(header) => self.on_header(peer, header, payload)?,
             Frame::Broken(broken) => self.on_broken(peer, broken),
-            Frame::Heed(heed) => self.on_heed(peer, heed.world),
-            Frame::Farewell(farewell) => self.on_farewell(peer, farewell),
+            Frame::Subscribe(heed) => self.on_heed(peer, heed.world),
+            Frame::Leave(farewell) => self.on_farewell(peer, farewell),
             Frame::Watch(_) => self.on_watch(),
             Frame::Suspect(news) => self.on_suspect(news)?,
             Frame::Closing(_) => self.on_closing(peer),
@@ -247,7 +247,7 @@ impl State {
             | Frame::Lock(wire::Lock { window, .. })
             | Frame::Unlock(wire::Unlock { window, .. })
             | Frame::Verdict(wire::Verdict { window, .. })
-            | Frame::Seat(wire::Seat { window, .. }) => {
+            | Frame::Slot(wire::Slot { window, .. }) => {
                 self.on_window_frame(peer, window, frame)?
             }
         }

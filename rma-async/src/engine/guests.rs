@@ -1,4 +1,4 @@
-//! The lanes of peers, as their target sees them. Each has a link, and sends nothing but parcels.
+//! The lanes of peers, as their target sees them. Each has a link, and sends nothing but packets.
 //!
 //! A guest and its rank share one fate, but for a guest that says goodbye.
 

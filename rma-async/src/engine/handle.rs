@@ -16,8 +16,8 @@ use crate::diagnosis::Sentry;
 pub(crate) struct Handle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) group: Arc<Group>,
-    /// The number of the world, and of its circle.
-    pub(crate) circle: u64,
+    /// The number of the world, and of its collective context.
+    pub(crate) context: u64,
     /// The job's own, if this is that of a split world or of a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
@@ -26,21 +26,21 @@ pub(crate) struct Handle {
 
 impl Handle {
     pub(crate) fn start(parts: Parts) -> Result<Arc<Self>> {
-        let (group, circle) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.circle);
+        let (group, context) = (Arc::new(Group::whole(parts.rank, parts.size)), parts.context);
         let engine = Engine::new(parts, None)?;
         let sentry = engine.settings.stall_warn.map(|limit| Sentry::start(&engine, limit));
         let _sentry = sentry.transpose()?;
-        Ok(Arc::new(Self { engine, group, circle, job: None, connection: None, _sentry }))
+        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _sentry }))
     }
 
     /// The handle to the world that a split of this one has founded.
-    pub(crate) fn split_off(self: &Arc<Self>, circle: u64, group: Group) -> Arc<Self> {
+    pub(crate) fn split_off(self: &Arc<Self>, context: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
-        engine.lock().open_world(circle, &group);
+        engine.lock().open_world(context, &group);
         Arc::new(Self {
             engine,
             group,
-            circle,
+            context,
             job: Some(self.job().clone()),
             connection: None,
             _sentry: None,
@@ -54,7 +54,7 @@ impl Handle {
         Arc::new(Self {
             engine,
             group,
-            circle: world::CONNECTION,
+            context: world::CONNECTION,
             job: Some(job),
             connection: Some(peer),
             _sentry: None,
@@ -76,7 +76,7 @@ impl Handle {
 
     #[inline(always)]
     pub(crate) fn tag(&self, value: u64) -> Tag {
-        Tag { value, world: self.circle }
+        Tag { value, world: self.context }
     }
 
     #[inline(always)]
@@ -123,7 +123,7 @@ impl Drop for Handle {
                 }
                 state.release_connection(peer);
             }
-            (_, None) => self.lock().drop_world(self.circle, None),
+            (_, None) => self.lock().drop_world(self.context, None),
         }
     }
 }

@@ -138,14 +138,14 @@ impl State {
                 (Kind::Ready, EARLIER_OPERATIONS)
             }
             Work::Ready => (Kind::Ready, EARLIER_OPERATIONS),
-            &Work::Collective { circle, .. } if circle == self.circles.last => return None,
-            &Work::Collective { circle, sequel } => {
+            &Work::Collective { context, .. } if context == self.contexts.last => return None,
+            &Work::Collective { context, sequel } => {
                 let is_close = matches!(sequel, Sequel::Flush);
                 let kind = if is_close { Kind::Close } else { Kind::Collective };
-                (kind, self.inspect_collective(circle, Some(id), pending))
+                (kind, self.inspect_collective(context, Some(id), pending))
             }
             Work::Window(work) => self.inspect_window(id, work, pending)?,
-            Work::Farewell { .. } | Work::Won(_) | Work::Failed => return None,
+            Work::Leave { .. } | Work::Won(_) | Work::Failed => return None,
             Work::Connect => (Kind::Connect, ANSWER),
             Work::Accept(_) => (Kind::Accept, "a client"),
             Work::OpenPipe { .. } => (Kind::Pipe, "the peer to open the reading end"),
@@ -161,7 +161,7 @@ impl State {
         let wait;
         (pending.peer, wait) = match self.closing {
             Some(Closing::Meeting) => {
-                self.inspect_collective(self.circles.last, None, pending);
+                self.inspect_collective(self.contexts.last, None, pending);
                 return "the peer to close";
             }
             Some(Closing::Draining) => (

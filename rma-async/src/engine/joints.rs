@@ -89,11 +89,11 @@ impl State {
             return self.report_part(parent, &part);
         }
         match (&self.ops[parent].work, &part.work) {
-            (&Work::Collective { circle, .. }, Work::Send { .. } | Work::Receive(_)) => {
-                self.on_exchange_part(circle, part, result)
+            (&Work::Collective { context, .. }, Work::Send { .. } | Work::Receive(_)) => {
+                self.on_exchange_part(context, part, result)
             }
-            (&Work::Collective { circle, .. }, _) => self.on_collective_flushed(circle, parent),
-            (&Work::Farewell { peer, .. }, _) => self.on_farewell_flushed(parent, peer),
+            (&Work::Collective { context, .. }, _) => self.on_collective_flushed(context, parent),
+            (&Work::Leave { peer, .. }, _) => self.on_farewell_flushed(parent, peer),
             (Work::Window(_), _) => self.on_drain_flushed(parent),
             (Work::Joint(Joint { kind: JointKind::Batch(round), .. }), _) => {
                 // Until the program has finished the batch, it has no future that could hold the error.

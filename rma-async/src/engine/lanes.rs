@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rma_core::Rank;
-use rma_core::board::SLOTS;
+use rma_core::control::SLOTS;
 use rma_core::error::Result;
 use rma_core::lane::MOST_LANES;
 use rma_core::ops::OpId;
@@ -13,7 +13,7 @@ use rma_core::transport::Transport;
 
 use super::link::Status;
 use super::mail::Order;
-use super::{Attachment, Engine, Exit, Guard, Handle, Parts, State, new_board};
+use super::{Attachment, Engine, Exit, Guard, Handle, Parts, State, new_control};
 use crate::memory::thread_number;
 use crate::progress;
 use crate::settings::{LanePolicy, ProgressPlace, Settings};
@@ -145,9 +145,9 @@ impl Handle {
             rank: self.rank,
             size: self.size,
             incarnation: 0,
-            circle: 0,
+            context: 0,
             settings: self.settings.clone(),
-            board: new_board()?.0,
+            control: new_control()?.0,
             transport,
             opener: None,
             launcher: None,

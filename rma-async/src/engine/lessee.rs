@@ -230,7 +230,7 @@ impl State {
                 lease.users += 1;
                 link.lessee.scrubbing.insert(addresses(key, offset as usize, len as usize));
                 link.outbox.requests.push_back(
-                    wire::Scrub { lease: lease.attachment.region.id, offset, len }.into(),
+                    wire::Zero { lease: lease.attachment.region.id, offset, len }.into(),
                 );
             }
         }
@@ -241,7 +241,7 @@ impl State {
         any
     }
 
-    pub(super) fn on_scrubbed(&mut self, peer: Rank, scrubbed: wire::Scrubbed) -> Checked {
+    pub(super) fn on_scrubbed(&mut self, peer: Rank, scrubbed: wire::Zeroed) -> Checked {
         const UNASKED: Violation = Violation("it scrubbed what was not asked");
         let lessee = &mut self.link(peer).lessee;
         let &key = lessee.keys.get(&scrubbed.lease.index).ok_or(UNASKED)?;

@@ -265,14 +265,14 @@ impl State {
         }
     }
 
-    pub(super) fn on_scrub(&mut self, peer: Rank, scrub: wire::Scrub) -> Checked {
-        let wire::Scrub { lease, offset, len } = scrub;
+    pub(super) fn on_scrub(&mut self, peer: Rank, scrub: wire::Zero) -> Checked {
+        let wire::Zero { lease, offset, len } = scrub;
         let (memory, undelivered) = self.lease_of(peer, lease)?;
         let is_theirs =
             len <= LEASE as u64 && undelivered.contains(offset..offset.saturating_add(len));
         let zeroed = is_theirs.then(|| memory.zero(offset as usize, len as usize)).flatten();
         zeroed.ok_or(Violation("it freed memory that is not its own"))?;
-        self.post(peer, wire::Scrubbed { lease, offset, len });
+        self.post(peer, wire::Zeroed { lease, offset, len });
         Ok(())
     }
 

@@ -38,16 +38,16 @@ pub(super) enum Status {
     Lost(Error),
 }
 
-/// The most bytes that go in one frame: of a message or a notified put, and of a parcel or a pipe's stream.
+/// The most bytes that go in one frame: of a message or a notified put, and of a packet or a pipe's stream.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
     pub(super) eager: usize,
-    pub(super) parcel: usize,
+    pub(super) packet: usize,
 }
 
 impl Room {
     fn new(frame: usize, eager_limit: usize) -> Self {
-        Self { eager: wire::eager_room(frame).min(eager_limit), parcel: wire::parcel_room(frame) }
+        Self { eager: wire::eager_room(frame).min(eager_limit), packet: wire::packet_room(frame) }
     }
 }
 
@@ -178,7 +178,7 @@ impl State {
     pub(super) fn link_or_new(&mut self, peer: Rank) -> &mut Link {
         let transport = self.route(peer);
         self.links.get_or_insert_with(peer, || {
-            self.guests += usize::from(lane::is_guest(peer));
+            self.guests += usize::from(lane::is_remote_lane(peer));
             Box::new(Link { transport, ..Link::default() })
         })
     }
@@ -203,7 +203,7 @@ impl State {
 
     pub(super) fn on_connected(&mut self, peer: Rank, mappable: Option<Mappable>) {
         rma_core::log!(debug, rank = self.rank, peer, mapped = mappable.is_some(), "connected");
-        if lane::is_guest(peer) {
+        if lane::is_remote_lane(peer) {
             return self.on_guest_connected(peer);
         }
         let is_outsider = self.is_outsider(peer);
@@ -213,7 +213,7 @@ impl State {
             None => self.rank,
         };
         let neighbour = mappable.map(|theirs| {
-            Neighbour::new(alias, self.regions.board().clone(), theirs, !is_outsider)
+            Neighbour::new(alias, self.regions.control().clone(), theirs, !is_outsider)
         });
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         let frame = self.transports.get(self.route(peer)).map(|via| via.max_frame(peer));
@@ -265,7 +265,7 @@ impl State {
         release(link);
         if link.messages.is_due() || link.eager.is_due() || link.notices.is_due() {
             let (messages, eager, notices) =
-                (link.messages.settle(), link.eager.settle(), link.notices.settle());
+                (link.messages.take_owed(), link.eager.take_owed(), link.notices.take_owed());
             self.post(peer, wire::Credit { messages, eager, notices, reserved: 0 });
         }
     }

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use rma_core::Rank;
-use rma_core::board::Board;
 use rma_core::contain::contain;
+use rma_core::control::ControlSegment;
 use rma_core::error::Result;
 use rma_core::transport::Transport;
 use rma_launch::Member;
@@ -31,10 +31,10 @@ pub(crate) struct Parts {
     pub(crate) size: Rank,
     /// Names the job in tokens.
     pub(crate) incarnation: u64,
-    /// The number of the job's own circle.
-    pub(crate) circle: u64,
+    /// The number of the job's own collective context.
+    pub(crate) context: u64,
     pub(crate) settings: Settings,
-    pub(crate) board: SharedWords,
+    pub(crate) control: SharedWords,
     pub(crate) transport: Box<dyn Transport>,
     /// Present if further lanes would be of use.
     pub(crate) opener: Option<Opener>,
@@ -97,7 +97,7 @@ impl Engine {
             is_simulated: parts.is_simulated,
             lanes: Lanes::new(parts.opener.take(), &parts.settings),
             first_lane: first.map_or_else(Weak::new, Arc::downgrade),
-            counters: Counters(Board::new(parts.board.words())),
+            counters: Counters(ControlSegment::new(parts.control.words())),
             batches: Arc::default(),
             deferred: deferred.clone(),
             wake_ups: 0.into(),

@@ -77,7 +77,7 @@ impl State {
     }
 
     pub(super) fn on_lost(&mut self, peer: Rank, error: Error, is_silent: bool) {
-        if lane::is_guest(peer) {
+        if lane::is_remote_lane(peer) {
             return self.on_guest_lost(peer);
         }
         if self.is_outsider(peer) && !self.links.contains(peer) {
@@ -127,7 +127,7 @@ impl State {
 
     /// Ends the link to `peer`, and all that waits on it.
     pub(super) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, exit: Exit) {
-        if lane::is_guest(peer) {
+        if lane::is_remote_lane(peer) {
             return self.dismiss_guest(peer, error);
         }
         let link = self.link_or_new(peer);
@@ -154,9 +154,9 @@ impl State {
         for guest in self.link(peer).guests.clone() {
             self.dismiss_guest(guest, error.clone());
         }
-        // One that may still run keeps its gates until somebody waits for them.
+        // One that may still run keeps its stripe locks until somebody waits for them.
         if was_mapped && is_silent {
-            self.regions.board().gates(self.rank).bury(peer);
+            self.regions.control().locks(self.rank).bury(peer);
         }
         if peer != self.rank && !is_outsider {
             self.order(Order::Lose(peer, error.clone()));

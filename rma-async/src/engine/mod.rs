@@ -10,9 +10,9 @@ mod batches;
 
 mod carried;
 mod chores;
-mod circles;
 mod close;
 mod connections;
+mod contexts;
 mod deferred;
 mod departures;
 mod dispatch;
@@ -57,7 +57,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use rma_core::Rank;
-use rma_core::board::Board;
+use rma_core::control::ControlSegment;
 use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
 use rma_core::group::Group;
@@ -118,7 +118,7 @@ pub(crate) struct State {
     stirred: Vec<Rank>,
     blocked: Vec<Rank>,
 
-    /// Peers whose parcels wait for a gate.
+    /// Peers whose packets wait for a stripe lock.
     stalled: Vec<Rank>,
     rumours: loss::Rumours,
     /// How many of the links are to the lanes of peers.
@@ -142,7 +142,7 @@ pub(crate) struct State {
     chores: chores::Chores,
     regions: regions::Regions,
     blocks: slab::Slab<lessee::Block>,
-    circles: circles::Circles,
+    contexts: contexts::Contexts,
     worlds: worlds::Worlds,
     windows: windows::Windows,
     watch: watch::Watch,
@@ -167,7 +167,7 @@ impl State {
         deferred: Arc<deferred::DeferredErrors>,
         kick: Waker,
     ) -> Result<Self> {
-        let Parts { rank, size, incarnation, settings, board, transport, launcher, .. } = parts;
+        let Parts { rank, size, incarnation, settings, control, transport, launcher, .. } = parts;
         let loopback = Box::new(loopback::Loopback::new(rank));
         let job = Arc::new(Group::whole(rank, size));
         let mut state = Self {
@@ -204,10 +204,10 @@ impl State {
             notices: notify::Notices::default(),
             moves: moves::Moves::default(),
             chores: chores::Chores::default(),
-            regions: regions::Regions::new(board),
+            regions: regions::Regions::new(control),
             blocks: slab::Slab::new(),
-            circles: circles::Circles::new(parts.circle, &job),
-            worlds: worlds::Worlds::new(parts.circle, job),
+            contexts: contexts::Contexts::new(parts.context, &job),
+            worlds: worlds::Worlds::new(parts.context, job),
             windows: windows::Windows::default(),
             watch: watch::Watch::new(parts.hears_of_deaths),
             outside: connections::Outside::default(),
@@ -220,14 +220,14 @@ impl State {
             after: lock::After::default(),
         };
         state.connect(rank)?;
-        let (board, cut) = (state.regions.board().clone(), Flag::default());
-        state.on_connected(rank, Some(Mappable { board, we_cut: cut.clone(), they_cut: cut }));
+        let (control, cut) = (state.regions.control().clone(), Flag::default());
+        state.on_connected(rank, Some(Mappable { control, we_cut: cut.clone(), they_cut: cut }));
         Ok(state)
     }
 
     pub(crate) fn count(&self, usage: &mut Usage) {
         self.transports.iter().for_each(|transport| transport.count(usage));
-        // The board.
+        // The control segment.
         usage.fds += 1;
         usage.bytes += self.regions.backed_bytes();
     }
@@ -237,13 +237,13 @@ impl State {
     }
 }
 
-/// Makes the board of a new endpoint.
-pub(crate) fn new_board() -> Result<(SharedWords, Board)> {
+/// Makes the control segment of a new endpoint.
+pub(crate) fn new_control() -> Result<(SharedWords, ControlSegment)> {
     let memory = SharedWords::create(
-        "rma-board",
-        rma_core::board::BYTES,
-        rma_core::board::generations_end(0),
+        "rma-control",
+        rma_core::control::BYTES,
+        rma_core::control::generations_end(0),
     )?;
-    let board = Board::new(memory.words());
-    Ok((memory, board))
+    let control = ControlSegment::new(memory.words());
+    Ok((memory, control))
 }

@@ -15,7 +15,7 @@ use rma_core::Rank;
 use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
 use rma_core::layout::Shape;
 use rma_core::ops::OpId;
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 use slab::Slab;
 
 pub(crate) use copied::Piece;
@@ -80,7 +80,7 @@ pub(super) struct Move {
     local: Lent,
     far: Far,
     unclaimed: Range<usize>,
-    /// Pieces that are being copied, are with the transport, or are on their way in parcels.
+    /// Pieces that are being copied, are with the transport, or are on their way in packets.
     outstanding: usize,
     error: Option<Error>,
     purpose: Purpose,

@@ -40,7 +40,7 @@ pub(crate) struct Op {
 }
 
 pub(crate) enum Work {
-    /// A put, get, accumulate, atomic, or parcel of a batch. `value` is an atomic's answer, and `expected` what it was compared with.
+    /// A put, get, accumulate, atomic, or packet of a batch. `value` is an atomic's answer, and `expected` what it was compared with.
     OneSided {
         effects: Option<Effects>,
         step: Step,
@@ -84,11 +84,11 @@ pub(crate) enum Work {
     Joint(Joint),
     Flush,
     Collective {
-        circle: u64,
+        context: u64,
         sequel: Sequel,
     },
     /// Tells `peer` that we have left a split world.
-    Farewell {
+    Leave {
         world: u64,
         peer: Rank,
     },
@@ -174,7 +174,7 @@ pub(crate) enum Prize {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     Moving(usize),
-    /// The answer to its parcel, in which it has this many bytes, or to the frame that has carried it.
+    /// The answer to its packet, in which it has this many bytes, or to the frame that has carried it.
     Answer(usize),
     Carried,
     Notice,
@@ -207,7 +207,7 @@ impl Work {
             Self::Failed => "failed",
             Self::Collective { .. } => "collective",
             Self::Window(_) | Self::Won(_) => "window",
-            Self::Farewell { .. } => "farewell",
+            Self::Leave { .. } => "farewell",
             Self::Connect => "connect",
             Self::Accept(_) => "accept",
             Self::OpenPipe { .. } | Self::Pipe(_) => "pipe",

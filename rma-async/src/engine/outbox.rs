@@ -21,7 +21,7 @@ use super::packing::Packing;
 use super::{LOOPBACK, NETWORK, State};
 
 /// Twice what a peer can cause by revoking all its regions at once.
-const MOST_RESPONSES: usize = 2 * rma_core::board::REGIONS;
+const MOST_RESPONSES: usize = 2 * rma_core::control::REGIONS;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -35,8 +35,8 @@ pub(super) struct Outbox {
     /// No more than how many of `control` the peer's own frames have called for, and its farewells that have not gone.
     pub(super) responses: usize,
     pub(super) farewells: usize,
-    /// Circles that have a letter for the peer.
-    pub(super) letters: VecDeque<u64>,
+    /// Collective contexts that have a header for the peer.
+    pub(super) headers: VecDeque<u64>,
     pub(super) requests: VecDeque<Frame>,
     pub(super) notices: VecDeque<(Tag, OpId)>,
     /// Notifications whose operations have ended, and that wait for credit.
@@ -245,7 +245,7 @@ impl State {
                 self.on_sealed_sent(sealed);
             }
         }
-        self.pump_letters(peer)?;
+        self.pump_headers(peer)?;
         self.pump_answers(peer)?;
         loop {
             let outbox = &mut self.link(peer).outbox;
@@ -264,7 +264,7 @@ impl State {
         let outbox = &mut self.link(peer).outbox;
         outbox.pipes_go_first ^= true;
         let pipes = outbox.pipes_go_first.then(|| self.pump_pipes(peer));
-        let others = self.pump_parcels(peer).and(self.pump_moves(peer));
+        let others = self.pump_packets(peer).and(self.pump_moves(peer));
         self.credit_waits += u64::from(self.link(peer).outbox.starts_to_starve());
         let pipes = pipes.unwrap_or_else(|| self.pump_pipes(peer));
         self.review_connection(peer);

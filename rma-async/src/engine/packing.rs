@@ -1,8 +1,8 @@
-//! The origin's side of parcels: what is packed, when it goes, and taking the answers.
+//! The origin's side of packets: what is packed, when it goes, and taking the answers.
 //!
-//! A small operation that finds others in flight to its peer is held back, to share a parcel with
+//! A small operation that finds others in flight to its peer is held back, to share a packet with
 //! those that follow. They go when that is full, when an answer comes, or when somebody polls and
-//! only one message is in flight. Anything larger goes at once, as a stream of parcels.
+//! only one message is in flight. Anything larger goes at once, as a stream of packets.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,12 +10,12 @@ use std::ops::Range;
 use rma_core::Rank;
 use rma_core::amo::Amo;
 use rma_core::catalogue;
-use rma_core::credit::PARCELS;
+use rma_core::credit::PACKETS;
 use rma_core::deferred::Owner;
 use rma_core::error::Error;
 use rma_core::error::{Cause, Violation};
 use rma_core::ops::OpId;
-use rma_core::parcel::{LAST_SECTION, Parcel};
+use rma_core::packet::{LAST_SECTION, Packet};
 use rma_core::wire::{self, RegionId};
 
 use super::State;
@@ -28,9 +28,9 @@ pub(super) const SMALL: usize = 1024;
 /// What an item takes beside its data, roughly.
 const ITEM: usize = 16;
 /// Sending in software takes time, so after this many the rest wait for the next thread to poll.
-const PARCELS_PER_PUMP: usize = 16;
-/// One answer covers up to this many parcels of a stream.
-const PARCELS_PER_ANSWER: usize = PARCELS / 4;
+const PACKETS_PER_PUMP: usize = 16;
+/// One answer covers up to this many packets of a stream.
+const PACKETS_PER_ANSWER: usize = PACKETS / 4;
 const MOST_SPARES: usize = 16;
 
 pub(super) enum Job {
@@ -45,7 +45,7 @@ pub(super) enum Job {
         offset: usize,
         amo: Amo,
     },
-    Batch(Parcel, Receipt),
+    Batch(Packet, Receipt),
 }
 
 #[derive(Default)]
@@ -56,10 +56,10 @@ pub(super) struct Packing {
     due: usize,
     /// The first few take turns.
     streams: VecDeque<Job>,
-    /// Small operations and streams take turns to start a parcel.
+    /// Small operations and streams take turns to start a packet.
     small_went_first: bool,
     /// One that the transport had no room for. It goes first, since it may describe a layout.
-    stuck: Option<(Parcel, Receipt)>,
+    stuck: Option<(Packet, Receipt)>,
     sent: VecDeque<Receipt>,
     /// How many of the latest were promised a follower, and wait for its answer.
     followed: usize,
@@ -68,14 +68,14 @@ pub(super) struct Packing {
     pub(super) layouts: catalogue::Sent,
 }
 
-/// What the answer to a parcel is for.
+/// What the answer to a packet is for.
 #[derive(Default)]
 pub(super) struct Receipt {
     fetched: usize,
     /// It has nothing but a part of a transfer, the rest of which is yet to be packed.
     is_midstream: bool,
     pub(super) claims: Vec<Claim>,
-    /// The remote allocations that a batch's parcel is aimed at.
+    /// The remote allocations that a batch's packet is aimed at.
     pub(super) blocks: Vec<BlockUse>,
     /// The epoch or box of each of its sections.
     pub(super) owners: Vec<Option<Owner>>,
@@ -104,7 +104,7 @@ pub(super) enum Claimant {
 /// Kept so that steady traffic allocates nothing.
 #[derive(Default)]
 pub(super) struct Spares {
-    pub(super) parcels: Vec<Parcel>,
+    pub(super) packets: Vec<Packet>,
     pub(super) receipts: Vec<Receipt>,
     pub(super) answers: Vec<Vec<u8>>,
 }
@@ -115,14 +115,14 @@ pub(super) fn keep_spare<T>(spares: &mut Vec<T>, spare: T) {
     }
 }
 
-fn seal(parcel: Parcel, receipt: Receipt) -> (Parcel, Receipt) {
-    let fetched = parcel.fetched();
-    (parcel, Receipt { fetched, ..receipt })
+fn seal(packet: Packet, receipt: Receipt) -> (Packet, Receipt) {
+    let fetched = packet.fetched();
+    (packet, Receipt { fetched, ..receipt })
 }
 
-/// A parcel that the engine is filling.
+/// A packet that the engine is filling.
 pub(super) struct Packer {
-    pub(super) parcel: Parcel,
+    pub(super) packet: Packet,
     receipt: Receipt,
     region: Option<RegionId>,
 }
@@ -131,9 +131,9 @@ impl Packer {
     /// Aims the items that follow at `region`, and returns a claim on them.
     pub(super) fn aim(&mut self, region: RegionId, by: Claimant) -> usize {
         if self.region.replace(region) != Some(region) {
-            self.parcel.region(region);
+            self.packet.region(region);
         }
-        let (sections, at) = (1 << (self.parcel.sections() - 1), self.parcel.fetched());
+        let (sections, at) = (1 << (self.packet.sections() - 1), self.packet.fetched());
         self.receipt.claims.push(Claim { by, sections, at });
         self.receipt.claims.len() - 1
     }
@@ -153,7 +153,7 @@ impl Packing {
     }
 
     pub(super) fn is_starved(&self) -> bool {
-        self.sent.len() >= PARCELS && (self.due > 0 || !self.streams.is_empty())
+        self.sent.len() >= PACKETS && (self.due > 0 || !self.streams.is_empty())
     }
 
     /// Holds nothing back any longer, and tells whether there was anything.
@@ -175,7 +175,7 @@ impl State {
         &mut self.link(peer).outbox.packing
     }
 
-    /// Queues an operation of `len` bytes that fits any parcel.
+    /// Queues an operation of `len` bytes that fits any packet.
     pub(super) fn pack_small(&mut self, peer: Rank, job: Job, len: usize) {
         let coalesces = self.settings.coalesces;
         let packing = self.packing(peer);
@@ -183,7 +183,7 @@ impl State {
         packing.small_bytes += ITEM + len;
         if !coalesces
             || packing.small.len() + packing.in_flight() == 1
-            || packing.small_bytes + SMALL > Parcel::ROOM
+            || packing.small_bytes + SMALL > Packet::ROOM
         {
             packing.release();
             self.stir(peer);
@@ -201,7 +201,7 @@ impl State {
     }
 
     /// If all that is under way to `peer` is puts that are held back, sends those behind `rider`. Tells whether it did.
-    pub(super) fn send_held_puts(&mut self, peer: Rank, rider: wire::Rider) -> bool {
+    pub(super) fn send_held_puts(&mut self, peer: Rank, rider: wire::Piggyback) -> bool {
         let link = self.links.get(peer).expect("the peer has a link");
         let Packing { small, stuck, .. } = &link.outbox.packing;
         let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if self.is_put(key));
@@ -211,21 +211,21 @@ impl State {
             return false;
         }
         self.packing(peer).release();
-        let (mut parcel, receipt) = self.pack(peer);
+        let (mut packet, receipt) = self.pack(peer);
         let is_sent = self.packing(peer).small.is_empty()
             && try_transmit(
                 &mut self.links,
                 &mut self.transports,
                 peer,
                 rider.into(),
-                parcel.bytes(),
+                packet.bytes(),
             );
         if is_sent {
             self.packing(peer).sent.push_back(receipt);
-            parcel.clear();
-            keep_spare(&mut self.spares.parcels, parcel);
+            packet.clear();
+            keep_spare(&mut self.spares.packets, packet);
         } else {
-            self.packing(peer).stuck = Some((parcel, receipt));
+            self.packing(peer).stuck = Some((packet, receipt));
             self.stir(peer);
         }
         is_sent
@@ -236,63 +236,63 @@ impl State {
         self.stir(peer);
     }
 
-    pub(super) fn pump_parcels(&mut self, peer: Rank) -> Result<(), Busy> {
-        for _ in 0..PARCELS_PER_PUMP {
+    pub(super) fn pump_packets(&mut self, peer: Rank) -> Result<(), Busy> {
+        for _ in 0..PACKETS_PER_PUMP {
             let packing = self.packing(peer);
             let has_work = packing.due > 0
                 || packing.followed > 0
                 || !packing.streams.is_empty()
                 || packing.stuck.is_some();
-            if !has_work || packing.sent.len() >= PARCELS {
+            if !has_work || packing.sent.len() >= PACKETS {
                 return Ok(());
             }
-            let (mut parcel, mut receipt) = packing.stuck.take().unwrap_or_else(|| self.pack(peer));
+            let (mut packet, mut receipt) = packing.stuck.take().unwrap_or_else(|| self.pack(peer));
             let link = self.links.get_mut(peer).expect("the peer has a link");
             let (via, followed) =
                 (&mut *self.transports[link.transport], link.outbox.packing.followed);
-            let is_followed = receipt.is_midstream && followed + 1 < PARCELS_PER_ANSWER;
+            let is_followed = receipt.is_midstream && followed + 1 < PACKETS_PER_ANSWER;
             let frame =
                 wire::Packed { fetched: receipt.fetched as u32, followed: is_followed.into() }
                     .into();
-            if parcel.bytes().is_empty() && followed == 0 {
+            if packet.bytes().is_empty() && followed == 0 {
                 keep_spare(&mut self.spares.receipts, receipt);
-            } else if link.outbox.transmit(via, peer, frame, parcel.bytes()).is_ok() {
+            } else if link.outbox.transmit(via, peer, frame, packet.bytes()).is_ok() {
                 receipt.is_midstream = false;
                 link.outbox.packing.sent.push_back(receipt);
                 link.outbox.packing.followed = if is_followed { followed + 1 } else { 0 };
             } else {
-                link.outbox.packing.stuck = Some((parcel, receipt));
+                link.outbox.packing.stuck = Some((packet, receipt));
                 return Err(Busy);
             }
-            parcel.clear();
-            keep_spare(&mut self.spares.parcels, parcel);
+            packet.clear();
+            keep_spare(&mut self.spares.packets, packet);
         }
         Err(Busy)
     }
 
-    /// Fills the next parcel. It is empty if all that was due has failed meanwhile.
-    fn pack(&mut self, peer: Rank) -> (Parcel, Receipt) {
+    /// Fills the next packet. It is empty if all that was due has failed meanwhile.
+    fn pack(&mut self, peer: Rank) -> (Packet, Receipt) {
         let packing = self.packing(peer);
         let streams_first =
             !packing.streams.is_empty() && (packing.due == 0 || packing.small_went_first);
         packing.small_went_first = !streams_first;
         let is_batch = |job: &mut Job| streams_first && matches!(job, Job::Batch(..));
-        if let Some(Job::Batch(parcel, receipt)) = packing.streams.pop_front_if(is_batch) {
-            return seal(parcel, receipt);
+        if let Some(Job::Batch(packet, receipt)) = packing.streams.pop_front_if(is_batch) {
+            return seal(packet, receipt);
         }
-        let (parcel, receipt) = (self.spares.parcels.pop(), self.spares.receipts.pop());
-        let (mut parcel, receipt) = (parcel.unwrap_or_default(), receipt.unwrap_or_default());
+        let (packet, receipt) = (self.spares.packets.pop(), self.spares.receipts.pop());
+        let (mut packet, receipt) = (packet.unwrap_or_default(), receipt.unwrap_or_default());
         if streams_first {
-            parcel.widen(self.link(peer).room.parcel);
+            packet.widen(self.link(peer).room.packet);
         }
-        let mut packer = Packer { parcel, receipt, region: None };
-        while packer.parcel.room() > 0 && packer.parcel.sections() <= LAST_SECTION {
+        let mut packer = Packer { packet, receipt, region: None };
+        while packer.packet.room() > 0 && packer.packet.sections() <= LAST_SECTION {
             let packing = self.packing(peer);
             let yields = streams_first && matches!(packing.streams.front(), Some(Job::Part { .. }));
             let is_small = !packing.small.is_empty() && !yields;
             let queue = if is_small { &mut packing.small } else { &mut packing.streams };
             let fits = |job: &mut Job| match job {
-                Job::Part { range, .. } => !is_small || range.len() <= packer.parcel.room(),
+                Job::Part { range, .. } => !is_small || range.len() <= packer.packet.room(),
                 Job::Atomic { .. } => true,
                 Job::Batch(..) => false,
             };
@@ -304,11 +304,11 @@ impl State {
                 streams.insert(streams.len().min(catalogue::AT_ONCE - 1), rest);
                 break;
             }
-            if !self.settings.coalesces && !packer.parcel.bytes().is_empty() {
+            if !self.settings.coalesces && !packer.packet.bytes().is_empty() {
                 break;
             }
         }
-        seal(packer.parcel, packer.receipt)
+        seal(packer.packet, packer.receipt)
     }
 
     /// Returns what is left of the job.
@@ -319,7 +319,7 @@ impl State {
             }
             Job::Atomic { id, region, offset, amo } => {
                 packer.aim(region, Claimant::Atomic(id));
-                packer.parcel.atomic(offset, amo);
+                packer.packet.atomic(offset, amo);
                 None
             }
             Job::Batch(..) => unreachable!("a batch is packed already"),
@@ -346,12 +346,12 @@ impl State {
         let refusal = || -> Error {
             match unpacked.is_poisoned {
                 0 => Cause::Revoked { rank: peer }.into(),
-                _ => Cause::GatePoisoned { rank: peer }.into(),
+                _ => Cause::StripePoisoned { rank: peer }.into(),
             }
         };
         let packing = self.packing(peer);
         let receipt = packing.sent.pop_front_if(|receipt| receipt.fetched == answer.len());
-        let mut receipt = receipt.ok_or(Violation("it answered a parcel that was not sent"))?;
+        let mut receipt = receipt.ok_or(Violation("it answered a packet that was not sent"))?;
         if packing.release() || !packing.streams.is_empty() {
             self.stir(peer);
         }

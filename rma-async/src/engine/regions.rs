@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::board::{self, Board};
+use rma_core::control::{self, ControlSegment};
 use rma_core::element::Element;
 use rma_core::error::{Cause, Result};
 use rma_core::holes::Holes;
@@ -25,15 +25,15 @@ use super::lock::Kick;
 use super::op::{Op, Work};
 use super::{Attachment, NETWORK, State};
 use crate::memory::fence_all_processes;
-use crate::memory::{Chunk, Gatehouse, Lent, Raw, View};
+use crate::memory::{Chunk, Lent, Raw, Stripes, View};
 
-/// The board's generation words are backed this many at a time.
+/// The control segment's generation words are backed this many at a time.
 const BACKING_STEP: usize = 8192;
 const MOST_QUEUED_GRANTS: usize = 4096;
 
 pub(super) struct Regions {
     memory: SharedWords,
-    board: Board,
+    control: ControlSegment,
     /// How many generation words are backed.
     backed: usize,
     table: Slab<Region>,
@@ -80,7 +80,7 @@ struct Holder {
     slot: usize,
     locator: Locator,
     /// Kept even after the peer is lost, for it may still be running.
-    board: Option<Board>,
+    control: Option<ControlSegment>,
     is_lost: bool,
 }
 
@@ -98,10 +98,10 @@ impl Region {
 
 impl Regions {
     pub(super) fn new(memory: SharedWords) -> Self {
-        let board = Board::new(memory.words());
+        let control = ControlSegment::new(memory.words());
         Self {
             memory,
-            board,
+            control,
             backed: 0,
             table: Slab::new(),
             watched: Vec::new(),
@@ -112,8 +112,8 @@ impl Regions {
         }
     }
 
-    pub(super) fn board(&self) -> &Board {
-        &self.board
+    pub(super) fn control(&self) -> &ControlSegment {
+        &self.control
     }
 
     #[inline(always)]
@@ -123,13 +123,13 @@ impl Regions {
 
     /// Makes sure that the next `insert` has a generation word.
     pub(super) fn reserve(&mut self) -> Result<()> {
-        if self.table.len() == board::REGIONS {
-            return Err(Cause::TooManyRegions { limit: board::REGIONS }.into());
+        if self.table.len() == control::REGIONS {
+            return Err(Cause::TooManyRegions { limit: control::REGIONS }.into());
         }
         if self.table.vacant_key() >= self.backed {
             let backed = self.backed + BACKING_STEP;
             self.memory
-                .back(board::generations_end(self.backed)..board::generations_end(backed))?;
+                .back(control::generations_end(self.backed)..control::generations_end(backed))?;
             self.backed = backed;
         }
         Ok(())
@@ -154,7 +154,7 @@ impl Regions {
             ending: None,
         };
         let index = self.table.insert(region);
-        self.board.publish(index, generation);
+        self.control.publish(index, generation);
         index
     }
 
@@ -177,22 +177,22 @@ impl Regions {
 
     /// As `held_by`, for this `rank` to apply what `peer` has sent.
     pub(super) fn view(&self, id: RegionId, peer: Rank, rank: Rank) -> Option<View<'_>> {
-        let (gates, region) = (self.board.gates(rank), id.index as usize);
+        let (locks, region) = (self.control.locks(rank), id.index as usize);
         let found = self.table.get(region).filter(|found| found.admits(id, peer))?;
-        Some(found.memory.view(Some(Gatehouse { gates, region, thread: 0, may_close: true })))
+        Some(found.memory.view(Some(Stripes { locks, region, thread: 0, may_lock: true })))
     }
 
     pub(super) fn chunk(&self, id: RegionId) -> Chunk {
         self.table[id.index as usize].memory.chunk()
     }
 
-    /// Puts pages behind these bytes of the board.
+    /// Puts pages behind these bytes of the control segment.
     pub(super) fn back(&self, bytes: std::ops::Range<usize>) -> Result<()> {
         self.memory.back(bytes)
     }
 
     pub(super) fn backed_bytes(&self) -> usize {
-        board::generations_end(self.backed)
+        control::generations_end(self.backed)
     }
 
     pub(super) fn len_of(&self, index: usize) -> usize {
@@ -214,7 +214,7 @@ impl Regions {
 
     /// Turns away every mapped peer, for good.
     pub(super) fn withdraw_all(&self) {
-        self.table.iter().for_each(|(index, _)| self.board.withdraw(index));
+        self.table.iter().for_each(|(index, _)| self.control.withdraw(index));
     }
 }
 
@@ -256,9 +256,9 @@ impl State {
                     memory.extent(0, memory.len()),
                     writable,
                 )?;
-                let board = link.neighbour.as_ref().map(|neighbour| neighbour.theirs.clone());
+                let control = link.neighbour.as_ref().map(|neighbour| neighbour.theirs.clone());
                 let slot = link.regions.insert(index);
-                holders.push(Holder { peer, slot, locator, board, is_lost: false });
+                holders.push(Holder { peer, slot, locator, control, is_lost: false });
                 locator
             }
         };
@@ -292,7 +292,7 @@ impl State {
 
     /// Ends the region of a message whose receiver has said that it has finished.
     pub(super) fn take_back_message(&mut self, index: usize) -> Raw {
-        self.regions.board.withdraw_unused(index);
+        self.regions.control.withdraw_unused(index);
         self.drop_holders(index, |_| true);
         // SAFETY: the receiver was its only holder, and has stopped.
         unsafe { self.regions.table.remove(index).memory.reclaim() }
@@ -350,7 +350,7 @@ impl State {
 
     /// Starts to take a region back. When that is done, `op` completes with the memory and `result`.
     pub(super) fn end_region(&mut self, index: usize, op: Option<OpId>, result: Result<()>) {
-        self.regions.board.withdraw(index);
+        self.regions.control.withdraw(index);
         let region = &mut self.regions.table[index];
         region.ending = Some((op, result));
         match region.role {
@@ -378,7 +378,7 @@ impl State {
             .get(index)
             .is_some_and(|r| r.generation == id.generation && r.ending.is_some())
         {
-            self.drop_holders(index, |holder| holder.peer == peer && holder.board.is_none());
+            self.drop_holders(index, |holder| holder.peer == peer && holder.control.is_none());
             self.finish_region_if_free(index);
         }
     }
@@ -410,11 +410,11 @@ impl State {
     fn finish_region_if_free(&mut self, index: usize) -> bool {
         let generation = self.regions.table[index].generation;
         self.drop_holders(index, |holder| {
-            holder.board.as_ref().is_some_and(|board| !board.is_using(generation))
+            holder.control.as_ref().is_some_and(|control| !control.is_using(generation))
         });
         let Region { holders, is_haunted, is_haunted_in_place, .. } = &self.regions.table[index];
         if holders.iter().any(|holder| !holder.is_lost) {
-            return holders.iter().any(|holder| !holder.is_lost && holder.board.is_some());
+            return holders.iter().any(|holder| !holder.is_lost && holder.control.is_some());
         }
         if holders.iter().any(|holder| self.is_parting(holder.peer)) {
             self.regions.lingering.insert(index);
@@ -422,7 +422,7 @@ impl State {
         }
         let is_reachable = *is_haunted || !holders.is_empty();
         let is_entered =
-            *is_haunted_in_place || holders.iter().any(|holder| holder.board.is_some());
+            *is_haunted_in_place || holders.iter().any(|holder| holder.control.is_some());
         self.drop_holders(index, |_| true);
         if is_entered {
             // Nobody reads a lease that has ended, so it needs none of this wait.
@@ -463,8 +463,8 @@ impl State {
         for (_, index) in held {
             let region = &mut self.regions.table[index];
             let place = region.holders.iter().position(|holder| holder.peer == peer);
-            let Holder { board, .. } = region.holders.remove(place.expect("it holds the region"));
-            let is_inside = board.as_ref().map(|board| board.is_using(region.generation));
+            let Holder { control, .. } = region.holders.remove(place.expect("it holds the region"));
+            let is_inside = control.as_ref().map(|control| control.is_using(region.generation));
             region.is_haunted |= is_inside.unwrap_or(!has_stopped);
             region.is_haunted_in_place |= is_inside == Some(true);
         }
@@ -474,9 +474,9 @@ impl State {
     pub(super) fn is_inside_a_region(&self, peer: Rank) -> bool {
         self.links.get(peer).into_iter().flat_map(|link| &link.regions).any(|(_, &index)| {
             let Region { holders, generation, .. } = &self.regions.table[index];
-            let mut boards =
-                holders.iter().filter(|it| it.peer == peer).filter_map(|it| it.board.as_ref());
-            boards.any(|board| board.is_using(*generation))
+            let mut controls =
+                holders.iter().filter(|it| it.peer == peer).filter_map(|it| it.control.as_ref());
+            controls.any(|control| control.is_using(*generation))
         })
     }
 

@@ -204,8 +204,8 @@ impl State {
 
     pub(super) fn pump_messages(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         while let Some((id, is_wanted)) = self.link(peer).outbox.messages.front() {
-            if let Work::Farewell { world, .. } = self.ops[id].work {
-                self.transmit(peer, wire::Farewell { world, fault: self.why_left(world) }.into())?;
+            if let Work::Leave { world, .. } = self.ops[id].work {
+                self.transmit(peer, wire::Leave { world, fault: self.why_left(world) }.into())?;
                 self.link(peer).outbox.messages.pop();
                 self.link(peer).outbox.farewells -= 1;
                 self.complete(id, Ok(()));

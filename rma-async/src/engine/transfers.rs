@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rma_core::error::{Cause, Result};
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 
 use super::moves::{Far, Purpose};
 use super::op::{Step, Work};

@@ -1,24 +1,24 @@
-//! Applies one parcel, in several goes if a gate is closed.
+//! Applies one packet, in several goes if a stripe lock is closed.
 
 use rma_core::catalogue::Received;
 use rma_core::error::Violation;
-use rma_core::parcel::{Item, LAST_SECTION, Plain};
+use rma_core::packet::{Item, LAST_SECTION, Plain};
 use rma_core::wire::{self, RegionId};
 
 use crate::memory::{Stop, View};
 
-const INVALID: Violation = Violation("it sent a parcel that is out of bounds or not allowed");
+const INVALID: Violation = Violation("it sent a packet that is out of bounds or not allowed");
 
 #[derive(Default)]
 pub(crate) struct Unpacker {
-    /// Where the current item starts, in the parcel and in the answer, and how much of it is done.
+    /// Where the current item starts, in the packet and in the answer, and how much of it is done.
     at: usize,
     answered: usize,
     done: usize,
     region: RegionId,
     sections: u32,
     pub(super) refused: u64,
-    /// One of those sections has met a poisoned gate.
+    /// One of those sections has met a poisoned stripe lock.
     pub(super) is_poisoned: bool,
     pub(super) answer: Vec<u8>,
     pub(super) is_followed: bool,
@@ -36,20 +36,20 @@ impl Unpacker {
         Ok(())
     }
 
-    /// Goes on with `parcel`, and tells whether it is done.
+    /// Goes on with `packet`, and tells whether it is done.
     pub(crate) fn apply<'a>(
         &mut self,
-        parcel: &[u8],
+        packet: &[u8],
         layouts: &mut Received,
         view_of: impl Fn(RegionId) -> Option<View<'a>>,
     ) -> Result<bool, Violation> {
-        let (mut view, mut rest) = (view_of(self.region), &parcel[self.at..]);
+        let (mut view, mut rest) = (view_of(self.region), &packet[self.at..]);
         while !rest.is_empty() {
             if let (Some(view), Some(_)) = (&view, Plain::read(rest)) {
                 let (total, before) = (self.answer.len(), rest.len());
                 let mut room = &mut self.answer[self.answered..];
                 view.unpack_plain(&mut rest, &mut room);
-                (self.at, self.answered) = (parcel.len() - rest.len(), total - room.len());
+                (self.at, self.answered) = (packet.len() - rest.len(), total - room.len());
                 if rest.len() < before {
                     continue;
                 }
@@ -71,7 +71,7 @@ impl Unpacker {
                     match view.unpack(item, layouts.get(slot)?, self.done, answer) {
                         Ok(()) => {}
                         Err(Stop::Refused) => return Err(INVALID),
-                        Err(Stop::Blocked(_, gate)) if view.is_poisoned(gate) => {
+                        Err(Stop::Blocked(_, stripe)) if view.is_poisoned(stripe) => {
                             self.is_poisoned = true;
                             self.refuse_section()?;
                         }
@@ -83,7 +83,7 @@ impl Unpacker {
                 }
             }
             self.answered += item.fetched();
-            (self.at, self.done) = (parcel.len() - rest.len(), 0);
+            (self.at, self.done) = (packet.len() - rest.len(), 0);
         }
         Ok(true)
     }

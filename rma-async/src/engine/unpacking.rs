@@ -1,12 +1,12 @@
-//! The owner's side of parcels: applying them in order, and answering.
+//! The owner's side of packets: applying them in order, and answering.
 //!
-//! A parcel that finds a gate closed for long is kept and tried again, with those behind it. That is
-//! also how a mapped peer waits for a gate: it sends what it could not do itself.
+//! A packet that finds a stripe lock closed for long is kept and tried again, with those behind it. That is
+//! also how a mapped peer waits for a stripe lock: it sends what it could not do itself.
 
 use std::collections::VecDeque;
 
 use rma_core::catalogue;
-use rma_core::credit::PARCELS;
+use rma_core::credit::PACKETS;
 use rma_core::error::Violation;
 use rma_core::wire;
 use rma_core::{Rank, lane};
@@ -23,7 +23,7 @@ pub(super) struct Unpacking {
     layouts: catalogue::Received,
     stalled: VecDeque<(Vec<u8>, Unpacker)>,
     answers: VecDeque<(wire::Unpacked, Vec<u8>)>,
-    /// Parcels that the next answer covers too.
+    /// Packets that the next answer covers too.
     passed: u32,
 }
 
@@ -32,18 +32,18 @@ impl State {
         &mut self,
         peer: Rank,
         packed: wire::Packed,
-        parcel: &[u8],
+        packet: &[u8],
     ) -> Result<(), Violation> {
         let answer = self.spares.answers.pop().unwrap_or_default();
         let Link { unpacking, room, .. } = self.link(peer);
-        if unpacking.stalled.len() + unpacking.answers.len() >= PARCELS
-            || packed.fetched > room.parcel as u32
+        if unpacking.stalled.len() + unpacking.answers.len() >= PACKETS
+            || packed.fetched > room.packet as u32
         {
             return Err(Violation("it sent more than its credit allows"));
         }
         let mut unpacker = Unpacker::new(packed, answer);
-        if !unpacking.stalled.is_empty() || !self.unpack(peer, parcel, &mut unpacker)? {
-            self.link(peer).unpacking.stalled.push_back((parcel.into(), unpacker));
+        if !unpacking.stalled.is_empty() || !self.unpack(peer, packet, &mut unpacker)? {
+            self.link(peer).unpacking.stalled.push_back((packet.into(), unpacker));
             if !self.stalled.contains(&peer) {
                 self.stalled.push(peer);
                 self.kick(Kick::IfAsleep);
@@ -52,16 +52,16 @@ impl State {
         Ok(())
     }
 
-    /// Goes on with a parcel, and tells whether it is done.
+    /// Goes on with a packet, and tells whether it is done.
     fn unpack(
         &mut self,
         peer: Rank,
-        parcel: &[u8],
+        packet: &[u8],
         unpacker: &mut Unpacker,
     ) -> Result<bool, Violation> {
         let unpacking = &mut self.links.get_mut(peer).expect("the peer has a link").unpacking;
         let view_of = |region| self.regions.view(region, lane::rank_of(peer), self.rank);
-        if !unpacker.apply(parcel, &mut unpacking.layouts, view_of)? {
+        if !unpacker.apply(packet, &mut unpacking.layouts, view_of)? {
             return Ok(false);
         }
         let answer = std::mem::take(&mut unpacker.answer);
@@ -83,11 +83,11 @@ impl State {
     pub(super) fn retry_stalled(&mut self) {
         self.evict_lost();
         for peer in std::mem::take(&mut self.stalled) {
-            while let Some((parcel, mut unpacker)) = self.link(peer).unpacking.stalled.pop_front() {
-                match self.unpack(peer, &parcel, &mut unpacker) {
+            while let Some((packet, mut unpacker)) = self.link(peer).unpacking.stalled.pop_front() {
+                match self.unpack(peer, &packet, &mut unpacker) {
                     Ok(true) => {}
                     Ok(false) => {
-                        self.link(peer).unpacking.stalled.push_front((parcel, unpacker));
+                        self.link(peer).unpacking.stalled.push_front((packet, unpacker));
                         self.stalled.push(peer);
                         break;
                     }
@@ -102,7 +102,10 @@ impl State {
             rank != self.rank
                 && self.links.get(rank).map_or(self.is_outsider(rank), |link| link.is_lost())
         };
-        self.regions.board().gates(self.rank).evict(is_lost, |rank| self.is_inside_a_region(rank));
+        self.regions
+            .control()
+            .locks(self.rank)
+            .evict(is_lost, |rank| self.is_inside_a_region(rank));
     }
 
     pub(super) fn pump_answers(&mut self, peer: Rank) -> Result<(), Busy> {

@@ -15,8 +15,8 @@ mod parting;
 mod riders;
 
 use rma_core::Rank;
-use rma_core::board::{LOCK_WINDOWS, locks_end};
-use rma_core::collective::{Call, Rite};
+use rma_core::collective::{Call, SyncKind};
+use rma_core::control::{LOCK_WINDOWS, locks_end};
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result};
 use rma_core::ids::IdMap;
@@ -30,15 +30,15 @@ pub(crate) use epochs::OWN_EPOCH;
 pub(crate) use locks::{Grant, Request};
 
 use super::State;
-use super::circles::Collective;
+use super::contexts::Collective;
 use super::op::{Prize, Work};
 use crate::memory::{Chunk, Raw};
 
 #[derive(Default)]
 pub(super) struct Windows {
-    /// Each has the number of its circle.
+    /// Each has the number of its collective context.
     table: IdMap<Window>,
-    /// Slots for lock words on the board: how many have been used, and those that are free again.
+    /// Slots for lock words on the control segment: how many have been used, and those that are free again.
     slots: usize,
     free_slots: Vec<usize>,
     /// The locks that this rank holds, of all windows.
@@ -87,8 +87,8 @@ pub(crate) struct WindowWork {
 
 enum Task {
     /// These four have the window. The first is a collective of that world.
-    Create(Rite, u64),
-    Fence(Rite),
+    Create(SyncKind, u64),
+    Fence(SyncKind),
     Wait,
     Free(Ending),
     /// The collective by which the ranks agree that they are done.
@@ -169,37 +169,49 @@ impl State {
         work
     }
 
-    /// `rite` says which mode it has.
+    /// `kind` says which mode it has.
     pub(crate) fn start_window(
         &mut self,
         world: u64,
-        rite: Rite,
+        kind: SyncKind,
         element: Element,
         buffer: Result<Raw>,
     ) -> OpId {
-        let (window, failed) = (self.circles.next_child(world), buffer.as_ref().err().cloned());
-        let id = self.window_op(window, Task::Create(rite, world), None);
+        let (window, failed) = (self.contexts.next_child(world), buffer.as_ref().err().cloned());
+        let id = self.window_op(window, Task::Create(kind, world), None);
         self.ops[id].buffer = buffer.ok();
         if let Err(error) = self.check_running() {
             self.complete(id, Err(error));
             return id;
         }
         let failed = self.take_cancellation(world).or(failed);
-        let failed = failed.or_else(|| self.open_window(id, world, rite, element).err());
-        self.enter_circle(world, Collective::new(id, Call { element, ..Call::rite(rite) }, failed));
+        let failed = failed.or_else(|| self.open_window(id, world, kind, element).err());
+        self.enter_context(
+            world,
+            Collective::new(id, Call { element, ..Call::sync(kind) }, failed),
+        );
         id
     }
 
-    fn open_window(&mut self, id: OpId, world: u64, rite: Rite, element: Element) -> Result<()> {
+    fn open_window(
+        &mut self,
+        id: OpId,
+        world: u64,
+        kind: SyncKind,
+        element: Element,
+    ) -> Result<()> {
         let (window, group) =
-            (self.window_work(id).window, self.circles.circle(world).group().clone());
+            (self.window_work(id).window, self.contexts.context(world).group().clone());
         self.regions.reserve()?;
-        let protocol = match rite {
-            Rite::PscwWindow => Protocol::Pscw(Pscw::new(window)),
-            Rite::LockWindow => {
+        let protocol = match kind {
+            SyncKind::PscwWindow => Protocol::Pscw(Pscw::new(window)),
+            SyncKind::LockWindow => {
                 let slot = self.take_lock_slot()?;
-                let words =
-                    self.regions.board().lock_words(slot).expect("the board has every slot");
+                let words = self
+                    .regions
+                    .control()
+                    .lock_words(slot)
+                    .expect("the control segment has every slot");
                 Protocol::Locks { locks: Locks::new(window, group.member(0), words), slot }
             }
             _ => Protocol::None,
@@ -219,7 +231,7 @@ impl State {
             parting: parting::Parting::NotYet,
         };
         self.windows.table.insert(window, new);
-        self.circles.found(window, group);
+        self.contexts.found(window, group);
         self.window_work(id).home = Some(self.home_of(window));
         Ok(())
     }
@@ -244,13 +256,13 @@ impl State {
         self.regions.chunk(self.windows.get(window).region.expect("it is not ruined"))
     }
 
-    /// Ends the fence epoch if one is open. `rite` says what follows.
+    /// Ends the fence epoch if one is open. `kind` says what follows.
     #[inline]
-    pub(crate) fn start_fence(&mut self, window: u64, home: Chunk, rite: Rite) -> OpId {
+    pub(crate) fn start_fence(&mut self, window: u64, home: Chunk, kind: SyncKind) -> OpId {
         let busy = self.close_epoch(window, OWN_EPOCH);
-        let enter = |state: &mut Self| state.window_op(window, Task::Fence(rite), Some(home));
+        let enter = |state: &mut Self| state.window_op(window, Task::Fence(kind), Some(home));
         if busy.is_empty() && self.refusal.is_none() {
-            return self.enter_rite(window, rite, enter);
+            return self.enter_kind(window, kind, enter);
         }
         let id = enter(self);
         match self.check_running() {
@@ -265,8 +277,8 @@ impl State {
         let WindowWork { window, task, .. } = self.window_work(id);
         let window = *window;
         match (task, result) {
-            (&mut (Task::Create(rite, _) | Task::Fence(rite)), Ok(())) => {
-                self.windows.get(window).epochs.open_own(rite);
+            (&mut (Task::Create(kind, _) | Task::Fence(kind)), Ok(())) => {
+                self.windows.get(window).epochs.open_own(kind);
                 self.give_window(id);
             }
             (Task::Part, result) => self.on_parted(window, id, result),

@@ -1,13 +1,13 @@
 //! The worlds that this rank is in, and leaving one that was split off.
 //!
-//! A world is known by the number of its circle, which every tag carries. Whoever waits for a member
+//! A world is known by the number of its collective context, which every tag carries. Whoever waits for a member
 //! of a split world asks once to be told when that leaves. The farewell follows all that it has sent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::collective::{Call, Rite};
+use rma_core::collective::{Call, SyncKind};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::group::Group;
 use rma_core::matching::world;
@@ -15,7 +15,7 @@ use rma_core::ops::OpId;
 use rma_core::wire;
 
 use super::State;
-use super::circles::Collective;
+use super::contexts::Collective;
 use super::departures::Departures;
 use super::flush::FlushOf;
 use super::op::{Op, Sequel, Work};
@@ -77,36 +77,39 @@ impl State {
     /// Tells a world that a split has founded who its members are.
     pub(super) fn open_world(&mut self, id: u64, group: &Arc<Group>) {
         self.worlds.get(id).expect("it has been founded").group = group.clone();
-        self.circles.circle(id).set_group(group.clone());
+        self.contexts.context(id).set_group(group.clone());
         let gone = self.links.iter().filter(|&(peer, _)| peer != self.rank && group.contains(peer));
         let gone = gone.filter_map(|(peer, link)| Some((peer, link.check_listening(peer).err()?)));
         for (peer, error) in gone.collect::<Vec<_>>() {
             let is_death = !self.link(peer).is_closing;
             self.depart_from(id, peer, &error, is_death);
             if is_death {
-                self.stop_circle(id, error);
+                self.stop_context(id, error);
             }
         }
     }
 
     /// Flushes, meets the other ranks of a split world, and leaves it. A second call only flushes.
-    pub(crate) fn start_leaving(&mut self, circle: u64) -> OpId {
-        if self.refusal.is_some() || !self.worlds.has(circle) {
+    pub(crate) fn start_leaving(&mut self, context: u64) -> OpId {
+        if self.refusal.is_some() || !self.worlds.has(context) {
             return self.start_flush(None);
         }
-        let work = Work::Collective { circle, sequel: Sequel::Flush };
+        let work = Work::Collective { context, sequel: Sequel::Flush };
         let (id, flush) = (self.ops.insert(Op::new(work, None, None)), self.flush(FlushOf::All));
         self.number_flush(id);
         self.adopt(id, flush);
-        self.enter_circle(circle, Collective::new(id, Call::rite(Rite::Close), None).after_flush());
-        self.leave_world(circle, Cause::Left { rank: self.rank }.into());
+        self.enter_context(
+            context,
+            Collective::new(id, Call::sync(SyncKind::Close), None).after_flush(),
+        );
+        self.leave_world(context, Cause::Left { rank: self.rank }.into());
         id
     }
 
     /// The program has let go of a split world, or was never given it.
     pub(super) fn drop_world(&mut self, id: u64, why: Option<Error>) {
         self.leave_world(id, why.unwrap_or_else(|| Cause::Left { rank: self.rank }.into()));
-        self.leave_circle(id);
+        self.leave_context(id);
     }
 
     fn leave_world(&mut self, id: u64, error: Error) {
@@ -115,12 +118,12 @@ impl State {
         self.review_messages();
         self.forget_notices(None, Some(id), 0..=u64::MAX);
         world.heeders.into_iter().for_each(|peer| self.bid_farewell(id, peer));
-        self.stop_circle(id, error);
+        self.stop_context(id, error);
     }
 
     /// It goes after a flush, and so after our notifications, and then takes its turn among the messages.
     fn bid_farewell(&mut self, world: u64, peer: Rank) {
-        let id = self.ops.insert(Op::new(Work::Farewell { world, peer }, None, None));
+        let id = self.ops.insert(Op::new(Work::Leave { world, peer }, None, None));
         self.abandon(id);
         self.link(peer).outbox.farewells += 1;
         let flush = self.flush(FlushOf::Peer(peer));
@@ -143,7 +146,7 @@ impl State {
         let world = self.world(id)?;
         world.departures.check_present(peer)?;
         if is_other && world.heeded.insert(peer) {
-            self.post(peer, wire::Heed { world: id });
+            self.post(peer, wire::Subscribe { world: id });
         }
         Ok(())
     }
@@ -155,11 +158,7 @@ impl State {
         }
     }
 
-    pub(super) fn on_farewell(
-        &mut self,
-        peer: Rank,
-        wire::Farewell { world, fault }: wire::Farewell,
-    ) {
+    pub(super) fn on_farewell(&mut self, peer: Rank, wire::Leave { world, fault }: wire::Leave) {
         if self.worlds.get(world).is_some_and(|world| world.heeded.contains(&peer)) {
             self.depart_from(world, peer, &fault.error(peer), false);
         }

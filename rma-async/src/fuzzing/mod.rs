@@ -2,14 +2,14 @@
 
 mod frames;
 mod lies;
-mod parcels;
+mod packets;
 mod scenes;
 #[cfg(test)]
 mod tests;
 mod texts;
 
 pub use frames::frames;
-pub use parcels::parcels;
+pub use packets::packets;
 pub use texts::{addresses, settings, tokens};
 
 pub use crate::connection::fuzz_handshake as handshake;

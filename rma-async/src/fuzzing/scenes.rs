@@ -33,7 +33,7 @@ macro_rules! scenes {
 scenes! {
     messages(2, false),
     transfers(2, false),
-    parcels(2, false),
+    packets(2, false),
     leases(2, false),
     pipes(2, false),
     calls(2, false),
@@ -112,7 +112,7 @@ impl Actor<'_> {
         Ok(())
     }
 
-    async fn parcels(self) -> Result<()> {
+    async fn packets(self) -> Result<()> {
         let (bytes, words) =
             (self.world.expose(self.buf(40_000)?)?, self.world.expose(self.world.buf::<u64>(64)?)?);
         let (far_bytes, far_words) =

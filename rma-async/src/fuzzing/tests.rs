@@ -60,11 +60,11 @@ fn a_frame_of_any_kind_out_of_turn_harms_nobody_else() {
 }
 
 #[test]
-fn any_bytes_are_a_parcel_or_an_error() {
+fn any_bytes_are_a_packet_or_an_error() {
     // An item's head, with a short length and a small offset, and a word.
     let item = |r: &[u8]| [&r[..5], &[0; 3], &r[5..6], &[0; 7], &r[6..]].concat();
     check(
-        super::parcels,
+        super::packets,
         random(20_000, 14 * 3).map(|bytes| bytes.chunks(14).flat_map(item).collect()),
     );
 }

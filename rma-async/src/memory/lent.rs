@@ -12,7 +12,7 @@ use rma_core::error::{Result, within};
 use rma_core::memory::Extent;
 use rma_core::racy;
 
-use super::{Fill, Gatehouse, Heap, Near, Raw, View};
+use super::{Fill, Heap, Near, Raw, Stripes, View};
 
 pub(crate) struct Lent(Option<Raw>);
 
@@ -78,9 +78,9 @@ impl Lent {
             .then(|| self.raw().as_ptr().wrapping_add(offset))
     }
 
-    /// `gatehouse` is that of the region that this is, if it is one.
-    pub(crate) fn view<'a>(&'a self, gatehouse: Option<Gatehouse<'a>>) -> View<'a> {
-        view_of(self.raw(), gatehouse)
+    /// `stripes` is that of the region that this is, if it is one.
+    pub(crate) fn view<'a>(&'a self, stripes: Option<Stripes<'a>>) -> View<'a> {
+        view_of(self.raw(), stripes)
     }
 
     /// Zeroes a part for a peer. `None` if it is out of bounds or not allowed.
@@ -96,10 +96,10 @@ impl Lent {
     }
 }
 
-fn view_of<'a>(lent: &'a Raw, gatehouse: Option<Gatehouse<'a>>) -> View<'a> {
+fn view_of<'a>(lent: &'a Raw, stripes: Option<Stripes<'a>>) -> View<'a> {
     // SAFETY: the bytes are live. Frozen ones may be behind a reference or shared with another loan, and
     // are not writable. Nothing is aimed at a part that has been carved. No reference covers the rest (L1).
-    unsafe { View::new(lent.as_ptr(), lent.len(), lent.is_unique(), gatehouse) }
+    unsafe { View::new(lent.as_ptr(), lent.len(), lent.is_unique(), stripes) }
 }
 
 impl Drop for Lent {

@@ -6,7 +6,7 @@
 //!     unless they are frozen; and those are never written. In a lease that holds for the bytes of the
 //!     boxes that have a handle or an operation, and no access is aimed at any other.
 //!     An owner that has cut us off waits for no hazard: it retires the bytes, and never uses them again.
-//! A3. `slots` and `word` point into the two boards, which `neighbour` keeps mapped.
+//! A3. `slots` and `word` point into the two control segments, which `neighbour` keeps mapped.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 
 use rma_core::Rank;
 use rma_core::amo::Amo;
-use rma_core::board::{Board, SLOTS, Slot};
+use rma_core::control::{ControlSegment, SLOTS, Slot};
 use rma_core::memory::Flag;
 use rma_core::memory::Memory;
 use rma_core::racy;
@@ -26,19 +26,19 @@ use rma_core::word::LINE;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::slot::{slots_in_use, with_slot};
-use super::{Gatehouse, Stop, View};
+use super::{Stop, Stripes, View};
 
 /// A peer whose memory we can map.
 pub(crate) struct Neighbour {
-    /// The rank by which it knows us, and our board.
+    /// The rank by which it knows us, and our control segment.
     rank: Rank,
-    ours: Board,
-    pub(crate) theirs: Board,
+    ours: ControlSegment,
+    pub(crate) theirs: ControlSegment,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
     we_cut: Flag,
     they_cut: Flag,
-    /// A client could stop with a gate closed, and hold up the others. So only ranks of one job close gates.
-    may_close_gates: bool,
+    /// A client could stop with a stripe lock closed, and hold up the others. So only ranks of one job close stripe locks.
+    may_lock: bool,
     /// Set when it is cut, and as soon as we begin to close. Work that has begun ignores it.
     refuses_new: AtomicBool,
     /// A hint that what had to be left to the peer may have filled our queue for it.
@@ -46,8 +46,13 @@ pub(crate) struct Neighbour {
 }
 
 impl Neighbour {
-    pub(crate) fn new(rank: Rank, ours: Board, peer: Mappable, is_in_job: bool) -> Arc<Self> {
-        let (Mappable { board: theirs, we_cut, they_cut }, (refuses_new, is_backed_up)) =
+    pub(crate) fn new(
+        rank: Rank,
+        ours: ControlSegment,
+        peer: Mappable,
+        is_in_job: bool,
+    ) -> Arc<Self> {
+        let (Mappable { control: theirs, we_cut, they_cut }, (refuses_new, is_backed_up)) =
             (peer, Default::default());
         Arc::new(Self {
             rank,
@@ -55,7 +60,7 @@ impl Neighbour {
             theirs,
             we_cut,
             they_cut,
-            may_close_gates: is_in_job,
+            may_lock: is_in_job,
             refuses_new,
             is_backed_up,
         })
@@ -311,15 +316,15 @@ impl Mapped {
             counted,
             #[inline(always)]
             move |base, thread| {
-                let gates = self.neighbour.theirs.gates(self.neighbour.rank);
-                let gatehouse = Gatehouse {
-                    gates,
+                let locks = self.neighbour.theirs.locks(self.neighbour.rank);
+                let stripes = Stripes {
+                    locks,
                     region: self.region,
                     thread,
-                    may_close: self.neighbour.may_close_gates,
+                    may_lock: self.neighbour.may_lock,
                 };
                 // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
-                accesses(&unsafe { View::new(base, self.len, self.writable, Some(gatehouse)) })
+                accesses(&unsafe { View::new(base, self.len, self.writable, Some(stripes)) })
             },
         )
     }

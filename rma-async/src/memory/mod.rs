@@ -28,7 +28,7 @@ pub(crate) use mapped::{Entry, Mapped, Neighbour, fence_all_processes};
 pub(crate) use raw::Raw;
 pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};
 pub(crate) use slot::{slots_in_use, thread_number, with_slot};
-pub(crate) use view::{Gatehouse, Near, Place, Stop, View};
+pub(crate) use view::{Near, Place, Stop, Stripes, View};
 
 use rma_core::error::{Cause, Result};
 

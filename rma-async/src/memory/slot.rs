@@ -1,13 +1,13 @@
 //! Gives each thread a hazard slot number that no other live thread has.
 //!
-//! The number is the same on the board of every endpoint in the process.
+//! The number is the same on the control segment of every endpoint in the process.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use rma_core::board::SLOTS;
+use rma_core::control::SLOTS;
 use rma_fork::PerProcess;
 
 /// Threads that find no slot free take turns at this one.

@@ -11,14 +11,14 @@ use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
 use rma_core::amo::Amo;
-use rma_core::gate::{Closed, GateId, Gates, Obstacle, STRIPE};
 use rma_core::layout::{Cursor, Shape};
-use rma_core::parcel::{Action, Item, Part, Plain};
+use rma_core::packet::{Action, Item, Part, Plain};
 use rma_core::racy;
 use rma_core::reduce::Reduce;
+use rma_core::stripe::{Locked, Obstacle, STRIPE, StripeId, StripeLocks};
 
-/// Closing a gate costs about as much as this many bytes of atomics.
-const WORTH_A_GATE: usize = 64;
+/// Taking a stripe lock costs about as much as this many bytes of atomics.
+const WORTH_A_LOCK: usize = 64;
 /// A region of this many bytes is unlikely to be in a core's own caches.
 const WORTH_A_PREFETCH: usize = 2 << 20;
 
@@ -27,8 +27,8 @@ const WORTH_A_PREFETCH: usize = 2 << 20;
 pub(crate) enum Stop {
     /// It is out of bounds or not allowed, or the region is out of reach.
     Refused,
-    /// This gate stays closed. The bytes before this many are done, and the region's owner can do the rest.
-    Blocked(usize, GateId),
+    /// This stripe lock stays taken. The bytes before this many are done, and the region's owner can do the rest.
+    Blocked(usize, StripeId),
 }
 
 /// Bytes from `position` of `shape`, which lies at `offset`. No shape selects all.
@@ -95,13 +95,13 @@ impl<'a> Near<'a> {
     }
 }
 
-/// What atomics and accumulates on a region go by.
-pub(crate) struct Gatehouse<'a> {
-    pub(crate) gates: Gates<'a, AtomicU64>,
+/// The locks that atomics and accumulates on a region use.
+pub(crate) struct Stripes<'a> {
+    pub(crate) locks: StripeLocks<'a, AtomicU64>,
     pub(crate) region: usize,
     pub(crate) thread: usize,
     /// Otherwise an accumulate is made of atomics.
-    pub(crate) may_close: bool,
+    pub(crate) may_lock: bool,
 }
 
 pub(crate) struct View<'a> {
@@ -109,7 +109,7 @@ pub(crate) struct View<'a> {
     len: usize,
     writable: bool,
     /// Absent if it is no region.
-    gatehouse: Option<Gatehouse<'a>>,
+    stripes: Option<Stripes<'a>>,
 }
 
 /// Calls `visit` with the two offsets and the length of each run that is contiguous on both sides.
@@ -138,9 +138,9 @@ impl<'a> View<'a> {
         base: *mut u8,
         len: usize,
         writable: bool,
-        gatehouse: Option<Gatehouse<'a>>,
+        stripes: Option<Stripes<'a>>,
     ) -> Self {
-        Self { base, len, writable, gatehouse }
+        Self { base, len, writable, stripes }
     }
 
     /// Does `action` to `len` bytes at `far`, with those of `near`.
@@ -176,8 +176,8 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    pub(crate) fn is_poisoned(&self, gate: GateId) -> bool {
-        self.gatehouse.as_ref().is_some_and(|house| house.gates.is_poisoned(gate))
+    pub(crate) fn is_poisoned(&self, stripe: StripeId) -> bool {
+        self.stripes.as_ref().is_some_and(|house| house.locks.is_poisoned(stripe))
     }
 
     /// Gives the bits that the word held.
@@ -186,10 +186,9 @@ impl<'a> View<'a> {
         let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
         let is_allowed = at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
         let fits = Place { offset, ..Place::default() }.fits(size, self.len);
-        let house =
-            fits.and(self.gatehouse.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
-        let gate = GateId::of(house.region, offset);
-        let _seat = house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(0, gate))?;
+        let house = fits.and(self.stripes.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
+        let stripe = StripeId::of(house.region, offset);
+        let _slot = house.locks.enter(stripe, house.thread).ok_or(Stop::Blocked(0, stripe))?;
         // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
         Ok(unsafe { racy::apply(at, amo) })
     }
@@ -207,31 +206,34 @@ impl<'a> View<'a> {
         let is_aligned = (self.base.addr() | len).is_multiple_of(size)
             && far.is_aligned(size)
             && near.place.is_aligned(size);
-        let house = self.gatehouse.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
-        let is_dense = len >= WORTH_A_GATE && far.shape.is_some_and(|s| s.is_dense(STRIPE / 16));
-        // The gate of the latest stripe, and `None` beside it if atomics have kept that from closing.
-        let (mut latest, mut done) = (None::<(GateId, Option<Closed<'_, AtomicU64>>)>, 0);
+        let house = self.stripes.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
+        let is_dense = len >= WORTH_A_LOCK && far.shape.is_some_and(|s| s.is_dense(STRIPE / 16));
+        // The latest stripe and its lock, which is `None` if atomics have kept us from taking it.
+        let (mut latest, mut done) = (None::<(StripeId, Option<Locked<'_, AtomicU64>>)>, 0);
         zip(far, near.place, len, |mut offset, mut near_offset, mut left| {
             while left > 0 {
-                let (run, gate) =
-                    (left.min(STRIPE - offset % STRIPE), GateId::of(house.region, offset));
-                latest.take_if(|(latest, _)| *latest != gate);
-                if house.may_close && latest.is_none() && (run >= WORTH_A_GATE || is_dense) {
-                    latest = match house.gates.close(gate) {
-                        Err(Obstacle::Closed) => return Err(Stop::Blocked(done, gate)),
-                        closed => Some((gate, closed.ok())),
+                let (run, stripe) =
+                    (left.min(STRIPE - offset % STRIPE), StripeId::of(house.region, offset));
+                latest.take_if(|(latest, _)| *latest != stripe);
+                if house.may_lock && latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
+                    latest = match house.locks.lock(stripe) {
+                        Err(Obstacle::Locked) => return Err(Stop::Blocked(done, stripe)),
+                        closed => Some((stripe, closed.ok())),
                     };
                 }
-                let _seat = match latest {
+                let _slot = match latest {
                     Some((_, Some(_))) => None,
-                    _ => {
-                        Some(house.gates.sit(gate, house.thread).ok_or(Stop::Blocked(done, gate))?)
-                    }
+                    _ => Some(
+                        house
+                            .locks
+                            .enter(stripe, house.thread)
+                            .ok_or(Stop::Blocked(done, stripe))?,
+                    ),
                 };
                 // SAFETY: V1 to V3. A run is whole, aligned elements, and `perform` has checked the rights.
                 unsafe {
                     let (target, operands) = (self.base.add(offset), near.base.add(near_offset));
-                    let sweep = if _seat.is_none() { racy::accumulate } else { by_atomics };
+                    let sweep = if _slot.is_none() { racy::accumulate } else { by_atomics };
                     sweep(reduce, target, operands, run, fetches);
                 }
                 (offset, near_offset, left, done) =
@@ -304,7 +306,7 @@ impl<'a> View<'a> {
         (*items, *answers) = (rest, room);
     }
 
-    /// Applies an item of a parcel from byte `done` on. `answer` is as long as what it fetches.
+    /// Applies an item of a packet from byte `done` on. `answer` is as long as what it fetches.
     #[inline(always)]
     pub(crate) fn unpack(
         &self,

@@ -22,7 +22,7 @@ const RESPITE: u64 = 256;
 /// Each world has names of its own.
 pub(super) fn digest(handle: &Handle, name: &str) -> [u64; 2] {
     let digest =
-        Sha256::new().chain_update(handle.circle.to_le_bytes()).chain_update(name).finalize();
+        Sha256::new().chain_update(handle.context.to_le_bytes()).chain_update(name).finalize();
     bytemuck::pod_read_unaligned(&digest[..16])
 }
 

@@ -1,6 +1,6 @@
 //! Accumulates of contiguous elements.
 
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 
 use super::Remote;
 use crate::engine::Outcome;

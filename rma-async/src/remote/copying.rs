@@ -3,7 +3,7 @@
 
 use bytemuck::Pod;
 use rma_core::error::{Result, system};
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 
 use super::Remote;
 use crate::engine::{Outcome, Plan};

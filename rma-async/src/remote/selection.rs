@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 use rma_core::error::{Cause, Result, within};
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 
 use super::Remote;
 use crate::engine::{Outcome, Plan};

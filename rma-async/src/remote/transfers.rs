@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use rma_core::error::Result;
 use rma_core::matching::Tag;
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 use rma_core::transport::Direction;
 
 use super::Remote;

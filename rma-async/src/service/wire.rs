@@ -25,7 +25,7 @@ const fn tag(value: u64) -> Tag {
 
 /// Each world has tags of its own for requests and for cancellations, so it can have a server of its own.
 pub(super) fn request_tag(peer: &Peer) -> Tag {
-    tag(SERVING | peer.handle.circle << 1)
+    tag(SERVING | peer.handle.context << 1)
 }
 
 pub(super) fn cancel_tag(peer: &Peer) -> Tag {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use rma_core::collective::Rite;
+use rma_core::collective::SyncKind;
 
 use super::tenure::{Keeper, Tenure};
 use super::{Fence, Handover, ReadOnly, ReadWrite, Rights, Window};
@@ -22,9 +22,9 @@ pub struct FenceEpoch<T, R: Rights = ReadWrite> {
     rights: PhantomData<fn() -> R>,
 }
 
-fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, rite: Rite) -> Handover<K, T> {
+fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, kind: SyncKind) -> Handover<K, T> {
     send_held_in_job(tenure.handle());
-    tenure.lend(|state, id, home| state.start_fence(id, home, rite))
+    tenure.lend(|state, id, home| state.start_fence(id, home, kind))
 }
 
 impl<T: Pod> Window<T, Fence> {
@@ -34,7 +34,7 @@ impl<T: Pod> Window<T, Fence> {
     ///
     /// This rank does its part all the same, and then drops the window.
     pub fn fence(self) -> Handover<FenceEpoch<T>, T> {
-        fence(self.tenure, Rite::Fence)
+        fence(self.tenure, SyncKind::Fence)
     }
 
     /// Starts an epoch in which ranks may only read, and so keep their slices for reading.
@@ -43,7 +43,7 @@ impl<T: Pod> Window<T, Fence> {
     ///
     /// As for [`fence`](Self::fence).
     pub fn fence_read_only(self) -> Handover<FenceEpoch<T, ReadOnly>, T> {
-        fence(self.tenure, Rite::ReadOnlyFence)
+        fence(self.tenure, SyncKind::ReadOnlyFence)
     }
 }
 
@@ -63,7 +63,7 @@ impl<T: Pod, R: Rights> FenceEpoch<T, R> {
     ///
     /// As for [`Window::fence`].
     pub fn end(self) -> Handover<Window<T, Fence>, T> {
-        fence(self.tenure, Rite::LastFence)
+        fence(self.tenure, SyncKind::LastFence)
     }
 
     /// An [`end`](Self::end) and a [`fence`](Window::fence), with one barrier.
@@ -72,7 +72,7 @@ impl<T: Pod, R: Rights> FenceEpoch<T, R> {
     ///
     /// As for [`Window::fence`].
     pub fn next(self) -> Handover<FenceEpoch<T>, T> {
-        fence(self.tenure, Rite::Fence)
+        fence(self.tenure, SyncKind::Fence)
     }
 
     /// An [`end`](Self::end) and a [`fence_read_only`](Window::fence_read_only), with one barrier.
@@ -81,7 +81,7 @@ impl<T: Pod, R: Rights> FenceEpoch<T, R> {
     ///
     /// As for [`Window::fence`].
     pub fn next_read_only(self) -> Handover<FenceEpoch<T, ReadOnly>, T> {
-        fence(self.tenure, Rite::ReadOnlyFence)
+        fence(self.tenure, SyncKind::ReadOnlyFence)
     }
 }
 

@@ -51,7 +51,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use rma_core::collective::Rite;
+use rma_core::collective::SyncKind;
 use rma_core::element::Element;
 use rma_core::error::Result;
 
@@ -69,7 +69,7 @@ use tenure::{Keeper, Tenure};
 
 mod sealed {
     pub(crate) trait Mode: 'static {
-        const RITE: super::Rite;
+        const SYNC: super::SyncKind;
     }
 
     pub(crate) trait Rights: 'static {}
@@ -88,13 +88,13 @@ pub trait Mode: sealed::Mode {}
 pub trait Rights: sealed::Rights {}
 
 macro_rules! markers {
-    ($($(#[$doc:meta])* $name:ident: $trait:ident $(= $rite:ident)?;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $trait:ident $(= $kind:ident)?;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum $name {}
         impl $trait for $name {}
         impl sealed::$trait for $name {
-            $(const RITE: Rite = Rite::$rite;)?
+            $(const SYNC: SyncKind = SyncKind::$kind;)?
         }
     )*};
 }
@@ -152,9 +152,9 @@ impl<T: Pod, M: Mode> Window<T, M> {
     }
 
     fn enter(world: &World, buffer: Result<Buf<T>>) -> Entry {
-        let (circle, buffer) = (world.handle().circle, buffer.map(into_raw));
+        let (context, buffer) = (world.handle().context, buffer.map(into_raw));
         Entry::start(world.handle(), |state| {
-            state.start_window(circle, M::RITE, Element::of::<T>(), buffer)
+            state.start_window(context, M::SYNC, Element::of::<T>(), buffer)
         })
     }
 

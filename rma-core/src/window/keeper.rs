@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SEATS, update, without};
+use super::latch::{BY_MESSAGE, Class, LockWords, QUEUED, SLOTS, update, without};
 use super::{Events, MOST_REQUESTS, Ticket};
 use crate::Rank;
 use crate::error::{Cause, Violation};
@@ -26,7 +26,7 @@ pub(super) const JUMPS: u32 = 2;
 pub(super) mod how {
     /// Of a hold that was granted by message. It is answered.
     pub const RELEASE: u32 = 0;
-    /// The sender has left its seat while somebody waited.
+    /// The sender has left its slot while somebody waited.
     pub const NUDGE: u32 = 1;
     /// Its request is withdrawn, unless that has been answered.
     pub const CANCEL: u32 = 2;
@@ -41,8 +41,8 @@ pub(super) struct Keeper<S> {
     words: LockWords<S>,
     queues: [Queue; 2],
     /// Who has each bit, and the bits of those that are lost.
-    seated: Vec<Rank>,
-    lost_seats: u64,
+    slotted: Vec<Rank>,
+    lost_slots: u64,
 }
 
 #[derive(Default)]
@@ -85,26 +85,26 @@ fn class_of(class: u32) -> Checked<Class> {
 impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
     pub(super) fn new(window: u64, words: LockWords<S>) -> Self {
         words.clear();
-        Self { window, words, queues: Default::default(), seated: Vec::new(), lost_seats: 0 }
+        Self { window, words, queues: Default::default(), slotted: Vec::new(), lost_slots: 0 }
     }
 
-    /// A seat for `rank`, unless it has one or there are no more.
-    pub(super) fn new_seat(&mut self, rank: Rank) -> Option<u32> {
-        let seat = self.seated.len() as u32;
-        (seat < SEATS && !self.seated.contains(&rank)).then(|| {
-            self.seated.push(rank);
-            seat
+    /// A slot for `rank`, unless it has one or there are no more.
+    pub(super) fn new_slot(&mut self, rank: Rank) -> Option<u32> {
+        let slot = self.slotted.len() as u32;
+        (slot < SLOTS && !self.slotted.contains(&rank)).then(|| {
+            self.slotted.push(rank);
+            slot
         })
     }
 
-    /// Whether another window may have the words. Unless `all_have_parted`, some may yet use their seats.
+    /// Whether another window may have the words. Unless `all_have_parted`, some may yet use their slots.
     pub(super) fn is_reusable(&self, all_have_parted: bool) -> bool {
-        all_have_parted || self.seated.is_empty()
+        all_have_parted || self.slotted.is_empty()
     }
 
     pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
         let (class, tries) = (class_of(lock.class)?, lock.flags & TRIES != 0);
-        // A holder may have left its seat, and word of that be behind this.
+        // A holder may have left its slot, and word of that be behind this.
         self.serve(class.word(), events);
         let queue = &mut self.queues[class.word()];
         let client = queue.clients.entry(rank).or_default();
@@ -161,8 +161,8 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
 
     /// `rank` will release nothing any more.
     pub(super) fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
-        for (seat, _) in self.seated.iter().enumerate().filter(|(_, seated)| **seated == rank) {
-            self.lost_seats |= 1 << seat;
+        for (slot, _) in self.slotted.iter().enumerate().filter(|(_, slotted)| **slotted == rank) {
+            self.lost_slots |= 1 << slot;
         }
         for index in 0..2 {
             let queue = &mut self.queues[index];
@@ -176,7 +176,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         }
     }
 
-    /// Turns away those who wait, and has those with a seat ask from now on.
+    /// Turns away those who wait, and has those with a slot ask from now on.
     pub(super) fn retire(&mut self, fault: Fault, events: &mut Events) {
         for index in 0..2 {
             update(self.words.get(index), |word| word | QUEUED);
@@ -197,10 +197,10 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
             let (word, queue) = (self.words.get(index), &mut self.queues[index]);
             // Whatever depends on it is confirmed by an exchange, or is told to us again.
             let old = word.load(Relaxed);
-            let lost = old & self.lost_seats;
+            let lost = old & self.lost_slots;
             if lost != 0 && queue.poisoner.is_none() {
                 if word.replace(old, old | BY_MESSAGE) {
-                    queue.poisoner = Some(self.seated[lost.trailing_zeros() as usize]);
+                    queue.poisoner = Some(self.slotted[lost.trailing_zeros() as usize]);
                 }
                 continue;
             }

@@ -2,7 +2,7 @@
 //!
 //! Each rank has a word for its part, and the first also one for the whole window, which keeps
 //! lock-all apart from exclusive locks. A word's holders are all of one class. A rank that maps the
-//! word has a *seat*, a bit that it sets and clears by itself, so the owner can always tell who holds
+//! word has a *slot*, a bit that it sets and clears by itself, so the owner can always tell who holds
 //! it. The owner holds one more bit on behalf of all who have asked by message.
 
 use std::ops::Deref;
@@ -12,9 +12,9 @@ use crate::word::{LINE, Word};
 
 /// A line for each of the two.
 pub const LOCK_WORDS: usize = 2 * LINE;
-pub(super) const SEATS: u32 = 61;
+pub(super) const SLOTS: u32 = 61;
 
-pub(super) const BY_MESSAGE: u64 = 1 << SEATS;
+pub(super) const BY_MESSAGE: u64 = 1 << SLOTS;
 const HOLDERS: u64 = (BY_MESSAGE << 1) - 1;
 /// Tells the two classes of a word apart.
 const UPPER: u64 = 1 << 62;
@@ -59,7 +59,7 @@ impl Class {
     }
 }
 
-/// `word` without `holder`. A free word is zero, so that taking it needs no look first.
+/// `word` without `holder`. A free word is zero, so that taking it needs no load first.
 #[inline(always)]
 pub(super) fn without(word: u64, holder: u64) -> u64 {
     let rest = word & !holder;
@@ -85,21 +85,21 @@ impl<W: Word, S: Deref<Target = [W]>> LockWords<S> {
     }
 
     pub(super) fn clear(&self) {
-        // The frame that gives a seat comes after this.
+        // The frame that gives a slot comes after this.
         (0..2).for_each(|word| self.get(word).store(0, Release));
     }
 }
 
 /// A rank's own way to another's words. Its tasks share the one bit.
-pub(super) struct Seat<S> {
+pub(super) struct Slot<S> {
     words: LockWords<S>,
     bit: u64,
     holds: [u32; 2],
 }
 
-impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
-    pub(super) fn new(words: LockWords<S>, seat: u32) -> Option<Self> {
-        (seat < SEATS).then(|| Self { words, bit: 1 << seat, holds: [0; 2] })
+impl<W: Word, S: Deref<Target = [W]>> Slot<S> {
+    pub(super) fn new(words: LockWords<S>, slot: u32) -> Option<Self> {
+        (slot < SLOTS).then(|| Self { words, bit: 1 << slot, holds: [0; 2] })
     }
 
     /// Takes the word unless that means waiting, or passing those who do.
@@ -120,7 +120,7 @@ impl<W: Word, S: Deref<Target = [W]>> Seat<S> {
     }
 }
 
-/// Sets the bit of `holder`, unless that means waiting .
+/// Sets the bit of `holder`, unless that means waiting.
 #[inline(always)]
 fn seize(word: &impl Word, class: Class, holder: u64) -> bool {
     // The exchange acquires what the last holder released by its own.

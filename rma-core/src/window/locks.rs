@@ -1,7 +1,7 @@
 //! Shared locks, exclusive locks and lock-all.
 //!
 //! A shared lock takes the target's word, and lock-all the first rank's word for the whole window. An
-//! exclusive lock takes both. Each is one exchange from a [seat](super::latch), or else one request to
+//! exclusive lock takes both. Each is one exchange from a [slot](super::latch), or else one request to
 //! the word's [keeper](super::keeper), which answers when it is that rank's turn.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use std::ops::Deref;
 
 use super::keeper::{JUMPS, Keeper, TRIES, how};
 
-use super::latch::{Class, LockWords, Seat};
+use super::latch::{Class, LockWords, Slot};
 use super::{Event, Events, Ticket};
 use crate::Rank;
 use crate::error::{Error, Result, Violation};
@@ -44,7 +44,7 @@ pub struct Hold {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
-    Seat,
+    Slot,
     Message,
 }
 
@@ -56,7 +56,7 @@ impl Hold {
             Scope::Exclusive(target) => (target, Class::Exclusive),
             Scope::All => (0, Class::All),
         };
-        Self { target, class, taken: 0, ways: [Way::Seat; 2] }
+        Self { target, class, taken: 0, ways: [Way::Slot; 2] }
     }
 
     pub fn is_exclusive(self) -> bool {
@@ -70,10 +70,10 @@ impl Hold {
         is_by_message.then_some((self.class as u32, Self { taken, ..self }))
     }
 
-    /// Whether all of it was taken from seats.
+    /// Whether all of it was taken from slots.
     #[inline(always)]
-    pub fn is_seated(self) -> bool {
-        self.ways == [Way::Seat; 2]
+    pub fn is_by_slot(self) -> bool {
+        self.ways == [Way::Slot; 2]
     }
 }
 
@@ -98,7 +98,7 @@ pub struct Locks<S> {
     first_rank: Rank,
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
-    seats: RankMap<Option<Seat<S>>>,
+    slots: RankMap<Option<Slot<S>>>,
 
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
@@ -113,8 +113,8 @@ struct Attempt {
 
 impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
-        let (seats, attempts, releases) = Default::default();
-        Self { window, first_rank, keeper: Keeper::new(window, words), seats, attempts, releases }
+        let (slots, attempts, releases) = Default::default();
+        Self { window, first_rank, keeper: Keeper::new(window, words), slots, attempts, releases }
     }
 
     /// Whether no answer is due.
@@ -143,43 +143,43 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     }
 
     #[inline(always)]
-    fn seat(&mut self, owner: Rank) -> Option<&mut Seat<S>> {
-        self.seats.get_mut(owner)?.as_mut()
+    fn slot(&mut self, owner: Rank) -> Option<&mut Slot<S>> {
+        self.slots.get_mut(owner)?.as_mut()
     }
 
     /// Takes a lock on one part if that needs no message and no wait.
     #[inline(always)]
     pub fn take_at_once(&mut self, scope: Scope, events: &mut Events) -> Option<Hold> {
         let hold = Hold::new(scope);
-        if hold.is_exclusive() && !self.seat(self.first_rank)?.take(Class::Writer) {
+        if hold.is_exclusive() && !self.slot(self.first_rank)?.take(Class::Writer) {
             return None;
         }
-        if let Some(seat) = self.seat(hold.target)
-            && seat.take(hold.class)
+        if let Some(slot) = self.slot(hold.target)
+            && slot.take(hold.class)
         {
             return Some(Hold { taken: 1 + u8::from(hold.is_exclusive()), ..hold });
         }
         if hold.is_exclusive() {
-            self.leave_seat(self.first_rank, Class::Writer, events);
+            self.leave_slot(self.first_rank, Class::Writer, events);
         }
         None
     }
 
-    /// Releases a lock on one part that [is seated](Hold::is_seated).
+    /// Releases a lock on one part that [is seated](Hold::is_by_slot).
     #[inline(always)]
     pub fn release_at_once(&mut self, hold: Hold, events: &mut Events) {
         if hold.is_exclusive() {
-            self.leave_seat(hold.target, Class::Exclusive, events);
-            self.leave_seat(self.first_rank, Class::Writer, events);
+            self.leave_slot(hold.target, Class::Exclusive, events);
+            self.leave_slot(self.first_rank, Class::Writer, events);
         } else {
-            self.leave_seat(hold.target, Class::Shared, events);
+            self.leave_slot(hold.target, Class::Shared, events);
         }
     }
 
     #[inline(always)]
-    fn leave_seat(&mut self, owner: Rank, class: Class, events: &mut Events) {
-        if let Some(seat) = self.seat(owner)
-            && seat.release(class)
+    fn leave_slot(&mut self, owner: Rank, class: Class, events: &mut Events) {
+        if let Some(slot) = self.slot(owner)
+            && slot.release(class)
         {
             events.send(owner, self.unlock(0, class, how::NUDGE));
         }
@@ -197,7 +197,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     fn proceed(&mut self, ticket: Ticket, mut attempt: Attempt, events: &mut Events) {
         let Attempt { hold, manner, .. } = &mut attempt;
         while let Some((owner, class)) = self.word(*hold, hold.taken) {
-            if !self.seat(owner).is_some_and(|seat| seat.take(class)) {
+            if !self.slot(owner).is_some_and(|slot| slot.take(class)) {
                 let jumps = class == Class::Writer && manner.is_nested;
                 let flags = u32::from(manner.tries) * TRIES + u32::from(jumps) * JUMPS;
                 events
@@ -252,7 +252,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         for index in (0..hold.taken).rev() {
             let (owner, class) = self.word(hold, index).expect("it was taken");
             match hold.ways[index as usize] {
-                Way::Seat => self.leave_seat(owner, class, events),
+                Way::Slot => self.leave_slot(owner, class, events),
 
                 Way::Message => {
                     asked[index as usize] = Some(owner);
@@ -326,7 +326,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
-        self.seats.get_mut(owner).map(Option::take);
+        self.slots.get_mut(owner).map(Option::take);
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -337,18 +337,18 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         }
     }
 
-    pub fn on_seat(&mut self, owner: Rank, words: Option<LockWords<S>>, seat: u32) -> Checked {
-        let seat = words.and_then(|words| Seat::new(words, seat));
-        let seat = seat
-            .filter(|_| !self.seats.contains(owner))
-            .ok_or(Violation("it gave a seat that cannot be"))?;
-        self.seats.get_or_insert_with(owner, || Some(seat));
+    pub fn on_slot(&mut self, owner: Rank, words: Option<LockWords<S>>, slot: u32) -> Checked {
+        let slot = words.and_then(|words| Slot::new(words, slot));
+        let slot = slot
+            .filter(|_| !self.slots.contains(owner))
+            .ok_or(Violation("it gave a slot that cannot be"))?;
+        self.slots.get_or_insert_with(owner, || Some(slot));
         Ok(())
     }
 
-    /// A seat for `rank`, which maps our words, unless it has one or there are no more.
-    pub fn new_seat(&mut self, rank: Rank) -> Option<u32> {
-        self.keeper.new_seat(rank)
+    /// A slot for `rank`, which maps our words, unless it has one or there are no more.
+    pub fn new_slot(&mut self, rank: Rank) -> Option<u32> {
+        self.keeper.new_slot(rank)
     }
 
     /// Whether no rank can touch our words any more.

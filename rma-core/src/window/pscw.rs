@@ -30,7 +30,7 @@ pub struct Pscw {
     spare: Vec<Target>,
     exposure: Exposure,
     /// Why this rank takes no more part, once it does not.
-    farewell: Option<Fault>,
+    left: Option<Fault>,
 }
 
 #[derive(Default)]
@@ -68,8 +68,8 @@ impl Start {
 
 impl Pscw {
     pub fn new(window: u64) -> Self {
-        let (neighbours, starts, spare, exposure, farewell) = Default::default();
-        Self { window, neighbours, starts, spare, exposure, farewell }
+        let (neighbours, starts, spare, exposure, left) = Default::default();
+        Self { window, neighbours, starts, spare, exposure, left }
     }
 
     #[inline(always)]
@@ -203,8 +203,8 @@ impl Pscw {
 
     /// Tells every neighbour, and those that turn up later, that we will post and complete no more.
     pub fn leave(&mut self, fault: Fault, events: &mut Events) {
-        if self.farewell.is_none() {
-            self.farewell = Some(fault);
+        if self.left.is_none() {
+            self.left = Some(fault);
             let left = Left { window: self.window, fault };
             self.neighbours.iter().for_each(|(rank, _)| events.send(rank, left));
         }
@@ -214,7 +214,7 @@ impl Pscw {
     #[inline(always)]
     pub fn on_interest(&mut self, rank: Rank, events: &mut Events) -> bool {
         let neighbour = self.neighbours.get_or_insert_with(rank, || {
-            if let Some(fault) = self.farewell {
+            if let Some(fault) = self.left {
                 events.send(rank, Left { window: self.window, fault });
             }
             Neighbour::default()

@@ -69,6 +69,6 @@ impl Family {
             shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
         let Membership { rank, size, .. } = self.membership;
         let port = Port::open(&offer, domain, size, SHORT_FRAME, self.may_sleep)?;
-        FabricTransport::new(self.clone(), port, lane::guest(rank, lane), !shares_domain)
+        FabricTransport::new(self.clone(), port, lane::remote_lane(rank, lane), !shares_domain)
     }
 }

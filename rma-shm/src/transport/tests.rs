@@ -1,6 +1,6 @@
 //! Every call is non-blocking, and every loop and wait is bounded.
 
-use rma_core::board;
+use rma_core::control;
 use rma_core::transport::MAX_FRAME;
 use zerocopy::IntoBytes;
 
@@ -16,7 +16,7 @@ fn identity(rank: Rank, case: u128) -> Identity {
 fn open(identity: Identity) -> ShmTransport {
     ShmTransport::new(
         identity,
-        Board::new(SharedWords::create("board", board::BYTES, 4096).unwrap().words()),
+        ControlSegment::new(SharedWords::create("control", control::BYTES, 4096).unwrap().words()),
         Duration::from_secs(10),
     )
     .unwrap()

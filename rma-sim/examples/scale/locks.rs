@@ -73,15 +73,15 @@ impl Job {
 
     fn on_frame(&mut self, from: Rank, to: Rank, frame: Frame) {
         let (locks, events) = (&mut self.locks[to as usize], &mut self.events);
-        let mut seat = None;
+        let mut slot = None;
         let checked = match frame {
             Frame::Verdict(verdict) => {
                 return locks.on_verdict(from, verdict, events).expect("it asked");
             }
             Frame::Lock(lock) => {
                 self.atomics += 1;
-                seat = (from / RANKS_PER_HOST == to / RANKS_PER_HOST)
-                    .then(|| locks.new_seat(from))
+                slot = (from / RANKS_PER_HOST == to / RANKS_PER_HOST)
+                    .then(|| locks.new_slot(from))
                     .flatten();
                 locks.on_lock(from, lock, events)
             }
@@ -91,9 +91,9 @@ impl Job {
         checked.expect("it is in order");
         // The owner's own accesses are local.
         ACCESSES.take();
-        if let Some(seat) = seat {
+        if let Some(slot) = slot {
             let words = LockWords::new(self.words[to as usize].clone(), 0);
-            self.locks[from as usize].on_seat(to, words, seat).expect("it is new");
+            self.locks[from as usize].on_slot(to, words, slot).expect("it is new");
         }
     }
 
@@ -113,14 +113,13 @@ impl Job {
 pub fn costs(ranks: Rank) -> ([usize; 3], usize) {
     let words: Vec<Words> =
         (0..ranks).map(|_| (0..LOCK_WORDS).map(|_| Counted::default()).collect()).collect();
-    let new = |words: &Words| {
-        Locks::new(WINDOW, 0, ranks, LockWords::new(words.clone(), 0).expect("they fit"))
-    };
+    let new =
+        |words: &Words| Locks::new(WINDOW, 0, LockWords::new(words.clone(), 0).expect("they fit"));
     let (locks, network) = (words.iter().map(new).collect(), Network::new(ranks));
     let mut job = Job { words, locks, network, events: Events::default(), atomics: 0 };
     let mut most = [0; 3];
     ACCESSES.take();
-    // The second time round, those that map a word have their seats.
+    // The second time round, those that map a word have their slots.
     for rank in (0..ranks).chain(0..ranks) {
         let next = (rank + 1) % ranks;
         for (most, scope) in

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use rma_core::Rank;
 use rma_core::lane::MOST_RANKS;
 
-/// The job that the memory of larger ones is held against. In a power of two no letter comes early, and so none is kept.
+/// The job that the memory of larger ones is held against. In a power of two no header comes early, and so none is kept.
 const SMALL: Rank = 100;
 
 /// Each figure is that of the rank for which it is highest.

@@ -29,7 +29,7 @@ promises! {
     a_rank_holds_a_shared_lock_until_its_last_holder_lets_go([2]);
 }
 
-/// Where there is a mapping, the first request brings a seat, and later ones use that.
+/// Where there is a mapping, the first request brings a slot, and later ones use that.
 async fn warm_up<T: Pod>(windows: &[Window<T, Locks>]) -> Result<()> {
     for (window, rank) in windows.iter().flat_map(|it| (0..windows.len()).map(move |r| (it, r))) {
         for lock in [Window::lock, Window::lock, Window::lock_shared] {

@@ -1,11 +1,11 @@
-//! The pieces of a move that travel in parcels.
+//! The pieces of a move that travel in packets.
 
 use std::ops::Range;
 
 use rma_core::Rank;
 use rma_core::catalogue::LONGEST;
 use rma_core::error::Result;
-use rma_core::parcel::{Action, Part};
+use rma_core::packet::{Action, Part};
 
 use crate::engine::State;
 use crate::engine::packing::{Claimant, Packer};
@@ -31,10 +31,10 @@ impl State {
         let layouts =
             &mut self.links.get_mut(peer).expect("the peer has a link").outbox.packing.layouts;
         let slot = match plan.far.as_ref().filter(|shape| shape.pairs() <= LONGEST) {
-            Some(shape) => layouts.describe(shape, &mut packer.parcel),
+            Some(shape) => layouts.describe(shape, &mut packer.packet),
             None => Some(0),
         };
-        let mut room = packer.parcel.room();
+        let mut room = packer.packet.room();
         let Some(slot) = slot.filter(|_| room > 0) else { return Some(range) };
         let claim = packer.aim(attachment.region.id, Claimant::Part { key, range: 0..0 });
         // With no slot, each run is an item of its own.
@@ -46,10 +46,10 @@ impl State {
                 let len = len.min(runs.run());
                 Part { offset: runs.take(len), slot, position: 0, len }
             });
-            let data = packer.parcel.transfer(plan.action, part);
+            let data = packer.packet.transfer(plan.action, part);
             let (len, data) = (data.len(), Near::destination(data));
             this.local.view(None).perform(Action::Get, plan.near_at(at), data, len).expect(CHECKED);
-            (at, room) = (at + part.len, packer.parcel.room());
+            (at, room) = (at + part.len, packer.packet.room());
         }
         *packer.claimant(claim) = Claimant::Part { key, range: range.start..at };
         this.outstanding += usize::from(at < range.end);

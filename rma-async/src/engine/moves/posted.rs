@@ -2,7 +2,7 @@
 
 use rma_core::Rank;
 use rma_core::error::Result;
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 use rma_core::transport::{Direction, Locator, Post, Transfer};
 
 use super::{Move, Purpose};
@@ -11,7 +11,7 @@ use crate::engine::lock::Kick;
 use crate::engine::outbox::Busy;
 
 const OPENING_PIECE: usize = 60 << 10;
-/// A run of a layout goes in place from this length on, where it would take half a parcel.
+/// A run of a layout goes in place from this length on, where it would take half a packet.
 const LONG_RUN: usize = 8 << 10;
 
 /// Bytes that are contiguous on both sides.

@@ -119,7 +119,7 @@ impl Pipes {
 impl State {
     /// Appends to the stream of a pipe. The writer's budget has room. Tells whether it must `refill` before the next.
     pub(crate) fn stream(&mut self, id: PipeId, entry: Entry, bytes: &[u8]) -> Result<bool> {
-        let (coalesces, room) = (self.settings.coalesces, self.link(id.peer).room.parcel);
+        let (coalesces, room) = (self.settings.coalesces, self.link(id.peer).room.packet);
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);
@@ -143,7 +143,7 @@ impl State {
 
     /// Adds what has been freed to `budget`, and tells whether that has `cells`. If not, news will come.
     pub(crate) fn refill(&mut self, id: PipeId, budget: &mut Budget, cells: usize) -> Result<bool> {
-        let room = self.link(id.peer).room.parcel;
+        let room = self.link(id.peer).room.packet;
         let pipes = self.pipes(id.peer);
         pipes.check(id)?;
         let (outlet, staging) = pipes.outlet(id);

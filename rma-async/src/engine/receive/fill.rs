@@ -1,6 +1,6 @@
 //! Takes a message, step by step, to a receive that is done.
 
-use rma_core::parcel::Action;
+use rma_core::packet::Action;
 
 use super::*;
 use crate::engine::Plan;

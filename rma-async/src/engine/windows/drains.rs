@@ -14,7 +14,7 @@ use super::epochs::Passes;
 use super::{Task, WindowWork};
 use crate::engine::Attachment;
 use crate::engine::State;
-use crate::engine::circles::Collective;
+use crate::engine::contexts::Collective;
 use crate::engine::flush::FlushOf;
 use crate::engine::lock::Kick;
 
@@ -104,8 +104,8 @@ impl State {
         let window = *window;
         *failed_on = mishaps.first().map(|mishap| mishap.peer);
         match *task {
-            Task::Fence(rite) => {
-                self.enter_circle(window, Collective::new(id, Call::rite(rite), failed));
+            Task::Fence(kind) => {
+                self.enter_context(window, Collective::new(id, Call::sync(kind), failed));
             }
             Task::Free(ending) => {
                 let unfinished =

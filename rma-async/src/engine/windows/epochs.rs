@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::collective::Rite;
+use rma_core::collective::SyncKind;
 use rma_core::error::{Cause, Error, Result};
 use rma_core::ops::OpId;
 use rma_core::window::{Directory, Hold, Target};
@@ -70,8 +70,8 @@ impl Epochs {
     }
 
     #[inline(always)]
-    pub(super) fn open_own(&mut self, after: Rite) {
-        self.is_own_writable = after != Rite::ReadOnlyFence;
+    pub(super) fn open_own(&mut self, after: SyncKind) {
+        self.is_own_writable = after != SyncKind::ReadOnlyFence;
     }
 
     #[inline]

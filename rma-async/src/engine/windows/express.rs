@@ -1,11 +1,11 @@
-//! The way that a letter takes to the fence that is spinning for it, and a post or a complete to the call.
+//! The way that a header takes to the fence that is spinning for it, and a post or a complete to the call.
 //!
 //! As [for messages](crate::engine::express), this sets the latency. It feeds the same state machines,
 //! but decodes only the frame that it expects. A start or a wait that is met so is never an operation.
 
 use rma_core::Rank;
-use rma_core::circle::Step;
-use rma_core::collective::Rite;
+use rma_core::collective::SyncKind;
+use rma_core::context::Next;
 use rma_core::error::Violation;
 use rma_core::ops::OpId;
 use rma_core::window::{Events, Pscw};
@@ -35,14 +35,14 @@ impl State {
     ) -> Option<Prize> {
         self.ops.unparked(id).filter(|op| !op.is_traced())?;
         let prize = loop {
-            let &mut WindowWork { window, task: Task::Fence(rite), drain: None, .. } =
+            let &mut WindowWork { window, task: Task::Fence(kind), drain: None, .. } =
                 self.window_work(id)
             else {
                 return None;
             };
-            let is_ours = |it: &wire::Letter| it.circle == window && it.fault.is_none();
-            let (peer, letter) = self.expect_frame(looks, &give_way, is_ours)?;
-            match self.fence_on(id, window, rite, peer, letter) {
+            let is_ours = |it: &wire::CollectiveHeader| it.context == window && it.fault.is_none();
+            let (peer, header) = self.expect_frame(looks, &give_way, is_ours)?;
+            match self.fence_on(id, window, kind, peer, header) {
                 Some(prize) => break prize,
                 None if self.after.is_due || self.ops.is_done(id) => {
                     self.settle();
@@ -145,18 +145,18 @@ impl State {
         &mut self,
         id: OpId,
         window: u64,
-        rite: Rite,
+        kind: SyncKind,
         peer: Rank,
-        letter: wire::Letter,
+        header: wire::CollectiveHeader,
     ) -> Option<Prize> {
-        let host = self.circles.host(window);
-        if let Err(violation) = host.circle.on_letter(peer, letter, &[]) {
+        let host = self.contexts.host(window);
+        if let Err(violation) = host.context.on_header(peer, header, &[]) {
             self.expel(peer, violation);
             return None;
         }
-        match host.next_step(&mut self.links, &mut self.transports) {
-            Some(Step::End) if self.refusal.is_none() && host.end_if_last() => {
-                self.windows.get(window).epochs.open_own(rite);
+        match host.next_action(&mut self.links, &mut self.transports) {
+            Some(Next::End) if self.refusal.is_none() && host.end_if_last() => {
+                self.windows.get(window).epochs.open_own(kind);
                 Some(self.window_prize(id))
             }
             None => None,

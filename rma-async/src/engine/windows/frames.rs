@@ -61,10 +61,10 @@ impl State {
             }
             (Frame::Post(post), Protocol::Pscw(pscw)) => pscw.on_post(peer, post, events),
             (Frame::Complete(done), Protocol::Pscw(pscw)) => pscw.on_complete(peer, done, events),
-            (Frame::Lock(lock), Protocol::Locks { locks, slot }) => {
-                let (seat, slot) = (theirs.and_then(|_| locks.new_seat(peer)), *slot as u32);
+            (Frame::Lock(lock), Protocol::Locks { locks, slot: index }) => {
+                let (slot, index) = (theirs.and_then(|_| locks.new_slot(peer)), *index as u32);
                 let checked = locks.on_lock(peer, lock, events);
-                seat.inspect(|&seat| self.post(peer, wire::Seat { window, slot, seat }));
+                slot.inspect(|&slot| self.post(peer, wire::Slot { window, index, slot }));
                 checked
             }
             (Frame::Unlock(unlock), Protocol::Locks { locks, .. }) => {
@@ -73,9 +73,8 @@ impl State {
             (Frame::Verdict(verdict), Protocol::Locks { locks, .. }) => {
                 locks.on_verdict(peer, verdict, events)
             }
-            (Frame::Seat(wire::Seat { slot, seat, .. }), Protocol::Locks { locks, .. }) => {
-                locks.on_seat(peer, theirs.and_then(|board| board.lock_words(slot as usize)), seat)
-            }
+            (Frame::Slot(wire::Slot { index, slot, .. }), Protocol::Locks { locks, .. }) => locks
+                .on_slot(peer, theirs.and_then(|control| control.lock_words(index as usize)), slot),
             _ => Err(Violation("it used a window in another mode")),
         };
         self.review_window(window);

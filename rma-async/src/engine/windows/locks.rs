@@ -73,7 +73,7 @@ impl State {
         pass: Arc<Attachment>,
     ) -> Option<Arc<Attachment>> {
         let this = self.windows.get(window);
-        if self.refusal.is_some() || this.heir.is_some() || !hold.is_seated() {
+        if self.refusal.is_some() || this.heir.is_some() || !hold.is_by_slot() {
             return Some(pass);
         }
         let busy = take_back(&mut this.directory, pass);

@@ -4,7 +4,7 @@
 //! has the window, nobody knows any more who is inside. The window is then *ruined*: its region is
 //! revoked at once, and the operation gives the buffer.
 
-use rma_core::collective::{Call, Rite};
+use rma_core::collective::{Call, SyncKind};
 use rma_core::error::{Error, Result, invalid};
 use rma_core::ops::OpId;
 use rma_core::wire::RegionId;
@@ -12,7 +12,7 @@ use rma_core::wire::RegionId;
 use super::Ending;
 use super::{OWN_EPOCH, Protocol, Task, Window, Windows};
 use crate::engine::State;
-use crate::engine::circles::Collective;
+use crate::engine::contexts::Collective;
 use crate::engine::op::Work;
 
 pub(super) enum Parting {
@@ -50,7 +50,7 @@ impl State {
         };
         this.parting = Parting::Over(Err(error.clone()));
         let region = this.region.take().expect("it is ruined once");
-        self.stop_circle(window, error.clone());
+        self.stop_context(window, error.clone());
         self.bequeath(region, id, Err(error));
         self.review_window(window);
     }
@@ -99,7 +99,7 @@ impl State {
                 let id = self.window_op(window, Task::Part, None);
                 self.abandon(id);
                 self.leave_epochs(window);
-                self.enter_circle(window, Collective::new(id, Call::rite(Rite::Free), failed));
+                self.enter_context(window, Collective::new(id, Call::sync(SyncKind::Free), failed));
             }
             Parting::Over(result) if this.is_given_up() => {
                 let result = result.clone();
@@ -140,7 +140,7 @@ impl State {
             Protocol::None => {}
         }
         self.send_last_words(this.events);
-        self.leave_circle(window);
+        self.leave_context(window);
         if let (Some(region), Some((heir, spoilt))) = (this.region, this.heir) {
             self.bequeath(region, heir, spoilt.map_or(result, Err));
         }

@@ -17,13 +17,13 @@ impl State {
     pub(super) fn ride(&mut self, window: u64, guarded: &mut Guarded, peer: Rank) {
         match guarded {
             Guarded::Access(targets) => {
-                if self.send_held_puts(peer, wire::Rider { window, is_lock: 0, class: 0 }) {
+                if self.send_held_puts(peer, wire::Piggyback { window, is_lock: 0, class: 0 }) {
                     targets.retain(|target| target.rank != peer);
                 }
             }
             Guarded::Lock(hold) => {
                 if let Some((class, rest)) = hold.without_target()
-                    && self.send_held_puts(peer, wire::Rider { window, is_lock: 1, class })
+                    && self.send_held_puts(peer, wire::Piggyback { window, is_lock: 1, class })
                 {
                     *hold = rest;
                 }
@@ -34,10 +34,10 @@ impl State {
     pub(in crate::engine) fn on_rider(
         &mut self,
         peer: Rank,
-        rider: wire::Rider,
+        rider: wire::Piggyback,
         puts: &[u8],
     ) -> Result<(), Violation> {
-        let wire::Rider { window, is_lock, class } = rider;
+        let wire::Piggyback { window, is_lock, class } = rider;
         self.on_packed(peer, wire::Packed::default(), puts)?;
         if self.stalled.contains(&peer) {
             return Err(Violation("it ended an epoch ahead of its operations"));

@@ -1,4 +1,4 @@
-//! A rank that stops or dies in the middle of an accumulate, with its gate closed.
+//! A rank that stops or dies in the middle of an accumulate, with its stripe lock taken.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ async fn accumulate(world: &World, sums: &Remote<u64>) -> Result<u64> {
 }
 
 /// Stops the victim inside the last stripe, adds in every way, and returns how many times.
-async fn add_behind_the_gate(world: &World, sums: &Remote<u64>, dies: bool) -> Result<u64> {
+async fn add_behind_the_stripe(world: &World, sums: &Remote<u64>, dies: bool) -> Result<u64> {
     let pid = world.peer(VICTIM)?.recv_value(2).await?;
     let load = loop {
         stop(pid);
@@ -85,7 +85,7 @@ fn others_wait_and_lose_nothing(dies: bool, offload_threshold: &str) {
                 world.peer(2)?.send_value(2, std::process::id()).await?;
                 accumulate(&world, &sums).await?
             }
-            _ => add_behind_the_gate(&world, &sums, dies).await?,
+            _ => add_behind_the_stripe(&world, &sums, dies).await?,
         };
         if dies {
             assert_lost(world.peer(VICTIM)?.closed().await, VICTIM);
@@ -106,7 +106,7 @@ fn others_wait_and_lose_nothing(dies: bool, offload_threshold: &str) {
 }
 
 cases! { others_wait_and_lose_nothing:
-    what_waits_at_the_gate_of_a_stopped_rank_is_done_once(false, "256k");
+    what_waits_at_the_stripe_of_a_stopped_rank_is_done_once(false, "256k");
     so_is_an_accumulate_that_runs_in_the_background(false, "128k");
-    a_gate_does_not_outlive_the_rank_that_died_holding_it(true, "256k");
+    a_stripe_does_not_outlive_the_rank_that_died_holding_it(true, "256k");
 }

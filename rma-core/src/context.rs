@@ -1,25 +1,25 @@
-//! A circle is a group's collectives, one after another: those of a world, or the fences of a window.
+//! A collective context runs a group's collectives one after another: those of a world, or the fences of a window.
 //!
-//! At each [meeting](crate::doubling), partners swap a letter: their intent, any fault, and the data
-//! if it is small. A rank that has a fault still goes to every meeting, so the ranks stay in step and
-//! the next collective can succeed. A rank that is lost or leaves stops the circle for good instead.
-//! Whoever learns of that tells its partners as its own collective fails, and any that write later.
+//! At each [meeting](crate::doubling), two partners exchange a header with their intent, any fault, and the
+//! data if it is small. A rank with a fault still goes to every meeting, so the ranks stay in step and the
+//! next collective can succeed. A rank that is lost or leaves stops the context for good. A rank that learns
+//! of that tells its partners when its own collective fails, and tells any rank that sends it a header later.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Rank;
-use crate::collective::{Call, Errand, Intent, Kind, inline};
+use crate::collective::{Call, Intent, Kind, Step, inline};
 use crate::doubling::Doubling;
 use crate::error::{Cause, Error, Result, Violation};
 use crate::fault::Fault;
 use crate::group::Group;
-use crate::wire::{Broken, Letter};
+use crate::wire::{Broken, CollectiveHeader};
 
 /// A partner writes again only when it has our answer, which we send having read all but its last.
 const MOST_UNREAD: usize = 2;
 
-pub struct Circle {
+pub struct Context {
     id: u64,
     group: Arc<Group>,
     doubling: Doubling,
@@ -40,7 +40,7 @@ pub struct Circle {
     /// The meetings begun so far, and the latest: with whom, any data, and what of that has come inline.
     meetings: u32,
     partner: Rank,
-    errand: Option<Errand>,
+    step: Option<Step>,
     inline: Vec<u8>,
 }
 
@@ -57,23 +57,23 @@ enum Stage {
 
 struct Unread {
     from: Rank,
-    letter: Letter,
+    header: CollectiveHeader,
     data: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Step {
-    /// The [letter](Circle::letter) for this rank is to be sent.
+pub enum Next {
+    /// The [header](Context::header) for this rank is to be sent.
     Write(Rank),
-    /// The [errand](Circle::take_errand) is to be run.
+    /// The [step](Context::take_step) is to be run.
     Exchange,
-    /// The collective has its [result](Circle::take_result).
+    /// The collective has its [result](Context::take_result).
     End,
-    /// This rank is to be sent the [news](Circle::news).
+    /// This rank is to be sent the [news](Context::news).
     Tell(Rank),
 }
 
-impl Circle {
+impl Context {
     pub fn new(id: u64, group: Arc<Group>) -> Self {
         Self {
             id,
@@ -90,7 +90,7 @@ impl Circle {
             error: None,
             meetings: 0,
             partner: 0,
-            errand: None,
+            step: None,
             inline: Vec::new(),
         }
     }
@@ -99,7 +99,7 @@ impl Circle {
         &self.group
     }
 
-    /// Letters may come before a split has told us who the members are.
+    /// Headers may come before a split has told us who the members are.
     pub fn set_group(&mut self, group: Arc<Group>) {
         (self.doubling, self.group) = (Doubling::new(group.place, group.size), group);
     }
@@ -122,48 +122,48 @@ impl Circle {
     /// Starts a collective, once the last has ended. A rank that has `failed` takes its turn, so that the others fail too.
     #[inline(always)]
     pub fn begin(&mut self, call: Call, failed: Option<Error>) {
-        self.call = Some(call).filter(|call| !matches!(call.kind, Kind::Rite(_)));
+        self.call = Some(call).filter(|call| !matches!(call.kind, Kind::Sync(_)));
         (self.stage, self.meetings) = (Stage::Between, 0);
         (self.intent, self.error) = (call.intent(), failed);
     }
 
     /// What is to be done next, until there is more news.
     #[inline(always)]
-    pub fn next_step(&mut self) -> Option<Step> {
+    pub fn next_action(&mut self) -> Option<Next> {
         loop {
             if self.obstacle.is_some()
-                && let Some(step) = self.stop_if_obstructed()
+                && let Some(number) = self.stop_if_obstructed()
             {
-                return Some(step);
+                return Some(number);
             }
             match self.stage {
                 Stage::Between => {
                     if self.plan_meeting() {
                         (self.stage, self.meetings) = (Stage::Writing, self.meetings + 1);
-                        return Some(Step::Write(self.partner));
+                        return Some(Next::Write(self.partner));
                     }
                     (self.stage, self.ended) = (Stage::Idle, self.ended + 1);
-                    return Some(Step::End);
+                    return Some(Next::End);
                 }
                 Stage::Waiting => {
                     let at = self.unread.iter().position(|unread| unread.from == self.partner)?;
-                    let Unread { letter, data, .. } = self.unread.remove(at);
-                    self.read(letter, &data);
+                    let Unread { header, data, .. } = self.unread.remove(at);
+                    self.read(header, &data);
                 }
                 Stage::Met => {
                     self.stage = Stage::Exchanging;
-                    return Some(Step::Exchange);
+                    return Some(Next::Exchange);
                 }
                 Stage::Idle | Stage::Writing | Stage::Exchanging => return None,
             }
         }
     }
 
-    /// Tells whether there is another.
+    /// Chooses the next partner. Returns false after the last meeting.
     #[inline(always)]
     fn plan_meeting(&mut self) -> bool {
         if self.call.is_some() {
-            return self.plan_errand();
+            return self.plan_step();
         }
         let goes_on = self.meetings < self.doubling.count();
         if goes_on {
@@ -173,40 +173,43 @@ impl Circle {
     }
 
     #[inline(never)]
-    fn plan_errand(&mut self) -> bool {
-        let errand = |call: Call| call.errand(&self.group, self.meetings, self.error.is_some());
-        let Some(errand) = self.call.and_then(errand) else { return false };
-        self.partner = errand.partner;
-        let has_data = self.error.is_none() && !(errand.give.is_empty() && errand.take.is_empty());
-        self.errand = has_data.then_some(errand);
+    fn plan_step(&mut self) -> bool {
+        let step = |call: Call| call.step(&self.group, self.meetings, self.error.is_some());
+        let Some(step) = self.call.and_then(step) else { return false };
+        self.partner = step.partner;
+        let has_data = self.error.is_none() && !(step.give.is_empty() && step.take.is_empty());
+        self.step = has_data.then_some(step);
         true
     }
 
     #[inline(always)]
-    fn read(&mut self, letter: Letter, data: &[u8]) {
-        if letter.intent != self.intent || !letter.fault.is_none() || self.errand.is_some() {
-            self.read_closely(letter, data)
+    fn read(&mut self, header: CollectiveHeader, data: &[u8]) {
+        if header.intent != self.intent || !header.fault.is_none() || self.step.is_some() {
+            self.read_closely(header, data)
         } else {
             self.stage = Stage::Between
         }
     }
 
     #[inline(never)]
-    fn read_closely(&mut self, letter: Letter, data: &[u8]) {
-        self.error = self.error.take().or_else(|| self.check(letter, data).err());
-        self.errand.take_if(|_| self.error.is_some());
-        self.stage = if self.errand.is_some() { Stage::Met } else { Stage::Between };
+    fn read_closely(&mut self, header: CollectiveHeader, data: &[u8]) {
+        self.error = self.error.take().or_else(|| self.check(header, data).err());
+        self.step.take_if(|_| self.error.is_some());
+        self.stage = if self.step.is_some() { Stage::Met } else { Stage::Between };
         self.inline = data.into();
     }
 
-    fn check(&mut self, Letter { intent, fault, .. }: Letter, data: &[u8]) -> Result<()> {
+    fn check(
+        &mut self,
+        CollectiveHeader { intent, fault, .. }: CollectiveHeader,
+        data: &[u8],
+    ) -> Result<()> {
         let discord = |why: String| Err(Cause::Discord { rank: self.partner, why }.into());
         if !fault.is_loss() && !self.intent.agree(intent) {
             discord(format!("{}, and this rank {}", intent.describe(), self.intent.describe()))
         } else if !fault.is_none() {
             Err(fault.error(self.partner))
-        } else if data.len() != self.errand.as_ref().map_or(0, |errand| inline(&errand.take).len())
-        {
+        } else if data.len() != self.step.as_ref().map_or(0, |step| inline(&step.take).len()) {
             discord("sent data of the wrong length".into())
         } else {
             Ok(())
@@ -214,12 +217,12 @@ impl Circle {
     }
 
     #[cold]
-    fn stop_if_obstructed(&mut self) -> Option<Step> {
+    fn stop_if_obstructed(&mut self) -> Option<Next> {
         let (_, error) = self.obstacle.clone().filter(|(first, _)| *first <= self.ended)?;
         let goes_on = match self.stage {
             Stage::Between => self.meetings > 0 && !self.plan_meeting(),
-            // The partner starts to move large data once it has our letter, so we must see that through.
-            Stage::Waiting => self.errand.as_ref().is_some_and(Errand::is_large),
+            // The partner starts to move large data once it has our header, so we must see that through.
+            Stage::Waiting => self.step.as_ref().is_some_and(Step::is_large),
             Stage::Met | Stage::Exchanging => true,
             Stage::Idle | Stage::Writing => false,
         };
@@ -230,9 +233,9 @@ impl Circle {
             self.untold = self.partners().collect();
         }
         self.untold.extend(self.unread.drain(..).map(|unread| unread.from));
-        self.untold.pop().map(Step::Tell).or_else(|| {
-            (self.error, self.errand) = (Some(error), None);
-            (std::mem::replace(&mut self.stage, Stage::Idle) != Stage::Idle).then_some(Step::End)
+        self.untold.pop().map(Next::Tell).or_else(|| {
+            (self.error, self.step) = (Some(error), None);
+            (std::mem::replace(&mut self.stage, Stage::Idle) != Stage::Idle).then_some(Next::End)
         })
     }
 
@@ -246,28 +249,31 @@ impl Circle {
         self.error.take().map_or(Ok(()), Err)
     }
 
-    /// With the data that has come inline. [`Self::on_exchanged`] follows when all has moved.
-    pub fn take_errand(&mut self) -> (Errand, Vec<u8>) {
-        (self.errand.take().expect("it is due"), std::mem::take(&mut self.inline))
+    /// The step that is due, and the data that came in the partner's header. [`Self::on_exchanged`] follows when all has moved.
+    pub fn take_step(&mut self) -> (Step, Vec<u8>) {
+        (self.step.take().expect("it is due"), std::mem::take(&mut self.inline))
     }
 
     pub fn news(&self) -> Broken {
         let fault = self.obstacle().map(|error| Fault::of(error, self.group.rank()));
-        Broken { circle: self.id, first: self.ended, fault: fault.unwrap_or_default() }
+        Broken { context: self.id, first: self.ended, fault: fault.unwrap_or_default() }
     }
 
-    /// The letter that is due to `partner`, if one is, and the bytes of the data that go with it.
+    /// The header that is due to `partner`, if one is, and the bytes of the data that go with it.
     #[inline(always)]
-    pub fn letter(&self, partner: Rank) -> Option<(Letter, Range<usize>)> {
+    pub fn header(&self, partner: Rank) -> Option<(CollectiveHeader, Range<usize>)> {
         (self.stage == Stage::Writing && self.partner == partner).then(|| {
             let fault = self.error.as_ref().map(|error| Fault::of(error, self.group.rank()));
-            let letter =
-                Letter { circle: self.id, intent: self.intent, fault: fault.unwrap_or_default() };
-            (letter, self.errand.as_ref().map_or(0..0, |errand| inline(&errand.give)))
+            let header = CollectiveHeader {
+                context: self.id,
+                intent: self.intent,
+                fault: fault.unwrap_or_default(),
+            };
+            (header, self.step.as_ref().map_or(0..0, |step| inline(&step.give)))
         })
     }
 
-    /// The transport has the letter. A rank that went on sooner might leave with it unsent.
+    /// The transport has the header. A rank that went on sooner might leave with it unsent.
     #[inline(always)]
     pub fn on_sent(&mut self) {
         self.stage = Stage::Waiting;
@@ -277,18 +283,18 @@ impl Circle {
         (self.stage, self.error) = (Stage::Between, result.err());
     }
 
-    /// All steps have been taken.
+    /// The caller has carried out every pending action first.
     #[inline(always)]
-    pub fn on_letter(
+    pub fn on_header(
         &mut self,
         from: Rank,
-        letter: Letter,
+        header: CollectiveHeader,
         data: &[u8],
     ) -> std::result::Result<(), Violation> {
         if self.stage == Stage::Waiting && self.partner == from {
-            self.read(letter, data);
+            self.read(header, data);
         } else if self.unread.iter().filter(|unread| unread.from == from).count() < MOST_UNREAD {
-            self.unread.push(Unread { from, letter, data: data.into() });
+            self.unread.push(Unread { from, header, data: data.into() });
         } else {
             return Err(Violation("it went ahead in a collective"));
         }
@@ -319,8 +325,8 @@ impl Circle {
     fn stop_waiting_for(&mut self, rank: Rank) -> bool {
         let is_meeting =
             matches!(self.stage, Stage::Writing | Stage::Waiting) && self.partner == rank;
-        // It will not act on our letter, so that commits us to nothing.
-        self.errand.take_if(|_| is_meeting);
+        // It will not act on our header, so that commits us to nothing.
+        self.step.take_if(|_| is_meeting);
         is_meeting
     }
 }

@@ -1,4 +1,4 @@
-//! A parcel is many one-sided operations in one frame, for the owner of the memory to apply.
+//! A packet is many one-sided operations in one frame, for the owner of the memory to apply.
 //!
 //! It is a series of items, with no padding. Each `Region` item starts a *section*, whose other
 //! items are aimed at that region. The answer has a bit for each section that was refused, and
@@ -10,7 +10,7 @@ use crate::amo::{Amo, Code, Number};
 use crate::error::Violation;
 use crate::reduce::Reduce;
 use crate::transport::SHORT_FRAME;
-use crate::wire::{RegionId, parcel_room};
+use crate::wire::{RegionId, packet_room};
 
 /// Sections from this one on share the last bit of the answer.
 pub const LAST_SECTION: u32 = 63;
@@ -27,7 +27,7 @@ const DEFINE: u8 = 7;
 const FORGET: u8 = 8;
 /// In `code`, says that a scale follows.
 const SCALED: u8 = 0x80;
-const MALFORMED: Violation = Violation("it sent a malformed parcel");
+const MALFORMED: Violation = Violation("it sent a malformed packet");
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -209,8 +209,8 @@ fn give(room: &mut &mut [u8], value: impl IntoBytes + Immutable) {
     place.copy_from_slice(value.as_bytes());
 }
 
-/// A parcel as it is filled. Each method needs the [room](Self::room) for its data.
-pub struct Parcel {
+/// A packet as it is filled. Each method needs the [room](Self::room) for its data.
+pub struct Packet {
     bytes: Box<[u8]>,
     /// Its room when it was empty.
     capacity: usize,
@@ -219,16 +219,16 @@ pub struct Parcel {
     sections: u32,
 }
 
-impl Default for Parcel {
+impl Default for Packet {
     fn default() -> Self {
         let bytes = vec![0; Self::ROOM + MOST_OVERHEAD].into();
         Self { bytes, capacity: Self::ROOM, len: 0, fetched: 0, sections: 0 }
     }
 }
 
-impl Parcel {
+impl Packet {
     /// The room of an empty one, which any transport carries.
-    pub const ROOM: usize = parcel_room(SHORT_FRAME) - MOST_OVERHEAD;
+    pub const ROOM: usize = packet_room(SHORT_FRAME) - MOST_OVERHEAD;
 
     /// Lets an empty one grow to `len` bytes, until it is cleared.
     pub fn widen(&mut self, len: usize) {
@@ -266,7 +266,7 @@ impl Parcel {
     /// A quicker test than `room`, which may still have space for the last few bytes.
     #[inline(always)]
     pub fn has_plenty(&self, len: usize) -> bool {
-        const MOST: usize = Parcel::ROOM - 8;
+        const MOST: usize = Packet::ROOM - 8;
         self.len < MOST && self.len.max(self.fetched).saturating_add(len) < MOST
     }
 
@@ -372,12 +372,12 @@ mod tests {
     #[test]
     fn the_largest_item_fits_its_room_and_reads_back() {
         let reduce = Reduce { code: Code::Add, number: Number::F64, scale: Some(3) };
-        let (mut parcel, region) = (Parcel::default(), RegionId { index: 1, generation: 2 });
-        let part = Part { offset: 8, slot: 9, position: 16, len: parcel.room() };
-        parcel.region(region);
-        parcel.transfer(Action::GetAccumulate(reduce), part).fill(7);
-        assert_eq!((parcel.room(), parcel.fetched()), (0, part.len));
-        let (mut bytes, data) = (parcel.bytes(), &vec![7; part.len][..]);
+        let (mut packet, region) = (Packet::default(), RegionId { index: 1, generation: 2 });
+        let part = Part { offset: 8, slot: 9, position: 16, len: packet.room() };
+        packet.region(region);
+        packet.transfer(Action::GetAccumulate(reduce), part).fill(7);
+        assert_eq!((packet.room(), packet.fetched()), (0, part.len));
+        let (mut bytes, data) = (packet.bytes(), &vec![7; part.len][..]);
         assert_eq!(Item::read(&mut bytes), Ok(Item::Region(region)));
         let action = Action::GetAccumulate(reduce);
         assert_eq!(Item::read(&mut bytes), Ok(Item::Transfer { action, part, data }));

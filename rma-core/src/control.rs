@@ -1,19 +1,18 @@
-//! The board: what an endpoint shows to the peers that map its memory, so that it can take it back.
+//! The control segment: the words that an endpoint shares with the peers that map its memory.
 //!
-//! A board holds one hazard slot for each of the endpoint's threads, then its [gates](crate::gate),
+//! It holds one hazard slot for each of the endpoint's threads, then its [stripe locks](crate::stripe),
 //! then one generation word for each of its regions, and last the lock words of its windows.
 //!
-//! A thread names a generation in its own board's slot, checks it against the
-//! owner's board, and only then touches the region. The owner clears the generation and waits
-//! until no slot names it. Generations are random and never zero, so one word identifies a region
-//! among all owners.
+//! A thread writes a region's generation to its own slot, compares it with the owner's word, and only
+//! then touches the region. To revoke, the owner clears the word and waits until no slot names the
+//! generation. Generations are random and never zero, so one identifies a region among all owners.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Rank;
-use crate::gate::{self, Gates};
 use crate::memory::Words;
+use crate::stripe::{self, StripeLocks};
 use crate::window::{LOCK_WORDS, LockWords};
 use crate::word::{LINE, Word};
 
@@ -22,9 +21,9 @@ pub const REGIONS: usize = 1 << 20;
 pub const LOCK_WINDOWS: usize = 1 << 14;
 pub const BYTES: usize = locks_end(LOCK_WINDOWS);
 
-/// The size in bytes of the part of a board that its first `regions` regions need.
+/// The size in bytes of the part of a control segment that its first `regions` regions need.
 pub const fn generations_end(regions: usize) -> usize {
-    (SLOTS * LINE + gate::WORDS + regions) * 8
+    (SLOTS * LINE + stripe::WORDS + regions) * 8
 }
 
 /// Where the lock words of the first `windows` end, in bytes.
@@ -41,18 +40,22 @@ const OPERATIONS: usize = 4;
 const VOLUME: usize = 5;
 
 #[derive(Clone)]
-pub struct Board<S = Words, const THREADS: usize = SLOTS, const GATES: usize = { gate::WORDS }>(S);
+pub struct ControlSegment<
+    S = Words,
+    const THREADS: usize = SLOTS,
+    const LOCKS: usize = { stripe::WORDS },
+>(S);
 
-/// One thread's line of its endpoint's board.
+/// One thread's line of its endpoint's control segment.
 pub struct Slot<'a, W>(pub &'a [W; LINE]);
 
 /// Keeps the owner from reusing a region while it lives.
 pub struct Hazard<'a, W: Word>(&'a W);
 
-impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
-    Board<S, THREADS, GATES>
+impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
+    ControlSegment<S, THREADS, LOCKS>
 {
-    const GENERATIONS: usize = THREADS * LINE + GATES;
+    const GENERATIONS: usize = THREADS * LINE + LOCKS;
 
     pub fn new(words: S) -> Self {
         assert!(words.len() >= Self::GENERATIONS);
@@ -63,10 +66,10 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         &self.0
     }
 
-    /// The gates of this board's regions, for the use of `rank`.
+    /// The stripe locks of this control segment's regions, for the use of `rank`.
     #[inline(always)]
-    pub fn gates(&self, rank: Rank) -> Gates<'_, W> {
-        Gates::new(&self.0[THREADS * LINE..Self::GENERATIONS], rank)
+    pub fn locks(&self, rank: Rank) -> StripeLocks<'_, W> {
+        StripeLocks::new(&self.0[THREADS * LINE..Self::GENERATIONS], rank)
     }
 
     /// The word that holds the generation of `region`, if there can be such a region.
@@ -108,7 +111,7 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const GATES: usize>
         self.0[Self::GENERATIONS + region].store(generation, Release);
     }
 
-    /// After this, [`Self::is_using`] on a peer's board tells whether it can still touch the region.
+    /// After this, [`Self::is_using`] on a peer's control segment tells whether it can still touch the region.
     pub fn withdraw(&self, region: usize) {
         self.withdraw_unused(region);
         W::fence(); // pairs with the fence in `enter`
@@ -143,7 +146,7 @@ impl<'a, W: Word> Slot<'a, W> {
         self.0[HANDLE].store(handle, Release);
     }
 
-    /// Enters a region if its owner's [word](Board::generation) still has `generation`.
+    /// Enters a region if its owner's [word](ControlSegment::generation) still has `generation`.
     #[inline(always)]
     pub fn enter(&self, word: &W, generation: u64) -> Option<Hazard<'a, W>> {
         let hazard = Hazard(&self.0[0]);

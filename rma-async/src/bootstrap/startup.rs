@@ -13,17 +13,17 @@ use rma_sim::{Network, SimTransport};
 
 use super::Store;
 use super::records::{Card, HostId, Job, Record};
-use crate::engine::{Handle, Opener, Parts, new_board};
+use crate::engine::{Handle, Opener, Parts, new_control};
 use crate::router::{Directory, Nobody, Router, Way};
 use crate::settings::{LanePolicy, Settings};
 
 /// A rank that listens, and does not yet know where the others are.
-pub(super) struct Seat {
+pub(super) struct Startup {
     rank: Rank,
     size: Rank,
     job: Job,
     settings: Settings,
-    board: SharedWords,
+    control: SharedWords,
     transports: Transports,
 }
 
@@ -50,7 +50,7 @@ impl Transports {
     }
 }
 
-impl Seat {
+impl Startup {
     pub(super) fn open(
         job: Job,
         rank: Rank,
@@ -61,15 +61,15 @@ impl Seat {
         if size > MOST_RANKS {
             return Err(invalid(format!("a job has at most {MOST_RANKS} ranks, not {size}")));
         }
-        let (memory, board) = new_board()?;
-        let shm = |board| {
+        let (memory, control) = new_control()?;
+        let shm = |control| {
             let identity =
                 Identity { job: u128::from_le_bytes(job.name), secret: job.secret, rank, size };
-            ShmTransport::new(identity, board, settings.peer_timeout).map(Box::new)
+            ShmTransport::new(identity, control, settings.peer_timeout).map(Box::new)
         };
         let transports = if let Some(network) = network {
             Transports::Simulated(
-                Box::new(SimTransport::new(network, rank, board)),
+                Box::new(SimTransport::new(network, rank, control)),
                 network.clone(),
             )
         } else if job.spans_hosts() || job.is_fabric_only() {
@@ -81,20 +81,20 @@ impl Seat {
             let fabric = Box::new(FabricTransport::open(choice, membership, settings.may_sleep())?);
             let card = Card::new(HostId::ours(&settings), fabric.address());
             Transports::Routed {
-                shm: (!job.is_fabric_only()).then(|| shm(board)).transpose()?,
+                shm: (!job.is_fabric_only()).then(|| shm(control)).transpose()?,
                 fabric,
                 card,
             }
         } else {
-            Transports::Plain(shm(board)?)
+            Transports::Plain(shm(control)?)
         };
-        Ok(Self { rank, size, job, settings, board: memory, transports })
+        Ok(Self { rank, size, job, settings, control: memory, transports })
     }
 
     /// The only rank of a job that nobody else will join.
     pub(super) fn alone(job: Job, settings: Settings) -> Result<Self> {
         let transports = Transports::Plain(Box::new(Nobody::new()?));
-        Ok(Self { rank: 0, size: 1, job, settings, board: new_board()?.0, transports })
+        Ok(Self { rank: 0, size: 1, job, settings, control: new_control()?.0, transports })
     }
 
     /// What peers need to reach this rank, which is nothing within one host.
@@ -112,7 +112,7 @@ impl Seat {
         launcher: Option<Arc<Member>>,
         has_siblings: bool,
     ) -> Result<Arc<Handle>> {
-        let Self { rank, size, job, settings, board, transports } = self;
+        let Self { rank, size, job, settings, control, transports } = self;
         let is_simulated = matches!(transports, Transports::Simulated(..));
         let opener = transports.opener(rank, settings.lane_policy);
         let transport: Box<dyn Transport> = match transports {
@@ -137,9 +137,9 @@ impl Seat {
             rank,
             size,
             incarnation: job.incarnation,
-            circle: job.circle,
+            context: job.context,
             settings,
-            board,
+            control,
             transport,
             opener,
             launcher,

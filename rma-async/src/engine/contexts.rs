@@ -1,14 +1,14 @@
-//! Runs the [circles](rma_core::circle) of worlds and windows: queues their collectives, and carries their letters.
+//! Runs the [collective contexts](rma_core::context) of worlds and windows: queues their collectives, and carries their headers.
 //!
-//! A circle is made as its rank enters the collective that founds it, and so before any letter for it
+//! A collective context is made as its rank enters the collective that founds it, and so before any header for it
 //! can come. One that is not known has therefore been left.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::circle::{Circle, Step};
-use rma_core::collective::{Call, Kind, Rite};
+use rma_core::collective::{Call, Kind, SyncKind};
+use rma_core::context::{Context, Next};
 use rma_core::error::{Cause, Error, Result, Violation};
 use rma_core::fault::Fault;
 use rma_core::group::Group;
@@ -29,16 +29,16 @@ use crate::diagnosis::Pending;
 
 const MOST_RUINS: usize = 4096;
 
-pub(super) struct Circles {
+pub(super) struct Contexts {
     hosts: IdMap<Host>,
     /// Why those were left that a loss had stopped, so that the blame stays with the lost rank.
     ruins: BTreeMap<u64, Fault>,
-    /// The circle for the one barrier with which the job closes.
+    /// The collective context for the one barrier with which the job closes.
     pub(super) last: u64,
 }
 
 pub(super) struct Host {
-    pub(super) circle: Circle,
+    pub(super) context: Context,
     entered: u64,
     /// The operation whose collective is under way, and what that has.
     pub(super) current: Option<OpId>,
@@ -64,47 +64,47 @@ impl Host {
     /// Whether nothing is to follow the collective that has ended.
     #[inline(always)]
     fn is_last(&self) -> bool {
-        self.queue.is_empty() && !self.is_left && self.circle.obstacle().is_none()
+        self.queue.is_empty() && !self.is_left && self.context.obstacle().is_none()
     }
 
     /// If so, and it has succeeded, lets the caller finish its operation.
     #[inline(always)]
     pub(super) fn end_if_last(&mut self) -> bool {
-        self.is_last() && !self.circle.has_failed() && self.current.take().is_some()
+        self.is_last() && !self.context.has_failed() && self.current.take().is_some()
     }
 
-    /// Sends the letters that can go at once, and gives the step after those.
+    /// Sends the headers that can go at once, and gives the step after those.
     #[inline(always)]
-    pub(super) fn next_step(
+    pub(super) fn next_action(
         &mut self,
         links: &mut RankMap<Box<Link>>,
         transports: &mut [Box<dyn Transport>],
-    ) -> Option<Step> {
+    ) -> Option<Next> {
         loop {
-            let step = self.circle.next_step();
-            let Some(Step::Write(peer)) = step else { return step };
-            if !self.send_letter(
+            let step = self.context.next_action();
+            let Some(Next::Write(peer)) = step else { return step };
+            if !self.send_header(
                 peer,
                 #[inline(always)]
-                |letter, data| try_transmit(links, transports, peer, letter.into(), data),
+                |header, data| try_transmit(links, transports, peer, header.into(), data),
             ) {
                 return step;
             }
         }
     }
 
-    /// Has `transmit` send the letter that is due to `peer`. Tells whether none is due any more.
+    /// Has `transmit` send the header that is due to `peer`. Tells whether none is due any more.
     #[inline(always)]
-    fn send_letter(
+    fn send_header(
         &mut self,
         peer: Rank,
-        transmit: impl FnOnce(wire::Letter, &[u8]) -> bool,
+        transmit: impl FnOnce(wire::CollectiveHeader, &[u8]) -> bool,
     ) -> bool {
-        let Some((letter, bytes)) = self.circle.letter(peer) else { return true };
+        let Some((header, bytes)) = self.context.header(peer) else { return true };
         let data = self.buffers.data.as_ref().map_or(&[][..], |data| &data.bytes()[bytes]);
-        let is_sent = transmit(letter, data);
+        let is_sent = transmit(header, data);
         if is_sent {
-            self.circle.on_sent();
+            self.context.on_sent();
         }
         is_sent
     }
@@ -130,11 +130,11 @@ fn derive(parent: u64, number: u64) -> u64 {
     mixed ^ mixed >> 31
 }
 
-fn barrier_op(circle: u64) -> Op {
-    Op::new(Work::Collective { circle, sequel: Sequel::Nothing }, None, None)
+fn barrier_op(context: u64) -> Op {
+    Op::new(Work::Collective { context, sequel: Sequel::Nothing }, None, None)
 }
 
-impl Circles {
+impl Contexts {
     pub(super) fn new(job: u64, group: &Arc<Group>) -> Self {
         let mut new = Self { hosts: IdMap::default(), ruins: BTreeMap::new(), last: !job };
         new.found(job, group.clone());
@@ -145,30 +145,30 @@ impl Circles {
     pub(super) fn found(&mut self, id: u64, group: Arc<Group>) {
         let (entered, current, buffers, exchange, queue, is_cancelled, is_left) =
             Default::default();
-        let circle = Circle::new(id, group);
+        let context = Context::new(id, group);
         self.hosts.insert(
             id,
-            Host { circle, entered, current, buffers, exchange, queue, is_cancelled, is_left },
+            Host { context, entered, current, buffers, exchange, queue, is_cancelled, is_left },
         );
     }
 
     #[inline(always)]
     pub(super) fn host(&mut self, id: u64) -> &mut Host {
-        self.hosts.get_mut(id).expect("a circle lasts while it is used")
+        self.hosts.get_mut(id).expect("a collective context lasts while it is used")
     }
 
-    pub(super) fn circle(&mut self, id: u64) -> &mut Circle {
-        &mut self.host(id).circle
+    pub(super) fn context(&mut self, id: u64) -> &mut Context {
+        &mut self.host(id).context
     }
 
-    /// The circle that the next collective of `parent` founds, if it founds one.
+    /// The collective context that the next collective of `parent` founds, if it founds one.
     pub(super) fn next_child(&mut self, parent: u64) -> u64 {
         derive(parent, self.host(parent).entered)
     }
 
-    /// This rank is going down, and writes no more letters.
+    /// This rank is going down, and writes no more headers.
     pub(super) fn obstruct_all(&mut self, error: &Error) {
-        self.hosts.ids().into_iter().for_each(|id| self.circle(id).obstruct(0, error.clone()));
+        self.hosts.ids().into_iter().for_each(|id| self.context(id).obstruct(0, error.clone()));
     }
 
     pub(super) fn are_idle(&self) -> bool {
@@ -179,14 +179,14 @@ impl Circles {
 impl State {
     pub(crate) fn start_collective(
         &mut self,
-        circle: u64,
+        context: u64,
         call: Call,
         buffers: Buffers,
         failed: Option<Error>,
     ) -> OpId {
-        let child = matches!(call.kind, Kind::Split).then(|| self.circles.next_child(circle));
+        let child = matches!(call.kind, Kind::Split).then(|| self.contexts.next_child(context));
         let mut op = Op::new(
-            Work::Collective { circle, sequel: child.map_or(Sequel::Nothing, Sequel::Split) },
+            Work::Collective { context, sequel: child.map_or(Sequel::Nothing, Sequel::Split) },
             None,
             None,
         );
@@ -197,102 +197,102 @@ impl State {
         }
         if let Some(child) = child {
             let unknown = Arc::new(Group::whole(self.rank, 0));
-            self.circles.found(child, unknown.clone());
+            self.contexts.found(child, unknown.clone());
             self.worlds.found(child, unknown);
         }
-        let (id, failed) = (self.ops.insert(op), self.take_cancellation(circle).or(failed));
-        self.enter_circle(circle, Collective { buffers, ..Collective::new(id, call, failed) });
+        let (id, failed) = (self.ops.insert(op), self.take_cancellation(context).or(failed));
+        self.enter_context(context, Collective { buffers, ..Collective::new(id, call, failed) });
         id
     }
 
     /// The program has stopped awaiting a collective, which goes on. It may now call that again, and
     /// so be one ahead of the other ranks. To make that known, its next collective fails.
-    pub(crate) fn on_collective_cancelled(&mut self, circle: u64) {
-        self.circles.host(circle).is_cancelled = true;
+    pub(crate) fn on_collective_cancelled(&mut self, context: u64) {
+        self.contexts.host(context).is_cancelled = true;
     }
 
     #[inline(always)]
-    pub(super) fn take_cancellation(&mut self, circle: u64) -> Option<Error> {
-        std::mem::take(&mut self.circles.host(circle).is_cancelled)
+    pub(super) fn take_cancellation(&mut self, context: u64) -> Option<Error> {
+        std::mem::take(&mut self.contexts.host(context).is_cancelled)
             .then(|| Cause::Cancelled { rank: self.rank }.into())
     }
 
     /// It waits first for the one-sided operations that the program has no future for.
-    pub(crate) fn start_barrier(&mut self, circle: u64) -> OpId {
+    pub(crate) fn start_barrier(&mut self, context: u64) -> OpId {
         if let Err(error) = self.check_running() {
-            return self.fail(barrier_op(circle), error);
+            return self.fail(barrier_op(context), error);
         }
-        let failed = self.take_cancellation(circle);
+        let failed = self.take_cancellation(context);
         if failed.is_none() && self.dropped.is_idle() && self.other_lanes == 0 {
-            return self.enter_barrier(circle, Rite::Barrier);
+            return self.enter_barrier(context, SyncKind::Barrier);
         }
-        let (id, flush) = (self.ops.insert(barrier_op(circle)), self.flush(FlushOf::Dropped));
+        let (id, flush) = (self.ops.insert(barrier_op(context)), self.flush(FlushOf::Dropped));
         self.adopt(id, flush);
-        self.enter_circle(
-            circle,
-            Collective::new(id, Call::rite(Rite::Barrier), failed).after_flush(),
+        self.enter_context(
+            context,
+            Collective::new(id, Call::sync(SyncKind::Barrier), failed).after_flush(),
         );
         id
     }
 
-    pub(super) fn enter_barrier(&mut self, circle: u64, rite: Rite) -> OpId {
-        self.enter_rite(circle, rite, |state| state.ops.insert(barrier_op(circle)))
+    pub(super) fn enter_barrier(&mut self, context: u64, kind: SyncKind) -> OpId {
+        self.enter_kind(context, kind, |state| state.ops.insert(barrier_op(context)))
     }
 
-    pub(super) fn on_collective_flushed(&mut self, circle: u64, id: OpId) {
-        let mut queue = self.circles.host(circle).queue.iter_mut();
+    pub(super) fn on_collective_flushed(&mut self, context: u64, id: OpId) {
+        let mut queue = self.contexts.host(context).queue.iter_mut();
         queue.find(|this| this.id == id).expect("it waits for its flush").awaits_flush = false;
-        self.advance_circle(circle);
+        self.advance_context(context);
     }
 
-    pub(super) fn enter_circle(&mut self, circle: u64, collective: Collective) {
-        let host = self.circles.host(circle);
+    pub(super) fn enter_context(&mut self, context: u64, collective: Collective) {
+        let host = self.contexts.host(context);
         host.queue.push_back(collective);
         host.entered += 1;
         if host.entered == 1 {
             // All are dialled at once. One that cannot be fails the meeting with it.
-            for partner in host.circle.partners().collect::<Vec<_>>() {
+            for partner in host.context.partners().collect::<Vec<_>>() {
                 let _ = self.connect(partner);
             }
         }
-        self.advance_circle(circle);
+        self.advance_context(context);
     }
 
     /// The same for a rank that has not failed and has no data, which mostly need not queue. Its
-    /// operation is entered while its first letter travels.
+    /// operation is entered while its first header travels.
     #[inline(always)]
-    pub(super) fn enter_rite(
+    pub(super) fn enter_kind(
         &mut self,
-        circle: u64,
-        rite: Rite,
+        context: u64,
+        kind: SyncKind,
         enter: impl FnOnce(&mut Self) -> OpId,
     ) -> OpId {
-        let host = self.circles.host(circle);
+        let host = self.contexts.host(context);
         if host.entered == 0 || host.current.is_some() || !host.queue.is_empty() {
             let id = enter(self);
-            self.enter_circle(circle, Collective::new(id, Call::rite(rite), None));
+            self.enter_context(context, Collective::new(id, Call::sync(kind), None));
             return id;
         }
         (host.entered, host.current) = (host.entered + 1, Some(self.ops.next_id()));
-        host.circle.begin(Call::rite(rite), None);
-        let step = host.next_step(&mut self.links, &mut self.transports);
+        host.context.begin(Call::sync(kind), None);
+        let step = host.next_action(&mut self.links, &mut self.transports);
         let id = enter(self);
         if step.is_some() {
-            self.take_steps(circle, step);
+            self.take_steps(context, step);
         }
         id
     }
 
     #[inline(never)]
-    pub(super) fn take_steps(&mut self, id: u64, first: Option<Step>) {
+    pub(super) fn take_steps(&mut self, id: u64, first: Option<Next>) {
         if self.take_step(id, first) {
-            self.advance_circle(id);
+            self.advance_context(id);
         }
     }
 
-    pub(super) fn advance_circle(&mut self, id: u64) {
-        while let Some(host) = self.circles.hosts.get_mut(id) {
-            let step = host.next_step(&mut self.links, &mut self.transports);
+    pub(super) fn advance_context(&mut self, id: u64) {
+        while let Some(host) = self.contexts.hosts.get_mut(id) {
+            let step = host.next_action(&mut self.links, &mut self.transports);
             if !self.take_step(id, step) {
                 return;
             }
@@ -301,11 +301,11 @@ impl State {
 
     /// Tells whether there may be more to do.
     #[inline(always)]
-    fn take_step(&mut self, id: u64, step: Option<Step>) -> bool {
-        let host = self.circles.host(id);
-        let Some(Step::End) = step else { return self.take_rare_step(id, step) };
+    fn take_step(&mut self, id: u64, step: Option<Next>) -> bool {
+        let host = self.contexts.host(id);
+        let Some(Next::End) = step else { return self.take_rare_step(id, step) };
         let (ended, result) =
-            (host.current.take().expect("it has begun"), host.circle.take_result());
+            (host.current.take().expect("it has begun"), host.context.take_result());
         let is_last = host.is_last();
         match self.ops[ended].work {
             Work::Window(_) => self.on_window_met(ended, result),
@@ -316,62 +316,62 @@ impl State {
     }
 
     #[inline(never)]
-    fn take_rare_step(&mut self, id: u64, step: Option<Step>) -> bool {
-        let host = self.circles.host(id);
+    fn take_rare_step(&mut self, id: u64, step: Option<Next>) -> bool {
+        let host = self.contexts.host(id);
         match step {
-            Some(Step::Write(partner)) => self.queue_letter(id, partner),
-            Some(Step::Exchange) => self.exchange(id),
-            Some(Step::Tell(peer)) => {
-                let news = host.circle.news();
+            Some(Next::Write(partner)) => self.queue_header(id, partner),
+            Some(Next::Exchange) => self.exchange(id),
+            Some(Next::Tell(peer)) => {
+                let news = host.context.news();
                 self.links.contains(peer).then(|| self.post(peer, news));
             }
             _ if host.current.is_some() => return false,
-            _ if host.is_left && host.queue.is_empty() => self.remove_circle(id),
+            _ if host.is_left && host.queue.is_empty() => self.remove_context(id),
             _ => {
                 let Some(next) = host.queue.pop_front_if(|next| !next.awaits_flush) else {
                     return false;
                 };
                 (host.current, host.buffers) = (Some(next.id), next.buffers);
-                host.circle.begin(next.call, next.failed);
+                host.context.begin(next.call, next.failed);
             }
         }
         true
     }
 
-    fn queue_letter(&mut self, circle: u64, partner: Rank) {
+    fn queue_header(&mut self, context: u64, partner: Rank) {
         match self.connect(partner).and_then(|link| link.check_alive().map(|()| link)) {
             Ok(link) => {
-                link.outbox.letters.push_back(circle);
+                link.outbox.headers.push_back(context);
                 self.stir(partner);
             }
-            Err(error) => self.circles.circle(circle).on_gone(partner, &error),
+            Err(error) => self.contexts.context(context).on_gone(partner, &error),
         }
     }
 
-    pub(super) fn pump_letters(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
+    pub(super) fn pump_headers(&mut self, peer: Rank) -> std::result::Result<(), Busy> {
         loop {
             let link = self.links.get_mut(peer).expect("the peer has a link");
-            let Some(&id) = link.outbox.letters.front() else { return Ok(()) };
+            let Some(&id) = link.outbox.headers.front() else { return Ok(()) };
             let via = &mut *self.transports[link.transport];
-            let transmit = |letter: wire::Letter, data: &[u8]| {
-                link.outbox.transmit(via, peer, letter.into(), data).is_ok()
+            let transmit = |header: wire::CollectiveHeader, data: &[u8]| {
+                link.outbox.transmit(via, peer, header.into(), data).is_ok()
             };
-            // The circle may have stopped meanwhile.
-            if self.circles.hosts.get_mut(id).is_some_and(|host| !host.send_letter(peer, transmit))
+            // The collective context may have stopped meanwhile.
+            if self.contexts.hosts.get_mut(id).is_some_and(|host| !host.send_header(peer, transmit))
             {
                 return Err(Busy);
             }
-            link.outbox.letters.pop_front();
-            self.advance_circle(id);
+            link.outbox.headers.pop_front();
+            self.advance_context(id);
         }
     }
 
     #[inline(never)]
-    fn end_collective(&mut self, circle: u64, id: OpId, result: Result<()>) {
-        let Buffers { data, scratch } = std::mem::take(&mut self.circles.host(circle).buffers);
+    fn end_collective(&mut self, context: u64, id: OpId, result: Result<()>) {
+        let Buffers { data, scratch } = std::mem::take(&mut self.contexts.host(context).buffers);
         self.free(scratch);
         match self.ops[id].work {
-            _ if circle == self.circles.last => {
+            _ if context == self.contexts.last => {
                 self.complete(id, Ok(()));
                 self.on_last_barrier(result);
             }
@@ -391,45 +391,46 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn on_letter(
+    pub(super) fn on_header(
         &mut self,
         peer: Rank,
-        letter: wire::Letter,
+        header: wire::CollectiveHeader,
         data: &[u8],
     ) -> std::result::Result<(), Violation> {
-        let circle = letter.circle;
-        match self.circles.hosts.get_mut(circle) {
-            Some(host) => host.circle.on_letter(peer, letter, data)?,
+        let context = header.context;
+        match self.contexts.hosts.get_mut(context) {
+            Some(host) => host.context.on_header(peer, header, data)?,
             None => {
-                self.post(peer, wire::Broken { circle, first: 0, fault: self.why_left(circle) })
+                self.post(peer, wire::Broken { context, first: 0, fault: self.why_left(context) })
             }
         }
-        self.advance_circle(circle);
+        self.advance_context(context);
         Ok(())
     }
 
     pub(super) fn on_broken(&mut self, peer: Rank, broken: wire::Broken) {
         // Closing must blame the rank that was lost, and not those that have failed to close since.
         if broken.fault.is_loss() {
-            self.circles.circle(self.circles.last).obstruct(0, broken.fault.error(peer));
-            self.advance_circle(self.circles.last);
+            self.contexts.context(self.contexts.last).obstruct(0, broken.fault.error(peer));
+            self.advance_context(self.contexts.last);
         }
-        if let Some(host) = self.circles.hosts.get_mut(broken.circle) {
-            host.circle.on_broken(peer, broken);
-            self.advance_circle(broken.circle);
+        if let Some(host) = self.contexts.hosts.get_mut(broken.context) {
+            host.context.on_broken(peer, broken);
+            self.advance_context(broken.context);
         }
     }
 
     /// What the collective `id` [waits for](super::inspect), or else the one that is under way.
     pub(super) fn inspect_collective(
         &self,
-        circle: u64,
+        context: u64,
         id: Option<OpId>,
         pending: &mut Pending,
     ) -> &'static str {
-        let host = self.circles.hosts.get(circle).filter(|host| id.is_none() || host.current == id);
+        let host =
+            self.contexts.hosts.get(context).filter(|host| id.is_none() || host.current == id);
         let Some((host, (partner, is_awaited))) =
-            host.and_then(|host| Some((host, host.circle.meeting()?)))
+            host.and_then(|host| Some((host, host.context.meeting()?)))
         else {
             return "earlier collectives and operations to end";
         };
@@ -438,59 +439,60 @@ impl State {
         if is_awaited { "the peer, or a rank that it waits for, to enter it" } else { "its data" }
     }
 
-    /// What to tell those who still count on us in a circle, or in its window.
+    /// What to tell those who still count on us in a collective context, or in its window.
     pub(super) fn why_left(&self, id: u64) -> Fault {
-        let obstacle = self.circles.hosts.get(id).and_then(|host| host.circle.obstacle());
+        let obstacle = self.contexts.hosts.get(id).and_then(|host| host.context.obstacle());
         let known = obstacle.map(|error| Fault::of(error, self.rank));
         let left = || Fault::of(&Cause::Left { rank: self.rank }.into(), self.rank);
-        known.or_else(|| self.circles.ruins.get(&id).copied()).unwrap_or_else(left)
+        known.or_else(|| self.contexts.ruins.get(&id).copied()).unwrap_or_else(left)
     }
 
     /// The collectives that this rank has entered go on, and later ones fail with `error`.
-    pub(super) fn stop_circle(&mut self, id: u64, error: Error) {
-        let host = self.circles.host(id);
-        host.circle.obstruct(host.entered, error);
-        self.advance_circle(id);
+    pub(super) fn stop_context(&mut self, id: u64, error: Error) {
+        let host = self.contexts.host(id);
+        host.context.obstruct(host.entered, error);
+        self.advance_context(id);
     }
 
-    pub(super) fn leave_circle(&mut self, id: u64) {
-        self.circles.host(id).is_left = true;
-        self.stop_circle(id, Cause::Left { rank: self.rank }.into());
+    pub(super) fn leave_context(&mut self, id: u64) {
+        self.contexts.host(id).is_left = true;
+        self.stop_context(id, Cause::Left { rank: self.rank }.into());
     }
 
-    fn remove_circle(&mut self, id: u64) {
+    fn remove_context(&mut self, id: u64) {
         let fault = self.why_left(id);
         if fault.is_loss() {
-            if self.circles.ruins.len() == MOST_RUINS {
-                self.circles.ruins.pop_first();
+            if self.contexts.ruins.len() == MOST_RUINS {
+                self.contexts.ruins.pop_first();
             }
-            self.circles.ruins.insert(id, fault);
+            self.contexts.ruins.insert(id, fault);
         }
-        self.circles.hosts.remove(id);
+        self.contexts.hosts.remove(id);
     }
 
     /// This rank is closing, and enters no more collectives in any world.
     pub(super) fn stop_collectives(&mut self) {
-        for id in self.circles.hosts.ids() {
-            if id != self.circles.last && !self.windows.has(id) && self.circles.hosts.contains(id) {
-                self.stop_circle(id, Cause::Closed.into());
+        for id in self.contexts.hosts.ids() {
+            if id != self.contexts.last && !self.windows.has(id) && self.contexts.hosts.contains(id)
+            {
+                self.stop_context(id, Cause::Closed.into());
             }
         }
     }
 
-    /// A death stops every circle of `peer` at once. One that has left in order may have done its
+    /// A death stops every collective context of `peer` at once. One that has left in order may have done its
     /// part of what is under way, and stops only what turns out to need it.
     pub(super) fn lose_partner(&mut self, peer: Rank, error: &Error, exit: Exit) {
-        for id in self.circles.hosts.ids() {
-            let Some(Host { circle, .. }) = self.circles.hosts.get_mut(id) else {
+        for id in self.contexts.hosts.ids() {
+            let Some(Host { context, .. }) = self.contexts.hosts.get_mut(id) else {
                 continue;
             };
-            let is_fatal = exit == Exit::Died || (exit == Exit::Left && id == self.circles.last);
-            if is_fatal && circle.group().contains(peer) {
-                circle.obstruct(0, error.clone());
+            let is_fatal = exit == Exit::Died || (exit == Exit::Left && id == self.contexts.last);
+            if is_fatal && context.group().contains(peer) {
+                context.obstruct(0, error.clone());
             }
-            circle.on_gone(peer, error);
-            self.advance_circle(id);
+            context.on_gone(peer, error);
+            self.advance_context(id);
         }
     }
 }
