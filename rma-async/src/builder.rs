@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rma_core::Rank;
@@ -10,6 +11,7 @@ use rma_launch::MAX_RANKS;
 use rma_sim::{Network, Plan};
 
 use crate::bootstrap::Allgather;
+use crate::progress::Handle;
 use crate::settings::Choices;
 use crate::{Endpoint, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap};
 
@@ -187,7 +189,7 @@ impl Builder {
     ///
     /// If a setting is bad, or the system is at a limit.
     pub fn endpoint(self) -> Result<Endpoint> {
-        bootstrap::alone(self.choices.resolve()?).map(|world| world.endpoint().clone())
+        bootstrap::alone(self.choices.resolve()?).map(|handle| Endpoint { handle })
     }
 
     /// Joins the job that `rma run`, `srun`, `mpiexec` or `mpirun` started, and waits for its other
@@ -205,7 +207,7 @@ impl Builder {
     /// Joining starts at the first poll. If the future is dropped after that, this rank still joins and
     /// is then lost to the others, and the process cannot join again.
     pub async fn init(self) -> Result<World> {
-        bootstrap::join(self.choices.resolve()).await
+        bootstrap::join(self.choices.resolve()).await.map(World::new)
     }
 
     /// As [`init`](Self::init) under a launcher. Without one, this process becomes the launcher: it
@@ -225,7 +227,7 @@ impl Builder {
         if settings.is_ok() {
             bootstrap::spawn_unless_launched(rank_count(ranks)?).await?;
         }
-        bootstrap::join(settings).await
+        bootstrap::join(settings).await.map(World::new)
     }
 
     /// Makes a world of processes that can already reach each other, as through MPI. All `size` of
@@ -260,6 +262,7 @@ impl Builder {
             Allgather::new(rank, size, &mut allgather)?,
             self.choices.resolve(),
         )
+        .map(World::new)
     }
 
     /// Every rank of a world within this process, in order, over the real shared-memory transport,
@@ -269,7 +272,7 @@ impl Builder {
     ///
     /// If a setting is bad, `ranks` is not from 1 to 4,096, or the system is at a limit.
     pub fn local(self, ranks: usize) -> Result<Vec<World>> {
-        bootstrap::local(&self.choices.resolve()?, rank_count(ranks)?)
+        bootstrap::local(&self.choices.resolve()?, rank_count(ranks)?).map(worlds)
     }
 
     /// Every rank of a world within this process, in order, on a simulated network.
@@ -289,10 +292,19 @@ impl Builder {
             )));
         }
         let kills = simulation.kills.iter().map(|&(rank, posts)| (rank as Rank, posts)).collect();
-        let plan = Plan { seed: simulation.seed, mapped: simulation.mapped, kills };
+        let plan = Plan {
+            seed: simulation.seed,
+            mapped: simulation.mapped,
+            frames_only: simulation.frames_only,
+            kills,
+        };
         let (settings, ranks) = (self.choices.resolve()?, rank_count(ranks)?);
-        bootstrap::simulated(&settings, ranks, &Network::new(ranks, &plan))
+        bootstrap::simulated(&settings, ranks, &Network::new(ranks, &plan)).map(worlds)
     }
+}
+
+fn worlds(handles: Vec<Arc<Handle>>) -> Vec<World> {
+    handles.into_iter().map(World::new).collect()
 }
 
 fn rank_count(ranks: usize) -> Result<Rank> {
@@ -309,18 +321,26 @@ fn rank_count(ranks: usize) -> Result<Rank> {
 pub struct Simulation {
     seed: u64,
     mapped: bool,
+    frames_only: bool,
     kills: Vec<(usize, u64)>,
 }
 
 impl Simulation {
     /// The network that `seed` gives.
     pub fn new(seed: u64) -> Self {
-        Self { seed, mapped: false, kills: Vec::new() }
+        Self { seed, mapped: false, frames_only: false, kills: Vec::new() }
     }
 
     /// Whether ranks map each other's memory, as on one host. By default they do not, as across hosts.
     pub fn mapped(mut self, mapped: bool) -> Self {
         self.mapped = mapped;
+        self
+    }
+
+    /// Whether a network that does not map memory has no RDMA either, so that all data travels in messages.
+    /// By default it has RDMA.
+    pub fn frames_only(mut self, frames_only: bool) -> Self {
+        self.frames_only = frames_only;
         self
     }
 

@@ -1,7 +1,6 @@
 //! The collectives of a [`World`].
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 use rma_core::Rank;
@@ -11,10 +10,10 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Result, invalid};
 use rma_core::reduce::Reduce;
 
-use crate::batch::send_held_in_job;
-use crate::engine::{Buffers, Found, Handle, Outcome, Prize};
+use crate::engine::collective::{Buffers, NewWorld};
+use crate::finish::{self, Finish};
 use crate::memory::{Fill, Raw, bytes_of, into_raw};
-use crate::operation::{Entry, Finish};
+use crate::operation::Entry;
 use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 
 /// Every rank of a world calls the same collectives in the same order, with the same types and
@@ -55,10 +54,10 @@ impl World {
     /// This rank has entered all the same.
     pub fn barrier(&self) -> Operation<()> {
         let context = self.handle().context;
-        send_held_in_job(self.handle());
+        self.handle().send_held_in_job();
         collective(
-            Entry::start(self.handle(), |state| state.start_barrier(context)),
-            Outcome::into_result,
+            Entry::start(self.handle(), |driver| driver.collectives().start_barrier(context)),
+            finish::done,
         )
     }
 
@@ -70,7 +69,7 @@ impl World {
     pub fn broadcast<B: Destination>(&self, root: usize, buffer: B) -> Transfer<B> {
         let data = into_raw(buffer);
         let entry = self.enter_broadcast::<B::Element>(root, data.len(), Ok(data));
-        collective(entry, Outcome::into_buffer)
+        collective(entry, finish::buffer)
     }
 
     /// Gives every rank the `value` of `root`.
@@ -80,7 +79,7 @@ impl World {
     /// This rank does its part all the same.
     pub fn broadcast_value<T: Pod>(&self, root: usize, value: T) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
-        collective(self.enter_broadcast::<T>(root, size_of::<T>(), data), into_value)
+        collective(self.enter_broadcast::<T>(root, size_of::<T>(), data), finish::value)
     }
 
     /// Replaces each element of `buffer` with the reduction of those that the ranks have there. Every
@@ -97,7 +96,7 @@ impl World {
         let data = into_raw(buffer);
         collective(
             self.enter_reduce(Kind::Allreduce, data.len(), Ok(data), how, Ok(())),
-            Outcome::into_buffer,
+            finish::buffer,
         )
     }
 
@@ -110,7 +109,7 @@ impl World {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
         collective(
             self.enter_reduce(Kind::Allreduce, size_of::<T>(), data, how, Ok(())),
-            into_value,
+            finish::value,
         )
     }
 
@@ -139,7 +138,7 @@ impl World {
     /// This rank does its part all the same.
     pub fn allgather<T: Pod>(&self, ours: &[T]) -> Operation<Buf<T>> {
         let entry = self.enter_gather(Kind::Allgather, ours, 0..self.size(), Ok(()));
-        collective(entry, |outcome, handle| Ok(outcome.into_buffer(handle)?))
+        collective(entry, |wait| finish::buffer(wait).map_err(Into::into))
     }
 
     /// Gives `root` what an [`allgather`](Self::allgather) would, and the other ranks `None`. All
@@ -173,7 +172,7 @@ impl World {
         };
         collective(
             self.enter::<B::Element>(Kind::Alltoall, block, Ok(data), scratch),
-            Outcome::into_buffer,
+            finish::buffer,
         )
     }
 
@@ -201,14 +200,13 @@ impl World {
     pub fn split(&self, colour: usize, key: usize) -> Operation<World> {
         let entry =
             self.enter_gather(Kind::Split, &[colour as u64, key as u64], 0..self.size(), Ok(()));
-        collective(entry, |mut outcome, handle| {
-            let found = std::mem::replace(&mut outcome.found, Found::Nothing);
-            let choices = outcome.into_raw()?;
-            let Some(Prize::World(context)) = found.into_prize() else {
-                unreachable!("it succeeded")
-            };
-            let group = handle.group.split(bytemuck::cast_slice(choices.bytes()));
-            Ok(World::new(handle.split_off(context, group)))
+        collective(entry, |wait| {
+            wait.then(|outcome, handle| {
+                let (NewWorld(context), choices) = finish::with_buffer::<_, Buf<u64>>(outcome)?;
+                Ok(World::new(
+                    handle.split_off(context, handle.group.split(bytemuck::cast_slice(&choices))),
+                ))
+            })
         })
     }
 
@@ -219,8 +217,8 @@ impl World {
 
     fn for_root<T: Pod>(&self, root: usize, entry: Entry) -> Operation<Option<Buf<T>>> {
         match root == self.rank() {
-            true => collective(entry, |outcome, handle| Ok(Some(outcome.into_buffer(handle)?))),
-            false => collective(entry, |outcome, _| outcome.result.map(|()| None)),
+            true => collective(entry, |wait| finish::buffer(wait).map(|buffer| Ok(Some(buffer?)))),
+            false => collective(entry, |wait| finish::done(wait).map_ok(|()| None)),
         }
     }
 
@@ -276,14 +274,12 @@ impl World {
         let buffers = Buffers { data: data.ok(), scratch: scratch.ok().flatten() };
         let (context, call) =
             (self.handle().context, Call { kind, element: Element::of::<T>(), len });
-        Entry::start(self.handle(), |state| state.start_collective(context, call, buffers, failed))
+        Entry::start(self.handle(), |driver| {
+            driver.collectives().start_collective(context, call, buffers, failed)
+        })
     }
 }
 
 fn collective<T, E>(entry: Entry, finish: Finish<T, E>) -> Operation<T, E> {
     Operation::waiting(entry, finish).into_collective()
-}
-
-fn into_value<T: Pod>(outcome: Outcome, _: &Arc<Handle>) -> Result<T> {
-    outcome.into_raw().map(|data| bytemuck::pod_read_unaligned(data.bytes()))
 }

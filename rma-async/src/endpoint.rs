@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use rma_core::Rank;
 use rma_core::element::Element;
 
-use crate::batch::send_held;
-use crate::engine::{Handle, Outcome, State};
+use crate::finish::{self};
 use crate::memory::{Fill, bytes_of};
+use crate::progress::Handle;
 use crate::{
     Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Pending, Region, Resources,
     Result, Source, Stats, connection,
@@ -45,7 +45,7 @@ impl Endpoint {
     ///
     /// If `at` is malformed or in use, or this endpoint has closed or is simulated.
     pub fn listen(&self, at: &str) -> Result<Listener> {
-        Listener::open(self.handle.job(), at)
+        connection::Listening::open(self.handle.job(), at).map(Listener)
     }
 
     /// Connects to a [`Listener`]: over shared memory if that is of the same user on this host, and
@@ -58,7 +58,9 @@ impl Endpoint {
     ///
     /// The connection is closed. The listener may still accept it.
     pub fn connect(&self, address: &Address) -> Operation<Peer> {
-        connection::connect(self.handle.job(), address)
+        connection::connect(self.handle.job(), address, |wait| {
+            wait.map(|(), handle| Peer::of_connection(handle.clone()))
+        })
     }
 
     /// Stops accepting, [closes](Peer::close) every connection in good order, and shuts down. For the
@@ -72,8 +74,8 @@ impl Endpoint {
     ///
     /// Closing goes on only while some other handle to this endpoint is alive.
     pub fn close(self) -> Operation<()> {
-        send_held(&self.handle, 0..=Rank::MAX);
-        Operation::start(self.handle.job(), State::start_close, Outcome::into_result)
+        self.handle.send_held(0..=Rank::MAX);
+        Operation::start(self.handle.job(), |driver| driver.shutdown().start_close(), finish::done)
     }
 
     /// Allocates `len` zeroed elements.
@@ -128,7 +130,7 @@ impl Endpoint {
     /// # Ok::<(), rma_async::Error>(())
     /// ```
     pub fn pending(&self) -> Vec<Pending> {
-        Pending::list(&self.handle)
+        self.handle.pending()
     }
 
     /// Counts of what it has done, and the state of its heap.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use rma_core::Rank;
 
 use crate::Operation;
-use crate::batch::send_held;
-use crate::engine::{Handle, Outcome};
+use crate::finish::{self};
+use crate::progress::Handle;
 
 /// Flushes `peer`, or else every peer.
 pub(crate) fn start(handle: &Arc<Handle>, peer: Option<Rank>) -> Operation<()> {
-    send_held(handle, peer.map_or(0..=Rank::MAX, |peer| peer..=peer));
-    Operation::start(handle, |state| state.start_flush(peer), Outcome::into_result)
+    handle.send_held(peer.map_or(0..=Rank::MAX, |peer| peer..=peer));
+    Operation::start(handle, |driver| driver.base.start_flush(peer), finish::done)
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::engine::Handle;
+use crate::progress::Handle;
 
 /// A set of queues for one-sided operations over the fabric, from [`Endpoint::lane`](crate::Endpoint::lane).
 ///

@@ -51,7 +51,6 @@
 
 #![warn(missing_debug_implementations, unnameable_types)]
 
-mod alloc_stats;
 mod batch;
 mod bootstrap;
 mod builder;
@@ -60,16 +59,19 @@ mod connection;
 mod diagnosis;
 mod endpoint;
 mod engine;
-mod eventfd;
 mod failed;
+mod fds;
+mod finish;
 mod flush;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod lane;
 mod layout;
+mod listener;
 mod memory;
 mod message;
+mod mutex;
 mod notification;
 mod operation;
 mod peer;
@@ -77,25 +79,28 @@ mod pipe;
 mod progress;
 mod region;
 mod remote;
-mod router;
+
 pub mod service;
 mod settings;
 mod token;
+mod warning;
 pub mod window;
 mod word;
 mod world;
 
-pub use alloc_stats::AllocStats;
 pub use batch::{Aggregator, Batch, Replies, Ticket};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
-pub use connection::{Address, Listener};
-pub use diagnosis::{OperationKind, Pending, Resources, Stats};
+pub use connection::Address;
+pub use diagnosis::{Resources, Stats};
 pub use endpoint::Endpoint;
+pub use engine::alloc::AllocStats;
+pub use engine::base::{OperationKind, Pending};
 pub use failed::Failed;
 pub use lane::Lane;
 pub use layout::Layout;
+pub use listener::Listener;
 pub use memory::{Buf, Destination, Frozen, Source};
 pub use message::Message;
 pub use notification::{Notification, Notifications};

@@ -2,14 +2,18 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::task::Poll;
 use std::{fmt, slice};
 
 use bytemuck::Pod;
 use rma_core::element::Element;
 use rma_core::matching::Pattern;
 
-use crate::engine::{Found, Handle, Outcome, Shape};
-use crate::memory::{Buf, Destination, from_raw, into_raw};
+use crate::engine::driver::Driver;
+use crate::engine::message::{Accepts, Arrival};
+use crate::finish::{self, Wait};
+use crate::memory::{Buf, Destination, into_raw};
+use crate::progress::Handle;
 use crate::{Failed, Operation};
 
 /// A message that has been received into a buffer. It derefs to the elements that were sent.
@@ -77,6 +81,7 @@ impl<T: Pod> AsMut<[T]> for Message<Buf<T>> {
 
 impl<'a, T: Pod> IntoIterator for &'a Message<Buf<T>> {
     type Item = &'a T;
+
     type IntoIter = slice::Iter<'a, T>;
 
     fn into_iter(self) -> Self::IntoIter {
@@ -86,6 +91,7 @@ impl<'a, T: Pod> IntoIterator for &'a Message<Buf<T>> {
 
 impl<'a, T: Pod> IntoIterator for &'a mut Message<Buf<T>> {
     type Item = &'a mut T;
+
     type IntoIter = slice::IterMut<'a, T>;
 
     fn into_iter(self) -> Self::IntoIter {
@@ -104,41 +110,37 @@ impl<B> fmt::Debug for Message<B> {
 }
 
 #[inline(always)]
-fn received<B: Destination>(
-    outcome: Outcome,
-    handle: &Arc<Handle>,
-) -> Result<Message<B>, Failed<B>> {
-    match outcome {
-        Outcome {
-            result: Ok(()),
-            buffer: Some(buffer),
-            found: Found::Arrival { source, tag, len },
-        } => {
-            let len = len / size_of::<B::Element>();
-            Ok(Message { buffer: from_raw(buffer), len, source: handle.place_of(source), tag })
-        }
-        failed => {
-            Err(failed.into_buffer(handle).err().expect("a receive that succeeds has been filled"))
-        }
-    }
+fn received<B: Destination>(wait: Wait<'_, '_>) -> Poll<Result<Message<B>, Failed<B>>> {
+    wait.then(
+        #[inline(always)]
+        |outcome, handle| {
+            let (Arrival { source, tag, len }, buffer) = finish::with_buffer(outcome)?;
+            Ok(Message {
+                buffer,
+                len: len / size_of::<B::Element>(),
+                source: handle.place_of(source),
+                tag,
+            })
+        },
+    )
 }
 
 pub(crate) fn recv<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Message<Buf<T>>> {
     let element = Element::of::<T>();
     Operation::start(
         handle,
-        |state| state.start_receive(pattern, element, Shape::Any, None),
-        |outcome, handle| Ok(received(outcome, handle)?),
+        |driver| driver.messages().start_receive(pattern, element, Accepts::Any, None),
+        |wait| received(wait).map_err(Into::into),
     )
 }
 
 pub(crate) fn recv_value<T: Pod>(handle: &Arc<Handle>, pattern: Pattern) -> Operation<T> {
     let element = Element::of::<T>();
-    let finish = |outcome, handle: &_| Ok(received::<Buf<T>>(outcome, handle)?[0]);
+
     Operation::start(
         handle,
-        |state| state.start_receive(pattern, element, Shape::One, None),
-        finish,
+        |driver| driver.messages().start_receive(pattern, element, Accepts::One, None),
+        finish::value,
     )
 }
 
@@ -149,10 +151,15 @@ pub(crate) fn recv_into<B: Destination>(
     buffer: B,
 ) -> Operation<Message<B>, Failed<B>> {
     let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
-    let shape = Shape::AtMost(raw.len());
-    Operation::start(
-        handle,
-        |state| state.start_receive(pattern, element, shape, Some(raw)),
-        received,
-    )
+    let room = raw.len();
+    let start = |driver: &mut Driver| {
+        let id =
+            driver.messages().start_receive(pattern, element, Accepts::AtMost(room), Some(raw));
+        // Nobody may be polling when a large message comes, and its copy should start at once.
+        if room >= driver.base.settings.offload_threshold && driver.messages().is_posted(id) {
+            driver.ask_for_interrupt();
+        }
+        id
+    };
+    Operation::start(handle, start, received)
 }

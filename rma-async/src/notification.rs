@@ -12,7 +12,9 @@ use rma_core::error::{ErrorKind, Result};
 use rma_core::matching::Pattern;
 
 use crate::Operation;
-use crate::engine::{Found, Handle, Outcome};
+use crate::engine::message::Arrival;
+use crate::finish::{self};
+use crate::progress::Handle;
 
 /// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, or that the
 /// data of a [`get_notify`](crate::Remote::get_notify) has been read.
@@ -38,12 +40,12 @@ impl Notification {
 pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notification> {
     Operation::start(
         handle,
-        |state| state.start_notified(pattern, 1),
-        |outcome, handle| {
-            let Found::Arrival { source, tag, .. } = outcome.found else {
-                unreachable!("it was entered as a wait")
-            };
-            outcome.result.map(|()| Notification { source: handle.place_of(source), tag })
+        |driver| driver.messages().start_notified(pattern, 1),
+        |wait| {
+            wait.map(|Arrival { source, tag, .. }, handle| Notification {
+                source: handle.place_of(source),
+                tag,
+            })
         },
     )
 }
@@ -51,8 +53,8 @@ pub(crate) fn one(handle: &Arc<Handle>, pattern: Pattern) -> Operation<Notificat
 pub(crate) fn many(handle: &Arc<Handle>, pattern: Pattern, count: usize) -> Operation<()> {
     Operation::start(
         handle,
-        |state| state.start_notified(pattern, count as u64),
-        Outcome::into_result,
+        |driver| driver.messages().start_notified(pattern, count as u64),
+        finish::done,
     )
 }
 
@@ -69,7 +71,7 @@ pub(crate) fn discard(handle: &Handle, source: Option<Rank>, tags: impl RangeBou
     };
     let tags = first.zip(last).filter(|(first, last)| first <= last);
     tags.map_or(0, |(first, last)| {
-        handle.lock().forget_notices(source, Some(handle.context), first..=last)
+        handle.lock().messages().forget_notices(source, Some(handle.context), first..=last)
     })
 }
 
@@ -108,7 +110,7 @@ impl Stream for Notifications {
         let is_closed = error.kind() == ErrorKind::Closed;
         if is_closed
             || this.pattern.source().is_some()
-            || handle.lock().has_reported_all(this.pattern.tag.world)
+            || handle.lock().groups().has_reported_all(this.pattern.tag.world)
         {
             this.handle = None;
         }

@@ -9,13 +9,14 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::FusedFuture;
 use rma_core::Rank;
-use rma_core::error::{Error, Result};
+use rma_core::error::Error;
 use rma_core::ops::OpId;
 
 use crate::Failed;
-use crate::engine::{Found, Handle, Outcome, State};
-use crate::memory::{Raw, Source, from_raw};
-use crate::progress::wait;
+use crate::engine::base::Op;
+use crate::engine::driver::Driver;
+use crate::finish::{Finish, Wait};
+use crate::progress::Handle;
 
 /// An operation that is under way, and the future of its result.
 ///
@@ -80,8 +81,6 @@ impl<T> Drop for Offer<T> {
     }
 }
 
-pub(crate) type Finish<T, E> = fn(Outcome, &Arc<Handle>) -> std::result::Result<T, E>;
-
 /// An operation that owns a buffer, and gives it back when it ends.
 pub type Transfer<B> = Operation<B, Failed<B>>;
 
@@ -106,7 +105,7 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub(crate) fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut State) -> OpId) -> Self {
+    pub(crate) fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut Driver) -> OpId) -> Self {
         let id = start(&mut handle.lock());
         Self::new(handle, id)
     }
@@ -114,39 +113,23 @@ impl Entry {
     /// The entry of a call on `peer`, or on no one peer, that has failed before it became an operation.
     #[cold]
     pub(crate) fn failed(handle: &Arc<Handle>, peer: Option<Rank>, error: &Error) -> Self {
-        Self::start(handle, |state| state.start_failed(peer, error.clone()))
+        Self::start(handle, |driver| driver.base.fail(Op::failed(peer), error.clone()))
     }
 
     /// Tells the engine that the program has been given the error of an entry that has failed.
     #[cold]
     fn claim_failure(mut self) {
         if let Some(handle) = self.handle.take() {
-            let outcome = handle.lane_of(self.id).lock().claim(self.id);
+            let outcome = handle.lane_of(self.id).lock().claim::<()>(self.id);
             drop(outcome);
         }
     }
 
     #[cold]
     fn cancel_collective(&self) {
-        self.handle.iter().for_each(|handle| handle.lock().on_collective_cancelled(handle.context));
-    }
-
-    #[inline(never)]
-    fn poll<T, E>(
-        &self,
-        cx: &mut Context<'_>,
-        has_slept: &mut bool,
-        finish: Finish<T, E>,
-    ) -> Poll<std::result::Result<T, E>> {
-        let handle = self.handle.as_ref().expect("it is unclaimed");
-        wait(
-            handle.lane_of(self.id),
-            self.id,
-            has_slept,
-            cx,
-            #[inline(always)]
-            |outcome| finish(outcome, handle),
-        )
+        self.handle
+            .iter()
+            .for_each(|handle| handle.lock().collectives.on_cancelled(handle.context));
     }
 }
 
@@ -187,7 +170,7 @@ impl<T, E> Operation<T, E> {
         Self::at(Stage::Ready(Err(error)))
     }
 
-    /// One that has failed at the call. `entry` is from [`State::start_failed`], with the same error.
+    /// One that has failed at the call. `entry` has failed with the same error.
     #[cold]
     pub(crate) fn failed(entry: Entry, error: E) -> Self {
         Self::at(Stage::Failed(Box::new((error, entry))))
@@ -219,45 +202,10 @@ impl<T, E> Operation<T, E> {
     #[inline(always)]
     pub(crate) fn start(
         handle: &Arc<Handle>,
-        start: impl FnOnce(&mut State) -> OpId,
+        start: impl FnOnce(&mut Driver) -> OpId,
         finish: Finish<T, E>,
     ) -> Self {
         Self::waiting(Entry::start(handle, start), finish)
-    }
-}
-
-impl Outcome {
-    pub(crate) fn into_result(self, _: &Arc<Handle>) -> Result<()> {
-        self.result
-    }
-
-    pub(crate) fn into_raw(self) -> Result<Raw> {
-        self.result.map(|()| self.buffer.expect("an operation that succeeds has its buffer"))
-    }
-
-    pub(crate) fn into_buffer<B: Source>(
-        self,
-        _: &Arc<Handle>,
-    ) -> std::result::Result<B, Failed<B>> {
-        let buffer = self.buffer.map(from_raw);
-        match self.result {
-            Ok(()) => Ok(buffer.expect("an operation that succeeds has its buffer")),
-            Err(error) => Err(Failed::new(error, buffer)),
-        }
-    }
-
-    /// As `into_buffer` for memory that was a region, which may come back as a copy.
-    pub(crate) fn into_revoked<B: Source>(
-        mut self,
-        handle: &Arc<Handle>,
-    ) -> std::result::Result<B, Failed<B>> {
-        if let Found::Retired(retired) = std::mem::replace(&mut self.found, Found::Nothing) {
-            match retired.into_copy(&handle.heap) {
-                Ok(copy) => self.buffer = Some(copy),
-                Err(error) => self.result = self.result.and(Err(error)),
-            }
-        }
-        self.into_buffer(handle)
     }
 }
 
@@ -295,7 +243,9 @@ impl<T, E> Future for Operation<T, E> {
         ready!(poll_budget(&mut this.has_yielded, cx));
         let stage = &mut *this.stage;
         if let Stage::Waiting(entry, finish) = stage {
-            let result = ready!(entry.poll(cx, &mut this.has_slept, *finish));
+            let handle = entry.handle.as_ref().expect("the entry is unclaimed");
+            let result =
+                ready!(finish(Wait { handle, id: entry.id, has_slept: &mut this.has_slept, cx }));
             // A claimed entry owns nothing but its handle.
             entry.handle = None;
             std::mem::forget(std::mem::replace(stage, Stage::Spent));

@@ -10,10 +10,11 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Violation};
 use rma_core::matching::{Pattern, Tag};
 
-use crate::batch::send_held;
-use crate::engine::{Found, Handle, Outcome, State};
+use crate::engine::driver::Driver;
+use crate::finish::{self};
 use crate::memory::{Fill, from_raw, into_raw};
 use crate::operation::Entry;
+use crate::progress::Handle;
 use crate::{
     AllocStats, Batch, Buf, Destination, Endpoint, Failed, Message, Notification, Notifications,
     Operation, PipeReader, PipeWriter, Remote, RemoteBox, Result, Source, Token, Transfer, message,
@@ -61,7 +62,7 @@ impl Peer {
 
     /// Gives up a peer that has done what no correct one does.
     pub(crate) fn expel(&self, violation: Violation) -> Error {
-        self.handle.lock().expel(self.rank, violation);
+        self.handle.lock().base.expel(self.rank, violation);
         violation.by(self.rank)
     }
 
@@ -90,7 +91,7 @@ impl Peer {
     /// This does not connect. It is `None` until something has passed between the two, and again once
     /// the peer has closed or is lost.
     pub fn transport_name(&self) -> Option<String> {
-        self.handle.lock().transport_to(self.rank).map(Into::into)
+        self.handle.lock().base.transport_to(self.rank).map(Into::into)
     }
 
     #[inline(always)]
@@ -112,24 +113,29 @@ impl Peer {
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
         let (element, mut raw) = (Element::of::<B::Element>(), into_raw(buffer));
         let tag = self.handle.tag(tag);
-        let mut state = self.handle.lock();
-        let is_sent = state.try_send(self.rank, tag, element, raw.bytes());
+        let mut driver = self.handle.lock();
+        let is_sent = driver.messages().try_send(self.rank, tag, element, raw.bytes());
         self.handle.counters.add(1, raw.len());
         if is_sent {
-            state.unlock();
+            driver.unlock();
             return Operation::ready(from_raw(raw));
         }
         if raw.is_foreign() {
-            drop(state);
+            drop(driver);
             if let Err(error) = raw.move_into(&self.handle.heap) {
-                let fail = |state: &mut State| state.fail_send(self.rank, tag, element, raw, error);
-                return Operation::start(&self.handle, fail, Outcome::into_buffer);
+                let fail = |driver: &mut Driver| {
+                    driver.messages().start_send(self.rank, tag, element, Some(raw), Some(error))
+                };
+                return Operation::start(&self.handle, fail, finish::buffer);
             }
-            state = self.handle.lock();
+            driver = self.handle.lock();
         }
         Operation::waiting(
-            Entry::new(&self.handle, state.start_send(self.rank, tag, element, Ok(raw))),
-            Outcome::into_buffer,
+            Entry::new(
+                &self.handle,
+                driver.messages().start_send(self.rank, tag, element, Some(raw), None),
+            ),
+            finish::buffer,
         )
     }
 
@@ -146,14 +152,15 @@ impl Peer {
     #[inline]
     pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
         self.handle.counters.add(1, bytes.len());
-        if self.handle.lock().try_send(self.rank, tag, element, bytes) {
+        if self.handle.lock().messages().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(());
         }
         let copy = self.handle.heap.copy_as(bytes, Fill::for_message(tag, bytes.len()));
+        let failed = copy.as_ref().err().cloned();
         Operation::start(
             &self.handle,
-            |state| state.start_send(self.rank, tag, element, copy),
-            Outcome::into_result,
+            |driver| driver.messages().start_send(self.rank, tag, element, copy.ok(), failed),
+            finish::done,
         )
     }
 
@@ -252,15 +259,11 @@ impl Peer {
     /// Nothing is lost.
     pub fn attach<T: Pod>(&self, token: Token<T>) -> Operation<Remote<T>> {
         let ((incarnation, region), element) = (token.parts(), Element::of::<T>());
-        let finish = |outcome: Outcome, handle: &Arc<Handle>| {
-            outcome.result?;
-            let Found::Attachment(attachment) = outcome.found else { unreachable!("it succeeded") };
-            Ok(Remote::whole(handle.clone(), attachment))
-        };
+
         Operation::start(
             &self.handle,
-            |state| state.start_attach(self.rank, incarnation, region, element),
-            finish,
+            |driver| driver.regions().start_attach(self.rank, incarnation, region, element),
+            |wait| wait.map(|attachment, handle| Remote::whole(handle.clone(), attachment)),
         )
     }
 
@@ -290,13 +293,13 @@ impl Peer {
 
     /// What this rank has allocated at the peer, and the peer here.
     pub fn alloc_stats(&self) -> AllocStats {
-        self.handle.lock().alloc_stats(self.rank)
+        self.handle.lock().alloc().stats(self.rank)
     }
 
     /// Sets the most of this rank's heap that the peer may hold, in place of
     /// [the default](crate::Builder::peer_quota). What it holds already is not taken from it.
     pub fn set_quota(&self, bytes: usize) {
-        self.handle.lock().set_quota(self.rank, bytes);
+        self.handle.lock().alloc().set_quota(self.rank, bytes);
     }
 
     /// Opens the reading end of a pipe from this peer, with room for `capacity` elements in this
@@ -309,7 +312,7 @@ impl Peer {
     /// If `capacity` is zero or more than 1 GiB, the heap has no room, 4,096 pipes from the peer
     /// are open, or the peer is lost or has closed.
     pub fn pipe_reader<T: Pod>(&self, name: &str, capacity: usize) -> Result<PipeReader<T>> {
-        PipeReader::open(self, name, capacity)
+        PipeReader::open(&self.handle, self.rank, name, capacity)
     }
 
     /// Opens the writing end of a pipe to this peer. It waits until that has opened the
@@ -319,7 +322,7 @@ impl Peer {
     ///
     /// The reader is taken only as the future returns. Otherwise the next call gets it.
     pub fn pipe_writer<T: Pod>(&self, name: &str) -> Operation<PipeWriter<T>> {
-        PipeWriter::open(self, name)
+        PipeWriter::open(&self.handle, self.rank, name)
     }
 
     /// An empty batch of operations on this peer's memory.
@@ -345,8 +348,8 @@ impl Peer {
     pub fn ready(&self) -> Operation<()> {
         Operation::start(
             &self.handle,
-            |state| state.start_ready(self.rank, None),
-            Outcome::into_result,
+            |driver| driver.base.start_ready(self.rank, None),
+            finish::done,
         )
     }
 
@@ -356,7 +359,7 @@ impl Peer {
     ///
     /// It only waits.
     pub fn closed(&self) -> Operation<()> {
-        Operation::start(&self.handle, |state| state.start_closed(self.rank), Outcome::into_result)
+        Operation::start(&self.handle, |driver| driver.base.start_closed(self.rank), finish::done)
     }
 
     /// Closes a connection in good order, on every clone.
@@ -372,8 +375,12 @@ impl Peer {
     ///
     /// Closing goes on for as long as the endpoint lives.
     pub fn close(&self) -> Operation<()> {
-        send_held(&self.handle, self.rank..=self.rank);
-        Operation::start(&self.handle, |state| state.start_hang_up(self.rank), Outcome::into_result)
+        self.handle.send_held(self.rank..=self.rank);
+        Operation::start(
+            &self.handle,
+            |driver| driver.connections().start_close(self.rank),
+            finish::done,
+        )
     }
 
     /// Gives this peer up for good, as if it had died. Use it on one that is stuck: everything that
@@ -386,7 +393,7 @@ impl Peer {
     ///
     /// A rank cannot disconnect itself, so on one's own rank this does nothing.
     pub fn disconnect(&self) {
-        self.handle.lock().give_up(self.rank);
+        self.handle.lock().base.give_up(self.rank);
     }
 }
 

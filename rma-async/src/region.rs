@@ -7,8 +7,9 @@ use std::sync::Arc;
 use rma_core::element::Element;
 use rma_core::error::{Result, invalid};
 
-use crate::engine::{Handle, Outcome};
+use crate::finish::{self};
 use crate::memory::{Source, from_raw, into_raw};
+use crate::progress::Handle;
 use crate::{Failed, Operation, Peer, Remote, Token};
 
 /// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf), read-only if it is a
@@ -45,8 +46,8 @@ impl<B: Source> Region<B> {
             return Err(Failed::new(error, Some(from_raw(memory))));
         }
         let mut memory = Some(memory);
-        let mut state = handle.lock();
-        let exposed = state.expose(&mut memory, Element::of::<B::Element>());
+        let mut driver = handle.lock();
+        let exposed = driver.regions().expose(&mut memory, Element::of::<B::Element>());
         let attachment = exposed.map_err(|error| Failed::new(error, memory.map(from_raw)))?;
         let token = Token::new(handle.incarnation, attachment.region.id);
         Ok(Self { remote: Remote::whole(handle.clone(), attachment), token, is_revoked: false })
@@ -68,7 +69,7 @@ impl<B: Source> Region<B> {
                 "a region can be granted only to a peer of the endpoint that exposed it",
             ));
         }
-        peer.handle.lock().grant(self.token.parts().1, peer.rank).map(|()| self.token)
+        peer.handle.lock().regions().grant(self.token.parts().1, peer.rank).map(|()| self.token)
     }
 
     /// Takes the buffer back. A put that is under way lands first or fails, and later ones fail.
@@ -88,14 +89,10 @@ impl<B: Source> Region<B> {
         self.is_revoked = true;
         Operation::start(
             self.remote.handle(),
-            |state| state.start_revoke(self.token.parts().1),
-            revoked,
+            |driver| driver.regions().start_revoke(self.token.parts().1),
+            |wait| finish::revoked(wait).map_err(Into::into),
         )
     }
-}
-
-fn revoked<B: Source>(outcome: Outcome, handle: &Arc<Handle>) -> Result<B> {
-    Ok(outcome.into_revoked(handle)?)
 }
 
 impl<B: Source> Drop for Region<B> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use rma_core::Rank;
-use rma_core::error::Result;
+use rma_core::error::{Result, lost};
 
-use crate::batch::send_held;
-use crate::engine::{Handle, Outcome, State};
+use crate::engine::driver::Driver;
+use crate::finish::{self};
+use crate::progress::Handle;
 use crate::{
     Aggregator, Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications,
     Operation, Peer, Region, Simulation, Source, message, notification,
@@ -228,18 +229,18 @@ impl World {
     /// Closing goes on only while some other handle to this world is alive.
     pub fn close(self) -> Operation<()> {
         let handle = self.handle();
-        send_held(handle, 0..=Rank::MAX);
-        let start = |state: &mut State| match handle.is_whole_job() {
-            true => state.start_close(),
-            false => state.start_leaving(handle.context),
+        handle.send_held(0..=Rank::MAX);
+        let start = |driver: &mut Driver| match handle.is_whole_job() {
+            true => driver.shutdown().start_close(),
+            false => driver.collectives().start_leaving(handle.context),
         };
-        Operation::start(handle, start, Outcome::into_result)
+        Operation::start(handle, start, finish::done)
     }
 
     /// Drops out of the job at once, as a rank does that dies. The process goes on, and so do the other
     /// ranks. On a world that was [split off](Self::split), too, this rank leaves the whole job.
     pub fn abort(self) {
-        self.handle().lock().abort();
+        self.handle().lock().shutdown().go_down(lost(self.handle().rank, "it aborted"));
     }
 }
 

@@ -239,9 +239,10 @@ impl Context {
         })
     }
 
-    #[inline(always)]
-    pub fn has_failed(&self) -> bool {
-        self.error.is_some()
+    /// Whether the last collective has succeeded, and nothing keeps later ones from ending.
+    #[inline]
+    pub fn is_clean(&self) -> bool {
+        self.error.is_none() && self.obstacle.is_none()
     }
 
     #[inline(always)]

@@ -188,7 +188,10 @@ impl From<Cause> for Error {
     }
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The result of checking what a peer has sent.
+pub type Checked<T = ()> = Result<T, Violation>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Cause {

@@ -99,38 +99,19 @@ impl<T> Ops<T> {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, op: T) -> OpId
-    where
-        T: Default,
-    {
-        self.insert_with(|| op)
-    }
-
-    /// The entry is made ready first, so that a large `op` is written straight into it.
-    #[inline(always)]
-    pub fn insert_with(&mut self, op: impl FnOnce() -> T) -> OpId
-    where
-        T: Default,
-    {
-        let entry = self.occupy();
-        std::mem::forget(std::mem::replace(&mut entry.op, op()));
-        entry.id
-    }
-
-    /// Gives an entry with the default operation, which owns nothing.
-    #[inline(never)]
-    fn occupy(&mut self) -> &mut Entry<T>
-    where
-        T: Default,
-    {
-        let (id, stage) = (self.next_id(), Stage::Awaited);
+    pub fn insert(&mut self, op: T) -> OpId {
+        let id = self.next_id();
         self.generation = (self.generation + 1) % (1 << (LANE_SHIFT - 32));
-        if self.vacant.pop().is_none() {
-            self.entries.push(Entry { id, stage, waker: None, error: None, op: T::default() });
+        match self.vacant.pop() {
+            Some(index) => {
+                let entry = &mut self.entries[index as usize];
+                (entry.id, entry.stage, entry.op) = (id, Stage::Awaited, op);
+            }
+            None => {
+                self.entries.push(Entry { id, stage: Stage::Awaited, waker: None, error: None, op })
+            }
         }
-        let entry = &mut self.entries[id.index()];
-        (entry.id, entry.stage, entry.op) = (id, stage, T::default());
-        entry
+        id
     }
 
     #[inline(always)]
@@ -162,6 +143,11 @@ impl<T> Ops<T> {
     #[inline(always)]
     pub fn is_done(&self, id: OpId) -> bool {
         self.entries[id.index()].stage == Stage::Done
+    }
+
+    #[inline]
+    pub fn has_succeeded(&self, id: OpId) -> bool {
+        self.is_done(id) && self.entries[id.index()].error.is_none()
     }
 
     /// An operation whose future is being polled and has left no waker, so that it can be [vacated](Self::vacate).

@@ -4,11 +4,12 @@
 //! among frames or transfers, and it sequences, matches, counts credits and revokes by itself.
 #![allow(unsafe_code)]
 
-use std::any::Any;
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rma_fork::CloseOnFork;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Rank;
@@ -32,7 +33,7 @@ pub struct Locator {
     pub address: u64,
 }
 
-/// What a [gift](Transport::give) is filed under, among the keys of segments.
+/// What a [gift](Mapping::give) is filed under, among the keys of segments.
 pub fn gift_key(key: u32) -> u64 {
     1 << 63 | u64::from(key)
 }
@@ -78,7 +79,7 @@ pub enum Event {
     Completed { id: usize, result: Result<()> },
     /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
     Lost { peer: Rank, error: Error, silent: bool },
-    /// [`Transport::is_parting`] has ceased to hold for a peer.
+    /// [`Rdma::is_parting`] has ceased to hold for a peer.
     Parted,
     /// The transport has done work that brings no other event, so polling is worth going on with.
     Traffic,
@@ -87,6 +88,7 @@ pub enum Event {
 }
 
 /// Where the rest of a frame belongs, if it is from `peer`, starts with `head` and fits.
+#[derive(Default)]
 pub struct Landing<'a> {
     pub peer: Rank,
     /// Whole words.
@@ -138,42 +140,36 @@ pub struct Terms {
     pub secret: [u8; 32],
 }
 
-/// A transport's wait fd is an epoll set, in which it ignores what others have added with this token.
-pub const FOREIGN_TOKEN: u64 = u64::MAX - 7;
-
-pub trait Transport: Any + Send {
+/// Carries frames between this rank and its peers. That is enough for every operation. A transport may
+/// also offer [`Mapping`] or [`Rdma`], which spare the copies through frames.
+pub trait Transport: Send {
     fn name(&self) -> &str;
 
-    /// The name of the way to a connected `peer`, if there are several.
-    fn name_for(&self, _peer: Rank) -> &str {
-        self.name()
-    }
-
-    /// Starts to connect, unless that has been done from either side; posts are `Busy` meanwhile.
+    /// Starts to connect to a rank of the job, unless either side has done so. Sends are `Busy` meanwhile.
     /// An error is a failure on our side, and the call may be repeated.
-    fn connect(&mut self, peer: Rank) -> Result<()>;
+    fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()>;
+
+    /// Makes a link of the non-blocking socket of a handshake with a peer from outside the job. The peer
+    /// does the same with its end. The side that has dialled gives the address.
+    fn adopt(
+        &mut self,
+        _socket: CloseOnFork,
+        terms: Terms,
+        _dialled: Option<SocketAddr>,
+    ) -> Result<()> {
+        Err(crate::error::lost(terms.peer, format!("{} takes no connections", self.name())))
+    }
 
     /// Cuts `peer` off for good, and lets it know. Only completions may follow from it.
     fn disconnect(&mut self, peer: Rank);
 
-    /// Sends no more to a connected `peer`, and reports it [lost](Event::Lost) after the frames that it
-    /// has already sent. Tells whether it does; if not, the engine disconnects the peer at once.
-    fn give_up(&mut self, _peer: Rank, _why: &str) -> bool {
-        false
-    }
-
-    /// Whether a peer that has been cut off may not know it yet, and so would believe its transfers.
-    fn is_parting(&self, _peer: Rank) -> bool {
-        false
-    }
-
-    /// Drops all that it knows of a peer from outside the job that has been cut off, so that its number
-    /// is free. Tells whether it could yet.
+    /// Drops all that is known of an adopted peer that has been cut off, so that its number is free.
+    /// Returns false if it is too early for that.
     fn forget(&mut self, _peer: Rank) -> bool {
         true
     }
 
-    /// The longest frame to and from a connected `peer`, which gives the same answer.
+    /// The longest frame to and from a connected `peer`. Both sides give the same answer.
     fn max_frame(&self, _peer: Rank) -> usize {
         SHORT_FRAME
     }
@@ -182,57 +178,12 @@ pub trait Transport: Any + Send {
     /// answer is never `InFlight`.
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post;
 
-    /// Lets a connected `peer` reach `extent`. Only the engine's protocol ends that access.
-    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
+    /// Takes the next event. `frame` has room for [`MAX_FRAME`] bytes, and the transport may use `landing`
+    /// to spare the engine a copy. This is the hot path.
+    fn poll(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event>;
 
-    fn deregister(&mut self, _peer: Rank, _locator: Locator) {}
-
-    /// The memory behind a key of a peer that has a control segment. Addresses are offsets into it.
-    fn map(&mut self, peer: Rank, _key: u64) -> Result<Arc<dyn Memory>> {
-        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
-    }
-
-    /// Lets a peer that has a control segment [`claim`](Self::claim) the whole of `memory`, once. Unlike what is
-    /// registered, it stays mapped only for as long as each side holds it.
-    fn give(&mut self, peer: Rank, _key: u32, _memory: &Arc<dyn Memory>) -> Result<()> {
-        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
-    }
-
-    fn claim(&mut self, peer: Rank, _key: u32) -> Result<Arc<dyn Memory>> {
-        Err(crate::error::lost(peer, format!("{} maps no memory", self.name())))
-    }
-
-    /// The most bytes that one [`Self::transfer`] may move.
-    fn max_transfer(&self) -> usize {
-        usize::MAX
-    }
-
-    /// Whether the bytes of a transfer are copied by those who post and poll, and not by a NIC.
-    fn is_software(&self) -> bool {
-        false
-    }
-
-    /// Reads from or writes to a peer that has no control segment. The engine has checked key and range.
-    ///
-    /// # Safety
-    ///
-    /// Until the transfer completes, which may be never, the local extent is not written by others
-    /// and, for a read, not read by them either.
-    unsafe fn transfer(&mut self, peer: Rank, _transfer: Transfer<'_>) -> Result<Post> {
-        Err(crate::error::lost(peer, format!("{} reaches memory only by mapping it", self.name())))
-    }
-
-    /// Takes the next event; `frame` has room for [`MAX_FRAME`]. This is the hot path.
-    fn poll(&mut self, frame: &mut [u8]) -> Option<Event>;
-
-    /// As `poll`, and it may use `landing` to spare the engine a copy.
-    fn poll_into(&mut self, frame: &mut [u8], _landing: &mut Landing<'_>) -> Option<Event> {
-        self.poll(frame)
-    }
-
-    /// Does the work that needs system calls, such as handshakes. Called when the wait fd is
-    /// readable, or now and then if nobody waits on it. Tells whether there is traffic that may
-    /// bring no event, as when peers read and write our memory through the transport's software.
+    /// Does the work that needs system calls, such as handshakes, when the wait fd is readable. Returns
+    /// true if there is traffic that may bring no event, as when peers reach our memory through software.
     fn service(&mut self) -> bool {
         false
     }
@@ -246,12 +197,70 @@ pub trait Transport: Any + Send {
         None
     }
 
-    /// Adds what it holds to `usage`.
+    /// Adds what the transport holds to `usage`.
     fn count(&self, _usage: &mut Usage) {}
 
-    /// Whether every frame sent so far would arrive even if the transport were dropped now. It is
-    /// asked only after every peer has been sent a goodbye.
+    /// Whether every frame sent so far would arrive even if the transport were dropped now. The engine
+    /// asks only after it has sent every peer a goodbye.
     fn is_flushed(&self) -> bool {
         true
+    }
+
+    fn mapping(&mut self) -> Option<&mut dyn Mapping> {
+        None
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
+}
+
+/// Maps memory between processes. It works for the peers that were [`Mappable`] when they connected.
+pub trait Mapping {
+    /// Lets `peer` map the segment that `extent` lies in. The address is an offset into that segment.
+    fn share(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator>;
+
+    /// The segment that `peer` has shared under `key`.
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>>;
+
+    /// Lets `peer` [`claim`](Self::claim) the whole of `memory`, once. Unlike a shared segment, it stays
+    /// mapped only for as long as each side holds it.
+    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()>;
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>>;
+}
+
+/// Reads and writes a peer's memory in place.
+pub trait Rdma {
+    /// Lets a connected `peer` reach `extent`. Only the engine's protocol ends that access.
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
+
+    fn deregister(&mut self, peer: Rank, locator: Locator);
+
+    /// The most bytes that one [`Self::transfer`] may move.
+    fn max_transfer(&self) -> usize;
+
+    /// Whether the threads that post and poll copy the bytes, and not a NIC.
+    fn is_software(&self) -> bool {
+        false
+    }
+
+    /// Starts a read or a write. The engine has checked its key and its range.
+    ///
+    /// # Safety
+    ///
+    /// Until the transfer completes, which may be never, the local extent is not written by others
+    /// and, for a read, not read by them either.
+    unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post>;
+
+    /// Whether a peer that has been cut off may not know it yet, and so would believe its transfers.
+    fn is_parting(&self, _peer: Rank) -> bool {
+        false
+    }
+
+    /// Sends no more to a connected `peer`, and reports it [lost](Event::Lost) after the frames that it
+    /// has already sent. If this returns false, the engine disconnects the peer at once.
+    fn give_up(&mut self, _peer: Rank, _why: &str) -> bool {
+        false
     }
 }

@@ -53,7 +53,7 @@ layouts! {
     Header { kind: u32, sequence: u32 }
     RegionId { index: u64, generation: u64 }
     /// All that a peer needs to reach a region. `len` is in bytes.
-    Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u64 }
+    Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u32, access: u32 }
 }
 
 pub trait Body: FromBytes + Sized {
@@ -133,12 +133,13 @@ frames! {
     6 Notify { tag: Tag }
     7 Credit { messages: u32, eager: u32, notices: u32, reserved: u32 }
 
-    /// Answered by `Attached`, or by an `Answer` that refuses.
+    /// Answered by `Attached` or `AttachRefused`.
     8 Attach { op: u64, region: RegionId }
     9 Attached { op: u64, region: Descriptor }
+    49 AttachRefused { op: u64, status: u64 }
     /// An attachment that was not asked for.
     10 Grant { region: Descriptor }
-    /// Ends an attachment. A peer that does not map the region answers with `Drained`.
+    /// Ends an attachment. A peer that reaches the region by RDMA answers with `Drained`.
     11 Revoke { region: RegionId }
     12 Drained { region: RegionId }
     /// A [packet](crate::packet) follows, whose items fetch `fetched` bytes. If it is `followed`, another
@@ -223,6 +224,13 @@ frames! {
     53 Returned { lease: RegionId, offset: u64, len: u64 }
 }
 
+/// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.
+pub mod access {
+    pub const MAPPED: u32 = 0;
+    pub const RDMA: u32 = 1;
+    pub const FRAMES: u32 = 2;
+}
+
 /// The values of a `status` field.
 pub mod status {
     pub const OK: u64 = 0;
@@ -279,7 +287,13 @@ impl Frame {
         use Frame::*;
         matches!(
             self,
-            Attached(_) | Answer(_) | Leased(_) | LeaseRefused(_) | Returned(_) | Zeroed(_)
+            Attached(_)
+                | AttachRefused(_)
+                | Answer(_)
+                | Leased(_)
+                | LeaseRefused(_)
+                | Returned(_)
+                | Zeroed(_)
         )
     }
 }

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rma_core::error::{Result, system};
+use rma_os::eventfd::EventFd;
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 /// Epoll tokens. A link's token is its peer's rank.
@@ -25,7 +26,7 @@ const LOOKS_WHILE_WATCHED: u32 = 16;
 
 pub(crate) struct Bell {
     pub(crate) epoll: Arc<OwnedFd>,
-    eventfd: OwnedFd,
+    eventfd: EventFd,
     timer: OwnedFd,
     due: Option<Instant>,
     /// The task may be asleep, and counts on the fd for any news.
@@ -40,8 +41,7 @@ impl Bell {
     pub(crate) fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-            let eventfd =
-                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let eventfd = EventFd::new()?;
             let timer = rustix::time::timerfd_create(
                 TimerfdClockId::Monotonic,
                 TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
@@ -84,8 +84,7 @@ impl Bell {
     #[inline]
     pub(crate) fn ring(&mut self) {
         if std::mem::take(&mut self.is_armed) {
-            // It can only fail when its count is full, and then the task is awake anyway.
-            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+            self.eventfd.ring();
         }
     }
 
@@ -115,7 +114,7 @@ impl Bell {
             .map_or(&[][..], |(ready, _)| ready);
         for event in ready {
             match event.data.u64() {
-                RING => _ = rustix::io::read(&self.eventfd, &mut [0; 8]),
+                RING => self.eventfd.clear(),
                 TIMER => {
                     self.due = None;
                     _ = rustix::io::read(&self.timer, &mut [0; 8]);

@@ -20,9 +20,11 @@ use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Event, Landing, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
+    Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer, Transport,
+    Usage,
 };
 use rma_core::{Rank, lane};
+use rma_fork::CloseOnFork;
 
 pub use family::Family;
 
@@ -135,11 +137,6 @@ impl FabricTransport {
         &self.family
     }
 
-    /// Starts to connect to `peer` at `address`, unless that has been done from either side.
-    pub fn connect_to(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
-        if self.links.contains(peer) { Ok(()) } else { self.dial(peer, address) }
-    }
-
     #[inline]
     fn port(&mut self) -> &mut Port {
         self.port.as_mut().expect("it is taken only by `drop`")
@@ -192,24 +189,25 @@ impl Transport for FabricTransport {
         &self.name
     }
 
-    /// It knows where a peer is once any of its family has been connected to that.
-    fn connect(&mut self, peer: Rank) -> Result<()> {
-        let address = self.family.door_of(peer).ok_or_else(|| lost(peer, "it has no address"))?;
-        self.connect_to(peer, address)
+    /// A lane needs no address, since its first lane has been connected to the peer.
+    fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()> {
+        let address = address
+            .or_else(|| self.family.door_of(peer))
+            .ok_or_else(|| lost(peer, "it has no address"))?;
+        if self.links.contains(peer) { Ok(()) } else { self.dial(peer, address) }
+    }
+
+    fn adopt(
+        &mut self,
+        socket: CloseOnFork,
+        terms: Terms,
+        dialled: Option<SocketAddr>,
+    ) -> Result<()> {
+        self.adopt_socket(socket, terms, dialled)
     }
 
     fn disconnect(&mut self, peer: Rank) {
         self.cut(peer);
-    }
-
-    fn give_up(&mut self, peer: Rank, why: &str) -> bool {
-        let is_connected = self.links.get(peer).is_some_and(|link| link.is_open && !link.is_cut());
-        if is_connected {
-            // Its `Bye` says how many messages there are to wait for.
-            self.read_socket(peer);
-            self.fail(peer, why);
-        }
-        is_connected
     }
 
     fn forget(&mut self, peer: Rank) -> bool {
@@ -228,35 +226,8 @@ impl Transport for FabricTransport {
         self.send_message(peer, head, body)
     }
 
-    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
-        self.port().expose(peer, extent, writable)
-    }
-
-    fn deregister(&mut self, peer: Rank, locator: Locator) {
-        self.port().withdraw(peer, locator);
-    }
-
-    fn max_transfer(&self) -> usize {
-        self.port.as_ref().map_or(usize::MAX, Port::max_transfer).min(LARGEST_PIECE)
-    }
-
-    fn is_software(&self) -> bool {
-        self.is_software
-    }
-
-    #[allow(unsafe_code)]
-    unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
-        let len = transfer.local.len;
-        // SAFETY: the caller's promise is passed on.
-        self.post(peer, len, |port, route| unsafe { port.transfer(route.address, peer, transfer) })
-    }
-
-    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        self.next_event(frame, None)
-    }
-
-    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
-        self.next_event(frame, Some(landing))
+    fn poll(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
+        self.next_event(frame, landing)
     }
 
     fn service(&mut self) -> bool {
@@ -311,6 +282,10 @@ impl Transport for FabricTransport {
         Some(self.bell.epoll.as_fd())
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+
     fn count(&self, usage: &mut Usage) {
         self.port.iter().for_each(|port| port.count(usage));
         let sockets =
@@ -323,8 +298,43 @@ impl Transport for FabricTransport {
     fn is_flushed(&self) -> bool {
         self.links.iter().all(|(_, link)| !link.is_open || matches!(link.phase, Phase::Gone))
     }
+}
+
+impl Rdma for FabricTransport {
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+        self.port().expose(peer, extent, writable)
+    }
+
+    fn deregister(&mut self, peer: Rank, locator: Locator) {
+        self.port().withdraw(peer, locator);
+    }
+
+    fn max_transfer(&self) -> usize {
+        self.port.as_ref().map_or(usize::MAX, Port::max_transfer).min(LARGEST_PIECE)
+    }
+
+    fn is_software(&self) -> bool {
+        self.is_software
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
+        let len = transfer.local.len;
+        // SAFETY: the caller's promise is passed on.
+        self.post(peer, len, |port, route| unsafe { port.transfer(route.address, peer, transfer) })
+    }
 
     fn is_parting(&self, peer: Rank) -> bool {
         self.links.get(peer).is_some_and(|link| !matches!(link.phase, Phase::Gone))
+    }
+
+    fn give_up(&mut self, peer: Rank, why: &str) -> bool {
+        let is_connected = self.links.get(peer).is_some_and(|link| link.is_open && !link.is_cut());
+        if is_connected {
+            // Its `Bye` says how many messages there are to wait for.
+            self.read_socket(peer);
+            self.fail(peer, why);
+        }
+        is_connected
     }
 }

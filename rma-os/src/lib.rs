@@ -1,7 +1,9 @@
-//! What the other crates share as guests in a process: threads, signal masks and typed input.
+//! What the other crates share: threads, signal masks, eventfds and typed input.
 //!
 //! This crate is internal to `rma-async` and has no stable API.
 
+#[doc(hidden)]
+pub mod eventfd;
 #[doc(hidden)]
 pub mod signal;
 #[doc(hidden)]

@@ -12,7 +12,7 @@ use rma_core::Rank;
 use rma_core::control::{self, ControlSegment};
 use rma_core::error::{Result, system};
 use rma_fork::CloseOnFork;
-use rustix::event::EventfdFlags;
+use rma_os::eventfd::EventFd;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -56,7 +56,7 @@ pub(crate) struct Hello {
     pub(crate) rank: Rank,
     pub(crate) incoming: Incoming,
     pub(crate) control: ControlSegment,
-    pub(crate) eventfd: OwnedFd,
+    pub(crate) eventfd: EventFd,
 }
 
 /// What a hello says: the secret, and the number by which its receiver knows its sender.
@@ -79,7 +79,7 @@ pub(crate) struct Door {
     control: ControlSegment,
     pub(crate) epoll: Arc<OwnedFd>,
     /// Peers ring our doorbell by writing to this.
-    pub(crate) eventfd: OwnedFd,
+    pub(crate) eventfd: EventFd,
     /// Absent if there is no other rank.
     listener: Option<Socket>,
     strangers: VecDeque<Socket>,
@@ -106,8 +106,7 @@ impl Door {
     pub(crate) fn open(identity: Identity, control: ControlSegment) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-            let eventfd =
-                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let eventfd = EventFd::new()?;
             epoll::add(&epoll, &eventfd, EventData::new_u64(BELL), EventFlags::IN)?;
             let listen = || {
                 let listener = new_socket()?;
@@ -188,9 +187,12 @@ impl Door {
             SharedWords::map(file, control::BYTES).map(|w| ControlSegment::new(w.words()))
         };
         match (Incoming::map(channel.as_fd()), map_control(control.as_fd())) {
-            (Ok(incoming), Ok(control)) => {
-                Ok(Hello { rank: packet.value as Rank, incoming, control, eventfd })
-            }
+            (Ok(incoming), Ok(control)) => Ok(Hello {
+                rank: packet.value as Rank,
+                incoming,
+                control,
+                eventfd: EventFd(eventfd),
+            }),
             (Err(error), _) | (_, Err(error)) => {
                 rma_core::log!(warn, %error, rank = packet.value, "cannot take a connection");
                 Err(Refusal::Limit)

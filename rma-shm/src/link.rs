@@ -13,6 +13,7 @@ use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
+use rma_os::eventfd::EventFd;
 use rustix::io::Errno;
 
 use crate::bell;
@@ -67,7 +68,7 @@ pub(crate) enum Obstacle {
 
 struct Open {
     incoming: Incoming,
-    eventfd: OwnedFd,
+    eventfd: EventFd,
 }
 
 enum TheirSegment {
@@ -182,7 +183,7 @@ impl Link {
             && let Some(open) = &self.open
         {
             // It can only fail when its count is full, and then the peer is awake anyway.
-            let _ = rustix::io::write(&open.eventfd, &1u64.to_ne_bytes());
+            open.eventfd.ring();
         }
     }
 

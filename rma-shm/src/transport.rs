@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
-    Event, FOREIGN_TOKEN, Landing, Locator, Post, Sleep, Terms, Transport, Usage, gift_key,
+    Event, Landing, Locator, Mapping, Post, Sleep, Terms, Transport, Usage, gift_key,
 };
 use rma_fork::CloseOnFork;
 use rustix::event::{Timespec, epoll};
@@ -56,22 +57,6 @@ impl ShmTransport {
     /// One that belongs to no job, and so has only the links that it [adopts](Self::adopt).
     pub fn for_outsiders(control: ControlSegment, patience: Duration) -> Result<Self> {
         Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, control, patience)
-    }
-
-    /// Makes a link of a non-blocking Unix socket of packets. The peer does the same with its end.
-    pub fn adopt(
-        &mut self,
-        socket: CloseOnFork,
-        Terms { peer, alias, secret }: Terms,
-    ) -> Result<()> {
-        let index = self.find(peer).expect_err("the number is new");
-        let socket = Socket::new(socket, &self.door.epoll, peer.into());
-        let socket = socket.map_err(|error| system("watch a connection", error))?;
-        let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
-        let link = Link::new(peer, outgoing, socket, Pass { secret, rank: alias });
-        self.links.insert(index, link);
-        self.flush(index);
-        Ok(())
     }
 
     #[inline(always)]
@@ -191,7 +176,7 @@ impl Transport for ShmTransport {
         "shm"
     }
 
-    fn connect(&mut self, peer: Rank) -> Result<()> {
+    fn connect(&mut self, peer: Rank, _address: Option<SocketAddr>) -> Result<()> {
         let Err(index) = self.find(peer) else { return Ok(()) };
         let outgoing = Outgoing::create()?;
         match self.door.dial(peer)? {
@@ -204,6 +189,22 @@ impl Transport for ShmTransport {
                 self.absent.push(peer);
             }
         }
+        Ok(())
+    }
+
+    fn adopt(
+        &mut self,
+        socket: CloseOnFork,
+        Terms { peer, alias, secret }: Terms,
+        _dialled: Option<SocketAddr>,
+    ) -> Result<()> {
+        let index = self.find(peer).expect_err("the number is new");
+        let socket = Socket::new(socket, &self.door.epoll, peer.into());
+        let socket = socket.map_err(|error| system("watch a connection", error))?;
+        let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
+        let link = Link::new(peer, outgoing, socket, Pass { secret, rank: alias });
+        self.links.insert(index, link);
+        self.flush(index);
         Ok(())
     }
 
@@ -222,33 +223,8 @@ impl Transport for ShmTransport {
         self.find(peer).map_or(Post::Busy, |index| self.links[index].send(head, body))
     }
 
-    fn register(&mut self, peer: Rank, extent: Extent<'_>, _writable: bool) -> Result<Locator> {
-        let index = self.linked(peer)?;
-        self.links[index].share(extent);
-        self.flush(index);
-        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
-    }
-
-    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
-        let index = self.linked(peer)?;
-        self.links[index].map(key)
-    }
-
-    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
-        self.links[self.linked(peer)?].give(gift_key(key), memory)
-    }
-
-    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
-        let index = self.linked(peer)?;
-        self.links[index].take(gift_key(key))
-    }
-
-    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        if self.has_news() { self.take_news(frame, None) } else { None }
-    }
-
-    fn poll_into(&mut self, frame: &mut [u8], landing: &mut Landing<'_>) -> Option<Event> {
-        if self.has_news() { self.take_news(frame, Some(landing)) } else { None }
+    fn poll(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
+        if self.has_news() { self.take_news(frame, landing) } else { None }
     }
 
     fn service(&mut self) -> bool {
@@ -259,10 +235,10 @@ impl Transport for ShmTransport {
         };
         for token in ready.iter().map(|event| event.data.u64()) {
             match token {
-                BELL => drop(rustix::io::read(&self.door.eventfd, &mut [0; 8])),
+                BELL => self.door.eventfd.clear(),
                 DOOR => self.door.answer(),
                 RETRY => self.flush_all(),
-                FOREIGN_TOKEN => {}
+
                 caller @ CALLER.. => self.hear_caller((caller - CALLER) as Rank),
                 peer => {
                     let Ok(index) = self.find(peer as Rank) else { continue };
@@ -290,6 +266,33 @@ impl Transport for ShmTransport {
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.door.epoll.as_fd())
+    }
+
+    fn mapping(&mut self) -> Option<&mut dyn Mapping> {
+        Some(self)
+    }
+}
+
+impl Mapping for ShmTransport {
+    fn share(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator> {
+        let index = self.linked(peer)?;
+        self.links[index].share(extent);
+        self.flush(index);
+        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
+    }
+
+    fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
+        let index = self.linked(peer)?;
+        self.links[index].map(key)
+    }
+
+    fn give(&mut self, peer: Rank, key: u32, memory: &Arc<dyn Memory>) -> Result<()> {
+        self.links[self.linked(peer)?].give(gift_key(key), memory)
+    }
+
+    fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
+        let index = self.linked(peer)?;
+        self.links[index].take(gift_key(key))
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Plan {
     pub seed: u64,
     /// Whether peers map each other's memory, as on one host.
     pub mapped: bool,
+    /// Whether peers that do not map each other have no RDMA either.
+    pub frames_only: bool,
     /// Ranks to kill, each once it has posted that many frames and transfers.
     pub kills: Vec<(Rank, u64)>,
 }
@@ -30,6 +32,7 @@ impl Network {
         Self(Arc::new(Mutex::new(Net {
             random: Random(plan.seed),
             mapped: plan.mapped,
+            has_rdma: !plan.mapped && !plan.frames_only,
             has_long_frames: !plan.mapped && plan.seed % 4 == 3,
             nodes: (0..size)
                 .map(|rank| (rank, Node { fuse: fuse(rank), ..Node::default() }))
@@ -102,6 +105,7 @@ type Tamper = Box<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>;
 pub(crate) struct Net {
     pub(crate) random: Random,
     pub(crate) mapped: bool,
+    pub(crate) has_rdma: bool,
     pub(crate) has_long_frames: bool,
     /// The ranks, and their lanes.
     nodes: BTreeMap<Rank, Node>,

@@ -1,6 +1,7 @@
 //! One endpoint's view of the simulated network.
 #![allow(unsafe_code)]
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
-    Direction, Event, Locator, MAX_FRAME, Post, SHORT_FRAME, Sleep, Transfer, Transport, Usage,
+    Direction, Event, Landing, Locator, MAX_FRAME, Mapping, Post, Rdma, SHORT_FRAME, Sleep,
+    Transfer, Transport, Usage,
 };
 use rma_core::{Rank, lane};
 
@@ -78,7 +80,7 @@ impl Transport for SimTransport {
         "sim"
     }
 
-    fn connect(&mut self, peer: Rank) -> Result<()> {
+    fn connect(&mut self, peer: Rank, _address: Option<SocketAddr>) -> Result<()> {
         let mut net = self.network.lock();
         if net.node(peer).down || net.node(peer).deaf_to.contains(&self.rank) {
             // Late enough for whatever it sent to arrive first.
@@ -132,34 +134,50 @@ impl Transport for SimTransport {
         Post::Done
     }
 
-    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+    fn poll(&mut self, frame: &mut [u8], _landing: Option<&mut Landing<'_>>) -> Option<Event> {
         let mut net = self.network.lock();
-        let key = net.serial();
-        // Without a mapping an address means nothing to the peer, so it is not the offset.
-        let address = if net.mapped { extent.offset as u64 } else { net.random.below(1 << 47) };
-        let start = Place::start_of(extent);
-        let registration = Registration {
-            owner: self.rank,
-            user: peer,
-            start,
-            address,
-            len: extent.len,
-            writable,
-        };
-        net.registrations.insert(key, registration);
-        Ok(Locator { key, address })
+        net.tick();
+        Some(match net.node(self.rank).inbox.pop_front()? {
+            Arrival::Event(event) => event,
+            Arrival::Frame(peer, bytes) => {
+                frame[..bytes.len()].copy_from_slice(&bytes);
+                Event::Frame { peer, len: bytes.len() }
+            }
+        })
     }
 
-    fn deregister(&mut self, peer: Rank, locator: Locator) {
-        let mut net = self.network.lock();
-        // A mapping outlives the region, as a segment does; the generation check turns the peer away.
-        if !net.mapped {
-            let removed = net.registrations.remove(&locator.key);
-            assert!(
-                removed.is_some_and(|r| (r.owner, r.user) == (self.rank, peer)),
-                "a key was closed twice"
-            );
+    /// Like a provider that has no wait fd.
+    fn arm(&mut self) -> Sleep {
+        if self.network.lock().is_quiet() {
+            Sleep::AtMost(Duration::from_micros(500))
+        } else {
+            Sleep::No
         }
+    }
+
+    fn mapping(&mut self) -> Option<&mut dyn Mapping> {
+        self.network.is_mapped().then_some(self)
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        let has_rdma = self.network.lock().has_rdma;
+        has_rdma.then_some(self)
+    }
+
+    fn count(&self, usage: &mut Usage) {
+        usage.endpoints += 1;
+        usage.queues += 1;
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.network.lock().node(self.rank).in_flight == 0
+    }
+}
+
+impl Mapping for SimTransport {
+    /// A mapping outlives its region, as a segment does. The generation check turns the peer away.
+    fn share(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator> {
+        self.register(peer, extent, true)
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {
@@ -181,6 +199,34 @@ impl Transport for SimTransport {
     fn claim(&mut self, peer: Rank, key: u32) -> Result<Arc<dyn Memory>> {
         let gift = self.network.lock().gifts.remove(&(peer, self.rank, key));
         gift.ok_or_else(|| lost(peer, "it named an unknown key"))
+    }
+}
+
+impl Rdma for SimTransport {
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+        let mut net = self.network.lock();
+        let key = net.serial();
+        // Without a mapping an address means nothing to the peer, so it is not the offset.
+        let address = if net.mapped { extent.offset as u64 } else { net.random.below(1 << 47) };
+        let start = Place::start_of(extent);
+        let registration = Registration {
+            owner: self.rank,
+            user: peer,
+            start,
+            address,
+            len: extent.len,
+            writable,
+        };
+        net.registrations.insert(key, registration);
+        Ok(Locator { key, address })
+    }
+
+    fn deregister(&mut self, peer: Rank, locator: Locator) {
+        let removed = self.network.lock().registrations.remove(&locator.key);
+        assert!(
+            removed.is_some_and(|r| (r.owner, r.user) == (self.rank, peer)),
+            "a key was closed twice"
+        );
     }
 
     fn max_transfer(&self) -> usize {
@@ -230,36 +276,6 @@ impl Transport for SimTransport {
             Happening::Completed { id, is_read: direction == Direction::Read },
         );
         Ok(Post::InFlight)
-    }
-
-    fn poll(&mut self, frame: &mut [u8]) -> Option<Event> {
-        let mut net = self.network.lock();
-        net.tick();
-        Some(match net.node(self.rank).inbox.pop_front()? {
-            Arrival::Event(event) => event,
-            Arrival::Frame(peer, bytes) => {
-                frame[..bytes.len()].copy_from_slice(&bytes);
-                Event::Frame { peer, len: bytes.len() }
-            }
-        })
-    }
-
-    /// Like a provider that has no wait fd.
-    fn arm(&mut self) -> Sleep {
-        if self.network.lock().is_quiet() {
-            Sleep::AtMost(Duration::from_micros(500))
-        } else {
-            Sleep::No
-        }
-    }
-
-    fn count(&self, usage: &mut Usage) {
-        usage.endpoints += 1;
-        usage.queues += 1;
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.network.lock().node(self.rank).in_flight == 0
     }
 }
 

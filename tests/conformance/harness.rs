@@ -34,6 +34,7 @@ macro_rules! promises {
                 on_shared_memory(shared_memory, 1)
                 on_the_simulator(unmapped, 4)
                 on_the_simulator_with_mapping(mapped, 3)
+                on_the_simulator_with_frames_only(frames_only, 2)
                 on_the_simulator_with_threads(threaded, 2)
                 on_libfabric_alone(libfabric, 1)
                 on_libfabric_with_basic_registration(basic_registration, 1)
@@ -85,6 +86,10 @@ pub fn unmapped(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>>
 
 pub fn mapped(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
     builder.simulated(ranks, Simulation::new(seed).mapped(true))
+}
+
+pub fn frames_only(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
+    builder.simulated(ranks, Simulation::new(seed).frames_only(true))
 }
 
 pub fn threaded(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {

@@ -38,7 +38,8 @@ fn run(seed: u64) -> Trace {
         let mut random = Random(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let ranks = 1 + random.below(5);
         let program = Program::for_world(&mut random, ranks, STEPS);
-        let mut simulation = Simulation::new(seed).mapped(random.below(2) == 0);
+        let mut simulation =
+            Simulation::new(seed).mapped(random.below(2) == 0).frames_only(seed % 3 == 0);
         let victim = (random.below(3) == 0).then(|| random.below(ranks));
         if let Some(victim) = victim {
             simulation = simulation.kill(victim, random.below(150) as u64);

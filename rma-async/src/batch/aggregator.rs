@@ -10,8 +10,9 @@ use rma_core::error::{Result, invalid};
 use rma_core::ranks::RankMap;
 
 use super::Batch;
-use crate::engine::{Handle, Outcome};
+use crate::finish::{self};
 use crate::operation::Entry;
+use crate::progress::Handle;
 use crate::{Operation, Reduction, Remote, Word};
 
 /// Messages that may be unanswered before an update has to wait for the oldest.
@@ -158,7 +159,7 @@ impl Aggregator {
         }
         let is_over = self.sent.len() > WINDOW;
         match self.sent.pop_front_if(|_| is_over) {
-            Some(oldest) => Operation::waiting(oldest, Outcome::into_result),
+            Some(oldest) => Operation::waiting(oldest, finish::done),
             None => Operation::ready(()),
         }
     }

@@ -14,9 +14,9 @@ use rma_core::packet::{Action, Part, copy_short};
 
 pub use aggregator::Aggregator;
 pub use replies::{Replies, Ticket};
-pub(crate) use sending::{send_held, send_held_in_job};
 
-use crate::engine::{Handle, SharedLoad};
+use crate::engine::rma::SharedLoad;
+use crate::progress::Handle;
 use crate::word::{amo, to_bits};
 use crate::{Integer, Reduction, Remote, Word};
 

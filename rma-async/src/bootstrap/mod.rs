@@ -1,4 +1,4 @@
-//! Turns settings into a world: finds the other ranks, opens the transports, starts progress.
+//! Turns settings into a running endpoint: finds the other ranks, opens the transports, starts progress.
 
 mod allgather;
 mod census;
@@ -19,10 +19,10 @@ use rma_sim::Network;
 pub(crate) use allgather::Allgather;
 pub(crate) use launchers::spawn_unless_launched;
 
-use crate::engine::Handle;
 use crate::memory::default_heap_limit;
+use crate::progress;
+use crate::progress::Handle;
 use crate::settings::{Settings, Transport};
-use crate::{World, progress};
 use census::Census;
 pub(crate) use records::HostId;
 use records::{Arrival, Job, Record};
@@ -31,6 +31,7 @@ use startup::Startup;
 /// What a launcher offers. Its calls block.
 trait Bootstrap {
     fn rank(&self) -> Rank;
+
     fn size(&self) -> Rank;
 
     /// Publishes `value` unless it is empty, and waits until every rank has come this far.
@@ -73,12 +74,12 @@ async fn blocking<T: Send + 'static>(
     receiver.await.map_err(failure)?
 }
 
-fn run(handle: Arc<Handle>) -> Result<World> {
-    progress::start(&handle.engine).map(|()| World::new(handle))
+fn run(handle: Arc<Handle>) -> Result<Arc<Handle>> {
+    progress::start(&handle.engine).map(|()| handle)
 }
 
 /// A rank with bad `settings` finds its launcher all the same, so that the others do not wait for it.
-pub(crate) async fn join(settings: Result<Settings>) -> Result<World> {
+pub(crate) async fn join(settings: Result<Settings>) -> Result<Arc<Handle>> {
     let join = move || match launchers::find() {
         Ok(Some(mut launcher)) => join_through(&mut *launcher, settings),
         Ok(None) => Ok(open_all(&settings?, 1, None)?.remove(0)),
@@ -90,7 +91,7 @@ pub(crate) async fn join(settings: Result<Settings>) -> Result<World> {
 pub(crate) fn join_by_allgather(
     mut allgather: Allgather<'_>,
     settings: Result<Settings>,
-) -> Result<World> {
+) -> Result<Arc<Handle>> {
     launchers::reserve();
     run(join_through(&mut allgather, settings)?)
 }
@@ -156,16 +157,20 @@ fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn alone(settings: Settings) -> Result<World> {
+pub(crate) fn alone(settings: Settings) -> Result<Arc<Handle>> {
     let startup = Startup::alone(Job::new(&settings, false)?, settings)?;
     run(startup.start(Arc::new(Vec::new()), None, true)?)
 }
 
-pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<World>> {
+pub(crate) fn local(settings: &Settings, size: Rank) -> Result<Vec<Arc<Handle>>> {
     open_all(settings, size, None)?.into_iter().map(run).collect()
 }
 
-pub(crate) fn simulated(settings: &Settings, size: Rank, network: &Network) -> Result<Vec<World>> {
+pub(crate) fn simulated(
+    settings: &Settings,
+    size: Rank,
+    network: &Network,
+) -> Result<Vec<Arc<Handle>>> {
     open_all(settings, size, Some(network))?.into_iter().map(run).collect()
 }
 

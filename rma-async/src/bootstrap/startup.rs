@@ -13,8 +13,10 @@ use rma_sim::{Network, SimTransport};
 
 use super::Store;
 use super::records::{Card, HostId, Job, Record};
-use crate::engine::{Handle, Opener, Parts, new_control};
-use crate::router::{Directory, Nobody, Router, Way};
+use crate::engine::base::{self, Directory, Routes, Way, new_control};
+use crate::engine::driver::Parts;
+use crate::memory::Heap;
+use crate::progress::{Handle, Opener};
 use crate::settings::{LanePolicy, Settings};
 
 /// A rank that listens, and does not yet know where the others are.
@@ -28,7 +30,7 @@ pub(super) struct Startup {
 }
 
 enum Transports {
-    Plain(Box<dyn Transport>),
+    Plain(Vec<Box<dyn Transport>>),
     Simulated(Box<SimTransport>, Network),
     Routed { shm: Option<Box<ShmTransport>>, fabric: Box<FabricTransport>, card: Card },
 }
@@ -86,14 +88,14 @@ impl Startup {
                 card,
             }
         } else {
-            Transports::Plain(shm(control)?)
+            Transports::Plain(vec![shm(control)?])
         };
         Ok(Self { rank, size, job, settings, control: memory, transports })
     }
 
     /// The only rank of a job that nobody else will join.
     pub(super) fn alone(job: Job, settings: Settings) -> Result<Self> {
-        let transports = Transports::Plain(Box::new(Nobody::new()?));
+        let transports = Transports::Plain(Vec::new());
         Ok(Self { rank: 0, size: 1, job, settings, control: new_control()?.0, transports })
     }
 
@@ -115,35 +117,51 @@ impl Startup {
         let Self { rank, size, job, settings, control, transports } = self;
         let is_simulated = matches!(transports, Transports::Simulated(..));
         let opener = transports.opener(rank, settings.lane_policy);
-        let transport: Box<dyn Transport> = match transports {
-            Transports::Plain(transport) => transport,
-            Transports::Simulated(simulated, _) => simulated,
+        let routes = match transports {
+            Transports::Plain(transports) => Routes::new(rank, transports, None),
+            Transports::Simulated(simulated, _) => Routes::new(rank, vec![simulated], None),
             Transports::Routed { shm, fabric, card: ours } => {
+                let mut all: Vec<Box<dyn Transport>> =
+                    shm.into_iter().map(|shm| shm as _).collect();
+                let far = all.len();
+                all.push(fabric);
                 let directory = Directory::start(move |peer| {
                     let card = Card::fetch(&*cards, peer);
                     let card = card.map_err(|error| {
                         lost(peer, format!("its address is not to be had: {error}"))
                     })?;
                     rma_core::log!(debug, rank, peer, address = %card.address(), "looked up");
-                    Ok(Way { is_near: card.host == ours.host, address: card.address() })
+                    Ok(Way {
+                        transport: if card.host == ours.host { 0 } else { far },
+                        address: Some(card.address()),
+                    })
                 })?;
-                Box::new(Router::new(shm.map(|shm| *shm), *fabric, directory)?)
+                Routes::new(rank, all, Some(directory))
             }
-        };
+        }?;
         rma_core::log!(debug, rank, size, ?settings, "endpoint open");
-        let hears_of_deaths = has_siblings || launcher.is_some();
-        Handle::start(Parts {
-            hears_of_deaths,
+        let (hears_of_deaths, heap) =
+            (has_siblings || launcher.is_some(), Heap::new(settings.heap_limit));
+        let identity = base::Identity {
             rank,
             size,
+            lane: 0,
             incarnation: job.incarnation,
-            context: job.context,
             settings,
-            control,
-            transport,
+            heap,
+            deferred: Arc::default(),
+        };
+        Handle::start(
+            Parts {
+                identity,
+                context: job.context,
+                control,
+                routes,
+                launcher,
+                hears_of_deaths,
+                is_simulated,
+            },
             opener,
-            launcher,
-            is_simulated,
-        })
+        )
     }
 }

@@ -56,7 +56,9 @@ fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
     for (rank, hosts) in [(0, &[(Arrival::KEY, SIZE - 1)][..]), (5, &[])] {
         let job = Job::new(&settings, true).unwrap();
         let mut launcher = Arc::new(Launcher { rank, job, fetched: Mutex::default() });
-        let world = run(join_through(&mut launcher, Ok(settings.clone())).unwrap()).unwrap();
+        let world = crate::World::new(
+            run(join_through(&mut launcher, Ok(settings.clone())).unwrap()).unwrap(),
+        );
         let (mut closed, deadline) =
             (world.peer(77).unwrap().closed(), Instant::now() + Duration::from_secs(30));
         let error = loop {

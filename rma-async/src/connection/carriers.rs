@@ -9,8 +9,8 @@ use rma_fabric::{Choice, FabricTransport};
 use rma_fork::CloseOnFork;
 use rma_shm::ShmTransport;
 
-use crate::engine::Engine;
-use crate::router::Carrier;
+use crate::engine::base::Carrier;
+use crate::progress::Engine;
 
 /// The fabric that goes with a TCP `socket`: the one at our own end's address, which the peer can reach.
 pub(super) fn fabric_for(engine: &Engine, socket: &CloseOnFork) -> Result<Carrier> {
@@ -32,10 +32,10 @@ pub(super) fn fabric_at(engine: &Engine, ip: IpAddr) -> Carrier {
 /// This blocks, but not under the engine's lock: loading libfabric can take a third of a second.
 pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     let _alone = engine.opening.lock().unwrap_or_else(PoisonError::into_inner);
-    if engine.lock().gateway()?.has(carrier) {
+    if engine.lock().connections().carrier(carrier)?.is_some() {
         return Ok(());
     }
-    let (settings, control) = (&engine.settings, engine.lock().control());
+    let (settings, control) = (&engine.settings, engine.lock().base.control.clone());
     let transport: Box<dyn Transport> = match carrier {
         Carrier::Shm => Box::new(ShmTransport::for_outsiders(control, settings.peer_timeout)?),
         Carrier::Fabric(ip) => {
@@ -48,5 +48,7 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
             )?)
         }
     };
-    engine.lock().gateway()?.add(carrier, transport)
+    let base = &mut engine.lock().base;
+    base.check_running()?;
+    base.links.routes.add(carrier, transport)
 }

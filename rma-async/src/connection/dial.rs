@@ -12,32 +12,39 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::handshake::{Line, Record, Refusal};
-use super::listener::unix_socket;
+use super::listening::unix_socket;
 use super::{Address, carriers};
-use crate::engine::{Engine, Handle, Introduction};
-use crate::eventfd::poll;
-use crate::router::Carrier;
-use crate::{Operation, Peer, Transport};
+use crate::engine::base::Carrier;
+use crate::engine::driver::Introduction;
+use crate::fds::poll;
+use crate::finish::Finish;
+use crate::progress::{Engine, Handle};
+use crate::{Operation, Transport};
 
-pub(crate) fn connect(handle: &Arc<Handle>, address: &Address) -> Operation<Peer> {
-    let reserved = handle.lock().reserve_connection(None);
+/// Starts to connect. `finish` is given the handle of the new connection.
+pub(crate) fn connect<T>(
+    handle: &Arc<Handle>,
+    address: &Address,
+    finish: Finish<T, Error>,
+) -> Operation<T> {
+    let reserved = handle.lock().connections().reserve(None);
     let peer = match reserved {
         Ok(peer) => peer,
         Err(error) => return Operation::refused(error),
     };
     let connecting = Operation::start(
         &handle.connect(peer),
-        |state| state.start_connect(peer),
-        |outcome, handle| outcome.result.map(|()| Peer::of_connection(handle.clone())),
+        |driver| driver.connections().start_connect(peer),
+        finish,
     );
     let (engine, address) = (handle.engine.clone(), address.clone());
     let thread = rma_os::thread::spawn("rma-connect", move || {
         let deadline = Instant::now() + engine.settings.peer_timeout;
         let outcome = Dial { engine: &engine, address, deadline }.shake_hands(peer);
-        engine.lock().introduce(peer, outcome);
+        engine.lock().connections().introduce(peer, outcome);
     });
     if let Err(error) = thread {
-        handle.lock().introduce(peer, Err(system("start a thread", error)));
+        handle.lock().connections().introduce(peer, Err(system("start a thread", error)));
     }
     connecting
 }

@@ -9,11 +9,11 @@ mod dial;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod handshake;
-mod listener;
+mod listening;
 mod reception;
 
 pub use address::Address;
 pub(crate) use dial::connect;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::handshake as fuzz_handshake;
-pub use listener::Listener;
+pub(crate) use listening::Listening;

@@ -12,11 +12,12 @@ use rustix::io::Errno;
 
 use super::carriers;
 use super::handshake::{Line, Record, Refusal};
-use super::listener::{FLAGS, unix_socket};
+use super::listening::{FLAGS, unix_socket};
 use crate::Transport;
-use crate::engine::{Engine, Introduction, ListenerId};
-use crate::eventfd::{EventFd, poll};
-use crate::router::Carrier;
+use crate::engine::base::Carrier;
+use crate::engine::driver::{Introduction, ListenerId};
+use crate::fds::{EventFd, poll};
+use crate::progress::Engine;
 
 /// Handshakes at once. Further callers wait in the kernel's queue.
 const MOST_HANDSHAKES: usize = 256;
@@ -163,7 +164,7 @@ impl Reception {
         let Self { engine, id, secret, .. } = self;
         let admitted = hello.check_answer(*secret, &caller.challenge).and_then(|()| {
             let carrier = self.carrier_for(&caller, hello)?;
-            Ok((carrier, engine.lock().reserve_connection(Some(*id)).map_err(excuse)?))
+            Ok((carrier, engine.lock().connections().reserve(Some(*id)).map_err(excuse)?))
         });
         let (carrier, peer) = match admitted {
             Ok(admitted) => admitted,
@@ -173,7 +174,7 @@ impl Reception {
         let (socket, terms) = (caller.line.socket, hello.terms(peer, *secret, hello));
         let introduction =
             Introduction { carrier, socket, terms, incarnation: hello.incarnation, dialled: None };
-        engine.lock().introduce(peer, Ok(introduction));
+        engine.lock().connections().introduce(peer, Ok(introduction));
     }
 
     fn carrier_for(&self, caller: &Caller, hello: &Record) -> Result<Carrier, Refusal> {

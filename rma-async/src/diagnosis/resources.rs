@@ -2,7 +2,7 @@
 
 use rma_core::transport::Usage;
 
-use crate::engine::Engine;
+use crate::progress::Engine;
 
 /// What an endpoint holds at one moment, from [`Endpoint::resources`](crate::Endpoint::resources).
 ///
@@ -19,7 +19,9 @@ impl Resources {
         let (bytes, segments) = first.heap.backing();
         let mut this = Self { lanes: 0, usage: Usage { fds: segments, bytes, ..Usage::default() } };
         for lane in first.all_lanes() {
-            lane.lock().count(&mut this.usage);
+            let driver = lane.lock();
+            driver.base.links.routes.count(&mut this.usage);
+            driver.regions.count(&mut this.usage);
             this.usage.fds += lane.crew.fds();
             this.lanes += 1;
         }

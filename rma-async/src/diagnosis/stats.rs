@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::engine::Engine;
+use crate::progress::Engine;
 
 /// What an endpoint has done since it was made, and the state of its heap, from [`Endpoint::stats`](crate::Endpoint::stats).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Stats {
             operations,
             bytes,
             wake_ups: first.all_lanes().map(|lane| lane.wake_ups.load(Relaxed)).sum(),
-            credit_waits: first.all_lanes().map(|lane| lane.lock().credit_waits).sum(),
+            credit_waits: first.all_lanes().map(|lane| lane.lock().base.credit_waits).sum(),
             heap_used: first.heap.used(),
             heap_limit: first.heap.limit(),
             heap_retired: first.heap.retired(),

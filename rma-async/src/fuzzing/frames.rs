@@ -23,7 +23,7 @@ type Part<'a> = Option<LocalBoxFuture<'a, Result<()>>>;
 
 /// Polls until all have ended or nothing moves, and gives their errors.
 fn play(worlds: &[World], parts: &mut [Part<'_>]) -> Vec<crate::Error> {
-    let motion = || worlds.iter().map(|world| world.handle().lock().motion()).sum::<u64>();
+    let motion = || worlds.iter().map(|world| world.handle().lock().base.motion()).sum::<u64>();
     let (mut seen, mut quiet, mut errors) = (0, 0, Vec::new());
     for _ in 0..MOST_POLLS {
         for part in parts.iter_mut() {
@@ -70,12 +70,20 @@ pub fn frames(input: &[u8]) {
         lane_limit: Some(1),
         ..Choices::default()
     };
-    let network =
-        Network::new(3, &Plan { seed: seed.into(), mapped: flags & 1 != 0, kills: vec![] });
+    let network = Network::new(
+        3,
+        &Plan {
+            seed: seed.into(),
+            mapped: flags & 1 != 0,
+            frames_only: flags & 8 != 0,
+            kills: vec![],
+        },
+    );
     let mut liar = Liar::new(lies);
     network.tamper(1, 0, move |frame| liar.tell(frame));
     let worlds =
         bootstrap::simulated(&choices.resolve_in(&|_| None).unwrap(), 3, &network).unwrap();
+    let worlds: Vec<_> = worlds.into_iter().map(World::new).collect();
     greet(&worlds);
 
     // The liar may have its own guards overwritten, by lying about where its memory is.

@@ -8,7 +8,8 @@ use rma_core::packet::{Item, Packet};
 use rma_core::wire::{self, MAX_PACKET, RegionId};
 
 use super::GUARD;
-use crate::engine::{Unpacker, new_control};
+use crate::engine::base::new_control;
+use crate::engine::rma::Unpacker;
 use crate::memory::{Fill, Heap, Lent, Raw, Stripes};
 
 const LEN: usize = 1001;

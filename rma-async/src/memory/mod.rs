@@ -6,6 +6,7 @@
 mod allocation;
 mod buf;
 mod buffer;
+mod counters;
 mod frozen;
 mod heap;
 mod lent;
@@ -20,6 +21,7 @@ pub(crate) use allocation::Account;
 pub use buf::Buf;
 pub use buffer::{Destination, Source};
 pub(crate) use buffer::{from_raw, into_raw};
+pub(crate) use counters::Counters;
 pub use frozen::Frozen;
 pub(crate) use heap::{Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};

@@ -130,6 +130,11 @@ fn zip<E>(
 }
 
 impl<'a> View<'a> {
+    /// The same view, which refuses to write unless it `may_write`.
+    pub(crate) fn writable_if(self, may_write: bool) -> Self {
+        Self { writable: self.writable && may_write, ..self }
+    }
+
     /// # Safety
     ///
     /// The bytes meet V1 and V2 for `'a`.

@@ -7,14 +7,13 @@ use std::task::{Context, Poll, ready};
 use rma_core::error::{Error, Result, Violation};
 use sha2::{Digest, Sha256};
 
-use crate::engine::{Handle, Outcome, PipeId, Side, State};
+use crate::Operation;
+use crate::engine::driver::Driver;
+use crate::engine::pipe::{PipeId, Side};
+use crate::finish::{self};
 use crate::operation::Entry;
-use crate::{Operation, ProgressMode};
+use crate::progress::Handle;
 
-/// Looks at the ring before the engine is asked to wait, which takes some microseconds in all.
-const LOOKS: usize = 24;
-/// Pauses before each. A look takes a cache line from the other end, which is busy filling it.
-const PAUSES: usize = 8;
 /// An end [lingers](End::linger) for so many entries, and if they do not come, not again for so many.
 const GATHERED: u64 = 24;
 const RESPITE: u64 = 256;
@@ -52,42 +51,33 @@ impl End {
         }
     }
 
-    /// Tells whether `look` came true within a short time.
-    pub(super) fn spin(&self, mut look: impl FnMut() -> bool) -> bool {
-        let settings = &self.handle.settings;
-        let may_spin = settings.mode != ProgressMode::Interrupt
-            && !settings.spin.is_zero()
-            && !self.handle.is_simulated;
-        may_spin
-            && self.waiting.is_none()
-            && (0..LOOKS).any(|_| {
-                (0..PAUSES).for_each(|_| std::hint::spin_loop());
-                look()
-            })
+    /// Returns true if `is_ready` came true within a brief spin.
+    pub(super) fn spin(&self, is_ready: impl FnMut() -> bool) -> bool {
+        self.waiting.is_none() && self.handle.spin_on_ring(is_ready)
     }
 
     /// Waits until `is_done`, which is asked under the engine's lock and otherwise makes sure of news.
     pub(super) fn poll_until(
         &mut self,
         cx: &mut Context<'_>,
-        mut is_done: impl FnMut(&mut State) -> Result<bool>,
+        mut is_done: impl FnMut(&mut Driver) -> Result<bool>,
     ) -> Poll<Result<()>> {
         loop {
-            let mut state = self.handle.lock();
+            let mut driver = self.handle.lock();
             if let Some(result) =
-                is_done(&mut state).map(|is_done| is_done.then_some(())).transpose()
+                is_done(&mut driver).map(|is_done| is_done.then_some(())).transpose()
             {
-                drop(state);
+                drop(driver);
                 self.waiting = None;
                 return Poll::Ready(result);
             }
             let waiting = self.waiting.get_or_insert_with(|| {
                 Operation::waiting(
-                    Entry::new(&self.handle, state.start_pipe_wait(self.id)),
-                    Outcome::into_result,
+                    Entry::new(&self.handle, driver.pipes().start_wait(self.id)),
+                    finish::done,
                 )
             });
-            drop(state);
+            drop(driver);
             // Whatever has ended it, `is_done` knows.
             _ = ready!(Pin::new(waiting).poll(cx));
             self.waiting = None;
@@ -104,12 +94,12 @@ impl End {
 
     #[inline(never)]
     pub(super) fn wake_other(&self) {
-        self.handle.lock().wake_other_end(self.id);
+        self.handle.lock().pipes().wake_other_end(self.id);
     }
 
     #[cold]
     pub(super) fn expel(&self, violation: Violation) -> Error {
-        self.handle.lock().expel(self.id.peer, violation);
+        self.handle.lock().base.expel(self.id.peer, violation);
         violation.by(self.id.peer)
     }
 }
@@ -118,8 +108,8 @@ impl Drop for End {
     fn drop(&mut self) {
         self.waiting = None;
         match self.id.side {
-            Side::Reader => self.handle.lock().drop_inlet(self.id, self.taken),
-            Side::Writer => self.handle.lock().drop_outlet(self.id),
+            Side::Reader => self.handle.lock().pipes().drop_inlet(self.id, self.taken),
+            Side::Writer => self.handle.lock().pipes().drop_outlet(self.id),
         }
     }
 }

@@ -7,17 +7,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
+use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, ErrorKind, Result, Violation, invalid};
 use rma_core::pipe::{CELL, Kind, MOST_CELLS, cells_for};
 
 use super::PipeMessage;
 use super::end::{End, digest};
+use crate::Operation;
+use crate::finish::{self};
 use crate::memory::{Raw, Ring, RingReader};
 use crate::operation::{Entry, poll_budget};
-use crate::{Operation, Peer};
+use crate::progress::Handle;
 
-/// The reading end of a pipe, from [`Peer::pipe_reader`].
+/// The reading end of a pipe, from [`Peer::pipe_reader`](crate::Peer::pipe_reader).
 ///
 /// Messages arrive in this rank's memory with no call from it, in order, and are read where they are.
 /// It is also a [`Stream`](futures::Stream) of them, which ends after an error. One of bytes is tokio's
@@ -61,8 +64,13 @@ pub struct PipeReader<T> {
 }
 
 impl<T: Pod> PipeReader<T> {
-    pub(crate) fn open(peer: &Peer, name: &str, capacity: usize) -> Result<Self> {
-        let (handle, element) = (&peer.handle, Element::of::<T>());
+    pub(crate) fn open(
+        handle: &Arc<Handle>,
+        peer: Rank,
+        name: &str,
+        capacity: usize,
+    ) -> Result<Self> {
+        let element = Element::of::<T>();
         let Some(bytes @ 1..) =
             capacity.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= MOST_CELLS * CELL)
         else {
@@ -71,15 +79,16 @@ impl<T: Pod> PipeReader<T> {
                 size_of::<T>()
             )));
         };
-        let (id, engine) = (handle.lock().open_inlet(peer.rank)?, Arc::downgrade(&handle.engine));
+        let (id, engine) =
+            (handle.lock().pipes().open_inlet(peer)?, Arc::downgrade(&handle.engine));
         let wake_writer = move || {
-            engine.upgrade().into_iter().for_each(|engine| engine.lock().wake_other_end(id))
+            engine.upgrade().into_iter().for_each(|engine| engine.lock().pipes().wake_other_end(id))
         };
         let (name, cells) = (digest(handle, name), cells_for(bytes));
         let created = Ring::create(&handle.heap, cells, wake_writer);
         let (unoffered, ring) =
-            created.inspect_err(|_| handle.lock().offer_pipe(id, name, cells, element, None))?;
-        handle.lock().offer_pipe(id, name, cells, element, Some(unoffered));
+            created.inspect_err(|_| handle.lock().pipes().offer(id, name, cells, element, None))?;
+        handle.lock().pipes().offer(id, name, cells, element, Some(unoffered));
         let end = End::new(handle.clone(), id);
         Ok(Self {
             spill: None,
@@ -118,7 +127,7 @@ impl<T: Pod> PipeReader<T> {
             return Poll::Ready(Ok(self.partial.take()));
         }
         if self.ring.has_caught_up() {
-            self.look_ahead();
+            self.read_ahead();
         }
         let kind = match self.ring.peek() {
             Some(kind) => kind,
@@ -145,7 +154,7 @@ impl<T: Pod> PipeReader<T> {
     }
 
     #[inline(never)]
-    fn look_ahead(&mut self) {
+    fn read_ahead(&mut self) {
         if !self.ring.has_stand_in() {
             self.end.linger(self.ring.position(), |count| self.ring.has_sent(count));
         }
@@ -156,12 +165,16 @@ impl<T: Pod> PipeReader<T> {
     fn poll_entry(&mut self, cx: &mut Context<'_>) -> Poll<Result<Kind>> {
         let (ring, id) = (&self.ring, self.end.id);
         if ring.has_stand_in() || !self.end.spin(|| ring.peek().is_some()) {
-            ready!(self.end.poll_until(cx, |state| {
+            ready!(self.end.poll_until(cx, |driver| {
                 // An end of the writer's rank is known only after all that it has written can be seen.
                 if ring.peek().is_none() {
                     ring.arm();
                 }
-                if ring.peek().is_some() { Ok(true) } else { state.check_pipe(id).map(|()| false) }
+                if ring.peek().is_some() {
+                    Ok(true)
+                } else {
+                    driver.pipes().check(id).map(|()| false)
+                }
             }))?;
         }
         Poll::Ready(
@@ -175,9 +188,10 @@ impl<T: Pod> PipeReader<T> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let End { handle, id, .. } = &self.end;
         let receive = self.spill.get_or_insert_with(|| {
-            let entry =
-                Entry::start(handle, |state| state.start_spill_receive(*id, self.ring.position()));
-            Operation::waiting(entry, |outcome, _| outcome.into_raw())
+            let entry = Entry::start(handle, |driver| {
+                driver.pipes().start_spill_receive(*id, self.ring.position())
+            });
+            Operation::waiting(entry, finish::raw)
         });
         let result = ready!(Pin::new(receive).poll(cx));
         self.spill = None;

@@ -7,18 +7,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
+use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, Result, invalid};
 use rma_core::pipe::{Budget, CELL, Entry, Kind, cells_for};
 
 use super::Reservation;
 use super::end::{End, digest};
-use crate::engine::{Handle, Outcome, Prize};
+use crate::Operation;
+use crate::engine::pipe::Opened;
 use crate::memory::{Fill, Neighbour, Raw, RingWriter, bytes_of};
 use crate::operation::poll_budget;
-use crate::{Operation, Peer};
+use crate::progress::Handle;
 
-/// The writing end of a pipe, from [`Peer::pipe_writer`]. [`PipeReader`](crate::PipeReader) has an example.
+/// The writing end of a pipe, from [`Peer::pipe_writer`](crate::Peer::pipe_writer). [`PipeReader`](crate::PipeReader) has an example.
 ///
 /// A message takes its size, rounded up to 64 bytes, from the pipe's capacity until the reader drops it. The
 /// writer waits while the next would not fit, or while 65,535 are out. One that is larger than the whole
@@ -58,24 +60,20 @@ fn ended() -> Error {
     invalid("this pipe has been closed for writing")
 }
 
-fn opened<T>(outcome: Outcome, handle: &Arc<Handle>) -> Result<PipeWriter<T>> {
-    outcome.result?;
-    let Some(Prize::Pipe(opened)) = outcome.found.into_prize() else {
-        unreachable!("it succeeded")
-    };
+fn opened<T>(opened: Opened, handle: &Arc<Handle>) -> PipeWriter<T> {
     let (cells, end) = (opened.cells(), End::new(handle.clone(), opened.id));
     let streamed = Way::Streamed { budget: Budget::new(cells), position: 0, is_backed_up: false };
     let way = opened.ring.map_or(streamed, |(ring, neighbour)| Way::Mapped(ring, neighbour));
-    Ok(PipeWriter { way, end, held: None, cells, has_yielded: false, element: PhantomData })
+    PipeWriter { way, end, held: None, cells, has_yielded: false, element: PhantomData }
 }
 
 impl<T: Pod> PipeWriter<T> {
-    pub(crate) fn open(peer: &Peer, name: &str) -> Operation<Self> {
-        let name = digest(&peer.handle, name);
+    pub(crate) fn open(handle: &Arc<Handle>, peer: Rank, name: &str) -> Operation<Self> {
+        let name = digest(handle, name);
         Operation::start(
-            &peer.handle,
-            |state| state.start_pipe_writer(peer.rank, name, Element::of::<T>()),
-            opened,
+            handle,
+            |driver| driver.pipes().start_writer(peer, name, Element::of::<T>()),
+            |wait| wait.map(opened),
         )
     }
 
@@ -144,7 +142,7 @@ impl<T: Pod> PipeWriter<T> {
     }
 
     /// Ends the stream, and waits until all of it is in the reader's memory. It waits for the reader
-    /// to read only if a message has room neither in the pipe nor in this rank's [quota](Peer::set_quota) there.
+    /// to read only if a message has room neither in the pipe nor in this rank's [quota](crate::Peer::set_quota) there.
     ///
     /// # Errors
     ///
@@ -204,24 +202,25 @@ impl<T> PipeWriter<T> {
             Way::Mapped(ring, _) => ring,
             Way::Streamed { budget, is_backed_up, .. } => {
                 let cost = budget.cost(len);
-                let refilled = self.end.poll_until(cx, |state| state.refill(id, budget, cost));
+                let refilled =
+                    self.end.poll_until(cx, |driver| driver.pipes().refill(id, budget, cost));
                 return refilled.map_ok(|()| *is_backed_up = false);
             }
             Way::Ending(_) | Way::Ended(_) => return Poll::Ready(Err(ended())),
         };
         self.end.linger(ring.reaped(), |count| ring.has_freed(count));
         let (cost, mut reaped) = (ring.budget().cost(len), Ok(()));
-        let mut look = |ring: &mut RingWriter| {
+        let mut reap = |ring: &mut RingWriter| {
             reaped = reaped.and(ring.reap());
             reaped.is_err() || ring.budget().has(cost)
         };
-        if !look(ring) && !self.end.spin(|| look(ring)) {
-            ready!(self.end.poll_until(cx, |state| {
-                if look(ring) {
+        if !reap(ring) && !self.end.spin(|| reap(ring)) {
+            ready!(self.end.poll_until(cx, |driver| {
+                if reap(ring) {
                     return Ok(true);
                 }
                 ring.arm();
-                if look(ring) { Ok(true) } else { state.check_pipe(id).map(|()| false) }
+                if reap(ring) { Ok(true) } else { driver.pipes().check(id).map(|()| false) }
             }))?;
         }
         Poll::Ready(reaped.map_err(|violation| self.end.expel(violation)))
@@ -262,7 +261,7 @@ impl<T> PipeWriter<T> {
 
     #[cold]
     fn why_broken(&self) -> Error {
-        let known = self.end.handle.lock().check_pipe(self.end.id).err();
+        let known = self.end.handle.lock().pipes().check(self.end.id).err();
         known.unwrap_or_else(|| Cause::BrokenPipe { rank: self.end.id.peer }.into())
     }
 
@@ -303,7 +302,7 @@ impl<T> PipeWriter<T> {
         let Way::Streamed { budget, position, is_backed_up } = &mut self.way else {
             return Err(ended());
         };
-        *is_backed_up = self.end.handle.lock().stream(self.end.id, entry, bytes)?;
+        *is_backed_up = self.end.handle.lock().pipes().stream(self.end.id, entry, bytes)?;
         budget.spend(cells_for(entry.bytes()));
         *position += 1;
         Ok(())
@@ -329,19 +328,19 @@ impl<T> PipeWriter<T> {
             Way::Ending(_) | Way::Ended(_) => return Err(ended()),
         };
         // Under one lock, so that neither the message nor its entry can go without the other.
-        let mut state = self.end.handle.lock();
-        state.spill(id, position, bytes)?;
+        let mut driver = self.end.handle.lock();
+        driver.pipes().spill(id, position, bytes)?;
         match &mut self.way {
             Way::Mapped(ring, _) => {
                 if ring.send_spilled(cells) {
-                    state.wake_other_end(id);
+                    driver.pipes().wake_other_end(id);
                 }
                 Ok(())
             }
             Way::Streamed { budget, position, .. } => {
                 budget.spend(cells);
                 *position += 1;
-                state.stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[]).map(drop)
+                driver.pipes().stream(id, Entry::new(Kind::Spilled, 0, cells * CELL), &[]).map(drop)
             }
             Way::Ending(_) | Way::Ended(_) => unreachable!("it has a position"),
         }
@@ -357,8 +356,8 @@ impl<T> PipeWriter<T> {
                 Poll::Ready(Ok(()))
             }
             Way::Mapped(ref ring, _) => Poll::Ready(self.check_ring(ring)),
-            Way::Streamed { position: sent, .. } => self.end.poll_until(cx, |state| {
-                Ok(state.check_delivered(id, sent)? || state.flush_outlet(id)?)
+            Way::Streamed { position: sent, .. } => self.end.poll_until(cx, |driver| {
+                Ok(driver.pipes().check_delivered(id, sent)? || driver.pipes().flush(id)?)
             }),
             Way::Ending(_) | Way::Ended(_) => self.poll_closed(cx),
         }
@@ -370,7 +369,7 @@ impl<T> PipeWriter<T> {
         match ring.taken_by_gone_reader() {
             Some(taken) if taken == ring.position() => Ok(()),
             Some(_) => Err(Cause::BrokenPipe { rank: id.peer }.into()),
-            None => self.end.handle.lock().check_mapped(id, ring.position()),
+            None => self.end.handle.lock().pipes().check_mapped(id, ring.position()),
         }
     }
 
@@ -386,10 +385,14 @@ impl<T> PipeWriter<T> {
             Way::Streamed { position, .. } => Way::Ending(position),
             ended => ended,
         };
-        self.end.handle.lock().end_outlet(id);
-        self.end.poll_until(cx, |state| match self.way {
-            Way::Ending(sent) => Ok(state.check_delivered(id, sent)? && state.check_spills(id)?),
-            Way::Ended(ref verdict) => verdict.clone().and_then(|()| state.check_spills(id)),
+        self.end.handle.lock().pipes().end_outlet(id);
+        self.end.poll_until(cx, |driver| match self.way {
+            Way::Ending(sent) => {
+                Ok(driver.pipes().check_delivered(id, sent)? && driver.pipes().check_spills(id)?)
+            }
+            Way::Ended(ref verdict) => {
+                verdict.clone().and_then(|()| driver.pipes().check_spills(id))
+            }
             _ => unreachable!("it has just been ended"),
         })
     }

@@ -8,13 +8,11 @@ use rma_core::transport::Sleep;
 use rma_launch::Notice;
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::engine::{Engine, Exit, Guard, Kick};
+use super::spin::{LONGEST_SLEEP, SHORTEST_SLEEP};
+use super::{Engine, Guard};
+use crate::engine::base::{Exit, Kick};
+use crate::engine::driver::Offload;
 use crate::settings::ProgressMode;
-
-/// While the program polls, the task looks now and then whether it still does. Each look takes a
-/// core from it for some microseconds, so they grow rarer the longer the polling has gone on.
-const SHORTEST_DOZE: Duration = Duration::from_micros(500);
-const LONGEST_DOZE: Duration = Duration::from_millis(2);
 
 pub(super) enum Next {
     /// There may be more to do.
@@ -28,14 +26,14 @@ pub(super) enum Next {
 
 pub(super) struct Background {
     pub(super) engine: Arc<Engine>,
-    /// The last step did a chore.
+    /// The last step did offloaded work.
     is_working: bool,
     is_resting: bool,
     /// More work is likely until then, and being woken for it would cost more than waiting.
     awake_until: Option<Instant>,
-    doze: Duration,
-    /// When the task last looked at the engine.
-    looked: Instant,
+    sleep: Duration,
+    /// When the task last checked the engine.
+    checked: Instant,
 }
 
 impl Background {
@@ -46,8 +44,8 @@ impl Background {
             is_working: false,
             is_resting: false,
             awake_until: None,
-            doze: SHORTEST_DOZE,
-            looked: Instant::now(),
+            sleep: SHORTEST_SLEEP,
+            checked: Instant::now(),
         }
     }
 
@@ -76,10 +74,10 @@ impl Background {
         };
 
         if !is_called && engine.is_polled.load(Relaxed) {
-            if is_expecting && now.saturating_duration_since(self.looked) < SHORTEST_DOZE {
+            if is_expecting && now.saturating_duration_since(self.checked) < SHORTEST_SLEEP {
                 return Next::Spin;
             }
-            self.looked = now;
+            self.checked = now;
             engine.is_polled.store(false, Relaxed);
             // The polling may have stopped just after it last set the flag.
             if let Some(mut state) = engine.try_lock() {
@@ -88,31 +86,31 @@ impl Background {
             if is_expecting {
                 return Next::Spin;
             }
-            let doze = self.doze;
-            self.doze = (doze + doze / 8).min(LONGEST_DOZE);
-            return rest(Some(doze));
+            let sleep = self.sleep;
+            self.sleep = (sleep + sleep / 8).min(LONGEST_SLEEP);
+            return rest(Some(sleep));
         }
-        (self.doze, self.looked) = (SHORTEST_DOZE, now);
+        (self.sleep, self.checked) = (SHORTEST_SLEEP, now);
 
         let mut state = engine.lock();
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
         // News of callers and deaths comes only with a rest, so a task that takes none must ask.
         let is_restless = never_sleeps || is_expecting || was_working;
-        let is_due = has_news || (is_restless && state.turns.is_service_due(now));
-        let has_traffic = is_due && service(engine, &mut state);
+        let is_due = has_news || (is_restless && state.spinning().is_service_due(now));
+        let has_traffic = is_due && service(&mut state);
         let had_events = state.turn() || has_traffic;
-        if let Some(chore) = state.take_chore(None, usize::MAX) {
-            drop(engine.do_chore(state, chore));
+        if let Some(work) = Offload::take(&mut state, None, usize::MAX) {
+            drop(state.offload(work));
             (self.is_working, self.awake_until) = (true, linger());
             return Next::Work;
         }
-        if state.is_down() {
+        if state.base.is_down() {
             return Next::Stop;
         }
         if had_events || (is_called && engine.is_polled.load(Relaxed)) {
             // A future that has just been woken does its own polling, and needs the core.
             self.awake_until = match (
-                state.has_woken() || (has_news && engine.is_polled.load(Relaxed)),
+                state.base.has_woken() || (has_news && engine.is_polled.load(Relaxed)),
                 had_events,
             ) {
                 (true, _) => None,
@@ -122,7 +120,7 @@ impl Background {
             self.is_working = had_events;
             return Next::Work;
         }
-        state.turns.dismiss();
+        state.spinning().dismiss();
         if never_sleeps || is_expecting {
             return Next::Spin;
         }
@@ -143,20 +141,21 @@ impl Drop for Background {
     fn drop(&mut self) {
         self.engine.has_background.store(false, Relaxed);
         let mut state = self.engine.lock();
-        for id in state.ops.iter_unfinished().map(|(id, _)| id).collect::<Vec<_>>() {
-            if let Some(waker) = state.ops.unpark(id) {
-                state.wake(waker);
-            }
+        for id in state.base.ops.iter_unfinished().map(|(id, _)| id).collect::<Vec<_>>() {
+            let waker = state.base.ops.unpark(id);
+            state.base.wake(waker);
         }
     }
 }
 
-/// Does the part of progress that needs system calls. Tells whether there is traffic that may bring no event.
-pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
-    let has_traffic = state.service();
+/// Does the part of progress that needs system calls. Returns whether there is traffic that may bring no event.
+pub(super) fn service(state: &mut Guard<'_>) -> bool {
+    let (engine, has_traffic) = (state.engine, state.service());
     while let Some(notice) = engine.launcher.as_ref().and_then(|launcher| launcher.poll_notice()) {
         match notice {
-            Notice::Gone { rank, is_orderly } => state.on_gone(rank, Exit::early(is_orderly)),
+            Notice::Gone { rank, is_orderly } => {
+                state.groups().on_gone(rank, Exit::early(is_orderly))
+            }
             // The launcher was killed, and this process was out of reach of its clean-up.
             Notice::LauncherLost => {
                 _ = kill_process(getpid(), Signal::KILL);
@@ -168,7 +167,7 @@ pub(super) fn service(engine: &Engine, state: &mut Guard<'_>) -> bool {
     has_traffic
 }
 
-/// One bounded step in each lane, with or without a progress task. Tells whether it did anything.
+/// One bounded step in each lane, with or without a progress task. Returns whether it did anything.
 pub(crate) fn progress_by_hand(first: &Engine) -> bool {
     step_by_hand(first) | drive_other_lanes(first)
 }
@@ -179,12 +178,12 @@ pub(super) fn drive_other_lanes(first: &Engine) -> bool {
 
 fn step_by_hand(engine: &Engine) -> bool {
     let Some(mut state) = engine.try_lock() else { return false };
-    if state.turns.is_service_due(Instant::now()) {
-        service(engine, &mut state);
+    if state.spinning().is_service_due(Instant::now()) {
+        service(&mut state);
         // That may have taken a ring meant for a sleeping task, which alone would arm the bell again.
-        state.kick(Kick::IfAsleep);
+        state.base.kick(Kick::IfAsleep);
     }
     let had_events = state.turn();
-    state.take_chore(None, usize::MAX).map(|chore| engine.do_chore(state, chore)).is_some()
+    Offload::take(&mut state, None, usize::MAX).map(|work| state.offload(work)).is_some()
         || had_events
 }

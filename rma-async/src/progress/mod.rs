@@ -1,15 +1,23 @@
-//! Who drives the engine: a future that is being awaited, and behind it the progress task.
+//! Who drives the engine, and when: a future that is being awaited, and behind it the progress task.
+//!
+//! This layer holds the lock of each lane, and the program's [`Handle`] to them.
 
 mod background;
-
+mod batches;
+mod engine;
+mod fork;
+mod handle;
+mod lanes;
 mod parker;
 mod places;
+mod spin;
+mod stall;
 mod thread;
-mod turns;
 mod wait;
 
 pub(crate) use background::progress_by_hand;
-pub(crate) use parker::Parker;
-pub(crate) use places::{Crew, start, start_lane};
-pub(crate) use turns::Turns;
-pub(crate) use wait::{glance, wait};
+pub(crate) use engine::{Engine, Guard};
+pub(crate) use handle::Handle;
+pub(crate) use lanes::Opener;
+pub(crate) use places::start;
+pub(crate) use wait::wait;

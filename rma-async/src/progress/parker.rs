@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rma_core::error::Result;
 
-use crate::eventfd::EventFd;
+use crate::fds::{EventFd, new_eventfd};
 
 const AWAKE: u8 = 0;
-/// It has been asked to look at the engine before it next sleeps.
+/// The task has been asked to check the engine before it next sleeps.
 const KICKED: u8 = 1;
 /// Asleep, with a timer.
-const DOZING: u8 = 2;
+const ON_TIMER: u8 = 2;
 const ASLEEP: u8 = 3;
 
 /// Every change is one read-modify-write of `state`, so a kick either finds the task asleep and
@@ -24,11 +24,11 @@ pub(crate) struct Parker {
 
 impl Parker {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { state: AWAKE.into(), eventfd: EventFd::new()? })
+        Ok(Self { state: AWAKE.into(), eventfd: new_eventfd()? })
     }
 
     pub(crate) fn kick(&self) {
-        if matches!(self.state.swap(KICKED, AcqRel), DOZING | ASLEEP) {
+        if matches!(self.state.swap(KICKED, AcqRel), ON_TIMER | ASLEEP) {
             self.eventfd.ring();
         }
     }
@@ -49,7 +49,7 @@ impl Parker {
     /// Tells whether the task may sleep.
     pub(super) fn lie_down(&self, has_timer: bool) -> bool {
         self.state
-            .compare_exchange(AWAKE, if has_timer { DOZING } else { ASLEEP }, AcqRel, Acquire)
+            .compare_exchange(AWAKE, if has_timer { ON_TIMER } else { ASLEEP }, AcqRel, Acquire)
             .is_ok()
     }
 

@@ -16,10 +16,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::Instrument;
 
+use super::Engine;
 use super::background::{Background, Next};
 use super::thread::{self, Hand};
-use crate::engine::Engine;
-use crate::eventfd::poll;
+use crate::fds::poll;
 use crate::settings::ProgressPlace;
 
 /// Where the progress of an endpoint's lanes runs.
@@ -118,7 +118,7 @@ fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
     let state = engine.lock();
     let all = [engine.parker.fd()]
         .into_iter()
-        .chain(state.wait_fds())
+        .chain(state.base.links.routes.wait_fd())
         .chain(engine.launcher.iter().map(AsFd::as_fd));
     let copies: std::io::Result<Vec<_>> =
         all.map(|fd| CloseOnFork::open(|| fd.try_clone_to_owned())).collect();
@@ -128,7 +128,7 @@ fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
 }
 
 /// Tells whether any fd of a lane was found readable, and whether that is news.
-pub(super) fn look(background: &Background, fds: &[PollFd<'_>]) -> (bool, bool) {
+pub(super) fn check_fds(background: &Background, fds: &[PollFd<'_>]) -> (bool, bool) {
     let is_readable = |fd: &PollFd<'_>| !fd.revents().is_empty();
     if is_readable(&fds[0]) {
         background.engine.parker.clear_fd();
@@ -150,7 +150,7 @@ async fn run_task(mut background: Background, fds: Vec<AsyncFd<CloseOnFork>>) {
             // tokio reports edges, so an fd that is readable already would never wake us.
             let is_readable;
             poll(&mut levels, Some(Duration::ZERO));
-            (is_readable, has_news) = look(&background, &levels);
+            (is_readable, has_news) = check_fds(&background, &levels);
             if !is_readable {
                 let edge = poll_fn(|cx| {
                     let cleared = fds.iter().filter(|fd| {
@@ -163,7 +163,7 @@ async fn run_task(mut background: Background, fds: Vec<AsyncFd<CloseOnFork>>) {
                     None => edge.await,
                 }
                 poll(&mut levels, Some(Duration::ZERO));
-                has_news = look(&background, &levels).1;
+                has_news = check_fds(&background, &levels).1;
                 continue;
             }
         }

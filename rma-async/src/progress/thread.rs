@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use rma_fork::CloseOnFork;
 use rustix::event::{PollFd, PollFlags};
 
+use super::Engine;
 use super::background::{Background, Next};
-use super::places::look;
-use crate::engine::Engine;
-use crate::eventfd::poll;
+use super::places::check_fds;
+use crate::fds::poll;
 
 /// One lane's part of the work.
 pub(super) struct Hand {
@@ -86,7 +86,7 @@ fn rouse(hands: &mut [Hand], mut fds: &[PollFd<'_>]) {
     for hand in hands {
         let own = fds.split_off(..hand.fds.len()).expect("they are in the order of the hands");
         if let Pace::Resting { until } = hand.pace {
-            let (is_readable, has_news) = look(&hand.background, own);
+            let (is_readable, has_news) = check_fds(&hand.background, own);
             if is_readable || until.is_some_and(|until| until <= now) {
                 hand.pace = Pace::Going { has_news };
             }

@@ -1,181 +1,160 @@
-//! What a future does while its operation is unfinished: it helps, then yields, then parks.
+//! What a future does while its operation is unfinished: it polls and helps, then yields, then parks.
 
+use std::mem::take;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rma_core::error::Cause;
 use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
-use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::runtime::RuntimeFlavor;
 
 use super::background::{drive_other_lanes, progress_by_hand, service};
-use crate::engine::{Arrival, Engine, Found, Guard, Kick, Outcome, State};
+use super::engine::{Engine, Guard};
+use super::lanes::waits_for_lanes;
+use super::spin::STAY;
+use crate::engine::base::{Kick, Spin};
+use crate::engine::driver::{self, Driver, Offload, Outcome, Output};
 use crate::settings::ProgressMode;
 
-/// Looks at the transports in one poll of a future that is the spinner: a few microseconds.
-const BURST: usize = 128;
-/// Looks in a call whose answer is often on its way: about a microsecond.
-const GLANCE: usize = 48;
-/// On tokio's multi-thread runtime, a task that wakes itself also wakes an idle worker, which then takes
-/// a core from us or from the peer. So there a spinner goes on for this long within one poll.
-const STAY: Duration = Duration::from_micros(15);
-/// Chores in one poll, after which other tasks get their turn.
-const CHORES_PER_POLL: usize = 8;
-/// A yield that takes this long gave the core to another thread.
-const CROWDED: Duration = Duration::from_micros(5);
-/// A yield that takes this long gave the core to something that computes.
-const PREEMPTED: Duration = Duration::from_millis(1);
-/// Nobody spins for this many times as long as that took, up to `LONGEST_QUIET`.
-const QUIET_FACTOR: u32 = 4;
-const LONGEST_QUIET: Duration = Duration::from_millis(20);
-
+/// Pieces of offloaded work in one poll, after which other tasks get their turn.
+const OFFLOADS_PER_POLL: usize = 8;
 /// Backing and zeroing more than this takes too long for a poll, unless there is nobody else to do it.
-fn most_to_allocate(engine: &Engine) -> usize {
-    if engine.has_background.load(Relaxed) { 4 << 20 } else { usize::MAX }
-}
+const LARGEST_ALLOCATION: usize = 4 << 20;
 
-/// An outcome that comes the express way is put together last, where `finish` reads it: a wide copy
+/// Polls the operation `id`, and gives what `finish` makes of its outcome.
+///
+/// An outcome from the express path is put together last, where `finish` reads it, because a wide copy
 /// of fields that have just been stored would stall.
 #[inline(always)]
-pub(crate) fn wait<R>(
+pub(crate) fn wait<R: Output, T>(
     engine: &Engine,
     id: OpId,
     has_slept: &mut bool,
     cx: &mut Context<'_>,
-    finish: impl FnOnce(Outcome) -> R,
-) -> Poll<R> {
-    let mut state = engine.lock();
-    let mut looks = 1;
-
-    if !state.ops.is_done(id) {
-        looks = take_turn(engine, &mut state, id);
-        let give_way = || engine.is_contended();
-        let is_free = !state.has_chores() && !state.has_woken();
-        if is_free && state.is_fence(id) {
-            if let Some(prize) = state.express_fence(id, &mut looks, give_way) {
-                state.unlock();
-                return Poll::Ready(finish(Outcome {
-                    result: Ok(()),
-                    buffer: None,
-                    found: Found::Prize(prize),
-                }));
-            }
-        } else if is_free
-            && let Some(Arrival { buffer, source, tag, len }) =
-                state.express(id, &mut looks, give_way)
-        {
-            state.unlock();
-            let found = Found::Arrival { source, tag, len };
-            return Poll::Ready(finish(Outcome { result: Ok(()), buffer, found }));
-        }
+    finish: impl FnOnce(Outcome<R>) -> T,
+) -> Poll<T> {
+    let mut guard = engine.lock();
+    let mut spin = prepare(&mut guard, id);
+    if !guard.base.ops.is_done(id)
+        && !Offload::is_due(&guard)
+        && !guard.base.has_woken()
+        && let Some((value, buffer)) = R::express(&mut guard, id, &mut spin)
+    {
+        guard.end_turn(id);
+        guard.unlock();
+        return Poll::Ready(finish(Outcome { result: Ok(value), buffer, retired: None }));
     }
-    help(engine, state, id, looks, has_slept, cx).map(finish)
+    help(guard, id, spin, has_slept, cx.waker()).map(finish)
 }
 
-/// Tells whether the program may spin, and if so tells the progress task that it does.
 #[inline(always)]
-fn announce_spin(engine: &Engine) -> bool {
-    let may_spin =
-        engine.settings.mode != ProgressMode::Interrupt && !engine.settings.spin.is_zero();
-    if may_spin && !engine.is_polled.load(Relaxed) {
-        engine.is_polled.store(true, Relaxed);
+fn prepare<'a>(guard: &mut Guard<'a>, id: OpId) -> Spin<'a> {
+    if guard.base.ops.is_done(id) {
+        return guard.spin(0);
     }
-    may_spin
-}
-
-/// How many looks a call has, before it makes an operation. It has none if each is a system call.
-#[inline(always)]
-pub(crate) fn glance(engine: &Engine, state: &State) -> usize {
-    if !state.turns.is_crowded && !state.moves_in_software() && announce_spin(engine) {
-        GLANCE
-    } else {
-        0
-    }
-}
-
-/// Makes `id` the spinner if there is none, and tells how many looks it has.
-#[inline(always)]
-fn take_turn(engine: &Engine, state: &mut State, id: OpId) -> usize {
-    let has_burst = announce_spin(engine)
-        && *state.turns.spinner.get_or_insert(id) == id
-        && !state.turns.is_crowded;
-    state.rematch();
-    state.tend();
-    if has_burst { BURST } else { 1 }
+    guard.messages().rematch();
+    guard.retry();
+    guard.take_turn(id)
 }
 
 #[inline(never)]
-fn help<'a>(
-    engine: &'a Engine,
-    mut state: Guard<'a>,
+fn help<'a, R: Output>(
+    guard: Guard<'a>,
     id: OpId,
-    mut looks: usize,
+    spin: Spin<'a>,
     has_slept: &mut bool,
-    cx: &mut Context<'_>,
-) -> Poll<Outcome> {
-    let mut first_idle = None;
+    waker: &Waker,
+) -> Poll<Outcome<R>> {
+    drive(guard, id, spin, has_slept, waker).map(|done| match done {
+        Some(mut guard) => guard.claim(id),
+        None => Outcome { result: Err(Cause::Inherited.into()), buffer: None, retired: None },
+    })
+}
+
+/// Gives the lock once `id` is done. `None` if it never will be, in a child of `fork`.
+#[inline(never)]
+fn drive<'a>(
+    mut guard: Guard<'a>,
+    id: OpId,
+    mut spin: Spin<'a>,
+    has_slept: &mut bool,
+    waker: &Waker,
+) -> Poll<Option<Guard<'a>>> {
+    let (engine, mut first_idle) = (guard.engine, None);
     loop {
         let has_worked;
-        (state, has_worked) = work(engine, state, id, looks);
-        if state.ops.is_done(id) {
-            return Poll::Ready(state.claim(id));
+        (guard, has_worked) = work(guard, id, spin);
+        if guard.base.ops.is_done(id) {
+            return Poll::Ready(Some(guard));
         }
-        // The engine is down, so the operation waits for a chore that a thread of the parent had taken.
+        // The engine is down, so the operation waits for offloaded work that a thread of the parent had taken.
         if engine.is_inherited() {
-            let result = Err(Cause::Inherited.into());
-            return Poll::Ready(Outcome { result, buffer: None, found: Found::Nothing });
+            return Poll::Ready(None);
         }
-        match idle(engine, state, id, has_worked, has_slept, cx.waker()) {
+        match idle(guard, id, has_worked, has_slept, waker) {
             Next::Parked => return Poll::Pending,
-            Next::Look(now)
+            Next::Poll(now)
                 if now - *first_idle.get_or_insert(now) < STAY && is_on_many_workers() => {}
-            Next::Look(_) | Next::Yield => {
-                cx.waker().wake_by_ref();
+            Next::Poll(_) | Next::Yield => {
+                waker.wake_by_ref();
                 return Poll::Pending;
             }
         }
-        state = engine.lock();
-        looks = if state.ops.is_done(id) { 0 } else { take_turn(engine, &mut state, id) };
+        guard = engine.lock();
+        spin = prepare(&mut guard, id);
+    }
+}
+
+impl Guard<'_> {
+    /// Hands a finished operation to its future.
+    #[inline]
+    pub(crate) fn claim<R: Output>(&mut self, id: OpId) -> Outcome<R> {
+        self.end_turn(id);
+        driver::claim(self, id)
+    }
+
+    /// The future of `id` is being dropped.
+    pub(crate) fn abandon(&mut self, id: OpId) {
+        self.end_turn(id);
+        driver::abandon(self, id);
     }
 }
 
 fn is_on_many_workers() -> bool {
-    Handle::try_current().is_ok_and(|tokio| tokio.runtime_flavor() == RuntimeFlavor::MultiThread)
+    tokio::runtime::Handle::try_current()
+        .is_ok_and(|tokio| tokio.runtime_flavor() == RuntimeFlavor::MultiThread)
 }
 
-/// Does chores and handles events for a while, and tells whether it did a chore.
-#[inline(always)]
-fn work<'a>(
-    engine: &'a Engine,
-    mut state: Guard<'a>,
-    id: OpId,
-    mut looks: usize,
-) -> (Guard<'a>, bool) {
-    let mut chores = 0;
-    while looks > 0 && chores < CHORES_PER_POLL && !state.ops.is_done(id) {
-        if state.has_chores()
-            && let Some(chore) = state.take_chore(Some(id), most_to_allocate(engine))
+/// Does offloaded work and handles events for a while. Returns true if it did any such work.
+#[inline]
+fn work<'a>(mut guard: Guard<'a>, id: OpId, mut spin: Spin<'_>) -> (Guard<'a>, bool) {
+    let mut offloads = 0;
+    guard.drain();
+    while spin.polls > 0 && offloads < OFFLOADS_PER_POLL && !guard.base.ops.is_done(id) {
+        let most =
+            if guard.engine.has_background.load(Relaxed) { LARGEST_ALLOCATION } else { usize::MAX };
+        if Offload::is_due(&guard)
+            && let Some(work) = Offload::take(&mut guard, Some(id), most)
         {
-            state = engine.do_chore(state, chore);
-            chores += 1;
-        } else if state.has_woken() || !await_event(engine, &mut state, &mut looks) {
+            guard = guard.offload(work);
+            offloads += 1;
+        } else if guard.base.has_woken() || !await_event(&mut guard, &mut spin) {
             break;
         }
     }
-    (state, chores > 0)
+    (guard, offloads > 0)
 }
 
-/// Handles one event if it comes within `looks`, and nobody else wants the lock meanwhile.
-#[inline(always)]
-fn await_event(engine: &Engine, state: &mut State, looks: &mut usize) -> bool {
-    while *looks > 0 {
-        *looks -= 1;
-        if state.poll() {
+/// Handles one event if it comes within the spin.
+#[inline]
+fn await_event(driver: &mut Driver, spin: &mut Spin<'_>) -> bool {
+    while spin.polls > 0 {
+        spin.polls -= 1;
+        if driver.poll() {
             return true;
-        }
-
-        if engine.is_contended() {
+        } else if spin.is_contended() {
             break;
         }
         std::hint::spin_loop();
@@ -189,30 +168,33 @@ enum Next {
     Parked,
     /// Other tasks get their turn.
     Yield,
-    /// It is the spinner, and at this time has only offered its core. So it may just as well look again.
-    Look(Instant),
+    /// The future is the spinner, and at this time has only offered its core. It may just as well poll again.
+    Poll(Instant),
 }
 
 #[inline(never)]
 fn idle(
-    engine: &Engine,
-    mut state: Guard<'_>,
+    mut guard: Guard<'_>,
     id: OpId,
     has_worked: bool,
     has_slept: &mut bool,
     waker: &Waker,
 ) -> Next {
+    if take(&mut guard.base.has_traffic) || has_worked {
+        guard.spinning().idle_since = None;
+    }
     if has_worked {
-        (*has_slept, state.turns.idle_since) = (false, None);
+        *has_slept = false;
         return Next::Yield;
     }
-    let (now, is_spinner) = (Instant::now(), state.turns.spinner == Some(id));
-    // The progress task clears this before it takes the lock to wake whoever has parked.
+    let (engine, now, is_spinner) =
+        (guard.engine, Instant::now(), guard.spinning().spinner == Some(id));
+    // The progress task clears this flag before it takes the lock to wake whoever has parked.
     if !engine.has_background.load(Relaxed) {
-        if state.turns.is_service_due(now) {
-            service(engine, &mut state);
+        if guard.spinning().is_service_due(now) {
+            service(&mut guard);
         }
-        drop(state);
+        drop(guard);
         let first = engine.first_lane();
         match &first {
             Some(first) => progress_by_hand(first),
@@ -229,52 +211,37 @@ fn idle(
         }
         return Next::Yield;
     }
-    if is_spinner && !*has_slept && state.turns.is_patient(now, engine.settings.spin) {
-        let (has_woken, was_crowded) = (state.has_woken(), state.turns.is_crowded);
-        let waits_for_lanes = state.waits_for_lanes(id);
-        drop(state);
-        let has_helped = waits_for_lanes && drive_other_lanes(engine);
-        if has_woken || has_helped {
+    if is_spinner && !*has_slept && guard.spinning().is_patient(id, now, engine.settings.spin) {
+        let (has_woken, was_crowded, waits_for_lanes) =
+            (guard.base.has_woken(), guard.spinning().is_crowded, waits_for_lanes(&guard.base, id));
+        drop(guard);
+        if (waits_for_lanes && drive_other_lanes(engine)) || has_woken {
             return Next::Yield;
         }
-        give_way(engine, now, was_crowded);
-        return Next::Look(now);
+        engine.give_way(now, was_crowded);
+        return Next::Poll(now);
     }
-    let replaced = state.ops.park(id, waker);
-    state.drop_waker(replaced);
-    if !is_spinner && state.turns.spinner.is_some() {
-        state.turns.follow(id);
+    let replaced = guard.base.ops.park(id, waker);
+    guard.base.drop_waker(replaced);
+    if !is_spinner && guard.spinning().spinner.is_some() {
+        guard.spinning().follow(id);
     } else {
         *has_slept = true;
-        hand_over(engine, &mut state);
+        hand_over(&mut guard);
     }
     Next::Parked
 }
 
-/// Offers the core to whoever shares it: with more ranks than cores, that is who we wait for.
-fn give_way(engine: &Engine, since: Instant, was_crowded: bool) {
-    rustix::thread::sched_yield();
-    let away = since.elapsed();
-    if (away >= CROWDED) != was_crowded {
-        engine.lock().turns.is_crowded = !was_crowded;
-    }
-    if away >= PREEMPTED {
-        engine.lock().turns.quiet_until =
-            Some(since + away + (away * QUIET_FACTOR).min(LONGEST_QUIET));
-    }
-}
-
 /// Leaves the waiting to the progress task.
-fn hand_over(engine: &Engine, state: &mut Guard<'_>) {
-    state.turns.dismiss();
-    engine.is_polled.store(false, Relaxed);
-    if engine.settings.mode == ProgressMode::Poll {
-        return state.kick(Kick::Now);
-    }
+fn hand_over(guard: &mut Guard<'_>) {
+    guard.spinning().dismiss();
+    guard.engine.is_polled.store(false, Relaxed);
     // Arming here spares the task a wake-up. If it cannot simply sleep on, it must be told.
-    match state.arm() {
+    let sleep =
+        if guard.engine.settings.mode == ProgressMode::Poll { Sleep::No } else { guard.arm() };
+    match sleep {
         Sleep::UntilReadable => {}
-        Sleep::AtMost(_) => state.kick(Kick::IfAsleep),
-        Sleep::No => state.kick(Kick::Now),
+        Sleep::AtMost(_) => guard.base.kick(Kick::IfAsleep),
+        Sleep::No => guard.base.kick(Kick::Now),
     }
 }

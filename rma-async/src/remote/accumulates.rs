@@ -3,7 +3,7 @@
 use rma_core::packet::Action;
 
 use super::Remote;
-use crate::engine::Outcome;
+use crate::finish::{self};
 use crate::memory::{Near, Stop};
 use crate::{Destination, Operation, Reduction, Source, Transfer, Word};
 
@@ -67,9 +67,6 @@ impl<T: Word> Remote<T> {
             return Operation::ready(());
         };
         let copy = checked.clone().and_then(|_| self.handle().heap.copy_of(bytes));
-        Operation::waiting(
-            all.enter(action, offset, checked, stop, copy, None),
-            Outcome::into_result,
-        )
+        Operation::waiting(all.enter(action, offset, checked, stop, copy, None), finish::done)
     }
 }

@@ -1,12 +1,13 @@
 //! Atomic operations on single words.
 
-use std::sync::Arc;
+use std::task::Poll;
 
 use rma_core::amo::Code;
 use rma_core::error::Result;
 
 use super::Remote;
-use crate::engine::{Found, Handle, Outcome};
+use crate::engine::rma::Fetched;
+use crate::finish::Wait;
 use crate::operation::{Entry, Operation};
 use crate::word::{Integer, Word, amo, from_bits, to_bits};
 
@@ -14,16 +15,15 @@ use crate::word::{Integer, Word, amo, from_bits, to_bits};
 trait Reading<R> {
     fn read(old: u64, expected: u64) -> R;
 
-    fn finish(outcome: Outcome, _: &Arc<Handle>) -> Result<R> {
-        let Found::Word { old, expected } = outcome.found else {
-            unreachable!("an atomic is one-sided")
-        };
-        outcome.result.map(|()| Self::read(old, expected))
+    fn finish(wait: Wait<'_, '_>) -> Poll<Result<R>> {
+        wait.map(|Fetched { old, expected }, _| Self::read(old, expected))
     }
 }
 
 struct Old;
+
 struct Nothing;
+
 struct Exchanged;
 
 impl<T: Word> Reading<T> for Old {
@@ -130,7 +130,7 @@ impl<T: Word> Remote<T> {
     fn enter_atomic(&self, offset: usize, code: Code, operand: u64, expected: u64) -> Entry {
         self.count(size_of::<T>());
         let amo = amo::<T>(code, operand, expected);
-        let id = self.lock_lane().start_atomic(self.site(offset, 1), amo);
+        let id = self.lock_lane().rma().start_atomic(self.site(offset, 1), amo);
         Entry::new(self.handle(), id)
     }
 }

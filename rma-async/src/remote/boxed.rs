@@ -11,10 +11,12 @@ use rma_core::element::Element;
 use rma_core::error::invalid;
 
 use super::{Keep, Remote};
-use crate::batch::send_held;
-use crate::engine::{BlockUse, Found, Handle, Placement};
+use crate::engine::alloc::Placement;
+use crate::engine::base::{BlockUse, Op};
+use crate::finish::{self};
 use crate::memory::bytes_of;
 use crate::operation::Entry;
+use crate::progress::Handle;
 use crate::{Failed, Operation};
 
 /// Zeroed memory that this rank has allocated at a peer, from [`Peer::alloc`](crate::Peer::alloc).
@@ -61,21 +63,15 @@ impl<T: Pod> RemoteBox<T> {
         let bytes = bytes_of::<T>(len);
         // Checks the element type's size and alignment at compile time.
         Element::of::<T>();
-        let mut state = handle.lock();
+        let mut driver = handle.lock();
         if let Some(placement) =
-            bytes.as_ref().ok().and_then(|&bytes| state.alloc_inline(peer, bytes))
+            bytes.as_ref().ok().and_then(|&bytes| driver.alloc().alloc_inline(peer, bytes))
         {
             return Operation::ready(Self::new(handle.clone(), placement));
         }
         Operation::waiting(
-            Entry::new(handle, state.start_alloc(peer, bytes, waits)),
-            |outcome, handle| {
-                outcome.result?;
-                let Found::Placement(placement) = outcome.found else {
-                    unreachable!("it succeeded")
-                };
-                Ok(Self::new(handle.clone(), *placement))
-            },
+            Entry::new(handle, driver.alloc().start_alloc(peer, bytes, waits)),
+            |wait| wait.map(|placement, handle| Self::new(handle.clone(), placement)),
         )
     }
 
@@ -111,10 +107,10 @@ impl<T: Pod> RemoteBox<T> {
     /// The delivery goes on, and an error is kept for the next flush.
     pub fn deliver(mut self, tag: u64) -> Operation<(), Failed<Self>> {
         let (handle, peer) = (self.0.handle().clone(), self.0.attachment.peer);
-        send_held(&handle, peer..=peer);
+        handle.send_held(peer..=peer);
         let Keep::Block(block) = &mut self.0.keep else { unreachable!("a box has a block") };
-        let mut state = handle.lock();
-        let taken = state.check_can_send(peer, handle.tag(tag)).and_then(|()| {
+        let mut driver = handle.lock();
+        let taken = driver.messages().check_can_send(peer, handle.tag(tag)).and_then(|()| {
             let share = Arc::get_mut(block).and_then(|block| block.share.take());
             share.ok_or_else(|| {
                 invalid("a box cannot be delivered while a clone or slice of it exists")
@@ -123,13 +119,14 @@ impl<T: Pod> RemoteBox<T> {
         match taken {
             Ok(share) => {
                 handle.counters.add(1, self.0.len * size_of::<T>());
-                let id = state.start_delivery(share, handle.tag(tag), Element::of::<T>());
-                Operation::waiting(Entry::new(&handle, id), |outcome, _| {
-                    outcome.result.map_err(|error| Failed::new(error, None))
+                let id = driver.alloc().start_delivery(share, handle.tag(tag), Element::of::<T>());
+                Operation::waiting(Entry::new(&handle, id), |wait| {
+                    finish::done(wait).map_err(|error| Failed::new(error, None))
                 })
             }
             Err(error) => {
-                let entry = Entry::new(&handle, state.start_failed(Some(peer), error.clone()));
+                let entry =
+                    Entry::new(&handle, driver.base.fail(Op::failed(Some(peer)), error.clone()));
                 Operation::failed(entry, Failed::new(error, Some(self)))
             }
         }

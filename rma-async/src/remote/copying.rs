@@ -6,7 +6,8 @@ use rma_core::error::{Result, system};
 use rma_core::packet::Action;
 
 use super::Remote;
-use crate::engine::{Outcome, Plan};
+use crate::engine::rma::Plan;
+use crate::finish::{self};
 use crate::memory::Fill;
 use crate::operation::{Entry, Operation};
 
@@ -23,7 +24,7 @@ impl<T: Pod> Remote<T> {
             return Operation::ready(());
         }
         let bytes = bytemuck::cast_slice(data);
-        Operation::waiting(self.staged(offset, data.len(), Some(bytes)), Outcome::into_result)
+        Operation::waiting(self.staged(offset, data.len(), Some(bytes)), finish::done)
     }
 
     /// Writes `value` at `offset`. It is not atomic: see [`store`](Self::store) for that.
@@ -49,11 +50,13 @@ impl<T: Pod> Remote<T> {
                 return data.map_or_else(Operation::refused, Operation::ready);
             }
         }
-        Operation::waiting(self.staged(offset, len, None), |outcome, _| {
-            let staged = outcome.into_raw()?;
-            let mut data = zeroed(staged.len() / size_of::<T>())?;
-            bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
-            Ok(data)
+        Operation::waiting(self.staged(offset, len, None), |wait| {
+            finish::raw(wait).map(|staged| {
+                let staged = staged?;
+                let mut data = zeroed(staged.len() / size_of::<T>())?;
+                bytemuck::cast_slice_mut(&mut data).copy_from_slice(staged.bytes());
+                Ok(data)
+            })
         })
     }
 
@@ -71,9 +74,7 @@ impl<T: Pod> Remote<T> {
         {
             return Operation::ready(value);
         }
-        Operation::waiting(self.staged(offset, 1, None), |outcome, _| {
-            Ok(bytemuck::pod_read_unaligned(outcome.into_raw()?.bytes()))
-        })
+        Operation::waiting(self.staged(offset, 1, None), finish::value)
     }
 
     #[inline(always)]

@@ -14,20 +14,22 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::error::{Result, invalid, within};
+use rma_core::error::{Error, Result, invalid, within};
 
 pub use boxed::RemoteBox;
 pub use selection::Selection;
 
-use crate::Error;
-use crate::engine::{Attachment, BlockUse, Guard, Handle, Site};
+use crate::engine::base::BlockUse;
+use crate::engine::region::Attachment;
+use crate::engine::rma::Site;
 use crate::memory::{Mapped, resolve};
 use crate::operation::Entry;
-use crate::{Lane, Operation, Peer};
+use crate::progress::{Guard, Handle};
+use crate::{Lane, Operation};
 
 /// Elements in the memory of some rank, this one included: what put, get, accumulate and atomics are called on.
 ///
-/// It comes from [`Peer::attach`], from an epoch of a [window](crate::window), or by deref from a
+/// It comes from [`Peer::attach`](crate::Peer::attach), from an epoch of a [window](crate::window), or by deref from a
 /// [`RemoteBox`] or a [`Region`](crate::Region). Offsets and lengths count elements.
 ///
 /// Operations that are in flight together are unordered, and a get that races with a put may see
@@ -127,13 +129,13 @@ impl<T: Pod> Remote<T> {
         Ok(Self { lane: Some(lane.number), ..self.clone() })
     }
 
-    /// As [`Peer::flush`], for the rank whose memory this is.
+    /// As [`Peer::flush`](crate::Peer::flush), for the rank whose memory this is.
     ///
     /// # Cancel safety
     ///
     /// An error that it would have reported is kept for the next flush.
     pub fn flush(&self) -> Operation<()> {
-        Peer { handle: self.handle().clone(), rank: self.attachment.peer }.flush()
+        crate::flush::start(self.handle(), Some(self.attachment.peer))
     }
 
     /// Takes apart one that is [whole](Self::whole).
@@ -165,7 +167,7 @@ impl<T: Pod> Remote<T> {
     /// The entry of a call on this that has failed before it became an operation.
     #[cold]
     pub(crate) fn enter_failed(&self, error: &Error) -> Entry {
-        let id = self.lock_lane().start_failed_at(&self.site(0, 0), error.clone());
+        let id = self.lock_lane().rma().start_failed(&self.site(0, 0), None, error.clone());
         Entry::new(self.handle(), id)
     }
 
@@ -195,7 +197,7 @@ impl<T: Pod> Remote<T> {
     /// The mapping and the byte offset in it, if there is one and `len` elements at `offset` are in bounds.
     #[inline(always)]
     fn mapped(&self, offset: usize, len: usize) -> Option<(&Mapped, usize)> {
-        let mapped = self.attachment.mapped.as_ref()?;
+        let mapped = self.attachment.mapped()?;
         (offset.checked_add(len)? <= self.len).then(|| (mapped, self.byte_offset(offset)))
     }
 

@@ -7,7 +7,8 @@ use rma_core::error::{Cause, Result, within};
 use rma_core::packet::Action;
 
 use super::Remote;
-use crate::engine::{Outcome, Plan};
+use crate::engine::rma::Plan;
+use crate::finish::{self};
 use crate::memory::{Entry, Near, Place, Raw, Stop, from_raw, into_raw};
 use crate::{Destination, Layout, Operation, Reduction, Source, Transfer, Word};
 
@@ -162,7 +163,7 @@ impl<'a, T: Pod> Selection<'a, T> {
             },
             Err(stop) => self.enter(action, offset, checked, stop, Ok(raw), tag),
         };
-        Operation::waiting(entry, Outcome::into_buffer)
+        Operation::waiting(entry, finish::buffer)
     }
 
     /// Gives the engine what `stop` has left undone of the bytes that were `checked`.

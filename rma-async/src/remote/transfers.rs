@@ -7,7 +7,8 @@ use rma_core::packet::Action;
 use rma_core::transport::Direction;
 
 use super::Remote;
-use crate::engine::{Outcome, Plan, Site};
+use crate::engine::rma::{Plan, Site};
+use crate::finish::{self};
 use crate::memory::{Destination, Raw, Source, from_raw, into_raw};
 use crate::operation::{Entry, Operation, Transfer};
 
@@ -87,14 +88,14 @@ impl<T: Pod> Remote<T> {
             },
             false => self.enter_plain(direction, offset, raw, tag),
         };
-        Operation::waiting(entry, Outcome::into_buffer)
+        Operation::waiting(entry, finish::buffer)
     }
 
     /// Sends the notification, if any, of a transfer that was done inline. If it must wait, so does the buffer.
     #[inline(always)]
     pub(super) fn notify(&self, raw: Raw, tag: Option<u64>) -> std::result::Result<Raw, Entry> {
         match tag.map(|tag| self.handle().tag(tag)) {
-            Some(tag) if !self.handle().lock().try_notify(self.attachment.peer, tag) => {
+            Some(tag) if !self.handle().lock().rma().try_notify(self.attachment.peer, tag) => {
                 Err(self.enter_notice(raw, tag))
             }
             _ => Ok(raw),
@@ -103,7 +104,11 @@ impl<T: Pod> Remote<T> {
 
     #[inline(never)]
     fn enter_notice(&self, raw: Raw, tag: Tag) -> Entry {
-        Entry::start(self.handle(), |state| state.start_notice(&self.site(0, 0), raw, tag))
+        Entry::start(self.handle(), |driver| {
+            // Credit may have come back unseen, since a loop of inline puts never polls.
+            driver.turn();
+            driver.rma().start_notice(&self.site(0, 0), raw, tag)
+        })
     }
 
     #[inline(never)]
@@ -127,13 +132,17 @@ impl<T: Pod> Remote<T> {
         mut buffer: Result<Raw>,
         tag: Option<u64>,
     ) -> Entry {
-        if let (Ok(raw), None) = (&mut buffer, &self.attachment.mapped) {
+        if let (Ok(raw), None) = (&mut buffer, self.attachment.mapped()) {
             site.offset =
                 site.offset.and_then(|offset| raw.move_into(&self.handle().heap).map(|()| offset));
         }
 
         let tag = tag.map(|tag| self.handle().tag(tag));
-        let mut state = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
-        Entry::new(self.handle(), state.start_transfer(site, plan, buffer, tag))
+        let mut driver = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
+        // The caller may compute from here on, and the progress task must then take over at once.
+        if buffer.is_ok() && driver.rma().is_offloaded(&self.attachment, plan.positions.len()) {
+            driver.ask_for_interrupt();
+        }
+        Entry::new(self.handle(), driver.rma().start_transfer(site, plan, buffer, tag))
     }
 }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::encoding;
 use super::wire::{self, INLINE, MOST_TEXT, Request, status};
-use crate::engine::Outcome;
+use crate::finish::{self};
 use crate::memory::Raw;
 use crate::operation::Entry;
 use crate::{Operation, Peer};
@@ -78,16 +78,16 @@ fn start(peer: &Peer, mut head: Vec<u8>) -> Result<(u64, Vec<Operation<()>>, Ope
         .transpose()?;
 
     // One lock numbers and sends it, and nothing after `number_call` can fail for want of room.
-    let mut state = handle.lock();
-    let call = state.number_call(rank, wire::request_tag(peer))?;
+    let mut driver = handle.lock();
+    let call = driver.messages().number_call(rank, wire::request_tag(peer))?;
     head.extend_from_slice(bytemuck::bytes_of(&Request { call, len, limit }));
-    let first = state.send_internal_copy(rank, wire::request_tag(peer), &head)?;
-    let second = body.map(|body| state.send_internal(rank, wire::body_tag(call), body));
-    drop(state);
+    let first = driver.messages().send_internal_copy(rank, wire::request_tag(peer), &head)?;
+    let second = body.map(|body| driver.messages().send_internal(rank, wire::body_tag(call), body));
+    drop(driver);
     let sends = first
         .into_iter()
         .chain(second)
-        .map(|id| Operation::waiting(Entry::new(handle, id), Outcome::into_result));
+        .map(|id| Operation::waiting(Entry::new(handle, id), finish::done));
     let most = (limit as usize).max(MOST_TEXT) + size_of::<wire::Reply>();
     Ok((call, sends.collect(), wire::receive(peer, wire::reply_tag(call), most)))
 }

@@ -59,8 +59,12 @@ impl<S: Service> Session<S> {
     }
 
     pub(super) async fn run(mut self, draining: Draining) -> Result<()> {
-        let begun =
-            self.client.handle.lock().begin_serving(self.client.rank, self.client.handle.context);
+        let begun = self
+            .client
+            .handle
+            .lock()
+            .messages()
+            .begin_serving(self.client.rank, self.client.handle.context);
         (self.is_serving, self.is_refused) = (begun.is_ok(), begun.is_err());
         begun?;
         let result = self.take_calls(draining).await;
@@ -158,7 +162,11 @@ impl<S> Drop for Session<S> {
     /// Unless its connection has ended, it was cancelled, and nobody would be left to give up a client that is stuck.
     fn drop(&mut self) {
         if self.is_serving {
-            self.client.handle.lock().end_serving(self.client.rank, self.client.handle.context);
+            self.client
+                .handle
+                .lock()
+                .messages()
+                .end_serving(self.client.rank, self.client.handle.context);
         }
         if self.client.is_connection() && !self.is_refused {
             self.client.disconnect();

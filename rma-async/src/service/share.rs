@@ -50,7 +50,7 @@ impl Share {
     }
 
     fn quota(&self) -> usize {
-        self.client.handle.lock().quota_left(self.client.rank)
+        self.client.handle.lock().base.quota_left(self.client.rank)
     }
 
     /// Counts `len` bytes, if there is room for them.

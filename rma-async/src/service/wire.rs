@@ -9,9 +9,10 @@ use rma_core::error::Error;
 
 use rma_core::matching::{Pattern, SERVING, Tag, world};
 
-use crate::engine::Shape;
+use crate::engine::message::Accepts;
+use crate::finish::{self, Finish};
 use crate::memory::Raw;
-use crate::operation::Finish;
+
 use crate::{Operation, Peer};
 
 /// A request of up to this many bytes has its body with it. A longer one follows, so that it can be refused unread.
@@ -87,19 +88,19 @@ pub(super) fn send(peer: &Peer, tag: Tag, bytes: &[u8]) -> Operation<()> {
 
 /// A longer message than `most` is dropped, and is an error.
 pub(super) fn receive(peer: &Peer, tag: Tag, most: usize) -> Operation<Raw> {
-    start(peer, tag, Shape::Capped(most), |outcome, _| outcome.into_raw())
+    start(peer, tag, Accepts::Capped(most), finish::raw)
 }
 
 /// Drops the message with `tag`, whenever it comes.
 pub(super) fn discard(peer: &Peer, tag: Tag) {
-    drop(start(peer, tag, Shape::Discard, |outcome, _| outcome.result));
+    drop(start(peer, tag, Accepts::Discard, finish::done));
 }
 
-fn start<T>(peer: &Peer, tag: Tag, shape: Shape, finish: Finish<T, Error>) -> Operation<T> {
+fn start<T>(peer: &Peer, tag: Tag, accepts: Accepts, finish: Finish<T, Error>) -> Operation<T> {
     let pattern = Pattern::new(tag, Some(peer.rank));
     Operation::start(
         &peer.handle,
-        |state| state.start_receive(pattern, Element::of::<u8>(), shape, None),
+        |driver| driver.messages().start_receive(pattern, Element::of::<u8>(), accepts, None),
         finish,
     )
 }

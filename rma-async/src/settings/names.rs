@@ -7,7 +7,7 @@ use std::sync::Once;
 
 use rma_os::typed;
 
-use crate::diagnosis::warn;
+use crate::warning::warn;
 
 pub(super) const SETTINGS: [&str; 22] = [
     "RMA_CALL_LIMIT",
@@ -33,6 +33,7 @@ pub(super) const SETTINGS: [&str; 22] = [
     "RMA_STALL_WARN",
     "RMA_TRANSPORT",
 ];
+
 const OF_THE_LAUNCHER: [&str; 3] = ["RMA_LAUNCHER", "RMA_RANK", "RMA_SIZE"];
 
 /// Warns once in each process.

@@ -8,7 +8,6 @@ use rma_core::collective::SyncKind;
 
 use super::tenure::{Keeper, Tenure};
 use super::{Fence, Handover, ReadOnly, ReadWrite, Rights, Window};
-use crate::batch::send_held_in_job;
 use crate::{Operation, Remote};
 
 /// The time between two fences, in which every rank may access every part. A [`ReadOnly`] one derefs
@@ -23,8 +22,8 @@ pub struct FenceEpoch<T, R: Rights = ReadWrite> {
 }
 
 fn fence<T: Pod, K: Keeper<T>>(tenure: Tenure<T>, kind: SyncKind) -> Handover<K, T> {
-    send_held_in_job(tenure.handle());
-    tenure.lend(|state, id, home| state.start_fence(id, home, kind))
+    tenure.handle().send_held_in_job();
+    tenure.lend(|driver, id, home| driver.windows().start_fence(id, home, kind))
 }
 
 impl<T: Pod> Window<T, Fence> {

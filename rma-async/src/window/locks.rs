@@ -9,11 +9,13 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::window::{Hold, Scope};
 
-use super::tenure::{Guard, Won, begin, ending, locked};
+use super::tenure::{FromGranted, Guard, begin, ending};
 use super::{Locks, Window};
-use crate::batch::send_held;
-use crate::engine::{Attachment, Begun, Ending, Grant, Handle, Prize, Request};
+use crate::engine::region::Attachment;
+use crate::engine::window::Grant;
+use crate::engine::window::{Begun, Ending, Granted, LockRequest};
 use crate::memory::Chunk;
+use crate::progress::Handle;
 use crate::{Operation, Remote};
 
 /// A shared or exclusive lock on one rank's part. It derefs to a [`Remote`] for that part. Dropping it
@@ -117,7 +119,7 @@ impl<T: Pod> Window<T, Locks> {
     /// As for [`lock`](Self::lock).
     pub fn lock_local(&self) -> Operation<LocalLock<T>> {
         let scope = Scope::Exclusive(self.tenure.handle().rank);
-        self.begin(Request { scope, tries: false, target: None })
+        self.begin(LockRequest { scope, tries: false, target: None })
     }
 
     /// A [`lock_shared`](Self::lock_shared) on every part at once, for the price of one. Exclusive
@@ -129,7 +131,7 @@ impl<T: Pod> Window<T, Locks> {
     ///
     /// As for [`lock`](Self::lock).
     pub fn lock_all(&self) -> Operation<LockAll<T>> {
-        self.begin(Request { scope: Scope::All, tries: false, target: None })
+        self.begin(LockRequest { scope: Scope::All, tries: false, target: None })
     }
 
     #[inline(always)]
@@ -140,23 +142,24 @@ impl<T: Pod> Window<T, Locks> {
             Err(error) => return Operation::refused(error),
         };
         let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
-        let Some((hold, pass)) = locked(handle, |state| state.lock_at_once(window, scope, target))
+        let Some((hold, part)) =
+            handle.locked(|driver| driver.windows().lock_at_once(window, scope, target))
         else {
-            return self.begin(Request { scope, tries, target: Some(target) });
+            return self.begin(LockRequest { scope, tries, target: Some(target) });
         };
-        R::offer(Lock::new(handle, window, hold, pass))
+        R::offer(Lock::new(handle, window, hold, part))
     }
 
     #[inline(always)]
-    fn begin<R: Won>(&self, request: Request) -> Operation<R> {
-        begin(self.tenure.handle(), |state| state.start_lock(self.tenure.id(), request))
+    fn begin<R: FromGranted>(&self, request: LockRequest) -> Operation<R> {
+        begin(self.tenure.handle(), |driver| driver.windows().start_lock(self.tenure.id(), request))
     }
 }
 
 impl<T: Pod> Lock<T> {
     #[inline(always)]
-    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, pass: Arc<Attachment>) -> Self {
-        Self { held: Some((Remote::whole(handle.clone(), pass), window, hold)) }
+    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, part: Arc<Attachment>) -> Self {
+        Self { held: Some((Remote::whole(handle.clone(), part), window, hold)) }
     }
 
     #[inline(always)]
@@ -182,17 +185,17 @@ impl<T: Pod> Lock<T> {
     #[inline(always)]
     fn release(&mut self, how: Ending) -> Operation<()> {
         let Some((remote, window, hold)) = self.held.take() else { return Operation::ready(()) };
-        let (handle, pass) = remote.into_parts();
-        send_held(&handle, pass.peer..=pass.peer);
-        ending(&handle, how, |state| {
-            let pass = match how {
-                Ending::Panicked => Some(pass),
-                _ => state.unlock_at_once(window, hold, pass),
+        let (handle, part) = remote.into_parts();
+        handle.send_held(part.peer..=part.peer);
+        ending(&handle, how, |driver| {
+            let part = match how {
+                Ending::Panicked => Some(part),
+                _ => driver.windows().unlock_at_once(window, hold, part),
             };
-            if pass.is_none() {
+            if part.is_none() {
                 Begun::Done(Ok(()))
             } else {
-                state.unlock(Grant { window, hold, pass }, how)
+                driver.windows().unlock(Grant { window, hold, handle: part }, how)
             }
         })
     }
@@ -210,7 +213,7 @@ impl<T> LocalLock<T> {
 
     fn release(&mut self, how: Ending) -> Operation<()> {
         match self.grant.take() {
-            Some(grant) => ending(&self.handle, how, |state| state.unlock(*grant, how)),
+            Some(grant) => ending(&self.handle, how, |driver| driver.windows().unlock(*grant, how)),
             None => Operation::ready(()),
         }
     }
@@ -238,7 +241,7 @@ impl<T: Pod> LockAll<T> {
 }
 
 /// What a request for a lock on one part gives: the lock, or for a try, perhaps the lock.
-trait Asked<T: Pod>: Won + From<Lock<T>> + Into<Option<Lock<T>>> {
+trait Asked<T: Pod>: FromGranted + From<Lock<T>> + Into<Option<Lock<T>>> {
     /// A lock that the program has never been given has changed nothing, and so is not poisoned by a panic.
     #[inline(always)]
     fn offer(lock: Lock<T>) -> Operation<Self> {
@@ -250,35 +253,36 @@ trait Asked<T: Pod>: Won + From<Lock<T>> + Into<Option<Lock<T>>> {
 }
 
 impl<T: Pod> Asked<T> for Lock<T> {}
+
 impl<T: Pod> Asked<T> for Option<Lock<T>> {}
 
-impl<T: Pod> Won for Option<Lock<T>> {
+impl<T: Pod> FromGranted for Option<Lock<T>> {
     #[inline(always)]
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        prize.map(|prize| Lock::from_prize(Some(prize), handle))
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        (!matches!(granted, Granted::Nothing)).then(|| Lock::from_granted(granted, handle))
     }
 }
 
-impl<T: Pod> Won for Lock<T> {
+impl<T: Pod> FromGranted for Lock<T> {
     #[inline(always)]
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
-        let pass = grant.pass.expect("a lock on a target has a pass");
-        Self::new(handle, grant.window, grant.hold, pass)
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        let Granted::Lock(grant) = granted else { unreachable!("it has waited for the lock") };
+        let part = grant.handle.expect("a lock on a target has an epoch handle");
+        Self::new(handle, grant.window, grant.hold, part)
     }
 }
 
-impl<T> Won for LocalLock<T> {
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Lock(grant)) = prize else { unreachable!("it has waited for the lock") };
-        let home = handle.lock().home_of(grant.window);
-        Self { handle: handle.clone(), home, grant: Some(grant), element: PhantomData }
+impl<T> FromGranted for LocalLock<T> {
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        let Granted::Lock(grant) = granted else { unreachable!("it has waited for the lock") };
+        let home = handle.lock().windows().home_of(grant.window);
+        Self { handle: handle.clone(), home, grant: Some(grant.into()), element: PhantomData }
     }
 }
 
-impl<T> Won for LockAll<T> {
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        Self { guard: Guard::from_prize(prize, handle), element: PhantomData }
+impl<T> FromGranted for LockAll<T> {
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        Self { guard: Guard::from_granted(granted, handle), element: PhantomData }
     }
 }
 

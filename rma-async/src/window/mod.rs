@@ -59,8 +59,7 @@ pub use fence::FenceEpoch;
 pub use locks::{LocalLock, Lock, LockAll};
 pub use pscw::{Access, Exposure};
 
-use crate::batch::send_held_in_job;
-use crate::engine::Outcome;
+use crate::finish::{self};
 use crate::memory::into_raw;
 use crate::operation::Entry;
 use crate::{Buf, Failed, Operation, Remote, Transfer, World};
@@ -136,8 +135,8 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// This rank does its part all the same, and then drops the window.
     pub fn allocate(world: &World, len: usize) -> Operation<Self> {
-        Operation::waiting(Self::enter(world, world.buf(len)), |outcome, handle| {
-            Ok(tenure::regain::<T, Self>(outcome, handle)?)
+        Operation::waiting(Self::enter(world, world.buf(len)), |wait| {
+            tenure::regain::<T, Self>(wait).map_err(Into::into)
         })
         .into_collective()
     }
@@ -153,8 +152,8 @@ impl<T: Pod, M: Mode> Window<T, M> {
 
     fn enter(world: &World, buffer: Result<Buf<T>>) -> Entry {
         let (context, buffer) = (world.handle().context, buffer.map(into_raw));
-        Entry::start(world.handle(), |state| {
-            state.start_window(context, M::SYNC, Element::of::<T>(), buffer)
+        Entry::start(world.handle(), |driver| {
+            driver.windows().start_create(context, M::SYNC, Element::of::<T>(), buffer)
         })
     }
 
@@ -179,9 +178,9 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// The window is freed all the same, and so is its buffer.
     pub fn free(self) -> Transfer<Buf<T>> {
         let (handle, id, _) = self.tenure.into_parts();
-        send_held_in_job(&handle);
-        match tenure::locked(&handle, |state| state.start_free(id)) {
-            Ok(id) => Operation::waiting(Entry::with(handle, id), Outcome::into_revoked),
+        handle.send_held_in_job();
+        match handle.locked(|driver| driver.windows().start_free(id)) {
+            Ok(id) => Operation::waiting(Entry::with(handle, id), finish::revoked),
             Err(error) => {
                 Operation::failed(Entry::failed(&handle, None, &error), Failed::new(error, None))
             }

@@ -9,10 +9,11 @@ use rma_core::Rank;
 use rma_core::error::Result;
 use smallvec::SmallVec;
 
-use super::tenure::{Guard, Keeper, Tenure, Won, begin, locked};
+use super::tenure::{FromGranted, Guard, Keeper, Tenure, begin};
 use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
-use crate::engine::{Ending, Handle, Prize, State};
+use crate::engine::window::{Ending, Granted};
 use crate::operation::Entry;
+use crate::progress::Handle;
 use crate::{Failed, Operation, Remote};
 
 /// The time in which the ranks that this one has [posted](Window::post) for may access its part. A
@@ -73,12 +74,15 @@ fn start<T: Pod>(
         Ok(targets) => targets,
         Err(error) => return Operation::refused(error),
     };
-    match locked(handle, |state| state.start_at_once(handle, window, &targets)) {
+    match handle.locked(|driver| {
+        let spin = &mut driver.brief_spin();
+        driver.windows().start_at_once(window, &targets, spin)
+    }) {
         Some(epoch) => {
-            let access = Access::from_prize(Some(Prize::Epoch(window, epoch)), handle);
+            let access = Access::from_granted(Granted::Epoch(window, epoch), handle);
             Operation::offering(access, |access| access.guard.give_back())
         }
-        None => begin(handle, |state| state.start_access(window, &targets)),
+        None => begin(handle, |driver| driver.windows().start_access(window, &targets)),
     }
 }
 
@@ -116,7 +120,7 @@ impl<T: Pod> Window<T, Pscw> {
     ) -> Operation<Exposure<T, R>, Failed<Self>> {
         let (handle, id) = (self.tenure.handle(), self.tenure.id());
         let posted = members(handle, origins).and_then(|origins| {
-            locked(handle, |state| state.post_window(id, &origins, is_writable))
+            handle.locked(|driver| driver.windows().post(id, &origins, is_writable))
         });
         match posted {
             Ok(()) => Operation::ready(Exposure { tenure: self.tenure, rights: PhantomData }),
@@ -161,9 +165,12 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
     /// The window is dropped.
     pub fn wait(self) -> Handover<Window<T, Pscw>, T> {
         let Self { tenure, .. } = self;
-        match locked(tenure.handle(), |state| state.wait_at_once(tenure.handle(), tenure.id())) {
+        match tenure.handle().locked(|driver| {
+            let spin = &mut driver.brief_spin();
+            driver.windows().wait_at_once(tenure.id(), spin)
+        }) {
             true => Operation::ready(Window::keep(tenure)),
-            false => tenure.lend(State::start_wait),
+            false => tenure.lend(|driver, id, home| driver.windows().start_wait(id, home)),
         }
     }
 }
@@ -189,10 +196,10 @@ impl<T: Pod> Access<T> {
     }
 }
 
-impl<T> Won for Access<T> {
+impl<T> FromGranted for Access<T> {
     #[inline(always)]
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        Self { guard: Guard::from_prize(prize, handle), element: PhantomData }
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        Self { guard: Guard::from_granted(granted, handle), element: PhantomData }
     }
 }
 

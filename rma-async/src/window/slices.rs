@@ -1,13 +1,13 @@
 //! The types that have a rank's part of a window as a slice, and why each may.
 //!
-//! W1. A part has no token, and so is reached only through passes, and the engine gives those only
-//!     within an epoch. An epoch ends once its passes are shut and drained. If an operation may yet
+//! W1. A part has no token, and so is reached only through epoch handles, and the engine gives those only
+//!     within an epoch. An epoch ends once its handles are shut and drained. If an operation may yet
 //!     land, the end is never announced, or is announced as a failure.
 //! W2. A window has one `Tenure`, and a call that lets peers in takes it. It comes back only from a
 //!     collective that every rank has entered with no epoch open, or from a wait that has every
 //!     origin's complete. A failure revokes the region instead.
 //! W3. In a read-only fence epoch, on which all ranks have agreed, and for a read-only post, every
-//!     pass to the part refuses to write.
+//!     handle to the part refuses to write.
 //! W4. An exclusive lock keeps out every other lock on the part, and lock-all. A holder that is lost
 //!     keeps its lock. The region is not revoked while this rank holds one.
 #![allow(unsafe_code)]

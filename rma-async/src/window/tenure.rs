@@ -1,16 +1,19 @@
-//! What the public types of a window hold, and how the engine's prizes become those.
+//! What the public types of a window hold, and how the engine's results become those types.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::task::Poll;
 
 use bytemuck::Pod;
 use rma_core::ops::OpId;
 
 use super::Handover;
-use crate::batch::send_held_in_job;
-use crate::engine::{Begun, Ending, Found, Handle, OWN_EPOCH, Outcome, Prize, State};
+use crate::engine::driver::Driver;
+use crate::engine::window::{Begun, Ending, Granted, Home, OWN_EPOCH};
+use crate::finish::{self, Wait};
 use crate::memory::Chunk;
 use crate::operation::Entry;
+use crate::progress::Handle;
 use crate::{Buf, Failed, Operation, Remote};
 
 /// The window itself. There is one at a time, held by the program or by an operation.
@@ -59,10 +62,10 @@ impl<T: Pod> Tenure<T> {
     #[inline(always)]
     pub(super) fn lend<K: Keeper<T>>(
         self,
-        start: impl FnOnce(&mut State, u64, Chunk) -> OpId,
+        start: impl FnOnce(&mut Driver, u64, Chunk) -> OpId,
     ) -> Handover<K, T> {
         let (handle, window, home) = self.into_parts();
-        let id = locked(&handle, |state| start(state, window, home));
+        let id = handle.locked(|driver| start(driver, window, home));
         Operation::waiting(Entry::with(handle, id), regain)
     }
 }
@@ -71,48 +74,44 @@ impl Drop for Claim {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(handle) = &self.0 {
-            send_held_in_job(handle);
-            handle.lock().drop_window(self.1, Ending::of_drop());
+            handle.send_held_in_job();
+            handle.lock().windows().drop_window(self.1, Ending::of_drop());
         }
     }
 }
 
-#[inline(always)]
-pub(super) fn locked<R>(handle: &Handle, call: impl FnOnce(&mut State) -> R) -> R {
-    let mut state = handle.lock();
-    let result = call(&mut state);
-    state.unlock();
-    result
-}
-
-#[inline(always)]
-pub(super) fn regain<T: Pod, K: Keeper<T>>(
-    outcome: Outcome,
-    handle: &Arc<Handle>,
-) -> Result<K, Failed<Buf<T>>> {
-    let Found::Prize(Prize::Window(id, home)) = outcome.found else {
-        return Err(outcome.into_revoked(handle).err().expect("one that succeeds has the window"));
-    };
-    Ok(K::keep(Tenure { claim: Claim(Some(handle.clone()), id), home, element: PhantomData }))
+pub(super) fn regain<T: Pod, K: Keeper<T>>(wait: Wait<'_, '_>) -> Poll<Result<K, Failed<Buf<T>>>> {
+    wait.then(
+        #[inline(always)]
+        |outcome, handle| match outcome.result {
+            Ok(Home(id, home)) => Ok(K::keep(Tenure {
+                claim: Claim(Some(handle.clone()), id),
+                home,
+                element: PhantomData,
+            })),
+            Err(_) => Err(finish::with_buffer(finish::copy_retired(outcome, handle))
+                .err()
+                .expect("the operation has failed")),
+        },
+    )
 }
 
 /// What a call gives that may need no entry in the operation table.
-pub(super) trait Won: Sized {
-    /// `None` is a try that has found the lock taken.
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self;
+pub(super) trait FromGranted: Sized {
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self;
 }
 
 #[inline(always)]
-pub(super) fn begin<R: Won>(
+pub(super) fn begin<R: FromGranted>(
     handle: &Arc<Handle>,
-    start: impl FnOnce(&mut State) -> Begun<Prize>,
+    start: impl FnOnce(&mut Driver) -> Begun<Granted>,
 ) -> Operation<R> {
-    match locked(handle, start) {
-        Begun::Done(Ok(prize)) => Operation::ready(R::from_prize(Some(prize), handle)),
+    match handle.locked(|driver| start(driver)) {
+        Begun::Done(Ok(granted)) => Operation::ready(R::from_granted(granted, handle)),
         Begun::Done(Err(error)) => Operation::refused(error),
-        Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), |outcome, handle| {
-            outcome.result.map(|()| R::from_prize(outcome.found.into_prize(), handle))
-        }),
+        Begun::Waiting(id) => {
+            Operation::waiting(Entry::new(handle, id), |wait| wait.map(R::from_granted))
+        }
     }
 }
 
@@ -121,24 +120,24 @@ pub(super) fn begin<R: Won>(
 pub(super) fn ending(
     handle: &Arc<Handle>,
     how: Ending,
-    start: impl FnOnce(&mut State) -> Begun<()>,
+    start: impl FnOnce(&mut Driver) -> Begun<()>,
 ) -> Operation<()> {
-    match locked(handle, start) {
+    match handle.locked(|driver| start(driver)) {
         Begun::Done(Ok(())) => Operation::ready(()),
         Begun::Done(Err(error)) if how == Ending::Explicit => {
             Operation::failed(Entry::failed(handle, None, &error), error)
         }
         // The guard has outlived its world, and the program has asked for nothing.
         Begun::Done(Err(error)) => Operation::refused(error),
-        Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), Outcome::into_result),
+        Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), finish::done),
     }
 }
 
-impl<T: Pod> Won for Remote<T> {
+impl<T: Pod> FromGranted for Remote<T> {
     #[inline(always)]
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Pass(pass)) = prize else { unreachable!("a target gives a pass") };
-        Self::whole(handle.clone(), pass)
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        let Granted::Target(part) = granted else { unreachable!("a target gives an epoch handle") };
+        Self::whole(handle.clone(), part)
     }
 }
 
@@ -150,7 +149,7 @@ fn target<T: Pod>(
     rank: usize,
 ) -> Operation<Remote<T>> {
     match handle.member(rank) {
-        Ok(peer) => begin(handle, |state| state.start_target(window, epoch, peer)),
+        Ok(peer) => begin(handle, |driver| driver.windows().start_target(window, epoch, peer)),
         Err(error) => Operation::refused(error),
     }
 }
@@ -163,10 +162,10 @@ pub(super) struct Guard {
     epoch: Option<u32>,
 }
 
-impl Won for Guard {
+impl FromGranted for Guard {
     #[inline(always)]
-    fn from_prize(prize: Option<Prize>, handle: &Arc<Handle>) -> Self {
-        let Some(Prize::Epoch(window, epoch)) = prize else { unreachable!("it opens an epoch") };
+    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
+        let Granted::Epoch(window, epoch) = granted else { unreachable!("it opens an epoch") };
         Self { handle: handle.clone(), window, epoch: Some(epoch) }
     }
 }
@@ -179,15 +178,15 @@ impl Guard {
     /// Undoes the start of an epoch that the program has never seen.
     pub(super) fn give_back(mut self) {
         if let Some(epoch) = self.epoch.take() {
-            self.handle.lock().give_back_epoch(self.window, epoch);
+            self.handle.lock().windows().give_back_epoch(self.window, epoch);
         }
     }
 
     #[inline]
     pub(super) fn end(&mut self, how: Ending) -> Operation<()> {
         let Some(epoch) = self.epoch.take() else { return Operation::ready(()) };
-        send_held_in_job(&self.handle);
-        ending(&self.handle, how, |state| state.end_epoch(self.window, epoch, how))
+        self.handle.send_held_in_job();
+        ending(&self.handle, how, |driver| driver.windows().end_epoch(self.window, epoch, how))
     }
 }
 

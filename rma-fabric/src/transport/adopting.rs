@@ -15,7 +15,7 @@ use crate::control::{Membership, Socket};
 use crate::link::Phase;
 
 impl FabricTransport {
-    /// One that listens for nobody, and so has only the links that it [adopts](Self::adopt).
+    /// One that listens for nobody, and so has only the links that it adopts.
     pub fn for_outsiders(choice: Choice, timeout: Duration, may_sleep: bool) -> Result<Self> {
         Self::without_door(
             choice,
@@ -26,7 +26,7 @@ impl FabricTransport {
 
     /// Makes a non-blocking TCP socket the control connection of a new link. The peer does the same
     /// with its end, and one of the two has `dialled`.
-    pub fn adopt(
+    pub(super) fn adopt_socket(
         &mut self,
         socket: CloseOnFork,
         terms: Terms,

@@ -142,7 +142,9 @@ impl FabricTransport {
                 Some(&step),
             );
             self.service();
-            (0..POLLS_PER_STEP).take_while(|_| self.poll(&mut frame).is_some()).for_each(drop);
+            (0..POLLS_PER_STEP)
+                .take_while(|_| self.poll(&mut frame, None).is_some())
+                .for_each(drop);
         }
         is_wanted(self)
     }

@@ -27,7 +27,7 @@ fn pair() -> [FabricTransport; 2] {
 }
 
 fn dial(from: &mut FabricTransport, peer: Rank, address: SocketAddr) {
-    from.connect_to(peer, address).unwrap();
+    from.connect(peer, Some(address)).unwrap();
 }
 
 /// Drives `all` until there have been `count` events, and gives them in order of their transports.
@@ -38,7 +38,8 @@ fn events(all: &mut [FabricTransport], count: usize) -> Vec<String> {
         assert!(Instant::now() < deadline, "only {seen:?} came");
         for (index, transport) in all.iter_mut().enumerate() {
             transport.service();
-            let news = transport.poll(&mut frame).filter(|event| !matches!(event, Event::Parted));
+            let news =
+                transport.poll(&mut frame, None).filter(|event| !matches!(event, Event::Parted));
             seen.extend(news.map(|event| match event {
                 Event::Connected { peer, .. } => format!("{index}: {peer} connected"),
                 Event::Frame { peer, len } => format!("{index}: {peer} sent {:?}", &frame[..len]),
@@ -60,7 +61,7 @@ fn connect(both: &mut [FabricTransport]) {
 
 fn send(from: &mut FabricTransport, peer: Rank, byte: u8) {
     while from.send(peer, &[], &[byte]) == Post::Busy {
-        assert!(from.poll(&mut [0; MAX_FRAME]).is_none());
+        assert!(from.poll(&mut [0; MAX_FRAME], None).is_none());
     }
 }
 
@@ -215,7 +216,7 @@ fn a_rank_that_is_slow_to_poll_still_gets_the_last_messages() {
     while !matches!(both[1].link(0).phase, Phase::Ending(_)) {
         both[1].service();
     }
-    (0..100).for_each(|_| assert!(both[0].poll(&mut [0; MAX_FRAME]).is_none()));
+    (0..100).for_each(|_| assert!(both[0].poll(&mut [0; MAX_FRAME], None).is_none()));
     both[1].link(0).due = Some(Instant::now());
     both[1].run_timers();
     assert_eq!(events(&mut both, 1), ["1: 0 sent [9]"]);

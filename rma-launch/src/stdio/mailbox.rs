@@ -1,33 +1,31 @@
 //! A queue between threads whose receiver waits in `poll`.
 
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::event::{EventfdFlags, eventfd};
+use rma_os::eventfd::EventFd;
 use rustix::io::Result;
 
 pub struct Mailbox<T> {
-    letters: Mutex<Vec<T>>,
-    bell: OwnedFd,
+    items: Mutex<Vec<T>>,
+    bell: EventFd,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> Result<Arc<Self>> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Arc::new(Self { letters: Mutex::default(), bell }))
+        Ok(Arc::new(Self { items: Mutex::default(), bell: EventFd::new()? }))
     }
 
-    pub fn post(&self, letter: T) {
-        self.letters.lock().unwrap_or_else(PoisonError::into_inner).push(letter);
-        // Fails only if the counter is full, and then the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    pub fn post(&self, item: T) {
+        self.items.lock().unwrap_or_else(PoisonError::into_inner).push(item);
+        self.bell.ring();
     }
 
     pub fn take(&self) -> Vec<T> {
-        // Silenced first, so that a letter posted from here on rings again.
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        mem::take(&mut self.letters.lock().unwrap_or_else(PoisonError::into_inner))
+        // Silenced first, so that an item posted from here on rings again.
+        self.bell.clear();
+        mem::take(&mut self.items.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

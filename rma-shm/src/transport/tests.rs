@@ -26,7 +26,7 @@ fn events(transport: &mut ShmTransport) -> Vec<String> {
     transport.service();
     let mut frame = [0; MAX_FRAME];
     let next = || {
-        Some(match transport.poll(&mut frame)? {
+        Some(match transport.poll(&mut frame, None)? {
             Event::Connected { peer, .. } => format!("connected {peer}"),
             Event::Frame { peer, len } => {
                 format!("{peer} says {}", String::from_utf8_lossy(&frame[..len]))
@@ -41,8 +41,8 @@ fn events(transport: &mut ShmTransport) -> Vec<String> {
 #[test]
 fn frames_from_a_peer_that_dialled_at_the_same_time_and_left_still_arrive() {
     let [mut a, mut b] = [0, 1].map(|rank| open(identity(rank, 1)));
-    a.connect(1).unwrap();
-    b.connect(0).unwrap();
+    a.connect(1, None).unwrap();
+    b.connect(0, None).unwrap();
     assert_eq!(a.send(1, &[], b"early"), Post::Busy);
     // Each answers the other's knock, and says hello once its own is answered.
     assert!(events(&mut a).is_empty() && events(&mut b).is_empty());
@@ -56,7 +56,7 @@ fn frames_from_a_peer_that_dialled_at_the_same_time_and_left_still_arrive() {
 fn a_wrong_secret_is_refused_with_the_cause() {
     let mut owner = open(identity(0, 2));
     let mut stranger = open(Identity { secret: [8; 32], ..identity(1, 2) });
-    stranger.connect(0).unwrap();
+    stranger.connect(0, None).unwrap();
     assert!(events(&mut owner).is_empty());
     assert_eq!(events(&mut stranger), ["rank 0 is lost: it refused us: the secret is wrong"]);
 }
@@ -88,7 +88,7 @@ fn strangers_are_refused_and_members_are_served() {
         assert_eq!(Refusal::from_wire(answer.value), expected);
     }
     let mut member = open(identity(1, 3));
-    member.connect(0).unwrap();
+    member.connect(0, None).unwrap();
     assert!(events(&mut owner).is_empty() && events(&mut member).is_empty());
     assert_eq!(events(&mut owner), ["connected 1"]);
     assert_eq!(events(&mut member), ["connected 0"]);
@@ -98,7 +98,7 @@ fn strangers_are_refused_and_members_are_served() {
 fn a_peer_that_was_cut_off_cannot_come_back() {
     let [mut a, mut b] = [0, 1].map(|rank| open(identity(rank, 4)));
     a.disconnect(1);
-    b.connect(0).unwrap();
+    b.connect(0, None).unwrap();
     assert!(events(&mut a).is_empty() && events(&mut b).is_empty() && events(&mut a).is_empty());
     assert!(events(&mut b)[0].contains("has been connected before"));
 }
@@ -106,7 +106,7 @@ fn a_peer_that_was_cut_off_cannot_come_back() {
 #[test]
 fn members_that_have_knocked_are_not_turned_away_by_a_crowd_of_strangers() {
     let [mut owner, mut member] = [0, 1].map(|rank| open(identity(rank, 5)));
-    member.connect(0).unwrap();
+    member.connect(0, None).unwrap();
     assert!(events(&mut owner).is_empty());
     let call = |_| {
         let fd = new_socket().unwrap();
@@ -120,13 +120,13 @@ fn members_that_have_knocked_are_not_turned_away_by_a_crowd_of_strangers() {
 #[test]
 fn no_frame_passes_a_segment_that_waits_for_room_in_the_socket() {
     let [mut a, mut b] = [0, 1].map(|rank| open(identity(rank, 6)));
-    a.connect(1).unwrap();
+    a.connect(1, None).unwrap();
     let both = [(); 2].map(|()| [events(&mut b), events(&mut a)].concat()).concat();
     assert_eq!(both, ["connected 0", "connected 1"]);
     let memory: Arc<dyn Memory> = Arc::new(crate::Segment::create("heap", 4096).unwrap());
     let gifts = (0..1000).take_while(|&key| a.give(1, key, &memory).is_ok()).count();
     assert!(gifts < 1000, "the socket never fills");
-    let locator = a.register(1, Extent { memory: &memory, segment: 7, offset: 0, len: 1 }, true);
+    let locator = a.share(1, Extent { memory: &memory, segment: 7, offset: 0, len: 1 });
     assert_eq!(a.send(1, &[], b"use it"), Post::Busy);
 
     assert!(events(&mut b).is_empty());

@@ -1,0 +1,179 @@
+//! Opens and closes the sockets at which a listener takes handshakes.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use rma_core::error::{Result, invalid, system};
+use rma_fork::CloseOnFork;
+use rma_os::typed;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::address::Place;
+use super::reception::Reception;
+use super::{Address, carriers};
+use crate::engine::base::Carrier;
+use crate::engine::driver::ListenerId;
+use crate::fds::{EventFd, new_eventfd};
+use crate::progress::Handle;
+use crate::settings::Transport;
+
+const BACKLOG: i32 = 4096;
+/// The most hexadecimal digits in a row that an error repeats: a port with a digit too many.
+const LONGEST_SHOWN: usize = 6;
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The sockets and the thread of a listener.
+pub(crate) struct Listening {
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) id: ListenerId,
+    pub(crate) address: Address,
+    stop: Arc<EventFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub(super) fn unix_socket() -> rustix::io::Result<CloseOnFork> {
+    CloseOnFork::open(|| {
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    })
+}
+
+/// The place and the secret that `text` asks for.
+fn parse(text: &str) -> Result<Address> {
+    if text.contains('/') {
+        return Address::parse(text).map_err(|why| {
+            invalid(format!(
+                "cannot listen: give HOST:PORT, such as 127.0.0.1:0, or a whole address, which is \
+                 rma://HOST:PORT/SECRET, but this one {why}"
+            ))
+        });
+    }
+    let place = Place::parse(typed::trim(text)).ok_or_else(|| {
+        let text = without_secrets(text);
+        invalid(format!("cannot listen at {text:?}, which is not HOST:PORT, such as 127.0.0.1:0"))
+    })?;
+    let mut secret = [0; 16];
+    getrandom::fill(&mut secret).map_err(|error| system("get random bytes", error))?;
+    Ok(Address { place, secret: u128::from_le_bytes(secret) })
+}
+
+/// Hides each run of hexadecimal digits that is longer than a port, as in a mangled address.
+fn without_secrets(text: &str) -> String {
+    let hide = |piece: &str| {
+        let rest = piece.trim_start_matches(|c: char| c.is_ascii_hexdigit());
+        if piece.len() - rest.len() > LONGEST_SHOWN {
+            format!("SECRET{rest}")
+        } else {
+            piece.into()
+        }
+    };
+    text.split_inclusive(|c: char| !c.is_ascii_hexdigit()).map(hide).collect()
+}
+
+fn bind(place: &Place) -> std::io::Result<(CloseOnFork, SocketAddr)> {
+    let listener = TcpListener::bind(&place.resolve()?[..])?;
+    listener.set_nonblocking(true)?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.local_addr().map(|bound| (OwnedFd::from(listener).into(), bound))
+}
+
+/// What clients can reach a socket by. One that is bound to all addresses gives the likeliest.
+fn advertised(bound: SocketAddr) -> Result<SocketAddr> {
+    if !bound.ip().is_unspecified() {
+        return Ok(bound);
+    }
+    let mut ips = rma_fabric::interfaces()?.into_iter().map(|interface| interface.ip);
+    let ip = ips.find(|ip| ip.is_ipv4() || bound.is_ipv6());
+    Ok(SocketAddr::new(
+        ip.ok_or_else(|| invalid("no network interface is up, not even loopback"))?,
+        bound.port(),
+    ))
+}
+
+impl Listening {
+    pub(crate) fn open(handle: &Arc<Handle>, text: &str) -> Result<Self> {
+        let Address { place, secret } = parse(text)?;
+        handle.lock().connections().carrier(Carrier::Shm)?;
+        let failed = |error: std::io::Error| match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                system(format!("listen at {place}"), error)
+            }
+            _ => invalid(format!("cannot listen at {place}: {error}")),
+        };
+        let (tcp, bound) = bind(&place).map_err(failed)?;
+        let at = advertised(bound)?;
+        let address = Address { place: at.into(), secret };
+        let unix = match handle.settings.transport {
+            // No client could come otherwise, so a missing libfabric is an error now.
+            Transport::Fabric => {
+                carriers::open(handle, carriers::fabric_at(handle, at.ip())).map(|()| None)?
+            }
+            _ => {
+                carriers::open(handle, Carrier::Shm)?;
+                let socket = unix_socket().and_then(|socket| {
+                    rustix::net::bind(&socket, &address.local_name(bound.ip(), &handle.settings))?;
+                    rustix::net::listen(&socket, BACKLOG).map(|()| socket)
+                });
+                Some(socket.map_err(|error| failed(error.into()))?)
+            }
+        };
+        let (stop, id) = (Arc::new(new_eventfd()?), handle.lock().connections().open_listener()?);
+        let reception = Reception::new(handle.engine.clone(), id, secret, tcp, unix);
+        let mut this =
+            Self { handle: handle.clone(), id, address, stop: stop.clone(), thread: None };
+        let thread = rma_os::thread::spawn("rma-listen", move || reception.run(&stop));
+        this.thread = Some(thread.map_err(|error| system("start a thread", error))?);
+        rma_core::log!(debug, address = ?this.address, "listening");
+        Ok(this)
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        self.handle.lock().connections().close_listener(self.id);
+        if self.handle.is_inherited() {
+            // The thread is in the parent alone.
+            return std::mem::forget(self.thread.take());
+        }
+        self.stop.ring();
+        // Waiting for it means that the port is free. A waker that it runs may be what drops us.
+        if let Some(thread) =
+            self.thread.take().filter(|it| it.thread().id() != std::thread::current().id())
+        {
+            _ = thread.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: &str = "00112233445566778899aabbccddeeff";
+
+    #[test]
+    fn a_place_is_read_through_marks_quotes_and_line_ends() {
+        for form in ["\u{feff}_\r\n", "\"_\"", " '_'\r", "_\u{200b}"] {
+            for text in ["[::1]:80".into(), format!("rma://[::1]:80/{SECRET}")] {
+                assert_eq!(parse(&form.replace('_', &text)).unwrap().place.to_string(), "[::1]:80");
+            }
+        }
+    }
+
+    #[test]
+    fn a_malformed_place_is_refused_with_the_cause_and_without_a_secret() {
+        for (text, cause) in [
+            ("node:\u{200b}80".into(), r"node:\u{200b}80"),
+            ("tcp://node:80".into(), "give HOST:PORT"),
+            (SECRET.into(), "\"SECRET\""),
+            (format!(r"rma:\\node:80\{SECRET}"), "node:80"),
+            (format!("node:80 {SECRET}\n"), r"node:80 SECRET\n"),
+            (format!("node:80/{SECRET}"), "starts otherwise"),
+        ] {
+            let error = parse(&text).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("112233"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! Runs the [collective contexts](rma_core::context) of worlds and windows: queues their collectives,
+//! sends their headers, and [exchanges](exchange) their data.
+//!
+//! A context is made when its rank enters the collective that founds it, and so before any header for it
+//! can come. A context that is not known has therefore been left.
+
+mod exchange;
+mod runner;
+mod worlds;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem::take;
+use std::sync::Arc;
+
+use rma_core::Rank;
+use rma_core::collective::{Call, Kind, SyncKind};
+use rma_core::context::Context;
+use rma_core::error::{Cause, Error, Result};
+use rma_core::fault::Fault;
+use rma_core::group::Group;
+use rma_core::ids::IdMap;
+use rma_core::ops::OpId;
+use slab::Slab;
+
+pub(crate) use exchange::{Buffers, Fold};
+pub(crate) use runner::Collective;
+use runner::Runner;
+
+use crate::engine::base::{
+    Base, Errors, FlushOf, Handler, Op, OperationKind, Part, Pending, PerLink, Service, Signal,
+};
+use crate::engine::group::GroupState;
+use crate::engine::message::{MessageState, Messages};
+use crate::engine::region::RegionState;
+use crate::engine::rma::RmaState;
+use crate::memory::Raw;
+
+const MOST_RUINS: usize = 4096;
+
+pub(crate) struct CollectiveState {
+    requests: Slab<CollectiveRequest>,
+    runners: IdMap<Runner>,
+    /// The faults of contexts that a loss had stopped before they were left, so that the lost rank keeps the blame.
+    ruins: BTreeMap<u64, Fault>,
+    /// The context of the one barrier with which the job closes.
+    pub(crate) last: u64,
+    /// For each peer, the contexts with a header that waits to go to it.
+    headers: PerLink<VecDeque<u64>>,
+    /// The reductions that are too long to do under the lock.
+    folds: VecDeque<Fold>,
+}
+
+enum CollectiveRequest {
+    /// A split also names the world that it founds, until the future takes that.
+    Run { context: u64, founds: Option<u64> },
+    /// Tells `peer` that we have left a split world, first by a flush and then by a frame.
+    Leave { world: u64, peer: Rank, is_flushed: bool },
+}
+
+/// The result of a split: the number of the new world.
+pub(crate) struct NewWorld(pub(crate) u64);
+
+pub(crate) struct Collectives<'a> {
+    pub(crate) base: &'a mut Base,
+    pub(crate) regions: &'a mut RegionState,
+    pub(crate) rma: &'a mut RmaState,
+    pub(crate) groups: &'a mut GroupState,
+    pub(crate) messages: &'a mut MessageState,
+    pub(crate) own: &'a mut CollectiveState,
+}
+
+/// A number that looks random, and is the same on every rank. The job's own number is random, so two
+/// of these are as unlikely to be equal as two generations are.
+fn derive(parent: u64, number: u64) -> u64 {
+    let mixed = parent.wrapping_add(number.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ mixed >> 31
+}
+
+impl CollectiveState {
+    pub(crate) fn new(job: u64, group: &Arc<Group>) -> Self {
+        let (requests, runners, ruins, headers, folds) = Default::default();
+        let mut new = Self { requests, runners, ruins, last: !job, headers, folds };
+        new.found(job, group.clone(), true);
+        new.found(!job, group.clone(), false);
+        new
+    }
+
+    /// A close stops the context if it `is_world`, and otherwise leaves it to its owner.
+    pub(crate) fn found(&mut self, id: u64, group: Arc<Group>, is_world: bool) {
+        self.runners.insert(id, Runner::new(Context::new(id, group), is_world));
+    }
+
+    #[inline(always)]
+    fn runner(&mut self, id: u64) -> &mut Runner {
+        self.runners.get_mut(id).expect("a context lasts while it is used")
+    }
+
+    pub(crate) fn group(&mut self, id: u64) -> Arc<Group> {
+        self.runner(id).context.group().clone()
+    }
+
+    /// The context that the next collective of `parent` founds, if it founds one.
+    pub(crate) fn next_child(&mut self, parent: u64) -> u64 {
+        derive(parent, self.runner(parent).entered)
+    }
+
+    /// The program has stopped awaiting a collective, which goes on. If it called that again, it would be one
+    /// ahead of the other ranks. So its next collective fails, on every rank.
+    pub(crate) fn on_cancelled(&mut self, id: u64) {
+        self.runner(id).is_cancelled = true;
+    }
+
+    /// The error with which the next collective must fail, if one was cancelled.
+    #[inline]
+    pub(crate) fn take_cancellation(&mut self, id: u64, rank: Rank) -> Option<Error> {
+        take(&mut self.runner(id).is_cancelled).then(|| Cause::Cancelled { rank }.into())
+    }
+
+    /// This rank is going down, and sends no more headers.
+    pub(crate) fn obstruct_all(&mut self, error: &Error) {
+        self.runners
+            .ids()
+            .into_iter()
+            .for_each(|id| self.runner(id).context.obstruct(0, error.clone()));
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.runners.values().all(Runner::is_idle)
+    }
+
+    /// What this `rank` tells those who still count on it in a context, or in its window.
+    pub(crate) fn why_left(&self, id: u64, rank: Rank) -> Fault {
+        let obstacle = self.runners.get(id).and_then(|runner| runner.context.obstacle());
+        let known =
+            obstacle.map(|error| Fault::of(error, rank)).or_else(|| self.ruins.get(&id).copied());
+        known.unwrap_or_else(|| Fault::of(&Cause::Left { rank }.into(), rank))
+    }
+
+    fn remove(&mut self, id: u64, rank: Rank) {
+        let fault = self.why_left(id, rank);
+        if fault.is_loss() {
+            if self.ruins.len() == MOST_RUINS {
+                self.ruins.pop_first();
+            }
+            self.ruins.insert(id, fault);
+        }
+        self.runners.remove(id);
+    }
+
+    /// What the collective `id` waits for, or with `None` the one that is under way in `context`.
+    pub(crate) fn inspect(
+        &self,
+        context: u64,
+        id: Option<OpId>,
+        pending: &mut Pending,
+    ) -> &'static str {
+        let runner =
+            self.runners.get(context).filter(|runner| id.is_none() || runner.current == id);
+        let Some((runner, (partner, is_awaited))) =
+            runner.and_then(|it| Some((it, it.context.meeting()?)))
+        else {
+            return "earlier collectives and operations to end";
+        };
+        pending.peer = Some(partner);
+        runner.buffers.data.as_ref().inspect(|data| pending.size = data.len());
+        if is_awaited { "the peer, or a rank that it waits for, to enter it" } else { "its data" }
+    }
+}
+
+impl Collectives<'_> {
+    fn messages(&mut self) -> Messages<'_> {
+        Messages {
+            base: self.base,
+            regions: self.regions,
+            rma: self.rma,
+            groups: self.groups,
+            own: self.messages,
+        }
+    }
+
+    fn request(&mut self, id: OpId) -> &mut CollectiveRequest {
+        &mut self.own.requests[self.base.key(id)]
+    }
+
+    fn start(&mut self, request: CollectiveRequest, errors: Errors) -> OpId {
+        let op = Op::new(
+            Service::Collective,
+            self.own.requests.insert(request),
+            OperationKind::Collective,
+            None,
+        );
+        self.base.ops.insert(Op { errors, ..op })
+    }
+
+    /// A rank that has `failed` at the call still takes its turn, so that the others fail too.
+    pub(crate) fn start_collective(
+        &mut self,
+        context: u64,
+        call: Call,
+        buffers: Buffers,
+        failed: Option<Error>,
+    ) -> OpId {
+        let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
+        if let Err(error) = self.base.check_running() {
+            self.base.ops[id].buffer = buffers.data;
+            self.base.free(buffers.scratch);
+            self.base.complete(id, Err(error));
+            return id;
+        }
+        if matches!(call.kind, Kind::Split) {
+            *self.request(id) =
+                CollectiveRequest::Run { context, founds: Some(self.found_world(context)) };
+        }
+        let failed = self.own.take_cancellation(context, self.base.rank).or(failed);
+        self.enter(context, Collective { buffers, ..Collective::new(id, call, failed) });
+        id
+    }
+
+    /// A barrier first waits for the one-sided operations that have no future.
+    pub(crate) fn start_barrier(&mut self, context: u64) -> OpId {
+        let (call, is_flushed) = (
+            Call::sync(SyncKind::Barrier),
+            self.base.is_flushed(FlushOf::Dropped) && self.base.other_lanes == 0,
+        );
+        if is_flushed || self.base.refusal.is_some() {
+            return self.start_collective(context, call, Buffers::default(), None);
+        }
+        let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
+        let failed = self.own.take_cancellation(context, self.base.rank);
+        self.enter_after_flush(context, Collective::new(id, call, failed), FlushOf::Dropped);
+        id
+    }
+
+    /// A collective has ended. Another service's operation hears of it by a signal.
+    fn end(&mut self, id: OpId, data: Option<Raw>, result: Result<()>) {
+        if self.base.ops[id].service != Service::Collective {
+            return self.base.signal(Signal::Met(id, result));
+        }
+        if let (CollectiveRequest::Run { founds, .. }, Err(error)) = (self.request(id), &result)
+            && let Some(world) = founds.take()
+        {
+            self.drop_world(world, Some(error.clone()));
+        }
+        self.base.ops[id].buffer = data;
+        self.base.complete(id, result);
+    }
+
+    pub(crate) fn take_world(&mut self, id: OpId) -> Option<NewWorld> {
+        if let CollectiveRequest::Run { founds, .. } = self.request(id) {
+            founds.take().map(NewWorld)
+        } else {
+            None
+        }
+    }
+}
+
+impl Handler for Collectives<'_> {
+    fn fail(&mut self, id: OpId, error: Error) {
+        self.base.complete(id, Err(error));
+    }
+
+    fn on_part(&mut self, id: OpId, part: &mut Part) {
+        match *self.request(id) {
+            CollectiveRequest::Run { context, .. } if part.op.kind == OperationKind::Flush => {
+                self.on_flushed(context, id)
+            }
+            CollectiveRequest::Run { context, .. } => self.on_exchange_part(context, part),
+            CollectiveRequest::Leave { world, peer, is_flushed } => {
+                self.advance_leave(id, world, peer, is_flushed)
+            }
+        }
+    }
+
+    fn release(&mut self, key: usize) {
+        if let CollectiveRequest::Run { founds: Some(world), .. } = self.own.requests.remove(key) {
+            self.drop_world(world, None);
+        }
+    }
+
+    fn inspect(&mut self, id: OpId, pending: &mut Pending) -> Option<&'static str> {
+        let CollectiveRequest::Run { context, .. } = *self.request(id) else { return None };
+        Some(self.own.inspect(context, Some(id), pending))
+    }
+}

@@ -1,0 +1,251 @@
+//! The top of the engine. The driver polls the transports, hands each event and each signal to its
+//! service, and has the services transmit. It also runs [connections](connections) and the [shutdown](shutdown).
+
+mod connections;
+mod events;
+mod hangups;
+mod loss;
+mod mail;
+mod offload;
+mod operations;
+mod services;
+mod shutdown;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rma_core::Rank;
+use rma_core::error::Result;
+use rma_core::transport::{Event, Sleep};
+use rma_launch::Member;
+use rma_shm::SharedWords;
+
+use connections::ConnectionState;
+pub(crate) use connections::{Accepted, Connections, Introduction, ListenerId};
+use events::on_event;
+use loss::on_loss;
+pub(crate) use mail::{obey, on_report};
+pub(crate) use offload::Offload;
+use operations::on_orphaned;
+pub(crate) use operations::{Outcome, Output, abandon, claim, list_pending};
+pub(crate) use services::Services;
+pub(crate) use shutdown::Shutdown;
+use shutdown::ShutdownState;
+
+use crate::engine::base::{Base, Busy, Identity, Kick, Routes, Service, Signal};
+
+/// How many events one turn handles, so that a flood does not keep the lock for ever.
+const EVENTS_PER_TURN: usize = 64;
+/// A thread that leaves a region or a stripe rings no doorbell, so whatever waits for that checks this often.
+const HAZARD_RECHECK: Duration = Duration::from_millis(1);
+
+/// The engine of one lane.
+pub(crate) struct Driver {
+    services: Services,
+    connections: ConnectionState,
+    shutdown: ShutdownState,
+}
+
+/// What a lane is made from.
+pub(crate) struct Parts {
+    pub(crate) identity: Identity,
+    /// The number of the job's own collective context.
+    pub(crate) context: u64,
+    pub(crate) control: SharedWords,
+    pub(crate) routes: Routes,
+    pub(crate) launcher: Option<Arc<Member>>,
+    /// Whether the launcher, or the other ranks in this process, report the ranks that are gone.
+    pub(crate) hears_of_deaths: bool,
+    pub(crate) is_simulated: bool,
+}
+
+impl Deref for Driver {
+    type Target = Services;
+
+    #[inline(always)]
+    fn deref(&self) -> &Services {
+        &self.services
+    }
+}
+
+impl DerefMut for Driver {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Services {
+        &mut self.services
+    }
+}
+
+impl Driver {
+    /// `kick` wakes the progress task.
+    pub(crate) fn new(mut parts: Parts, kick: Waker) -> Self {
+        let shutdown = ShutdownState::new(parts.launcher.take());
+        Self {
+            services: Services::new(parts, kick),
+            connections: ConnectionState::default(),
+            shutdown,
+        }
+    }
+
+    pub(crate) fn connections(&mut self) -> Connections<'_> {
+        Connections { services: &mut self.services, own: &mut self.connections }
+    }
+
+    pub(crate) fn shutdown(&mut self) -> Shutdown<'_> {
+        Shutdown {
+            services: &mut self.services,
+            connections: &mut self.connections,
+            own: &mut self.shutdown,
+        }
+    }
+
+    /// Handles at most one event. Returns true if there was one.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> bool {
+        let Base { links, frame, .. } = &mut self.base;
+        links.routes.poll(frame, None).map(|event| self.handle(event)).is_some()
+    }
+
+    #[inline(never)]
+    fn handle(&mut self, event: Event) {
+        on_event(self, event);
+        self.drain();
+    }
+
+    /// Takes every step that needs no news from outside. This runs before the lock is released.
+    #[inline(always)]
+    pub(crate) fn drain(&mut self) {
+        if self.base.needs_drain {
+            self.drain_now();
+        }
+    }
+
+    #[inline(never)]
+    fn drain_now(&mut self) {
+        while self.base.needs_drain {
+            if let Some(signal) = self.base.next_signal() {
+                self.on_signal(signal);
+            } else if let Some(peer) = self.base.next_dirty() {
+                if self.transmit(peer).is_err() {
+                    self.base.put_off(peer);
+                }
+            } else if let Some(event) = self.base.poll_loopback() {
+                on_event(self, event);
+            } else {
+                self.base.needs_drain = false;
+                self.messages().ask_for_awaited();
+                self.connections().forget_spent();
+                if self.base.closing.is_some() && !self.base.needs_drain {
+                    self.shutdown().advance();
+                }
+            }
+        }
+        // Any step may be the one that a close waits for.
+        self.base.needs_drain = self.base.closing.is_some();
+    }
+
+    fn handle_signals(&mut self) {
+        while let Some(signal) = self.base.next_signal() {
+            self.on_signal(signal);
+        }
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::Orphaned(part) => on_orphaned(self, part),
+            Signal::Lost(loss) => on_loss(self, loss),
+            Signal::Read(key, buffer, result) => self.messages().on_read(key, buffer, result),
+            Signal::Met(id, result) if self.base.ops[id].service == Service::Window => {
+                self.windows().on_met(id, result)
+            }
+            Signal::Met(id, result) => self.shutdown().on_last_barrier(id, result),
+            Signal::BlockUnused(block) => self.alloc().release_block(block),
+            Signal::Stray(event) => on_event(self, event),
+        }
+    }
+
+    fn transmit(&mut self, peer: Rank) -> Result<(), Busy> {
+        let link = self.base.id(peer);
+        if !self.base.links[link].is_open() {
+            return Ok(());
+        }
+        let result = self.services.transmit(link);
+        if self.base.links[link].shut.is_some() {
+            self.connections().advance(peer);
+        }
+        result
+    }
+
+    /// Checks again on whatever waits for something that raises no event.
+    #[inline(always)]
+    pub(crate) fn retry(&mut self) {
+        if self.base.has_blocked() || self.is_watching() || self.alloc.is_short() {
+            self.retry_now();
+        }
+        self.drain();
+    }
+
+    #[inline(never)]
+    fn retry_now(&mut self) {
+        if self.rma.is_watching() {
+            self.rma().retry_stalled();
+        }
+        for peer in self.base.take_blocked() {
+            let link = self.base.id(peer);
+            self.rma.on_poll(link);
+            self.pipes.on_poll(link);
+            if self.transmit(peer).is_err() {
+                self.base.hold_back(peer);
+            }
+        }
+        self.regions().recheck_hazards();
+        self.windows().recheck_drains();
+        if self.alloc.is_short() {
+            self.alloc().announce_room();
+        }
+    }
+
+    /// Does a bounded amount of whatever can be done. Returns true if there was any event.
+    pub(crate) fn turn(&mut self) -> bool {
+        self.drain();
+        let events = (0..EVENTS_PER_TURN).take_while(|_| self.poll()).count();
+        self.alloc().return_idle_leases();
+        self.connections().check_deadlines();
+        self.drain();
+        self.retry();
+        events > 0
+    }
+
+    /// Does the work that needs system calls. Returns true if there is traffic that may bring no event.
+    pub(crate) fn service(&mut self) -> bool {
+        self.connections().check_deadlines();
+        let has_traffic = self.base.service();
+        self.drain();
+        has_traffic
+    }
+
+    /// How long the progress task may sleep before something falls due.
+    pub(crate) fn until_next_timer(&self) -> Option<Duration> {
+        let due =
+            self.alloc.next_deadline().into_iter().chain(self.connections.next_deadline()).min();
+        due.map(|due| due.saturating_duration_since(Instant::now()))
+    }
+
+    /// Asks to be woken by any news, and polls once more.
+    pub(crate) fn arm(&mut self) -> Sleep {
+        let sleep = self.base.links.routes.arm();
+        match (self.turn(), self.is_watching()) {
+            (true, _) => Sleep::No,
+            (false, true) => sleep.min(Sleep::AtMost(HAZARD_RECHECK)),
+            (false, false) => sleep,
+        }
+    }
+
+    /// Has the next frame wake the progress task, even if that task believes the program to be polling.
+    pub(crate) fn ask_for_interrupt(&mut self) {
+        if self.arm() == Sleep::No {
+            self.base.kick(Kick::IfAsleep);
+        }
+    }
+}

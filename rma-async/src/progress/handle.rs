@@ -1,0 +1,131 @@
+//! The program's hold on an engine, through one world or one connection.
+
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+
+use rma_core::Rank;
+use rma_core::error::{Cause, Result};
+use rma_core::group::Group;
+use rma_core::matching::{Pattern, Tag, world};
+
+use super::stall::Sentry;
+use super::{Engine, Opener};
+use crate::engine::driver::Parts;
+
+/// When the last of the job's is dropped, the endpoint goes down. The engine knows a rank by its
+/// number in the job, so this translates.
+pub(crate) struct Handle {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) group: Arc<Group>,
+    /// The number of the world, and of its collective context.
+    pub(crate) context: u64,
+    /// The job's own, if this is that of a split world or of a connection.
+    job: Option<Arc<Handle>>,
+    pub(crate) connection: Option<Rank>,
+    _sentry: Option<Sentry>,
+}
+
+impl Handle {
+    pub(crate) fn start(parts: Parts, opener: Option<Opener>) -> Result<Arc<Self>> {
+        let (group, context) =
+            (Arc::new(Group::whole(parts.identity.rank, parts.identity.size)), parts.context);
+        let engine = Engine::new(parts, opener, Weak::new())?;
+        let sentry = engine.settings.stall_warn.map(|limit| Sentry::start(&engine, limit));
+        let _sentry = sentry.transpose()?;
+        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _sentry }))
+    }
+
+    /// The handle to the world that a split of this one has founded.
+    pub(crate) fn split_off(self: &Arc<Self>, context: u64, group: Group) -> Arc<Self> {
+        let (engine, group) = (self.engine.clone(), Arc::new(group));
+        engine.lock().collectives().open_world(context, &group);
+        Arc::new(Self {
+            engine,
+            group,
+            context,
+            job: Some(self.job().clone()),
+            connection: None,
+            _sentry: None,
+        })
+    }
+
+    /// The one handle to the connection that has the rank `peer`.
+    pub(crate) fn connect(self: &Arc<Self>, peer: Rank) -> Arc<Self> {
+        let job = self.job().clone();
+        let (engine, group) = (job.engine.clone(), job.group.clone());
+        Arc::new(Self {
+            engine,
+            group,
+            context: world::CONNECTION,
+            job: Some(job),
+            connection: Some(peer),
+            _sentry: None,
+        })
+    }
+
+    pub(crate) fn job(self: &Arc<Self>) -> &Arc<Self> {
+        self.job.as_ref().unwrap_or(self)
+    }
+
+    pub(crate) fn is_whole_job(&self) -> bool {
+        self.job.is_none()
+    }
+
+    #[inline(always)]
+    pub(crate) fn shares_engine(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.engine, &other.engine)
+    }
+
+    #[inline(always)]
+    pub(crate) fn tag(&self, value: u64) -> Tag {
+        Tag { value, world: self.context }
+    }
+
+    #[inline(always)]
+    pub(crate) fn any_source(&self, tag: u64) -> Pattern {
+        Pattern::new(self.tag(tag), None)
+    }
+
+    /// The number in the job of this world's `rank`.
+    #[inline(always)]
+    pub(crate) fn member(&self, rank: usize) -> Result<Rank> {
+        let size = self.group.size as usize;
+        if rank < size {
+            Ok(self.group.member(rank as Rank))
+        } else {
+            Err(Cause::NoSuchRank { rank, size }.into())
+        }
+    }
+
+    /// The reverse, for a rank that has been reached through this world.
+    #[inline(always)]
+    pub(crate) fn place_of(&self, rank: Rank) -> usize {
+        self.group.place_of(rank).unwrap_or(rank) as usize
+    }
+}
+
+impl Deref for Handle {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        match (&self.job, self.connection) {
+            (None, _) => self.lock().shutdown().leave(),
+            (_, Some(peer)) => {
+                let mut state = self.lock();
+                // A panic has cut the exchange short, which must not pass for its end.
+                if std::thread::panicking() {
+                    state.base.give_up(peer);
+                }
+                state.connections().release_connection(peer);
+            }
+            (_, None) => self.lock().collectives().drop_world(self.context, None),
+        }
+    }
+}
