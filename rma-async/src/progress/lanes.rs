@@ -121,7 +121,10 @@ impl Handle {
             let _ = other
                 .fetch_update(Relaxed, Relaxed, |entry| (entry > UNPLACED).then_some(UNPLACED));
         }
-        let lane = self.next_lane().unwrap_or_else(|error| { rma_core::log!(warn, rank = self.rank, %error, "cannot open a lane, so the thread shares the first"); 0 });
+        let lane = self.next_lane().unwrap_or_else(|error| {
+            rma_core::log!(warn, rank = self.rank, %error, "cannot open a lane, so using the first");
+            0
+        });
         entry.store(lane, Relaxed);
         lane
     }

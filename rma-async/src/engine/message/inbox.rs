@@ -187,7 +187,10 @@ impl Messages<'_> {
         let envelope = self.admit(peer, tag, source.element, source.len as usize, 0)?;
         let is_short =
             source.access == access::MAPPED && envelope.len < self.base.settings.offload_threshold;
-        let copy = |this: &mut Self, room: &mut [u8]| matches!(this.regions().access(peer, &source), Ok(Access::Mapped(mapped)) if mapped.read_message(room));
+        let copy = |this: &mut Self, room: &mut [u8]| match this.regions().access(peer, &source) {
+            Ok(Access::Mapped(mapped)) => mapped.read_message(room),
+            _ => false,
+        };
         if is_short && self.fill_at_once(envelope, copy) {
             self.base.post(peer, wire::Finished { op, status: status::OK });
             self.release_message_credit(peer, 0);

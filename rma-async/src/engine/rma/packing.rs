@@ -183,7 +183,8 @@ impl Rma<'_> {
     pub(crate) fn send_held_puts(&mut self, peer: Rank, frame: wire::Piggyback) -> bool {
         let link = self.base.id(peer);
         let Packing { small, stuck, .. } = &self.own.peers[link].packing;
-        let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if self.own.transfers[key].plan.action == Action::Put);
+        let writes = |key: usize| self.own.transfers[key].plan.action == Action::Put;
+        let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if writes(key));
         let is_all = !small.is_empty()
             && small.len() == self.base.links[link].queued
             && small.iter().all(is_put);
@@ -326,7 +327,7 @@ impl Rma<'_> {
         // Without a slot for its layout, each run is an item of its own.
         let mut runs = (slot == 0).then(|| plan.far_at(offset, range.start).cursor());
         let mut at = range.start;
-        while at < range.end && room > 0 {
+        loop {
             let len = room.min(range.end - at);
             let part =
                 runs.as_mut().map_or(packet::Part { offset, slot, position: at, len }, |runs| {
@@ -337,6 +338,9 @@ impl Rma<'_> {
             let (len, data) = (data.len(), Near::destination(data));
             this.local.view(None).perform(Action::Get, plan.near_at(at), data, len).expect(CHECKED);
             (at, room) = (at + part.len, packer.packet.room());
+            if at == range.end || room == 0 {
+                break;
+            }
         }
         packer.receipt.claims[claim].by = Claimant::Part { key, range: range.start..at };
         this.outstanding += usize::from(at < range.end);

@@ -145,6 +145,7 @@ impl Rma<'_> {
     /// A small copy is over before this returns.
     pub(super) fn add_transfer(&mut self, plan: Plan, buffer: Raw, far: Far, purpose: Purpose) {
         let key = self.own.next_transfer();
+        let plan = if plan.positions.is_empty() { Plan::plain(plan.action, 0) } else { plan };
         let (unclaimed, local) = (plan.positions.clone(), Lent::new(buffer));
         let slot = if let Far::Region(far, _) = &far {
             self.peer(far.peer).transfers.insert(key)
@@ -168,10 +169,10 @@ impl Rma<'_> {
         let len = this.unclaimed.len();
         let Some(peer) = this.remote_peer() else { return self.start_copy(key, len) };
         let RmaPeer { packing, posting, .. } = &mut self.own.peers[self.base.id(peer)];
-        if (1..=SMALL).contains(&len)
-            && this.plan.far.is_none()
-            && matches!(purpose, Purpose::Op(_))
-        {
+        // An owner that applies every byte does not wait for us to hear of a revoke, so even an empty transfer asks it.
+        let is_small =
+            len <= SMALL && (len > 0 || matches!(this.region().0.access, Access::Frames));
+        if is_small && this.plan.far.is_none() && matches!(purpose, Purpose::Op(_)) {
             let far = this.region().0;
             let is_held = far.holds_puts
                 && self.base.other_lanes + self.base.lane == 0
