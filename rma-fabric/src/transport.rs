@@ -64,7 +64,7 @@ pub struct FabricTransport {
     is_in_use: bool,
     /// A link has gone with no assurance that its peer will send no more.
     has_loose_ends: bool,
-    /// Links that owe a probe or are parting, which are looked at whenever the queue is empty.
+    /// Links that owe a probe or are parting, which are retried whenever the queue is empty.
     unsettled: BTreeSet<Rank>,
     /// A peer's first frame, while the engine is told of the link.
     held: Option<(Rank, Vec<u8>)>,

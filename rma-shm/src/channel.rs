@@ -1,4 +1,4 @@
-//! One direction of a link: a segment that holds a ring, its consumer's bell, and a farewell flag.
+//! One direction of a link: a segment that holds a ring, its consumer's bell, and a flag for the end of the link.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;

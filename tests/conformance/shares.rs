@@ -8,7 +8,7 @@ promises! {
     leases_that_are_mostly_empty_leave_the_heap_to_its_owner([5], |b| b.heap_limit(2 * MIB));
     a_small_block_leaves_the_rest_of_a_quota([2], |b| b.peer_quota(2 * MIB));
     abandoned_notifications_stop_no_others_and_can_be_discarded([2]);
-    notifications_that_are_held_back_go_before_a_farewell([2]);
+    notifications_that_are_held_back_go_before_a_leave([2]);
 }
 
 async fn small_boxes_that_are_kept_do_not_keep_their_leases(worlds: Vec<World>) -> Result<()> {
@@ -115,7 +115,7 @@ async fn abandoned_notifications_stop_no_others_and_can_be_discarded(
     close(worlds).await
 }
 
-async fn notifications_that_are_held_back_go_before_a_farewell(worlds: Vec<World>) -> Result<()> {
+async fn notifications_that_are_held_back_go_before_a_leave(worlds: Vec<World>) -> Result<()> {
     const LAST: u64 = (1 << 16) + 100;
     let (ours, theirs) = futures::try_join!(worlds[0].split(0, 0), worlds[1].split(0, 1))?;
     let region = theirs.expose(theirs.buf::<u8>(1)?)?;

@@ -126,7 +126,7 @@ fn joining_twice_is_an_error_that_leaves_the_first_world_working() {
     });
 }
 
-/// There are more ranks than a lock word has seats.
+/// There are more ranks than a lock word has slots.
 #[test]
 fn sixty_four_ranks_start_exchange_in_a_ring_in_every_mode_and_close() {
     use rma_async::window::{Fence, Locks, Pscw, Window};

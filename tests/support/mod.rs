@@ -22,12 +22,12 @@ pub const ON_FABRIC: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"fabr
 /// How long anything may take, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Blocks until `look` gives `expected`.
+/// Blocks until `check` gives `expected`.
 #[track_caller]
-pub fn settles_at<T: PartialEq + Debug>(expected: T, mut look: impl FnMut() -> T) {
+pub fn settles_at<T: PartialEq + Debug>(expected: T, mut check: impl FnMut() -> T) {
     let deadline = Instant::now() + PATIENCE / 3;
     loop {
-        let seen = look();
+        let seen = check();
         if seen == expected {
             return;
         }

@@ -15,7 +15,7 @@ use rma_async::{Address, Endpoint, ErrorKind};
 use crate::protocol::{Answer, Error, Reply, Request, Result};
 
 /// How long a server has to agree to close. The outcome is known by then.
-const FAREWELL: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const UNEXPECTED: &str = "the server's answer does not fit the request";
 
 type Server = Client<Request, Reply>;
@@ -59,7 +59,7 @@ impl Connection {
     /// A client that merely exited would count as lost, and the server could not reuse what it had read.
     async fn close_after<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = work.await;
-        _ = tokio::time::timeout(FAREWELL, self.0.peer().close()).await;
+        _ = tokio::time::timeout(CLOSE_TIMEOUT, self.0.peer().close()).await;
         outcome.map_err(|error| match kind_of(&error) {
             Some(ErrorKind::PeerLost) => format!("the connection has broken: {error}").into(),
             Some(ErrorKind::Closed) => "the server is shutting down".into(),

@@ -69,10 +69,10 @@ impl Share {
         })
     }
 
-    async fn until<R>(&self, mut look: impl FnMut() -> Option<R>) -> R {
+    async fn until<R>(&self, mut check: impl FnMut() -> Option<R>) -> R {
         loop {
             let freed = self.freed.notified();
-            match look() {
+            match check() {
                 Some(found) => return found,
                 None => freed.await,
             }

@@ -4,7 +4,7 @@ use rma_async::{Source, Word};
 fn reach<B: Source, T: Word, M: Mode>(buffer: B) {
     let _ = buffer.into_raw();
     let _ = T::NUMBER;
-    let _ = M::RITE;
+    let _ = M::SYNC;
 }
 
 fn main() {}

@@ -23,7 +23,7 @@ fn run(contexts: &mut [Context]) -> Vec<(usize, Result<()>)> {
                 contexts[to as usize].on_broken(at as Rank, news)
             }
             Next::End => ended.push((at, contexts[at].take_result())),
-            Next::Exchange => panic!("a rite has no data"),
+            Next::Exchange => panic!("a barrier has no data"),
         }
     }
     ended

@@ -24,7 +24,7 @@ const SLOTS: usize = 2 * APART;
 const LAP: u64 = 1 << 63;
 const AHEAD: u64 = 2 * LINE as u64;
 
-/// By which an end asks to be told of news. It arms the bell, looks once more, and only then waits.
+/// By which an end asks to be told of news. It arms the bell, polls once more, and only then waits.
 #[derive(Clone, Copy)]
 pub enum Bell {
     Reader = 0,

@@ -52,7 +52,7 @@ impl FabricTransport {
         link.route.into_iter().for_each(|route| self.port().release(route.address));
         self.links.remove(peer);
         self.peers.retain(|&other| other != peer);
-        self.unsettled.remove(&peer);
+        self.to_retry.remove(&peer);
         true
     }
 }

@@ -175,7 +175,7 @@ impl FabricTransport {
                 if welcome.from == peer && welcome.is_signed(&link.secret, Some(link.token)) =>
             {
                 link.owes_probe = true;
-                self.unsettle(peer);
+                self.retry_later(peer);
                 self.join(peer, &welcome);
             }
             (Phase::Adopted, Record::Hello(hello))

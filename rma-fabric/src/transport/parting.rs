@@ -30,7 +30,7 @@ impl FabricTransport {
             link.phase = Phase::Ending(lost(peer, why));
             self.set_timer(peer, GRACE);
         }
-        self.unsettle(peer);
+        self.retry_later(peer);
     }
 
     pub(super) fn on_bye(&mut self, peer: Rank, sent: u64) {
@@ -60,7 +60,7 @@ impl FabricTransport {
     pub(super) fn on_parting_overdue(&mut self, peer: Rank) {
         let link = self.link(peer);
         link.overdue_at = Some(link.received);
-        self.unsettle(peer);
+        self.retry_later(peer);
     }
 
     /// Fails a transfer that may have reached memory that the peer has retired. It retires nothing
@@ -123,7 +123,7 @@ impl FabricTransport {
             (Phase::Leaving, None, false, None);
         self.set_timer(peer, GRACE);
         if self.go_on_parting(peer) {
-            self.unsettle(peer);
+            self.retry_later(peer);
         }
     }
 

@@ -181,7 +181,7 @@ fn a_message_that_the_fabric_has_lost_is_noticed_by_counting() {
 }
 
 #[test]
-fn dials_that_cross_make_one_link_whoever_looks_first() {
+fn dials_that_cross_make_one_link_whoever_polls_first() {
     for first in [0, 1] {
         let mut both = pair();
         let [zero, one] = [0, 1].map(|rank| both[rank].address());

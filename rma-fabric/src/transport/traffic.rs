@@ -113,7 +113,7 @@ impl FabricTransport {
                 return Some(event);
             }
             let port = self.port.as_mut().expect("it is taken only by `drop`");
-            self.bell.on_look(port.wait_fd());
+            self.bell.on_poll(port.wait_fd());
             let heard = if self.is_in_use { self.ear.listen(port) } else { Heard::Silence };
             let completion = if heard == Heard::Silence { Ok(None) } else { port.next() };
             let event = match completion {
@@ -142,7 +142,7 @@ impl FabricTransport {
             self.nap = SHORTEST_NAP;
             self.completions += 1;
             if self.completions.is_multiple_of(COMPLETIONS_PER_SETTLING) {
-                self.settle(false);
+                self.retry_links(false);
             }
             if event.is_some() {
                 return event;
@@ -171,7 +171,7 @@ impl FabricTransport {
         self.held = (!bytes.is_empty()).then(|| (peer, bytes.into()));
         if link.sent == 0 {
             link.owes_probe = true;
-            self.unsettle(peer);
+            self.retry_later(peer);
             self.probe(peer);
         }
         Some(Event::Connected { peer, mappable: None })
@@ -214,10 +214,10 @@ impl FabricTransport {
     fn on_nothing(&mut self, heard: Heard) -> Option<Event> {
         let port = self.port.as_mut().expect("it is taken only by `drop`");
         let traffic = self.ear.was_traffic(heard, port).then_some(Event::Traffic);
-        if self.unsettled.is_empty() {
+        if self.to_retry.is_empty() {
             traffic
         } else {
-            self.settle(true);
+            self.retry_links(true);
             self.events.pop_front().or(traffic)
         }
     }
@@ -225,15 +225,15 @@ impl FabricTransport {
     /// Takes the steps that wait for the queue to be drained. Short of that, a link parts only if
     /// it is overdue and has had no message since the last time.
     #[cold]
-    fn settle(&mut self, is_drained: bool) {
-        for peer in std::mem::take(&mut self.unsettled) {
+    fn retry_links(&mut self, is_drained: bool) {
+        for peer in std::mem::take(&mut self.to_retry) {
             self.probe(peer);
             let link = self.link(peer);
             let seen = link.overdue_at.as_mut().map(|seen| std::mem::replace(seen, link.received));
             let (may_part, owes_probe) =
                 (is_drained || seen == Some(link.received), link.owes_probe);
             if !may_part || self.go_on_parting(peer) || owes_probe {
-                self.unsettled.insert(peer);
+                self.to_retry.insert(peer);
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::Leave;
 use crate::wire::{Gone, Reply, Request};
 
 #[derive(Clone, Default)]
-struct Seat {
+struct RankState {
     waiting: bool,
     /// Has been announced as gone, or left in a way that is never announced.
     left: bool,
@@ -15,7 +15,7 @@ struct Seat {
 
 pub struct Exchange {
     store: HashMap<Vec<u8>, Vec<u8>>,
-    seats: Vec<Seat>,
+    ranks: Vec<RankState>,
     waiting: Vec<u32>,
     /// Ranks that will enter no further barrier, earliest first.
     absent: Vec<u32>,
@@ -27,7 +27,7 @@ impl Exchange {
     pub fn new(size: u32) -> Self {
         Self {
             store: HashMap::new(),
-            seats: vec![Seat::default(); size as usize],
+            ranks: vec![RankState::default(); size as usize],
             waiting: vec![],
             absent: vec![],
             notices: vec![],
@@ -37,9 +37,9 @@ impl Exchange {
 
     /// False if the request is out of turn.
     pub fn on_request(&mut self, rank: u32, request: Request<'_>) -> bool {
-        let seat = &mut self.seats[rank as usize];
+        let state = &mut self.ranks[rank as usize];
         match request {
-            _ if seat.waiting => return false,
+            _ if state.waiting => return false,
             Request::Join => return false,
             Request::Put { key, value } => {
                 self.store.insert(key.to_vec(), value.to_vec());
@@ -50,16 +50,16 @@ impl Exchange {
                 self.replies.push((rank, reply));
             }
             Request::Barrier => {
-                seat.waiting = true;
+                state.waiting = true;
                 self.waiting.push(rank);
-                self.settle_barrier();
+                self.release_barrier();
             }
         }
         true
     }
 
     pub fn on_leave(&mut self, rank: u32, how: Leave) {
-        let first = !mem::replace(&mut self.seats[rank as usize].left, true);
+        let first = !mem::replace(&mut self.ranks[rank as usize].left, true);
         if let (true, Leave::Early { is_orderly }) = (first, how) {
             self.notices.push(Gone { rank, is_orderly });
             self.mark_absent(rank);
@@ -83,15 +83,15 @@ impl Exchange {
     fn mark_absent(&mut self, rank: u32) {
         if !self.absent.contains(&rank) {
             self.absent.push(rank);
-            self.settle_barrier();
+            self.release_barrier();
         }
     }
 
-    fn settle_barrier(&mut self) {
-        let missing = self.absent.iter().copied().find(|&rank| !self.seats[rank as usize].waiting);
-        if missing.is_some() || self.waiting.len() == self.seats.len() {
+    fn release_barrier(&mut self) {
+        let missing = self.absent.iter().copied().find(|&rank| !self.ranks[rank as usize].waiting);
+        if missing.is_some() || self.waiting.len() == self.ranks.len() {
             for rank in self.waiting.drain(..) {
-                self.seats[rank as usize].waiting = false;
+                self.ranks[rank as usize].waiting = false;
                 self.replies
                     .push((rank, missing.map_or(Reply::Done, |rank| Reply::Broken { rank })));
             }

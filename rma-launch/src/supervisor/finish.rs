@@ -14,9 +14,9 @@ use crate::{Exit, LaunchError};
 
 /// How long processes that were told to end get to do so, and a reader to take the last output.
 const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
-/// No event tells of the end of a process that is not the launcher's child, so it looks.
-const FIRST_LOOK: Duration = Duration::from_millis(2);
-const LONGEST_LOOK: Duration = Duration::from_millis(50);
+/// No event tells of the end of a process that is not the launcher's child, so the launcher polls.
+const FIRST_POLL: Duration = Duration::from_millis(2);
+const LONGEST_POLL: Duration = Duration::from_millis(50);
 /// A longer wait for a filter is explained.
 const SILENT_WAIT: Duration = Duration::from_secs(10);
 
@@ -56,7 +56,7 @@ impl Supervisor {
 
     /// Lets filters and background commands finish. After a failure or a signal, only filters.
     fn outwait_leftovers(&mut self) -> io::Result<()> {
-        let (mut patience, mut pause) = (Patience::default(), FIRST_LOOK);
+        let (mut patience, mut pause) = (Patience::default(), FIRST_POLL);
         let (mut explain_at, mut end_at) = (Some(Instant::now() + SILENT_WAIT), None);
         let (mut elapsed, mut has_given_up) = (Duration::ZERO, false);
         loop {
@@ -79,8 +79,8 @@ impl Supervisor {
             }
             self.turn(Some(now + pause))?;
             // Time that the launcher has spent stopped says nothing about the others.
-            elapsed = now.elapsed().min(10 * LONGEST_LOOK);
-            pause = (2 * pause).min(LONGEST_LOOK);
+            elapsed = now.elapsed().min(10 * LONGEST_POLL);
+            pause = (2 * pause).min(LONGEST_POLL);
         }
     }
 

@@ -56,7 +56,7 @@ struct Job {
 
 impl Job {
     /// Delivers every frame, and gives the lock that `rank` is granted meanwhile, if any.
-    fn settle(&mut self, rank: Rank) -> Option<Hold> {
+    fn drain(&mut self, rank: Rank) -> Option<Hold> {
         let (mut granted, mut actor) = (None, rank);
         loop {
             self.atomics += ACCESSES.take();
@@ -101,10 +101,10 @@ impl Job {
     fn lock(&mut self, rank: Rank, scope: Scope) -> usize {
         self.atomics = 0;
         self.locks[rank as usize].acquire(0, scope, Manner::default(), &mut self.events);
-        let hold = self.settle(rank).expect("nobody is in its way");
+        let hold = self.drain(rank).expect("nobody is in its way");
         let atomics = self.atomics;
         self.locks[rank as usize].release(0, hold, false, &mut self.events);
-        self.settle(rank);
+        self.drain(rank);
         atomics
     }
 }

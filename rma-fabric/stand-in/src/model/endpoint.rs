@@ -117,7 +117,7 @@ impl Network {
         }
         self.endpoints.0.remove(&id);
         self.flights.retain(|flight| flight.from != id);
-        self.stir_flights_to(id);
+        self.wake_flights_to(id);
         Ok(())
     }
 }

@@ -108,7 +108,7 @@ impl Network {
         }
         let context = self.hold_context(id, context);
         self.endpoints.get(id).receives.push_back((buffer, context));
-        self.stir_flights_to(id);
+        self.wake_flights_to(id);
         Ok(())
     }
 
@@ -150,8 +150,8 @@ impl Network {
         let context = context.map(|context| self.hold_context(from, context));
         let delay = 1 + u32::from(personality.reorders && self.dice.one_in(4));
         self.flights.push(Flight { from, to, peer, verb, data, context, completes_early, delay });
-        self.stir(from);
-        self.stir(to);
+        self.wake(from);
+        self.wake(to);
         Ok(())
     }
 }

@@ -99,7 +99,7 @@ impl Network {
         self.report(&mut flight, outcome);
         self.endpoints.get(flight.from).transmits -= 1;
         // Room in the transmit queue is news even if nothing completed.
-        self.stir(flight.from);
+        self.wake(flight.from);
         None
     }
 

@@ -68,8 +68,8 @@ impl Network {
         if queue.is_armed { Ok(()) } else { Err(FI_EAGAIN) }
     }
 
-    /// Tells whoever sleeps on the CQ of `endpoint`, or is about to, to look again.
-    pub(super) fn stir(&mut self, endpoint: Id) {
+    /// Tells whoever sleeps on the CQ of `endpoint`, or is about to, to poll again.
+    pub(super) fn wake(&mut self, endpoint: Id) {
         let Some(id) = self.endpoints.0.get(&endpoint).and_then(|e| e.queue) else { return };
         let is_lossy = self.personality(id).wait == Wait::Lossy;
         let queue = self.queues.get(id);
@@ -84,12 +84,12 @@ impl Network {
     }
 
     /// Both ends, since either may be the only one that reads its CQ.
-    pub(super) fn stir_flights_to(&mut self, target: Id) {
+    pub(super) fn wake_flights_to(&mut self, target: Id) {
         let inbound = self.flights.iter().filter(|flight| flight.to == target);
         let mut senders: Vec<Id> = inbound.map(|flight| flight.from).collect();
         senders.dedup();
         for end in senders.into_iter().flat_map(|sender| [sender, target]) {
-            self.stir(end);
+            self.wake(end);
         }
     }
 
@@ -99,7 +99,7 @@ impl Network {
         queue.used += usize::from(completion.context != 0);
         require!(queue.used <= queue.size, "overrun of a CQ of {} entries", queue.size);
         queue.entries.push_back(completion);
-        self.stir(completion.endpoint);
+        self.wake(completion.endpoint);
     }
 
     /// The oldest entry, if it is of the kind asked for.
