@@ -71,7 +71,7 @@ mod layout;
 mod listener;
 mod memory;
 mod message;
-mod mutex;
+
 mod notification;
 mod operation;
 mod peer;

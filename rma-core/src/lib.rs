@@ -33,6 +33,8 @@ pub mod flush;
 #[doc(hidden)]
 pub mod group;
 #[doc(hidden)]
+pub mod handshake;
+#[doc(hidden)]
 pub mod holes;
 #[doc(hidden)]
 pub mod ids;

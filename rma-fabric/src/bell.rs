@@ -21,8 +21,8 @@ pub(crate) const QUEUE: u64 = u64::MAX - 1;
 pub(crate) const TIMER: u64 = u64::MAX - 2;
 const RING: u64 = u64::MAX - 3;
 
-/// More looks than this since the last `arm` are not the task's own, on its way to sleep and back.
-const LOOKS_WHILE_WATCHED: u32 = 16;
+/// More polls than this since the last `arm` are not the task's own, on its way to sleep and back.
+const POLLS_WHILE_WATCHED: u32 = 16;
 
 pub(crate) struct Bell {
     pub(crate) epoll: Arc<OwnedFd>,
@@ -31,7 +31,7 @@ pub(crate) struct Bell {
     due: Option<Instant>,
     /// The task may be asleep, and counts on the fd for any news.
     is_armed: bool,
-    /// Looks left until the queue's fd is no longer watched. Zero means that it is not.
+    /// Polls left until the queue's fd is no longer watched. Zero means that it is not.
     watch: u32,
 }
 
@@ -64,15 +64,15 @@ impl Bell {
     pub(crate) fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
         self.is_armed = true;
         if let Some(queue) = queue
-            && std::mem::replace(&mut self.watch, LOOKS_WHILE_WATCHED) == 0
+            && std::mem::replace(&mut self.watch, POLLS_WHILE_WATCHED) == 0
         {
             self.watch_queue(queue, EventFlags::IN);
         }
     }
 
-    /// Counts a look at the queue.
+    /// Counts a poll of the queue.
     #[inline]
-    pub(crate) fn on_look(&mut self, queue: Option<BorrowedFd<'_>>) {
+    pub(crate) fn on_poll(&mut self, queue: Option<BorrowedFd<'_>>) {
         if let (1, Some(queue)) = (self.watch, queue) {
             self.watch_queue(queue, EventFlags::empty());
             self.ring();

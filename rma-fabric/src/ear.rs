@@ -1,8 +1,8 @@
 //! Hears the work that a software provider does without reporting it.
 //!
 //! Serving a peer's read, or moving the middle of a large transfer, brings no completion, so whoever
-//! polls would think itself idle and go to sleep. A slow look at the queue suggests such work. After
-//! a quiet spell, looks go to the wait fd instead, exactly as a sleep would, and that settles it.
+//! polls would think itself idle and go to sleep. A slow poll of the queue suggests such work. After
+//! a quiet spell, polls go to the wait fd instead, exactly as a sleep would, and that decides it.
 
 use std::time::{Duration, Instant};
 
@@ -12,9 +12,9 @@ use crate::ofi::Port;
 
 /// Turning to the wait fd slows the next completion, so this is longer than a round trip.
 const QUIET_SPELL: Duration = Duration::from_micros(80);
-/// An empty look is one system call.
-const SLOW_LOOK: Duration = Duration::from_micros(4);
-/// Slow looks that are believed in a row. Under a tracer, all are slow.
+/// An empty poll is one system call.
+const SLOW_POLL: Duration = Duration::from_micros(4);
+/// Slow polls that are believed in a row. Under a tracer, all are slow.
 const MOST_GUESSES: u32 = 64;
 
 pub(crate) enum Ear {
@@ -76,7 +76,7 @@ impl Ear {
         }
     }
 
-    /// Whether a look that has found no completion was traffic all the same.
+    /// Whether a poll that has found no completion was traffic all the same.
     #[inline]
     pub(crate) fn was_traffic(&mut self, heard: Heard, port: &mut Port) -> bool {
         let (Heard::Nothing(Some(start)), Self::Polling { guesses, quiet_since }) =
@@ -85,7 +85,7 @@ impl Ear {
             return heard == Heard::Traffic;
         };
         let now = Instant::now();
-        if now - start >= SLOW_LOOK && *guesses < MOST_GUESSES {
+        if now - start >= SLOW_POLL && *guesses < MOST_GUESSES {
             (*guesses, *quiet_since) = (*guesses + 1, None);
             return true;
         }

@@ -65,7 +65,7 @@ pub struct FabricTransport {
     /// A link has gone with no assurance that its peer will send no more.
     has_loose_ends: bool,
     /// Links that owe a probe or are parting, which are retried whenever the queue is empty.
-    unsettled: BTreeSet<Rank>,
+    to_retry: BTreeSet<Rank>,
     /// A peer's first frame, while the engine is told of the link.
     held: Option<(Rank, Vec<u8>)>,
     events: VecDeque<Event>,
@@ -113,7 +113,7 @@ impl FabricTransport {
             peers: Vec::new(),
             is_in_use: false,
             has_loose_ends: false,
-            unsettled: BTreeSet::new(),
+            to_retry: BTreeSet::new(),
             held: None,
             events: VecDeque::new(),
             completions: 0,
@@ -178,8 +178,8 @@ impl FabricTransport {
         });
     }
 
-    fn unsettle(&mut self, peer: Rank) {
-        self.unsettled.insert(peer);
+    fn retry_later(&mut self, peer: Rank) {
+        self.to_retry.insert(peer);
         self.bell.ring();
     }
 }

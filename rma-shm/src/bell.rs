@@ -1,6 +1,6 @@
 //! The doorbell: one word by which a sleeper asks to be woken, so that nobody else costs a system call.
 //!
-//! The sleeper arms, looks for work once more, and only then sleeps. Whoever makes work publishes
+//! The sleeper arms, polls once more, and only then sleeps. Whoever makes work publishes
 //! it first, and then asks whether to ring.
 
 use std::sync::atomic::Ordering::Relaxed;

@@ -55,10 +55,10 @@ fn frames_arrive_whole_and_in_order_around_the_ring() {
 }
 
 /// Waits as the engine does. Loom reports a lost wake-up as a deadlock.
-fn sleep_until(bell: &Modelled, eventfd: &mpsc::Receiver<()>, mut look: impl FnMut() -> bool) {
-    while !look() {
+fn sleep_until(bell: &Modelled, eventfd: &mpsc::Receiver<()>, mut poll: impl FnMut() -> bool) {
+    while !poll() {
         bell::arm([bell].into_iter());
-        if look() {
+        if poll() {
             return;
         }
         eventfd.recv().unwrap();

@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rma_core::PROTOCOL_VERSION;
+pub(crate) use rma_core::handshake::Refusal;
+use rma_core::handshake::{Unreadable, check_start};
 use rma_fork::CloseOnFork;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
@@ -45,34 +47,6 @@ const _: () = assert!(std::mem::offset_of!(Packet, version) == 8 && size_of::<Pa
 impl Packet {
     pub(crate) fn new(kind: u32, value: u64) -> Self {
         Self { magic: MAGIC, version: PROTOCOL_VERSION, kind, value, secret: [0; 32] }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    Garbage,
-    Version,
-    Secret,
-    User,
-    Unwelcome,
-    Limit,
-}
-
-impl Refusal {
-    pub(crate) fn from_wire(value: u64) -> Self {
-        let all = [Self::Version, Self::Secret, Self::User, Self::Unwelcome, Self::Limit];
-        all.into_iter().find(|refusal| *refusal as u64 == value).unwrap_or(Self::Garbage)
-    }
-
-    pub(crate) fn reason(self) -> &'static str {
-        match self {
-            Self::Garbage => "the handshake was malformed",
-            Self::Version => "the protocol versions differ",
-            Self::Secret => "the secret is wrong",
-            Self::User => "the processes belong to different users",
-            Self::Unwelcome => "the rank is not in the job, or has been connected before",
-            Self::Limit => "it is out of files or address space; raise `ulimit -n` or `ulimit -v`",
-        }
     }
 }
 
@@ -149,10 +123,11 @@ impl Socket {
             }
         }
         let packet: Packet = zerocopy::transmute!(bytes);
-        if packet.magic != MAGIC {
-            Received::Bad(Refusal::Garbage)
-        } else if packet.version != PROTOCOL_VERSION {
-            Received::OtherVersion(packet.version)
+        if let Err(unreadable) = check_start(&bytes, MAGIC) {
+            match unreadable {
+                Unreadable::Garbage => Received::Bad(Refusal::Garbage),
+                Unreadable::Version(theirs) => Received::OtherVersion(theirs),
+            }
         } else if message.bytes != bytes.len() || message.flags.contains(ReturnFlags::TRUNC) {
             Received::Bad(Refusal::Garbage)
         } else if message.flags.contains(ReturnFlags::CTRUNC) {

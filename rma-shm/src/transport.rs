@@ -30,7 +30,7 @@ pub struct ShmTransport {
     retry: Retry,
     /// Sorted by peer.
     links: Vec<Link>,
-    /// The link that the next poll looks at first, so that a busy one starves no other.
+    /// The link that the next poll starts with, so that a busy one starves no other.
     turn: usize,
     /// Peers that were not there when dialled, until the engine has been told.
     absent: Vec<Rank>,

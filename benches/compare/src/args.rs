@@ -71,6 +71,6 @@ impl Args {
 }
 
 /// MPI's kernels take no size of zero.
-pub fn parse_some_bytes(text: &str) -> Result<usize, &'static str> {
-    Some(parse_size(text)?).filter(|&size| size > 0).ok_or("a size must be at least 1")
+pub fn parse_some_bytes(text: &str) -> Result<usize, String> {
+    Some(parse_size(text)?).filter(|&size| size > 0).ok_or("a size must be at least 1".into())
 }

@@ -5,15 +5,15 @@
 //! before it. The listener may send a *refusal* in place of either of its two.
 
 use bytemuck::{Pod, Zeroable};
-use hmac::{Hmac, Mac};
+
 use rma_core::error::{Result, system};
+use rma_core::handshake::{Proof, Unreadable, check_start};
 use rma_core::lane::MOST_RANKS;
 use rma_core::transport::Terms;
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
-use sha2::Sha256;
 
 const MAGIC: [u8; 8] = *b"rma-conn";
 const CHALLENGE: u32 = 1;
@@ -59,12 +59,6 @@ impl<S: Into<String>> From<S> for Refusal {
 
 type Checked<T = ()> = std::result::Result<T, Refusal>;
 
-fn signer(secret: u128, earlier: &Record) -> Hmac<Sha256> {
-    let signer =
-        Hmac::<Sha256>::new_from_slice(&secret.to_le_bytes()).expect("a key can have any length");
-    signer.chain_update(bytemuck::bytes_of(earlier))
-}
-
 impl Record {
     fn new(kind: u32) -> Self {
         Self { magic: MAGIC, version: PROTOCOL_VERSION, kind, ..Self::zeroed() }
@@ -101,13 +95,13 @@ impl Record {
         this
     }
 
-    fn mac(&self, secret: u128, earlier: &Self) -> Hmac<Sha256> {
-        signer(secret, earlier)
-            .chain_update(&bytemuck::bytes_of(self)[..std::mem::offset_of!(Self, proof)])
+    fn mac(&self, secret: u128, earlier: &Self) -> Proof {
+        let ours = &bytemuck::bytes_of(self)[..std::mem::offset_of!(Self, proof)];
+        Proof::new(&secret.to_le_bytes(), &[bytemuck::bytes_of(earlier), ours])
     }
 
     fn signed(self, secret: u128, earlier: &Self) -> Self {
-        Self { proof: self.mac(secret, earlier).finalize().into_bytes().into(), ..self }
+        Self { proof: self.mac(secret, earlier).into_bytes(), ..self }
     }
 
     fn expect(&self, kind: u32) -> Checked {
@@ -126,10 +120,11 @@ impl Record {
     /// Checks a hello against its challenge, or a welcome against its hello.
     pub(super) fn check_answer(&self, secret: u128, earlier: &Self) -> Checked {
         self.expect(earlier.kind + 1)?;
-        let proved = self.mac(secret, earlier).verify_slice(&self.proof);
-        proved.map_err(
-            |_| "the secret is wrong; a listener has a new one each time that it starts",
-        )?;
+        if !self.mac(secret, earlier).matches(&self.proof) {
+            return Err(
+                "the secret is wrong; a listener has a new one each time that it starts".into()
+            );
+        }
         if (1..MOST_RANKS).contains(&self.rank) { Ok(()) } else { Err(MALFORMED.into()) }
     }
 
@@ -142,7 +137,7 @@ impl Record {
         Terms {
             peer,
             alias: self.rank,
-            secret: signer(secret, hello).finalize().into_bytes().into(),
+            secret: Proof::new(&secret.to_le_bytes(), &[bytemuck::bytes_of(hello)]).into_bytes(),
         }
     }
 }
@@ -174,23 +169,16 @@ impl Line {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(error) => return Err(format!("the handshake failed: {error}").into()),
         }
-        check_start(&bytes[..self.len])?;
+        check_start(&bytes[..self.len], MAGIC).map_err(explain)?;
         self.len %= SIZE;
         Ok((self.len == 0).then_some(*self.record))
     }
 }
 
-fn check_start(bytes: &[u8]) -> Checked {
-    if bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
-        return Err(MALFORMED.into());
-    }
-    match bytes.get(MAGIC.len()..).and_then(<[u8]>::first_chunk).map(|&bytes| u32::from_le_bytes(bytes)) {
-        None | Some(PROTOCOL_VERSION) => Ok(()),
-        Some(other) => Err(format!(
-            "the protocol versions differ ({other} and {PROTOCOL_VERSION}); build both sides with the same release"
-        )
-        .into()),
-    }
+fn explain(unreadable: Unreadable) -> Refusal {
+    let Unreadable::Version(other) = unreadable else { return MALFORMED.into() };
+    let remedy = "build both sides with the same release";
+    format!("the protocol versions differ ({other} and {PROTOCOL_VERSION}); {remedy}").into()
 }
 
 #[cfg(test)]

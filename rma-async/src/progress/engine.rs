@@ -10,6 +10,7 @@ use rma_core::contain::contain;
 use rma_core::control::ControlSegment;
 use rma_core::error::Result;
 use rma_launch::Member;
+use rma_os::mutex::{Held, Mutex};
 
 use super::fork::Ancestry;
 use super::lanes::{Lanes, Opener};
@@ -20,7 +21,6 @@ use crate::engine::base::{BlockUse, Identity, Kick, Mail, Moment, Pending};
 use crate::engine::driver::{Driver, Offload, Parts, list_pending, obey, on_report};
 use crate::engine::rma::HoldingBatches;
 use crate::memory::{Counters, Heap};
-use crate::mutex::{Held, Mutex};
 use crate::settings::Settings;
 
 pub(crate) struct Engine {

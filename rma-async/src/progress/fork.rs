@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use rma_core::error::{Cause, Result};
 use rma_fork::{Origin, Pause};
+use rma_os::mutex::Held;
 
 use super::engine::{Engine, Locked};
 use crate::memory::Neighbour;
-use crate::mutex::Held;
 
 /// How long a fork waits for a lock. Its own thread may hold the lock, if a subscriber or a signal handler forks.
 const PATIENCE: Duration = Duration::from_secs(5);

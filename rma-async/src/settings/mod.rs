@@ -1,7 +1,6 @@
 //! What can be set, and how the builder, the environment and the defaults combine.
 
 mod names;
-mod parse;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -13,6 +12,7 @@ use rma_core::error::{Error, Result, invalid};
 use rma_core::lane::MOST_LANES;
 use rma_core::wire::MAX_EAGER;
 use rma_fabric::Wishes;
+use rma_os::parse;
 use rma_os::typed;
 
 use crate::memory::default_heap_limit;

@@ -165,7 +165,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         None
     }
 
-    /// Releases a lock on one part that [is seated](Hold::is_by_slot).
+    /// Releases a lock on one part that [was taken from slots](Hold::is_by_slot).
     #[inline(always)]
     pub fn release_at_once(&mut self, hold: Hold, events: &mut Events) {
         if hold.is_exclusive() {

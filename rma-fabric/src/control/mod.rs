@@ -14,7 +14,8 @@ use std::time::Duration;
 use rma_core::Rank;
 
 pub(crate) use door::Door;
-pub(crate) use record::{Greeting, Record, Refusal, Unreadable};
+pub(crate) use record::{Greeting, Record};
+pub(crate) use rma_core::handshake::{Refusal, Unreadable};
 pub(crate) use socket::{Received, Socket};
 
 /// Who an endpoint is, in which job.

@@ -6,9 +6,9 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use hmac::{Hmac, Mac};
+use rma_core::handshake::{Proof, Refusal, Unreadable, check_start};
 use rma_core::{PROTOCOL_VERSION, Rank};
-use sha2::Sha256;
+
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::ofi::MAX_NAME;
@@ -55,36 +55,6 @@ pub(crate) enum Record {
     Bye(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    Garbage,
-    Version,
-    Secret,
-    Unwelcome,
-    Limit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unreadable {
-    Garbage,
-    Version(u32),
-}
-
-impl Refusal {
-    const ALL: [Self; 5] =
-        [Self::Garbage, Self::Version, Self::Secret, Self::Unwelcome, Self::Limit];
-
-    pub(crate) fn reason(self) -> &'static str {
-        match self {
-            Self::Garbage => "the hello is malformed",
-            Self::Version => "the protocol versions differ",
-            Self::Secret => "the secret is that of another job",
-            Self::Unwelcome => "the rank is unknown, connected already, or cut off",
-            Self::Limit => "it has too many open files; raise `ulimit -n` there",
-        }
-    }
-}
-
 impl Record {
     pub(crate) fn encode(&self) -> [u8; SIZE] {
         let (kind, value, greeting) = match self {
@@ -107,22 +77,14 @@ impl Record {
 
     /// Reads a record, or judges the start of one, so that a stranger is refused at once.
     pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, Unreadable> {
-        if bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
-            return Err(Unreadable::Garbage);
-        }
-        let version = bytes.get(MAGIC.len()..).and_then(|rest| rest.first_chunk());
-        if let Some(other) =
-            version.map(|&bytes| u32::from_le_bytes(bytes)).filter(|&v| v != PROTOCOL_VERSION)
-        {
-            return Err(Unreadable::Version(other));
-        }
+        check_start(bytes, MAGIC)?;
         let Ok(Layout { kind, value, greeting, .. }) = Layout::read_from_bytes(bytes) else {
             return Ok(None);
         };
         Ok(Some(match kind {
             1 => Self::Hello(greeting.into()),
             2 => Self::Welcome(greeting.into()),
-            3 => Self::Refuse(*Refusal::ALL.get(value as usize).ok_or(Unreadable::Garbage)?),
+            3 => Self::Refuse(Refusal::from_wire(value)),
             4 => Self::Ping(value),
             5 => Self::Pong(value),
             6 => Self::Bye(value),
@@ -161,10 +123,12 @@ impl Greeting {
     }
 
     /// `answers` is the token of the hello, if this is its welcome.
-    fn signer(&self, secret: &[u8; 32], answers: Option<u64>) -> Hmac<Sha256> {
-        let signer = Hmac::<Sha256>::new_from_slice(secret).expect("a key can have any length");
-        (signer.chain_update(&self.as_bytes()[..std::mem::offset_of!(Self, proof)]))
-            .chain_update([answers.is_some().into(), answers.unwrap_or(0)].as_bytes())
+    fn signer(&self, secret: &[u8; 32], answers: Option<u64>) -> Proof {
+        let question = [answers.is_some().into(), answers.unwrap_or(0)];
+        Proof::new(
+            secret,
+            &[&self.as_bytes()[..std::mem::offset_of!(Self, proof)], question.as_bytes()],
+        )
     }
 
     pub(crate) fn signed(
@@ -175,12 +139,12 @@ impl Greeting {
         answers: Option<u64>,
     ) -> Box<Self> {
         let mut this = Box::new(Self { from, to, token, ..self.clone() });
-        this.proof = this.signer(secret, answers).finalize().into_bytes().into();
+        this.proof = this.signer(secret, answers).into_bytes();
         this
     }
 
     pub(crate) fn is_signed(&self, secret: &[u8; 32], answers: Option<u64>) -> bool {
-        self.signer(secret, answers).verify_slice(&self.proof).is_ok()
+        self.signer(secret, answers).matches(&self.proof)
     }
 }
 

@@ -15,12 +15,12 @@ use rma_core::error::Result;
 use rma_core::ops::OpId;
 use rma_core::packet::{Item, Packet, Plain};
 use rma_fork::PerProcess;
+use rma_os::mutex::Mutex;
 use smallvec::SmallVec;
 
 use crate::engine::base::BlockUse;
 use crate::engine::region::Attachment;
 use crate::memory::{self, Stop, View};
-use crate::mutex::Mutex;
 
 type List = BTreeMap<(Rank, usize), Weak<SharedLoad>>;
 

@@ -26,11 +26,13 @@ pub(super) type Handles = Vec<Arc<Attachment>>;
 /// The number of the epoch that needs no guard: between two fences, or all of a window's life.
 pub(crate) const OWN_EPOCH: u32 = 0;
 
+const MOST_SPARES: usize = 8;
+
 /// One rank's part of a window.
 pub(super) struct RankPart {
     pub(super) region: Descriptor,
-    /// A handle that the program has no `Remote` for, kept for the next epoch.
-    pub(super) spare: Option<Arc<Attachment>>,
+    /// Handles that the program has no `Remote` for, kept for later epochs.
+    pub(super) spares: Handles,
 }
 
 pub(super) struct Epochs {
@@ -114,8 +116,8 @@ pub(super) fn take_back(
         handle.shut();
         return Some(handle);
     }
-    if let Some(part) = directory.get(handle.peer) {
-        part.spare = Some(handle);
+    if let Some(part) = directory.get(handle.peer).filter(|part| part.spares.len() < MOST_SPARES) {
+        part.spares.push(handle);
     }
     None
 }
@@ -132,7 +134,7 @@ impl Windows<'_> {
         let this = self.own.get(window);
         let Some(part) = this.directory.get(peer) else { return Ok(None) };
         let writable = is_writable.into();
-        if let Some(spare) = part.spare.take().filter(|spare| spare.region.writable == writable) {
+        if let Some(spare) = part.spares.pop().filter(|spare| spare.region.writable == writable) {
             return Ok(Some(spare));
         }
         let (region, may_piggyback) =

@@ -39,7 +39,8 @@ impl Windows<'_> {
         match (frame, &mut this.protocol) {
             (Frame::Seek(_), _) => self.on_seek(peer, window),
             (Frame::Found(wire::Found { status, region, .. }), _) => {
-                let part = result_of(peer, status).map(|()| RankPart { region, spare: None });
+                let part =
+                    result_of(peer, status).map(|()| RankPart { region, spares: Vec::new() });
                 this.directory.on_answer(peer, part, events);
             }
             (Frame::Left(left), _) => this.on_gone(peer, &left.fault.error(peer)),

@@ -69,8 +69,8 @@ impl Windows<'_> {
         else {
             return None;
         };
-        let spare = &mut directory.get(target).filter(|part| part.spare.is_some())?.spare;
-        let taken = (locks.take_at_once(scope, events)?, spare.take()?);
+        let spares = &mut directory.get(target).filter(|part| !part.spares.is_empty())?.spares;
+        let taken = (locks.take_at_once(scope, events)?, spares.pop()?);
         *guards += 1;
         self.own.locks_held += 1;
         Some(taken)

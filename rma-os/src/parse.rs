@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-pub(super) type Parsed<T> = Result<T, String>;
+pub type Parsed<T> = Result<T, String>;
 
-pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
     let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
     found.map(|&(_, value)| value).ok_or_else(|| {
         format!("one of {}", choices.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", "))
@@ -21,10 +21,10 @@ fn scaled(text: &str, scale_of: impl Fn(&str) -> Option<u64>) -> Option<u64> {
         return whole.checked_mul(scale);
     }
     let value = number.parse::<f64>().ok()? * scale as f64;
-    (scale > 1 && value < u64::MAX as f64).then_some(value as u64)
+    (scale > 1 && value < u64::MAX as f64).then_some(value.round() as u64)
 }
 
-pub(super) fn size(text: &str) -> Parsed<usize> {
+pub fn size(text: &str) -> Parsed<usize> {
     let scale_of = |unit: &str| {
         let prefix = unit.strip_suffix('b').unwrap_or(unit);
         let prefix = prefix.strip_suffix('i').filter(|prefix| !prefix.is_empty()).unwrap_or(prefix);
@@ -38,12 +38,12 @@ pub(super) fn size(text: &str) -> Parsed<usize> {
         .ok_or_else(|| "a size such as 4096, 64k, 512MiB or 1.5G".into())
 }
 
-pub(super) fn count(text: &str) -> Parsed<usize> {
+pub fn count(text: &str) -> Parsed<usize> {
     let count = scaled(text, |unit| unit.is_empty().then_some(1));
     count.map(|count| count as usize).ok_or_else(|| "a whole number such as 1000".into())
 }
 
-pub(super) fn duration(text: &str) -> Parsed<Duration> {
+pub fn duration(text: &str) -> Parsed<Duration> {
     let scale_of = |unit: &str| match unit {
         "ns" => Some(1),
         "us" | "µs" | "μs" => Some(1_000),
