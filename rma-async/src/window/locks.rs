@@ -7,14 +7,16 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rma_core::error::Result;
 use rma_core::window::{Hold, Scope};
 
-use super::tenure::{FromGranted, Guard, begin, ending};
+use super::tenure::{FromGranted, Guard, end, ending};
 use super::{Locks, Window};
 use crate::engine::region::Attachment;
 use crate::engine::window::Grant;
-use crate::engine::window::{Begun, Ending, Granted, LockRequest};
+use crate::engine::window::{Ending, Granted, LockRequest};
 use crate::memory::Chunk;
+use crate::operation::Entry;
 use crate::progress::Handle;
 use crate::{Operation, Remote};
 
@@ -23,7 +25,14 @@ use crate::{Operation, Remote};
 #[must_use = "the lock is released when this is dropped"]
 pub struct Lock<T: Pod> {
     /// `None` once it has been released.
-    held: Option<(Remote<T>, u64, Hold)>,
+    held: Option<Box<Held<T>>>,
+}
+
+/// This is boxed and reused, so that a lock is one word to move and costs no allocation.
+struct Held<T> {
+    remote: Remote<T>,
+    window: u64,
+    hold: Hold,
 }
 
 /// An exclusive lock on this rank's own part. It derefs to that part as a slice. Dropping it is an
@@ -142,29 +151,35 @@ impl<T: Pod> Window<T, Locks> {
             Err(error) => return Operation::refused(error),
         };
         let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
-        let Some((hold, part)) =
+        let Some((hold, kept)) =
             handle.locked(|driver| driver.windows().lock_at_once(window, scope, target))
         else {
             return self.begin(LockRequest { scope, tries, target: Some(target) });
         };
-        R::offer(Lock::new(handle, window, hold, part))
+        let mut held: Box<Held<T>> = kept.downcast().expect("a window has one element type");
+        held.hold = hold;
+        R::offer(Lock { held: Some(held) })
     }
 
     #[inline(always)]
     fn begin<R: FromGranted>(&self, request: LockRequest) -> Operation<R> {
-        begin(self.tenure.handle(), |driver| driver.windows().start_lock(self.tenure.id(), request))
+        match self.enter_request(request) {
+            Ok(entry) => Operation::waiting(entry, |wait| wait.map(R::from_granted)),
+            Err(error) => Operation::refused(error),
+        }
+    }
+
+    #[inline(never)]
+    fn enter_request(&self, request: LockRequest) -> Result<Entry> {
+        let id = self.tenure.handle().lock().windows().start_lock(self.tenure.id(), request)?;
+        Ok(Entry::new(self.tenure.handle(), id))
     }
 }
 
 impl<T: Pod> Lock<T> {
     #[inline(always)]
-    fn new(handle: &Arc<Handle>, window: u64, hold: Hold, part: Arc<Attachment>) -> Self {
-        Self { held: Some((Remote::whole(handle.clone(), part), window, hold)) }
-    }
-
-    #[inline(always)]
-    fn held(&self) -> &(Remote<T>, u64, Hold) {
-        self.held.as_ref().expect("only its release takes it")
+    fn held(&self) -> &Held<T> {
+        self.held.as_deref().expect("only its release takes it")
     }
 
     /// Waits for the operations under this lock, and then releases it.
@@ -184,19 +199,30 @@ impl<T: Pod> Lock<T> {
 
     #[inline(always)]
     fn release(&mut self, how: Ending) -> Operation<()> {
-        let Some((remote, window, hold)) = self.held.take() else { return Operation::ready(()) };
-        let (handle, part) = remote.into_parts();
-        handle.send_held(part.peer..=part.peer);
-        ending(&handle, how, |driver| {
-            let part = match how {
-                Ending::Panicked => Some(part),
-                _ => driver.windows().unlock_at_once(window, hold, part),
+        let Some(held) = self.held.take() else { return Operation::ready(()) };
+        let (window, hold, target) = (held.window, held.hold, held.remote.attachment().peer);
+        // Once the engine has the guard, another thread may drop it.
+        let handle = held.remote.handle().clone();
+        handle.send_held(target..=target);
+        let held =
+            match how != Ending::Panicked && Attachment::is_untouched(held.remote.attachment()) {
+                true => handle.locked(
+                    #[inline(always)]
+                    |driver| driver.windows().unlock_at_once(window, hold, target, held),
+                ),
+                false => Some(held),
             };
-            if part.is_none() {
-                Begun::Done(Ok(()))
-            } else {
-                driver.windows().unlock(Grant { window, hold, handle: part }, how)
-            }
+        ending(held.and_then(|held| held.drain(how)))
+    }
+}
+
+impl<T: Pod> Held<T> {
+    #[inline(never)]
+    fn drain(self: Box<Self>, how: Ending) -> Option<Entry> {
+        let Self { remote, window, hold } = *self;
+        let (handle, part) = remote.into_parts();
+        end(&handle, how, |driver| {
+            driver.windows().unlock(Grant { window, hold, handle: Some(part) }, how)
         })
     }
 }
@@ -213,7 +239,9 @@ impl<T> LocalLock<T> {
 
     fn release(&mut self, how: Ending) -> Operation<()> {
         match self.grant.take() {
-            Some(grant) => ending(&self.handle, how, |driver| driver.windows().unlock(*grant, how)),
+            Some(grant) => {
+                ending(end(&self.handle, how, |driver| driver.windows().unlock(*grant, how)))
+            }
             None => Operation::ready(()),
         }
     }
@@ -268,7 +296,8 @@ impl<T: Pod> FromGranted for Lock<T> {
     fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
         let Granted::Lock(grant) = granted else { unreachable!("it has waited for the lock") };
         let part = grant.handle.expect("a lock on a target has an epoch handle");
-        Self::new(handle, grant.window, grant.hold, part)
+        let remote = Remote::whole(handle.clone(), part);
+        Self { held: Some(Box::new(Held { remote, window: grant.window, hold: grant.hold })) }
     }
 }
 
@@ -291,7 +320,7 @@ impl<T: Pod> Deref for Lock<T> {
 
     #[inline(always)]
     fn deref(&self) -> &Remote<T> {
-        &self.held().0
+        &self.held().remote
     }
 }
 
@@ -312,7 +341,7 @@ impl<T> Drop for LocalLock<T> {
 
 impl<T: Pod> fmt::Debug for Lock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_shared = !self.held().2.is_exclusive();
+        let is_shared = !self.held().hold.is_exclusive();
         f.debug_struct("Lock").field("remote", &**self).field("is_shared", &is_shared).finish()
     }
 }

@@ -115,22 +115,26 @@ pub(super) fn begin<R: FromGranted>(
     }
 }
 
-/// The future of a release.
+/// Ends an epoch or a lock. There is an entry only if that has to wait, or has failed.
 #[inline(always)]
-pub(super) fn ending(
+pub(super) fn end(
     handle: &Arc<Handle>,
     how: Ending,
     start: impl FnOnce(&mut Driver) -> Begun<()>,
-) -> Operation<()> {
+) -> Option<Entry> {
     match handle.locked(|driver| start(driver)) {
-        Begun::Done(Ok(())) => Operation::ready(()),
         Begun::Done(Err(error)) if how == Ending::Explicit => {
-            Operation::failed(Entry::failed(handle, None, &error), error)
+            Some(Entry::failed(handle, None, &error))
         }
-        // The guard has outlived its world, and the program has asked for nothing.
-        Begun::Done(Err(error)) => Operation::refused(error),
-        Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), finish::done),
+        // If a dropped guard has outlived its world, the program has asked for nothing.
+        Begun::Done(_) => None,
+        Begun::Waiting(id) => Some(Entry::new(handle, id)),
     }
+}
+
+#[inline(always)]
+pub(super) fn ending(entry: Option<Entry>) -> Operation<()> {
+    entry.map_or_else(|| Operation::ready(()), |entry| Operation::waiting(entry, finish::done))
 }
 
 impl<T: Pod> FromGranted for Remote<T> {
@@ -186,7 +190,7 @@ impl Guard {
     pub(super) fn end(&mut self, how: Ending) -> Operation<()> {
         let Some(epoch) = self.epoch.take() else { return Operation::ready(()) };
         self.handle.send_held_in_job();
-        ending(&self.handle, how, |driver| driver.windows().end_epoch(self.window, epoch, how))
+        ending(end(&self.handle, how, |driver| driver.windows().end_epoch(self.window, epoch, how)))
     }
 }
 

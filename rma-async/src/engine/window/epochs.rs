@@ -26,7 +26,8 @@ pub(super) type Handles = Vec<Arc<Attachment>>;
 /// The number of the epoch that needs no guard: between two fences, or all of a window's life.
 pub(crate) const OWN_EPOCH: u32 = 0;
 
-const MOST_SPARES: usize = 8;
+/// How many handles, and how many guards, are kept for each part.
+pub(super) const MOST_SPARES: usize = 8;
 
 /// One rank's part of a window.
 pub(super) struct RankPart {

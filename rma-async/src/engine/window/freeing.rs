@@ -82,6 +82,8 @@ impl Windows<'_> {
     }
 
     fn give_up(&mut self, window: u64, ending: Ending) -> OpId {
+        // A guard holds the endpoint open. The window's own handle outlives this call, so none is the last.
+        self.own.get(window).kept = Default::default();
         let busy = self.close_epoch(window, OWN_EPOCH);
         let id = self.start(window, Task::Free(ending), None);
         self.drain(id, busy);

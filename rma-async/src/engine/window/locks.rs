@@ -1,5 +1,6 @@
 //! Takes and releases a window's [locks](rma_core::window::Locks).
 
+use std::any::Any;
 use std::mem::replace;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use rma_core::ops::OpId;
 use rma_core::window::MOST_REQUESTS;
 use rma_core::window::{Events, Hold, Locks, Manner, Scope};
 
+use super::epochs::MOST_SPARES;
 use super::epochs::{Guarded, take_back};
 use super::{Begun, Ending, Granted, Protocol, Task, Window, WindowState, Windows};
 use crate::engine::region::Attachment;
@@ -22,6 +24,10 @@ pub(crate) struct LockRequest {
     /// The rank that the lock needs a handle to. A lock that gives a slice has none, nor has lock-all.
     pub(crate) target: Option<Rank>,
 }
+
+/// The program's guard of a lock that has been released, with its epoch handle. It is kept for the next
+/// lock on the same part, and dropped when the program lets go of the window.
+pub(crate) type KeptGuard = Box<dyn Any + Send>;
 
 /// A lock that this rank holds.
 pub(crate) struct Grant {
@@ -55,58 +61,61 @@ impl Windows<'_> {
         Ok(replace(lock_sets, *lock_sets + 1))
     }
 
-    /// Takes a lock on `target` if that needs no message and no new handle, and so no operation.
+    /// Takes a lock on `target` if that needs no message and a guard has been kept, and so no operation.
     #[inline(always)]
     pub(crate) fn lock_at_once(
         &mut self,
         window: u64,
         scope: Scope,
         target: Rank,
-    ) -> Option<(Hold, Arc<Attachment>)> {
+    ) -> Option<(Hold, KeptGuard)> {
         self.base.refusal.is_none().then_some(())?;
-        let Window { directory, protocol: Protocol::Locks { locks, .. }, events, guards, .. } =
+        let Window { kept, protocol: Protocol::Locks { locks, .. }, events, guards, .. } =
             self.own.get(window)
         else {
             return None;
         };
-        let spares = &mut directory.get(target).filter(|part| !part.spares.is_empty())?.spares;
-        let taken = (locks.take_at_once(scope, events)?, spares.pop()?);
+        let kept = kept.get_mut(target).filter(|kept| !kept.is_empty())?;
+        let taken = (locks.take_at_once(scope, events)?, kept.pop()?);
         *guards += 1;
         self.own.locks_held += 1;
         Some(taken)
     }
 
-    /// Releases a lock if that needs no drain and no message. Otherwise it gives the handle back.
+    /// Releases a lock whose handle [is untouched](Attachment::is_untouched), and keeps its `guard`, if that
+    /// needs no message. Otherwise it gives the guard back.
     #[inline(always)]
-    pub(crate) fn unlock_at_once(
+    pub(crate) fn unlock_at_once<G: Any + Send>(
         &mut self,
         window: u64,
         hold: Hold,
-        handle: Arc<Attachment>,
-    ) -> Option<Arc<Attachment>> {
+        target: Rank,
+        guard: Box<G>,
+    ) -> Option<Box<G>> {
         let this = self.own.get(window);
-        if self.base.refusal.is_some() || this.heir.is_some() || !hold.is_by_slot() {
-            return Some(handle);
+        let kept = this.kept.get_or_insert_with(target, Vec::new);
+        if self.base.refusal.is_some()
+            || this.heir.is_some()
+            || !hold.is_by_slot()
+            || kept.len() == MOST_SPARES
+        {
+            return Some(guard);
         }
-        let busy = take_back(&mut this.directory, handle);
-        if busy.is_none() {
-            this.guards -= 1;
-            let (locks, events) = this.locks();
-            locks.release_at_once(hold, events);
-            let has_waiters = !events.is_empty();
-            self.own.locks_held -= 1;
-            if has_waiters {
-                self.review(window);
-            }
+        kept.push(guard);
+        this.guards -= 1;
+        let (locks, events) = this.locks();
+        locks.release_at_once(hold, events);
+        let has_waiters = !events.is_empty();
+        self.own.locks_held -= 1;
+        if has_waiters {
+            self.review(window);
         }
-        busy
+        None
     }
 
     #[inline(never)]
-    pub(crate) fn start_lock(&mut self, window: u64, request: LockRequest) -> Begun<Granted> {
-        if let Err(error) = self.base.check_running() {
-            return Begun::Done(Err(error));
-        }
+    pub(crate) fn start_lock(&mut self, window: u64, request: LockRequest) -> Result<OpId> {
+        self.base.check_running()?;
         let id = self.start(window, Task::Lock(request), None);
         let this = self.own.get(window);
         this.guards += 1;
@@ -115,7 +124,7 @@ impl Windows<'_> {
             None => self.acquire(window, id, request),
         }
         self.review(window);
-        Begun::Waiting(id)
+        Ok(id)
     }
 
     /// Asks for a lock once the address of its target is known.

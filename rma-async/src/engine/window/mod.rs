@@ -23,6 +23,7 @@ use rma_core::fault::Fault;
 use rma_core::ids::IdMap;
 use rma_core::memory::Words;
 use rma_core::ops::OpId;
+use rma_core::ranks::RankMap;
 use rma_core::window::{Directory, Events, Locks, Pscw};
 use rma_core::wire::RegionId;
 use slab::Slab;
@@ -31,6 +32,7 @@ use drains::Drain;
 pub(crate) use epochs::OWN_EPOCH;
 use epochs::{Epochs, Guarded, RankPart};
 use freeing::Parting;
+use locks::KeptGuard;
 pub(crate) use locks::{Grant, LockRequest};
 
 use crate::engine::base::{Base, Errors, Handler, Op, OperationKind, Part, Pending, Service, Spin};
@@ -63,6 +65,7 @@ struct Window {
     /// The tickets of these events are operations.
     events: Events,
     epochs: Epochs,
+    kept: RankMap<Vec<KeptGuard>>,
     /// How many locks and access epochs the program holds or awaits.
     guards: usize,
     /// How many operations wait for an address, and how many drain.
@@ -281,7 +284,7 @@ impl Windows<'_> {
             .regions()
             .expose(&mut buffer, element)
             .expect("this rank is running, and has room");
-        let (events, guards, lookups, drains, heir, parting) = Default::default();
+        let (events, kept, guards, lookups, drains, heir, parting) = Default::default();
         let (region, directory, epochs) =
             (Some(own.region.id), Directory::new(window), Epochs::new());
         self.own.table.insert(
@@ -292,6 +295,7 @@ impl Windows<'_> {
                 protocol,
                 events,
                 epochs,
+                kept,
                 guards,
                 lookups,
                 drains,
