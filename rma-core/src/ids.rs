@@ -2,7 +2,7 @@
 
 pub struct IdMap<V> {
     /// In the order of their numbers.
-    entries: Vec<(u64, Box<V>)>,
+    entries: Vec<(u64, V)>,
     /// Where the last one was found, which is likely to be wanted again.
     hint: usize,
 }
@@ -47,15 +47,15 @@ impl<V> IdMap<V> {
 
     pub fn insert(&mut self, id: u64, value: V) {
         let at = self.search(id).expect_err("no two collective contexts have one number");
-        self.entries.insert(at, (id, Box::new(value)));
+        self.entries.insert(at, (id, value));
     }
 
     pub fn remove(&mut self, id: u64) -> Option<V> {
-        self.search(id).ok().map(|at| *self.entries.remove(at).1)
+        self.search(id).ok().map(|at| self.entries.remove(at).1)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.entries.iter().map(|entry| &*entry.1)
+        self.entries.iter().map(|entry| &entry.1)
     }
 
     pub fn ids(&self) -> Vec<u64> {

@@ -160,16 +160,6 @@ impl RingWriter {
         self.mapping.queues.arm(Bell::Writer);
     }
 
-    /// How many entries have been taken back.
-    pub(crate) fn reaped(&self) -> u64 {
-        self.reaped
-    }
-
-    /// A hint that the reader has freed so many.
-    pub(crate) fn has_freed(&self, count: u64) -> bool {
-        self.mapping.queues.freed(count - 1).is_some()
-    }
-
     /// Takes back what the reader has freed.
     #[inline]
     pub(crate) fn reap(&mut self) -> Checked {
@@ -288,11 +278,6 @@ impl RingReader {
     #[inline(always)]
     pub(crate) fn peek(&self) -> Option<Kind> {
         self.shared.mapping.queues.sent(self.position).map(Entry::kind)
-    }
-
-    /// A hint that the writer has sent so many.
-    pub(crate) fn has_sent(&self, count: u64) -> bool {
-        self.shared.mapping.queues.sent(count - 1).is_some()
     }
 
     /// Takes the message that `peek` has found. One that is spilled has no bytes here.

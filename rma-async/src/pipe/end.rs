@@ -14,10 +14,6 @@ use crate::finish::{self};
 use crate::operation::Entry;
 use crate::progress::Handle;
 
-/// An end [lingers](End::linger) for so many entries, and if they do not come, not again for so many.
-const GATHERED: u64 = 24;
-const RESPITE: u64 = 256;
-
 /// Each world has names of its own.
 pub(super) fn digest(handle: &Handle, name: &str) -> [u64; 2] {
     let digest =
@@ -30,25 +26,14 @@ pub(super) struct End {
     waiting: Option<Operation<()>>,
     pub(super) handle: Arc<Handle>,
     pub(super) id: PipeId,
-    /// A position in the queue that it reads.
-    lingers_from: u64,
+
     /// How many messages a reader has taken in all. It is set as that is dropped.
     pub(super) taken: u64,
 }
 
 impl End {
     pub(super) fn new(handle: Arc<Handle>, id: PipeId) -> Self {
-        Self { waiting: None, handle, id, lingers_from: RESPITE, taken: 0 }
-    }
-
-    /// Lets some entries gather after `position`. An end that follows the other closely takes the
-    /// cache line that is being filled, and each entry then costs both a miss.
-    #[inline]
-    pub(super) fn linger(&mut self, position: u64, has_come: impl Fn(u64) -> bool) {
-        let have_gathered = || has_come(position + GATHERED);
-        if position >= self.lingers_from && !have_gathered() && !self.spin(have_gathered) {
-            self.lingers_from = position + RESPITE;
-        }
+        Self { waiting: None, handle, id, taken: 0 }
     }
 
     /// Returns true if `is_ready` came true within a brief spin.

@@ -127,7 +127,7 @@ impl<T: Pod> PipeReader<T> {
             return Poll::Ready(Ok(self.partial.take()));
         }
         if self.ring.has_caught_up() {
-            self.read_ahead();
+            self.ring.prefetch();
         }
         let kind = match self.ring.peek() {
             Some(kind) => kind,
@@ -151,14 +151,6 @@ impl<T: Pod> PipeReader<T> {
         }
         self.has_yielded = false;
         Poll::Ready(Ok(Some(message)))
-    }
-
-    #[inline(never)]
-    fn read_ahead(&mut self) {
-        if !self.ring.has_stand_in() {
-            self.end.linger(self.ring.position(), |count| self.ring.has_sent(count));
-        }
-        self.ring.prefetch();
     }
 
     #[inline(never)]

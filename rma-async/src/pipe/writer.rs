@@ -208,7 +208,7 @@ impl<T> PipeWriter<T> {
             }
             Way::Ending(_) | Way::Ended(_) => return Poll::Ready(Err(ended())),
         };
-        self.end.linger(ring.reaped(), |count| ring.has_freed(count));
+
         let (cost, mut reaped) = (ring.budget().cost(len), Ok(()));
         let mut reap = |ring: &mut RingWriter| {
             reaped = reaped.and(ring.reap());

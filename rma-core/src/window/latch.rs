@@ -90,22 +90,23 @@ impl<W: Word, S: Deref<Target = [W]>> LockWords<S> {
     }
 }
 
-/// A rank's own way to another's words. Its tasks share the one bit.
+/// A rank's own bit in one of another rank's words. Its tasks share the bit.
+#[derive(Clone)]
 pub(super) struct Slot<S> {
     words: LockWords<S>,
     bit: u64,
-    holds: [u32; 2],
+    holds: u32,
 }
 
 impl<W: Word, S: Deref<Target = [W]>> Slot<S> {
     pub(super) fn new(words: LockWords<S>, slot: u32) -> Option<Self> {
-        (slot < SLOTS).then(|| Self { words, bit: 1 << slot, holds: [0; 2] })
+        (slot < SLOTS).then(|| Self { words, bit: 1 << slot, holds: 0 })
     }
 
     /// Takes the word unless that means waiting, or passing those who do.
     #[inline(always)]
     pub(super) fn take(&mut self, class: Class) -> bool {
-        let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
+        let (word, holds) = (self.words.get(class.word()), &mut self.holds);
         let is_taken = seize(word, class, self.bit);
         *holds += u32::from(is_taken);
         is_taken
@@ -114,7 +115,7 @@ impl<W: Word, S: Deref<Target = [W]>> Slot<S> {
     /// Tells whether the owner must hear of it.
     #[inline(always)]
     pub(super) fn release(&mut self, class: Class) -> bool {
-        let (word, holds) = (self.words.get(class.word()), &mut self.holds[class.word()]);
+        let (word, holds) = (self.words.get(class.word()), &mut self.holds);
         *holds -= 1;
         *holds == 0 && leave(word, class, self.bit)
     }

@@ -99,6 +99,8 @@ pub struct Locks<S> {
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
     slots: RankMap<Option<Slot<S>>>,
+    /// Our slot in the word for the whole window.
+    window_slot: Option<Slot<S>>,
 
     attempts: BTreeMap<Ticket, Attempt>,
     /// The owners that have yet to answer each release.
@@ -111,10 +113,18 @@ struct Attempt {
     is_cancelled: bool,
 }
 
-impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
+impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
     pub fn new(window: u64, first_rank: Rank, words: LockWords<S>) -> Self {
-        let (slots, attempts, releases) = Default::default();
-        Self { window, first_rank, keeper: Keeper::new(window, words), slots, attempts, releases }
+        let (slots, window_slot, attempts, releases) = Default::default();
+        Self {
+            window,
+            first_rank,
+            keeper: Keeper::new(window, words),
+            slots,
+            window_slot,
+            attempts,
+            releases,
+        }
     }
 
     /// Whether no answer is due.
@@ -143,20 +153,22 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     }
 
     #[inline(always)]
-    fn slot(&mut self, owner: Rank) -> Option<&mut Slot<S>> {
-        self.slots.get_mut(owner)?.as_mut()
+    fn slot(&mut self, owner: Rank, class: Class) -> Option<&mut Slot<S>> {
+        match class {
+            Class::Writer | Class::All => self.window_slot.as_mut(),
+            Class::Shared | Class::Exclusive => self.slots.get_mut(owner)?.as_mut(),
+        }
     }
 
     /// Takes a lock on one part if that needs no message and no wait.
     #[inline(always)]
     pub fn take_at_once(&mut self, scope: Scope, events: &mut Events) -> Option<Hold> {
         let hold = Hold::new(scope);
-        if hold.is_exclusive() && !self.slot(self.first_rank)?.take(Class::Writer) {
+        let slot = self.slots.get_mut(hold.target)?.as_mut()?;
+        if hold.is_exclusive() && !self.window_slot.as_mut()?.take(Class::Writer) {
             return None;
         }
-        if let Some(slot) = self.slot(hold.target)
-            && slot.take(hold.class)
-        {
+        if slot.take(hold.class) {
             return Some(Hold { taken: 1 + u8::from(hold.is_exclusive()), ..hold });
         }
         if hold.is_exclusive() {
@@ -178,7 +190,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
 
     #[inline(always)]
     fn leave_slot(&mut self, owner: Rank, class: Class, events: &mut Events) {
-        if let Some(slot) = self.slot(owner)
+        if let Some(slot) = self.slot(owner, class)
             && slot.release(class)
         {
             events.send(owner, self.unlock(0, class, how::NUDGE));
@@ -197,7 +209,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     fn proceed(&mut self, ticket: Ticket, mut attempt: Attempt, events: &mut Events) {
         let Attempt { hold, manner, .. } = &mut attempt;
         while let Some((owner, class)) = self.word(*hold, hold.taken) {
-            if !self.slot(owner).is_some_and(|slot| slot.take(class)) {
+            if !self.slot(owner, class).is_some_and(|slot| slot.take(class)) {
                 let jumps = class == Class::Writer && manner.is_nested;
                 let flags = u32::from(manner.tries) * TRIES + u32::from(jumps) * JUMPS;
                 events
@@ -327,6 +339,7 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
     /// `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
         self.slots.get_mut(owner).map(Option::take);
+        self.window_slot.take_if(|_| owner == self.first_rank);
         for ticket in self.attempts.keys().copied().collect::<Vec<_>>() {
             if let Some(attempt) = self.take_attempt(ticket, owner) {
                 self.fail(ticket, attempt, Err(error.clone()), events);
@@ -342,6 +355,9 @@ impl<W: Word, S: Deref<Target = [W]>> Locks<S> {
         let slot = slot
             .filter(|_| !self.slots.contains(owner))
             .ok_or(Violation("it gave a slot that cannot be"))?;
+        if owner == self.first_rank {
+            self.window_slot = Some(slot.clone());
+        }
         self.slots.get_or_insert_with(owner, || Some(slot));
         Ok(())
     }

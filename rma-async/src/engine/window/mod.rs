@@ -75,10 +75,7 @@ struct Window {
     heir: Option<(OpId, Option<Error>)>,
     parting: Parting,
 }
-#[allow(
-    clippy::large_enum_variant,
-    reason = "a window is boxed whole, and a lock takes nanoseconds"
-)]
+#[allow(clippy::large_enum_variant, reason = "a box would put a load before each lock")]
 enum Protocol {
     None,
     Pscw(Pscw),
