@@ -217,6 +217,11 @@ impl RingWriter {
         // SAFETY: as in `draft_mut`.
         let draft = unsafe { std::slice::from_raw_parts_mut(self.start(bytes.len()), bytes.len()) };
         draft.copy_from_slice(bytes);
+        // The free cells that follow are written next. Fetching their lines now overlaps with the send.
+        let taken = cells_for(bytes.len());
+        for cell in (taken..self.space.room()).take((bytes.len() / CELL).min(PREFETCHED as usize)) {
+            racy::prefetch_to_write(draft.as_ptr().wrapping_add(cell * CELL));
+        }
     }
 
     /// Sends the first `len` bytes of the draft, which the budget has room for. Like the other sends, it

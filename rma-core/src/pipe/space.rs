@@ -77,6 +77,12 @@ impl Space {
         (self.run.len() >= cells).then_some(self.run.start)
     }
 
+    /// How many cells are at hand.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.run.len()
+    }
+
     /// Where `cells` go, if any hole has room. They stay free until they are [taken](Self::take).
     pub fn find(&mut self, cells: usize) -> Result<Option<usize>, Violation> {
         if self.run.is_empty() {
