@@ -64,11 +64,9 @@ fn scan(file: &Path, path: &str, exports: &BTreeMap<String, String>, graph: &mut
     let lines = text.lines().take_while(|&line| line != "mod tests {");
     let code: String = lines.filter(|line| !line.trim_start().starts_with("//")).collect();
     let own = module_of(path);
-    let leaves_folder = if path == own { "super::" } else { "super::super::" };
-    assert!(
-        !code.contains(leaves_folder) || path.matches("::").count() > own.matches("::").count() + 1,
-        "{path} must name other modules from `crate`"
-    );
+    let depth = path.matches("::").count() - own.matches("::").count();
+    let leaves_module = format!("\nuse {}", "super::".repeat(depth + 1));
+    assert!(!text.contains(&leaves_module), "{path} must name other modules from `crate`");
     for named in code.split("crate::").skip(1).flat_map(paths).map(|named| module_of(&named)) {
         let named = exports.get(&named).cloned().unwrap_or(named);
         if !named.is_empty() && named != own {

@@ -39,7 +39,7 @@ fn run(seed: u64) -> Trace {
         let ranks = 1 + random.below(5);
         let program = Program::for_world(&mut random, ranks, STEPS);
         let mut simulation =
-            Simulation::new(seed).mapped(random.below(2) == 0).frames_only(seed % 3 == 0);
+            Simulation::new(seed).mapped(random.below(2) == 0).frames_only(seed.is_multiple_of(3));
         let victim = (random.below(3) == 0).then(|| random.below(ranks));
         if let Some(victim) = victim {
             simulation = simulation.kill(victim, random.below(150) as u64);

@@ -43,7 +43,6 @@ pub struct PipeWriter<T> {
     element: PhantomData<fn(T)>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would put a load before each message")]
 enum Way {
     Mapped(RingWriter, Arc<Neighbour>),
     Streamed {

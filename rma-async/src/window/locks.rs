@@ -151,12 +151,12 @@ impl<T: Pod> Window<T, Locks> {
             Err(error) => return Operation::refused(error),
         };
         let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
-        let Some((hold, kept)) =
+        let Some((hold, mut held)) =
             handle.locked(|driver| driver.windows().lock_at_once(window, scope, target))
         else {
             return self.begin(LockRequest { scope, tries, target: Some(target) });
         };
-        let mut held: Box<Held<T>> = kept.downcast().expect("a window has one element type");
+
         held.hold = hold;
         R::offer(Lock { held: Some(held) })
     }
@@ -201,9 +201,9 @@ impl<T: Pod> Lock<T> {
     fn release(&mut self, how: Ending) -> Operation<()> {
         let Some(held) = self.held.take() else { return Operation::ready(()) };
         let (window, hold, target) = (held.window, held.hold, held.remote.attachment().peer);
+        held.remote.handle().send_held(target..=target);
         // Once the engine has the guard, another thread may drop it.
         let handle = held.remote.handle().clone();
-        handle.send_held(target..=target);
         let held =
             match how != Ending::Panicked && Attachment::is_untouched(held.remote.attachment()) {
                 true => handle.locked(
@@ -218,6 +218,7 @@ impl<T: Pod> Lock<T> {
 
 impl<T: Pod> Held<T> {
     #[inline(never)]
+    #[expect(clippy::boxed_local, reason = "the inline caller then passes one word")]
     fn drain(self: Box<Self>, how: Ending) -> Option<Entry> {
         let Self { remote, window, hold } = *self;
         let (handle, part) = remote.into_parts();

@@ -124,7 +124,7 @@ fn a_dialler_from_another_job_learns_why_it_was_refused() {
     assert_eq!(
         events(&mut both, 1),
         [format!(
-            "0: rank 1 is lost: {address} refused the connection: the secret is that of another job"
+            "0: rank 1 is lost: {address} refused the connection: the secret is wrong, or that of another job"
         )]
     );
 }

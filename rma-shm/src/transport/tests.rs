@@ -58,7 +58,10 @@ fn a_wrong_secret_is_refused_with_the_cause() {
     let mut stranger = open(Identity { secret: [8; 32], ..identity(1, 2) });
     stranger.connect(0, None).unwrap();
     assert!(events(&mut owner).is_empty());
-    assert_eq!(events(&mut stranger), ["rank 0 is lost: it refused us: the secret is wrong"]);
+    assert_eq!(
+        events(&mut stranger),
+        ["rank 0 is lost: it refused us: the secret is wrong, or that of another job"]
+    );
 }
 
 #[test]

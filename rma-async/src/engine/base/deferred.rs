@@ -148,6 +148,7 @@ impl Base {
     #[cold]
     pub(super) fn keep_error(&self, id: OpId, op: &Op, error: &Error) {
         if op.errors == Errors::Ignored {
+            self.deferred.end(Owner::Operation(id), None);
             return;
         }
         self.deferred.update(|table| table.hold(id, None));

@@ -150,6 +150,8 @@ pub(crate) fn abandon(driver: &mut Driver, id: OpId) {
     if driver.base.abandon(id) {
         with_handler!(driver, driver.base.ops[id].service, |it| it.cancel(id));
     }
+    // A dropped receive must give its message back before another is dropped.
+    driver.drain();
 }
 
 /// An operation with no future has ended.

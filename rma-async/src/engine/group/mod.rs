@@ -109,7 +109,7 @@ impl GroupState {
     /// Keeps a death for the next wait for any source. One that `is_returned` comes from a dropped wait.
     pub(crate) fn keep_death(&mut self, id: u64, error: &Error, is_returned: bool) {
         if let Some(Members { unreported, .. }) = self.worlds.get_mut(&id)
-            && unreported.iter().all(|other| other.rank() != error.rank())
+            && (!is_returned || unreported.iter().all(|other| other.rank() != error.rank()))
         {
             unreported.insert(if is_returned { 0 } else { unreported.len() }, error.clone());
         }

@@ -40,7 +40,7 @@ pub(crate) struct PipeState {
 
 enum PipeRequest {
     /// A writer waits for a reader with this name.
-    Open { name: Name, element: Element, opened: Option<Opened> },
+    Open { name: Name, element: Element, opened: Option<Box<Opened>> },
     /// One end waits for the other.
     Wait(PipeId),
     /// A message that has found no room in the ring goes as an ordinary send.
@@ -280,7 +280,7 @@ impl Handler for Pipes<'_> {
 
     fn release(&mut self, key: usize) {
         if let PipeRequest::Open { opened: Some(opened), .. } = self.own.requests.remove(key) {
-            self.find_writer(opened, true);
+            self.find_writer(*opened, true);
         }
     }
 

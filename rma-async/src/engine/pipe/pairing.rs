@@ -199,7 +199,7 @@ impl Pipes<'_> {
             };
             let ours = *element;
             if theirs.fits(ours) {
-                *opened = Some(reader);
+                *opened = Some(reader.into());
                 return self.base.complete(id, Ok(()));
             }
             self.base.complete(id, Err(Cause::ElementMismatch { rank: peer, theirs, ours }.into()));
@@ -211,7 +211,11 @@ impl Pipes<'_> {
     }
 
     pub(crate) fn take_opened(&mut self, id: OpId) -> Option<Opened> {
-        if let PipeRequest::Open { opened, .. } = self.request(id) { opened.take() } else { None }
+        if let PipeRequest::Open { opened, .. } = self.request(id) {
+            opened.take().map(|opened| *opened)
+        } else {
+            None
+        }
     }
 
     pub(super) fn fail_openers(&mut self, peer: Rank, error: &Error) {

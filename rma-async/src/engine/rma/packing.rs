@@ -182,13 +182,15 @@ impl Rma<'_> {
     /// Sends the held puts as the payload of `frame`, if nothing else is under way to `peer`. Returns true if it did.
     pub(crate) fn send_held_puts(&mut self, peer: Rank, frame: wire::Piggyback) -> bool {
         let link = self.base.id(peer);
-        let Packing { small, stuck, .. } = &self.own.peers[link].packing;
+        let Packing { small, stuck, streams, sent, .. } = &self.own.peers[link].packing;
         let writes = |key: usize| self.own.transfers[key].plan.action == Action::Put;
         let is_put = |job: &Job| matches!(*job, Job::Part { key, .. } if writes(key));
         let is_all = !small.is_empty()
             && small.len() == self.base.links[link].queued
             && small.iter().all(is_put);
-        if !is_all || self.base.other_lanes > 0 || stuck.is_some() {
+        // The read of a message is packed too, and does not count as queued.
+        let has_others = stuck.is_some() || !streams.is_empty() || !sent.is_empty();
+        if !is_all || has_others || self.base.other_lanes > 0 {
             return false;
         }
         self.packing(peer).release();

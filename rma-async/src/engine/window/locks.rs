@@ -11,6 +11,7 @@ use rma_core::memory::Words;
 use rma_core::ops::OpId;
 use rma_core::window::MOST_REQUESTS;
 use rma_core::window::{Events, Hold, Locks, Manner, Scope};
+use smallvec::SmallVec;
 
 use super::epochs::MOST_SPARES;
 use super::epochs::{Guarded, take_back};
@@ -63,23 +64,27 @@ impl Windows<'_> {
 
     /// Takes a lock on `target` if that needs no message and a guard has been kept, and so no operation.
     #[inline(always)]
-    pub(crate) fn lock_at_once(
+    pub(crate) fn lock_at_once<G: Any + Send>(
         &mut self,
         window: u64,
         scope: Scope,
         target: Rank,
-    ) -> Option<(Hold, KeptGuard)> {
+    ) -> Option<(Hold, Box<G>)> {
         self.base.refusal.is_none().then_some(())?;
         let Window { kept, protocol: Protocol::Locks { locks, .. }, events, guards, .. } =
             self.own.get(window)
         else {
             return None;
         };
-        let kept = kept.get_mut(target).filter(|kept| !kept.is_empty())?;
-        let taken = (locks.take_at_once(scope, events)?, kept.pop()?);
+        let kept = kept.get_mut(target)?;
+        let guard: Box<G> = kept.pop()?.downcast().expect("a window has one type of guard");
+        let Some(hold) = locks.take_at_once(scope, events) else {
+            kept.push(guard);
+            return None;
+        };
         *guards += 1;
         self.own.locks_held += 1;
-        Some(taken)
+        Some((hold, guard))
     }
 
     /// Releases a lock whose handle [is untouched](Attachment::is_untouched), and keeps its `guard`, if that
@@ -93,7 +98,7 @@ impl Windows<'_> {
         guard: Box<G>,
     ) -> Option<Box<G>> {
         let this = self.own.get(window);
-        let kept = this.kept.get_or_insert_with(target, Vec::new);
+        let kept = this.kept.get_or_insert_with(target, SmallVec::new);
         if self.base.refusal.is_some()
             || this.heir.is_some()
             || !hold.is_by_slot()

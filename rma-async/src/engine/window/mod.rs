@@ -27,6 +27,7 @@ use rma_core::ranks::RankMap;
 use rma_core::window::{Directory, Events, Locks, Pscw};
 use rma_core::wire::RegionId;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use drains::Drain;
 pub(crate) use epochs::OWN_EPOCH;
@@ -65,7 +66,7 @@ struct Window {
     /// The tickets of these events are operations.
     events: Events,
     epochs: Epochs,
-    kept: RankMap<Vec<KeptGuard>>,
+    kept: RankMap<SmallVec<[KeptGuard; 1]>>,
     /// How many locks and access epochs the program holds or awaits.
     guards: usize,
     /// How many operations wait for an address, and how many drain.
