@@ -20,11 +20,11 @@ use crate::progress::Handle;
 
 /// An operation that is under way, and the future of its result.
 ///
-/// The operation started at the call that made this, as a spawned task does, and goes on whether
-/// or not this is polled. It runs on any executor. Polling it helps the work along for a short,
-/// bounded time, and never blocks. Once it has given its result, it stays pending for ever.
+/// Like a spawned task, the operation started at the call that returned this future, and goes on whether or not
+/// the future is polled. The future runs on any executor. Polling it helps the work along for a short,
+/// bounded time, and never blocks. Once it has returned its result, it stays pending for ever.
 ///
-/// It is [`Unpin`], so to time out without giving up the result, lend it to the timeout:
+/// The future is [`Unpin`], so to time out without giving up the result, lend it to the timeout:
 ///
 /// ```
 /// use std::time::Duration;
@@ -43,31 +43,31 @@ use crate::progress::Handle;
 ///
 /// # Cancel safety
 ///
-/// Dropping it abandons the answer, not the work. Memory that the operation uses stays alive until
-/// it ends. If it fails, even at the call, the next [`flush`](crate::World::flush) or `close` reports the
+/// Dropping the future abandons the answer, not the work. Memory that the operation uses stays alive until the
+/// operation ends. If it fails, even at the call, the next [`flush`](crate::World::flush) or `close` reports the
 /// error, and so does the end of its epoch or the delivery of its box. An operation that only waits,
 /// such as a receive, is cancelled and loses nothing.
 #[must_use = "the operation has started; await this for its result, or drop it to let it run on"]
 pub struct Operation<T, E = Error> {
     /// Dropped by hand, so that the compiler sees that there is nothing to drop after an await.
     stage: ManuallyDrop<Stage<T, E>>,
-    /// It has already given way once, for tokio's cooperative budget.
+    /// The future has already yielded once for tokio's cooperative budget.
     has_yielded: bool,
-    /// It has run out of patience, and is now polled mostly for its neighbours in a task.
+    /// The future has used up its spin budget. Later polls are mostly caused by other futures in its task.
     has_slept: bool,
-    /// It has been polled.
+    /// The future has been polled at least once.
     is_polled: bool,
-    /// It is a collective of the world that its handle is for.
+    /// The operation is a collective of its handle's world.
     is_collective: bool,
 }
 
 enum Stage<T, E> {
-    /// It was done inline, and the engine never heard of it.
+    /// Completed at the call, without entering the engine.
     Ready(std::result::Result<T, E>),
     Waiting(Entry, Finish<T, E>),
-    /// The same as `Ready`, for what has to be given back if nobody takes it.
+    /// Completed. Holds a resource to release if the future is dropped.
     Offered(Offer<T>),
-    /// It has failed at the call. The entry keeps the error if nobody takes it.
+    /// Failed at the call. If the future is dropped, the entry turns the error into a deferred error.
     Failed(Box<(E, Entry)>),
     Spent,
 }
@@ -98,7 +98,7 @@ impl Entry {
         Self { handle: Some(handle.clone()), id }
     }
 
-    /// The same for a caller that has no more use for its `handle`.
+    /// As `new`, but takes the caller's `handle` instead of cloning it.
     #[inline(always)]
     pub(crate) fn with(handle: Arc<Handle>, id: OpId) -> Self {
         Self { handle: Some(handle), id }
@@ -110,13 +110,13 @@ impl Entry {
         Self::new(handle, id)
     }
 
-    /// The entry of a call on `peer`, or on no one peer, that has failed before it became an operation.
+    /// Makes the entry of a call that failed before it became an operation. `peer` is its target, if it has one.
     #[cold]
     pub(crate) fn failed(handle: &Arc<Handle>, peer: Option<Rank>, error: &Error) -> Self {
         Self::start(handle, |driver| driver.base.fail(Op::failed(peer), error.clone()))
     }
 
-    /// Tells the engine that the program has been given the error of an entry that has failed.
+    /// Tells the engine that the program has received this entry's error.
     #[cold]
     fn claim_failure(mut self) {
         if let Some(handle) = self.handle.take() {
@@ -164,36 +164,36 @@ impl<T, E> Operation<T, E> {
         Self::at(Stage::Ready(Ok(value)))
     }
 
-    /// One that would only have waited for something, and so has left nothing undone. Any other has [`failed`](Self::failed).
+    /// A failed future for a call that would only have waited, so no error is deferred. Others use [`Self::failed`].
     #[inline(always)]
     pub(crate) fn refused(error: E) -> Self {
         Self::at(Stage::Ready(Err(error)))
     }
 
-    /// One that has failed at the call. `entry` has failed with the same error.
+    /// A future for an operation that failed at the call. `entry` has failed with the same error.
     #[cold]
     pub(crate) fn failed(entry: Entry, error: E) -> Self {
         Self::at(Stage::Failed(Box::new((error, entry))))
     }
 
-    /// If this is dropped while it is awaited, the world's next collective fails.
+    /// Marks this as a collective: if it is dropped unfinished after a poll, the world's next collective fails.
     pub(crate) fn into_collective(mut self) -> Self {
         self.is_collective = true;
         self
     }
 
-    /// One that is ready with `value`, and calls `give_back` if it is dropped with that.
+    /// A future that is ready with `value`. If it is dropped instead of awaited, it passes `value` to `give_back`.
     #[inline(always)]
     pub(crate) fn offering(value: T, give_back: fn(T)) -> Self {
         Self::at(Stage::Offered(Offer(Some(value), give_back)))
     }
 
-    /// One that has given its result.
+    /// A future that has already returned its result.
     pub(crate) fn spent() -> Self {
         Self::at(Stage::Spent)
     }
 
-    /// When `entry` is done, `finish` makes its result.
+    /// A future that waits for `entry`, and then calls `finish` to make its result.
     #[inline(always)]
     pub(crate) fn waiting(entry: Entry, finish: Finish<T, E>) -> Self {
         Self::at(Stage::Waiting(entry, finish))
@@ -209,7 +209,7 @@ impl<T, E> Operation<T, E> {
     }
 }
 
-/// Spends a unit of the tokio task's budget. Outside tokio there is always one.
+/// Spends a unit of the tokio task's budget. Returns false if none is left, which never happens outside tokio.
 #[inline(always)]
 fn has_budget() -> bool {
     // We wake the task ourselves: tokio defers its wake-up, which never comes to another executor
@@ -223,7 +223,7 @@ fn has_budget() -> bool {
     }
 }
 
-/// Gives way to other tasks if the budget is spent, unless the caller `has_yielded` for this result already.
+/// Yields to other tasks if the budget is spent, unless the caller `has_yielded` for this result already.
 #[inline(always)]
 pub(crate) fn poll_budget(has_yielded: &mut bool, cx: &mut Context<'_>) -> Poll<()> {
     if !has_budget() && !std::mem::replace(has_yielded, true) {
@@ -251,7 +251,7 @@ impl<T, E> Future for Operation<T, E> {
             std::mem::forget(std::mem::replace(stage, Stage::Spent));
             return Poll::Ready(result);
         }
-        // Apart from the rest, whose wide copy would wait for the narrow store of this `take`.
+        // Handled apart from the other stages, whose wide copy would stall on the narrow store of this `take`.
         if let Stage::Offered(offer) = stage {
             let offered = offer.0.take();
             std::mem::forget(std::mem::replace(stage, Stage::Spent));
@@ -260,7 +260,7 @@ impl<T, E> Future for Operation<T, E> {
         match std::mem::replace(stage, Stage::Spent) {
             Stage::Ready(result) => Poll::Ready(result),
             Stage::Failed(failed) => Poll::Ready(Err(take_failure(*failed))),
-            // It owns nothing, and a drop would keep it from being taken apart in registers.
+            // The stage owns nothing here, and dropping it would keep the compiler from holding it in registers.
             other => {
                 std::mem::forget(other);
                 Poll::Pending

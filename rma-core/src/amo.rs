@@ -35,7 +35,7 @@ impl Code {
             .copied()
     }
 
-    /// What it is called as a reduction.
+    /// The operation's name as a reduction.
     pub fn name(self) -> &'static str {
         ["load", "replace", "compare-exchange", "sum", "and", "or", "xor", "min", "max", "product"]
             [self as usize]

@@ -1,6 +1,6 @@
 //! The layouts that a peer has been told of, so that one that is reused is not sent again.
 //!
-//! The origin decides what is kept, and the target holds it to the same bounds. Packets are applied
+//! The origin decides which layouts are kept, and the target enforces the same bounds. Packets are applied
 //! in order, so a layout can be used in the packet that ends its description.
 
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ use crate::packet::Packet;
 
 /// The longest description that is kept. Beyond it, each block travels with its offset.
 pub const LONGEST: usize = (1 << 19) + 1;
-/// So many of the longest fit at once, and so may be in use by turns with none being sent twice.
+/// This many of the longest descriptions fit at once, so they can be used in turn without being sent again.
 pub const AT_ONCE: usize = 4;
 const TOTAL: usize = AT_ONCE * LONGEST;
 
@@ -35,7 +35,7 @@ pub struct Sent {
 }
 
 impl Sent {
-    /// Adds to `packet` what the peer lacks of `shape`, and gives its slot once that is all there.
+    /// Adds to `packet` what the peer lacks of `shape`. Returns the shape's slot once the peer has all of it.
     pub fn describe(&mut self, shape: &Arc<Shape>, packet: &mut Packet) -> Option<u8> {
         if !self.by_id.contains_key(&shape.id()) {
             self.admit(shape, packet)?;

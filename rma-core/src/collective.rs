@@ -1,5 +1,5 @@
-//! What each rank gives and takes in a collective, and the intent by which partners check that they
-//! are in the same one.
+//! What each rank sends and receives in a collective, and the *intent*: the arguments that partners compare
+//! to check that they are in the same collective.
 
 use std::ops::Range;
 
@@ -34,7 +34,7 @@ pub enum Kind {
     Allgather,
     /// An allgather of colours and keys.
     Split,
-    /// Once all agree, each rank meets every other.
+    /// Once all ranks agree on the arguments, each exchanges data with every other.
     Alltoall,
 }
 
@@ -64,14 +64,14 @@ pub struct Call {
     pub kind: Kind,
     /// The default if there are no elements.
     pub element: Element,
-    /// The bytes that each rank passes, or in an alltoall has for each other.
+    /// The bytes that each rank passes, or in an alltoall, the bytes that it has for each other rank.
     pub len: usize,
 }
 
 /// One step of a collective: the partner, and the bytes of the data to send and to receive.
 #[derive(Clone, Debug)]
 pub struct Step {
-    /// Its number in the job.
+    /// The partner's rank in the job.
     pub partner: Rank,
     pub give: Range<usize>,
     pub take: Range<usize>,
@@ -100,7 +100,7 @@ impl Merge {
 }
 
 impl Step {
-    /// Whether some of its data is too long for the headers.
+    /// Whether some of the step's data is too long for the headers.
     pub fn is_large(&self) -> bool {
         self.give.len().max(self.take.len()) > INLINE
     }
@@ -117,12 +117,12 @@ impl Call {
         Self { kind: Kind::Sync(kind), element: Element::default(), len: 0 }
     }
 
-    /// The step with this `number`, or `None` past the last. Ranks that `disagree` go no further than it takes to find that out.
+    /// The step with this `number`, or `None` past the last. Ranks that `disagree` stop once all have found out.
     #[inline]
     pub fn step(self, group: &Group, number: u32, disagree: bool) -> Option<Step> {
         let (place, size) = (group.place, group.size);
         let doubling = Doubling::new(place, size);
-        // It saturates only in a call that has failed for want of memory.
+        // This saturates only in a call that has already failed for lack of memory.
         let blocks = |places: Range<Rank>, first: Rank| {
             let at = |place: Rank| self.len.saturating_mul(place.saturating_sub(first) as usize);
             at(places.start)..at(places.end)
@@ -130,7 +130,7 @@ impl Call {
         if let Some(turn) = number.checked_sub(doubling.count()) {
             let goes_on = matches!(self.kind, Kind::Alltoall) && !(disagree && turn == 0);
             return (goes_on && turn + 1 < size).then(|| {
-                // In each turn the places of all pairs have one sum. We skip the turn with ourselves.
+                // In each turn, the places of every pair have the same sum. We skip the turn with ourselves.
                 let sum = turn + Rank::from(turn >= 2 * place % size);
                 let other = (sum + size - place) % size;
                 let (give, take) = (blocks(other..other + 1, 0), blocks(other..other + 1, 0));
@@ -182,7 +182,7 @@ const ALLGATHER: u16 = 6;
 const SPLIT: u16 = 7;
 const ALLTOALL: u16 = 8;
 
-/// A call, as it travels.
+/// The arguments of a collective call, in their wire format.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
@@ -196,7 +196,7 @@ pub struct Intent {
 }
 
 impl Intent {
-    /// If they agree, this becomes the more exact of the two: a struct fits two numbers that do not fit each other.
+    /// Returns true if the intents agree. Keeps the more exact element type: a struct fits both `u64` and `f64`.
     #[inline]
     pub fn agree(&mut self, theirs: Self) -> bool {
         let agrees =

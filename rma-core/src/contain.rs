@@ -1,18 +1,18 @@
 //! Keeps a panic in the program's code from unwinding through ours.
 //!
 //! Wakers, subscribers and the owners of memory are called in the middle of steps that decide who may
-//! touch what. The panic hook has reported such a panic, and the step goes on.
+//! touch what. If one of them panics, the panic hook reports it and the step goes on.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// `None` if it has panicked.
+/// Runs `call`. Returns `None` if it panics.
 #[inline]
 pub fn contain<R>(call: impl FnOnce() -> R) -> Option<R> {
     // Dropping the payload could panic again.
     catch_unwind(AssertUnwindSafe(call)).map_err(std::mem::forget).ok()
 }
 
-/// An event of `tracing` at that level, [contained](contain).
+/// Logs a `tracing` event at the given level, and [contains](contain) a panic of the subscriber.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! log {

@@ -16,7 +16,7 @@ use crate::fault::Fault;
 use crate::group::Group;
 use crate::wire::{Broken, CollectiveHeader};
 
-/// A partner writes again only when it has our answer, which we send having read all but its last.
+/// A partner sends a header only once it has our answer, and we answer only after reading all but its last header.
 const MOST_UNREAD: usize = 2;
 
 pub struct Context {
@@ -28,16 +28,16 @@ pub struct Context {
     unread: Vec<Unread>,
     /// The first collective that cannot end, and why.
     obstacle: Option<(u64, Error)>,
-    /// Those who are yet to hear of it, and whether our partners have been among them.
+    /// The ranks that have yet to be told of the obstacle, and whether our partners have been added to them.
     untold: Vec<Rank>,
     has_told_partners: bool,
 
-    /// The rest is about the collective that is under way. One that moves no data needs no `call`.
+    /// The remaining fields describe the collective under way. `call` is not needed if it moves no data.
     stage: Stage,
     call: Option<Call>,
     intent: Intent,
     error: Option<Error>,
-    /// The meetings begun so far, and the latest: with whom, any data, and what of that has come inline.
+    /// The number of meetings begun, and of the latest: the partner, any step, and the data that came inline.
     meetings: u32,
     partner: Rank,
     step: Option<Step>,
@@ -63,13 +63,13 @@ struct Unread {
 
 #[derive(Clone, Copy)]
 pub enum Next {
-    /// The [header](Context::header) for this rank is to be sent.
+    /// Send the [header](Context::header) to this rank.
     Write(Rank),
-    /// The [step](Context::take_step) is to be run.
+    /// Run the [step](Context::take_step).
     Exchange,
     /// The collective has its [result](Context::take_result).
     End,
-    /// This rank is to be sent the [news](Context::news).
+    /// Send the [news](Context::news) to this rank.
     Tell(Rank),
 }
 
@@ -108,7 +108,7 @@ impl Context {
         self.doubling.partners().map(|place| self.group.member(place))
     }
 
-    /// The rank of the meeting that is under way, and whether that has yet to come to it.
+    /// The partner of the current meeting, and whether we are still waiting for it to arrive.
     pub fn meeting(&self) -> Option<(Rank, bool)> {
         let is_awaited = matches!(self.stage, Stage::Writing | Stage::Waiting);
         (self.stage != Stage::Idle).then_some((self.partner, is_awaited))
@@ -119,7 +119,7 @@ impl Context {
         self.obstacle.as_ref().map(|(_, error)| error)
     }
 
-    /// Starts a collective, once the last has ended. A rank that has `failed` takes its turn, so that the others fail too.
+    /// Starts a collective, once the last has ended. A rank that has `failed` still takes part, so the others fail too.
     #[inline(always)]
     pub fn begin(&mut self, call: Call, failed: Option<Error>) {
         self.call = Some(call).filter(|call| !matches!(call.kind, Kind::Sync(_)));
@@ -127,7 +127,7 @@ impl Context {
         (self.intent, self.error) = (call.intent(), failed);
     }
 
-    /// What is to be done next, until there is more news.
+    /// The caller's next action, or `None` until something else happens.
     #[inline(always)]
     pub fn next_action(&mut self) -> Option<Next> {
         loop {
@@ -274,7 +274,7 @@ impl Context {
         })
     }
 
-    /// The transport has the header. A rank that went on sooner might leave with it unsent.
+    /// Records that the transport has taken the header. A rank that went on sooner might leave with it unsent.
     #[inline(always)]
     pub fn on_sent(&mut self) {
         self.stage = Stage::Waiting;
@@ -284,7 +284,7 @@ impl Context {
         (self.stage, self.error) = (Stage::Between, result.err());
     }
 
-    /// The caller has carried out every pending action first.
+    /// Handles a partner's header. The caller must have carried out every pending action first.
     #[inline(always)]
     pub fn on_header(
         &mut self,
@@ -302,7 +302,7 @@ impl Context {
         Ok(())
     }
 
-    /// Collectives from number `first` on cannot end.
+    /// Records that the collectives from number `first` on cannot end.
     pub fn obstruct(&mut self, first: u64, error: Error) {
         if self.obstacle.as_ref().is_none_or(|(known, _)| first.max(self.ended) < *known) {
             self.obstacle = Some((first, error));
@@ -316,7 +316,7 @@ impl Context {
         }
     }
 
-    /// `rank` will write no more. That stops only a collective that needs it to.
+    /// Records that `rank` will send no more headers. That stops only a collective that needs one from it.
     pub fn on_gone(&mut self, rank: Rank, error: &Error) {
         if self.stop_waiting_for(rank) {
             self.obstruct(self.ended, error.clone());
@@ -326,7 +326,7 @@ impl Context {
     fn stop_waiting_for(&mut self, rank: Rank) -> bool {
         let is_meeting =
             matches!(self.stage, Stage::Writing | Stage::Waiting) && self.partner == rank;
-        // It will not act on our header, so that commits us to nothing.
+        // The rank will not act on our header, so we no longer have to run the step.
         self.step.take_if(|_| is_meeting);
         is_meeting
     }

@@ -33,9 +33,9 @@ pub const fn locks_end(windows: usize) -> usize {
 
 /// The word, beside the first slot, that is set when the endpoint goes down.
 const DOWN: usize = 1;
-/// The word, beside each slot, that says which of the thread's handles the hazard is for.
+/// The word, beside each slot, that says which handle the thread's hazard is for.
 const HANDLE: usize = 3;
-/// The thread's counts of operations and bytes, which cost least in a line that it writes anyway.
+/// The words for the thread's counts of operations and bytes, which are cheapest in a line that it writes anyway.
 const OPERATIONS: usize = 4;
 const VOLUME: usize = 5;
 
@@ -49,7 +49,7 @@ pub struct ControlSegment<
 /// One thread's line of its endpoint's control segment.
 pub struct Slot<'a, W>(pub &'a [W; LINE]);
 
-/// Keeps the owner from reusing a region while it lives.
+/// While a hazard lives, the owner does not reuse the region.
 pub struct Hazard<'a, W: Word>(&'a W);
 
 impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
@@ -98,8 +98,8 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
         (counts(OPERATIONS).fold(0, u64::wrapping_add), counts(VOLUME).fold(0, u64::wrapping_add))
     }
 
-    /// Whether one of our first `slots` has a hazard for `handle`. A hazard that this misses is over,
-    /// or begins after it, and then sees what the caller had stored.
+    /// Whether one of our first `slots` has a hazard for `handle`. A hazard that this check misses has either ended,
+    /// or begins after the check and so sees what the caller had stored.
     pub fn is_using_handle(&self, handle: u64, slots: impl FnOnce() -> usize) -> bool {
         W::fence(); // pairs with the fence in `enter`
         // Acquire pairs with every store to a slot.
@@ -111,18 +111,18 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
         self.0[Self::GENERATIONS + region].store(generation, Release);
     }
 
-    /// After this, [`Self::is_using`] on a peer's control segment tells whether it can still touch the region.
+    /// Withdraws `region`. Then [`Self::is_using`] on a peer's control segment shows if that peer can still touch it.
     pub fn withdraw(&self, region: usize) {
         self.withdraw_unused(region);
         W::fence(); // pairs with the fence in `enter`
     }
 
-    /// For a region that no peer is in or will enter.
+    /// As `withdraw`, for a region that no peer is accessing or will access.
     pub fn withdraw_unused(&self, region: usize) {
         self.0[Self::GENERATIONS + region].store(0, Relaxed);
     }
 
-    /// Tells whoever is turned away by a later withdrawal that the whole endpoint has gone.
+    /// Marks the endpoint as down, so that a peer that later finds a region withdrawn can tell why.
     pub fn mark_down(&self) {
         self.0[DOWN].store(1, Relaxed);
         W::fence(); // pairs with the load of the generation in `enter`

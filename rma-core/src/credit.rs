@@ -6,9 +6,9 @@ use crate::error::Violation;
 
 /// Messages from one sender that have not been received.
 pub const MESSAGES: u32 = 1 << 16;
-/// Bytes of those that came with their data. Beyond it, messages come as bare announcements.
+/// Bytes of unreceived messages that came with their data. Beyond this, messages come as bare announcements.
 pub const EAGER_BYTES: u32 = 1 << 20;
-/// A message of up to this many bytes weighs less than its envelope, which [`MESSAGES`] bounds.
+/// A message of up to this many bytes costs no eager credit: its envelope is larger, and [`MESSAGES`] bounds those.
 const FREE_BYTES: usize = 64;
 /// Distinct tags on which one sender's notifications have not been awaited.
 pub const NOTICES: u32 = 1 << 16;
@@ -35,12 +35,12 @@ impl<const SIZE: u32> Wallet<SIZE> {
         self.spent + amount <= SIZE
     }
 
-    /// How far it has gone past `SIZE`.
+    /// How far the sender has spent past `SIZE`.
     pub fn debt(&self) -> usize {
         self.spent.saturating_sub(SIZE) as usize
     }
 
-    /// This goes past `SIZE` only by what the receiver has [allowed](Ledger::allow_overdraft).
+    /// Spends credit. The total may exceed `SIZE` only by what the receiver has [allowed](Ledger::allow_overdraft).
     #[inline(always)]
     pub fn spend(&mut self, amount: u32) {
         self.spent += amount;
@@ -76,7 +76,7 @@ impl<const SIZE: u32> Ledger<SIZE> {
         Ok(())
     }
 
-    /// Whether `amount`, which is not zero, can be charged and released with nothing falling due.
+    /// Whether a nonzero `amount` can be charged and released without making a return of credit due.
     #[inline(always)]
     pub fn can_pass(&self, amount: u32) -> bool {
         amount < self.unspent().min((SIZE / 4).saturating_sub(self.owed))
@@ -99,7 +99,7 @@ impl<const SIZE: u32> Ledger<SIZE> {
         self.out.saturating_sub(SIZE) as usize
     }
 
-    /// Lets the sender spend one more, once, when it has none left.
+    /// Allows the sender to spend one more credit, once, when it has none left.
     pub fn allow_overdraft(&mut self) {
         self.overdraft = self.overdraft.saturating_add(1);
     }

@@ -13,7 +13,7 @@ use crate::Rank;
 use crate::error::{Error, Result};
 use crate::ops::OpId;
 
-/// How many reported errors are remembered for flushes that were under way at the time.
+/// How many reported errors are remembered for flushes that were under way when they were reported.
 const REMEMBERED: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ pub enum Owner {
     Epoch(usize),
     /// A remote allocation, by its key.
     Block(usize),
-    /// A batch, or the operation that ends an epoch or delivers a box, and has taken over its errors.
+    /// A batch, or an operation that ends an epoch or delivers a box and has taken over the errors of that epoch or box.
     Operation(OpId),
 }
 
@@ -39,7 +39,7 @@ pub struct Failure {
     pub error: Error,
 }
 
-/// A flush or a close, as it gives its result.
+/// A flush or a close, at the moment when it returns its result.
 pub struct Flush {
     pub peers: RangeInclusive<Rank>,
     /// How many flushes had started before it, and how many have started by now.
@@ -53,7 +53,7 @@ pub struct Flush {
 pub struct Deferred {
     /// The earliest and the latest of the failures that nothing has reported.
     unreported: BTreeMap<(Rank, Option<Owner>), [Failure; 2]>,
-    /// Those that a flush has reported, each with its peer and the count of flushes at that time.
+    /// The failures that a flush has reported, each with its peer and the count of flushes at that time.
     reported: VecDeque<(Rank, Failure, u64)>,
     /// What each owner will report: an error that no future holds, or else one that a future does.
     owned: BTreeMap<Owner, Owned>,
@@ -84,7 +84,7 @@ impl Deferred {
         self.unclaimed.insert((owner, id.to_wire()), error);
     }
 
-    /// That future has returned the error or has been dropped. Returns false if the owner has ended meanwhile.
+    /// Records that the future of `id` has returned its error or been dropped. Returns false if the owner has ended.
     pub fn claim(&mut self, owner: Owner, id: OpId) -> bool {
         self.unclaimed.remove(&(owner, id.to_wire())).is_some()
     }
@@ -142,7 +142,7 @@ impl Deferred {
         !removed.is_empty()
     }
 
-    /// Ends an owner whose error the program has been given, at a time when so many flushes have `started`.
+    /// Ends an owner whose error the program has received. `started` is the number of flushes started so far.
     pub fn on_reported(&mut self, owner: Owner, started: u64) {
         for (peer, failures) in self.remove(owner) {
             failures.into_iter().for_each(|[first, _]| self.remember(peer, first, started));

@@ -1,7 +1,7 @@
 //! Recursive doubling: who meets whom in a collective, and whose contributions each has by then.
 //!
 //! The meetings depend on nothing but the number of ranks. So ranks that disagree on what they are
-//! doing still meet, and find that out; and so does word of a failure reach all.
+//! doing still meet, and find that out. News of a failure reaches every rank in the same way.
 //!
 //! With `2^k + r` ranks, the first `2r` pair up. The odd one of each pair stands for both in the `k`
 //! rounds, and then hands the result back.
@@ -76,7 +76,7 @@ impl Doubling {
         corner + corner.min(self.pairs)
     }
 
-    /// `step` is below the [count](Self::count).
+    /// The partner at `step`, which must be below the [count](Self::count).
     #[inline(always)]
     pub fn partner(self, step: u32) -> Rank {
         match self.leg(step) {

@@ -55,7 +55,7 @@ impl Element {
             && (self.kind == other.kind || self.kind == OTHER || other.kind == OTHER)
     }
 
-    /// Of two that fit, the one that says more.
+    /// Of two element types that fit each other, returns the more specific.
     #[inline]
     pub fn or(self, other: Self) -> Self {
         if self.kind == OTHER { other } else { self }

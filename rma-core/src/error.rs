@@ -16,7 +16,7 @@ pub struct Error(Arc<Cause>);
 
 /// The class of an [`Error`], for programs that react to it.
 ///
-/// `Limit` and `InvalidInput` are the catch-alls, and a later release may give one of their errors a kind of its own.
+/// `Limit` and `InvalidInput` are the catch-alls. A later release may give some of their errors a kind of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -33,7 +33,7 @@ pub enum ErrorKind {
     /// The two sides disagree on an element type, a length, a collective, or the types of a call. Or a
     /// rank has cancelled its last collective, and so may be out of step.
     Mismatch,
-    /// A heap is at its limit, or this rank at its quota in a peer's.
+    /// A heap is at its limit, or this rank has reached its quota in a peer's heap.
     OutOfMemory,
     /// Too many operations are queued for the peer; await `Peer::ready`.
     QueueFull,
@@ -48,7 +48,7 @@ pub enum ErrorKind {
     /// A window's lock will never be free, because of a holder that is lost, has closed or has panicked.
     /// Or an element cannot be updated, because a disconnected peer is stopped in an accumulate there.
     Poisoned,
-    /// Nothing listens at an address, or what does has turned the connection down.
+    /// Nothing listens at an address, or the listener has refused the connection.
     Refused,
     /// The reader of a pipe has gone, or its writer was dropped without being closed.
     BrokenPipe,
@@ -163,7 +163,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// The result has the nearest kind, and this error inside it.
+/// The `io::Error` has the nearest kind, and wraps this error.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.kind() {
@@ -346,12 +346,12 @@ fn remedy(error: &io::Error) -> &'static str {
     }
 }
 
-/// What a peer did that no correct peer does. It costs that peer its connection.
+/// A protocol violation: something that no correct peer does. The peer is disconnected for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
 
 impl Violation {
-    /// The error with which `peer` is lost for it.
+    /// The error with which `peer` is lost for this violation.
     pub fn by(self, peer: Rank) -> Error {
         lost(peer, format!("it broke the protocol: {}", self.0))
     }

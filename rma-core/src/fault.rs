@@ -1,4 +1,4 @@
-//! An error in two words, so that ranks can pass on why they have failed, and because of whom.
+//! An error packed into two words, so that ranks can tell each other why they failed and which rank caused it.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -25,7 +25,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// The `error` that `rank` has.
+    /// Packs an `error` that occurred on `rank`.
     pub fn of(error: &Error, rank: Rank) -> Self {
         let code = match error.cause() {
             Cause::Lost { .. } => LOST,
@@ -46,7 +46,7 @@ impl Fault {
         self.code == 0
     }
 
-    /// What it means to whoever has heard it from `teller`.
+    /// The error to report on a rank that received this fault from `teller`.
     pub fn error(self, teller: Rank) -> Error {
         let rank = self.culprit;
         match self.code {

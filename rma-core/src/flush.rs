@@ -1,4 +1,4 @@
-//! Tells when all the operations that started before a flush have ended, whatever starts after it.
+//! Tracks when all the operations that started before a flush have ended, regardless of later ones.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ struct Epoch<W> {
 pub struct Flushes<W> {
     /// Epochs that a flush has ended, oldest first.
     ended: VecDeque<Epoch<W>>,
-    /// The number of the first of them, or of the current epoch if there are none.
+    /// The number of the first epoch in `ended`, or of the current epoch if `ended` is empty.
     first: u64,
     /// Unfinished operations of the current epoch.
     open: usize,

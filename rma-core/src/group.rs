@@ -2,13 +2,13 @@
 
 use crate::Rank;
 
-/// A *place* is a rank's number in the group. Everything on the wire uses its number in the job.
+/// The ranks of a world. A *place* is a rank's number in the group; frames always use its number in the job.
 #[derive(Debug)]
 pub struct Group {
     /// Our own place.
     pub place: Rank,
     pub size: Rank,
-    /// Absent for the whole job, which so needs no table.
+    /// `None` for the whole job, which needs no table.
     members: Option<Members>,
 }
 
@@ -24,7 +24,7 @@ impl Group {
         Self { place: rank, size, members: None }
     }
 
-    /// Those with our colour, ordered by key and then by place. There is a colour and a key for each place.
+    /// The group of the ranks with our colour, ordered by key and then by place. `choices` has each place's two values.
     pub fn split(&self, choices: &[[u64; 2]]) -> Self {
         let [ours, _] = choices[self.place as usize];
         let alike = (0..).zip(choices).filter(|(_, [colour, _])| *colour == ours);

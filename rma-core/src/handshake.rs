@@ -11,8 +11,8 @@ pub enum Unreadable {
     Version(u32),
 }
 
-/// Every record starts with its `magic` and the protocol version, in every version. This judges as
-/// much of that as has come, so that a stranger is refused at once.
+/// In every protocol version, a record starts with its `magic` and the version. This checks as many of
+/// those bytes as have arrived, so that a stranger is refused at once.
 pub fn check_start(bytes: &[u8], magic: [u8; 8]) -> Result<(), Unreadable> {
     if bytes.iter().zip(magic).any(|(&byte, magic)| byte != magic) {
         return Err(Unreadable::Garbage);

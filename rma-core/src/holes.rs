@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use tree::Tree;
 
-/// Every method but the iterators takes time that grows with the logarithm of the number of holes.
+/// The free ranges, or *holes*. Every method except the iterators takes time logarithmic in their number.
 #[derive(Default)]
 pub struct Holes {
     by_place: Tree,
-    /// Length and start.
+    /// The length and the start of each hole.
     by_len: BTreeSet<(u64, u64)>,
     total: u64,
     /// Where the last next-fit ended.
@@ -61,7 +61,7 @@ impl Holes {
         self.total -= hole.end - hole.start;
     }
 
-    /// Frees `range`, no part of which is free, and returns the hole that it is now part of.
+    /// Frees `range`, which must not overlap a hole. Returns the hole that now contains it.
     pub fn insert(&mut self, mut range: Range<u64>) -> Range<u64> {
         let mut next = self.after(range.start.saturating_sub(1));
         if let Some(before) = next.take_if(|hole| hole.end == range.start) {

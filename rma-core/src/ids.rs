@@ -1,9 +1,9 @@
-//! A map from the numbers of collective contexts. There are few and they seldom change, but each frame looks one up.
+//! A map keyed by the numbers of collective contexts. They are few and seldom change, but each frame looks one up.
 
 pub struct IdMap<V> {
-    /// In the order of their numbers.
+    /// Sorted by context number.
     entries: Vec<(u64, V)>,
-    /// Where the last one was found, which is likely to be wanted again.
+    /// The index of the last entry found, which is likely to be wanted again.
     hint: usize,
 }
 

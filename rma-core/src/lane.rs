@@ -1,6 +1,6 @@
 //! A lane is a further set of queues, from which a rank starts one-sided operations.
 //!
-//! To its targets it is a *remote lane*: a peer of its own, whose number has the lane's above the rank's.
+//! Its targets see it as a *remote lane*: a separate peer, whose number has the lane in the bits above the rank.
 
 use crate::Rank;
 

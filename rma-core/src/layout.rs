@@ -1,6 +1,6 @@
 //! A selection of bytes, in an order: strided or indexed.
 //!
-//! Its *position* counts the selected bytes in that order, and its *offset* says where one lies.
+//! A byte's *position* is its index among the selected bytes, and its *offset* is where it lies in memory.
 
 mod cursor;
 
@@ -57,7 +57,7 @@ fn bounded(value: Option<usize>) -> Result<usize, Flaw> {
 }
 
 impl Shape {
-    /// `bits` has every bit that some offset or length has.
+    /// `bits` is the bitwise OR of all offsets and lengths.
     fn new(form: Form, len: usize, extent: usize, longest: usize, bits: usize) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (id, grain) = (NEXT.fetch_add(1, Relaxed), 1 << bits.trailing_zeros().min(62));
@@ -106,7 +106,7 @@ impl Shape {
         Ok(Self::new(Form::Indexed(blocks), position, extent, longest, bits))
     }
 
-    /// No other in this process has it.
+    /// An id that no other shape in this process has.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -125,7 +125,7 @@ impl Shape {
         self.longest
     }
 
-    /// Whether it cuts no aligned word of `size` bytes, which is a power of two.
+    /// Whether the shape selects only whole aligned words of `size` bytes, which is a power of two.
     pub fn is_aligned(&self, size: usize) -> bool {
         self.grain >= size
     }
@@ -165,7 +165,7 @@ impl Shape {
         })
     }
 
-    /// The length of its description, which is made of pairs of words.
+    /// The length of the shape's description, in pairs of words.
     pub fn pairs(&self) -> usize {
         match &self.form {
             Form::Strided { levels, .. } => 2 + levels.len(),

@@ -44,14 +44,14 @@ pub mod world {
         world <= PIPES
     }
 
-    /// Whether the library sends in it for its own ends, and so a flush has nothing to say of a failure.
+    /// Whether `world` is for the library's own messages, whose failures a flush does not report.
     pub fn is_internal(world: u64) -> bool {
         matches!(world, CALLS | PIPES)
     }
 }
 
 /// In the world of calls, marks the tags with which a server receives for as long as it serves.
-/// The others are of single calls.
+/// The other tags belong to single calls.
 pub const SERVING: u64 = 1 << 63;
 
 /// What a waiter accepts.
@@ -98,7 +98,7 @@ impl<V: Copy> Queues<V> {
 
 /// Waiters, each known by a `V`. An arrival goes to the oldest one that accepts it.
 pub struct Posted<V> {
-    /// A waiter that is older than all of `rest`. Most programs have one at a time, and this spares them the tree.
+    /// A waiter that is older than all of `rest`. Most programs have one waiter at a time, and never touch the tree.
     oldest: Option<(Pattern, Ticket, V)>,
     rest: Queues<(Pattern, V)>,
     next: Ticket,
@@ -111,7 +111,7 @@ impl<V> Default for Posted<V> {
 }
 
 impl<V: Copy> Posted<V> {
-    /// A place behind every waiter so far.
+    /// Returns a ticket that comes after every waiter so far.
     #[inline(always)]
     pub fn next_ticket(&mut self) -> Ticket {
         self.next += 1;
@@ -241,7 +241,7 @@ pub type Arrival = (Rank, Tag, Ticket);
 
 /// Receives that have a message and have not returned it, each known by a `V`.
 pub struct Matched<V> {
-    /// Most programs have one at a time, and this spares them the tree.
+    /// Most programs have one such receive at a time, and never touch the tree.
     one: Option<(Arrival, V)>,
     rest: BTreeMap<Arrival, V>,
 }

@@ -73,7 +73,7 @@ impl Deref for Words {
     }
 }
 
-/// A word that one side of a link raises for good, and the other reads. It may lie in a shared segment.
+/// A flag that one side of a link sets once and for all, and the other side reads. It may lie in a shared segment.
 #[derive(Clone)]
 pub struct Flag {
     word: NonNull<AtomicU64>,

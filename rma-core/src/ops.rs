@@ -1,6 +1,6 @@
 //! The operation table: where a future and the engine meet.
 //!
-//! An entry lives until it is both complete and let go by its future, whichever comes last. It
+//! An entry lives until its operation is complete and its future has released it. The entry
 //! owns whatever the operation uses, so dropping or forgetting a future frees nothing early.
 //! Wakers are handed back rather than woken or dropped here, because the caller holds a lock.
 
@@ -14,7 +14,7 @@ use crate::lane::MOST_LANES;
 /// The generation lies below this bit, and above the 32 of the index.
 const LANE_SHIFT: u32 = 56;
 
-/// A lane, an index and a generation, so that an id that a peer echoes late or makes up finds nothing.
+/// Names an operation by lane, index and generation, so that a stale or made-up id from a peer finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OpId(NonZeroU64);
 
@@ -24,7 +24,7 @@ impl OpId {
         self.0.get() as u32 as usize
     }
 
-    /// Whose table it is in.
+    /// The lane whose table holds the operation.
     #[inline(always)]
     pub fn lane(self) -> usize {
         (self.0.get() >> LANE_SHIFT) as usize % MOST_LANES
@@ -42,7 +42,7 @@ enum Stage {
     /// The future is gone, and the work goes on. Completion frees the entry.
     Orphaned,
     Done,
-    /// What is left of its operation is dropped when the entry is reused.
+    /// Free. What is left of the last operation is dropped when the entry is reused.
     Vacant,
 }
 
@@ -50,9 +50,9 @@ enum Stage {
 struct Entry<T> {
     id: OpId,
     stage: Stage,
-    /// Set while it is awaited and its future has parked.
+    /// Set while the operation is awaited and its future has parked.
     waker: Option<Waker>,
-    /// Set when it is done and has failed.
+    /// Set when the operation has failed.
     error: Option<Error>,
     op: T,
 }
@@ -64,7 +64,7 @@ impl<T> Entry<T> {
 }
 
 pub enum Completed<'a, T> {
-    /// The entry waits for its future, which this waker belongs to if it has parked.
+    /// The entry waits for its future to claim it. Holds the future's waker, if the future has parked.
     Awaited(Option<Waker>),
     /// The entry is vacated, as by [`Ops::claim`].
     Orphaned(&'a mut T, Result<()>),
@@ -139,7 +139,7 @@ impl<T> Ops<T> {
         self.entries.iter().filter(|entry| entry.is_unfinished()).map(|entry| (entry.id, &entry.op))
     }
 
-    /// Only a future asks this, and its entry is not reused while it lives.
+    /// Whether `id` is done. Only its future calls this, and the entry is not reused while the future lives.
     #[inline(always)]
     pub fn is_done(&self, id: OpId) -> bool {
         self.entries[id.index()].stage == Stage::Done
@@ -187,7 +187,7 @@ impl<T> Ops<T> {
         (&mut entry.op, entry.error.take().map_or(Ok(()), Err))
     }
 
-    /// Makes an operation that is done unfinished again, and gives the result that it had. Its future has been woken.
+    /// Makes a finished operation unfinished again, and returns the result that it had. Its future has been woken.
     pub fn reopen(&mut self, id: OpId) -> Result<()> {
         assert!(self.is_done(id), "an operation is reopened when it is done");
         let entry = self.entry_mut(id);
@@ -195,7 +195,7 @@ impl<T> Ops<T> {
         entry.error.take().map_or(Ok(()), Err)
     }
 
-    /// Has `waker` returned on completion, and gives back the one that it replaces.
+    /// Stores `waker`, for `complete` to return. Returns the waker that it replaces.
     pub fn park(&mut self, id: OpId, waker: &Waker) -> Option<Waker> {
         let slot =
             &mut Some(self.entry_mut(id)).filter(|entry| entry.stage == Stage::Awaited)?.waker;

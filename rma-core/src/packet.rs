@@ -1,8 +1,8 @@
 //! A packet is many one-sided operations in one frame, for the owner of the memory to apply.
 //!
-//! It is a series of items, with no padding. Each `Region` item starts a *section*, whose other
-//! items are aimed at that region. The answer has a bit for each section that was refused, and
-//! what the items fetch, in their order.
+//! A packet is a series of items, with no padding. Each `Region` item starts a *section*, whose other
+//! items target that region. The answer has a bit for each section that was refused, followed by
+//! the bytes that the items fetch, in order.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
@@ -14,7 +14,7 @@ use crate::wire::{RegionId, packet_room};
 
 /// Sections from this one on share the last bit of the answer.
 pub const LAST_SECTION: u32 = 63;
-/// No item takes more than this beside its data, even with a `Region` before it.
+/// Upper bound on an item's bytes other than its data, including a `Region` item before it.
 const MOST_OVERHEAD: usize = 56;
 
 const REGION: u8 = 1;
@@ -86,7 +86,7 @@ pub enum Item<'a> {
         part: Part,
         data: &'a [u8],
     },
-    /// It fetches a word of eight bytes.
+    /// An atomic, which always fetches eight bytes.
     Atomic {
         offset: usize,
         amo: Amo,
@@ -150,7 +150,7 @@ impl<'a> Item<'a> {
         Some(Self::Transfer { action, part: Part { offset, slot, position, len }, data })
     }
 
-    /// How many bytes of the answer are its own.
+    /// How many bytes this item adds to the answer.
     #[inline(always)]
     pub fn fetched(&self) -> usize {
         match self {
@@ -170,7 +170,7 @@ pub struct Plain {
 
 impl Plain {
     pub const HEAD: usize = size_of::<Head>();
-    /// If `bytes` start with one, gives it and all that follows its head.
+    /// If `bytes` starts with a plain item, returns that item and the bytes after its head.
     #[inline(always)]
     pub fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
         let Head { kind: kind @ (PUT | GET), slot: 0, len, offset, .. } = take(&mut bytes)? else {
@@ -179,7 +179,7 @@ impl Plain {
         Some((Self { is_put: kind == PUT, offset: offset as usize, len: len as usize }, bytes))
     }
 
-    /// The offset of the item that has this `head`, if it is a put, or else a get, of eight bytes.
+    /// The item's offset, if `head` starts an eight-byte put (with `is_put`) or an eight-byte get (without).
     #[inline(always)]
     pub fn word_at(head: &[u8; Self::HEAD], is_put: bool) -> Option<usize> {
         let like = Head { kind: if is_put { PUT } else { GET }, len: 8, ..Head::default() };
@@ -209,10 +209,10 @@ fn give(room: &mut &mut [u8], value: impl IntoBytes + Immutable) {
     place.copy_from_slice(value.as_bytes());
 }
 
-/// A packet as it is filled. Each method needs the [room](Self::room) for its data.
+/// A packet that is being filled. Before adding an item, the caller checks that there is [room](Self::room).
 pub struct Packet {
     bytes: Box<[u8]>,
-    /// Its room when it was empty.
+    /// The packet's room when it was empty.
     capacity: usize,
     len: usize,
     fetched: usize,
@@ -227,10 +227,10 @@ impl Default for Packet {
 }
 
 impl Packet {
-    /// The room of an empty one, which any transport carries.
+    /// The room of an empty packet of the size that every transport carries.
     pub const ROOM: usize = packet_room(SHORT_FRAME) - MOST_OVERHEAD;
 
-    /// Lets an empty one grow to `len` bytes, until it is cleared.
+    /// Lets an empty packet grow to `len` bytes, until it is cleared.
     pub fn widen(&mut self, len: usize) {
         if self.bytes.len() < len {
             self.bytes = vec![0; len].into();
@@ -243,7 +243,7 @@ impl Packet {
         &self.bytes[..self.len]
     }
 
-    /// The length of its answer.
+    /// The length of the packet's answer.
     #[inline(always)]
     pub fn fetched(&self) -> usize {
         self.fetched
@@ -263,7 +263,7 @@ impl Packet {
         self.capacity.saturating_sub(self.len.max(self.fetched)) & !7
     }
 
-    /// A quicker test than `room`, which may still have space for the last few bytes.
+    /// A quick, conservative test for room: if it returns false, `room` may still have space for `len` bytes.
     #[inline(always)]
     pub fn has_plenty(&self, len: usize) -> bool {
         const MOST: usize = Packet::ROOM - 8;
@@ -289,7 +289,7 @@ impl Packet {
         self.push(generation);
     }
 
-    /// Returns the place for its data, which the caller fills.
+    /// Adds a transfer. Returns the space for its data, which the caller fills.
     #[inline(always)]
     pub fn transfer(&mut self, action: Action, part: Part) -> &mut [u8] {
         let Part { offset, slot, position, len } = part;
@@ -317,7 +317,7 @@ impl Packet {
         room
     }
 
-    /// It takes eight bytes of room.
+    /// Adds an atomic, which needs eight bytes of room.
     #[inline(always)]
     pub fn atomic(&mut self, offset: usize, Amo { code, number, operand, expected }: Amo) {
         let (code, number, offset) = (code as u8, number as u8, offset as u64);
@@ -341,8 +341,8 @@ impl Packet {
         self.push(Head { kind: FORGET, slot, ..Head::default() });
     }
 
-    /// Drops all but the last `left` bytes, which start within a section on `region` and use no
-    /// layout, and `done` bytes of the transfer that they start with.
+    /// Keeps only the last `left` bytes, less the first `done` bytes of the transfer that they start with.
+    /// Those bytes must start within a section on `region`, and use no layout.
     #[cold]
     pub fn keep_last(&mut self, left: usize, mut done: usize, region: RegionId) {
         let old = std::mem::take(self);

@@ -2,7 +2,7 @@
 //!
 //! The writer finds room in its [`Space`], fills it, and sends an [`Entry`] through the ring's
 //! [`Queues`]. The reader sends the same entry back to free it. A writer that cannot map the ring sends a
-//! stream of entries, each followed by its bytes, and the reader's engine stands in for it.
+//! stream of entries, each followed by its bytes, and the reader's engine writes the ring as its *stand-in*.
 
 mod queues;
 mod space;
@@ -13,12 +13,12 @@ pub use space::{Budget, Space};
 /// The unit of room, and the alignment of every message.
 pub const CELL: usize = 64;
 pub const MOST_CELLS: usize = 1 << 24;
-/// Messages that have been sent and not freed.
+/// Upper bound on the messages that have been sent and not freed.
 pub const MOST_MESSAGES: usize = (1 << 16) - 1;
 
 /// The values of [`Signal::kind`](crate::wire::Signal).
 pub mod signal {
-    /// To the reader: its offer has come, and its ring has been claimed.
+    /// To the reader: the writer has received the offer, and has claimed the ring.
     pub const CLAIMED: u32 = 0;
     /// To the reader or the writer, which has armed its [bell](super::Bell).
     pub const WAKE_READER: u32 = 1;
@@ -36,9 +36,9 @@ pub mod signal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     InRing,
-    /// It travels as an ordinary message, and its `len` is only what it counts as.
+    /// The message travels as an ordinary message, and `len` is only what it counts as in the budget.
     Spilled,
-    /// Its `len` is 1 if the writer was dropped without being closed.
+    /// The end of the pipe. `len` is 1 if the writer was dropped without being closed.
     End,
     /// Only in a stream: the writer waits for room.
     Want,

@@ -13,7 +13,7 @@ impl<T> Default for Queue<T> {
     }
 }
 
-/// No value is in it twice.
+/// A value must not be in the queue twice.
 impl<T: Copy + Ord> Queue<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -46,12 +46,12 @@ impl<T: Copy + Ord> Queue<T> {
         self.front().inspect(|&value| _ = self.remove(value))
     }
 
-    /// Tells whether it was there.
+    /// Removes `value`. Returns true if it was in the queue.
     pub fn remove(&mut self, value: T) -> bool {
         self.places.remove(&value).and_then(|place| self.by_place.remove(&place)).is_some()
     }
 
-    /// Leaves it empty.
+    /// Takes every value, and leaves the queue empty.
     pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
         std::mem::take(self).by_place.into_values()
     }

@@ -26,7 +26,7 @@ unsafe extern "C" {
     fn memset(to: *mut c_void, byte: c_int, len: usize) -> *mut c_void;
 }
 
-/// Calls a C function of three integer arguments where the compiler cannot see which.
+/// Calls a C function of three integer arguments, without letting the compiler see which function it is.
 macro_rules! call_opaque {
     ($function:expr, $a:expr, $b:expr, $c:expr) => {
         #[cfg(target_arch = "x86_64")]
@@ -67,7 +67,7 @@ pub fn store_words(words: &[AtomicU64], chunks: &[[u8; 8]]) {
     unsafe { copy(chunks.as_ptr().cast(), to, 8 * words.len().min(chunks.len())) }
 }
 
-/// The reverse.
+/// The reverse of [`store_words`].
 #[inline(always)]
 pub fn load_words(words: &[AtomicU64], chunks: &mut [[u8; 8]]) {
     let len = 8 * words.len().min(chunks.len());

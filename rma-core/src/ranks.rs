@@ -2,7 +2,7 @@
 
 use crate::Rank;
 
-/// Open addressing. Its order is the same on every run, as replaying a seed needs.
+/// Uses open addressing. The iteration order is the same on every run, which replaying a seed needs.
 pub struct RankMap<V> {
     /// A power of two long, and at most half full.
     slots: Vec<Option<(Rank, V)>>,
@@ -117,7 +117,7 @@ impl<V> RankMap<V> {
         let mut slot = self.slot(rank);
         let (_, value) = self.slots[slot].take()?;
         self.len -= 1;
-        // A search for any of those that follow would now stop at the gap.
+        // A search for any later entry would now stop at the gap.
         loop {
             slot = (slot + 1) & (self.slots.len() - 1);
             let Some(entry) = self.slots[slot].take() else { return Some(value) };

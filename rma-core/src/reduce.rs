@@ -2,13 +2,13 @@
 
 use crate::amo::{Amo, Code, Number};
 
-/// How each element of a slice is combined with the one that it is aimed at.
+/// How each element of a slice is combined with its target element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reduce {
     /// Never `Load` or `CompareExchange`. `Swap` replaces.
     pub code: Code,
     pub number: Number,
-    /// The bits of what operands are first multiplied by, in a sum.
+    /// In a scaled sum, the bits of the factor by which operands are first multiplied.
     pub scale: Option<u64>,
 }
 
@@ -106,7 +106,7 @@ impl Reduce {
         with_number!(self.number, T => among!(T, Add, Product, Min, Max, And, Or, Xor))
     }
 
-    /// The atomic that does to one word what this does with `operand`.
+    /// The atomic that applies this reduction, with `operand`, to one word.
     #[inline(always)]
     pub fn on_word(self, operand: u64) -> Amo {
         let Self { code, number, scale } = self;
@@ -116,7 +116,7 @@ impl Reduce {
         Amo { code, number, operand, expected: 0 }
     }
 
-    /// Multiplies `elements` by the scale, if there is one, and returns what is left to do.
+    /// Multiplies `elements` by the scale, if there is one, and returns the reduction that remains to be done.
     pub fn scale(self, elements: &mut [u8]) -> Self {
         if self.scale.is_some() {
             let size = self.number.size();

@@ -6,7 +6,7 @@ use crate::error::Violation;
 
 /// A transport may deliver a frame this far ahead of an earlier one, and no further.
 pub const WINDOW: u32 = 4096;
-/// Nor may those that are early have more bytes than this.
+/// Upper bound on the total bytes of the frames that are early.
 const MOST_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Resequencer {
         self.next
     }
 
-    /// The same, if none is waiting behind it.
+    /// The number of the frame that is due, if no later frame has arrived early.
     #[inline(always)]
     pub fn next_if_none_early(&self) -> Option<u32> {
         self.early.is_empty().then_some(self.next)

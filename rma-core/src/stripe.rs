@@ -17,14 +17,14 @@ use crate::word::{LINE, Word};
 pub const STRIPE: usize = 64 << 10;
 const SLOTS: usize = 32;
 const LOCKS: usize = 512;
-/// Some tens of microseconds, which is several stripes' worth.
+/// Spins before a wait gives up: some tens of microseconds, enough to accumulate several stripes.
 const PATIENCE: usize = 1000;
 pub const WORDS: usize = SLOTS * LINE + LOCKS;
 
-/// A slot holds its holder above these bits, which are the stripe lock's number and whether it only waits.
+/// A slot has its holder above this many bits, which hold the stripe lock's number and whether the holder waits.
 const HOLDER_SHIFT: u32 = 16;
 const WAITING: u64 = 1 << 15;
-/// The same bit in a stripe lock.
+/// In a stripe lock, the `WAITING` bit means that the lock is poisoned.
 const POISONED: u64 = WAITING;
 
 /// A line for each slot, and then the stripe locks, as one rank uses them.
@@ -33,17 +33,17 @@ pub struct StripeLocks<'a, W, const SLOTTED: usize = SLOTS, const SPINS: usize =
     holder: u64,
 }
 
-/// While it lives, no accumulate is in the stripe.
+/// While this guard lives, no accumulate is in the stripe.
 pub struct Slot<'a, W: Word>(&'a W);
 
-/// While it lives, no atomic or other accumulate is in the stripe.
+/// While this guard lives, no atomic or other accumulate is in the stripe.
 pub struct Locked<'a, W: Word>(&'a W, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
-    /// Another accumulate stays in the stripe.
+    /// Another accumulate has kept the stripe locked.
     Locked,
-    /// An atomic stays in it, which leaves room for more atomics.
+    /// An atomic has stayed in the stripe, so other atomics can still run there.
     Entered,
 }
 
@@ -133,9 +133,9 @@ impl<'a, W: Word, const SLOTTED: usize, const SPINS: usize> StripeLocks<'a, W, S
         Self::free(self.words, |rank| rank == dead);
     }
 
-    /// Frees the locks of ranks that are lost and may yet resume, or poisons them if the rank `is_inside` a
-    /// live region. A slot is left with a plain store, which would turn out whoever had taken it since; and
-    /// it only makes accumulates slower. So those ranks keep their slots, unless that leaves none.
+    /// Frees the locks of lost ranks that may yet resume, or poisons them if the rank `is_inside` a live region.
+    /// Those ranks keep their slots, unless no other slot is left: a rank releases a slot with a plain store,
+    /// which would evict whoever had taken it since, and a slot that is kept only makes accumulates slower.
     pub fn evict(&self, is_lost: impl Fn(Rank) -> bool, is_inside: impl Fn(Rank) -> bool) {
         let (slots, locks) = self.words.split_at(SLOTTED * LINE);
         let is_kept = |slot: &W| Self::holder_of(slot.load(Relaxed)).is_some_and(&is_lost);
@@ -178,7 +178,7 @@ impl<W: Word> Drop for Slot<'_, W> {
 
 impl<W: Word> Drop for Locked<'_, W> {
     fn drop(&mut self) {
-        // If we have been evicted, it may be another's by now.
+        // If we have been evicted, another rank may hold the lock by now.
         _ = self.0.replace(self.1, 0) || self.0.replace(self.1 | POISONED, 0);
     }
 }

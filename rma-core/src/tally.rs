@@ -9,7 +9,7 @@ use crate::matching::{Pattern, Tag};
 #[derive(Default)]
 pub struct Tally {
     counts: BTreeMap<(Rank, Tag), Count>,
-    /// The same keys, in the order in which a wait for any source looks.
+    /// The same keys, in the order in which a wait for any source searches them.
     by_tag: BTreeSet<(Tag, Rank)>,
     /// Where the next search for any source starts, so that no source starves.
     turn: Rank,
@@ -42,7 +42,7 @@ impl Tally {
         self.counts.remove(&(source, tag))
     }
 
-    /// Counts an arrival. Returns whether its credit is now held, which is so for one per entry.
+    /// Counts an arrival. Returns true if its credit stays held; each entry holds the credit of one arrival.
     pub fn arrive(&mut self, tag: Tag, source: Rank) -> bool {
         let entry = self.count(tag, source);
         entry.unseen += 1;
@@ -54,7 +54,7 @@ impl Tally {
         self.count(tag, source).unseen += count;
     }
 
-    /// Forgets those with these `values` in `world`, from `source`. `None` stands for any world or source.
+    /// Forgets the notifications with these tag `values` in `world`, from `source`. `None` means any world or source.
     pub fn forget(
         &mut self,
         source: Option<Rank>,

@@ -20,10 +20,10 @@ use crate::memory::{Extent, Flag, Memory};
 /// Every transport carries frames of up to this many bytes. With the fabric's stamp, that is the most
 /// that rxm sends in one piece.
 pub const SHORT_FRAME: usize = 16384 - 16;
-/// Where a system call for each frame costs more than copying it, a transport carries this many.
+/// The frame size of a transport on which a system call for each frame costs more than copying the frame.
 pub const MAX_FRAME: usize = (160 << 10) + 112;
 
-/// How a peer reaches registered bytes. Adding to `address` moves along them.
+/// How a peer reaches registered bytes. Add an offset to `address` to reach later bytes.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
@@ -33,7 +33,7 @@ pub struct Locator {
     pub address: u64,
 }
 
-/// What a [gift](Mapping::give) is filed under, among the keys of segments.
+/// The key under which [given](Mapping::give) memory is stored, among the keys of segments.
 pub fn gift_key(key: u32) -> u64 {
     1 << 63 | u64::from(key)
 }
@@ -65,7 +65,7 @@ pub enum Post {
 /// What comes with a peer whose memory can be mapped.
 pub struct Mappable {
     pub control: ControlSegment,
-    /// Each side raises its flag as it ends the link, for threads of the other that are inside its memory.
+    /// Each side raises its flag as it ends the link, to warn the other side's threads that are accessing its memory.
     pub we_cut: Flag,
     pub they_cut: Flag,
 }
@@ -79,7 +79,7 @@ pub enum Event {
     Completed { id: usize, result: Result<()> },
     /// No frame follows from `peer`. If it is `silent`, it can never touch our memory again.
     Lost { peer: Rank, error: Error, silent: bool },
-    /// [`Rdma::is_parting`] has ceased to hold for a peer.
+    /// [`Rdma::is_parting`] has become false for a peer.
     Parted,
     /// The transport has done work that brings no other event, so polling is worth going on with.
     Traffic,
@@ -87,19 +87,19 @@ pub enum Event {
     Failed(Error),
 }
 
-/// Where the rest of a frame belongs, if it is from `peer`, starts with `head` and fits.
+/// Where to copy the rest of a frame, if the frame is from `peer`, starts with `head` and fits.
 #[derive(Default)]
 pub struct Landing<'a> {
     pub peer: Rank,
-    /// Whole words.
+    /// The head to match, a whole number of words.
     pub head: &'a [u8],
     pub room: &'a mut [u8],
-    /// The frame that has just been reported has its rest in `room`, and only its head where frames go.
+    /// Set if the rest of the frame just reported is in `room`, and only its head is in the frame buffer.
     pub is_used: bool,
 }
 
 impl Landing<'_> {
-    /// Takes the rest of `frame`, which is from its peer, if that belongs here. Gives what is left.
+    /// Copies the rest of `frame`, which is from `peer`, if it belongs here. Returns the part that was not copied.
     #[inline]
     pub fn take<'a>(&mut self, frame: &'a [u8]) -> &'a [u8] {
         let rest = frame.strip_prefix(self.head).filter(|rest| rest.len() <= self.room.len());
@@ -136,7 +136,7 @@ pub struct Terms {
     pub peer: Rank,
     /// The number by which the peer knows us.
     pub alias: Rank,
-    /// Of this connection alone.
+    /// A secret for this connection alone.
     pub secret: [u8; 32],
 }
 
@@ -149,7 +149,7 @@ pub trait Transport: Send {
     /// An error is a failure on our side, and the call may be repeated.
     fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()>;
 
-    /// Makes a link of the non-blocking socket of a handshake with a peer from outside the job. The peer
+    /// Makes a link from the non-blocking socket of a handshake with a peer from outside the job. The peer
     /// does the same with its end. The side that has dialled gives the address.
     fn adopt(
         &mut self,
@@ -160,7 +160,7 @@ pub trait Transport: Send {
         Err(crate::error::lost(terms.peer, format!("{} takes no connections", self.name())))
     }
 
-    /// Cuts `peer` off for good, and lets it know. Only completions may follow from it.
+    /// Cuts `peer` off for good, and lets it know. The only later events for that peer are completions.
     fn disconnect(&mut self, peer: Rank);
 
     /// Drops all that is known of an adopted peer that has been cut off, so that its number is free.
@@ -192,7 +192,7 @@ pub trait Transport: Send {
     /// caller then polls and retries its posts once more before it sleeps.
     fn arm(&mut self) -> Sleep;
 
-    /// Level-triggered, and the same for the transport's whole life.
+    /// The fd to sleep on. It is level-triggered, and stays the same for the transport's whole life.
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -253,7 +253,7 @@ pub trait Rdma {
     /// and, for a read, not read by them either.
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post>;
 
-    /// Whether a peer that has been cut off may not know it yet, and so would believe its transfers.
+    /// Whether a peer that has been cut off may not know it yet, and so would believe that its transfers succeed.
     fn is_parting(&self, _peer: Rank) -> bool {
         false
     }

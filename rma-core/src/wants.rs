@@ -1,25 +1,25 @@
 //! Lets an awaited message or notification past a flood that has used up its sender's credit.
 //!
 //! The receiver names the tags that it waits for, and for each the sender may overdraw by one
-//! message. Messages with one tag still keep their order, since it is the oldest that goes.
+//! message. Messages with one tag still keep their order, since the oldest goes first.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::error::Violation;
 use crate::matching::Tag;
 
-/// How many tags a receiver may name before it has the sender forget them.
+/// How many tags a receiver may name before it tells the sender to forget them.
 pub const MOST_WANTS: usize = 1 << 21;
 
 /// The messages that wait to go to one peer, each known by a `V`.
 pub struct Backlog<V> {
-    /// These have been asked for, and so need no credit and go first.
+    /// The messages that the receiver has asked for, which need no credit and go first.
     wanted: VecDeque<V>,
-    /// One that has moved to `wanted` leaves a gap, but never at the front.
+    /// The other messages. Moving one to `wanted` leaves a gap, but never at the front.
     rest: VecDeque<Option<(Option<Tag>, V)>>,
     /// The position of the first of `rest`.
     first: u64,
-    /// Finds those of `rest` before `indexed` by their tag. It is made only when a tag is asked for.
+    /// Finds the messages of `rest` before `indexed` by their tag. It is built only when a tag is asked for.
     index: BTreeSet<(Tag, u64)>,
     indexed: u64,
     /// Tags that have been asked for, and that none of `rest` has.
@@ -39,7 +39,7 @@ impl<V: Copy> Backlog<V> {
         self.rest.is_empty() && self.wanted.is_empty()
     }
 
-    /// One with no tag cannot be asked for.
+    /// Queues a message. A message with no tag cannot be asked for.
     #[inline]
     pub fn push(&mut self, tag: Option<Tag>, message: V) {
         if tag.is_some_and(|tag| self.wishes.remove(&tag)) {
@@ -49,7 +49,7 @@ impl<V: Copy> Backlog<V> {
         }
     }
 
-    /// The next to go, and whether it has been asked for.
+    /// The next message to send, and whether the receiver has asked for it.
     #[inline]
     pub fn front(&self) -> Option<(V, bool)> {
         let wanted = self.wanted.front().map(|&message| (message, true));
@@ -106,7 +106,7 @@ pub const MOST_HELD_TAGS: usize = 1 << 20;
 /// The notifications that wait for credit to go to one peer. They carry nothing, so each tag has a count.
 #[derive(Default)]
 pub struct HeldNotices {
-    /// These have been asked for, and so need no credit and go first.
+    /// The tags that the receiver has asked for, which need no credit and go first.
     wanted: VecDeque<Tag>,
     counts: BTreeMap<Tag, u64>,
     /// Tags that have been asked for, and that have no count.
@@ -132,7 +132,7 @@ impl HeldNotices {
         true
     }
 
-    /// The next that may go.
+    /// The tag of the next notification that may be sent.
     pub fn front(&self, has_credit: bool) -> Option<Tag> {
         self.wanted.front().or(self.counts.keys().next().filter(|_| has_credit)).copied()
     }

@@ -30,7 +30,7 @@ pub const fn eager_room(frame: usize) -> usize {
     at_most(frame - EAGER_HEAD, 160 << 10)
 }
 
-/// The same for a packet, its answer, or a part of a pipe's stream. Longer ones would leave one side
+/// The longest packet, answer or piece of a pipe's stream in such a frame. Longer ones would leave one side
 /// idle while the other packs or unpacks.
 pub const fn packet_room(frame: usize) -> usize {
     at_most(frame - HEADER - size_of::<Unpacked>(), (64 << 10) + 256)
@@ -150,7 +150,7 @@ frames! {
     /// Asks for `wanted` bytes, or failing that for no fewer than `least`.
     15 Lease { least: u64, wanted: u64 }
     16 Leased { region: Descriptor }
-    /// No lease of more than `ceiling` can ever be had. If this one can, `Room` follows when it might.
+    /// No lease above `ceiling` can ever be granted. If this request is within that, `Room` follows when it may fit.
     17 LeaseRefused { status: u64, heap_limit: u64, ceiling: u64 }
     /// Asks the owner to zero freed bytes of a lease.
     18 Zero { lease: RegionId, offset: u64, len: u64 }
@@ -161,9 +161,9 @@ frames! {
     21 CollectiveHeader { context: u64, intent: Intent, fault: Fault }
     /// The sender's part in the collective context has stopped, at the collective with number `first`.
     22 Broken { context: u64, first: u64, fault: Fault }
-    /// Follows the sender's last message, but for those of its collectives. It will receive no more.
+    /// Follows the sender's last message, except those of its collectives. The sender will receive no more.
     23 Closing { reserved: u64 }
-    /// The last frame. If the sender has `closed`, so have all; if it is `quiet`, it has no transfer in flight.
+    /// The last frame. `closed` means that all ranks have closed; `quiet`, that the sender has no transfer in flight.
     24 Goodbye { closed: u32, quiet: u32 }
     /// A receive waits for `tag`, so the next message with it may come without credit. The same goes for
     /// a notification if this `is_notice`.
@@ -171,12 +171,12 @@ frames! {
     /// A notified put whose bytes follow. It is answered by an `Answer`.
     26 InlinePut { op: u64, region: RegionId, offset: u64, tag: Tag }
 
-    /// Somebody waits for any source, so from now on losses are passed on.
+    /// Some rank waits for any source, so from now on the receiver passes on news of lost ranks.
     27 Watch { reserved: u64 }
-    /// Somebody has lost `rank`, and has its goodbye if that was `orderly`.
+    /// Some rank has lost `rank`. If `orderly` is set, it had received the goodbye of `rank`.
     28 Suspect { rank: u32, orderly: u32 }
-    /// Answers the oldest `Packed` after `passed` that needed no answer, with a bit for each section that
-    /// was refused. If a [poisoned](crate::stripe) stripe lock is the reason, `is_poisoned` is set. What it fetched follows.
+    /// Answers the oldest `Packed` after skipping `passed` packets that needed no answer. `refused` has a bit for each
+    /// refused section, and `is_poisoned` is set if a [poisoned](crate::stripe) lock was why. The fetched bytes follow.
     29 Unpacked { refused: u64, passed: u32, is_poisoned: u32 }
 
     /// Asks for the receiver's part of a [window](crate::window).
@@ -203,17 +203,17 @@ frames! {
     43 Room { reserved: u64 }
     /// The owner is short of memory, and wants the next lease back that is empty.
     44 Recall { reserved: u64 }
-    /// The reader of a [pipe](crate::pipe) is there. Its ring `is_given` if the two map each other.
+    /// The reader of a [pipe](crate::pipe) is open. Its ring `is_given` if the two ranks map each other's memory.
     45 Offer { name: [u64; 2], pipe: u32, cells: u32, element: Element, is_given: u64 }
     /// Between the ends of a pipe. `kind` is a [signal](crate::pipe::signal).
     46 Signal { pipe: u32, kind: u32, cells: u32, messages: u32 }
     /// The next bytes of the stream of a pipe follow. If there are none, its writer has ended, and
-    /// `is_broken` tells that it was dropped and not closed.
+    /// `is_broken` is set if the writer was dropped without being closed.
     47 Stream { pipe: u32, is_broken: u32 }
     /// Takes back every `Want` that has not been met.
     48 Unwant { is_notice: u64 }
 
-    /// An `Eager` in the world of the sender's last. With 32 bytes behind it, it still fits one cell of a ring.
+    /// An `Eager` in the same world as the sender's last. With 32 bytes of payload, it still fits one cell of a ring.
     50 Brief { tag: u64, element: Element }
     /// After a failed last barrier: every live rank up to the sender has drained if `below` is set, and
     /// every one from the sender on if `above` is.
@@ -250,7 +250,7 @@ impl Header {
 }
 
 impl Frame {
-    /// The rank that it blames for something, or else zero.
+    /// The rank that this frame blames for a failure, or else zero.
     #[inline]
     pub fn culprit(&self) -> Rank {
         match self {
@@ -264,7 +264,7 @@ impl Frame {
         }
     }
 
-    /// Whether only a rank of the same job has any business sending it.
+    /// Whether only a rank of the same job may send this frame.
     pub fn is_for_members(&self) -> bool {
         use Frame::*;
         match self {

@@ -7,12 +7,12 @@ pub trait Word: Sized {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
-    /// Stores `new` if it holds `old`, sequentially consistently, and tells whether it did.
+    /// Stores `new` if the word holds `old`, sequentially consistently. Returns true if it did.
     fn replace(&self, old: u64, new: u64) -> bool;
     /// A sequentially consistent fence.
     fn fence();
-    /// Stands between a `replace` and a sequentially consistent load. Those keep their order with no
-    /// fence, but loom takes them for no more than acquiring and releasing.
+    /// Goes between a `replace` and a sequentially consistent load. Real hardware keeps their order with no
+    /// fence, but loom models them as only acquiring and releasing.
     fn fence_for_loom() {
         Self::fence();
     }
@@ -24,7 +24,7 @@ pub trait Word: Sized {
         }
     }
 
-    /// The reverse.
+    /// The reverse of `store_all`.
     fn load_all(words: &[Self], chunks: &mut [[u8; 8]]) {
         for (word, chunk) in words.iter().zip(chunks) {
             *chunk = word.load(Ordering::Relaxed).to_le_bytes();
@@ -33,7 +33,7 @@ pub trait Word: Sized {
 }
 
 /// Implements [`Word`] for a type with the interface of `AtomicU64`, or for a wrapper around one.
-/// The braces hold the methods that it does in a way of its own.
+/// The braces hold the methods that the type overrides.
 #[macro_export]
 #[doc(hidden)]
 macro_rules! impl_word {

@@ -1,7 +1,7 @@
 //! A range that has been taken from the heap, and the quota that it counts against.
 //!
-//! A delivered box is a *part* of its lease. While the lease lasts, a part that is dropped goes back to it,
-//! since the peer can still reach the whole, and may be given to the peer again. Afterwards each part is an
+//! A delivered box is a *part* of its lease. While the lease lasts, the peer can still reach all of it, so a dropped
+//! part returns to the lease, and may be given to the peer again. After the lease ends, each part is an
 //! allocation of its own, so a small box that the program keeps holds no more than its size.
 
 use std::ops::Range;
@@ -13,17 +13,17 @@ use rma_core::holes::Holes;
 
 use super::heap::{ALIGN, Arena, Heap, offset_of};
 
-/// The range goes back when this is dropped.
+/// A range of the heap, which is freed when this is dropped.
 pub(super) struct Allocation {
     heap: Arc<Heap>,
     pub(super) arena: Arc<Arena>,
     range: Range<u64>,
-    /// A lost peer may still reach it.
+    /// Set if a lost peer may still reach the range.
     pub(super) retired: AtomicBool,
     charge: OnceLock<Box<Charge>>,
 }
 
-/// What only a lease and its parts have.
+/// The accounting that only a lease and its parts need.
 struct Charge {
     account: Account,
     /// The lease, if this is a part.
@@ -37,7 +37,7 @@ struct Charge {
 struct Parts {
     ranges: Holes,
     waived: usize,
-    /// Where parts have been dropped, and nothing can reach their bytes any more.
+    /// The ranges of dropped parts, whose bytes nothing can reach any more.
     dropped: Holes,
 }
 
@@ -46,7 +46,7 @@ struct Parts {
 pub(crate) struct Account(Arc<AtomicUsize>);
 
 impl Account {
-    /// The heap's lock orders it with [`Heap::frees`].
+    /// The heap's lock orders this count with [`Heap::frees`].
     pub(crate) fn held(&self) -> usize {
         self.0.load(Relaxed)
     }
@@ -76,12 +76,12 @@ impl Allocation {
         (self.range.end - self.range.start) as usize
     }
 
-    /// Where it starts in its arena.
+    /// The offset of the allocation in its arena.
     pub(super) fn offset(&self) -> usize {
         offset_of(self.range.start)
     }
 
-    /// Makes this a lease.
+    /// Makes this allocation a lease that counts against `account`.
     pub(super) fn charge(&self, account: &Account) {
         if self.charge.set(Charge::new(account, Weak::new())).is_ok() {
             account.0.fetch_add(self.len(), Relaxed);
@@ -92,7 +92,7 @@ impl Allocation {
         self.charge.get().expect("only a lease has parts")
     }
 
-    /// `offset` is aligned, and the bytes are in no other live part.
+    /// Makes a part of this lease. `offset` must be aligned, and the bytes must be in no other live part.
     pub(super) fn part(self: &Arc<Self>, offset: usize, len: usize) -> Self {
         let start = self.range.start + offset as u64;
         let range = start..start + len.max(1).next_multiple_of(ALIGN) as u64;
@@ -108,7 +108,7 @@ impl Allocation {
         self.as_lease().parts().dropped.fits(least as u64)
     }
 
-    /// Takes `least` or more bytes of a lease that were in parts, and gives their offsets.
+    /// Takes a range of at least `least` bytes that dropped parts have left, and returns its offsets in the lease.
     pub(super) fn take_dropped(&self, least: usize) -> Option<Range<u64>> {
         let dropped = &mut self.as_lease().parts().dropped;
         let hole = dropped.at_least(dropped.largest().max(least as u64)).next()?;
@@ -116,7 +116,7 @@ impl Allocation {
         Some(hole.start - self.range.start..hole.end - self.range.start)
     }
 
-    /// Stops counting a part, now or when its lease ends.
+    /// Stops counting a part against the quota, now or when its lease ends.
     pub(super) fn waive(&self) {
         if self.heap.is_inherited() {
             return;
@@ -143,7 +143,7 @@ impl Drop for Allocation {
         let (is_retired, range) = (*self.retired.get_mut(), self.range.clone());
         let Some(charge) = self.charge.take() else { return self.heap.free([range], is_retired) };
         let waived = if charge.is_waived.load(Relaxed) { self.len() } else { 0 };
-        // A lease that is just being dropped still lists this part, and so leaves it to us.
+        // A lease that is being dropped right now still lists this part, so the lease does not free its bytes.
         if let Some(whole) = charge.whole.upgrade() {
             whole.retired.fetch_or(is_retired, Relaxed);
             let mut parts = whole.as_lease().parts();

@@ -7,9 +7,9 @@ use super::{Buf, Frozen, Raw};
 mod sealed {
     use super::Raw;
 
-    /// A type can be built only from a `Raw` that it gave, or from one of the same kind.
+    /// A buffer type may be built only from a `Raw` that came from it, or from a `Raw` of the same kind.
     ///
-    /// It must not be `pub`: generic code in any crate can call the methods of a public supertrait.
+    /// This trait must not be `pub`: generic code in any crate can call the methods of a public supertrait.
     pub(crate) trait Sealed {
         fn into_raw(self) -> Raw;
         fn from_raw(raw: Raw) -> Self;

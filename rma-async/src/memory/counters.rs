@@ -4,7 +4,7 @@ use rma_core::control::{ControlSegment, Slot};
 
 use super::{slots_in_use, with_slot};
 
-/// Each thread counts in its own line of the control segment, so that takes no locked instruction.
+/// Each thread counts in its own cache line of the control segment, so counting needs no locked instruction.
 /// A [plain access](crate::memory::Mapped::write) that succeeds counts itself there.
 pub(crate) struct Counters(pub(crate) ControlSegment);
 
@@ -17,7 +17,7 @@ impl Counters {
         );
     }
 
-    /// Operations and bytes.
+    /// The total counts of operations and of bytes.
     pub(crate) fn totals(&self) -> (u64, u64) {
         self.0.totals(slots_in_use())
     }

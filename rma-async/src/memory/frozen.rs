@@ -13,7 +13,7 @@ use super::{Buf, Raw, resolve};
 
 /// A read-only buffer that is cheap to clone and slice, so that many operations can read it at once
 /// while you do too. [`Buf::freeze`] makes one, and [`from_owner`](Self::from_owner) wraps memory that you
-/// already have. One of bytes becomes a [`Bytes`] with no copy.
+/// already have. A `Frozen<u8>` converts to a [`Bytes`] with no copy.
 ///
 /// ```
 /// # let world = rma_async::World::local(1)?.remove(0);
@@ -41,8 +41,8 @@ impl<T: Pod> Frozen<T> {
     ///
     /// Peers cannot reach such memory. A put or an accumulate to a peer on this host reads it in place,
     /// as does a send within the [eager limit](crate::Builder::eager_limit) that can go at once. **Any other operation, and
-    /// `expose`, first copies it into the heap**, during the call. What that gives back is the copy, with
-    /// which the next needs none.
+    /// `expose`, first copies it into the heap**, during the call. Such an operation returns the copy as its buffer,
+    /// so the next operation needs no copy.
     ///
     /// ```
     /// use bytes::Bytes;

@@ -1,7 +1,7 @@
 //! The heap: shared segments that grow on demand, and the free ranges within them.
 //!
-//! A free range is *warm* if it has pages behind it and *cold* if not. The limit bounds what is
-//! backed. Segments stay for as long as the heap, since peers map them too; their pages are given back.
+//! A free range is *warm* if it has pages behind it and *cold* if not. The limit bounds the bytes that have pages.
+//! Segments live as long as the heap, since peers map them too; only their pages go back to the system.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -23,10 +23,10 @@ pub(super) const ALIGN: usize = 64;
 /// Memory is backed in multiples of this, which is itself a multiple of every page size.
 const GRANULE: usize = 64 << 10;
 const FIRST_SEGMENT: usize = 16 << 20;
-/// Warm memory is kept up to this much more than is in use.
+/// The heap keeps at most this much more warm memory than it has in use.
 const SLACK: usize = 128 << 20;
 const SMALL_CALL: usize = 4096;
-/// An address in the heap is a segment's index above this many bits of offset.
+/// A heap address has this many low bits of offset, and the segment's index above them.
 const OFFSET_BITS: u32 = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,13 +34,13 @@ pub(crate) enum Fill {
     Zeros,
     /// The caller overwrites every byte before anyone else sees them.
     Anything,
-    /// As `Anything`, and past the limit if need be, for memory that replaces some that is retired,
-    /// or that is small and cannot be done without.
+    /// As `Anything`, but may exceed the limit. For memory that replaces retired memory,
+    /// or that is small and indispensable.
     Replacement,
 }
 
 impl Fill {
-    /// For a copy of a message. A server whose heap is full must still take requests, and say that they fail.
+    /// The fill for a copy of a message. A server with a full heap must still take requests, to reply that they fail.
     pub(crate) fn for_message(tag: Tag, len: usize) -> Self {
         if tag.world == world::CALLS && len <= SMALL_CALL {
             Self::Replacement
@@ -52,7 +52,7 @@ impl Fill {
 
 pub(crate) struct Heap {
     limit: usize,
-    /// A child of `fork` finds them empty, and neither allocates nor frees.
+    /// A child of `fork` finds the pools empty, and neither allocates nor frees.
     pools: PerProcess<Mutex<Pools>>,
 }
 
@@ -70,10 +70,10 @@ struct Pools {
     cold: Holes,
     /// Retired bytes that share their pages with others, and so are still backed.
     remnants: Holes,
-    /// All that has been retired.
+    /// The total of all retired bytes.
     retired: u64,
     backed: usize,
-    /// How often memory has been freed, and who waits for the next time.
+    /// How often memory has been freed, and the wakers that wait for the next free.
     frees: u64,
     watcher: Option<Waker>,
 }
@@ -108,7 +108,7 @@ impl Heap {
         Arc::new(Self { limit, pools: PerProcess::default() })
     }
 
-    /// Whether this process is a child of the one that made the heap.
+    /// Whether this process is a forked child of the process that made the heap.
     pub(super) fn is_inherited(&self) -> bool {
         self.pools.is_inherited()
     }
@@ -181,7 +181,7 @@ impl Heap {
         Ok(Claim { heap: self.clone(), bytes })
     }
 
-    /// Tells whether `bytes` more can be backed within the limit.
+    /// Returns true if `bytes` more can be backed within the limit.
     fn make_room(&self, pools: &mut Pools, bytes: usize) -> bool {
         let limit = self.limit.saturating_add(GRANULE - 1) / GRANULE * GRANULE;
         if pools.backed + bytes > limit {
@@ -190,7 +190,7 @@ impl Heap {
         pools.backed + bytes <= limit
     }
 
-    /// A number that changes whenever memory is freed. `watcher` is woken at the next time.
+    /// A number that changes whenever memory is freed. The next free wakes `watcher`.
     pub(crate) fn frees(&self, watcher: Option<&Waker>) -> u64 {
         let mut pools = self.lock();
         if pools.watcher.is_none() {
@@ -199,7 +199,7 @@ impl Heap {
         pools.frees
     }
 
-    /// Takes back `ranges`, for good if they are `retired`, and wakes whoever waits for room.
+    /// Frees `ranges`, or retires them if `is_retired`, and wakes whoever waits for room.
     pub(super) fn free(&self, ranges: impl IntoIterator<Item = Range<u64>>, is_retired: bool) {
         self.on_free(|pools| {
             ranges.into_iter().for_each(|range| match is_retired {
@@ -281,7 +281,7 @@ impl Pools {
             return Ok(start);
         }
         let mapped: usize = self.arenas.iter().map(|arena| arena.segment.size()).sum();
-        // Retired addresses are gone for good, and must not cost a file for each limit's worth.
+        // Retired addresses are never reused. Allow for them, or each limit's worth would cost another file.
         let most = limit.saturating_add(self.retired as usize);
         let doubling = mapped.max(FIRST_SEGMENT).min(most).next_multiple_of(GRANULE).max(span);
         let segment =
@@ -299,7 +299,7 @@ impl Pools {
         Ok(start)
     }
 
-    /// Gives back the pages of a range that nobody owns, and tells whether that worked.
+    /// Gives the pages of an unowned range back to the system. Returns true on success.
     fn discard(&self, range: &Range<u64>) -> bool {
         // SAFETY: every caller passes a range that is free or was just freed, so no reference covers it.
         let outcome = unsafe { self.arena(range.start).segment.discard(offsets(range)) };
@@ -325,7 +325,7 @@ impl Pools {
         }
     }
 
-    /// Turns all the warm memory that it can into cold.
+    /// Gives back the pages of as much warm memory as possible, which makes it cold.
     fn trim(&mut self) {
         let whole = self
             .warm

@@ -1,9 +1,9 @@
 //! Bytes that are out on loan to peers or to a transfer.
 //!
 //! L1. A `Lent` gives out no reference to its bytes: all access goes through `racy`, unless the caller
-//!     vouches that the peers keep out meanwhile, as a window's protocols make them.
+//!     vouches that peers keep out meanwhile, as a window's protocols ensure.
 //! L2. It becomes a `Raw` again only when the caller vouches that the loan has ended.
-//! L3. Dropped without that, it is retired, so whoever may still reach it harms nobody.
+//! L3. If it is dropped before then, its bytes are retired, so a peer that can still reach them does no harm.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -55,17 +55,17 @@ impl Lent {
         unsafe { self.raw().part(offset, len) }
     }
 
-    /// Whether carved parts that have been dropped have left `least` bytes in one piece.
+    /// Whether dropped parts have left a contiguous range of at least `least` bytes.
     pub(crate) fn has_dropped(&self, least: usize) -> bool {
         self.raw().has_dropped(least)
     }
 
-    /// Makes such a piece a part of the whole again, and gives its offsets.
+    /// Returns such a range to the loan, and gives its offsets.
     pub(crate) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
         self.raw().take_dropped(least)
     }
 
-    /// Retires these bytes, and gives a buffer of the same kind with what they held.
+    /// Retires these bytes, and returns a copy of them in a buffer of the same kind.
     pub(crate) fn into_copy(self, heap: &Arc<Heap>) -> Result<Raw> {
         let copy = heap.allocate(self.len(), Fill::Replacement)?;
         // SAFETY: two separate allocations of this length; no reference covers either (L1).
@@ -78,7 +78,7 @@ impl Lent {
             .then(|| self.raw().as_ptr().wrapping_add(offset))
     }
 
-    /// `stripes` is that of the region that this is, if it is one.
+    /// A view of the bytes. If they are a region, `stripes` has its stripe locks.
     pub(crate) fn view<'a>(&'a self, stripes: Option<Stripes<'a>>) -> View<'a> {
         view_of(self.raw(), stripes)
     }
@@ -89,7 +89,7 @@ impl Lent {
         self.writable_at(offset, len).map(|at| unsafe { racy::zero(at, len) })
     }
 
-    /// A hold through which another thread can copy with no lock held.
+    /// Returns a handle to the bytes, through which another thread can copy with no lock held.
     pub(crate) fn chunk(&self) -> Chunk {
         // SAFETY: a `Chunk` keeps to L1, and `reclaim` requires that none is used afterwards.
         Chunk(unsafe { self.raw().alias(0, self.len()) })
@@ -128,7 +128,7 @@ impl Chunk {
 
     /// # Safety
     ///
-    /// They are not frozen, and nobody else reads or writes them while the reference lives.
+    /// The bytes are not frozen, and nobody else reads or writes them while the reference lives.
     #[inline(always)]
     pub(crate) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`.

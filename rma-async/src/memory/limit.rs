@@ -6,13 +6,13 @@ const LEAST: usize = 64 << 10;
 /// Memory that ranks may have to share: the host's, or what a cgroup allows.
 #[derive(Clone, Copy)]
 pub(crate) struct MemoryLimit {
-    /// The same in every process of the host that is in this cgroup. `None` for the host itself.
+    /// Identifies the cgroup, with the same value in all its processes. `None` for the host's own limit.
     pub(crate) cgroup: Option<u64>,
     bytes: usize,
 }
 
 impl MemoryLimit {
-    /// All that bind this process.
+    /// All the limits that apply to this process.
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let info = rustix::system::sysinfo();
         let host = (info.totalram as usize).saturating_mul(info.mem_unit as usize);
@@ -25,7 +25,7 @@ impl MemoryLimit {
     }
 }
 
-/// An equal share of half of each limit, among the number of ranks that comes with it, whichever is least.
+/// Divides half of each limit among the ranks that share it, and returns the smallest share.
 pub(crate) fn heap_share(limits: impl Iterator<Item = (MemoryLimit, usize)>) -> usize {
     limits
         .map(|(limit, ranks)| limit.bytes / 2 / ranks.max(1))
@@ -33,7 +33,7 @@ pub(crate) fn heap_share(limits: impl Iterator<Item = (MemoryLimit, usize)>) -> 
         .max(LEAST)
 }
 
-/// For each of `ranks` within this process.
+/// The default heap limit for each of `ranks` ranks within this process.
 pub(crate) fn default_heap_limit(ranks: usize) -> usize {
     heap_share(MemoryLimit::all().map(|limit| (limit, ranks)))
 }

@@ -3,8 +3,8 @@
 //! A1. `base..base + len` lies within `_memory`, which keeps it mapped.
 //! A2. Every access happens inside a hazard, entered while the region had `generation`. Its owner
 //!     holds the bytes as a `Lent` until all such hazards are gone, so no reference covers them,
-//!     unless they are frozen; and those are never written. In a lease that holds for the bytes of the
-//!     boxes that have a handle or an operation, and no access is aimed at any other.
+//!     unless they are frozen; and those are never written. In a lease, this holds for the bytes of the
+//!     boxes that have a handle or an operation, and no access targets any other bytes.
 //!     An owner that has cut us off waits for no hazard: it retires the bytes, and never uses them again.
 //! A3. `slots` and `word` point into the two control segments, which `neighbour` keeps mapped.
 #![allow(unsafe_code)]
@@ -30,18 +30,18 @@ use super::{Stop, Stripes, View};
 
 /// A peer whose memory we can map.
 pub(crate) struct Neighbour {
-    /// The rank by which it knows us, and our control segment.
+    /// Our rank as the peer knows it, and our control segment.
     rank: Rank,
     ours: ControlSegment,
     pub(crate) theirs: ControlSegment,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
     we_cut: Flag,
     they_cut: Flag,
-    /// A client could stop with a stripe lock closed, and hold up the others. So only ranks of one job close stripe locks.
+    /// Only ranks of one job take stripe locks, since a client could stop while holding one and block the others.
     may_lock: bool,
-    /// Set when it is cut, and as soon as we begin to close. Work that has begun ignores it.
+    /// Set when the link is cut, and as soon as we begin to close. Work that has already begun ignores it.
     refuses_new: AtomicBool,
-    /// A hint that what had to be left to the peer may have filled our queue for it.
+    /// A hint that our queue for the peer may be full of operations that the peer had to finish for us.
     pub(crate) is_backed_up: AtomicBool,
 }
 
@@ -88,8 +88,8 @@ impl Neighbour {
     }
 }
 
-/// Called before memory is copied and retired with a peer inside that we have cut off. An access of that
-/// peer's that has not seen our flag as it ended is then visible here.
+/// Call this before copying and retiring memory that a peer we have cut off is still accessing. Afterwards, every
+/// access of that peer that ended without seeing our flag is visible here.
 ///
 /// This spares every access a fence of its own.
 #[cold]
@@ -116,7 +116,7 @@ pub(crate) struct Mapped {
     /// Our hazard slots, and the owner's word for the generation.
     slots: NonNull<[[AtomicU64; LINE]; SLOTS]>,
     word: NonNull<AtomicU64>,
-    /// The epoch of the window that it is for has ended.
+    /// Set when the window epoch that this mapping serves has ended.
     is_shut: AtomicBool,
     neighbour: Arc<Neighbour>,
     _memory: Arc<dyn Memory>,
@@ -129,7 +129,7 @@ unsafe impl Sync for Mapped {}
 
 /// Each access returns false or `None`, and touches nothing, if it is out of bounds or not
 /// allowed, if the region is revoked, if this is shut, or if the peer is lost. The engine works out which.
-/// One also fails if the owner cuts us off meanwhile, for the owner may then have taken its copy before
+/// An access also fails if the owner cuts us off meanwhile, for the owner may then have taken its copy before
 /// the access ended, and may have given the pages back, which then read as zeros.
 impl Mapped {
     /// `None` if the descriptor does not lie within `memory`.
@@ -187,7 +187,7 @@ impl Mapped {
                     return None;
                 }
                 let result = access(far, thread)?;
-                // These keep the access before the load: reads by themselves, and writes together with `fence_all_processes`.
+                // The fences keep the access before the load. Reads need no more; writes also need `fence_all_processes`.
                 fence(Acquire);
                 compiler_fence(SeqCst);
                 if neighbour.has_cut_us_off() {
@@ -237,7 +237,7 @@ impl Mapped {
         self.word().load(Acquire) == self.generation && !self.neighbour.has_cut_us_off()
     }
 
-    /// This, `read` and `apply` are whole operations, and are counted if they succeed.
+    /// `write`, `read` and `apply` are whole operations, and are counted if they succeed.
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> bool {
         let copy = move |far, _| {

@@ -1,6 +1,6 @@
 //! The heap, the buffers that come from it, and direct access to mapped regions.
 //!
-//! This crate's `unsafe` is here, but for the engine's lock, a window's slices, and the few calls that
+//! This crate's `unsafe` is here, except for a window's slices and the few calls that
 //! vouch that a loan has begun or ended.
 
 mod allocation;

@@ -4,7 +4,7 @@
 //! B2. With an `Owner::Unique`, no other `Raw` covers these bytes, and no peer or transfer is using
 //!     them. Handing them to one takes the `Raw` and makes it a `Lent`.
 //! B3. With an `Owner::Shared`, any number of `Raw`s and readers may cover them, and nothing writes.
-//! B4. An `Owner::Foreign` is as a shared one, but outside the heap. No peer or transport is shown it.
+//! B4. An `Owner::Foreign` is like a shared one, but outside the heap. No peer or transport is given its bytes.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -22,7 +22,7 @@ enum Owner {
     Unique(Arc<Allocation>),
     /// Holds the `Raw` that was frozen, to give it back on thawing.
     Shared(Arc<Raw>),
-    /// Nothing touches it again but to drop it.
+    /// The program's own owner of the bytes, which is never touched again except to drop it.
     Foreign(#[expect(dead_code, reason = "it only keeps the bytes alive")] Arc<dyn Send + Sync>),
 }
 
@@ -50,7 +50,7 @@ impl Raw {
         Self(Arc::new(Span { start, len, owner: Owner::Unique(Arc::new(allocation)) }))
     }
 
-    /// The bytes that `view` finds in `owner`. It is asked once, when `owner` has stopped moving.
+    /// Wraps the bytes that `view` finds in `owner`. `view` is called once, when `owner` is at its final address.
     pub(super) fn foreign<O: Send + Sync + 'static>(
         owner: O,
         view: impl FnOnce(&O) -> &[u8],
@@ -76,17 +76,17 @@ impl Raw {
         self.allocation().waive();
     }
 
-    /// Whether dropped parts of a lease have left `least` bytes in one piece.
+    /// Whether dropped parts of a lease have left a contiguous range of at least `least` bytes.
     pub(super) fn has_dropped(&self, least: usize) -> bool {
         self.allocation().has_dropped(least)
     }
 
-    /// Takes such a piece, of which parts may then be made again.
+    /// Takes such a range, so that new parts can be made from it.
     pub(super) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
         self.allocation().take_dropped(least)
     }
 
-    /// A part of a lease, which outlives the lease without keeping the rest.
+    /// Makes a part of a lease. The part can outlive the lease without keeping the rest allocated.
     ///
     /// # Safety
     ///

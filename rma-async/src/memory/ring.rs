@@ -1,11 +1,11 @@
 //! The memory of a [pipe](rma_core::pipe), and the slices of it that each end may hold.
 //!
 //! P1. A ring is a segment of its own. Its pages are never discarded and its addresses never reused: each
-//!     process just unmaps it once nothing there refers to it. So no loss of a peer can change a slice.
+//!     process just unmaps it once nothing there refers to it. So losing a peer never changes a slice.
 //! P2. Its first words are only ever accessed atomically, and its cells follow them.
 //! P3. It has one `RingReader` and one `RingWriter`, in all processes together.
 //! P4. Free cells are the writer's alone. From when their entry is sent until it is freed, nobody writes
-//!     them. The queues order both changes of hands.
+//!     them. The queues order both hand-overs.
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
@@ -22,8 +22,8 @@ use rma_shm::Segment;
 
 use super::{Claim, Heap};
 
-/// A message's first line is with the other end, and the fences keep the misses of two messages from
-/// overlapping. So each end fetches that line of so many messages at once.
+/// A message's first cache line is in the other end's cache, and the fences keep the misses of two messages from
+/// overlapping. So each end prefetches the first lines of this many messages at once.
 const PREFETCHED: u64 = 64;
 
 type Checked<T = ()> = std::result::Result<T, Violation>;
@@ -79,7 +79,7 @@ impl Mapping {
     }
 }
 
-/// A new ring, whose writer is yet to be found.
+/// A new ring that has no writer yet.
 pub(crate) struct Ring {
     mapping: Mapping,
     /// A second mapping, which alone keeps the file open.
@@ -87,7 +87,7 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    /// `wake_writer` is called when a message is freed that the writer has asked to hear of.
+    /// `wake_writer` is called when a message is freed and the writer has asked to be told.
     pub(crate) fn create(
         heap: &Arc<Heap>,
         cells: usize,
@@ -110,7 +110,7 @@ impl Ring {
         ))
     }
 
-    /// For a ring whose file has been given to nobody.
+    /// Makes the writer's end in this process. The ring's file must not have been given to a peer.
     pub(crate) fn into_stand_in(self) -> RingWriter {
         self.mapping.queues.mark_stand_in();
         RingWriter::with(self.mapping)
@@ -176,7 +176,7 @@ impl RingWriter {
         Ok(())
     }
 
-    /// Tells whether a hole has room for `len` bytes. If so, that is where the next message starts.
+    /// Returns true if a hole has room for `len` bytes. The next message then starts at that hole.
     #[inline(always)]
     pub(crate) fn find_hole(&mut self, len: usize) -> Checked<bool> {
         Ok(self.space.at_hand(cells_for(len)).is_some() || self.search(len)?)
@@ -211,7 +211,7 @@ impl RingWriter {
         unsafe { std::slice::from_raw_parts_mut(self.start(len), len) }
     }
 
-    /// Makes `bytes` the draft.
+    /// Copies `bytes` into the draft.
     #[inline(always)]
     pub(crate) fn fill_draft(&mut self, bytes: &[u8]) {
         // SAFETY: as in `draft_mut`.
@@ -224,8 +224,8 @@ impl RingWriter {
         }
     }
 
-    /// Sends the first `len` bytes of the draft, which the budget has room for. Like the other sends, it
-    /// tells whether the reader must be woken.
+    /// Sends the first `len` bytes of the draft; the budget must have room for them. Like the other sends,
+    /// returns true if the reader must be woken.
     #[inline(always)]
     #[must_use]
     pub(crate) fn send_draft(&mut self, len: usize) -> bool {
@@ -285,7 +285,7 @@ impl RingReader {
         self.shared.mapping.queues.sent(self.position).map(Entry::kind)
     }
 
-    /// Takes the message that `peek` has found. One that is spilled has no bytes here.
+    /// Takes the message that `peek` has found. A spilled message has no bytes in the ring.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Checked<Slice> {
         const STRAY: Violation = Violation("it sent a message that lies outside its pipe");
@@ -298,7 +298,7 @@ impl RingReader {
         Ok(Slice { start, len, entry, shared: self.shared.clone() })
     }
 
-    /// Whether it has taken all that it has prefetched.
+    /// Whether the reader has taken every entry that it has prefetched.
     #[inline(always)]
     pub(crate) fn has_caught_up(&self) -> bool {
         self.position >= self.prefetched
@@ -316,7 +316,7 @@ impl RingReader {
         self.shared.mapping.queues.arm(Bell::Reader);
     }
 
-    /// Whether entries come only as this process handles frames.
+    /// Whether the writer is a stand-in, so that entries arrive only as this process handles frames.
     pub(crate) fn has_stand_in(&self) -> bool {
         self.shared.mapping.queues.has_stand_in()
     }
@@ -356,8 +356,8 @@ impl Drop for Slice {
     #[inline(always)]
     fn drop(&mut self) {
         let Shared { mapping, freed, wake_writer, .. } = &*self.shared;
-        // Acquire and release, so that the slot's last entry has been reaped: one of those who came before
-        // us holds a message that the writer could send only after that.
+        // Acquire and release, so that the slot's last entry has been reaped: one of the earlier frees
+        // was of a message that the writer could send only after reaping that entry.
         if mapping.queues.free(freed.fetch_add(1, AcqRel), self.entry) {
             wake_writer();
         }

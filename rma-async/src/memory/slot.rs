@@ -13,10 +13,10 @@ use rma_fork::PerProcess;
 /// Threads that find no slot free take turns at this one.
 const SHARED: usize = 0;
 
-/// It has no lock, which a child of `fork` could find held.
+/// Which slots are taken. There is no lock, because a child of `fork` could find it held.
 static TAKEN: [AtomicBool; SLOTS] = [const { AtomicBool::new(false) }; SLOTS];
 static HIGHEST: AtomicUsize = AtomicUsize::new(SHARED);
-/// Whether the shared slot is taken, and the wait for it.
+/// Whether the shared slot is taken, and the condition variable to wait for it.
 static TURNS: PerProcess<(Mutex<bool>, Condvar)> =
     PerProcess::initial((Mutex::new(false), Condvar::new()));
 
@@ -49,7 +49,7 @@ impl Drop for Tenancy {
     }
 }
 
-/// Runs `access` with a slot that is this thread's alone meanwhile. It must not be nested.
+/// Runs `access` with a slot that no other thread uses meanwhile. Calls must not be nested.
 #[inline(always)]
 pub(crate) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
     let turn = Turn(match SLOT.get() {
@@ -59,7 +59,7 @@ pub(crate) fn with_slot<R>(access: impl FnOnce(usize) -> R) -> R {
     access(turn.0 % SLOTS)
 }
 
-/// The use of a slot. It is one word, so that a thread with its own pays only a test for the shared one.
+/// A thread's use of a slot. It is one word, so a thread with its own slot pays only one test for the shared case.
 struct Turn(usize);
 
 impl Drop for Turn {
@@ -71,7 +71,7 @@ impl Drop for Turn {
     }
 }
 
-/// No thread has had a slot from this number on. A thread raises it before the fence of its first hazard.
+/// An upper bound on the slot numbers used so far. A thread raises it before the fence of its first hazard.
 pub(crate) fn slots_in_use() -> usize {
     HIGHEST.load(Relaxed) + 1
 }

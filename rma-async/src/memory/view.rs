@@ -1,9 +1,9 @@
 //! Puts, gets, accumulates and atomics on memory that is within reach, with or without layouts.
 //!
-//! V1. A [`View`] covers mapped bytes that no mutable reference covers, nor any if it is writable.
-//!     The same holds for a [`Near`], but for the reference that it was made from. The view of a lease
-//!     also spans its delivered boxes, at which the bounds of a `Remote` keep anything from being aimed.
-//! V2. A writable one of either shares no byte with the other, since its bytes have one owner.
+//! V1. A [`View`] covers mapped bytes that no mutable reference covers, and no reference at all if it is writable.
+//!     The same holds for a [`Near`], except for the reference that it was made from. The view of a lease
+//!     also spans its delivered boxes, but the bounds of a `Remote` keep any access from targeting those.
+//! V2. A writable `View` or `Near` shares no byte with the other side, since its bytes have one owner.
 //! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
 #![allow(unsafe_code)]
 
@@ -27,11 +27,11 @@ const WORTH_A_PREFETCH: usize = 2 << 20;
 pub(crate) enum Stop {
     /// It is out of bounds or not allowed, or the region is out of reach.
     Refused,
-    /// This stripe lock stays taken. The bytes before this many are done, and the region's owner can do the rest.
+    /// The number of bytes done, and the stripe whose lock stayed taken. The region's owner can do the rest.
     Blocked(usize, StripeId),
 }
 
-/// Bytes from `position` of `shape`, which lies at `offset`. No shape selects all.
+/// The bytes from `position` on in `shape`, which starts at `offset`. With no shape, all bytes are selected.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Place<'a> {
     pub(crate) shape: Option<&'a Shape>,
@@ -100,7 +100,7 @@ pub(crate) struct Stripes<'a> {
     pub(crate) locks: StripeLocks<'a, AtomicU64>,
     pub(crate) region: usize,
     pub(crate) thread: usize,
-    /// Otherwise an accumulate is made of atomics.
+    /// If false, an accumulate takes no stripe lock, and uses an atomic for each element.
     pub(crate) may_lock: bool,
 }
 
@@ -108,7 +108,7 @@ pub(crate) struct View<'a> {
     base: *mut u8,
     len: usize,
     writable: bool,
-    /// Absent if it is no region.
+    /// `None` if the bytes are not a region.
     stripes: Option<Stripes<'a>>,
 }
 
@@ -185,7 +185,7 @@ impl<'a> View<'a> {
         self.stripes.as_ref().is_some_and(|house| house.locks.is_poisoned(stripe))
     }
 
-    /// Gives the bits that the word held.
+    /// Applies `amo` to the word at `offset`, and returns the bits that the word held.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
         let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
@@ -248,8 +248,8 @@ impl<'a> View<'a> {
         })
     }
 
-    /// Prepares for the section that `items` starts with. An atomic waits for all before it, so
-    /// without this a run of them would take its cache misses one at a time.
+    /// Prefetches for the section that `items` starts with. An atomic waits for all earlier accesses, so
+    /// without this a run of atomics would take its cache misses one at a time.
     #[inline]
     pub(crate) fn prefetch(&self, mut items: &[u8]) {
         if self.len < WORTH_A_PREFETCH || Plain::read(items).is_some() {
@@ -263,8 +263,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Does the plain puts and gets that `items` starts with, and takes them off it, and what they
-    /// fetch off `answers`. It stops before anything else, and before what it would refuse.
+    /// Applies the plain puts and gets at the start of `items`, and advances `items` past them and `answers` past
+    /// what they fetch. Stops at any other item, and at an item that would be refused.
     #[inline(never)]
     pub(crate) fn unpack_plain(&self, items: &mut &[u8], answers: &mut &mut [u8]) {
         let (&Self { base, len: limit, writable, .. }, mut rest) = (self, *items);

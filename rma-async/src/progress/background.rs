@@ -15,7 +15,7 @@ use crate::engine::driver::Offload;
 use crate::settings::ProgressMode;
 
 pub(super) enum Next {
-    /// There may be more to do.
+    /// Step again at once, since there may be more to do.
     Work,
     /// There was nothing to do, but it is too soon to sleep.
     Spin,
@@ -29,7 +29,7 @@ pub(super) struct Background {
     /// The last step did offloaded work.
     is_working: bool,
     is_resting: bool,
-    /// More work is likely until then, and being woken for it would cost more than waiting.
+    /// The task spins until this time, since more work is likely and a wake-up would cost more than the spin.
     awake_until: Option<Instant>,
     sleep: Duration,
     /// When the task last checked the engine.
@@ -79,7 +79,7 @@ impl Background {
             }
             self.checked = now;
             engine.is_polled.store(false, Relaxed);
-            // The polling may have stopped just after it last set the flag.
+            // The program may have stopped polling just after it last set the flag.
             if let Some(mut state) = engine.try_lock() {
                 state.turn();
             }
@@ -94,7 +94,7 @@ impl Background {
 
         let mut state = engine.lock();
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
-        // News of callers and deaths comes only with a rest, so a task that takes none must ask.
+        // New connections and deaths show only on the fds, so a task that never sleeps must check them itself.
         let is_restless = never_sleeps || is_expecting || was_working;
         let is_due = has_news || (is_restless && state.spinning().is_service_due(now));
         let has_traffic = is_due && service(&mut state);
@@ -127,7 +127,7 @@ impl Background {
         match state.arm() {
             Sleep::No => Next::Spin,
             Sleep::AtMost(timer) => rest(Some(timer)),
-            // Its timer is too long for anything else to count on.
+            // The engine's next timer is too far off to rely on, so the task counts as asleep with no timer.
             Sleep::UntilReadable if engine.parker.lie_down(false) => {
                 Next::Rest(state.until_next_timer())
             }
@@ -148,7 +148,7 @@ impl Drop for Background {
     }
 }
 
-/// Does the part of progress that needs system calls. Returns whether there is traffic that may bring no event.
+/// Does the part of progress that needs system calls. Returns true if there is traffic that may bring no event.
 pub(super) fn service(state: &mut Guard<'_>) -> bool {
     let (engine, has_traffic) = (state.engine, state.service());
     while let Some(notice) = engine.launcher.as_ref().and_then(|launcher| launcher.poll_notice()) {
@@ -159,7 +159,7 @@ pub(super) fn service(state: &mut Guard<'_>) -> bool {
             // The launcher was killed, and this process was out of reach of its clean-up.
             Notice::LauncherLost => {
                 _ = kill_process(getpid(), Signal::KILL);
-                // The first process of a PID namespace is deaf to that.
+                // The first process of a PID namespace ignores its own SIGKILL.
                 std::process::exit(128 + Signal::KILL.as_raw());
             }
         }
@@ -167,7 +167,7 @@ pub(super) fn service(state: &mut Guard<'_>) -> bool {
     has_traffic
 }
 
-/// One bounded step in each lane, with or without a progress task. Returns whether it did anything.
+/// Takes one bounded step in each lane, with or without a progress task. Returns true if it did any work.
 pub(crate) fn progress_by_hand(first: &Engine) -> bool {
     step_by_hand(first) | drive_other_lanes(first)
 }
@@ -180,7 +180,7 @@ fn step_by_hand(engine: &Engine) -> bool {
     let Some(mut state) = engine.try_lock() else { return false };
     if state.spinning().is_service_due(Instant::now()) {
         service(&mut state);
-        // That may have taken a ring meant for a sleeping task, which alone would arm the bell again.
+        // `service` may have consumed a wake-up meant for the sleeping task, and only that task re-arms the doorbell.
         state.base.kick(Kick::IfAsleep);
     }
     let had_events = state.turn();

@@ -1,4 +1,4 @@
-//! The program's hold on an engine, through one world or one connection.
+//! The program's reference to an engine, through one world or one connection.
 
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
@@ -12,14 +12,14 @@ use super::stall::Sentry;
 use super::{Engine, Opener};
 use crate::engine::driver::Parts;
 
-/// When the last of the job's is dropped, the endpoint goes down. The engine knows a rank by its
-/// number in the job, so this translates.
+/// Translates a world's ranks to ranks in the job, which are all that the engine knows. The endpoint shuts
+/// down when the last reference to the job's handle is dropped.
 pub(crate) struct Handle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) group: Arc<Group>,
     /// The number of the world, and of its collective context.
     pub(crate) context: u64,
-    /// The job's own, if this is that of a split world or of a connection.
+    /// The job's handle, if this handle is for a split world or a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
     _sentry: Option<Sentry>,
@@ -35,7 +35,7 @@ impl Handle {
         Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _sentry }))
     }
 
-    /// The handle to the world that a split of this one has founded.
+    /// Makes the handle of a world that has been split off this one.
     pub(crate) fn split_off(self: &Arc<Self>, context: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
         engine.lock().collectives().open_world(context, &group);
@@ -49,7 +49,7 @@ impl Handle {
         })
     }
 
-    /// The one handle to the connection that has the rank `peer`.
+    /// Makes the only handle of the connection that has the rank `peer`.
     pub(crate) fn connect(self: &Arc<Self>, peer: Rank) -> Arc<Self> {
         let job = self.job().clone();
         let (engine, group) = (job.engine.clone(), job.group.clone());
@@ -97,7 +97,7 @@ impl Handle {
         }
     }
 
-    /// The reverse, for a rank that has been reached through this world.
+    /// This world's number for `rank`, a rank in the job that has been reached through this world.
     #[inline(always)]
     pub(crate) fn place_of(&self, rank: Rank) -> usize {
         self.group.place_of(rank).unwrap_or(rank) as usize
@@ -119,7 +119,7 @@ impl Drop for Handle {
             (None, _) => self.lock().shutdown().leave(),
             (_, Some(peer)) => {
                 let mut state = self.lock();
-                // A panic has cut the exchange short, which must not pass for its end.
+                // A panic has cut the exchange short, so the peer must not see an orderly close.
                 if std::thread::panicking() {
                     state.base.give_up(peer);
                 }

@@ -33,20 +33,20 @@ impl Parker {
         }
     }
 
-    /// The task becomes `ASLEEP` only under the engine's lock, so whoever has just released that
-    /// lock either sees it here, or has been seen by it.
+    /// The task becomes `ASLEEP` only under the engine's lock. So a caller that has just released that lock
+    /// either sees `ASLEEP` here, or made its changes before the task last checked the engine.
     pub(crate) fn kick_if_asleep(&self) {
         if self.state.load(Acquire) == ASLEEP {
             self.kick();
         }
     }
 
-    /// Tells whether there has been a kick since the last call.
+    /// Marks the task as awake. Returns true if it has been kicked since the last call.
     pub(super) fn wake_up(&self) -> bool {
         self.state.load(Acquire) != AWAKE && self.state.swap(AWAKE, AcqRel) == KICKED
     }
 
-    /// Tells whether the task may sleep.
+    /// Marks the task as asleep. Returns false if it has been kicked, and so must not sleep.
     pub(super) fn lie_down(&self, has_timer: bool) -> bool {
         self.state
             .compare_exchange(AWAKE, if has_timer { ON_TIMER } else { ASLEEP }, AcqRel, Acquire)

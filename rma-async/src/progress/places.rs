@@ -25,16 +25,16 @@ use crate::settings::ProgressPlace;
 /// Where the progress of an endpoint's lanes runs.
 #[derive(Default)]
 pub(crate) struct Crew {
-    /// Lanes that the thread has yet to take on.
+    /// New lanes that the progress thread has not picked up yet.
     recruits: Mutex<Vec<Hand>>,
     has_recruits: AtomicBool,
     runtime: OnceLock<tokio::runtime::Handle>,
-    /// The copies that this lane's progress sleeps on.
+    /// The number of duplicated fds that this lane's progress task sleeps on.
     fds: AtomicUsize,
 }
 
 impl Crew {
-    /// Those copies, and the parker's own.
+    /// The number of fds in use: the duplicates, and the parker's eventfd.
     pub(crate) fn fds(&self) -> usize {
         1 + self.fds.load(SeqCst)
     }
@@ -70,7 +70,7 @@ fn span_of(engine: &Engine) -> tracing::Span {
     tracing::info_span!("progress", rank = engine.rank)
 }
 
-/// Has `engine` driven where the `first` lane is.
+/// Starts the progress task of the lane `engine`, on the same thread or runtime as that of the `first` lane.
 pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
     match engine.settings.place {
         ProgressPlace::Manual => {}
@@ -94,7 +94,7 @@ pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
             let runtime = first.crew.runtime.get().expect("it has just been set");
             let _entered = runtime.enter();
             let fds = wait_fds(engine)?.into_iter();
-            // A panic is tokio's only way of saying that a driver is off.
+            // A panic is tokio's only way to report that its I/O or time driver is disabled.
             let fds = catch_unwind(AssertUnwindSafe(|| {
                 drop(tokio::time::sleep(Duration::ZERO));
                 #[allow(
@@ -113,7 +113,7 @@ pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
     Ok(())
 }
 
-/// Copies of all the fds to sleep on, so that they outlast the transports. The parker's is first.
+/// Duplicates the fds to sleep on, so that they outlast the transports. The parker's fd comes first.
 fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
     let state = engine.lock();
     let all = [engine.parker.fd()]
@@ -127,7 +127,7 @@ fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
     Ok(copies)
 }
 
-/// Tells whether any fd of a lane was found readable, and whether that is news.
+/// Returns whether any of a lane's fds is readable, and whether any other than the parker's is.
 pub(super) fn check_fds(background: &Background, fds: &[PollFd<'_>]) -> (bool, bool) {
     let is_readable = |fd: &PollFd<'_>| !fd.revents().is_empty();
     if is_readable(&fds[0]) {

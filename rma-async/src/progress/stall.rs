@@ -1,6 +1,6 @@
-//! Logs what is pending when nothing moves.
+//! Logs the pending operations when none has made progress for `RMA_STALL_WARN`.
 //!
-//! It has a thread of its own, so that it also speaks when progress itself is what has stopped.
+//! The check has a thread of its own, so that it still reports when the progress task itself is stuck.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
@@ -16,7 +16,7 @@ use crate::warning::warn;
 const MOST_LINES: usize = 50;
 const CHECKS_PER_LIMIT: u32 = 4;
 
-/// The thread ends when this is dropped.
+/// Owns the thread that checks for stalls, which ends when this is dropped.
 pub(super) struct Sentry {
     _alive: PerProcess<Sender<()>>,
 }

@@ -1,4 +1,4 @@
-//! The progress thread. It takes steps for every lane of an endpoint, and sleeps when all rest.
+//! The progress thread. It steps the progress task of every lane of an endpoint, and sleeps when all are idle.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use super::background::{Background, Next};
 use super::places::check_fds;
 use crate::fds::poll;
 
-/// One lane's part of the work.
+/// The progress task of one lane, and the fds that it sleeps on.
 pub(super) struct Hand {
     background: Background,
     fds: Arc<[CloseOnFork]>,
@@ -45,7 +45,7 @@ pub(super) fn run(first: &Engine) {
     }
 }
 
-/// Takes a step for each hand that is not resting, and tells whether none has stopped.
+/// Takes a step for each lane that is not asleep. Returns false if a lane has stopped.
 fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> bool {
     let (mut works, mut spins, mut rests, mut wake) = (false, false, false, None::<Instant>);
     for hand in hands.iter_mut() {
@@ -69,7 +69,7 @@ fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> boo
     if spins && !works {
         rustix::thread::sched_yield();
     }
-    // A step may have taken the kick that came with a recruit.
+    // A step may have consumed the kick that announced a new lane.
     if rests && !first.crew.has_recruits() {
         let until_wake = || wake.map(|wake| wake.saturating_duration_since(Instant::now()));
         let timer = if works || spins { Some(Duration::ZERO) } else { until_wake() };
@@ -80,7 +80,7 @@ fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> boo
     true
 }
 
-/// Ends the rests that an fd or the clock has ended.
+/// Wakes each sleeping lane that has a readable fd or an expired timer.
 fn rouse(hands: &mut [Hand], mut fds: &[PollFd<'_>]) {
     let now = Instant::now();
     for hand in hands {

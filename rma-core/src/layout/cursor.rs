@@ -1,13 +1,13 @@
-//! Walks a shape, a run of neighbouring bytes at a time.
+//! Walks a shape, one run of contiguous bytes at a time.
 
 use super::{Block, Form, LEVELS, Level, Shape};
 
-/// The caller stops at the end of the shape. Until then, every run lies within its extent.
+/// A position in a shape. The caller must stop at the shape's end; until then, every run lies within its extent.
 pub struct Cursor<'a> {
     at: usize,
     /// What is left of the current block.
     left: usize,
-    /// From the end of a block to the start of the next in its row, how many more the row has, and
+    /// The gap from the end of a block to the start of the next in its row, how many more blocks the row has, and
     /// their length. A row is the innermost level, kept apart because it changes at every step.
     gap: usize,
     row_left: usize,
@@ -67,7 +67,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// How many neighbouring bytes come next.
+    /// The length of the next contiguous run.
     #[inline(always)]
     pub fn run(&mut self) -> usize {
         if self.left == 0 {
@@ -108,7 +108,7 @@ impl<'a> Cursor<'a> {
         (first, step)
     }
 
-    /// Moves both past as many runs as are evenly spaced on both sides, of `most` bytes in all.
+    /// Advances both cursors past as many runs as are evenly spaced on both sides, up to `most` bytes in all.
     #[inline(always)]
     pub fn take_row(&mut self, other: &mut Self, most: usize) -> Row {
         let len = most.min(self.run()).min(other.run());

@@ -24,7 +24,7 @@ const SLOTS: usize = 2 * APART;
 const LAP: u64 = 1 << 63;
 const AHEAD: u64 = 2 * LINE as u64;
 
-/// By which an end asks to be told of news. It arms the bell, polls once more, and only then waits.
+/// How an end asks to be woken. The end arms its bell, polls once more, and only then waits.
 #[derive(Clone, Copy)]
 pub enum Bell {
     Reader = 0,
@@ -34,11 +34,11 @@ pub enum Bell {
 #[derive(Clone)]
 pub struct Queues<S> {
     words: S,
-    /// Of each queue; a power of two.
+    /// The number of slots in each queue; a power of two.
     slots: usize,
 }
 
-/// There is room for the entry that ends the pipe too.
+/// The slots for a ring of `cells`, including one for the entry that ends the pipe.
 fn slots(cells: usize) -> usize {
     (cells.min(MOST_MESSAGES) + 1).next_power_of_two()
 }
@@ -71,7 +71,7 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
         (word & LAP == lap).then_some(Entry(word & !LAP))
     }
 
-    /// Tells whether `bell` was armed, and disarms it.
+    /// Writes `entry` to a queue and disarms `bell`. Returns true if the bell was armed.
     #[inline(always)]
     fn put(&self, queue: usize, position: u64, entry: Entry, bell: Bell) -> bool {
         let (slot, lap) = self.slot(queue, position);
@@ -87,7 +87,7 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
         bell.load(Relaxed) != 0 && bell.swap(0, Relaxed) != 0
     }
 
-    /// Tells whether the reader must be woken.
+    /// Returns true if the reader must be woken.
     #[inline(always)]
     #[must_use]
     pub fn send(&self, position: u64, entry: Entry) -> bool {
@@ -99,7 +99,7 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
         self.get(0, position)
     }
 
-    /// Tells whether the writer must be woken.
+    /// Returns true if the writer must be woken.
     #[inline(always)]
     #[must_use]
     pub fn free(&self, position: u64, entry: Entry) -> bool {
@@ -116,7 +116,7 @@ impl<W: Word, S: Deref<Target = [W]>> Queues<S> {
         W::fence(); // pairs with the fence in `put`
     }
 
-    /// These two order nothing. The reader has `taken` so many messages.
+    /// Records that the reader is gone, having `taken` that many messages. This and `mark_stand_in` order nothing.
     pub fn mark_reader_gone(&self, taken: u64) {
         self.words[GONE].store(taken + 1, Relaxed);
     }

@@ -8,8 +8,8 @@ use crate::holes::Holes;
 
 const UNSENT: Violation = Violation("it freed a message of a pipe that was never sent");
 
-/// Counts what has been sent and not freed. It alone decides when the writer waits, so how the ring
-/// is fragmented never does.
+/// Counts what has been sent and not freed. Only the budget decides when the writer waits, so fragmentation
+/// of the ring never makes it wait.
 #[derive(Clone, Copy)]
 pub struct Budget {
     cells: usize,
@@ -26,13 +26,13 @@ impl Budget {
         self.cells
     }
 
-    /// The cells and messages that are out.
+    /// The cells and messages that have been sent and not freed.
     pub fn spent(&self) -> (usize, usize) {
         (self.used, self.messages)
     }
 
-    /// The cells that `len` bytes count as. What is larger than the ring counts as half, so that one
-    /// such can travel while the reader holds another.
+    /// The cells that `len` bytes count as. A message larger than the ring counts as half the ring, so that
+    /// one can travel while the reader holds another.
     #[inline(always)]
     pub fn cost(&self, len: usize) -> usize {
         if cells_for(len) <= self.cells { cells_for(len) } else { (self.cells / 2).max(1) }
@@ -56,7 +56,7 @@ impl Budget {
     }
 }
 
-/// The free cells of a ring, by next-fit. While messages are freed in order it never looks at `holes`.
+/// The free cells of a ring, allocated by next-fit. While messages are freed in order, `holes` is never searched.
 pub struct Space {
     pub budget: Budget,
     /// The hole that is being filled.
@@ -77,7 +77,7 @@ impl Space {
         (self.run.len() >= cells).then_some(self.run.start)
     }
 
-    /// How many cells are at hand.
+    /// How many cells can be taken without a search.
     #[inline]
     pub fn room(&self) -> usize {
         self.run.len()
@@ -114,7 +114,7 @@ impl Space {
         self.budget.spend(cells);
     }
 
-    /// This never moves or shortens what is at hand.
+    /// Frees the cells of `entry`. This never moves or shortens the run that is [at hand](Self::at_hand).
     #[inline(always)]
     pub fn free(&mut self, entry: Entry) -> Result<(), Violation> {
         let range = entry.cell()..entry.cell() + cells_for(entry.bytes());

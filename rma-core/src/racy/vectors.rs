@@ -85,7 +85,7 @@ pub unsafe fn copy_row(from: *const u8, to: *mut u8, row: &Row) {
     }
 }
 
-/// Made only by [`accumulate`], whose terms it carries, and with a `V` that the processor has.
+/// Made only by [`accumulate`], whose safety conditions it relies on, and with a `V` that the processor has.
 struct Sweep<V> {
     target: *mut u8,
     operands: *mut u8,

@@ -24,7 +24,7 @@ impl<P> Directory<P> {
         self.known.get_mut(rank)
     }
 
-    /// Asks for the part of `rank`, unless that has been done. A `ticket` waits for the answer.
+    /// Asks for the part of `rank`, unless it has been asked for already. A `ticket` waits for the answer.
     #[inline(always)]
     pub fn seek(&mut self, rank: Rank, ticket: Option<Ticket>, events: &mut Events) {
         if self.known.contains(rank) {
@@ -46,7 +46,7 @@ impl<P> Directory<P> {
         self.sought.entry(rank).and_modify(|waiters| _ = waiters.remove(&ticket));
     }
 
-    /// `rank` has answered, or never will.
+    /// Records the answer of `rank`, or the error if it will never answer.
     pub fn on_answer(&mut self, rank: Rank, part: Result<P>, events: &mut Events) {
         let Some(waiters) = self.sought.remove(&rank) else { return };
         let result = part.map(|part| _ = self.known.get_or_insert_with(rank, || part));

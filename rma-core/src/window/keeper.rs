@@ -1,4 +1,4 @@
-//! The owner's side of its [lock words](super::latch): those who wait, in order, and what a lost holder leaves.
+//! The owner's side of its [lock words](super::latch): the queues of waiters, and the holds of lost ranks.
 //!
 //! A holder that is lost may still be running, so it keeps its hold for good. That *poisons* the word:
 //! whoever would have to wait for it gets an error instead.
@@ -18,19 +18,19 @@ use crate::word::Word;
 
 type Checked<T = ()> = Result<T, Violation>;
 
-/// The `flags` of a `Lock`: it does not wait; it goes ahead of those that do.
+/// The `flags` of a `Lock`: with `TRIES` it does not wait, and with `JUMPS` it goes ahead of the waiters.
 pub(super) const TRIES: u32 = 1;
 pub(super) const JUMPS: u32 = 2;
 
 /// The `how` of an `Unlock`.
 pub(super) mod how {
-    /// Of a hold that was granted by message. It is answered.
+    /// Releases a hold that was granted by message. The owner answers.
     pub const RELEASE: u32 = 0;
-    /// The sender has left its slot while somebody waited.
+    /// The sender has cleared its slot's bit while another rank waited.
     pub const NUDGE: u32 = 1;
-    /// Its request is withdrawn, unless that has been answered.
+    /// Withdraws the sender's request, unless that has been answered.
     pub const CANCEL: u32 = 2;
-    /// Operations under its hold may yet land.
+    /// Gives up a hold whose operations may yet land, which poisons the lock.
     pub const FORFEIT: u32 = 3;
     /// As `RELEASE`, with no answer.
     pub const QUIETLY: u32 = 4;
@@ -40,7 +40,7 @@ pub(super) struct Keeper<S> {
     window: u64,
     words: LockWords<S>,
     queues: [Queue; 2],
-    /// Who has each bit, and the bits of those that are lost.
+    /// The rank that has each slot's bit, and the bits of the ranks that are lost.
     slotted: Vec<Rank>,
     lost_slots: u64,
 }
@@ -48,7 +48,7 @@ pub(super) struct Keeper<S> {
 #[derive(Default)]
 struct Queue {
     waiting: VecDeque<Request>,
-    /// Those who wait or hold by message, and the sum of their holds.
+    /// The ranks that wait or hold by message, and the sum of their holds.
     clients: BTreeMap<Rank, Client>,
     holds: u64,
     poisoner: Option<Rank>,
@@ -88,7 +88,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         Self { window, words, queues: Default::default(), slotted: Vec::new(), lost_slots: 0 }
     }
 
-    /// A slot for `rank`, unless it has one or there are no more.
+    /// Assigns a slot to `rank`, unless it has one or there are no more.
     pub(super) fn new_slot(&mut self, rank: Rank) -> Option<u32> {
         let slot = self.slotted.len() as u32;
         (slot < SLOTS && !self.slotted.contains(&rank)).then(|| {
@@ -97,14 +97,14 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         })
     }
 
-    /// Whether another window may have the words. Unless `all_have_parted`, some may yet use their slots.
+    /// Whether another window may reuse the words. Unless `all_have_parted`, some ranks may yet use their slots.
     pub(super) fn is_reusable(&self, all_have_parted: bool) -> bool {
         all_have_parted || self.slotted.is_empty()
     }
 
     pub(super) fn on_lock(&mut self, rank: Rank, lock: Lock, events: &mut Events) -> Checked {
         let (class, tries) = (class_of(lock.class)?, lock.flags & TRIES != 0);
-        // A holder may have left its slot, and word of that be behind this.
+        // A holder may have cleared its bit, and its `NUDGE` may arrive after this request.
         self.serve(class.word(), events);
         let queue = &mut self.queues[class.word()];
         let client = queue.clients.entry(rank).or_default();
@@ -115,7 +115,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         let request = Request { rank, ticket: lock.ticket, class, tries };
         if lock.flags & JUMPS != 0 {
             queue.waiting.push_front(request);
-            // Jumps may keep a lock-all out for long, and those behind it must not starve with it.
+            // Requests that jump the queue may keep a lock-all waiting for long. Those behind it must not starve too.
             if class.fits(self.words.get(class.word()).load(Relaxed)) {
                 queue.waiting.make_contiguous().sort_by_key(|request| request.class != class);
             }
@@ -159,7 +159,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         Ok(())
     }
 
-    /// `rank` will release nothing any more.
+    /// Records that `rank` will never release its holds.
     pub(super) fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
         for (slot, _) in self.slotted.iter().enumerate().filter(|(_, slotted)| **slotted == rank) {
             self.lost_slots |= 1 << slot;
@@ -176,7 +176,7 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         }
     }
 
-    /// Turns away those who wait, and has those with a slot ask from now on.
+    /// Refuses the waiters, and makes the ranks that have a slot ask by message from now on.
     pub(super) fn retire(&mut self, fault: Fault, events: &mut Events) {
         for index in 0..2 {
             update(self.words.get(index), |word| word | QUEUED);
@@ -191,11 +191,11 @@ impl<W: Word, S: Deref<Target = [W]>> Keeper<S> {
         update(self.words.get(index), |word| word | BY_MESSAGE);
     }
 
-    /// Answers those at the head of a queue who need not wait, and marks the word if any must.
+    /// Answers the requests at the head of a queue that need not wait, and marks the word if any must.
     fn serve(&mut self, index: usize, events: &mut Events) {
         loop {
             let (word, queue) = (self.words.get(index), &mut self.queues[index]);
-            // Whatever depends on it is confirmed by an exchange, or is told to us again.
+            // Relaxed is enough: an exchange confirms what depends on this value, or a later frame makes us look again.
             let old = word.load(Relaxed);
             let lost = old & self.lost_slots;
             if lost != 0 && queue.poisoner.is_none() {

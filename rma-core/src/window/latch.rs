@@ -1,16 +1,16 @@
 //! The words that say who holds a window's locks.
 //!
-//! Each rank has a word for its part, and the first also one for the whole window, which keeps
+//! Each rank has a word for its part, and the first rank also has one for the whole window, which keeps
 //! lock-all apart from exclusive locks. A word's holders are all of one class. A rank that maps the
 //! word has a *slot*, a bit that it sets and clears by itself, so the owner can always tell who holds
-//! it. The owner holds one more bit on behalf of all who have asked by message.
+//! it. The owner sets one more bit on behalf of all the ranks that have asked by message.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::word::{LINE, Word};
 
-/// A line for each of the two.
+/// A cache line for each of the two words.
 pub const LOCK_WORDS: usize = 2 * LINE;
 pub(super) const SLOTS: u32 = 61;
 
@@ -18,7 +18,7 @@ pub(super) const BY_MESSAGE: u64 = 1 << SLOTS;
 const HOLDERS: u64 = (BY_MESSAGE << 1) - 1;
 /// Tells the two classes of a word apart.
 const UPPER: u64 = 1 << 62;
-/// Somebody waits, so newcomers must ask the owner, and those who leave must tell it.
+/// Some rank waits, so new requests must go to the owner, and holders must tell the owner when they release.
 pub(super) const QUEUED: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl Class {
         [Self::Shared, Self::Exclusive, Self::Writer, Self::All].get(class as usize).copied()
     }
 
-    /// Which of the two words it is a class of.
+    /// The index of the word that this class locks.
     #[inline(always)]
     pub(super) fn word(self) -> usize {
         self as usize / 2
@@ -46,13 +46,13 @@ impl Class {
         self as u64 % 2 * UPPER
     }
 
-    /// Whether one of this class may join the holders in `word`.
+    /// Whether a holder of this class may join the holders in `word`.
     #[inline(always)]
     pub(super) fn fits(self, word: u64) -> bool {
         word & HOLDERS == 0 || (self != Self::Exclusive && word & UPPER == self.mark())
     }
 
-    /// `word`, which it fits, with one more `holder`.
+    /// Returns `word` with `holder` added. This class must fit `word`.
     #[inline(always)]
     pub(super) fn join(self, word: u64, holder: u64) -> u64 {
         word | holder | self.mark()
@@ -103,7 +103,7 @@ impl<W: Word, S: Deref<Target = [W]>> Slot<S> {
         (slot < SLOTS).then(|| Self { words, bit: 1 << slot, holds: 0 })
     }
 
-    /// Takes the word unless that means waiting, or passing those who do.
+    /// Takes the word, unless that means waiting or overtaking a waiter. Returns true if it did.
     #[inline(always)]
     pub(super) fn take(&mut self, class: Class) -> bool {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds);
@@ -112,7 +112,7 @@ impl<W: Word, S: Deref<Target = [W]>> Slot<S> {
         is_taken
     }
 
-    /// Tells whether the owner must hear of it.
+    /// Releases the word. Returns true if the owner must be told.
     #[inline(always)]
     pub(super) fn release(&mut self, class: Class) -> bool {
         let (word, holds) = (self.words.get(class.word()), &mut self.holds);
@@ -128,7 +128,7 @@ fn seize(word: &impl Word, class: Class, holder: u64) -> bool {
     word.replace(0, class.join(0, holder)) || join(word, class, holder)
 }
 
-/// Clears the bit of `holder`, and tells whether the owner must hear of it.
+/// Clears the bit of `holder`. Returns true if the owner must be told.
 #[inline(always)]
 fn leave(word: &impl Word, class: Class, holder: u64) -> bool {
     !word.replace(class.join(0, holder), 0)
@@ -142,7 +142,7 @@ fn join(word: &impl Word, class: Class, holder: u64) -> bool {
     admits(update(word, |old| if admits(old) { class.join(old, holder) } else { old }))
 }
 
-/// Gives what the word held before.
+/// Applies `change` to the word, and returns what the word held before.
 #[inline(never)]
 pub(super) fn update(word: &impl Word, change: impl Fn(u64) -> u64) -> u64 {
     loop {

@@ -30,14 +30,14 @@ pub enum Scope {
     All,
 }
 
-/// A lock that is held, or as much of one as has been taken. It is one word, which a guard carries in a register.
+/// A lock that is held, or the part of it taken so far. It is one word, so a guard carries it in a register.
 #[derive(Clone, Copy, Debug)]
 #[repr(align(8))]
 pub struct Hold {
     target: Rank,
-    /// That of its last word.
+    /// The class of the lock's last word.
     class: Class,
-    /// How many of its words, and how each was taken.
+    /// How many of the lock's words have been taken, and how each was taken.
     taken: u8,
     ways: [Way; 2],
 }
@@ -63,14 +63,14 @@ impl Hold {
         self.class == Class::Exclusive
     }
 
-    /// If its target has granted its word by message: the class of that, and what is held beside it.
+    /// If the target granted its word by message, returns that word's class and the rest of the hold.
     pub fn without_target(self) -> Option<(u32, Self)> {
         let taken = self.taken - 1;
         let is_by_message = self.class != Class::All && self.ways[taken as usize] == Way::Message;
         is_by_message.then_some((self.class as u32, Self { taken, ..self }))
     }
 
-    /// Whether all of it was taken from slots.
+    /// Whether every word of the hold was taken through a slot, with no message.
     #[inline(always)]
     pub fn is_by_slot(self) -> bool {
         self.ways == [Way::Slot; 2]
@@ -85,16 +85,16 @@ pub fn unanswered_release(window: u64, class: u32) -> Unlock {
 /// How a lock is asked for.
 #[derive(Clone, Copy, Default)]
 pub struct Manner {
-    /// It does not wait.
+    /// The request fails rather than wait for a holder.
     pub tries: bool,
-    /// The rank holds another. A lock-all that waits may be waiting for that, through other ranks, so
-    /// this one must not wait behind it.
+    /// The rank already holds another lock. A waiting lock-all may depend on that lock, through other ranks, so
+    /// this request must not wait behind the lock-all.
     pub is_nested: bool,
 }
 
 pub struct Locks<S> {
     window: u64,
-    /// It keeps the word for the whole window.
+    /// The rank that owns the word for the whole window.
     first_rank: Rank,
     keeper: Keeper<S>,
     /// `None` once the owner is gone.
@@ -222,7 +222,7 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         events.push(Event::Locked(ticket, Ok(Some(*hold))));
     }
 
-    /// Tells whether `ticket` was waiting. If so, only [`Event::Unlocked`] follows, once all that it has been granted is released.
+    /// Returns true if `ticket` was waiting. Then only [`Event::Unlocked`] follows, once its words are all released.
     pub fn cancel(&mut self, ticket: Ticket, events: &mut Events) -> bool {
         let Some(attempt) = self.attempts.get_mut(&ticket) else { return false };
         attempt.is_cancelled = true;
@@ -236,8 +236,8 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         Unlock { window: self.window, ticket, class: class as u32, how }
     }
 
-    /// Tells whether that needed no answer. Otherwise [`Event::Unlocked`] follows. A hold whose
-    /// operations may yet land `is_forfeit`, which poisons the lock.
+    /// Releases `hold`. Returns true if no answer is needed; otherwise [`Event::Unlocked`] follows. Set
+    /// `is_forfeit` if the hold's operations may yet land, which poisons the lock.
     pub fn release(
         &mut self,
         ticket: Ticket,
@@ -315,7 +315,7 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         self.attempts.remove(&ticket)
     }
 
-    /// Tells whether a release was waiting for `owner`.
+    /// Returns true if a release was waiting for `owner`.
     fn on_released(&mut self, ticket: Ticket, owner: Rank, events: &mut Events) -> bool {
         let Some(asked) = self.releases.get_mut(&ticket) else { return false };
         let was_asked =
@@ -336,7 +336,7 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         }
     }
 
-    /// `owner` will answer no more.
+    /// Records that `owner` will answer no more.
     pub fn on_owner_gone(&mut self, owner: Rank, error: &Error, events: &mut Events) {
         self.slots.get_mut(owner).map(Option::take);
         self.window_slot.take_if(|_| owner == self.first_rank);
@@ -362,7 +362,7 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         Ok(())
     }
 
-    /// A slot for `rank`, which maps our words, unless it has one or there are no more.
+    /// Assigns a slot to `rank`, which maps our words, unless it has one or there are no more.
     pub fn new_slot(&mut self, rank: Rank) -> Option<u32> {
         self.keeper.new_slot(rank)
     }
@@ -380,12 +380,12 @@ impl<W: Word, S: Clone + Deref<Target = [W]>> Locks<S> {
         self.keeper.on_unlock(rank, unlock, events)
     }
 
-    /// `rank` will release nothing any more, which poisons what it holds of ours.
+    /// Records that `rank` will never release its holds, which poisons those of our words that it holds.
     pub fn on_holder_gone(&mut self, rank: Rank, events: &mut Events) {
         self.keeper.on_holder_gone(rank, events);
     }
 
-    /// This rank keeps its words no longer.
+    /// Stops serving this rank's lock words.
     pub fn retire(&mut self, fault: Fault, events: &mut Events) {
         self.keeper.retire(fault, events);
     }

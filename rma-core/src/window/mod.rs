@@ -1,6 +1,6 @@
-//! One rank's side of a window's protocols, but for its fences, which are a [collective context](crate::context).
+//! One rank's side of a window's protocols, except its fences, which are a [collective context](crate::context).
 //!
-//! Each keeps something only for the peers that it has dealt with. A call is known by a ticket of
+//! Each protocol keeps state only for the peers that it has dealt with. A call is known by a ticket of
 //! the caller's choice, and all that follows from calls and frames comes out as [`Event`]s.
 
 mod directory;
@@ -28,11 +28,11 @@ pub enum Event {
     Send(Rank, Box<Frame>),
     /// The directory has the part that was sought.
     Found(Ticket, Result<()>),
-    /// All its targets have posted.
+    /// All the targets of a start have posted.
     Started(Ticket, Result<Vec<Target>>),
     /// All the origins have completed.
     Waited(Ticket, Result<()>),
-    /// `None` if it was only a try, and the lock is taken. Unless there is a hold, `Unlocked` follows.
+    /// A lock request has ended. `None` means that a try found the lock taken. Without a hold, `Unlocked` follows.
     Locked(Ticket, Result<Option<Hold>>),
     Unlocked(Ticket),
 }

@@ -1,7 +1,7 @@
 //! Post, start, complete and wait. With `k` neighbours, a post and a complete send `k` frames each,
 //! and a start and a wait only watch what comes.
 //!
-//! A target posts again only when it has the last complete, so one post at most is kept for each.
+//! A target posts again only after it has received the last complete, so at most one post is kept for each target.
 
 use std::collections::VecDeque;
 
@@ -17,35 +17,35 @@ type Checked = Result<(), Violation>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub rank: Rank,
-    /// Once it has posted, whether it may be written.
+    /// Whether the target's part may be written. `None` until the target has posted.
     pub is_writable: Option<bool>,
 }
 
 pub struct Pscw {
     window: u64,
     neighbours: RankMap<Neighbour>,
-    /// The oldest has the first claim on each post.
+    /// The starts that wait. The oldest has the first claim on each post.
     starts: VecDeque<Start>,
     /// The last epoch's list, so that the next allocates nothing.
     spare: Vec<Target>,
     exposure: Exposure,
-    /// Why this rank takes no more part, once it does not.
+    /// Why this rank has left the window's epochs, if it has.
     left: Option<Fault>,
 }
 
 #[derive(Default)]
 struct Neighbour {
-    /// Its post, until a start takes that: whether it may be written.
+    /// The neighbour's post, until a start takes it. The value is whether its part may be written.
     post: Option<bool>,
-    /// It has our post, and has not completed.
+    /// We have posted to the neighbour, and it has not completed.
     is_inside: bool,
-    /// Why it will post and complete no more.
+    /// Why the neighbour will post and complete no more.
     gone: Option<Error>,
 }
 
 struct Start {
     ticket: Ticket,
-    /// In order.
+    /// Sorted by rank.
     targets: Vec<Target>,
     missing: usize,
 }
@@ -58,7 +58,7 @@ struct Exposure {
 }
 
 impl Start {
-    /// Where the post of `rank` would go, if it lacks that.
+    /// The index of `rank` among the targets, if this start still lacks its post.
     #[inline]
     fn vacancy(&self, rank: Rank) -> Option<usize> {
         let at = self.targets.binary_search_by_key(&rank, |target| target.rank).ok()?;
@@ -88,7 +88,7 @@ impl Pscw {
         targets.find(|target| target.is_writable.is_none()).map(|target| target.rank)
     }
 
-    /// Adds an origin to the exposure, once the last has been waited for. Tells whether it is to be sent a [`Post`].
+    /// Adds an origin to the exposure, after the last exposure's wait. Returns true if it must be sent a [`Post`].
     #[inline(always)]
     pub fn let_in(&mut self, rank: Rank) -> bool {
         let origin = self.neighbour(rank);
@@ -127,7 +127,7 @@ impl Pscw {
         ranks.iter().all(|&rank| self.neighbours.get(rank).is_some_and(|it| it.post.is_some()))
     }
 
-    /// Takes the posts that there are. If that is all of them, this is a start with no ticket.
+    /// Takes the posts that have arrived. If none is missing, this amounts to a start with no ticket.
     #[inline(always)]
     pub fn take_posts(&mut self, ranks: &[Rank]) -> Vec<Target> {
         let mut targets = std::mem::take(&mut self.spare);
@@ -137,7 +137,7 @@ impl Pscw {
         targets
     }
 
-    /// `ranks` is in order, and has no rank twice.
+    /// Starts an access epoch. `ranks` must be sorted, with no rank twice.
     pub fn start(&mut self, ticket: Ticket, ranks: &[Rank], events: &mut Events) {
         let targets = self.take_posts(ranks);
         let lacking = || targets.iter().filter(|target| target.is_writable.is_none());
@@ -155,7 +155,7 @@ impl Pscw {
         self.give_back(start.targets, events);
     }
 
-    /// Ends a start that still waits. The posts that it had are there for the next.
+    /// Cancels a start that still waits. The posts that it had taken are left for the next start.
     pub fn cancel(&mut self, ticket: Ticket, events: &mut Events) {
         let at = self.starts.iter().position(|start| start.ticket == ticket);
         if let Some(start) = at.and_then(|at| self.starts.remove(at)) {
@@ -186,7 +186,7 @@ impl Pscw {
         }
     }
 
-    /// Our operations on `targets` have ended. Where there is a `fault`, some may yet land.
+    /// Ends an access epoch, once our operations on `targets` have ended. With a `fault`, some may yet land.
     #[inline]
     pub fn complete(
         &mut self,
@@ -210,7 +210,7 @@ impl Pscw {
         }
     }
 
-    /// `rank` is going to wait for a post of ours, or has posted. Tells whether we hold one of its.
+    /// Records that `rank` will wait for our post, or has posted. Returns true if we hold a post from it.
     #[inline(always)]
     pub fn on_interest(&mut self, rank: Rank, events: &mut Events) -> bool {
         let neighbour = self.neighbours.get_or_insert_with(rank, || {
@@ -234,7 +234,7 @@ impl Pscw {
     #[inline]
     pub fn on_complete(&mut self, rank: Rank, complete: Complete, events: &mut Events) -> Checked {
         let error = (!complete.fault.is_none()).then(|| complete.fault.error(rank));
-        // One whose own wait has failed says that it has left, and may still complete.
+        // An origin whose own wait has failed says that it has left, and may still complete.
         if !self.let_out(rank, error, events)
             && self.neighbours.get(rank).is_none_or(|it| it.gone.is_none())
         {
@@ -243,7 +243,7 @@ impl Pscw {
         Ok(())
     }
 
-    /// Tells whether it was inside.
+    /// Removes `rank` from the exposure. Returns true if it was in it.
     #[inline(always)]
     fn let_out(&mut self, rank: Rank, error: Option<Error>, events: &mut Events) -> bool {
         let origin = self.neighbours.get_mut(rank);
@@ -256,7 +256,7 @@ impl Pscw {
         was_inside
     }
 
-    /// `rank` will post and complete no more.
+    /// Records that `rank` will post and complete no more.
     pub fn on_gone(&mut self, rank: Rank, error: &Error, events: &mut Events) {
         let Some(neighbour) = self.neighbours.get_mut(rank) else { return };
         neighbour.gone.get_or_insert_with(|| error.clone());

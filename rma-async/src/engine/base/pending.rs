@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rma_core::Rank;
 
-/// What operations of several services wait for.
+/// Texts for [`Pending::waits_for`] that several services share.
 pub(crate) const ANSWER: &str = "the peer's answer";
 pub(crate) const TRANSPORT: &str = "room in the transport";
 pub(crate) const EARLIER_OPERATIONS: &str = "earlier operations to end";
@@ -23,7 +23,7 @@ pub struct Pending {
 
 macro_rules! kinds {
     ($($(#[$doc:meta])* $kind:ident $name:literal)*) => {
-        /// What a [`Pending`] operation is.
+        /// The kind of a [`Pending`] operation.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum OperationKind { $($(#[$doc])* $kind),* }
@@ -47,7 +47,7 @@ kinds! {
     Atomic "atomic"
     /// A batch, or an aggregator's operations on one peer.
     Batch "batch"
-    /// The notification of a put or get whose data has moved.
+    /// The notification of a put or get whose data has been transferred.
     Notify "notify"
     /// A wait for notifications.
     Notified "notified"
@@ -61,7 +61,7 @@ kinds! {
     Alloc "alloc"
     /// The delivery of a box.
     Deliver "deliver"
-    /// Taking a region back.
+    /// The revocation of a region.
     Revoke "revoke"
     /// A flush.
     Flush "flush"
@@ -92,33 +92,33 @@ kinds! {
 }
 
 impl Pending {
-    /// What it is.
+    /// The kind of the operation.
     pub fn kind(&self) -> OperationKind {
         self.kind
     }
 
-    /// The [rank in the job](crate::Peer::rank_in_job) that it is aimed at or waits for. If it waits for
-    /// several, this is one of them, and if any will do, `None`.
+    /// The [rank in the job](crate::Peer::rank_in_job) that the operation targets or waits for. If it waits for
+    /// several ranks, this is one of them. `None` if it accepts any rank.
     pub fn rank(&self) -> Option<usize> {
         self.peer.map(|peer| peer as usize)
     }
 
-    /// The tag of its message or notification.
+    /// The tag of the operation's message or notification.
     pub fn tag(&self) -> Option<u64> {
         self.tag
     }
 
-    /// Its bytes. For a receive that has no message yet, those of its buffer, if any.
+    /// The operation's size in bytes. For a receive that has no message yet, the size of its buffer, if it has one.
     pub fn bytes(&self) -> usize {
         self.size
     }
 
-    /// The time since it started, to within 10 ms.
+    /// The time since the operation started, to within 10 ms.
     pub fn age(&self) -> Duration {
         self.age
     }
 
-    /// What has to happen next, such as "the peer to receive it". It is for people to read, and may change.
+    /// What has to happen next, such as "the peer to receive it". The text is for people to read, and may change.
     pub fn waits_for(&self) -> &str {
         self.waits_for
     }

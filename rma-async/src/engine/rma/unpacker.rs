@@ -1,4 +1,4 @@
-//! Applies one packet, in several goes if a stripe lock is closed.
+//! Applies one packet at its target. If a stripe is locked, it stops there and resumes on a later call.
 
 use rma_core::catalogue::Received;
 use rma_core::error::Violation;
@@ -18,7 +18,7 @@ pub(crate) struct Unpacker {
     region: RegionId,
     sections: u32,
     pub(super) refused: u64,
-    /// One of those sections has met a poisoned stripe lock.
+    /// A section was refused because it met a poisoned stripe lock.
     pub(super) is_poisoned: bool,
     pub(super) answer: Vec<u8>,
     pub(super) is_followed: bool,
@@ -36,7 +36,7 @@ impl Unpacker {
         Ok(())
     }
 
-    /// Goes on with `packet`, and tells whether it is done.
+    /// Applies `packet` from where the last call stopped. Returns true when done, and false if a stripe is locked.
     pub(crate) fn apply<'a>(
         &mut self,
         packet: &[u8],
