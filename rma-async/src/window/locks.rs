@@ -152,7 +152,7 @@ impl<T: Pod> Window<T, Locks> {
         };
         let scope = if is_exclusive { Scope::Exclusive(target) } else { Scope::Shared(target) };
         let Some((hold, mut held)) =
-            handle.locked(|driver| driver.windows().lock_at_once(window, scope, target))
+            handle.locked(|driver| driver.windows().lock_at_once::<Held<T>>(window, scope, target))
         else {
             return self.begin(LockRequest { scope, tries, target: Some(target) });
         };
