@@ -16,6 +16,7 @@ pub struct Process {
     pub started: u64,
     name: String,
     state: char,
+    flags: u32,
     threads: u32,
 }
 
@@ -36,6 +37,12 @@ pub fn processes() -> Option<(Process, Vec<Process>)> {
     Some((this, all.filter(|it| !"ZX".contains(it.state) || it.threads > 1).collect()))
 }
 
+/// Whether the kernel has begun to tear down the process `pid`.
+pub fn is_exiting(pid: i32) -> bool {
+    Process::read(format!("/proc/{pid}").as_ref())
+        .is_some_and(|process| process.flags & libc::PF_EXITING as u32 != 0)
+}
+
 impl Process {
     fn read(directory: &Path) -> Option<Self> {
         Self::parse(&String::from_utf8_lossy(&fs::read(directory.join("stat")).ok()?))
@@ -54,6 +61,7 @@ impl Process {
             parent: field(4)?.parse().ok()?,
             group: field(5)?.parse().ok()?,
             session: field(6)?.parse().ok()?,
+            flags: field(9)?.parse().ok()?,
             threads: field(20)?.parse().ok()?,
             started: field(22)?.parse().ok()?,
         })

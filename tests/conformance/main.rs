@@ -31,6 +31,7 @@ mod evolution;
 mod floods;
 mod flush;
 mod foreign;
+mod frames;
 mod held;
 mod lanes;
 mod layouts;

@@ -22,7 +22,7 @@ impl Resources {
             let driver = lane.lock();
             driver.base.links.routes.count(&mut this.usage);
             driver.regions.count(&mut this.usage);
-            this.usage.fds += lane.crew.fds();
+            this.usage.fds += lane.places.fds();
             this.lanes += 1;
         }
         this

@@ -70,7 +70,7 @@ impl Background {
                 .then(|| Instant::now() + engine.settings.spin)
         };
         let rest = |timer: Option<Duration>| {
-            if engine.parker.lie_down(timer.is_some()) { Next::Rest(timer) } else { Next::Work }
+            if engine.parker.try_sleep(timer.is_some()) { Next::Rest(timer) } else { Next::Work }
         };
 
         if !is_called && engine.is_polled.load(Relaxed) {
@@ -128,7 +128,7 @@ impl Background {
             Sleep::No => Next::Spin,
             Sleep::AtMost(timer) => rest(Some(timer)),
             // The engine's next timer is too far off to rely on, so the task counts as asleep with no timer.
-            Sleep::UntilReadable if engine.parker.lie_down(false) => {
+            Sleep::UntilReadable if engine.parker.try_sleep(false) => {
                 Next::Rest(state.until_next_timer())
             }
             Sleep::UntilReadable => Next::Work,

@@ -15,7 +15,7 @@ use rma_os::mutex::{Held, Mutex};
 use super::fork::Ancestry;
 use super::lanes::{Lanes, Opener};
 use super::parker::Parker;
-use super::places::Crew;
+use super::places::Places;
 use super::spin::Spinning;
 use crate::engine::base::{BlockUse, Identity, Kick, Mail, Moment, Pending};
 use crate::engine::driver::{Driver, Offload, Parts, list_pending, obey, on_report};
@@ -43,7 +43,7 @@ pub(crate) struct Engine {
     pub(crate) counters: Counters,
     pub(crate) batches: Arc<HoldingBatches>,
     pub(crate) wake_ups: AtomicU64,
-    pub(crate) crew: Crew,
+    pub(crate) places: Places,
     pub(super) parker: Arc<Parker>,
     /// Whether there is a progress task that a future can leave its waiting to.
     pub(super) has_background: AtomicBool,
@@ -85,7 +85,7 @@ impl Engine {
             counters: Counters(ControlSegment::new(parts.control.words())),
             batches: Arc::default(),
             wake_ups: 0.into(),
-            crew: Crew::default(),
+            places: Places::default(),
             parker: parker.clone(),
             has_background: false.into(),
             is_polled: false.into(),

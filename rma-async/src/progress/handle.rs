@@ -8,7 +8,7 @@ use rma_core::error::{Cause, Result};
 use rma_core::group::Group;
 use rma_core::matching::{Pattern, Tag, world};
 
-use super::stall::Sentry;
+use super::stall::StallWatch;
 use super::{Engine, Opener};
 use crate::engine::driver::Parts;
 
@@ -22,7 +22,7 @@ pub(crate) struct Handle {
     /// The job's handle, if this handle is for a split world or a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
-    _sentry: Option<Sentry>,
+    _stall_watch: Option<StallWatch>,
 }
 
 impl Handle {
@@ -30,9 +30,9 @@ impl Handle {
         let (group, context) =
             (Arc::new(Group::whole(parts.identity.rank, parts.identity.size)), parts.context);
         let engine = Engine::new(parts, opener, Weak::new())?;
-        let sentry = engine.settings.stall_warn.map(|limit| Sentry::start(&engine, limit));
-        let _sentry = sentry.transpose()?;
-        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _sentry }))
+        let watch = engine.settings.stall_warn.map(|limit| StallWatch::start(&engine, limit));
+        let _stall_watch = watch.transpose()?;
+        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _stall_watch }))
     }
 
     /// Makes the handle of a world that has been split off this one.
@@ -45,7 +45,7 @@ impl Handle {
             context,
             job: Some(self.job().clone()),
             connection: None,
-            _sentry: None,
+            _stall_watch: None,
         })
     }
 
@@ -59,7 +59,7 @@ impl Handle {
             context: world::CONNECTION,
             job: Some(job),
             connection: Some(peer),
-            _sentry: None,
+            _stall_watch: None,
         })
     }
 

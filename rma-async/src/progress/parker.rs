@@ -47,7 +47,7 @@ impl Parker {
     }
 
     /// Marks the task as asleep. Returns false if it has been kicked, and so must not sleep.
-    pub(super) fn lie_down(&self, has_timer: bool) -> bool {
+    pub(super) fn try_sleep(&self, has_timer: bool) -> bool {
         self.state
             .compare_exchange(AWAKE, if has_timer { ON_TIMER } else { ASLEEP }, AcqRel, Acquire)
             .is_ok()

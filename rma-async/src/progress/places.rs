@@ -18,38 +18,38 @@ use tracing::Instrument;
 
 use super::Engine;
 use super::background::{Background, Next};
-use super::thread::{self, Hand};
+use super::thread::{self, LaneTask};
 use crate::fds::poll;
 use crate::settings::ProgressPlace;
 
 /// Where the progress of an endpoint's lanes runs.
 #[derive(Default)]
-pub(crate) struct Crew {
+pub(crate) struct Places {
     /// New lanes that the progress thread has not picked up yet.
-    recruits: Mutex<Vec<Hand>>,
-    has_recruits: AtomicBool,
+    new_lanes: Mutex<Vec<LaneTask>>,
+    has_new_lanes: AtomicBool,
     runtime: OnceLock<tokio::runtime::Handle>,
     /// The number of duplicated fds that this lane's progress task sleeps on.
     fds: AtomicUsize,
 }
 
-impl Crew {
+impl Places {
     /// The number of fds in use: the duplicates, and the parker's eventfd.
     pub(crate) fn fds(&self) -> usize {
         1 + self.fds.load(SeqCst)
     }
 
-    fn recruits(&self) -> MutexGuard<'_, Vec<Hand>> {
-        self.recruits.lock().unwrap_or_else(PoisonError::into_inner)
+    fn new_lanes(&self) -> MutexGuard<'_, Vec<LaneTask>> {
+        self.new_lanes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn has_recruits(&self) -> bool {
-        self.has_recruits.load(SeqCst)
+    pub(super) fn has_new_lanes(&self) -> bool {
+        self.has_new_lanes.load(SeqCst)
     }
 
-    pub(super) fn take_recruits(&self) -> Vec<Hand> {
-        self.has_recruits.store(false, SeqCst);
-        std::mem::take(&mut self.recruits())
+    pub(super) fn take_new_lanes(&self) -> Vec<LaneTask> {
+        self.has_new_lanes.store(false, SeqCst);
+        std::mem::take(&mut self.new_lanes())
     }
 }
 
@@ -59,7 +59,7 @@ pub(crate) fn start(engine: &Arc<Engine>) -> Result<()> {
         let (span, first) = (span_of(engine), engine.clone());
         let run = move || span.in_scope(|| thread::run(&first));
         if let Err(error) = rma_os::thread::spawn("rma-progress", run) {
-            drop(engine.crew.take_recruits());
+            drop(engine.places.take_new_lanes());
             return Err(system("start the progress thread", error));
         }
     }
@@ -76,22 +76,22 @@ pub(crate) fn start_lane(first: &Engine, engine: &Arc<Engine>) -> Result<()> {
         ProgressPlace::Manual => {}
         ProgressPlace::Thread => {
             let fds = wait_fds(engine)?;
-            let hand = Hand::new(Background::new(engine.clone()), fds);
-            first.crew.recruits().push(hand);
-            first.crew.has_recruits.store(true, SeqCst);
+            let task = LaneTask::new(Background::new(engine.clone()), fds);
+            first.places.new_lanes().push(task);
+            first.places.has_new_lanes.store(true, SeqCst);
             first.parker.kick();
         }
         ProgressPlace::Runtime => {
             let needs = || {
                 invalid("progress on the runtime needs a tokio runtime with I/O and time enabled")
             };
-            if first.crew.runtime.get().is_none() {
+            if first.places.runtime.get().is_none() {
                 _ = first
-                    .crew
+                    .places
                     .runtime
                     .set(tokio::runtime::Handle::try_current().map_err(|_| needs())?);
             }
-            let runtime = first.crew.runtime.get().expect("it has just been set");
+            let runtime = first.places.runtime.get().expect("it has just been set");
             let _entered = runtime.enter();
             let fds = wait_fds(engine)?.into_iter();
             // A panic is tokio's only way to report that its I/O or time driver is disabled.
@@ -123,7 +123,7 @@ fn wait_fds(engine: &Engine) -> Result<Vec<CloseOnFork>> {
     let copies: std::io::Result<Vec<_>> =
         all.map(|fd| CloseOnFork::open(|| fd.try_clone_to_owned())).collect();
     let copies = copies.map_err(|error| system("start the progress task", error))?;
-    engine.crew.fds.store(copies.len(), SeqCst);
+    engine.places.fds.store(copies.len(), SeqCst);
     Ok(copies)
 }
 

@@ -17,11 +17,11 @@ const MOST_LINES: usize = 50;
 const CHECKS_PER_LIMIT: u32 = 4;
 
 /// Owns the thread that checks for stalls, which ends when this is dropped.
-pub(super) struct Sentry {
+pub(super) struct StallWatch {
     _alive: PerProcess<Sender<()>>,
 }
 
-impl Sentry {
+impl StallWatch {
     pub(super) fn start(first: &Arc<Engine>, limit: Duration) -> Result<Self> {
         let ((alive, ended), first) = (channel(), Arc::downgrade(first));
         let started = rma_os::thread::spawn("rma-stall", move || watch(&first, limit, &ended));

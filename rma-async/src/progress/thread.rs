@@ -12,7 +12,7 @@ use super::places::check_fds;
 use crate::fds::poll;
 
 /// The progress task of one lane, and the fds that it sleeps on.
-pub(super) struct Hand {
+pub(super) struct LaneTask {
     background: Background,
     fds: Arc<[CloseOnFork]>,
     pace: Pace,
@@ -25,44 +25,44 @@ enum Pace {
     Stopped,
 }
 
-impl Hand {
+impl LaneTask {
     pub(super) fn new(background: Background, fds: Vec<CloseOnFork>) -> Self {
         Self { background, fds: fds.into(), pace: Pace::Going { has_news: false } }
     }
 }
 
 pub(super) fn run(first: &Engine) {
-    let mut hands = Vec::new();
+    let mut tasks = Vec::new();
     while {
-        hands.retain(|hand: &Hand| !matches!(hand.pace, Pace::Stopped));
-        hands.extend(first.crew.take_recruits());
-        !hands.is_empty()
+        tasks.retain(|task: &LaneTask| !matches!(task.pace, Pace::Stopped));
+        tasks.extend(first.places.take_new_lanes());
+        !tasks.is_empty()
     } {
-        let owned: Vec<_> = hands.iter().map(|hand| hand.fds.clone()).collect();
+        let owned: Vec<_> = tasks.iter().map(|task| task.fds.clone()).collect();
         let all = owned.iter().flat_map(|fds| fds.iter());
         let mut fds: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        while take_turns(first, &mut hands, &mut fds) && !first.crew.has_recruits() {}
+        while take_turns(first, &mut tasks, &mut fds) && !first.places.has_new_lanes() {}
     }
 }
 
 /// Takes a step for each lane that is not asleep. Returns false if a lane has stopped.
-fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> bool {
+fn take_turns(first: &Engine, tasks: &mut [LaneTask], fds: &mut [PollFd<'_>]) -> bool {
     let (mut works, mut spins, mut rests, mut wake) = (false, false, false, None::<Instant>);
-    for hand in hands.iter_mut() {
-        if let Pace::Going { has_news } = &mut hand.pace {
-            match hand.background.step(std::mem::take(has_news)) {
+    for task in tasks.iter_mut() {
+        if let Pace::Going { has_news } = &mut task.pace {
+            match task.background.step(std::mem::take(has_news)) {
                 Next::Work => works = true,
                 Next::Spin => spins = true,
                 Next::Rest(timer) => {
-                    hand.pace = Pace::Resting { until: timer.map(|time| Instant::now() + time) }
+                    task.pace = Pace::Resting { until: timer.map(|time| Instant::now() + time) }
                 }
                 Next::Stop => {
-                    hand.pace = Pace::Stopped;
+                    task.pace = Pace::Stopped;
                     return false;
                 }
             }
         }
-        if let Pace::Resting { until } = hand.pace {
+        if let Pace::Resting { until } = task.pace {
             (rests, wake) = (true, wake.into_iter().chain(until).min());
         }
     }
@@ -70,25 +70,25 @@ fn take_turns(first: &Engine, hands: &mut [Hand], fds: &mut [PollFd<'_>]) -> boo
         rustix::thread::sched_yield();
     }
     // A step may have consumed the kick that announced a new lane.
-    if rests && !first.crew.has_recruits() {
+    if rests && !first.places.has_new_lanes() {
         let until_wake = || wake.map(|wake| wake.saturating_duration_since(Instant::now()));
         let timer = if works || spins { Some(Duration::ZERO) } else { until_wake() };
 
         poll(fds, timer);
-        rouse(hands, fds);
+        end_rests(tasks, fds);
     }
     true
 }
 
 /// Wakes each sleeping lane that has a readable fd or an expired timer.
-fn rouse(hands: &mut [Hand], mut fds: &[PollFd<'_>]) {
+fn end_rests(tasks: &mut [LaneTask], mut fds: &[PollFd<'_>]) {
     let now = Instant::now();
-    for hand in hands {
-        let own = fds.split_off(..hand.fds.len()).expect("they are in the order of the hands");
-        if let Pace::Resting { until } = hand.pace {
-            let (is_readable, has_news) = check_fds(&hand.background, own);
+    for task in tasks {
+        let own = fds.split_off(..task.fds.len()).expect("they are in the order of the tasks");
+        if let Pace::Resting { until } = task.pace {
+            let (is_readable, has_news) = check_fds(&task.background, own);
             if is_readable || until.is_some_and(|until| until <= now) {
-                hand.pace = Pace::Going { has_news };
+                task.pace = Pace::Going { has_news };
             }
         }
     }

@@ -40,6 +40,10 @@ impl Blame {
         self.next.round += 1;
     }
 
+    pub fn has_departures(&self) -> bool {
+        self.next.order > 0
+    }
+
     /// Only a rank's first departure counts.
     pub fn on_departure(&mut self, rank: u32) {
         self.departure(rank);

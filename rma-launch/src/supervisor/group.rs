@@ -14,7 +14,7 @@ use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process, kill_process_group, waitid,
 };
 
-use crate::procfs::Process;
+use crate::procfs::{self, Process};
 use crate::{Exit, sys};
 
 pub const SHELL: &str = "/bin/sh";
@@ -71,6 +71,14 @@ impl Group {
             // It fails only if the keeper has been killed, and its group with it.
             let _ = pipe.write_all(line.as_bytes());
         }
+    }
+
+    /// The ranks whose processes are dying or dead, and have not been collected.
+    pub fn exiting(&self) -> impl Iterator<Item = u32> {
+        self.running
+            .iter()
+            .filter(|(_, pid)| procfs::is_exiting(pid.as_raw_nonzero().get()))
+            .map(|&(rank, _)| rank)
     }
 
     /// Whether `process` is in a group whose leader is the keeper or a rank that has exited.

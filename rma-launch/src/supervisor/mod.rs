@@ -161,6 +161,13 @@ impl Supervisor {
     fn flush(&mut self) -> io::Result<()> {
         for news in self.links.flush(&self.events)? {
             match news {
+                // A dying process closes its sockets one by one, so its peers can leave before its lifeline ends.
+                News::Departed(rank) if !self.blame.has_departures() => {
+                    [rank]
+                        .into_iter()
+                        .chain(self.group.exiting())
+                        .for_each(|rank| self.blame.on_departure(rank));
+                }
                 News::Departed(rank) => self.blame.on_departure(rank),
                 News::Malformed(rank) => self.output.say(format_args!(
                     "rank {rank} sent the launcher a malformed message and was disconnected"
