@@ -124,14 +124,14 @@ impl Listening {
         let mut this =
             Self { handle: handle.clone(), id, address, stop: stop.clone(), thread: None };
         let thread = rma_os::thread::spawn("rma-listen", move || reception.run(&stop));
+        let thread = thread.inspect_err(|_| this.close());
         this.thread = Some(thread.map_err(|error| system("start a thread", error))?);
         rma_core::log!(debug, address = ?this.address, "listening");
         Ok(this)
     }
-}
 
-impl Drop for Listening {
-    fn drop(&mut self) {
+    /// Frees the port, and closes the connections that have not been accepted.
+    pub(crate) fn close(&mut self) {
         self.handle.lock().connections().close_listener(self.id);
         if self.handle.is_inherited() {
             // The thread is in the parent alone.
