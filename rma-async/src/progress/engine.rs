@@ -222,10 +222,8 @@ impl<'a> Guard<'a> {
 
     #[inline(always)]
     fn release(&mut self) {
-        if let Some(state) = self
-            .state
-            .take()
-            .filter(|state| state.driver.base.needs_drain || state.driver.base.after.is_due)
+        if let Some(state) = self.state.take()
+            && (state.driver.base.needs_drain || state.driver.base.after.is_due)
         {
             self.engine.release(state);
         }

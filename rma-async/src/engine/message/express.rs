@@ -57,8 +57,13 @@ impl Messages<'_> {
         };
         (has_credit && this.asked[traffic as usize].open.is_empty()).then_some(())?;
         let mut head = [0; MAX_HEAD];
-        let brief = |element| wire::Brief { tag: tag.value, element }.into();
-        element.map_or(Frame::from(wire::Notify { tag }), brief).encode(sequence, &mut head);
+
+        match element {
+            Some(element) => {
+                Frame::from(wire::Brief { tag: tag.value, element }).encode(sequence, &mut head)
+            }
+            None => Frame::from(wire::Notify { tag }).encode(sequence, &mut head),
+        };
         let mut buffer = self.base.ops[id].buffer.take();
         let room = buffer.as_mut().map_or(&mut [][..], Raw::bytes_mut);
         let most = room.len().min(wire::MAX_EAGER).min(this.eager.unspent() as usize);
@@ -76,9 +81,7 @@ impl Messages<'_> {
             |_, peer, frame, landing| match element {
                 _ if peer != source => None,
                 Some(element) => take_message(&head, element, frame, landing),
-                None => {
-                    after::<NOTIFY_HEAD>(&head, frame).filter(|rest| rest.is_empty()).map(|_| 0)
-                }
+                None => after::<NOTIFY_HEAD>(&head, frame)?.is_empty().then_some(0),
             },
         );
         let Some(len) = taken else {
