@@ -1,6 +1,7 @@
 //! [`Builder`] and [`Simulation`].
 
 use std::error::Error;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,9 @@ use rma_sim::{Network, Plan};
 use crate::bootstrap::Allgather;
 use crate::progress::Handle;
 use crate::settings::Choices;
-use crate::{Endpoint, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap};
+use crate::{
+    Encryption, Endpoint, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport, World, bootstrap,
+};
 
 /// Settings for a [`World`] or an [`Endpoint`], from [`World::builder`] or [`Endpoint::builder`].
 ///
@@ -36,6 +39,27 @@ impl Builder {
     /// How ranks reach each other. `RMA_TRANSPORT`; by default [`Transport::Auto`].
     pub fn transport(mut self, transport: Transport) -> Self {
         self.choices.transport = Some(transport);
+        self
+    }
+
+    /// Which TCP traffic is encrypted. `RMA_ENCRYPTION`; by default [`Encryption::Auto`].
+    pub fn encryption(mut self, encryption: Encryption) -> Self {
+        self.choices.encryption = Some(encryption);
+        self
+    }
+
+    /// What the [address](crate::Listener::address) of each listener names, where clients reach it through NAT, a
+    /// mapped port or a name: `HOST:PORT`, or `HOST` to keep the port. `RMA_ADVERTISE`; by default
+    /// the address that is bound, or for a wildcard that of the [interface](Self::interface).
+    pub fn advertise(mut self, place: impl Into<String>) -> Self {
+        self.choices.advertised = Some(place.into());
+        self
+    }
+
+    /// The ports at which the ranks of a job listen for TCP. Each rank of a host takes one. `RMA_PORTS`,
+    /// such as `7000-7099`; by default the system picks them.
+    pub fn ports(mut self, ports: RangeInclusive<u16>) -> Self {
+        self.choices.ports = Some(ports);
         self
     }
 
@@ -65,7 +89,7 @@ impl Builder {
     }
 
     /// The largest message that travels with its announcement, at most and by default 160 KiB.
-    /// `RMA_EAGER_LIMIT`. Only libfabric's native `tcp` carries that much; elsewhere the limit is
+    /// `RMA_EAGER_LIMIT`. Only TCP and libfabric's native `tcp` carry that much; elsewhere the limit is
     /// never above 16,304 bytes.
     pub fn eager_limit(mut self, bytes: usize) -> Self {
         self.choices.eager_limit = Some(bytes);
@@ -108,13 +132,14 @@ impl Builder {
     }
 
     /// The libfabric provider: `tcp`, `verbs`, `efa`, `cxi`, or a full name such as `tcp;ofi_rxm`.
+    /// Naming one has [`Transport::Auto`] use libfabric between hosts, with or without RDMA hardware.
     /// `RMA_PROVIDER`; by default the best that is present.
     pub fn provider(mut self, name: impl Into<String>) -> Self {
         self.choices.fabric.provider = Some(name.into());
         self
     }
 
-    /// Where the fabric listens: the name or address of a network interface, or a libfabric domain
+    /// Where other hosts reach this one: the name or address of a network interface, or a libfabric domain
     /// such as `mlx5_0`. `RMA_INTERFACE`; by default an RDMA device if there is one, and for
     /// sockets the interface with the default route, or loopback if the job is on one host.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
@@ -266,7 +291,7 @@ impl Builder {
     }
 
     /// Every rank of a world within this process, in order, over the real shared-memory transport,
-    /// or over libfabric with [`Transport::Fabric`].
+    /// or over loopback with [`Transport::Tcp`] or [`Transport::Fabric`].
     ///
     /// # Errors
     ///

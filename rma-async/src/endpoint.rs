@@ -49,7 +49,8 @@ impl Endpoint {
     }
 
     /// Connects to a [`Listener`]: over shared memory if that is of the same user on this host, and
-    /// otherwise over the fabric, as far as the two [`Transport`](crate::Transport) settings allow.
+    /// otherwise over TCP or RDMA, as the two [`Transport`](crate::Transport) settings say. A TCP connection that
+    /// leaves the host is [encrypted](crate::Encryption) by default.
     ///
     /// It fails with [`Refused`](crate::ErrorKind::Refused) if nothing listens, the secret is wrong, or there is no
     /// answer within the [peer timeout](Builder::peer_timeout), and with [`Limit`](crate::ErrorKind::Limit) if the listener is full.
@@ -109,8 +110,8 @@ impl Endpoint {
         Region::expose(&self.handle, buffer)
     }
 
-    /// The transports to the other ranks of its job, for people to read: `shm`, `shm+fabric:verbs;ofi_rxm`,
-    /// `sim` in a simulated world, or `none` with no job. It contains `shm` and `fabric` if those are in use;
+    /// The transports to the other ranks of its job, for people to read: `shm`, `shm+tcp`, `fabric:verbs;ofi_rxm`,
+    /// `sim` in a simulated world, or `none` with no job. It contains `shm`, `tcp` and `fabric` if those are open;
     /// the rest may change. For a connection, ask [`Peer::transport_name`].
     pub fn transport_name(&self) -> &str {
         &self.handle.transport_name

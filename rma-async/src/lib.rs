@@ -71,7 +71,7 @@ mod layout;
 mod listener;
 mod memory;
 mod message;
-
+mod network;
 mod notification;
 mod operation;
 mod peer;
@@ -111,7 +111,7 @@ pub use region::Region;
 pub use remote::{Remote, RemoteBox, Selection};
 #[doc(inline)]
 pub use rma_core::error::{Error, ErrorKind};
-pub use settings::{Fit, LanePolicy, ProgressMode, ProgressPlace, Transport};
+pub use settings::{Encryption, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport};
 pub use token::Token;
 pub use word::{Integer, Reduction, Word};
 pub use world::World;

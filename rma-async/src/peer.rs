@@ -85,8 +85,8 @@ impl Peer {
         self.rank as usize
     }
 
-    /// The transport to it, which starts with `shm`, `fabric`, `sim`, or `self` for this rank; what
-    /// follows is for people to read.
+    /// The transport to it, which starts with `shm`, `tcp`, `fabric`, `sim`, or `self` for this rank. It is
+    /// `tcp:tls` if the traffic is encrypted. What else follows is for people to read.
     ///
     /// This does not connect. It is `None` until something has passed between the two, and again once
     /// the peer has closed or is lost.

@@ -20,7 +20,7 @@ pub struct Run {
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true, value_parser = count)]
     ranks: u32,
 
-    /// How the ranks reach each other: auto, shm or fabric [default: $RMA_TRANSPORT, or auto]
+    /// How the ranks reach each other: auto, shm, tcp or fabric [default: $RMA_TRANSPORT, or auto]
     #[arg(long)]
     transport: Option<OsString>,
 

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 
 pub const VARIABLE: &str = "RMA_TRANSPORT";
-const NAMES: [&str; 3] = ["auto", "shm", "fabric"];
+const NAMES: [&str; 4] = ["auto", "shm", "tcp", "fabric"];
 
 /// Gives the transport's name in lower case. An empty setting counts as none.
 pub fn choose(option: Option<OsString>) -> Result<&'static str, String> {

@@ -138,12 +138,20 @@ pub struct Terms {
     pub alias: Rank,
     /// A secret for this connection alone.
     pub secret: [u8; 32],
+    pub is_encrypted: bool,
+    /// How long the peer lets our host be silent.
+    pub their_timeout: Duration,
 }
 
 /// Carries frames between this rank and its peers. That is enough for every operation. A transport may
 /// also offer [`Mapping`] or [`Rdma`], which spare the copies through frames.
 pub trait Transport: Send {
     fn name(&self) -> &str;
+
+    /// The name with what is particular to the link to `peer`.
+    fn name_for(&self, _peer: Rank) -> &str {
+        self.name()
+    }
 
     /// Starts to connect to a rank of the job, unless either side has done so. Sends are `Busy` meanwhile.
     /// An error is a failure on our side, and the call may be repeated.
@@ -197,6 +205,11 @@ pub trait Transport: Send {
         None
     }
 
+    /// A count that rises as bytes move to or from `peer`, if the transport sees a transfer before its end.
+    fn motion(&self, _peer: Rank) -> u64 {
+        0
+    }
+
     /// Adds what the transport holds to `usage`.
     fn count(&self, _usage: &mut Usage) {}
 
@@ -232,7 +245,14 @@ pub trait Mapping {
 
 /// Reads and writes a peer's memory in place.
 pub trait Rdma {
-    /// Lets a connected `peer` reach `extent`. Only the engine's protocol ends that access.
+    /// Whether both sides' transports apply every byte themselves, under the engine's lock. Then `deregister`
+    /// ends an access at once, and the peer's transfer fails as revoked. `disconnect` ends every access and
+    /// every transfer of that peer at once, with no completion. Such a transport is called *streamed*.
+    fn is_streamed(&self) -> bool {
+        false
+    }
+
+    /// Lets a connected `peer` reach `extent`. Unless the transport is streamed, only the engine's protocol ends that access.
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
 
     fn deregister(&mut self, peer: Rank, locator: Locator);

@@ -229,6 +229,7 @@ pub mod access {
     pub const MAPPED: u32 = 0;
     pub const RDMA: u32 = 1;
     pub const FRAMES: u32 = 2;
+    pub const STREAMED: u32 = 3;
 }
 
 /// The values of a `status` field.

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use rma_core::error::{Cause, Result, invalid};
 use rma_fabric_sys::Library;
+use rma_net::{Interface, interfaces};
 use rma_os::signal::Mask;
 use rma_os::typed;
 
-use crate::interfaces::{Interface, interfaces};
 use crate::ofi::{Offer, Summary};
 use crate::place::Place;
 
@@ -49,6 +49,15 @@ pub struct Choice {
     /// Where the control connections are accepted.
     pub control: IpAddr,
     pub reason: String,
+}
+
+/// Whether this process can see an RDMA device: of InfiniBand, RoCE, iWARP or EFA, or of Slingshot.
+pub fn has_hardware() -> bool {
+    let has = |folder, prefix| {
+        let mut files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        files.any(|file| file.file_name().to_string_lossy().starts_with(prefix))
+    };
+    has("/dev/infiniband", "uverbs") || has("/dev", "cxi")
 }
 
 pub fn load(wishes: &Wishes) -> Result<&'static Library> {
@@ -132,6 +141,11 @@ impl Choice {
             ));
         }
         Err(invalid(nothing_fits(wishes, library, &interfaces, &passed_over)))
+    }
+
+    /// Whether the provider moves its bytes over ordinary sockets.
+    pub fn is_software(&self) -> bool {
+        self.offer.is_software()
     }
 
     pub fn summary(&self) -> &Summary {

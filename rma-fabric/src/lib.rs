@@ -5,11 +5,9 @@
 //! connected pair also keeps a TCP control connection.
 #![allow(missing_docs)]
 
-mod bell;
 mod choice;
 mod control;
 mod ear;
-mod interfaces;
 mod link;
 mod ofi;
 mod place;
@@ -17,9 +15,7 @@ mod transport;
 
 #[doc(hidden)]
 pub use {
-    choice::{Choice, Wishes, load, offers},
-    control::Membership,
-    interfaces::{Interface, interfaces},
+    choice::{Choice, Wishes, has_hardware, load, offers},
     ofi::Summary,
     rma_fabric_sys::Library,
     transport::{FabricTransport, Family},

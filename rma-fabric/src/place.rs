@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::interfaces::Interface;
+use rma_net::Interface;
+
 use crate::ofi::Summary;
 
 pub(crate) struct Place<'a> {
@@ -16,11 +17,7 @@ pub(crate) struct Place<'a> {
 
 impl<'a> Place<'a> {
     pub(crate) fn new(wish: Option<&'a str>, interfaces: &[Interface], spans_hosts: bool) -> Self {
-        let is_wished = |interface: &&Interface| {
-            wish.is_some_and(|wish| {
-                interface.name.eq_ignore_ascii_case(wish) || wish.parse() == Ok(interface.ip)
-            })
-        };
+        let is_wished = |interface: &&Interface| wish.is_some_and(|wish| interface.is_named(wish));
         let named: Vec<IpAddr> =
             interfaces.iter().filter(is_wished).map(|interface| interface.ip).collect();
         let (control, reason) = match (named.first(), interfaces.first().filter(|_| spans_hosts)) {

@@ -25,12 +25,12 @@ use rma_core::transport::{
 };
 use rma_core::{Rank, lane};
 use rma_fork::CloseOnFork;
+use rma_net::bell::{self, Bell};
 
 pub use family::Family;
 
 use crate::Choice;
-use crate::bell::{self, Bell};
-use crate::control::{Door, Greeting, Membership};
+use crate::control::{Door, Greeting, Membership, Record};
 use crate::ear::Ear;
 use crate::link::{Link, Phase};
 use crate::ofi::Port;
@@ -82,7 +82,7 @@ impl FabricTransport {
     pub fn open(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
         let ip = choice.control;
         let mut this = Self::without_door(choice, membership.clone(), may_sleep)?;
-        let door = Door::open(membership, ip, &this.bell.epoll)?;
+        let door = Door::open(membership, ip, 0..=0, &this.bell)?;
         this.greeting = this.greeting.clone().with_door(door.address);
         this.door = Some(door);
         Ok(this)
@@ -167,6 +167,7 @@ impl FabricTransport {
     }
 
     fn run_timers(&mut self) {
+        self.door.iter_mut().for_each(|door| door.run_timers(&mut self.bell));
         let now = Instant::now();
         self.for_each_peer(|this, peer| match this.link(peer).due.take_if(|due| *due <= now) {
             None => this.link(peer).due.into_iter().for_each(|due| this.bell.ring_by(due)),
@@ -236,10 +237,10 @@ impl Transport for FabricTransport {
             match token {
                 bell::QUEUE => has_traffic = true,
                 bell::TIMER => is_timed = true,
-                bell::DOOR => self.door.iter_mut().for_each(Door::accept),
+                bell::DOOR => self.door.iter_mut().for_each(|door| door.accept(&mut self.bell)),
                 bell::FIRST_STRANGER.. => {
                     if let Some((socket, hello)) =
-                        self.door.as_mut().and_then(|door| door.question(token))
+                        self.door.as_mut().and_then(|door| door.question(token, Record::into_hello))
                     {
                         self.on_hello(socket, &hello);
                     }

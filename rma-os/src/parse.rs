@@ -1,5 +1,6 @@
 //! Reads values as people type them. An error says what would have been right.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub type Parsed<T> = Result<T, String>;
@@ -41,6 +42,14 @@ pub fn size(text: &str) -> Parsed<usize> {
 pub fn count(text: &str) -> Parsed<usize> {
     let count = scaled(text, |unit| unit.is_empty().then_some(1));
     count.map(|count| count as usize).ok_or_else(|| "a whole number such as 1000".into())
+}
+
+pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':', '–']).unwrap_or((text, text));
+    match [first, last].map(|port| port.trim().parse()) {
+        [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
+        _ => Err("a range of ports from 1 to 65535, such as 7000-7099".into()),
+    }
 }
 
 pub fn duration(text: &str) -> Parsed<Duration> {
@@ -92,6 +101,17 @@ mod tests {
             "20000000T",
         ] {
             assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn ports_are_a_range_or_one_port() {
+        for text in ["7000-7099", "7000 - 7099", "7000:7099", "7000–7099"] {
+            assert_eq!(ports(text), Ok(7000..=7099), "{text}");
+        }
+        assert_eq!(ports("80"), Ok(80..=80));
+        for text in ["0-9", "9-7", "1-65536", "7000-", "80,81", "http"] {
+            assert!(ports(text).is_err(), "{text}");
         }
     }
 

@@ -195,7 +195,7 @@ impl Transport for ShmTransport {
     fn adopt(
         &mut self,
         socket: CloseOnFork,
-        Terms { peer, alias, secret }: Terms,
+        Terms { peer, alias, secret, .. }: Terms,
         _dialled: Option<SocketAddr>,
     ) -> Result<()> {
         let index = self.find(peer).expect_err("the number is new");

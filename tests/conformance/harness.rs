@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use futures::future::{AbortHandle, Abortable, LocalBoxFuture};
-use rma_async::{Builder, ProgressPlace, Result, Simulation, Transport, World};
+use rma_async::{Builder, Encryption, ProgressPlace, Result, Simulation, Transport, World};
 
 pub use crate::data::seeds;
 use crate::hosts::worlds_on_hosts;
@@ -36,6 +36,9 @@ macro_rules! promises {
                 on_the_simulator_with_mapping(mapped, 3)
                 on_the_simulator_with_frames_only(frames_only, 2)
                 on_the_simulator_with_threads(threaded, 2)
+                on_tcp_alone(tcp, 1)
+                on_tcp_with_encryption(encrypted_tcp, 1)
+                on_tcp_and_shared_memory(tcp_between_hosts, 1)
                 on_libfabric_alone(libfabric, 1)
                 on_libfabric_with_basic_registration(basic_registration, 1)
                 on_libfabric_and_shared_memory(mixed, 1)
@@ -97,6 +100,23 @@ pub fn threaded(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>>
     builder.progress_place(ProgressPlace::Thread).simulated(ranks, simulation)
 }
 
+pub fn tcp(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    builder.transport(Transport::Tcp).local(ranks)
+}
+
+pub fn encrypted_tcp(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
+    tcp(builder.encryption(Encryption::On), ranks, seed)
+}
+
+/// Two ranks to a host, but ranks 0 and 1, which most promises use, on different ones.
+fn on_hosts(builder: Builder, ranks: usize) -> Result<Vec<World>> {
+    worlds_on_hosts(builder.interface("lo"), ranks, |rank| rank.div_ceil(2))
+}
+
+pub fn tcp_between_hosts(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    on_hosts(builder, ranks)
+}
+
 /// Over tcp on loopback, unless `RMA_PROVIDER` names another. `RMA_LIBFABRIC` picks the library.
 pub fn libfabric(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
     let provider = std::env::var("RMA_PROVIDER").unwrap_or("tcp".into());
@@ -107,9 +127,8 @@ pub fn libfabric(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World
     builder.local(ranks)
 }
 
-/// Two ranks to a host, but ranks 0 and 1, which most promises use, on different ones.
 pub fn mixed(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
-    worlds_on_hosts(builder.provider("tcp").interface("lo"), ranks, |rank| rank.div_ceil(2))
+    on_hosts(builder.provider("tcp"), ranks)
 }
 
 fn stand_in(builder: Builder, ranks: usize, provider: &str) -> Result<Vec<World>> {

@@ -4,6 +4,7 @@ mod allgather;
 mod census;
 mod launchers;
 mod records;
+mod routed;
 mod startup;
 #[cfg(test)]
 mod tests;
@@ -144,10 +145,12 @@ fn with_heap_share(mut settings: Settings, share: impl FnOnce() -> usize) -> Set
 }
 
 fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
-    if job.is_fabric_only() != (settings.transport == Transport::Fabric) {
-        return Err(invalid(
-            "RMA_TRANSPORT is fabric on only one of this rank and rank 0; all ranks must agree",
-        ));
+    for only in [Transport::Fabric, Transport::Tcp] {
+        if (job.only() == Some(only)) != (settings.transport == only) {
+            return Err(invalid(format!(
+                "RMA_TRANSPORT is {only} on only one of this rank and rank 0; all ranks must agree"
+            )));
+        }
     }
     if job.spans_hosts() && settings.transport == Transport::Shm {
         return Err(invalid(

@@ -96,7 +96,9 @@ pub(super) struct Job {
     pub(super) incarnation: u64,
     pub(super) context: u64,
     spans_hosts: u32,
-    is_fabric_only: u32,
+    /// Whether rank 0 uses TCP alone or the fabric alone, even within a host.
+    is_tcp_only: u16,
+    is_fabric_only: u16,
 }
 
 impl Record for Job {
@@ -106,42 +108,55 @@ impl Record for Job {
 impl Job {
     pub(super) fn new(settings: &Settings, spans_hosts: bool) -> Result<Self> {
         let job = random()?;
-        let is_fabric_only = settings.transport == Transport::Fabric;
-        Ok(Self { spans_hosts: spans_hosts.into(), is_fabric_only: is_fabric_only.into(), ..job })
+        let [is_tcp_only, is_fabric_only] =
+            [Transport::Tcp, Transport::Fabric].map(|it| (settings.transport == it).into());
+        Ok(Self { spans_hosts: spans_hosts.into(), is_tcp_only, is_fabric_only, ..job })
     }
 
     pub(super) fn spans_hosts(&self) -> bool {
         self.spans_hosts != 0
     }
 
-    pub(super) fn is_fabric_only(&self) -> bool {
-        self.is_fabric_only != 0
+    /// The transport that all ranks use even within a host, unless they share memory there.
+    pub(super) fn only(&self) -> Option<Transport> {
+        let is_only =
+            [(self.is_tcp_only, Transport::Tcp), (self.is_fabric_only, Transport::Fabric)];
+        is_only.into_iter().find(|&(flag, _)| flag != 0).map(|(_, transport)| transport)
     }
 }
 
-/// Where a rank is, in a job that uses the fabric.
+/// Where a rank is, in a job that uses a network.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Card {
     pub(super) host: HostId,
-    ip: [u8; 16],
-    port: u16,
+    pub(super) fabric: Door,
+    pub(super) tcp: Door,
 }
 
 impl Record for Card {
     const KEY: &str = "rma-card";
 }
 
-impl Card {
-    pub(super) fn new(host: HostId, address: SocketAddr) -> Self {
+/// Where a transport listens. The port is zero if the rank has not opened that transport.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Door {
+    ip: [u8; 16],
+    port: u16,
+}
+
+impl Door {
+    pub(super) fn new(address: Option<SocketAddr>) -> Self {
+        let Some(address) = address else { return Self::zeroed() };
         let ip = match address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { host, ip: ip.octets(), port: address.port() }
+        Self { ip: ip.octets(), port: address.port() }
     }
 
-    pub(super) fn address(&self) -> SocketAddr {
-        SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port)
+    pub(super) fn address(&self) -> Option<SocketAddr> {
+        (self.port != 0).then(|| SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port))
     }
 }

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Result, invalid, lost};
+use rma_core::error::{Result, invalid};
 use rma_core::lane::MOST_RANKS;
 use rma_core::transport::Transport;
-use rma_fabric::{Choice, FabricTransport, Membership};
 use rma_launch::Member;
+use rma_net::Membership;
 use rma_shm::{Identity, SharedWords, ShmTransport};
 use rma_sim::{Network, SimTransport};
 
 use super::Store;
-use super::records::{Card, HostId, Job, Record};
-use crate::engine::base::{self, Directory, Routes, Way, new_control};
+use super::records::{Job, Record};
+use super::routed::Routed;
+use crate::engine::base::{self, Routes, new_control};
 use crate::engine::driver::Parts;
 use crate::memory::Heap;
 use crate::progress::{Handle, Opener};
@@ -32,13 +33,13 @@ pub(super) struct Startup {
 enum Transports {
     Plain(Vec<Box<dyn Transport>>),
     Simulated(Box<SimTransport>, Network),
-    Routed { shm: Option<Box<ShmTransport>>, fabric: Box<FabricTransport>, card: Card },
+    Routed(Routed),
 }
 
 impl Transports {
     fn opener(&self, rank: Rank, policy: LanePolicy) -> Option<Opener> {
         match self {
-            Self::Routed { fabric, .. } => {
+            Self::Routed(Routed { fabric: Some(fabric), .. }) => {
                 let (family, shares_domain) =
                     (fabric.family().clone(), policy != LanePolicy::Dedicated);
                 Some(Box::new(move |lane| Ok(Box::new(family.open_lane(lane, shares_domain)?))))
@@ -74,19 +75,11 @@ impl Startup {
                 Box::new(SimTransport::new(network, rank, control)),
                 network.clone(),
             )
-        } else if job.spans_hosts() || job.is_fabric_only() {
-            let choice = Choice::make(&settings.fabric, job.spans_hosts())?;
-            rma_core::log!(debug, rank, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");
+        } else if job.spans_hosts() || job.only().is_some() {
             let membership =
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
-
-            let fabric = Box::new(FabricTransport::open(choice, membership, settings.may_sleep())?);
-            let card = Card::new(HostId::ours(&settings), fabric.address());
-            Transports::Routed {
-                shm: (!job.is_fabric_only()).then(|| shm(control)).transpose()?,
-                fabric,
-                card,
-            }
+            let shm = job.only().is_none().then(|| shm(control)).transpose()?;
+            Transports::Routed(Routed::open(&settings, membership, job.spans_hosts(), shm)?)
         } else {
             Transports::Plain(vec![shm(control)?])
         };
@@ -102,7 +95,7 @@ impl Startup {
     /// What peers need to reach this rank, which is nothing within one host.
     pub(super) fn card(&self) -> Vec<u8> {
         match &self.transports {
-            Transports::Routed { card, .. } => card.encode(),
+            Transports::Routed(routed) => routed.card.encode(),
             _ => Vec::new(),
         }
     }
@@ -120,24 +113,7 @@ impl Startup {
         let routes = match transports {
             Transports::Plain(transports) => Routes::new(rank, transports, None),
             Transports::Simulated(simulated, _) => Routes::new(rank, vec![simulated], None),
-            Transports::Routed { shm, fabric, card: ours } => {
-                let mut all: Vec<Box<dyn Transport>> =
-                    shm.into_iter().map(|shm| shm as _).collect();
-                let far = all.len();
-                all.push(fabric);
-                let directory = Directory::start(move |peer| {
-                    let card = Card::fetch(&*cards, peer);
-                    let card = card.map_err(|error| {
-                        lost(peer, format!("its address is not to be had: {error}"))
-                    })?;
-                    rma_core::log!(debug, rank, peer, address = %card.address(), "looked up");
-                    Ok(Way {
-                        transport: if card.host == ours.host { 0 } else { far },
-                        address: Some(card.address()),
-                    })
-                })?;
-                Routes::new(rank, all, Some(directory))
-            }
+            Transports::Routed(routed) => routed.into_routes(rank, cards),
         }?;
         rma_core::log!(debug, rank, size, ?settings, "endpoint open");
         let (hears_of_deaths, heap) =

@@ -1,7 +1,7 @@
 //! [`Address`].
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use rma_core::error::{Error, Result, invalid};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
 use crate::bootstrap::HostId;
-use crate::settings::Settings;
+use crate::settings::{Place, Settings};
 
 const SCHEME: &str = "rma://";
 const SECRET_DIGITS: usize = 32;
@@ -34,42 +34,6 @@ const PUNCTUATION: &str = "-._:/[]%";
 pub struct Address {
     pub(super) place: Place,
     pub(super) secret: u128,
-}
-
-/// A `HOST:PORT` that is well formed.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Place {
-    host: String,
-    port: u16,
-}
-
-impl Place {
-    pub(super) fn parse(text: &str) -> Option<Self> {
-        let (host, port) = text.rsplit_once(':')?;
-        let is_name = |host: &str| {
-            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
-        };
-        let is_well_formed = is_name(host) || text.parse::<SocketAddr>().is_ok();
-        Some(Self { host: host.to_ascii_lowercase(), port: port.parse().ok()? })
-            .filter(|_| is_well_formed)
-    }
-
-    /// This may ask a name server, and so blocks.
-    pub(super) fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
-        Ok(self.to_string().to_socket_addrs()?.collect())
-    }
-}
-
-impl From<SocketAddr> for Place {
-    fn from(address: SocketAddr) -> Self {
-        Self::parse(&address.to_string()).expect("it is well formed")
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
-    }
 }
 
 impl Address {

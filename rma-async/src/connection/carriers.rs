@@ -8,14 +8,27 @@ use rma_core::transport::Transport;
 use rma_fabric::{Choice, FabricTransport};
 use rma_fork::CloseOnFork;
 use rma_shm::ShmTransport;
+use rma_tcp::TcpTransport;
 
 use crate::engine::base::Carrier;
+use crate::network::{Network, choose_rdma};
 use crate::progress::Engine;
 
-/// The fabric that goes with a TCP `socket`: the one at our own end's address, which the peer can reach.
-pub(super) fn fabric_for(engine: &Engine, socket: &CloseOnFork) -> Result<Carrier> {
+/// What the engine's connections may use. The first call blocks on a host with RDMA hardware.
+pub(super) fn network(engine: &Engine) -> Network {
+    *engine.network.get_or_init(|| match Network::wanted(&engine.settings) {
+        Network::Rdma if choose_rdma(&engine.settings).is_none() => Network::Tcp,
+        wanted => wanted,
+    })
+}
+
+/// Opens the carrier of a connection that has begun on a TCP `socket`. A fabric is the one at our own end's
+/// address, which the peer can reach.
+pub(super) fn open_for(engine: &Engine, socket: &CloseOnFork, is_fabric: bool) -> Result<Carrier> {
     let ours = rustix::net::getsockname(socket).and_then(SocketAddr::try_from);
-    Ok(fabric_at(engine, ours.map_err(|error| system("find a socket's address", error))?.ip()))
+    let ours = ours.map_err(|error| system("find a socket's address", error))?;
+    let carrier = if is_fabric { fabric_at(engine, ours.ip()) } else { Carrier::Tcp };
+    open(engine, carrier).map(|()| carrier)
 }
 
 pub(super) fn fabric_at(engine: &Engine, ip: IpAddr) -> Carrier {
@@ -38,6 +51,7 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     let (settings, control) = (&engine.settings, engine.lock().base.control.clone());
     let transport: Box<dyn Transport> = match carrier {
         Carrier::Shm => Box::new(ShmTransport::for_outsiders(control, settings.peer_timeout)?),
+        Carrier::Tcp => Box::new(TcpTransport::for_outsiders(settings.peer_timeout)?),
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;
             rma_core::log!(debug, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");

@@ -1,23 +1,25 @@
 //! The client's side of a handshake.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, Result, system};
 use rma_fork::CloseOnFork;
+use rma_net::socket;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::handshake::{Line, Record, Refusal};
 use super::listening::unix_socket;
+use super::offer::Offer;
 use super::{Address, carriers};
 use crate::engine::base::Carrier;
 use crate::engine::driver::Introduction;
 use crate::fds::poll;
 use crate::finish::Finish;
+use crate::network::Network;
 use crate::progress::{Engine, Handle};
 use crate::{Operation, Transport};
 
@@ -71,32 +73,39 @@ impl Dial<'_> {
         let (engine, secret) = (self.engine, self.address.secret);
         let candidates =
             self.address.place.resolve().map_err(|error| self.refused(error.to_string()))?;
-        let (socket, dialled) = match self.dial_locally(&candidates)? {
-            Some(socket) => (socket, None),
-            // Even if the fabric is not wanted, for the listener can say what is wrong.
-            None => self.dial_tcp(&candidates).map(|(socket, at)| (socket, Some(at)))?,
+        let (network, socket, dialled) = match self.dial_locally(&candidates)? {
+            Some(socket) => (Network::None, socket, None),
+            // Even if no network is wanted, for the listener can say what is wrong.
+            None => {
+                let (network, (socket, at)) =
+                    (carriers::network(engine), self.dial_tcp(&candidates)?);
+                (network, socket, Some(at))
+            }
         };
-        let mut line = Line::new(socket);
+        let (offer, mut line) = (Offer::new(&engine.settings, network, &socket), Line::new(socket));
         let challenge = self.hear(&mut line)?;
         challenge.check_challenge().map_err(|refusal| self.refused(refusal))?;
-        let (ours, shuns_fabric) =
-            (engine.incarnation, engine.settings.transport == Transport::Shm);
-        let hello = Record::hello(&challenge, secret, peer, ours, shuns_fabric)?;
+        let hello = Record::hello(&challenge, secret, peer, engine.incarnation, offer)?;
         line.send(&hello);
         let welcome = self.hear(&mut line)?;
         welcome.check_answer(secret, &hello).map_err(|refusal| self.refused(refusal))?;
 
         let Line { socket, .. } = line;
-        let carrier =
-            dialled.map_or(Ok(Carrier::Shm), |_| carriers::fabric_for(engine, &socket))?;
-        carriers::open(engine, carrier)?;
-        let (terms, incarnation) = (welcome.terms(peer, secret, &hello), welcome.incarnation);
+        let carrier = if dialled.is_some() {
+            let is_fabric =
+                offer.uses_fabric_with(welcome.offer).map_err(|why| self.refused(why))?;
+            carriers::open_for(engine, &socket, is_fabric)?
+        } else {
+            carriers::open(engine, Carrier::Shm).map(|()| Carrier::Shm)?
+        };
+        let (terms, incarnation) =
+            (welcome.terms(peer, secret, &hello, offer), welcome.incarnation);
         Ok(Introduction { carrier, socket, terms, incarnation, dialled })
     }
 
     /// `None` unless the listener can share memory with us.
     fn dial_locally(&self, candidates: &[SocketAddr]) -> Result<Option<CloseOnFork>> {
-        if self.engine.settings.transport == Transport::Fabric {
+        if matches!(self.engine.settings.transport, Transport::Tcp | Transport::Fabric) {
             return Ok(None);
         }
         let mut ips = candidates.iter().map(|at| at.ip().to_canonical());
@@ -106,7 +115,7 @@ impl Dial<'_> {
         // Listeners of several hosts may have one port and one secret.
         let is_ours = |ip: IpAddr| {
             ip.is_loopback()
-                || rma_fabric::interfaces().is_ok_and(|all| all.iter().any(|it| it.ip == ip))
+                || rma_net::interfaces().is_ok_and(|all| all.iter().any(|it| it.ip == ip))
         };
         if ips.any(is_ours) { self.dial_name(Ipv4Addr::UNSPECIFIED.into()) } else { Ok(None) }
     }
@@ -130,19 +139,11 @@ impl Dial<'_> {
         for (index, &at) in candidates.iter().enumerate() {
             let share = self.deadline.saturating_duration_since(Instant::now())
                 / (candidates.len() - index) as u32;
-            let stream = TcpStream::connect_timeout(&at, share);
-            failure = match stream.and_then(|stream| stream.set_nonblocking(true).map(|()| stream))
-            {
-                Ok(stream) => return Ok((OwnedFd::from(stream).into(), at)),
-                Err(error) if share.is_zero() || error.kind() == std::io::ErrorKind::TimedOut => {
-                    self.overdue()
-                }
-                Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                    self.refused("nothing listens there")
-                }
-                Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
-                    system("open a socket", error)
-                }
+            failure = match dial_within(at, share) {
+                Ok(socket) => return Ok((socket, at)),
+                Err(Errno::TIMEDOUT) => self.overdue(),
+                Err(Errno::CONNREFUSED) => self.refused("nothing listens there"),
+                Err(error @ Errno::MFILE) => system("open a socket", error),
                 Err(error) => self.refused(error.to_string()),
             };
         }
@@ -161,4 +162,14 @@ impl Dial<'_> {
             poll(&mut [PollFd::new(&line.socket, PollFlags::IN)], Some(left));
         }
     }
+}
+
+/// The socket is closed in a child of `fork` from the start, unlike one of the standard library's.
+fn dial_within(at: SocketAddr, time: Duration) -> rustix::io::Result<CloseOnFork> {
+    let (socket, deadline) = (socket::open(at)?, Instant::now() + time);
+    while !socket::dial(&socket, at)? {
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(Errno::TIMEDOUT)?;
+        poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(left));
+    }
+    Ok(socket)
 }

@@ -10,7 +10,7 @@ const SECRET: u128 = 7;
 /// Panics if a decoder is wrong about `input`, or takes a hello that nobody has signed.
 pub fn handshake(input: &[u8]) {
     let challenge = Record::challenge().unwrap();
-    let hello = Record::hello(&challenge, SECRET, 1, 0, false).unwrap();
+    let hello = Record::hello(&challenge, SECRET, 1, 0, bytemuck::Zeroable::zeroed()).unwrap();
     let signed = bytemuck::bytes_of(&hello);
     let mut changed = signed.to_vec();
     changed.iter_mut().zip(input).for_each(|(byte, by)| *byte ^= by);

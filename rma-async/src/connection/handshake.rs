@@ -15,13 +15,15 @@ use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
+use super::offer::Offer;
+
 const MAGIC: [u8; 8] = *b"rma-conn";
 const CHALLENGE: u32 = 1;
 const HELLO: u32 = 2;
 const WELCOME: u32 = 3;
 const REFUSAL: u32 = 4;
 const SIZE: usize = size_of::<Record>();
-const _: () = assert!(SIZE == 608 && std::mem::offset_of!(Record, version) == MAGIC.len());
+const _: () = assert!(SIZE == 616 && std::mem::offset_of!(Record, version) == MAGIC.len());
 
 pub(super) const MALFORMED: &str =
     "the handshake is malformed, so it is no endpoint of this library";
@@ -38,8 +40,9 @@ pub(super) struct Record {
     pub(super) incarnation: u64,
     /// The rank that the sender has given to the receiver.
     rank: Rank,
-    /// In a hello, that the client will not use the fabric. In a refusal, that its cause is a limit.
-    flag: u32,
+    /// In a refusal, that its cause is a limit.
+    is_limit: u32,
+    pub(super) offer: Offer,
     /// The cause of a refusal, padded with zeros.
     text: [u8; 512],
     proof: [u8; 32],
@@ -79,18 +82,23 @@ impl Record {
         secret: u128,
         rank: Rank,
         incarnation: u64,
-        shuns_fabric: bool,
+        offer: Offer,
     ) -> Result<Self> {
-        Ok(Self { rank, incarnation, flag: shuns_fabric.into(), ..Self::random(HELLO)? }
-            .signed(secret, challenge))
+        Ok(Self { rank, incarnation, offer, ..Self::random(HELLO)? }.signed(secret, challenge))
     }
 
-    pub(super) fn welcome(hello: &Self, secret: u128, rank: Rank, incarnation: u64) -> Self {
-        Self { rank, incarnation, ..Self::new(WELCOME) }.signed(secret, hello)
+    pub(super) fn welcome(
+        hello: &Self,
+        secret: u128,
+        rank: Rank,
+        incarnation: u64,
+        offer: Offer,
+    ) -> Self {
+        Self { rank, incarnation, offer, ..Self::new(WELCOME) }.signed(secret, hello)
     }
 
     pub(super) fn refusal(Refusal { why, is_limit }: &Refusal) -> Self {
-        let mut this = Self { flag: (*is_limit).into(), ..Self::new(REFUSAL) };
+        let mut this = Self { is_limit: (*is_limit).into(), ..Self::new(REFUSAL) };
         this.text.iter_mut().zip(why.bytes()).for_each(|(place, byte)| *place = byte);
         this
     }
@@ -108,7 +116,7 @@ impl Record {
         if self.kind == REFUSAL {
             // Whoever sent it has proved nothing, and the text may end up on a terminal.
             let why = String::from_utf8_lossy(&self.text).replace(char::is_control, "");
-            return Err(Refusal { why, is_limit: self.flag != 0 });
+            return Err(Refusal { why, is_limit: self.is_limit != 0 });
         }
         if self.kind == kind { Ok(()) } else { Err(MALFORMED.into()) }
     }
@@ -128,16 +136,14 @@ impl Record {
         if (1..MOST_RANKS).contains(&self.rank) { Ok(()) } else { Err(MALFORMED.into()) }
     }
 
-    pub(super) fn shuns_fabric(&self) -> bool {
-        self.flag != 0
-    }
-
     /// What the side that has received this, and has given its sender the rank `peer`, has agreed to.
-    pub(super) fn terms(&self, peer: Rank, secret: u128, hello: &Self) -> Terms {
+    pub(super) fn terms(&self, peer: Rank, secret: u128, hello: &Self, ours: Offer) -> Terms {
         Terms {
             peer,
             alias: self.rank,
             secret: Proof::new(&secret.to_le_bytes(), &[bytemuck::bytes_of(hello)]).into_bytes(),
+            is_encrypted: ours.is_encrypted_with(self.offer),
+            their_timeout: self.offer.timeout(),
         }
     }
 }
@@ -188,7 +194,7 @@ mod tests {
     #[test]
     fn a_hello_holds_for_one_secret_one_challenge_and_one_content() {
         let [challenge, other] = [(); 2].map(|()| Record::challenge().unwrap());
-        let hello = Record::hello(&challenge, 7, 1, 2, false).unwrap();
+        let hello = Record::hello(&challenge, 7, 1, 2, Offer::zeroed()).unwrap();
         assert!(hello.check_answer(7, &challenge).is_ok());
         assert!(
             hello.check_answer(8, &challenge).is_err() && hello.check_answer(7, &other).is_err()
@@ -202,10 +208,11 @@ mod tests {
 
     #[test]
     fn both_sides_arrive_at_one_secret_that_neither_has_sent() {
-        let hello = Record::hello(&Record::challenge().unwrap(), 7, 1, 0, false).unwrap();
-        let welcome = Record::welcome(&hello, 7, 2, 0);
+        let hello = Record::hello(&Record::challenge().unwrap(), 7, 1, 0, Offer::zeroed()).unwrap();
+        let welcome = Record::welcome(&hello, 7, 2, 0, Offer::zeroed());
         assert!(welcome.check_answer(7, &hello).is_ok() && hello.check_answer(7, &hello).is_err());
-        let (ours, theirs) = (welcome.terms(1, 7, &hello), hello.terms(2, 7, &hello));
+        let (ours, theirs) =
+            (welcome.terms(1, 7, &hello, hello.offer), hello.terms(2, 7, &hello, welcome.offer));
         assert_eq!((ours.alias, theirs.alias, ours.secret), (2, 1, theirs.secret));
         assert!(ours.secret != hello.proof && ours.secret != welcome.proof);
     }

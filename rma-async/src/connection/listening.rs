@@ -1,29 +1,27 @@
 //! Opens and closes the sockets at which a listener takes handshakes.
 
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rma_core::error::{Result, invalid, system};
 use rma_fork::CloseOnFork;
+use rma_net::socket::{self, BACKLOG, FLAGS};
 use rma_os::typed;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
-use super::address::Place;
 use super::reception::Reception;
 use super::{Address, carriers};
 use crate::engine::base::Carrier;
 use crate::engine::driver::ListenerId;
 use crate::fds::{EventFd, new_eventfd};
+use crate::network;
 use crate::progress::Handle;
-use crate::settings::Transport;
+use crate::settings::{Place, Transport};
 
-const BACKLOG: i32 = 4096;
 /// The most hexadecimal digits in a row that an error repeats: a port with a digit too many.
 const LONGEST_SHOWN: usize = 6;
-pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The sockets and the thread of a listener.
 pub(crate) struct Listening {
@@ -72,24 +70,25 @@ fn without_secrets(text: &str) -> String {
     text.split_inclusive(|c: char| !c.is_ascii_hexdigit()).map(hide).collect()
 }
 
-fn bind(place: &Place) -> std::io::Result<(CloseOnFork, SocketAddr)> {
-    let listener = TcpListener::bind(&place.resolve()?[..])?;
-    listener.set_nonblocking(true)?;
-    rustix::net::listen(&listener, BACKLOG)?;
-    listener.local_addr().map(|bound| (OwnedFd::from(listener).into(), bound))
+/// Listens at the first of `candidates` that will do.
+fn bind(candidates: &[SocketAddr]) -> std::io::Result<(CloseOnFork, SocketAddr)> {
+    let mut failure = Errno::ADDRNOTAVAIL;
+    let bound =
+        candidates.iter().find_map(|&at| socket::listen(at).map_err(|error| failure = error).ok());
+    Ok(bound.ok_or(failure)?)
 }
 
-/// What clients can reach a socket by. One that is bound to all addresses gives the likeliest.
-fn advertised(bound: SocketAddr) -> Result<SocketAddr> {
-    if !bound.ip().is_unspecified() {
-        return Ok(bound);
+/// Says what clients can reach a wildcard by. If that is an IPv6 address, the wildcard covers both families.
+fn resolve_wildcard(handle: &Handle, candidates: &mut [SocketAddr]) -> Result<Option<IpAddr>> {
+    let [wildcard] = candidates else { return Ok(None) };
+    if !wildcard.ip().is_unspecified() {
+        return Ok(None);
     }
-    let mut ips = rma_fabric::interfaces()?.into_iter().map(|interface| interface.ip);
-    let ip = ips.find(|ip| ip.is_ipv4() || bound.is_ipv6());
-    Ok(SocketAddr::new(
-        ip.ok_or_else(|| invalid("no network interface is up, not even loopback"))?,
-        bound.port(),
-    ))
+    let ip = network::interface(&handle.settings)?.ip;
+    if ip.is_ipv6() {
+        wildcard.set_ip(Ipv6Addr::UNSPECIFIED.into());
+    }
+    Ok(Some(ip))
 }
 
 impl Listening {
@@ -102,14 +101,22 @@ impl Listening {
             }
             _ => invalid(format!("cannot listen at {place}: {error}")),
         };
-        let (tcp, bound) = bind(&place).map_err(failed)?;
-        let at = advertised(bound)?;
-        let address = Address { place: at.into(), secret };
+        let mut candidates = place.resolve().map_err(failed)?;
+        let reachable = resolve_wildcard(handle, &mut candidates)?;
+        let (tcp, bound) = bind(&candidates).map_err(failed)?;
+        let at = reachable.map_or(bound, |ip| SocketAddr::new(ip, bound.port()));
+        let address = match handle.settings.advertised.clone() {
+            Some(Place { host, port: 0 }) => {
+                Address { place: Place { host, port: at.port() }, secret }
+            }
+            told => Address { place: told.unwrap_or(at.into()), secret },
+        };
         let unix = match handle.settings.transport {
             // No client could come otherwise, so a missing libfabric is an error now.
             Transport::Fabric => {
                 carriers::open(handle, carriers::fabric_at(handle, at.ip())).map(|()| None)?
             }
+            Transport::Tcp => None,
             _ => {
                 carriers::open(handle, Carrier::Shm)?;
                 let socket = unix_socket().and_then(|socket| {

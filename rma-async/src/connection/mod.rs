@@ -10,6 +10,7 @@ mod dial;
 mod fuzz;
 mod handshake;
 mod listening;
+mod offer;
 mod reception;
 
 pub use address::Address;

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 
 use rma_core::error::{Error, ErrorKind};
 use rma_fork::CloseOnFork;
+use rma_net::socket::FLAGS;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::carriers;
 use super::handshake::{Line, Record, Refusal};
-use super::listening::{FLAGS, unix_socket};
-use crate::Transport;
+use super::listening::unix_socket;
+use super::offer::Offer;
 use crate::engine::base::Carrier;
 use crate::engine::driver::{Introduction, ListenerId};
 use crate::fds::{EventFd, poll};
+use crate::network::Network;
 use crate::progress::Engine;
 
 /// Handshakes at once. Further callers wait in the kernel's queue.
@@ -163,40 +165,32 @@ impl Reception {
     fn admit(&self, caller: Caller, hello: &Record) {
         let Self { engine, id, secret, .. } = self;
         let admitted = hello.check_answer(*secret, &caller.challenge).and_then(|()| {
-            let carrier = self.carrier_for(&caller, hello)?;
-            Ok((carrier, engine.lock().connections().reserve(Some(*id)).map_err(excuse)?))
+            let (offer, carrier) = self.agree(&caller, hello.offer)?;
+            Ok((offer, carrier, engine.lock().connections().reserve(Some(*id)).map_err(excuse)?))
         });
-        let (carrier, peer) = match admitted {
+        let (offer, carrier, peer) = match admitted {
             Ok(admitted) => admitted,
             Err(refusal) => return refuse(&caller.line, refusal),
         };
-        caller.line.send(&Record::welcome(hello, *secret, peer, engine.incarnation));
-        let (socket, terms) = (caller.line.socket, hello.terms(peer, *secret, hello));
+        caller.line.send(&Record::welcome(hello, *secret, peer, engine.incarnation, offer));
+        let (socket, terms) = (caller.line.socket, hello.terms(peer, *secret, hello, offer));
         let introduction =
             Introduction { carrier, socket, terms, incarnation: hello.incarnation, dialled: None };
         engine.lock().connections().introduce(peer, Ok(introduction));
     }
 
-    fn carrier_for(&self, caller: &Caller, hello: &Record) -> Result<Carrier, Refusal> {
-        const APART: &str = "the two differ in host, network namespace, user or RMA_HOST_ID";
-        match (self.engine.settings.transport, hello.shuns_fabric()) {
-            _ if caller.is_local => Ok(Carrier::Shm),
-            (Transport::Fabric, true) => Err("RMA_TRANSPORT is shm here and fabric there".into()),
-            (_, true) => {
-                Err(format!("RMA_TRANSPORT is shm here, but {APART}; set it to auto").into())
-            }
-            (Transport::Shm, false) => {
-                Err(format!("RMA_TRANSPORT is shm there, but it is fabric here, or {APART}").into())
-            }
-            _ => {
-                let carrier = carriers::fabric_for(&self.engine, &caller.line.socket);
-                let opened = carrier
-                    .and_then(|carrier| carriers::open(&self.engine, carrier).map(|()| carrier));
-                opened.map_err(|error| {
-                    let Refusal { why, is_limit } = excuse(error);
-                    Refusal { why: format!("it cannot open the fabric: {why}"), is_limit }
-                })
-            }
+    /// Our offer, and the carrier that it and `theirs` come to.
+    fn agree(&self, caller: &Caller, theirs: Offer) -> Result<(Offer, Carrier), Refusal> {
+        let (engine, socket) = (&self.engine, &caller.line.socket);
+        if caller.is_local {
+            return Ok((Offer::new(&engine.settings, Network::None, socket), Carrier::Shm));
         }
+        let ours = Offer::new(&engine.settings, carriers::network(engine), socket);
+        let is_fabric = theirs.uses_fabric_with(ours)?;
+        let carrier = carriers::open_for(engine, socket, is_fabric).map_err(excuse);
+        carrier.map(|carrier| (ours, carrier)).map_err(|Refusal { why, is_limit }| {
+            let why = if is_fabric { format!("it cannot open the fabric: {why}") } else { why };
+            Refusal { why, is_limit }
+        })
     }
 }

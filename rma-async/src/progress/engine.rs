@@ -21,6 +21,7 @@ use crate::engine::base::{BlockUse, Identity, Kick, Mail, Moment, Pending};
 use crate::engine::driver::{Driver, Offload, Parts, list_pending, obey, on_report};
 use crate::engine::rma::HoldingBatches;
 use crate::memory::{Counters, Heap};
+use crate::network::Network;
 use crate::settings::Settings;
 
 pub(crate) struct Engine {
@@ -40,6 +41,8 @@ pub(crate) struct Engine {
     first_lane: Weak<Engine>,
     /// Held while a transport for connections is opened.
     pub(crate) opening: std::sync::Mutex<()>,
+    /// What connections may use. Finding that out may load libfabric, so it waits for the first one over TCP.
+    pub(crate) network: OnceLock<Network>,
     pub(crate) counters: Counters,
     pub(crate) batches: Arc<HoldingBatches>,
     pub(crate) wake_ups: AtomicU64,
@@ -82,6 +85,7 @@ impl Engine {
             settings,
             first_lane: first,
             opening: Default::default(),
+            network: OnceLock::new(),
             counters: Counters(ControlSegment::new(parts.control.words())),
             batches: Arc::default(),
             wake_ups: 0.into(),

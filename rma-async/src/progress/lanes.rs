@@ -18,7 +18,7 @@ use crate::engine::base::{
     Base, Exit, FlushOf, Identity, OperationKind, Order, Routes, Status, new_control,
 };
 use crate::engine::driver::{Driver, Parts, obey};
-use crate::engine::region::Attachment;
+use crate::engine::region::{Access, Attachment};
 use crate::memory::thread_number;
 use crate::settings::{LanePolicy, ProgressPlace, Settings};
 
@@ -82,7 +82,7 @@ impl Handle {
     #[inline]
     pub(crate) fn lock_lane(&self, attachment: &Attachment, chosen: Option<u8>) -> Guard<'_> {
         // A connection from outside the job has only the first lane.
-        if attachment.mapped().is_some()
+        if matches!(attachment.access, Access::Mapped(_) | Access::Streamed(_))
             || self.lanes.opener.is_none()
             || attachment.peer >= self.size
         {

@@ -1,9 +1,11 @@
 //! What can be set, and how the builder, the environment and the defaults combine.
 
 mod names;
+mod place;
 
 use std::ffi::OsString;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -16,18 +18,38 @@ use rma_os::parse;
 use rma_os::typed;
 
 use crate::memory::default_heap_limit;
+pub(crate) use place::Place;
 
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory within a host, and libfabric between hosts. A job on one host never loads it.
+    /// Shared memory within a host, libfabric where both ends have RDMA hardware, and otherwise TCP.
+    /// Naming a [provider](crate::Builder::provider) asks for libfabric between all hosts.
     #[default]
     Auto,
     /// Shared memory alone. A job that spans hosts refuses to start.
     Shm,
     /// libfabric alone, even within a host. If one rank chooses this, all must.
     Fabric,
+    /// TCP alone, even within a host. If one rank chooses this, all must.
+    Tcp,
+}
+
+/// Which TCP traffic is encrypted, with TLS 1.3. It is if either end wants that.
+///
+/// The secret of the address or of the job authenticates both ends, so there are no certificates.
+/// **Traffic over libfabric, and so all RDMA, is never encrypted.**
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Encryption {
+    /// A [connection](crate::Endpoint::connect) that leaves the host. The ranks of a job do not encrypt.
+    #[default]
+    Auto,
+    /// All of it, between the ranks of a job too. This endpoint then never uses libfabric.
+    On,
+    /// None, as long as the other end agrees.
+    Off,
 }
 
 /// How the progress task waits for work.
@@ -91,6 +113,9 @@ pub enum Fit {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
     pub(crate) transport: Option<Transport>,
+    pub(crate) encryption: Option<Encryption>,
+    pub(crate) advertised: Option<String>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) mode: Option<ProgressMode>,
     pub(crate) place: Option<ProgressPlace>,
     pub(crate) spin: Option<Duration>,
@@ -114,6 +139,11 @@ pub(crate) struct Choices {
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) transport: Transport,
+    pub(crate) encryption: Encryption,
+    /// What listeners give as their place. Port 0 stands for the one that is bound.
+    pub(crate) advertised: Option<Place>,
+    /// Where a rank listens for TCP. Port 0 is any.
+    pub(crate) ports: RangeInclusive<u16>,
     pub(crate) mode: ProgressMode,
     pub(crate) place: ProgressPlace,
     pub(crate) spin: Duration,
@@ -143,8 +173,23 @@ impl Settings {
     }
 }
 
-const TRANSPORTS: [(&str, Transport); 3] =
-    [("auto", Transport::Auto), ("shm", Transport::Shm), ("fabric", Transport::Fabric)];
+const TRANSPORTS: [(&str, Transport); 4] = [
+    ("auto", Transport::Auto),
+    ("shm", Transport::Shm),
+    ("tcp", Transport::Tcp),
+    ("fabric", Transport::Fabric),
+];
+const ENCRYPTIONS: [(&str, Encryption); 9] = [
+    ("auto", Encryption::Auto),
+    ("on", Encryption::On),
+    ("off", Encryption::Off),
+    ("true", Encryption::On),
+    ("false", Encryption::Off),
+    ("yes", Encryption::On),
+    ("no", Encryption::Off),
+    ("1", Encryption::On),
+    ("0", Encryption::Off),
+];
 const MODES: [(&str, ProgressMode); 3] = [
     ("adaptive", ProgressMode::Adaptive),
     ("poll", ProgressMode::Poll),
@@ -206,6 +251,7 @@ macro_rules! named {
 
 named! {
     Transport, "transport": TRANSPORTS;
+    Encryption, "encryption": ENCRYPTIONS;
     ProgressMode, "progress mode": MODES;
     ProgressPlace, "progress place": PLACES;
     LanePolicy, "lane policy": POLICIES;
@@ -267,7 +313,30 @@ impl Choices {
         check_visible("RMA_PROVIDER", fabric.provider.as_deref())?;
         check_visible("RMA_INTERFACE", fabric.interface.as_deref())?;
         check_visible("RMA_LIBFABRIC", fabric.library.as_deref().and_then(Path::to_str))?;
+        let transport = choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?;
+        let encryption = choice(env, self.encryption, "RMA_ENCRYPTION", &ENCRYPTIONS)?;
+        let asks_for_fabric = transport == Transport::Fabric
+            || (transport == Transport::Auto && fabric.provider.is_some());
+        if encryption == Encryption::On && asks_for_fabric {
+            return Err(invalid(
+                "RMA_ENCRYPTION is on, but RMA_TRANSPORT or RMA_PROVIDER asks for libfabric, which is not encrypted",
+            ));
+        }
+        // What the program has chosen is checked as the variable is.
+        let chosen = |text: Option<String>| {
+            move |name: &str| text.clone().map(Into::into).or_else(|| env(name))
+        };
+        let ports = self.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()));
         Ok(Settings {
+            transport,
+            encryption,
+            advertised: setting(
+                &chosen(self.advertised.clone()),
+                None,
+                "RMA_ADVERTISE",
+                Place::parse_advertised,
+            )?,
+            ports: setting(&chosen(ports), None, "RMA_PORTS", parse::ports)?.unwrap_or(0..=0),
             lane_policy,
             lane_limit: match lane_policy {
                 LanePolicy::Shared => 1,
@@ -294,7 +363,6 @@ impl Choices {
             .unwrap_or(1024),
             call_limit: bounded(self.call_limit, "RMA_CALL_LIMIT", parse::size, 1, 1 << 30)?
                 .unwrap_or(16 << 20),
-            transport: choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?,
             mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
             place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,
             spin,
@@ -401,8 +469,7 @@ mod tests {
 
     #[test]
     fn every_setting_is_read_through_marks_quotes_and_line_ends() {
-        let values =
-            "16M on 9 8k best 1G a lo 2 shared lib.so - 1M 1M 5s poll manual tcp 9 1ms 1s shm";
+        let values = "node:80 16M on 9 8k on best 1G a lo 2 shared lib.so - 1M 1M 5s 7-9 poll manual tcp 9 1ms 1s shm";
         for (name, value) in names::SETTINGS.into_iter().zip(values.split(' ')) {
             let with =
                 |value: &str| format!("{:?}", resolve(Choices::default(), name, value).unwrap());
@@ -426,8 +493,8 @@ mod tests {
     fn a_bad_value_is_an_error_that_says_what_is_right() {
         let error = |name, value| resolve(Choices::default(), name, value).unwrap_err().to_string();
         assert_eq!(
-            error("RMA_TRANSPORT", "tcp"),
-            r#"RMA_TRANSPORT is "tcp", but must be one of auto, shm, fabric"#
+            error("RMA_TRANSPORT", "udp"),
+            r#"RMA_TRANSPORT is "udp", but must be one of auto, shm, tcp, fabric"#
         );
         assert_eq!(
             error("RMA_EAGER_LIMIT", "1m"),
@@ -436,6 +503,17 @@ mod tests {
         assert_eq!(error("RMA_QUEUE_LIMIT", "0"), "RMA_QUEUE_LIMIT is 0, but must be at least 1");
         assert!(error("RMA_HEAP_LIMIT", "lots").contains("512MiB"));
         assert!(error("RMA_PEER_TIMEOUT", "1s").contains("from 2s to 24h"));
+        assert!(error("RMA_PORTS", "9-7").contains("7000-7099"));
+        assert!(error("RMA_ADVERTISE", "http://node").contains("HOST or HOST:PORT"));
+        let encrypted = || Choices { encryption: Some(Encryption::On), ..Choices::default() };
+        for (name, value) in [("RMA_TRANSPORT", "fabric"), ("RMA_PROVIDER", "verbs")] {
+            assert!(
+                resolve(encrypted(), name, value)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("not encrypted")
+            );
+        }
         assert!(error("RMA_SPIN", "50").contains("50us"));
     }
 }

@@ -9,11 +9,13 @@ use rma_os::typed;
 
 use crate::warning::warn;
 
-pub(super) const SETTINGS: [&str; 22] = [
+pub(super) const SETTINGS: [&str; 25] = [
+    "RMA_ADVERTISE",
     "RMA_CALL_LIMIT",
     "RMA_COALESCING",
     "RMA_CONNECTION_LIMIT",
     "RMA_EAGER_LIMIT",
+    "RMA_ENCRYPTION",
     "RMA_FIT",
     "RMA_HEAP_LIMIT",
     "RMA_HOST_ID",
@@ -25,6 +27,7 @@ pub(super) const SETTINGS: [&str; 22] = [
     "RMA_OFFLOAD_THRESHOLD",
     "RMA_PEER_QUOTA",
     "RMA_PEER_TIMEOUT",
+    "RMA_PORTS",
     "RMA_PROGRESS_MODE",
     "RMA_PROGRESS_PLACE",
     "RMA_PROVIDER",

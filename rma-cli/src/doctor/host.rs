@@ -54,7 +54,7 @@ pub fn limits(heap_bytes: Option<u64>) -> Limits {
 
 /// A failure to list them is reported by the choice of a provider, which lists them too.
 pub fn interfaces() -> Vec<Interface> {
-    let found = rma_fabric::interfaces().unwrap_or_default().into_iter();
+    let found = rma_net::interfaces().unwrap_or_default().into_iter();
     found
         .map(|found| Interface {
             name: found.name,

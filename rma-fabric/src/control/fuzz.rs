@@ -1,5 +1,7 @@
 //! Reads any bytes as a record of a control connection, and as the changes to a signed one.
 
+use rma_net::socket::Record as _;
+
 use super::{Greeting, Record};
 use crate::ofi::MAX_NAME;
 

@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use rma_core::handshake::{Proof, Refusal, Unreadable, check_start};
 use rma_core::{PROTOCOL_VERSION, Rank};
-
+use rma_net::{Membership, socket};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::ofi::MAX_NAME;
@@ -56,6 +56,13 @@ pub(crate) enum Record {
 }
 
 impl Record {
+    /// The greeting, if this is the hello of another member.
+    pub(crate) fn into_hello(self, membership: &Membership) -> Result<Box<Greeting>, Refusal> {
+        let Self::Hello(hello) = self else { return Err(Refusal::Garbage) };
+        hello.is_signed(&membership.secret, None).then_some(()).ok_or(Refusal::Secret)?;
+        membership.check_hello(hello.from, hello.to).map(|()| hello)
+    }
+
     pub(crate) fn encode(&self) -> [u8; SIZE] {
         let (kind, value, greeting) = match self {
             Self::Hello(greeting) => (1, 0, Some(greeting)),
@@ -74,9 +81,20 @@ impl Record {
             greeting
         })
     }
+}
 
-    /// Reads a record, or judges the start of one, so that a stranger is refused at once.
-    pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, Unreadable> {
+impl socket::Record for Record {
+    const SIZE: usize = SIZE;
+
+    fn encode(&self) -> impl AsRef<[u8]> {
+        self.encode()
+    }
+
+    fn refusal(why: Refusal) -> Self {
+        Self::Refuse(why)
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Option<Self>, Unreadable> {
         check_start(bytes, MAGIC)?;
         let Ok(Layout { kind, value, greeting, .. }) = Layout::read_from_bytes(bytes) else {
             return Ok(None);
@@ -151,6 +169,7 @@ impl Greeting {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use rma_net::socket::Record as _;
 
     use super::*;
 

@@ -7,9 +7,10 @@ use rma_core::Rank;
 use rma_core::error::{Result, system};
 use rma_core::transport::Terms;
 use rma_fork::CloseOnFork;
+use rma_net::socket::MOST_DIALS;
 
 use super::FabricTransport;
-use super::joining::{MOST_DIALS, new_token};
+use super::joining::new_token;
 use crate::Choice;
 use crate::control::{Membership, Socket};
 use crate::link::Phase;
@@ -17,11 +18,7 @@ use crate::link::Phase;
 impl FabricTransport {
     /// One that listens for nobody, and so has only the links that it adopts.
     pub fn for_outsiders(choice: Choice, timeout: Duration, may_sleep: bool) -> Result<Self> {
-        Self::without_door(
-            choice,
-            Membership { secret: [0; 32], rank: 0, size: 1, timeout },
-            may_sleep,
-        )
+        Self::without_door(choice, Membership::none(timeout), may_sleep)
     }
 
     /// Makes a non-blocking TCP socket the control connection of a new link. The peer does the same
@@ -32,7 +29,7 @@ impl FabricTransport {
         terms: Terms,
         dialled: Option<SocketAddr>,
     ) -> Result<()> {
-        let Terms { peer, alias, secret } = terms;
+        let Terms { peer, alias, secret, .. } = terms;
         let failed = |error: std::io::Error| system("take a connection over to the fabric", error);
         let socket = Socket::new(socket, &self.bell.epoll, peer.into(), self.membership.timeout);
         let socket = socket.map_err(|error| failed(error.into()))?;

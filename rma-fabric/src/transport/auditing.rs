@@ -5,9 +5,9 @@
 //! slow. Answered pings, which need both sides to run, tell the two apart.
 
 use rma_core::Rank;
+use rma_net::socket::WRONG_INTERFACE;
 
 use super::FabricTransport;
-use super::joining::WRONG_INTERFACE;
 use crate::control::{Record, Socket};
 use crate::link::{Audit, Phase};
 

@@ -2,19 +2,19 @@
 
 use std::net::SocketAddr;
 
-use rma_core::error::{Result, system};
-use rma_core::{PROTOCOL_VERSION, Rank};
+use rma_core::Rank;
+use rma_core::error::Result;
+use rma_net::socket::{
+    MOST_DIALS, WRONG_INTERFACE, cannot_dial, is_hang_up, why_unreachable, why_unreadable,
+};
 use rustix::io::Errno;
 
 use super::FabricTransport;
 use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
 use crate::link::{Phase, Route};
 
-/// A door that is short of room turns away those whose hello is late, and they try again.
-pub(super) const MOST_DIALS: u32 = 4;
 /// Records read in one go, so that a flood of them cannot hold up the engine.
 const RECORDS_PER_TURN: usize = 8;
-pub(super) const WRONG_INTERFACE: &str = "set RMA_INTERFACE to an interface that joins the hosts";
 
 pub(super) fn new_token() -> std::io::Result<u64> {
     Ok(getrandom::u64()?)
@@ -22,10 +22,10 @@ pub(super) fn new_token() -> std::io::Result<u64> {
 
 impl FabricTransport {
     pub(super) fn dial(&mut self, peer: Rank, address: SocketAddr) -> Result<()> {
-        let failed = |error: std::io::Error| system(format!("connect to rank {peer}"), error);
-        let (timeout, token) = (self.membership.timeout, new_token().map_err(failed)?);
+        let token = new_token().map_err(|error| cannot_dial(peer, error))?;
+        let timeout = self.membership.timeout;
         let socket = Socket::for_address(address, &self.bell.epoll, peer.into(), timeout);
-        let socket = socket.map_err(|error| failed(error.into()))?;
+        let socket = socket.map_err(|error| cannot_dial(peer, error))?;
         let link = self.link_or_new(peer, token);
         (link.phase, link.socket, link.dials) =
             (Phase::Dialling(address), Some(socket), link.dials + 1);
@@ -37,8 +37,8 @@ impl FabricTransport {
     /// Tries again if our hello has been hung up on. A peer that has gone will refuse the next.
     fn redial(&mut self, peer: Rank, error: Option<Errno>) -> bool {
         let link = self.link(peer);
-        match (&link.phase, error) {
-            (&Phase::Greeted(address), None | Some(Errno::CONNRESET | Errno::PIPE)) => {
+        match link.phase {
+            Phase::Greeted(address) if is_hang_up(error) => {
                 link.dials < MOST_DIALS && self.dial(peer, address).is_ok()
             }
             _ => false,
@@ -54,11 +54,7 @@ impl FabricTransport {
                 socket.watch(peer.into());
                 self.say_hello(peer, address);
             }
-            Err(Errno::CONNREFUSED) => self.fail(
-                peer,
-                format!("nothing listens at {address}, so its process has ended or left the job; if it has not, {WRONG_INTERFACE}"),
-            ),
-            Err(error) => self.fail_to_reach(peer, address, error),
+            Err(error) => self.fail(peer, why_unreachable(address, error)),
         }
     }
 
@@ -78,15 +74,8 @@ impl FabricTransport {
     pub(super) fn on_dial_overdue(&mut self, peer: Rank, address: SocketAddr) {
         self.go_on_dialling(peer, address);
         if matches!(self.link(peer).phase, Phase::Dialling(_)) {
-            self.fail_to_reach(peer, address, Errno::TIMEDOUT);
+            self.fail(peer, why_unreachable(address, Errno::TIMEDOUT));
         }
-    }
-
-    fn fail_to_reach(&mut self, peer: Rank, address: SocketAddr, error: Errno) {
-        self.fail(
-            peer,
-            format!("its address {address} cannot be reached: {error}; {WRONG_INTERFACE}"),
-        );
     }
 
     /// A member has dialled us.
@@ -159,11 +148,7 @@ impl FabricTransport {
                 }
                 Received::Record(Record::Bye(sent)) => return self.on_bye(peer, sent),
                 Received::Record(record) => self.on_record(peer, record),
-                Received::Unreadable(Unreadable::Version(theirs)) => self.fail(
-                    peer,
-                    format!("it speaks version {theirs} of the protocol and this rank version {PROTOCOL_VERSION}; build all ranks with the same release"),
-                ),
-                Received::Unreadable(Unreadable::Garbage) => self.fail_as_stranger(peer),
+                Received::Unreadable(why) => self.fail_as_stranger(peer, why),
             }
         }
     }
@@ -189,15 +174,13 @@ impl FabricTransport {
             }
             (Phase::Joined, Record::Ping(sent)) => self.on_ping(peer, sent),
             (Phase::Joined, Record::Pong(sent)) if link.awaits_pong => self.on_pong(peer, sent),
-            _ => self.fail_as_stranger(peer),
+            _ => self.fail_as_stranger(peer, Unreadable::Garbage),
         }
     }
 
-    fn fail_as_stranger(&mut self, peer: Rank) {
+    fn fail_as_stranger(&mut self, peer: Rank, why: Unreadable) {
         let why = match self.link(peer).phase {
-            Phase::Greeted(address) => {
-                format!("what answers at {address} is no member of this job; {WRONG_INTERFACE}")
-            }
+            Phase::Greeted(address) => why_unreadable(address, why),
             _ => "it broke the protocol on its control connection".into(),
         };
         self.fail(peer, why);

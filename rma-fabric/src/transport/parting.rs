@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rma_core::Rank;
 use rma_core::error::{Result, lost};
 use rma_core::transport::{Event, MAX_FRAME, Transport};
+use rma_net::socket::{is_hang_up, why_silent};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
@@ -40,18 +41,15 @@ impl FabricTransport {
 
     pub(super) fn on_hang_up(&mut self, peer: Rank, error: Option<Errno>) {
         let (timeout, link) = (self.membership.timeout, self.link(peer));
-        match error {
-            None | Some(Errno::CONNRESET | Errno::PIPE) => {
+        match error.filter(|_| !is_hang_up(error)) {
+            None => {
                 link.socket.iter().for_each(Socket::unwatch);
                 link.has_hung_up = true;
                 self.fail(peer, "its process ended, or it left the job");
             }
             Some(error) => {
                 link.socket = None;
-                let why = format!(
-                    "its host does not answer within RMA_PEER_TIMEOUT, which is {timeout:?}: {error}"
-                );
-                self.fail(peer, why);
+                self.fail(peer, why_silent(timeout, error));
             }
         }
     }

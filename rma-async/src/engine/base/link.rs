@@ -176,11 +176,6 @@ impl Link {
     pub(crate) fn is_in_use(&self) -> bool {
         !self.ops.is_empty() || !self.flushes.is_idle()
     }
-
-    /// A number that changes whenever a frame or a piece of a transfer passes.
-    pub(crate) fn motion(&self) -> u32 {
-        self.order.due().wrapping_add(self.outbox.sequence).wrapping_add(self.pieces_done)
-    }
 }
 
 /// A peer gets a link on first use and keeps it. Only the link of a connection is ever removed.
@@ -242,6 +237,24 @@ impl Links {
     #[inline]
     pub(crate) fn rdma(&mut self, id: LinkId) -> Option<&mut dyn Rdma> {
         self.routes.get(self[id].route?)?.rdma()
+    }
+
+    /// Whether this process applies every byte of a link, so that the link's end is the end of every access.
+    pub(crate) fn ends_all_access(&mut self, id: LinkId) -> bool {
+        self[id].route.and_then(|route| self.routes.get(route)).is_some_and(|via| {
+            via.mapping().is_none() && via.rdma().is_none_or(|rdma| rdma.is_streamed())
+        })
+    }
+
+    /// The part of a link's motion that only its transport sees.
+    pub(super) fn streamed(&self, link: &Link) -> u64 {
+        link.route.map_or(0, |route| self.routes.motion(route, link.peer))
+    }
+
+    /// A number that changes whenever a frame or some bytes of a transfer pass.
+    pub(crate) fn motion(&self, link: &Link) -> u64 {
+        let counts = [link.order.due(), link.outbox.sequence, link.pieces_done];
+        counts.into_iter().map(u64::from).sum::<u64>() + self.streamed(link)
     }
 
     /// Sends a frame now, with the link's next sequence number. The link is open.
@@ -391,7 +404,7 @@ impl Base {
 
     pub(crate) fn transport_to(&mut self, peer: Rank) -> Option<&str> {
         let route = self.links.get(peer).filter(|link| link.is_open())?.route?;
-        Some(self.links.routes.get(route)?.name())
+        Some(self.links.routes.get(route)?.name_for(peer))
     }
 
     /// The quota that the program has set for `peer`, if it has.

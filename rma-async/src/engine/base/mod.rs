@@ -199,9 +199,10 @@ impl Base {
         self.links.iter().filter_map(|link| link.neighbour.as_deref()).for_each(refuse);
     }
 
-    /// A number that changes whenever a frame comes or a piece of a transfer ends.
+    /// A number that changes whenever a frame comes or a transfer moves on.
     pub(crate) fn motion(&self) -> u64 {
-        self.links.iter().fold(self.pieces_done, |sum, link| sum + u64::from(link.order.due()))
+        let of_link = |link: &Link| u64::from(link.order.due()) + self.links.streamed(link);
+        self.pieces_done + self.links.iter().map(of_link).sum::<u64>()
     }
 }
 

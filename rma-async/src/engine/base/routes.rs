@@ -25,6 +25,7 @@ impl Route {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Carrier {
     Shm,
+    Tcp,
     Fabric(IpAddr),
 }
 
@@ -194,6 +195,10 @@ impl Routes {
     #[inline]
     pub(crate) fn is_software(&self) -> bool {
         self.is_software
+    }
+
+    pub(super) fn motion(&self, route: Route, peer: Rank) -> u64 {
+        self.transports.get(usize::from(route.0)).map_or(0, |via| via.motion(peer))
     }
 
     pub(crate) fn is_flushed(&self) -> bool {

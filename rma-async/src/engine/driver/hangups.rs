@@ -22,8 +22,8 @@ const CHECKS: u32 = 4;
 pub(super) struct Deadline {
     due: Instant,
     peer: Rank,
-    /// The link's [motion](Link::motion) at the last check, and for how many checks it has stayed the same.
-    motion: u32,
+    /// The link's motion at the last check, and for how many checks it has stayed the same.
+    motion: u64,
     still: u32,
 }
 
@@ -137,9 +137,9 @@ impl Connections<'_> {
     }
 
     fn set_deadline(&mut self, peer: Rank, still: u32) {
-        let base = &mut self.services.base;
-        let (due, motion) =
-            (Instant::now() + base.settings.peer_timeout / CHECKS, base.link(peer).motion());
+        let base = &self.services.base;
+        let due = Instant::now() + base.settings.peer_timeout / CHECKS;
+        let motion = base.links.motion(&base.links[base.id(peer)]);
         self.own.deadlines.push_back(Deadline { due, peer, motion, still });
     }
 
@@ -151,7 +151,8 @@ impl Connections<'_> {
             let is_draining = |link: &&Link| {
                 !link.is_lost() && link.connection.as_ref().is_some_and(|it| it.is_released)
             };
-            match self.services.base.links.get(peer).filter(is_draining).map(Link::motion) {
+            let links = &self.services.base.links;
+            match links.get(peer).filter(is_draining).map(|link| links.motion(link)) {
                 None => {}
                 Some(now) if now != motion => self.set_deadline(peer, 0),
                 Some(_) if still + 1 < CHECKS => self.set_deadline(peer, still + 1),

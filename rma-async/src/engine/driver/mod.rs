@@ -11,6 +11,7 @@ mod operations;
 mod services;
 mod shutdown;
 
+use std::mem::take;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Waker;
@@ -209,7 +210,11 @@ impl Driver {
     /// Does a bounded amount of whatever can be done. Returns true if there was any event.
     pub(crate) fn turn(&mut self) -> bool {
         self.drain();
-        let events = (0..EVENTS_PER_TURN).take_while(|_| self.poll()).count();
+        // Traffic is a long copy, which the futures that this turn wakes should not wait behind again and again.
+        let had_traffic = take(&mut self.base.has_traffic);
+        let events =
+            (0..EVENTS_PER_TURN).take_while(|_| !self.base.has_traffic && self.poll()).count();
+        self.base.has_traffic |= had_traffic;
         self.alloc().return_idle_leases();
         self.connections().check_deadlines();
         self.drain();

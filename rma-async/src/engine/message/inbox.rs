@@ -238,8 +238,16 @@ impl Messages<'_> {
     pub(super) fn fail_unsealed(&mut self, peer: Rank, error: &Error) {
         let keys: Vec<_> =
             self.own.inbox.unsealed.extract_if((peer, 0)..=(peer, u64::MAX), |_, _| true).collect();
+        let link = self.base.id(peer);
+        let is_let_go = self.base.links.ends_all_access(link);
         for (_, key) in keys {
-            self.own.inbox.messages[key].body = Payload::Failed(error.clone(), None);
+            let failed = Payload::Failed(error.clone(), None);
+            if let (Payload::Unsealed(lent), true) =
+                (replace(&mut self.own.inbox.messages[key].body, failed), is_let_go)
+            {
+                // SAFETY: only this process has ever applied the sender's bytes, and the link has ended.
+                self.base.free(Some(unsafe { lent.reclaim() }));
+            }
             self.advance(key);
         }
     }

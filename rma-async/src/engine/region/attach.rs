@@ -22,6 +22,8 @@ pub(crate) enum Access {
     Mapped(Mapped),
     /// The transport reads and writes the memory in place.
     Rdma(Locator),
+    /// The transport streams long runs in place, and the owner's applies them. The rest goes in packets.
+    Streamed(Locator),
     /// We send packets, which the owner applies.
     Frames,
 }
@@ -148,6 +150,7 @@ impl Regions<'_> {
                     .map(Access::Mapped)
             }
             (access::RDMA, ..) => links.rdma(link).map(|_| Access::Rdma(region.locator)),
+            (access::STREAMED, ..) => links.rdma(link).map(|_| Access::Streamed(region.locator)),
             (access::FRAMES, ..) => Some(Access::Frames),
             _ => None,
         };

@@ -82,7 +82,9 @@ pub(super) enum Reach {
     Mapped(ControlSegment),
     /// The holder must say that its transfers have drained.
     Rdma,
-    /// We apply every byte, so a revoke needs nothing from the holder.
+    /// Our transport applies every byte, so a revoke needs nothing from the holder.
+    Streamed,
+    /// We apply every byte, with the same effect.
     Frames,
 }
 
@@ -242,7 +244,8 @@ impl Regions<'_> {
                 if let (Some(control), Some(mapping)) = (control, links.mapping(link)) {
                     (Reach::Mapped(control), mapping.share(peer, extent)?)
                 } else if let Some(rdma) = links.rdma(link) {
-                    (Reach::Rdma, rdma.register(peer, extent, writable)?)
+                    let reach = if rdma.is_streamed() { Reach::Streamed } else { Reach::Rdma };
+                    (reach, rdma.register(peer, extent, writable)?)
                 } else {
                     (Reach::Frames, Locator::default())
                 };
@@ -254,6 +257,7 @@ impl Regions<'_> {
         let access = match reach {
             Reach::Mapped(_) => access::MAPPED,
             Reach::Rdma => access::RDMA,
+            Reach::Streamed => access::STREAMED,
             Reach::Frames => access::FRAMES,
         };
         let id = RegionId { index: index as u64, generation: export.generation };
@@ -275,7 +279,9 @@ impl Regions<'_> {
             }
             let link = self.base.id(holder.peer);
             self.own.peers[link].held.remove(holder.slot);
-            if let (Reach::Rdma, Some(rdma)) = (&holder.reach, self.base.links.rdma(link)) {
+            if let (Reach::Rdma | Reach::Streamed, Some(rdma)) =
+                (&holder.reach, self.base.links.rdma(link))
+            {
                 rdma.deregister(holder.peer, holder.locator);
             }
             false

@@ -118,7 +118,8 @@ impl Regions<'_> {
     fn finish_if_free(&mut self, index: usize) -> bool {
         let generation = self.own.exports.table[index].generation;
         self.drop_holders(index, |holder| {
-            matches!(holder.reach, Reach::Frames) || holder.is_inside(generation) == Some(false)
+            matches!(holder.reach, Reach::Streamed | Reach::Frames)
+                || holder.is_inside(generation) == Some(false)
         });
         let Export { holders, role, is_still_reachable, is_still_entered, .. } =
             &self.own.exports.table[index];

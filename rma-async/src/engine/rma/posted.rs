@@ -16,6 +16,8 @@ use crate::engine::region::Access;
 const OPENING_PIECE: usize = 60 << 10;
 /// A run of a layout goes in place from this length on, where it would take half a packet.
 const LONG_RUN: usize = 8 << 10;
+/// The same for any run over a stream, where a run in place costs its receiver a system call.
+const LONG_STREAMED_RUN: usize = 16 << 10;
 
 /// Bytes that are contiguous on both sides.
 struct Run {
@@ -29,7 +31,13 @@ impl Transfer {
     fn next_run(&self) -> Result<Run, usize> {
         let (plan, (attachment, offset)) = (&self.plan, self.region());
         let Range { start, end } = self.unclaimed;
-        let Access::Rdma(Locator { key, address }) = attachment.access else { return Err(end) };
+        let (Locator { key, address }, long_run) = match attachment.access {
+            Access::Rdma(locator) => (locator, LONG_RUN),
+            Access::Streamed(locator) if plan.positions.len() >= LONG_STREAMED_RUN => {
+                (locator, LONG_STREAMED_RUN)
+            }
+            _ => return Err(end),
+        };
         let run = |near, far: usize, len| Run {
             near,
             far: Locator { key, address: address.wrapping_add(far as u64) },
@@ -39,7 +47,7 @@ impl Transfer {
             return Ok(run(start, offset + start, end - start));
         }
         let mut shapes = plan.near.iter().chain(&plan.far);
-        if plan.action.reduce().is_some() || shapes.any(|shape| shape.longest_block() < LONG_RUN) {
+        if plan.action.reduce().is_some() || shapes.any(|shape| shape.longest_block() < long_run) {
             return Err(end);
         }
         let (mut near, mut far) =
@@ -48,7 +56,7 @@ impl Transfer {
         while at < end {
             let len = (end - at).min(near.run()).min(far.run());
             let run = run(near.take(len), far.take(len), len);
-            if len >= LONG_RUN {
+            if len >= long_run {
                 return if at == start { Ok(run) } else { Err(at) };
             }
             at += len;

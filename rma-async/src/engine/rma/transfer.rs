@@ -171,7 +171,7 @@ impl Rma<'_> {
         let RmaPeer { packing, posting, .. } = &mut self.own.peers[self.base.id(peer)];
         // An owner that applies every byte does not wait for us to hear of a revoke, so even an empty transfer asks it.
         let is_small =
-            len <= SMALL && (len > 0 || matches!(this.region().0.access, Access::Frames));
+            len <= SMALL && (len > 0 || !matches!(this.region().0.access, Access::Rdma(_)));
         if is_small && this.plan.far.is_none() && matches!(purpose, Purpose::Op(_)) {
             let far = this.region().0;
             let is_held = far.holds_puts
@@ -268,11 +268,16 @@ impl Rma<'_> {
     }
 
     /// Fails the transfers of a lost peer. A chunk that is being copied ends soon, and is waited for. A
-    /// piece that the transport has may never end, so its operation fails now and loses its buffer.
+    /// piece that an RDMA transport has may never end, so its operation fails now and loses its buffer.
     pub(super) fn fail_transfers(&mut self, peer: Rank, error: &Error) {
+        let link = self.base.id(peer);
+        let is_let_go = self.base.links.ends_all_access(link);
         for key in self.peer(peer).transfers.iter().map(|(_, &key)| key).collect::<Vec<_>>() {
             self.stop_transfer(key, error.clone());
             let this = &mut self.own.transfers[key];
+            if is_let_go {
+                this.outstanding = 0;
+            }
             if this.outstanding > 0 && this.remote_peer().is_some() {
                 let purpose = replace(&mut this.purpose, Purpose::None);
                 self.report_transfer(purpose, None, Err(error.clone()));

@@ -2,17 +2,25 @@
 
 use std::net::IpAddr;
 
-use rma_core::error::{Result, system};
+use rma_core::error::{Result, invalid, system};
 
 /// One address of one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
     pub ip: IpAddr,
+    /// The interface has the default route of this address's family.
     pub has_default_route: bool,
 }
 
-/// Bridges for containers and remote lanes, which have the same address on every host.
+impl Interface {
+    /// Whether `wish` is the name or the address.
+    pub fn is_named(&self, wish: &str) -> bool {
+        self.name.eq_ignore_ascii_case(wish) || wish.parse() == Ok(self.ip)
+    }
+}
+
+/// Bridges for containers and virtual machines, which have the same address on every host.
 const PRIVATE_BRIDGES: [&str; 5] = ["docker", "virbr", "br-", "cni", "podman"];
 
 /// The addresses of the interfaces that are up, the likeliest first. A link-local IPv6 address means
@@ -20,20 +28,40 @@ const PRIVATE_BRIDGES: [&str; 5] = ["docker", "virbr", "br-", "cni", "podman"];
 pub fn interfaces() -> Result<Vec<Interface>> {
     let all =
         if_addrs::get_if_addrs().map_err(|error| system("list the network interfaces", error))?;
-    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
-    let default = default_route(&routes);
+    let [routes, ipv6_routes] = ["route", "ipv6_route"].map(|table| {
+        std::fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default()
+    });
+    let (default, ipv6_default) = (default_route(&routes), ipv6_default_route(&ipv6_routes));
     let usable = all.into_iter().filter(|found| {
         found.is_oper_up() && !matches!(found.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
     });
     let mut list: Vec<_> = usable
         .map(|found| Interface {
             ip: found.ip(),
-            has_default_route: Some(&*found.name) == default,
+            has_default_route: Some(&*found.name)
+                == if found.ip().is_ipv4() { default } else { ipv6_default },
             name: found.name,
         })
         .collect();
     rank(&mut list);
     Ok(list)
+}
+
+/// The address of the interface that the user has named, or else the likeliest one.
+pub fn choose_interface(wish: Option<&str>) -> Result<Interface> {
+    let all = interfaces()?;
+    all.iter().find(|it| wish.is_none_or(|wish| it.is_named(wish))).cloned().ok_or_else(|| {
+        let mut names: Vec<_> = all.iter().map(|it| &*it.name).collect();
+        names.sort_unstable();
+        names.dedup();
+        invalid(match wish.filter(|_| !names.is_empty()) {
+            Some(wish) => format!(
+                "RMA_INTERFACE is {wish}, but no such interface is up; it can be {}",
+                names.join(", ")
+            ),
+            None => "no network interface is up, not even loopback".into(),
+        })
+    })
 }
 
 fn rank(list: &mut [Interface]) {
@@ -51,9 +79,26 @@ fn default_route(table: &str) -> Option<&str> {
     })
 }
 
+/// The same for IPv6, whose table also has a route on loopback that refuses everything.
+fn ipv6_default_route(table: &str) -> Option<&str> {
+    table.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "00", .., name] if name != "lo" => Some(name),
+        _ => None,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_route_of_ipv6_is_not_the_one_that_refuses() {
+        let route =
+            |length, name| format!("{0:032} {length} {0:032} 00 {0:032} 0 1 0 1 {name}\n", 0);
+        let table = route("40", "eth0") + &route("00", "lo");
+        assert_eq!(ipv6_default_route(&table), None);
+        assert_eq!(ipv6_default_route(&(table + &route("00", "eth1"))), Some("eth1"));
+    }
 
     #[test]
     fn the_default_route_comes_first_and_bridges_and_loopback_last() {

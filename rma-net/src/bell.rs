@@ -1,7 +1,8 @@
-//! The one fd that the progress task sleeps on: control sockets, a timer, and the completion queue.
+//! The one fd that the progress task sleeps on: handshake sockets, a timer, and the *queue*.
 //!
-//! The queue's fd is readable on every packet. While somebody polls, that would wake the task each
-//! time for nothing, so it is watched only from an `arm` until the polling starts again.
+//! The queue is the fd that shows traffic: a completion queue, or an epoll set of sockets. It is readable on
+//! every packet. While somebody polls, that would wake the task each time for nothing, so it is watched
+//! only from an `arm` until the polling starts again.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -15,17 +16,17 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 /// Epoll tokens. A link's token is its peer's rank.
-pub(crate) const FIRST_STRANGER: u64 = 1 << 32;
-pub(crate) const DOOR: u64 = u64::MAX;
-pub(crate) const QUEUE: u64 = u64::MAX - 1;
-pub(crate) const TIMER: u64 = u64::MAX - 2;
+pub const FIRST_STRANGER: u64 = 1 << 32;
+pub const DOOR: u64 = u64::MAX;
+pub const QUEUE: u64 = u64::MAX - 1;
+pub const TIMER: u64 = u64::MAX - 2;
 const RING: u64 = u64::MAX - 3;
 
 /// More polls than this since the last `arm` are not the task's own, on its way to sleep and back.
 const POLLS_WHILE_WATCHED: u32 = 16;
 
-pub(crate) struct Bell {
-    pub(crate) epoll: Arc<OwnedFd>,
+pub struct Bell {
+    pub epoll: Arc<OwnedFd>,
     eventfd: EventFd,
     timer: OwnedFd,
     due: Option<Instant>,
@@ -36,9 +37,9 @@ pub(crate) struct Bell {
 }
 
 impl Bell {
-    pub(crate) const FDS: usize = 3;
+    pub const FDS: usize = 3;
 
-    pub(crate) fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
+    pub fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
             let eventfd = EventFd::new()?;
@@ -53,7 +54,7 @@ impl Bell {
             }
             Ok(Self { epoll, eventfd, timer, due: None, is_armed: false, watch: 0 })
         };
-        open().map_err(|error: rustix::io::Errno| system("wait for the fabric", error))
+        open().map_err(|error: rustix::io::Errno| system("wait for the network", error))
     }
 
     fn watch_queue(&self, queue: BorrowedFd<'_>, events: EventFlags) {
@@ -61,7 +62,7 @@ impl Bell {
         let _ = epoll::modify(&self.epoll, queue, EventData::new_u64(QUEUE), events);
     }
 
-    pub(crate) fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
+    pub fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
         self.is_armed = true;
         if let Some(queue) = queue
             && std::mem::replace(&mut self.watch, POLLS_WHILE_WATCHED) == 0
@@ -72,7 +73,7 @@ impl Bell {
 
     /// Counts a poll of the queue.
     #[inline]
-    pub(crate) fn on_poll(&mut self, queue: Option<BorrowedFd<'_>>) {
+    pub fn on_poll(&mut self, queue: Option<BorrowedFd<'_>>) {
         if let (1, Some(queue)) = (self.watch, queue) {
             self.watch_queue(queue, EventFlags::empty());
             self.ring();
@@ -82,14 +83,14 @@ impl Bell {
 
     /// Wakes the task if it may be asleep, for something has happened that the fd will not show.
     #[inline]
-    pub(crate) fn ring(&mut self) {
+    pub fn ring(&mut self) {
         if std::mem::take(&mut self.is_armed) {
             self.eventfd.ring();
         }
     }
 
     /// Makes sure that [`TIMER`] comes up no later than `due`.
-    pub(crate) fn ring_by(&mut self, due: Instant) {
+    pub fn ring_by(&mut self, due: Instant) {
         if self.due.is_none_or(|set| due < set) {
             self.due = Some(due);
             // Zero would turn the timer off.
@@ -105,7 +106,7 @@ impl Bell {
     }
 
     /// Takes the tokens that have come up. The caller polls afterwards, and sees to a new `arm`.
-    pub(crate) fn take_tokens<'a>(
+    pub fn take_tokens<'a>(
         &mut self,
         room: &'a mut [MaybeUninit<epoll::Event>],
     ) -> impl Iterator<Item = u64> + use<'a> {

@@ -1,0 +1,18 @@
+//! Internal to `rma-async`, with no stable interface: use that crate instead.
+//!
+//! Holds what the transports between hosts share: the choice of an interface, the TCP sockets on which
+//! ranks shake hands, and the one fd that the progress task sleeps on.
+#![allow(missing_docs)]
+
+#[doc(hidden)]
+pub mod bell;
+mod door;
+mod interfaces;
+#[doc(hidden)]
+pub mod socket;
+
+#[doc(hidden)]
+pub use {
+    door::{Door, Membership},
+    interfaces::{Interface, choose_interface, interfaces},
+};

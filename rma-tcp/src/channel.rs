@@ -1,0 +1,206 @@
+//! The protocol of one open connection, with no I/O: our transfers, the memory that the peer may reach,
+//! and what each record from the peer does.
+
+use std::collections::BTreeMap;
+
+use rma_core::error::{Checked, Violation};
+use rma_core::transport::{Direction, Locator, MAX_FRAME, Transfer};
+use slab::Slab;
+use zerocopy::FromBytes;
+
+use crate::head::{CHUNK, HEAD, Head, MOST_TRANSFERS, kind};
+use crate::outbox::Outbox;
+use crate::span::{Sink, Span};
+
+/// Frames are refused while this many bytes of records are queued.
+pub(crate) const FRAME_BACKLOG: usize = 64 << 10;
+/// What can be queued for a correct peer: that backlog, one more frame, the copy of a revoked chunk,
+/// our read requests and our answers.
+const MOST_QUEUED: usize = FRAME_BACKLOG + MAX_FRAME + CHUNK + (2 + 2 * MOST_TRANSFERS) * HEAD;
+const INVALID: Violation = Violation("it sent a transfer that is out of bounds or not allowed");
+const UNASKED: Violation = Violation("it answered a transfer that was not asked");
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Arrival<'a> {
+    Frame(&'a [u8]),
+    /// Our transfer with this id has ended.
+    Completed {
+        id: usize,
+        is_revoked: bool,
+    },
+}
+
+/// One of our transfers.
+struct Ticket {
+    id: usize,
+    /// What a read has yet to fill. `None` for a write.
+    room: Option<Span>,
+}
+
+#[derive(Default)]
+pub(crate) struct Channel {
+    pub(crate) outbox: Outbox,
+    tickets: Slab<Ticket>,
+    /// A key is never used again, so a write whose last chunk finds its key has been applied whole.
+    registered: BTreeMap<u64, Span>,
+    last_key: u64,
+    /// The chunk that is arriving. Its length and offset are those of its rest.
+    chunk: Option<Head>,
+}
+
+impl Channel {
+    pub(crate) fn register(&mut self, memory: Span) -> Locator {
+        self.last_key += 1;
+        self.registered.insert(self.last_key, memory);
+        Locator { key: self.last_key, address: 0 }
+    }
+
+    pub(crate) fn deregister(&mut self, key: u64) {
+        self.registered.remove(&key);
+        self.outbox.revoke(key);
+    }
+
+    pub(crate) fn transfers(&self) -> usize {
+        self.tickets.len()
+    }
+
+    /// Queues a transfer that is not empty. Fewer than [`MOST_TRANSFERS`] are in flight.
+    pub(crate) fn start(&mut self, Transfer { id, direction, local, remote }: Transfer<'_>) {
+        let (ticket, local) =
+            (self.tickets.vacant_key() as u32, Span::new(local, direction == Direction::Read));
+        let (len, key, offset) = (local.len(), remote.key, remote.address as usize);
+        let room = match direction {
+            Direction::Read => {
+                self.outbox.push_head(Head { kind: kind::READ, ticket, len, key, offset });
+                Some(local)
+            }
+            Direction::Write => {
+                self.outbox.push_flow(Head { kind: kind::WRITE, ticket, len, key, offset }, local);
+                None
+            }
+        };
+        self.tickets.insert(Ticket { id, room });
+    }
+
+    /// Where the next bytes belong, if they are those of a chunk that is wanted.
+    #[inline]
+    pub(crate) fn sink(&self) -> Option<Sink<'_>> {
+        let chunk = self.chunk.as_ref()?;
+        match chunk.kind {
+            kind::DATA => {
+                self.tickets.get(chunk.ticket as usize)?.room.as_ref()?.sink(0, chunk.len)
+            }
+            _ => self.registered.get(&chunk.key)?.sink(chunk.offset, chunk.len),
+        }
+    }
+
+    /// The next `len` bytes of the chunk are in its sink, or have been discarded.
+    pub(crate) fn advance(&mut self, len: usize) {
+        let Some(chunk) = &mut self.chunk else { return };
+        (chunk.len, chunk.offset) = (chunk.len - len, chunk.offset.wrapping_add(len));
+        if chunk.kind == kind::DATA {
+            self.tickets[chunk.ticket as usize].room.iter_mut().for_each(|room| room.advance(len));
+        }
+    }
+
+    /// Takes records off `bytes` until one concerns the engine. `None` leaves only the start of a head or a frame.
+    #[inline]
+    pub(crate) fn take<'a>(&mut self, bytes: &mut &'a [u8]) -> Checked<Option<Arrival<'a>>> {
+        loop {
+            let arrival = if let Some(chunk) = self.chunk {
+                let data = bytes.split_off(..chunk.len.min(bytes.len())).unwrap_or_default();
+                self.sink().into_iter().for_each(|sink| sink.fill(data));
+                self.advance(data.len());
+                if data.len() < chunk.len {
+                    return Ok(None);
+                }
+                self.end_chunk(chunk)?
+            } else {
+                let Ok((head, mut rest)) = Head::read_from_prefix(bytes) else { return Ok(None) };
+                if head.kind == kind::FRAME {
+                    if head.len > MAX_FRAME {
+                        return Err(Violation("it sent an overlong frame"));
+                    }
+                    return Ok(rest
+                        .split_off(..head.len)
+                        .map(Arrival::Frame)
+                        .inspect(|_| *bytes = rest));
+                }
+                *bytes = rest;
+                self.on_head(head)?
+            };
+            if arrival.is_some() {
+                return Ok(arrival);
+            }
+        }
+    }
+
+    fn on_head(&mut self, head: Head) -> Checked<Option<Arrival<'static>>> {
+        let registered = self.registered.get(&head.key);
+        match head.kind {
+            kind::WRITE | kind::LAST_WRITE | kind::DATA => {
+                let is_revoked = head.kind != kind::DATA && registered.is_none();
+                self.chunk = Some(head);
+                if head.len > CHUNK || (self.sink().is_none() && !is_revoked) {
+                    self.chunk = None;
+                    return Err(INVALID);
+                }
+            }
+            kind::READ => match registered.map(|memory| memory.part(head.offset, head.len)) {
+                None => self.answer(kind::REFUSED, head.ticket)?,
+                Some(Some(data)) if head.len > 0 && self.outbox.flows() < 2 * MOST_TRANSFERS => {
+                    self.outbox.push_flow(Head { kind: kind::DATA, ..head }, data)
+                }
+                Some(_) => return Err(INVALID),
+            },
+            kind::WRITTEN | kind::REFUSED => {
+                let is_revoked = head.kind == kind::REFUSED;
+                // The buffer of a write that is still going must not return to the program.
+                let may_end = match self.tickets.get(head.ticket as usize).ok_or(UNASKED)?.room {
+                    Some(_) => is_revoked,
+                    None => !self.outbox.is_writing(head.ticket),
+                };
+                return if may_end {
+                    Ok(Some(self.complete(head.ticket, is_revoked)))
+                } else {
+                    Err(UNASKED)
+                };
+            }
+            _ => return Err(Violation("it sent a record of an unknown kind")),
+        }
+        Ok(None)
+    }
+
+    fn end_chunk(
+        &mut self,
+        Head { kind, ticket, key, .. }: Head,
+    ) -> Checked<Option<Arrival<'static>>> {
+        self.chunk = None;
+        match kind {
+            kind::LAST_WRITE if self.registered.contains_key(&key) => {
+                self.answer(kind::WRITTEN, ticket)?
+            }
+            kind::LAST_WRITE => self.answer(kind::REFUSED, ticket)?,
+            kind::DATA if self.tickets[ticket as usize].room.iter().all(|room| room.len() == 0) => {
+                return Ok(Some(self.complete(ticket, false)));
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn answer(&mut self, kind: u32, ticket: u32) -> Checked {
+        if self.outbox.queued_bytes() > MOST_QUEUED {
+            return Err(Violation("it keeps asking, and takes no answer"));
+        }
+        self.outbox.push_head(Head::answer(kind, ticket));
+        Ok(())
+    }
+
+    fn complete(&mut self, ticket: u32, is_revoked: bool) -> Arrival<'static> {
+        Arrival::Completed { id: self.tickets.remove(ticket as usize).id, is_revoked }
+    }
+}
+
+#[cfg(test)]
+mod tests;

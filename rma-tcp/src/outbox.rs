@@ -1,0 +1,175 @@
+//! What waits to be written to one connection, and in which order.
+//!
+//! A chunk that has started goes first, then the queued records, and then one chunk of each *flow* in
+//! turn. A flow is the data of one of our writes, or of our answer to a read.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+use zerocopy::IntoBytes;
+
+use crate::head::{CHUNK, HEAD, Head, kind};
+use crate::span::{Source, Span};
+
+/// The most flows that share one system call.
+const FLOWS_AT_ONCE: usize = 32;
+
+struct Flow {
+    /// The kind is `WRITE` or `DATA`, and the offset is that of `rest`. `key` is ours if the kind is `DATA`.
+    head: Head,
+    rest: Span,
+}
+
+impl Flow {
+    fn next_head(&self) -> Head {
+        let is_last_write = self.head.kind == kind::WRITE && self.rest.len() <= CHUNK;
+        let kind = if is_last_write { kind::LAST_WRITE } else { self.head.kind };
+        Head { kind, len: self.rest.len().min(CHUNK), ..self.head }
+    }
+}
+
+/// A chunk of which only a part has been written.
+struct Started {
+    head: Head,
+    head_written: usize,
+    rest: Span,
+}
+
+impl Started {
+    fn sources(&self) -> [Source<'_>; 2] {
+        [self.head.as_bytes()[self.head_written..].into(), self.rest.source(CHUNK)]
+    }
+
+    /// Takes this chunk's share off `written`. Returns true if the chunk is whole.
+    fn advance(&mut self, written: &mut usize) -> bool {
+        self.head_written += take_up_to(written, HEAD - self.head_written);
+        self.rest.advance(take_up_to(written, self.rest.len()));
+        self.rest.len() == 0
+    }
+}
+
+fn take_up_to(count: &mut usize, most: usize) -> usize {
+    let taken = most.min(*count);
+    *count -= taken;
+    taken
+}
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    started: Option<Started>,
+    /// Whole records, of which the first may have started.
+    records: VecDeque<u8>,
+    flows: VecDeque<Flow>,
+}
+
+impl Outbox {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.started.is_none() && self.records.is_empty() && self.flows.is_empty()
+    }
+
+    pub(crate) fn queued_bytes(&self) -> usize {
+        self.records.len()
+    }
+
+    pub(crate) fn flows(&self) -> usize {
+        self.flows.len()
+    }
+
+    /// Queues a record that consists of `parts`, less the bytes that have been `written`.
+    pub(crate) fn push(&mut self, parts: &[&[u8]], mut written: usize) {
+        parts
+            .iter()
+            .for_each(|part| self.records.extend(&part[take_up_to(&mut written, part.len())..]));
+    }
+
+    pub(crate) fn push_head(&mut self, head: Head) {
+        self.push(&[head.as_bytes()], 0);
+    }
+
+    /// `data` is not empty.
+    pub(crate) fn push_flow(&mut self, head: Head, data: Span) {
+        self.flows.push_back(Flow { head, rest: data });
+    }
+
+    /// Whether some of our write with `ticket` has yet to go.
+    pub(crate) fn is_writing(&self, ticket: u32) -> bool {
+        let mut heads =
+            self.flows.iter().map(|it| &it.head).chain(self.started.iter().map(|it| &it.head));
+        heads.any(|head| head.kind != kind::DATA && head.ticket == ticket)
+    }
+
+    /// Refuses the rest of each read of the memory with `key`, and lets go of that memory.
+    pub(crate) fn revoke(&mut self, key: u64) {
+        let is_hit = |head: &Head| head.kind == kind::DATA && head.key == key;
+        if self.started.as_ref().is_some_and(|it| is_hit(&it.head)) {
+            self.copy_started();
+        }
+        self.flows.retain(|Flow { head, .. }| {
+            if is_hit(head) {
+                self.records.extend(Head::answer(kind::REFUSED, head.ticket).as_bytes());
+            }
+            !is_hit(head)
+        });
+    }
+
+    /// Drops the flows and lets go of all memory. The queued records can still be written.
+    pub(crate) fn keep_records(&mut self) {
+        self.flows.clear();
+        self.started.take_if(|_| self.records.is_empty());
+        self.copy_started();
+    }
+
+    /// The peer has been promised the whole of a chunk that has started, so its rest becomes a copy.
+    fn copy_started(&mut self) {
+        let Some(started) = self.started.take() else { return };
+        let [mut head, mut rest] = started.sources();
+        let mut bytes = vec![0; head.len() + rest.len()];
+        let at = head.drain_into(&mut bytes);
+        rest.drain_into(&mut bytes[at..]);
+        bytes.extend(&self.records);
+        self.records = bytes.into();
+    }
+
+    /// Offers the next bytes to `write`, which says how many it has taken, and returns that number.
+    pub(crate) fn write_with<E>(
+        &mut self,
+        write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        let mut budget = CHUNK;
+        let heads = self.flows.iter().take(FLOWS_AT_ONCE).map(Flow::next_head);
+        let heads: SmallVec<[Head; FLOWS_AT_ONCE]> =
+            heads.take_while(|head| take_up_to(&mut budget, head.len) > 0).collect();
+        let mut sources = SmallVec::<[Source<'_>; 3 * FLOWS_AT_ONCE]>::new();
+        sources.extend(self.started.iter().flat_map(Started::sources));
+        sources.extend(<[&[u8]; 2]>::from(self.records.as_slices()).map(Source::from));
+        for (head, flow) in heads.iter().zip(&self.flows) {
+            sources.extend([head.as_bytes().into(), flow.rest.source(head.len)]);
+        }
+        let written = write(&sources)?;
+        drop(sources);
+        self.advance(written);
+        Ok(written)
+    }
+
+    fn advance(&mut self, mut written: usize) {
+        self.started.take_if(|started| started.advance(&mut written));
+        self.records.drain(..take_up_to(&mut written, self.records.len()));
+        if self.records.is_empty() {
+            // An idle link keeps room for its answers only.
+            self.records.shrink_to(32 * HEAD);
+        }
+        while written > 0 {
+            let mut flow = self.flows.pop_front().expect("no more is written than was offered");
+            let head = flow.next_head();
+            let rest = flow.rest.part(0, head.len).expect("the chunk is a part of the flow");
+            self.started = Some(Started { head, head_written: 0, rest });
+            self.started.take_if(|started| started.advance(&mut written));
+            flow.rest.advance(head.len);
+            flow.head.offset = flow.head.offset.wrapping_add(head.len);
+            if flow.rest.len() > 0 {
+                self.flows.push_back(flow);
+            }
+        }
+    }
+}

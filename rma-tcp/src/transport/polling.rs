@@ -1,0 +1,136 @@
+//! Moves bytes on the links that are ready, and turns what arrives into events.
+//!
+//! Each ready link gets one write and one read in its turn, so one peer's backlog never delays another.
+
+use std::mem::{MaybeUninit, take};
+use std::os::fd::AsFd;
+
+use rma_core::Rank;
+use rma_core::error::{Cause, lost};
+use rma_core::transport::{Event, Landing};
+use rma_net::socket::{is_hang_up, why_silent};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventFlags};
+
+use super::TcpTransport;
+use crate::channel::Arrival;
+use crate::stream::End;
+
+impl TcpTransport {
+    /// `None` means that the inbox has no whole record, so the epoll set shows all that is left to do.
+    #[inline]
+    pub(super) fn next_event(
+        &mut self,
+        frame: &mut [u8],
+        mut landing: Option<&mut Landing<'_>>,
+    ) -> Option<Event> {
+        if let Some((_, event)) = self.events.pop_front() {
+            return Some(event);
+        } else if self.peers.is_empty() {
+            return None;
+        }
+        self.bell.on_poll(Some(self.sockets.as_fd()));
+        if !self.inbox.unread().is_empty()
+            && let Some(event) = self.take_record(frame, landing.as_deref_mut())
+        {
+            return Some(event);
+        }
+        if self.ready.is_empty() {
+            self.find_ready();
+        }
+        while let Some((peer, flags)) = self.ready.pop_front() {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            let has_written = flags.contains(EventFlags::OUT) && link.flush();
+            match if flags == EventFlags::OUT { Ok(false) } else { self.read(peer) } {
+                Ok(true) => return self.take_record(frame, landing).or(Some(Event::Traffic)),
+                Ok(false) if has_written => return Some(Event::Traffic),
+                Ok(false) => {}
+                Err(why) => return Some(self.lose(peer, why)),
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn find_ready(&mut self) {
+        // With one link, asking epoll first would only add a system call.
+        if let [only] = self.peers[..] {
+            return self.ready.push_back((only, EventFlags::IN | EventFlags::OUT));
+        }
+        let mut room = [MaybeUninit::uninit(); 64];
+        if let Ok((ready, _)) = epoll::wait(&self.sockets, &mut room, Some(&Timespec::default())) {
+            self.ready.extend(ready.iter().map(|event| (event.data.u64() as Rank, event.flags)));
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, peer: Rank) -> Result<bool, End> {
+        if self.reader != Some(peer) {
+            let theirs = self.links.get_mut(peer).map(|link| take(&mut link.unread));
+            let unread = self.inbox.exchange(theirs.unwrap_or_default());
+            if let Some(link) = self.reader.replace(peer).and_then(|last| self.links.get_mut(last))
+            {
+                link.unread = unread;
+            }
+        }
+        self.links.get_mut(peer).map_or(Ok(false), |link| link.read(&mut self.inbox))
+    }
+
+    /// Handles the records in the inbox until one is an event, and sends the answers that they have caused.
+    #[inline]
+    fn take_record(
+        &mut self,
+        frame: &mut [u8],
+        landing: Option<&mut Landing<'_>>,
+    ) -> Option<Event> {
+        let peer = self.reader?;
+        let link = self.links.get_mut(peer)?;
+        if !link.is_announced {
+            link.flush();
+            link.is_announced = !link.stream.is_handshaking();
+            let event = link.is_announced.then_some(Event::Connected { peer, mappable: None });
+            self.watch(peer);
+            return event;
+        }
+        let (mut unread, had_output) = (self.inbox.unread(), link.has_output());
+        let event = match link.channel.take(&mut unread) {
+            Ok(None) => None,
+            Ok(Some(Arrival::Frame(bytes))) => {
+                let landing = landing.filter(|landing| landing.peer == peer);
+                let left = landing.map_or(bytes, |landing| landing.take(bytes));
+                frame[..left.len()].copy_from_slice(left);
+                Some(Event::Frame { peer, len: bytes.len() })
+            }
+            Ok(Some(Arrival::Completed { id, is_revoked })) => {
+                let result =
+                    if is_revoked { Err(Cause::Revoked { rank: peer }.into()) } else { Ok(()) };
+                Some(Event::Completed { id, result })
+            }
+            Err(violation) => {
+                return Some(Event::Lost { peer, error: violation.by(peer), silent: false });
+            }
+        };
+        self.inbox.keep_last(unread.len());
+        if !had_output && link.has_output() {
+            link.flush();
+            self.watch(peer);
+        }
+        // TLS has bytes of its own to send at times.
+        self.links.get_mut(peer)?.update_interest();
+        event
+    }
+
+    /// The engine answers this event with a disconnect.
+    #[cold]
+    fn lose(&mut self, peer: Rank, why: End) -> Event {
+        let failure = self.links.get_mut(peer).map(|link| &*link.failure.get_or_insert(why));
+        let why = match failure {
+            Some(End::Fault(why)) => why.clone(),
+            Some(&End::Socket(Some(error))) if !is_hang_up(Some(error)) => {
+                why_silent(self.membership.timeout, error)
+            }
+            _ => "it has gone, or has disconnected this rank".into(),
+        };
+        Event::Lost { peer, error: lost(peer, why), silent: false }
+    }
+}
