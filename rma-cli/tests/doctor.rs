@@ -43,7 +43,7 @@ fn parsed(command: &mut Command) -> Value {
 }
 
 const ROUTE: &str = "address control_address domain error provider reason transport";
-const KEYS: [(&str, &str); 12] = [
+const KEYS: [(&str, &str); 13] = [
     (
         "",
         "across_hosts advice healthy interfaces launcher libfabric limits one_host problems \
@@ -57,7 +57,8 @@ const KEYS: [(&str, &str); 12] = [
     ("/one_host", ROUTE),
     ("/across_hosts", ROUTE),
     ("/limits", "cgroup_memory_bytes heap_bytes memlock_bytes open_files_hard open_files_soft"),
-    ("/self_test", "fabric shm"),
+    ("/self_test", "fabric shm tcp"),
+    ("/self_test/tcp", "error status transport"),
     ("/self_test/shm", "error status transport"),
     ("/self_test/fabric", "error status transport"),
 ];
@@ -80,7 +81,7 @@ fn a_healthy_host_is_reported_in_both_forms() {
     assert_eq!(status, 0, "{text}");
     assert_has(&text, &["libfabric.so.1", "lo (127.0.0.1", "RMA_PROVIDER=tcp", "launcher none"]);
     assert_has(&text, &["one host shared memory", "across hosts tcp", "result healthy"]);
-    assert_has(&text, &["self-test shm passed fabric:tcp"]);
+    assert_has(&text, &["self-test shm passed tcp passed fabric:tcp"]);
 
     let report = report(&[("RMA_HEAP_LIMIT", "64k"), ("RMA_PEER_QUOTA", "64k")]);
     assert_eq!(report["healthy"], true, "{report}");
@@ -109,11 +110,18 @@ fn a_host_without_libfabric_is_healthy_until_a_setting_asks_for_it() {
 
     let (status, text) = text(&mut alone("exec $0 doctor", &bare));
     assert_eq!(status, 0, "{text}");
-    assert_has(text, &["apt install libfabric1", "jobs across hosts need libfabric"]);
+    assert_has(text, &["apt install libfabric1", "across hosts TCP on", "tcp passed"]);
     assert_eq!(report(&bare)["self_test"]["fabric"]["status"], "skipped");
-    for wish in [("RMA_TRANSPORT", "fabric"), ("RMA_PROVIDER", "tcp"), ("RMA_INTERFACE", "lo")] {
+    for wish in [("RMA_TRANSPORT", "fabric"), ("RMA_PROVIDER", "tcp")] {
         assert_has(&report(&[bare[0], bare[1], wish])["problems"], &["apt install libfabric1"]);
     }
+    let named = report(&[bare[0], bare[1], ("RMA_INTERFACE", "lo"), ("RMA_ENCRYPTION", "on")]);
+    assert_has(&named["across_hosts"], &["127.0.0.1", r#""transport":"tcp""#]);
+    assert_has(&named["self_test"]["tcp"], &["passed", "tcp:tls"]);
+    assert_has(
+        &report(&[bare[0], bare[1], ("RMA_INTERFACE", "nowhere0")])["problems"],
+        &["nowhere0"],
+    );
 }
 
 #[test]
@@ -123,7 +131,7 @@ fn a_setting_that_is_bad_or_cannot_be_honoured_is_the_one_problem() {
         ("RMA_PROVIDER", "pigeon", "RMA_PROVIDER can be"),
         ("RMA_INTERFACE", "nowhere0", "RMA_INTERFACE=nowhere0"),
         ("FI_PROVIDER", "pigeon", "FI_PROVIDER=pigeon"),
-        ("RMA_TRANSPORT", "tcp", "auto, shm, fabric"),
+        ("RMA_TRANSPORT", "udp", "auto, shm, tcp, fabric"),
         ("RMA_HEAP_LIMIT", "lots", "512MiB"),
         ("RMA_PROGRESS_PLACE", "garden", "thread, runtime, manual"),
     ] {
@@ -176,7 +184,11 @@ fn few_files_bring_advice_and_too_few_a_problem() {
 fn the_best_provider_is_chosen_and_only_rdma_minds_a_low_memlock() {
     let script = "ulimit -l 64; exec $0 doctor --json";
     let stand_in = rma_fabric_stand_in::path();
-    let settings = [("RMA_LIBFABRIC", stand_in.to_str().unwrap()), ("RMA_PROVIDER", "")];
+    let settings = [
+        ("RMA_LIBFABRIC", stand_in.to_str().unwrap()),
+        ("RMA_PROVIDER", ""),
+        ("RMA_TRANSPORT", "fabric"),
+    ];
     let rdma = parsed(&mut alone(script, &settings));
     assert_has(&rdma["providers"], &["cxi", "efa"]);
     assert_eq!(rdma["across_hosts"]["provider"], "cxi");

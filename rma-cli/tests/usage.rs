@@ -44,13 +44,19 @@ fn the_version_is_printed() {
 
 #[test]
 fn the_transport_comes_from_the_option_or_else_the_environment() {
-    let cases = [("", "", "auto"), ("", " SHM ", "shm"), ("--transport Fabric", "bad", "fabric")];
+    let cases = [
+        ("", "", "auto"),
+        ("--transport tcp", "", "tcp"),
+        ("", " SHM ", "shm"),
+        ("--transport Fabric", "bad", "fabric"),
+    ];
     for (option, variable, expected) in cases {
         let mut command = ranks(&format!("-n 1 {option}"), "printf %s $RMA_TRANSPORT");
         assert_eq!(run(command.env("RMA_TRANSPORT", variable)).all(), (0, expected, ""));
     }
-    let message = "rma: unknown transport \"tcp\" in RMA_TRANSPORT; choose auto, shm, fabric\n";
-    assert_eq!(run(rma("run -n 1 true").env("RMA_TRANSPORT", "tcp")).all(), (2, "", message));
+    let message =
+        "rma: unknown transport \"udp\" in RMA_TRANSPORT; choose auto, shm, tcp, fabric\n";
+    assert_eq!(run(rma("run -n 1 true").env("RMA_TRANSPORT", "udp")).all(), (2, "", message));
 }
 
 #[test]

@@ -128,7 +128,15 @@ pub(crate) struct Tls(Connection);
 impl Tls {
     pub(crate) fn new(secret: &[u8; 32], is_client: bool) -> Result<Self, Error> {
         let (client, server) = (derive_key(secret, b"client")?, derive_key(secret, b"server")?);
-        let (ours, mut theirs) = if is_client { (client, server) } else { (server, client) };
+        let (ours, theirs) = if is_client { (client, server) } else { (server, client) };
+        Self::with_keys(ours, theirs, is_client)
+    }
+
+    fn with_keys(
+        ours: CertifiedKey,
+        mut theirs: CertifiedKey,
+        is_client: bool,
+    ) -> Result<Self, Error> {
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
             ..aws_lc_rs::default_provider()
@@ -253,5 +261,47 @@ impl Write for Writer<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    /// What a server reads of a client's "hello", after a handshake between the two.
+    fn converse(client: Tls, server: Tls) -> Result<Vec<u8>, End> {
+        let (sockets, mut room) =
+            (<[UnixStream; 2]>::from(UnixStream::pair().unwrap()), vec![0; ROOM]);
+        sockets.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+        let mut sides = [client, server];
+        for _ in 0..3 {
+            for (tls, socket) in sides.iter_mut().zip(&sockets) {
+                tls.read(socket.as_fd(), &mut room)?;
+                tls.flush(socket.as_fd())?;
+            }
+        }
+        sides[0].write(sockets[0].as_fd(), &[b"hello"[..].into()])?;
+        let len = sides[1].read(sockets[1].as_fd(), &mut room)?;
+        Ok(room[..len.unwrap_or(0)].to_vec())
+    }
+
+    #[test]
+    fn only_the_same_secret_makes_a_connection() {
+        let tls = |secret, is_client| Tls::new(&[secret; 32], is_client).unwrap();
+        assert_eq!(converse(tls(1, true), tls(1, false)).unwrap(), b"hello");
+        assert!(matches!(converse(tls(1, true), tls(2, false)), Err(End::Fault(_))));
+    }
+
+    #[test]
+    fn each_side_checks_the_key_of_the_other() {
+        let key = |secret, role: &[u8]| derive_key(&[secret; 32], role).unwrap();
+        for [client, server] in [[2, 1], [1, 2]] {
+            let client = Tls::with_keys(key(client, b"client"), key(1, b"server"), true).unwrap();
+            let server = Tls::with_keys(key(server, b"server"), key(1, b"client"), false).unwrap();
+            assert!(matches!(converse(client, server), Err(End::Fault(_))));
+        }
     }
 }

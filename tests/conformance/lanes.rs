@@ -86,7 +86,7 @@ async fn keep_every_promise(worlds: Vec<World>, most: usize) -> Result<()> {
     endpoint.lane()?;
     let after = endpoint.resources();
     match endpoint.transport_name() {
-        "shm" => assert_eq!(after.lanes(), 1),
+        "shm" | "tcp" | "tcp:tls" | "shm+tcp" => assert_eq!(after.lanes(), 1),
         // It has lanes unless it maps memory, which `converse` tells apart.
         "sim" => assert!([1, most].contains(&after.lanes()), "{after:?}"),
         _ => assert_eq!(after.lanes(), most),

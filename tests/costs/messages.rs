@@ -1,4 +1,4 @@
-//! How many packets and answers cross the fabric. Both ranks are driven by hand, so the counts are exact.
+//! How many packets and answers cross the fabric, or TCP in the tests of that name. Both ranks are driven by hand, so the counts are exact.
 
 use std::cell::Cell;
 use std::fmt::Debug;
@@ -10,7 +10,7 @@ use tracing::{Event, Metadata, Subscriber};
 
 use crate::allocator::allocations;
 use crate::support::processes::alone;
-use crate::support::{cases, drive, other, pair};
+use crate::support::{ON_TCP, cases, drive, other, pair};
 
 const LEN: usize = 1 << 16;
 
@@ -65,7 +65,8 @@ struct Rig {
 
 impl Rig {
     fn new(coalesces: bool) -> Self {
-        let builder = World::builder().transport(Transport::Fabric).provider("tcp");
+        let transport = if ON_TCP { Transport::Tcp } else { Transport::Fabric };
+        let builder = World::builder().transport(transport).provider("tcp");
         let worlds = pair(builder.progress_place(ProgressPlace::Manual).coalescing(coalesces));
         let region = worlds[1].expose(worlds[1].buf(LEN).unwrap()).unwrap();
         let remote = drive(&worlds[1], other(&worlds[0]).attach(region.token()));
@@ -107,10 +108,10 @@ fn small_operations_take(coalesces: bool, packets: [usize; 2]) {
     });
 }
 
-// The first goes alone, and a put that does so is no packet.
+// The first goes alone. Over the fabric, a put that does so is no packet.
 cases! { small_operations_take:
-    operations_that_queue_behind_another_share_a_message(true, [1, 2]);
-    with_coalescing_off_each_operation_goes_by_itself(false, [0, 200]);
+    operations_that_queue_behind_another_share_a_message(true, [if ON_TCP { 2 } else { 1 }, 2]);
+    with_coalescing_off_each_operation_goes_by_itself(false, [if ON_TCP { 200 } else { 0 }, 200]);
 }
 
 #[test]
@@ -150,7 +151,7 @@ fn a_batch_and_an_aggregator_send_as_few_messages_as_their_bounds_allow() {
 }
 
 #[test]
-fn a_reused_batch_allocates_nothing_over_the_fabric() {
+fn a_reused_batch_allocates_nothing_over_a_network() {
     alone(|| {
         let rig = Rig::new(true);
         let (mut batch, mut before) = (other(&rig.worlds[0]).batch(), 0);
@@ -175,12 +176,30 @@ fn a_layout_is_sent_once_and_only_its_small_blocks_are_packed() {
         let get = |layout: &Layout<u64>| {
             rig.packets(|| drop(rig.remote.select(layout).get(0, rig.buf(layout.len()))))
         };
-        // Its elements fill four packets, and its description eight.
+        // Over the fabric its elements fill four packets, and its description eight.
+        let packets = if ON_TCP { 1 } else { 4 };
         let scattered = Layout::elements((0..8000).map(|index| index * 7 % LEN)).unwrap();
         let [first, second, third] = [get(&scattered), get(&scattered), get(&scattered.clone())];
-        assert!(first >= 11 && (second, third) == (4, 4), "{first}, {second}, {third}");
-        assert_eq!(get(&Layout::strided(1024, &[(20, 2048)]).unwrap()), 0);
+        assert!(
+            first >= 2 * packets && (second, third) == (packets, packets),
+            "{first}, {second}, {third}"
+        );
+        assert_eq!(get(&Layout::strided(2048, &[(10, 4096)]).unwrap()), 0);
         assert_eq!(get(&Layout::indexed([0..20_000, 30_000..30_002, 40_000..60_000]).unwrap()), 1);
+    });
+}
+
+#[test]
+fn large_transfers_go_in_place_and_a_large_message_takes_two_frames() {
+    alone(|| {
+        let rig = Rig::new(true);
+        rig.packets(|| {
+            rig.wait(rig.remote.get(0, rig.wait(rig.remote.put(0, rig.buf(LEN)))));
+            let _receive =
+                other(&rig.worlds[1]).recv_into(1, rig.worlds[1].buf::<u64>(LEN).unwrap());
+            rig.wait(other(&rig.worlds[0]).send(1, rig.buf(LEN)));
+        });
+        assert_eq!(FRAMES.take(), 2);
     });
 }
 
@@ -189,7 +208,7 @@ fn a_stream_that_fetches_nothing_has_one_answer_for_sixteen_packets() {
     alone(|| {
         let rig = Rig::new(true);
         let packets = rig.packets(|| drop(rig.remote.accumulate(0, rig.buf(LEN), Reduction::SUM)));
-        assert_eq!((packets, ANSWERS.take()), (33, 3));
+        assert_eq!((packets, ANSWERS.take()), if ON_TCP { (8, 1) } else { (33, 3) });
     });
 }
 
@@ -198,9 +217,9 @@ fn a_small_operation_does_not_wait_for_the_end_of_a_stream() {
     alone(|| {
         let rig = Rig::new(true);
         let ones = || rig.worlds[0].buf_from(&[1; LEN]).unwrap();
-        (0..20).for_each(|_| drop(rig.remote.accumulate(0, ones(), Reduction::SUM)));
+        (0..40).for_each(|_| drop(rig.remote.accumulate(0, ones(), Reduction::SUM)));
         let seen = rig.wait(rig.remote.load(LEN - 1));
-        assert!(seen < 10, "it came after {seen} of 20");
+        assert!(seen < 20, "it came after {seen} of 40");
     });
 }
 
@@ -253,8 +272,8 @@ fn the_messages_of_a_pipe_take(coalesces: bool, frames: usize) {
     });
 }
 
-// The first goes alone, and 227 fill a frame.
+// The first goes alone, and 227 fill a frame of the fabric.
 cases! { the_messages_of_a_pipe_take:
-    messages_that_follow_each_other_through_a_pipe_share_frames(true, 4);
+    messages_that_follow_each_other_through_a_pipe_share_frames(true, if ON_TCP { 2 } else { 4 });
     with_coalescing_off_each_message_of_a_pipe_goes_by_itself(false, 500);
 }

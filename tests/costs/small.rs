@@ -198,6 +198,7 @@ fn a_ping_pong_makes_no_allocation(transport: &str) {
 cases! { a_ping_pong_makes_no_allocation:
     a_ping_pong_between_processes_makes_no_allocation("shm");
     a_ping_pong_over_the_fabric_makes_no_allocation("fabric");
+    a_ping_pong_over_tcp_makes_no_allocation("tcp");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::data::{Random, seeds};
 use crate::model::{Cast, Program, assert_follows_a_death, play};
 use crate::support::kernel::KILLED;
 use crate::support::processes::{Processes, number_from_env};
-use crate::support::{ON_FABRIC, PATIENCE};
+use crate::support::{ON_NETWORK, PATIENCE};
 
 const RANKS: usize = 4;
 const PID: u64 = 100;
@@ -38,7 +38,7 @@ impl Plot {
         let signal = |rank: usize, signal| {
             ranks[rank].iter().for_each(|fd| _ = pidfd_send_signal(fd, signal))
         };
-        let fuse = self.random.below(if ON_FABRIC { 60 } else { 15 });
+        let fuse = self.random.below(if ON_NETWORK { 60 } else { 15 });
         for round in 0.. {
             let rank = (self.plotter + 1 + self.random.below(RANKS - 1)) % RANKS;
             let [stop, gap] =
@@ -82,7 +82,7 @@ async fn play_amid_signals(world: World, seed: u64) -> Result<()> {
 
 #[test]
 fn a_random_workload_matches_its_model_amid_stops_and_kills() {
-    for seed in seeds(if ON_FABRIC { 3 } else { 12 }) {
+    for seed in seeds(if ON_NETWORK { 3 } else { 12 }) {
         let ranks = Processes::ranks(RANKS as u32).keep_going().env("SEED", seed);
         let outcome = ranks
             .join(async |world| play_amid_signals(world, number_from_env("SEED") as u64).await);

@@ -13,7 +13,7 @@ use crate::support::kernel::{assert_sleeps, malloc_held};
 use crate::support::processes::alone_on_tokio;
 use crate::support::service::{Caller, Request, Tester};
 use crate::support::{
-    MIB, ON_FABRIC, assert_fails, assert_lost, cases, other, pair, procfs, settles_at,
+    MIB, ON_FABRIC, ON_TCP, assert_fails, assert_lost, cases, other, pair, procfs, settles_at,
 };
 
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -60,6 +60,8 @@ fn carries_every_operation_both_ways(settings: fn(Builder) -> Builder) {
         assert_eq!((to_server.rank(), to_client.rank()), (1, 3));
         assert!(to_server.transport_name().unwrap().starts_with(if ON_FABRIC {
             "fabric"
+        } else if ON_TCP {
+            "tcp"
         } else {
             "shm"
         }));

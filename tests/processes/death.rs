@@ -10,7 +10,7 @@ use rma_async::{Error, ErrorKind, Result, World};
 use crate::support::kernel::{KILLED, die, kill, stop};
 use crate::support::processes::Processes;
 use crate::support::service::{Caller, Request};
-use crate::support::{MIB, ON_FABRIC, assert_lost, attach_sent, cases, other};
+use crate::support::{MIB, ON_NETWORK, assert_lost, attach_sent, cases, other};
 
 const VICTIM: usize = 1;
 const NEVER: u64 = 99;
@@ -65,7 +65,7 @@ async fn assert_all_fail(waiters: Vec<Waiter>) {
 async fn fill_queue(world: &World) -> Result<Vec<Waiter>> {
     let (victim, mut waiters) = (world.peer(VICTIM)?, Vec::new());
     // Small messages fill a ring for good, but a socket may yet take one that it has refused.
-    let message = vec![0u8; if ON_FABRIC { 16_384 } else { 512 }];
+    let message = vec![0u8; if ON_NETWORK { 16_384 } else { 512 }];
     loop {
         let mut send = victim.send_slice(NEVER, &message);
         match futures::poll!(tokio::task::unconstrained(&mut send)) {
@@ -116,7 +116,7 @@ fn fails_every_waiter(is_queue_full: bool, mode: &str, place: &str) {
             waiter(async move { writer.send([2]).await }),
         ]);
         // On shared memory a delivery needs nothing of its receiver.
-        waiters.extend(ON_FABRIC.then(|| waiter(gift.deliver(NEVER))));
+        waiters.extend(ON_NETWORK.then(|| waiter(gift.deliver(NEVER))));
         if is_queue_full {
             waiters.extend(fill_queue(&world).await?);
         }

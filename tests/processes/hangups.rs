@@ -143,7 +143,7 @@ fn connections_with_many_receives_end_in_time_proportional_to_those() {
         let (_stays, to_stayer) =
             try_join!(Endpoint::new()?.connect(listener.address()), listener.accept())?;
         let _bystanders: Vec<_> = (0..1_000_000).map(|tag| to_stayer.recv::<u8>(tag)).collect();
-        for _ in 0..if crate::support::ON_FABRIC { 100 } else { 600 } {
+        for _ in 0..if crate::support::ON_NETWORK { 100 } else { 600 } {
             let (to_server, to_client) =
                 try_join!(crowd.connect(listener.address()), listener.accept())?;
             receives.extend((0..16).map(|tag| to_client.recv::<u8>(tag)));

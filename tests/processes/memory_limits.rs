@@ -5,7 +5,7 @@ use rustix::process::Resource;
 
 use crate::support::kernel::Limit;
 use crate::support::processes::{Processes, job};
-use crate::support::{MIB, ON_FABRIC, assert_fails, other, procfs};
+use crate::support::{MIB, ON_NETWORK, assert_fails, other, procfs};
 
 pub async fn use_peer(world: &World, rank: usize) -> Result<()> {
     let theirs = world.peer(rank)?.alloc::<u8>(MIB).await?;
@@ -28,7 +28,7 @@ fn running_out_of_address_space_names_the_limit_and_the_world_goes_on() {
         }
         // One cannot make the memory, and the other cannot map it.
         match peer.alloc::<u8>(LARGE).await {
-            unmapped if ON_FABRIC && world.rank() == 0 => drop(unmapped?),
+            unmapped if ON_NETWORK && world.rank() == 0 => drop(unmapped?),
             outcome => assert_fails(outcome, ErrorKind::Limit, "ulimit -v"),
         }
         world.barrier().await?;

@@ -14,7 +14,7 @@ use crate::data::Random;
 use crate::model::{Cast, Program, assert_follows_a_death, play};
 use crate::support::kernel::{malloc_held, resume, stop};
 use crate::support::processes::{Processes, again, number_from_env};
-use crate::support::{MIB, ON_FABRIC, PATIENCE, one_thread_runtime, procfs, settles_at};
+use crate::support::{MIB, ON_NETWORK, PATIENCE, one_thread_runtime, procfs, settles_at};
 
 const SERVER: &str = "TEST_SERVER";
 const SEED: u64 = 100;
@@ -71,7 +71,7 @@ fn torment(address: &Address, deadline: Instant, mut random: Random) -> usize {
     while Instant::now() < deadline {
         // Loading libfabric takes a third of a second.
         std::thread::sleep(Duration::from_millis(
-            random.below(if ON_FABRIC { 600 } else { 100 }) as u64
+            random.below(if ON_NETWORK { 600 } else { 100 }) as u64
         ));
         let stopped = victims[random.below(VICTIMS)].id();
         stop(stopped);

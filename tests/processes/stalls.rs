@@ -7,7 +7,7 @@ use rma_async::{Endpoint, OperationKind as Kind};
 
 use crate::support::kernel::{resume, stop};
 use crate::support::processes::{Processes, job};
-use crate::support::{MIB, ON_FABRIC, assert_lost, attach_sent, other, settles_at};
+use crate::support::{MIB, ON_FABRIC, ON_NETWORK, assert_lost, attach_sent, other, settles_at};
 
 const LIMIT: Duration = Duration::from_millis(100);
 /// Long enough for a warning, however busy the machine is.
@@ -65,7 +65,7 @@ fn what_waits_on_a_stopped_peer_names_it_and_what_it_could_reach_is_retired() {
         let mut expected = vec![(Kind::Alloc, 64), (Kind::Send, 8 * MIB)];
         let waits = (peer.alloc::<u8>(64), peer.send(3, world.buf::<u64>(MIB)?));
         // Within a host the rest needs nothing of the peer.
-        if ON_FABRIC {
+        if ON_NETWORK {
             drop((
                 remote.put_value(0, 1),
                 remote.get_vec(0, 2),
@@ -73,13 +73,8 @@ fn what_waits_on_a_stopped_peer_names_it_and_what_it_could_reach_is_retired() {
                 peer.flush(),
                 region.revoke(),
             ));
-            expected.extend([
-                (Kind::Put, 8),
-                (Kind::Get, 16),
-                (Kind::Atomic, 8),
-                (Kind::Flush, 0),
-                (Kind::Revoke, 8 * MIB),
-            ]);
+            expected.extend([(Kind::Put, 8), (Kind::Get, 16), (Kind::Atomic, 8), (Kind::Flush, 0)]);
+            expected.extend(ON_FABRIC.then_some((Kind::Revoke, 8 * MIB)));
         }
         let pending = endpoint.pending();
         assert!(

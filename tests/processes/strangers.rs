@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use rma_async::{Address, Endpoint, ErrorKind, Listener, Result, Transport, World};
+use rma_async::{Address, Encryption, Endpoint, ErrorKind, Listener, Result, Transport, World};
 
 use crate::support::kernel::leave_room_for_files;
 use crate::support::processes::alone_on_tokio;
@@ -42,7 +42,7 @@ fn a_wrong_secret_another_version_random_bytes_and_silence_are_each_refused() {
         let silent = knock(&listener);
         let refused = Endpoint::new()?.connect(&at_port(listener.address().port())).await;
         assert_fails(refused, ErrorKind::Refused, "secret is wrong");
-        let well_framed = [&b"rma-conn\x03\0\0\0\x02\0\0\0"[..], &[0xff; 592]].concat();
+        let well_framed = [&b"rma-conn\x04\0\0\0\x02\0\0\0"[..], &[0xff; 600]].concat();
         for (bytes, cause) in [
             (&b"GET / HTTP/1.1\r\n"[..], "malformed"),
             (b"rma-conn\x63\0\0\0", "versions differ (99"),
@@ -128,9 +128,10 @@ fn what_cannot_listen_says_why() {
 #[test]
 fn each_pair_of_transport_settings_connects_or_says_why_not() {
     use Transport::{Auto, Fabric, Shm};
+    let unencrypted = || Endpoint::builder().encryption(Encryption::Off);
     alone_on_tokio(async {
         let endpoint = |transport, host| {
-            Endpoint::builder().transport(transport).provider("tcp").host_id(host).endpoint()
+            unencrypted().transport(transport).provider("tcp").host_id(host).endpoint()
         };
         for (client, host, server, expected) in [
             (Auto, "a", Auto, Ok("shm")),
@@ -138,7 +139,7 @@ fn each_pair_of_transport_settings_connects_or_says_why_not() {
             (Fabric, "a", Auto, Ok("fabric")),
             (Auto, "a", Fabric, Ok("fabric")),
             (Auto, "b", Auto, Ok("fabric")),
-            (Shm, "a", Fabric, Err("shm here and fabric there")),
+            (Shm, "a", Fabric, Err("asks for the fabric there")),
             (Fabric, "a", Shm, Err("shm there")),
             (Shm, "b", Auto, Err("RMA_HOST_ID")),
         ] {
@@ -151,7 +152,7 @@ fn each_pair_of_transport_settings_connects_or_says_why_not() {
             }
         }
         // A server needs libfabric only for a client that does.
-        let listener = Endpoint::builder()
+        let listener = unencrypted()
             .transport(Auto)
             .libfabric("/nowhere/libfabric.so")
             .endpoint()?

@@ -18,6 +18,9 @@ pub const MIB: usize = 1 << 20;
 
 /// The test binary named `fabric` runs everything over it.
 pub const ON_FABRIC: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"fabric");
+/// The one named `tcp` does the same, with encryption if `RMA_ENCRYPTION` is `on`.
+pub const ON_TCP: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"tcp");
+pub const ON_NETWORK: bool = ON_FABRIC || ON_TCP;
 
 /// How long anything may take, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);

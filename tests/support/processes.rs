@@ -16,7 +16,7 @@ use rustix::process::{
     Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
 };
 
-use super::{ON_FABRIC, PATIENCE, one_thread_runtime, procfs};
+use super::{ON_FABRIC, ON_TCP, PATIENCE, one_thread_runtime, procfs};
 
 /// Set in every process that a test starts, to a value that only that test uses.
 const MARK: &str = "TEST_STARTED_BY";
@@ -86,15 +86,18 @@ pub fn number_from_env(name: &str) -> usize {
 }
 
 fn transport_settings() -> Vec<(&'static str, String)> {
-    if !ON_FABRIC {
-        return Vec::new();
+    let inherited = |name| (name, env::var(name).unwrap_or_default());
+    if ON_FABRIC {
+        vec![
+            ("RMA_TRANSPORT", "fabric".into()),
+            ("RMA_PROVIDER", "tcp".into()),
+            inherited("RMA_LIBFABRIC"),
+        ]
+    } else if ON_TCP {
+        vec![("RMA_TRANSPORT", "tcp".into()), inherited("RMA_ENCRYPTION")]
+    } else {
+        Vec::new()
     }
-    let library = env::var("RMA_LIBFABRIC").unwrap_or_default();
-    vec![
-        ("RMA_TRANSPORT", "fabric".into()),
-        ("RMA_PROVIDER", "tcp".into()),
-        ("RMA_LIBFABRIC", library),
-    ]
 }
 
 impl Processes {

@@ -77,6 +77,7 @@ pub fn processes_with(variable: &str) -> Vec<u32> {
 pub struct TcpSocket {
     pub is_listening: bool,
     pub is_loopback: bool,
+    pub port: u16,
 }
 
 /// The TCP sockets of this process.
@@ -92,6 +93,7 @@ pub fn tcp_sockets() -> Vec<TcpSocket> {
         .map(|row| TcpSocket {
             is_listening: row[3] == "0A",
             is_loopback: row[1].starts_with("0100007F:"),
+            port: u16::from_str_radix(row[1].rsplit(':').next().unwrap(), 16).unwrap(),
         })
         .collect()
 }

@@ -7,8 +7,10 @@ use super::report::{Limits, Report};
 const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
 /// Fewer do not reach a thousand peers.
 const ENOUGH_FILES: u64 = 4096;
+const UNUSED_RDMA: &str =
+    "this host has RDMA hardware, but jobs use TCP; install a libfabric that has its provider";
 
-pub fn give(report: &Report) -> Vec<String> {
+pub fn give(report: &Report, has_unused_rdma: bool) -> Vec<String> {
     let routes = [&report.across_hosts, &report.one_host];
     let provider = routes.iter().find_map(|route| route.provider.as_deref());
     let has_rx_size = report.settings.iter().any(|set| set.name == "FI_OFI_RXM_MSG_RX_SIZE");
@@ -17,6 +19,7 @@ pub fn give(report: &Report) -> Vec<String> {
         files(&report.limits),
         provider.filter(|_| !has_rx_size).and_then(rxm),
         network(report),
+        has_unused_rdma.then(|| UNUSED_RDMA.into()),
     ];
     advice.into_iter().flatten().collect()
 }
@@ -54,7 +57,7 @@ fn rxm(provider: &str) -> Option<String> {
 fn network(report: &Report) -> Option<String> {
     let control = report.across_hosts.control_address;
     let advice = if report.interfaces.is_empty() {
-        "no network interface is up; the fabric needs one, if only loopback"
+        "no network interface is up; TCP and the fabric need one, if only loopback"
     } else if report.interfaces.iter().all(|interface| interface.address.is_loopback()) {
         "only loopback is up, so no other host can reach this one; bring up an interface"
     } else if control.is_some_and(|address| address.is_loopback()) {

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use rma_async::Transport;
+use rma_async::{Encryption, Transport};
 use rma_fabric::Wishes;
 
 use super::fabric::Survey;
@@ -18,22 +18,31 @@ pub fn examine() -> Report {
     let transport = transport::choose(None).ok();
     let heap_limit = host::heap_limit().map_err(|error| error.to_string());
     let (limits, interfaces) = (host::limits(heap_limit.clone().ok()), host::interfaces());
+    let has_interfaces = !interfaces.is_empty();
     let shm = self_test::run(Transport::Shm);
 
-    let is_wished = transport == Some("fabric")
-        || wishes.library.is_some()
-        || wishes.provider.is_some()
-        || wishes.interface.is_some();
+    let tcp_route = tcp_route(wishes.interface.as_deref());
+    let tcp =
+        if tcp_route.error.is_none() { self_test::run(Transport::Tcp) } else { SelfTest::SKIPPED };
+
+    let is_encrypted =
+        env::var("RMA_ENCRYPTION").is_ok_and(|text| matches!(text.parse(), Ok(Encryption::On)));
+    let may_choose = transport == Some("auto") && !is_encrypted;
+    let asks_for_fabric = transport == Some("fabric") || (may_choose && wishes.provider.is_some());
+    let is_wished = asks_for_fabric || wishes.library.is_some();
+    let has_hardware = may_choose && rma_fabric::has_hardware();
     let survey = deadline::within("loading libfabric and listing its providers", move || {
         Survey::take(&wishes)
     });
     let is_stuck = survey.is_err();
-    let Survey { libfabric, providers, near, far } = survey.unwrap_or_else(Survey::without_library);
+    let Survey { libfabric, providers, near, far, is_rdma } =
+        survey.unwrap_or_else(Survey::without_library);
     let fabric = match near.error {
         None => self_test::run(Transport::Fabric),
         Some(_) => SelfTest::SKIPPED,
     };
 
+    let uses_fabric = asks_for_fabric || (has_hardware && is_rdma);
     // To have no fabric is no fault, unless a setting asks for one or is what hides it.
     let needs_fabric = is_wished || is_stuck || (has_filter && libfabric.error.is_none());
     let errors = [
@@ -41,7 +50,12 @@ pub fn examine() -> Report {
         launcher.error.as_ref(),
         near.error.as_ref().filter(|_| transport == Some("fabric")),
         far.error.as_ref().filter(|_| needs_fabric),
+        tcp_route
+            .error
+            .as_ref()
+            .filter(|_| !uses_fabric && transport != Some("shm") && has_interfaces),
         shm.error.as_ref(),
+        tcp.error.as_ref(),
         fabric.error.as_ref(),
     ];
     let mut problems = Vec::new();
@@ -52,7 +66,7 @@ pub fn examine() -> Report {
     }
 
     let (one_host, across_hosts) = match (transport, heap_limit) {
-        (Some(transport), _) => routes(transport, near, far),
+        (Some(transport), _) => routes(transport, near, if uses_fabric { far } else { tcp_route }),
         (None, outcome) => {
             let route = Route::impossible(outcome.err().unwrap_or_default());
             (route.clone(), route)
@@ -70,13 +84,28 @@ pub fn examine() -> Report {
         one_host,
         across_hosts,
         limits,
-        self_test: SelfTests { shm, fabric },
+        self_test: SelfTests { shm, tcp, fabric },
     };
-    report.advice = advice::give(&report);
+    report.advice = advice::give(&report, has_hardware && !uses_fabric);
     report
 }
 
-/// What RMA_TRANSPORT makes of the fabric's routes within a host and between hosts.
+fn tcp_route(interface: Option<&str>) -> Route {
+    let reason = match interface {
+        Some(_) => "RMA_INTERFACE names the interface",
+        None => "it is the likeliest interface to reach other hosts",
+    };
+    rma_net::choose_interface(interface).map_or_else(Route::impossible, |interface| Route {
+        transport: Some("tcp"),
+        domain: Some(interface.name),
+        address: Some(interface.ip),
+        control_address: Some(interface.ip),
+        reason: Some(reason.into()),
+        ..Route::default()
+    })
+}
+
+/// The routes within a host and between hosts. `near` is the fabric's within a host, and `far` the network's.
 fn routes(transport: &str, mut near: Route, far: Route) -> (Route, Route) {
     let shm = |reason: &str| Route {
         transport: Some("shm"),
@@ -87,6 +116,10 @@ fn routes(transport: &str, mut near: Route, far: Route) -> (Route, Route) {
         "fabric" => {
             near.reason = near.reason.map(|reason| format!("RMA_TRANSPORT is fabric; {reason}"));
             (near, far)
+        }
+        "tcp" => {
+            let reason = Some("RMA_TRANSPORT is tcp".into());
+            (Route { transport: Some("tcp"), reason, ..Route::default() }, far)
         }
         "shm" => (
             shm("RMA_TRANSPORT is shm"),

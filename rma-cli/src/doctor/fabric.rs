@@ -12,6 +12,8 @@ pub struct Survey {
     /// For a job on one host that is told to use the fabric, as the self-test is.
     pub near: Route,
     pub far: Route,
+    /// The provider of `far` drives hardware.
+    pub is_rdma: bool,
 }
 
 impl Survey {
@@ -36,18 +38,20 @@ impl Survey {
             version: Some(library.version.to_string()),
             error: None,
         };
-        Self { libfabric, providers, near: route(wishes, false), far: route(wishes, true) }
+        let [near, far] = [false, true].map(|spans_hosts| Choice::make(wishes, spans_hosts));
+        let is_rdma = far.as_ref().is_ok_and(|choice| !choice.is_software());
+        Self { libfabric, providers, near: route(near), far: route(far), is_rdma }
     }
 
     pub fn without_library(why: String) -> Self {
         let route = Route::impossible(&why);
         let libfabric = Libfabric { error: Some(why), ..Libfabric::default() };
-        Self { libfabric, providers: Vec::new(), near: route.clone(), far: route }
+        Self { libfabric, providers: Vec::new(), near: route.clone(), far: route, is_rdma: false }
     }
 }
 
-fn route(wishes: &Wishes, spans_hosts: bool) -> Route {
-    match Choice::make(wishes, spans_hosts) {
+fn route(choice: rma_async::Result<Choice>) -> Route {
+    match choice {
         Ok(choice) => Route {
             transport: Some("fabric"),
             provider: Some(choice.summary().provider.clone()),

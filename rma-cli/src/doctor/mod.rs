@@ -25,19 +25,19 @@ may add keys, and may reword problems, advice, reasons, errors and a self-test's
   settings      [{name, value}]: the RMA_* and FI_* variables that are set
   launcher      {name, error}: the name is rma, pmi1 or pmix
   one_host      {transport, provider, domain, address, control_address, reason, error}:
-                what a job on one host would use; the transport is shm or fabric
+                what a job on one host would use; the transport is shm, tcp or fabric
   across_hosts  the same, between the hosts of a larger job
   limits        {memlock_bytes, open_files_soft, open_files_hard, cgroup_memory_bytes, heap_bytes}
-  self_test     {shm, fabric}, each {status, transport, error}: passed, failed or skipped";
+  self_test     {shm, tcp, fabric}, each {status, transport, error}: passed, failed or skipped";
 
 /// Tell whether a job will work on this host, and why not
 ///
 /// Shows the libfabric, providers and interfaces found, what a job would choose, and the limits
-/// that matter. Then tests two ranks within this process, over shared memory and over the fabric.
+/// that matter. Then tests two ranks within this process, over shared memory, TCP and the fabric.
 /// No other host is contacted, so run it where the job will run, as in `srun rma doctor`.
 ///
 /// The exit status is 1 if a self-test fails, a setting is bad or cannot be honoured, or a launcher
-/// cannot be used. Otherwise it is 0, even without libfabric, which jobs on one host do not need.
+/// cannot be used. Otherwise it is 0, even without libfabric, which only RDMA needs.
 #[derive(clap::Args)]
 #[command(after_long_help = KEYS)]
 pub struct Doctor {

@@ -84,6 +84,7 @@ pub struct Limits {
 #[derive(Serialize)]
 pub struct SelfTests {
     pub shm: SelfTest,
+    pub tcp: SelfTest,
     pub fabric: SelfTest,
 }
 

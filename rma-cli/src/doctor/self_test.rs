@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::{Arc, OnceLock};
 
-use rma_async::{Transport, World};
+use rma_async::{Encryption, Transport, World};
 
 use super::deadline;
 use super::report::{SelfTest, Status};
@@ -22,6 +22,7 @@ pub fn run(transport: Transport) -> SelfTest {
     let test = move || both_ranks(transport, &named).map_err(|error| error.to_string());
     let what = match transport {
         Transport::Fabric => "the self-test over the fabric",
+        Transport::Tcp => "the self-test over TCP",
         _ => "the self-test over shared memory",
     };
     let error = deadline::within(what, test).flatten().err();
@@ -37,6 +38,8 @@ fn both_ranks(transport: Transport, name: &OnceLock<String>) -> Outcome {
     runtime.block_on(async {
         // A heap or a quota too small for this test may be just right for the user's job.
         let roomy = World::builder().heap_limit(64 * LARGE).peer_quota(64 * LARGE);
+        let roomy =
+            if transport == Transport::Fabric { roomy.encryption(Encryption::Off) } else { roomy };
         let worlds = roomy.transport(transport).local(2)?;
         let [origin, target] = <[World; 2]>::try_from(worlds).expect("two ranks were asked for");
         name.get_or_init(|| origin.endpoint().transport_name().into());

@@ -26,7 +26,9 @@ pub fn render(report: &Report) -> String {
         let name = test.transport.as_deref().unwrap_or(kind);
         match (&test.error, test.status) {
             (Some(error), _) => explain(&format!("{name} FAILED"), error),
-            (None, Status::Skipped) => format!("{name} skipped: there is no provider to test"),
+            (None, Status::Skipped) => {
+                format!("{name} skipped: there is no provider or interface to test")
+            }
             (None, _) => format!("{name} passed"),
         }
     };
@@ -45,7 +47,14 @@ pub fn render(report: &Report) -> String {
     page.line("");
     page.row("one host", route(&report.one_host));
     page.row("across hosts", route(&report.across_hosts));
-    page.row("self-test", [test("shm", &self_test.shm), test("fabric", &self_test.fabric)]);
+    page.row(
+        "self-test",
+        [
+            test("shm", &self_test.shm),
+            test("tcp", &self_test.tcp),
+            test("fabric", &self_test.fabric),
+        ],
+    );
     page.line("");
     page.row("advice", &report.advice);
     for (index, problem) in report.problems.iter().enumerate() {
@@ -58,8 +67,6 @@ pub fn render(report: &Report) -> String {
 fn verdict(report: &Report) -> &'static str {
     if !report.healthy {
         "NOT healthy"
-    } else if report.libfabric.error.is_some() {
-        "healthy for jobs on one host; jobs across hosts need libfabric"
     } else if report.across_hosts.control_address.is_none_or(|address| address.is_loopback()) {
         "healthy for jobs on one host only"
     } else {
@@ -77,6 +84,10 @@ fn chosen(route: &Route) -> Vec<String> {
             ),
             format!("because {reason}"),
         ],
+        (None, Some(interface), _) => {
+            vec![format!("TCP on {}, because {reason}", at(interface, route.address))]
+        }
+        _ if route.transport == Some("tcp") => vec![format!("TCP, because {reason}")],
         _ => vec![format!("shared memory, because {reason}")],
     }
 }
