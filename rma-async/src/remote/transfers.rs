@@ -106,7 +106,9 @@ impl<T: Pod> Remote<T> {
     fn enter_notice(&self, raw: Raw, tag: Tag) -> Entry {
         Entry::start(self.handle(), |driver| {
             // Credit may have come back unseen, since a loop of inline puts never polls.
-            driver.turn();
+            if driver.rma().lacks_notice_credit(self.attachment.peer) {
+                driver.turn();
+            }
             driver.rma().start_notice(&self.site(0, 0), raw, tag)
         })
     }

@@ -63,6 +63,10 @@ impl Rma<'_> {
         is_sent
     }
 
+    pub(crate) fn lacks_notice_credit(&self, peer: Rank) -> bool {
+        self.base.links.find(peer).is_some_and(|link| !self.own.peers[link].notices.credit.has(1))
+    }
+
     /// Sends a small put to unmapped memory in one frame with its notification, which saves a round trip.
     /// Returns true if it did, and then the next operation to start must be that put.
     pub(super) fn try_inline_put(
