@@ -182,7 +182,7 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn is_poisoned(&self, stripe: StripeId) -> bool {
-        self.stripes.as_ref().is_some_and(|house| house.locks.is_poisoned(stripe))
+        self.stripes.as_ref().is_some_and(|stripes| stripes.locks.is_poisoned(stripe))
     }
 
     /// Applies `amo` to the word at `offset`, and returns the bits that the word held.
@@ -191,9 +191,10 @@ impl<'a> View<'a> {
         let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
         let is_allowed = at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
         let fits = Place { offset, ..Place::default() }.fits(size, self.len);
-        let house = fits.and(self.stripes.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
-        let stripe = StripeId::of(house.region, offset);
-        let _slot = house.locks.enter(stripe, house.thread).ok_or(Stop::Blocked(0, stripe))?;
+        let stripes =
+            fits.and(self.stripes.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
+        let stripe = StripeId::of(stripes.region, offset);
+        let _slot = stripes.locks.enter(stripe, stripes.thread).ok_or(Stop::Blocked(0, stripe))?;
         // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
         Ok(unsafe { racy::apply(at, amo) })
     }
@@ -211,27 +212,27 @@ impl<'a> View<'a> {
         let is_aligned = (self.base.addr() | len).is_multiple_of(size)
             && far.is_aligned(size)
             && near.place.is_aligned(size);
-        let house = self.stripes.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
+        let stripes = self.stripes.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
         let is_dense = len >= WORTH_A_LOCK && far.shape.is_some_and(|s| s.is_dense(STRIPE / 16));
         // The latest stripe and its lock, which is `None` if atomics have kept us from taking it.
         let (mut latest, mut done) = (None::<(StripeId, Option<Locked<'_, AtomicU64>>)>, 0);
         zip(far, near.place, len, |mut offset, mut near_offset, mut left| {
             while left > 0 {
                 let (run, stripe) =
-                    (left.min(STRIPE - offset % STRIPE), StripeId::of(house.region, offset));
+                    (left.min(STRIPE - offset % STRIPE), StripeId::of(stripes.region, offset));
                 latest.take_if(|(latest, _)| *latest != stripe);
-                if house.may_lock && latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
-                    latest = match house.locks.lock(stripe) {
+                if stripes.may_lock && latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
+                    latest = match stripes.locks.lock(stripe) {
                         Err(Obstacle::Locked) => return Err(Stop::Blocked(done, stripe)),
-                        closed => Some((stripe, closed.ok())),
+                        locked => Some((stripe, locked.ok())),
                     };
                 }
                 let _slot = match latest {
                     Some((_, Some(_))) => None,
                     _ => Some(
-                        house
+                        stripes
                             .locks
-                            .enter(stripe, house.thread)
+                            .enter(stripe, stripes.thread)
                             .ok_or(Stop::Blocked(done, stripe))?,
                     ),
                 };
