@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use rma_core::error::Result;
 use rma_core::window::{Hold, Scope};
 
-use super::tenure::{FromGranted, Guard, end, ending};
+use super::tenure::{FromGranted, Guard, end, ended, enter_end, granted};
 use super::{Locks, Window};
 use crate::engine::region::Attachment;
 use crate::engine::window::Grant;
@@ -42,7 +42,7 @@ pub struct LocalLock<T> {
     handle: Arc<Handle>,
     pub(super) home: Chunk,
     /// `None` once it has been released.
-    grant: Option<Box<Grant>>,
+    grant: Option<Grant>,
     element: PhantomData<fn() -> T>,
 }
 
@@ -164,7 +164,7 @@ impl<T: Pod> Window<T, Locks> {
     #[inline(always)]
     fn begin<R: FromGranted>(&self, request: LockRequest) -> Operation<R> {
         match self.enter_request(request) {
-            Ok(entry) => Operation::waiting(entry, |wait| wait.map(R::from_granted)),
+            Ok(entry) => granted(entry),
             Err(error) => Operation::refused(error),
         }
     }
@@ -212,7 +212,7 @@ impl<T: Pod> Lock<T> {
                 ),
                 false => Some(held),
             };
-        ending(held.and_then(|held| held.drain(how)))
+        ended(held.and_then(|held| held.drain(how)))
     }
 }
 
@@ -222,7 +222,7 @@ impl<T: Pod> Held<T> {
     fn drain(self: Box<Self>, how: Ending) -> Option<Entry> {
         let Self { remote, window, hold } = *self;
         let (handle, part) = remote.into_parts();
-        end(&handle, how, |driver| {
+        enter_end(&handle, how, |driver| {
             driver.windows().unlock(Grant { window, hold, handle: Some(part) }, how)
         })
     }
@@ -240,9 +240,7 @@ impl<T> LocalLock<T> {
 
     fn release(&mut self, how: Ending) -> Operation<()> {
         match self.grant.take() {
-            Some(grant) => {
-                ending(end(&self.handle, how, |driver| driver.windows().unlock(*grant, how)))
-            }
+            Some(grant) => end(&self.handle, how, |driver| driver.windows().unlock(grant, how)),
             None => Operation::ready(()),
         }
     }
@@ -306,7 +304,7 @@ impl<T> FromGranted for LocalLock<T> {
     fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
         let Granted::Lock(grant) = granted else { unreachable!("it has waited for the lock") };
         let home = handle.lock().windows().home_of(grant.window);
-        Self { handle: handle.clone(), home, grant: Some(grant.into()), element: PhantomData }
+        Self { handle: handle.clone(), home, grant: Some(grant), element: PhantomData }
     }
 }
 

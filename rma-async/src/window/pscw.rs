@@ -9,7 +9,7 @@ use rma_core::Rank;
 use rma_core::error::Result;
 use smallvec::SmallVec;
 
-use super::tenure::{FromGranted, Guard, Keeper, Tenure, begin};
+use super::tenure::{FromGranted, Guard, Keeper, Tenure, granted};
 use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
 use crate::engine::window::{Ending, Granted};
 use crate::operation::Entry;
@@ -82,7 +82,10 @@ fn start<T: Pod>(
             let access = Access::from_granted(Granted::Epoch(window, epoch), handle);
             Operation::offering(access, |access| access.guard.give_back())
         }
-        None => begin(handle, |driver| driver.windows().start_access(window, &targets)),
+        None => match handle.locked(|driver| driver.windows().start_access(window, &targets)) {
+            Ok(id) => granted(Entry::new(handle, id)),
+            Err(error) => Operation::refused(error),
+        },
     }
 }
 

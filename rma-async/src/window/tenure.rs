@@ -101,23 +101,25 @@ pub(super) trait FromGranted: Sized {
     fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self;
 }
 
+/// The future of a wait for a target, a start or a lock.
 #[inline(always)]
-pub(super) fn begin<R: FromGranted>(
-    handle: &Arc<Handle>,
-    start: impl FnOnce(&mut Driver) -> Begun<Granted>,
-) -> Operation<R> {
-    match handle.locked(|driver| start(driver)) {
-        Begun::Done(Ok(granted)) => Operation::ready(R::from_granted(granted, handle)),
-        Begun::Done(Err(error)) => Operation::refused(error),
-        Begun::Waiting(id) => {
-            Operation::waiting(Entry::new(handle, id), |wait| wait.map(R::from_granted))
-        }
-    }
+pub(super) fn granted<R: FromGranted>(entry: Entry) -> Operation<R> {
+    Operation::waiting(entry, |wait| wait.map(R::from_granted))
 }
 
-/// Ends an epoch or a lock. There is an entry only if that has to wait, or has failed.
+/// Ends an epoch or a lock.
 #[inline(always)]
 pub(super) fn end(
+    handle: &Arc<Handle>,
+    how: Ending,
+    start: impl FnOnce(&mut Driver) -> Begun<()>,
+) -> Operation<()> {
+    ended(enter_end(handle, how, start))
+}
+
+/// The half of [`end`] that may run out of line. There is an entry only if the end has to wait, or has failed.
+#[inline(always)]
+pub(super) fn enter_end(
     handle: &Arc<Handle>,
     how: Ending,
     start: impl FnOnce(&mut Driver) -> Begun<()>,
@@ -133,7 +135,7 @@ pub(super) fn end(
 }
 
 #[inline(always)]
-pub(super) fn ending(entry: Option<Entry>) -> Operation<()> {
+pub(super) fn ended(entry: Option<Entry>) -> Operation<()> {
     entry.map_or_else(|| Operation::ready(()), |entry| Operation::waiting(entry, finish::done))
 }
 
@@ -152,9 +154,14 @@ fn target<T: Pod>(
     epoch: u32,
     rank: usize,
 ) -> Operation<Remote<T>> {
-    match handle.member(rank) {
-        Ok(peer) => begin(handle, |driver| driver.windows().start_target(window, epoch, peer)),
-        Err(error) => Operation::refused(error),
+    let peer = match handle.member(rank) {
+        Ok(peer) => peer,
+        Err(error) => return Operation::refused(error),
+    };
+    match handle.locked(|driver| driver.windows().start_target(window, epoch, peer)) {
+        Begun::Done(Ok(part)) => Operation::ready(Remote::from_granted(part, handle)),
+        Begun::Done(Err(error)) => Operation::refused(error),
+        Begun::Waiting(id) => granted(Entry::new(handle, id)),
     }
 }
 
@@ -190,7 +197,7 @@ impl Guard {
     pub(super) fn end(&mut self, how: Ending) -> Operation<()> {
         let Some(epoch) = self.epoch.take() else { return Operation::ready(()) };
         self.handle.send_held_in_job();
-        ending(end(&self.handle, how, |driver| driver.windows().end_epoch(self.window, epoch, how)))
+        end(&self.handle, how, |driver| driver.windows().end_epoch(self.window, epoch, how))
     }
 }
 

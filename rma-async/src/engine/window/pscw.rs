@@ -11,7 +11,7 @@ use rma_core::wire::{self, Body};
 
 use super::drains::Mishap;
 use super::epochs::Guarded;
-use super::{Begun, Granted, Protocol, Task, Window, Windows};
+use super::{Granted, Protocol, Task, Window, Windows};
 use crate::engine::base::Spin;
 use crate::memory::Chunk;
 
@@ -52,10 +52,8 @@ impl Windows<'_> {
     }
 
     /// `targets` is in order, and has no rank twice. Looking each up also tells it that we count on it.
-    pub(crate) fn start_access(&mut self, window: u64, targets: &[Rank]) -> Begun<Granted> {
-        if let Err(error) = self.base.check_running() {
-            return Begun::Done(Err(error));
-        }
+    pub(crate) fn start_access(&mut self, window: u64, targets: &[Rank]) -> Result<OpId> {
+        self.base.check_running()?;
         let id = self.start(window, Task::Start, None);
         let this = self.own.get(window);
         this.guards += 1;
@@ -63,7 +61,7 @@ impl Windows<'_> {
         let (pscw, events) = this.pscw();
         pscw.start(id.to_wire(), targets, events);
         self.review(window);
-        Begun::Waiting(id)
+        Ok(id)
     }
 
     /// Starts an access epoch if the posts of `targets` come within the spin, and gives its number.
