@@ -11,6 +11,7 @@ use rma_core::error::{Error, Result, invalid};
 use rma_core::reduce::Reduce;
 
 use crate::engine::collective::{Buffers, NewWorld};
+use crate::engine::driver::Driver;
 use crate::finish::{self, Finish};
 use crate::memory::{Fill, Raw, bytes_of, into_raw};
 use crate::operation::Entry;
@@ -25,9 +26,10 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 /// lost in the middle, some may already have succeeded. One that cannot get the memory to take its
 /// partner's data disconnects that partner, which would otherwise wait.
 ///
-/// A collective whose future is dropped still happens. If that future had been polled, as under a timeout,
-/// the world's next collective fails on every rank, since calling it again would put this rank one ahead of
-/// the others. To time out and go on, put the timeout around `&mut future`.
+/// A collective whose future is dropped without having returned its result still happens, and the world's
+/// next collective then fails on every rank, since calling it again would put this rank one ahead of the
+/// others. That holds even if the future was never polled, except for a [`barrier`](Self::barrier). To go on
+/// after a timeout or a `select!`, give that `&mut future`, and await the same future again.
 ///
 /// ```
 /// use rma_async::{Reduction, Result, World};
@@ -51,21 +53,22 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank has entered all the same.
+    /// This rank has entered all the same. If the future had been polled, the world's next collective fails.
+    /// Dropping it unpolled is the way to enter without waiting, and the next call is then the next barrier.
+    /// So call this before a `select!`, and give that `&mut future`.
     pub fn barrier(&self) -> Operation<()> {
         let context = self.handle().context;
         self.handle().send_held_in_job();
-        collective(
-            Entry::start(self.handle(), |driver| driver.collectives().start_barrier(context)),
-            finish::done,
-        )
+        let start = |driver: &mut Driver| driver.collectives().start_barrier(context);
+        Operation::start(self.handle(), start, finish::done).into_barrier()
     }
 
     /// Fills every rank's `buffer` with what that of `root` holds.
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and the buffer is freed when that ends.
+    /// This rank does its part all the same, and the buffer is freed when that ends. The world's next
+    /// collective fails.
     pub fn broadcast<B: Destination>(&self, root: usize, buffer: B) -> Transfer<B> {
         let data = into_raw(buffer);
         let entry = self.enter_broadcast::<B::Element>(root, data.len(), Ok(data));
@@ -76,7 +79,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same.
+    /// This rank does its part all the same, and the world's next collective fails.
     pub fn broadcast_value<T: Pod>(&self, root: usize, value: T) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
         collective(self.enter_broadcast::<T>(root, size_of::<T>(), data), finish::value)
@@ -87,7 +90,8 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and the buffer is freed when that ends.
+    /// This rank does its part all the same, and the buffer is freed when that ends. The world's next
+    /// collective fails.
     pub fn allreduce<T: Word, B: Destination<Element = T>>(
         &self,
         buffer: B,
@@ -104,7 +108,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same.
+    /// This rank does its part all the same, and the world's next collective fails.
     pub fn allreduce_value<T: Word>(&self, value: T, how: Reduction<T>) -> Operation<T> {
         let data = self.handle().heap.copy_of(bytemuck::bytes_of(&value));
         collective(
@@ -118,7 +122,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same.
+    /// This rank does its part all the same, and the world's next collective fails.
     pub fn reduce<T: Word>(
         &self,
         root: usize,
@@ -135,7 +139,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same.
+    /// This rank does its part all the same, and the world's next collective fails.
     pub fn allgather<T: Pod>(&self, ours: &[T]) -> Operation<Buf<T>> {
         let entry = self.enter_gather(Kind::Allgather, ours, 0..self.size(), Ok(()));
         collective(entry, |wait| finish::buffer(wait).map_err(Into::into))
@@ -146,7 +150,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same.
+    /// This rank does its part all the same, and the world's next collective fails.
     pub fn gather<T: Pod>(&self, root: usize, ours: &[T]) -> Operation<Option<Buf<T>>> {
         let (group, (place, checked)) = (&self.handle().group, self.root(root));
         let held = Doubling::new(group.place, group.size).gathered(place);
@@ -159,7 +163,8 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and the buffer is freed when that ends.
+    /// This rank does its part all the same, and the buffer is freed when that ends. The world's next
+    /// collective fails.
     pub fn alltoall<B: Destination>(&self, buffer: B) -> Transfer<B> {
         let (data, size) = (into_raw(buffer), self.size());
         let len = data.len() / size_of::<B::Element>();
@@ -196,7 +201,7 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and then leaves the new world.
+    /// This rank does its part all the same, and then leaves the new world. This world's next collective fails.
     pub fn split(&self, colour: usize, key: usize) -> Operation<World> {
         let entry =
             self.enter_gather(Kind::Split, &[colour as u64, key as u64], 0..self.size(), Ok(()));

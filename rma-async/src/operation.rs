@@ -46,7 +46,8 @@ use crate::progress::Handle;
 /// Dropping the future abandons the answer, not the work. Memory that the operation uses stays alive until the
 /// operation ends. If it fails, even at the call, the next [`flush`](crate::World::flush) or `close` reports the
 /// error, and so does the end of its epoch or the delivery of its box. An operation that only waits,
-/// such as a receive, is cancelled and loses nothing.
+/// such as a receive, is cancelled and loses nothing. A dropped [collective](crate::World::barrier) also
+/// fails the next one.
 #[must_use = "the operation has started; await this for its result, or drop it to let it run on"]
 pub struct Operation<T, E = Error> {
     /// Dropped by hand, so that the compiler sees that there is nothing to drop after an await.
@@ -55,8 +56,8 @@ pub struct Operation<T, E = Error> {
     has_yielded: bool,
     /// The future has used up its spin budget. Later polls are mostly caused by other futures in its task.
     has_slept: bool,
-    /// The future has been polled at least once.
-    is_polled: bool,
+    /// The program is taken to want the result: the future has been polled, or is a collective with a result.
+    is_awaited: bool,
     /// The operation is a collective of its handle's world.
     is_collective: bool,
 }
@@ -154,7 +155,7 @@ impl<T, E> Operation<T, E> {
             stage: ManuallyDrop::new(stage),
             has_yielded: false,
             has_slept: false,
-            is_polled: false,
+            is_awaited: false,
             is_collective: false,
         }
     }
@@ -176,8 +177,14 @@ impl<T, E> Operation<T, E> {
         Self::at(Stage::Failed(Box::new((error, entry))))
     }
 
-    /// Marks this as a collective: if it is dropped unfinished after a poll, the world's next collective fails.
+    /// Marks this as a collective: if it is dropped without having returned its result, the world's next collective fails.
     pub(crate) fn into_collective(mut self) -> Self {
+        (self.is_collective, self.is_awaited) = (true, true);
+        self
+    }
+
+    /// As `into_collective`, but a future that is dropped unpolled only enters the barrier without waiting.
+    pub(crate) fn into_barrier(mut self) -> Self {
         self.is_collective = true;
         self
     }
@@ -239,7 +246,7 @@ impl<T, E> Future for Operation<T, E> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        this.is_polled = true;
+        this.is_awaited = true;
         ready!(poll_budget(&mut this.has_yielded, cx));
         let stage = &mut *this.stage;
         if let Stage::Waiting(entry, finish) = stage {
@@ -282,7 +289,7 @@ impl<T, E> Drop for Operation<T, E> {
     fn drop(&mut self) {
         if !self.is_terminated() {
             if let (true, Stage::Waiting(entry, _)) =
-                (self.is_collective && self.is_polled, &*self.stage)
+                (self.is_collective && self.is_awaited, &*self.stage)
             {
                 entry.cancel_collective();
             }

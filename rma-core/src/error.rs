@@ -218,7 +218,7 @@ pub enum Cause {
     )]
     StripePoisoned { rank: Rank },
     #[error(
-        "rank {rank} dropped its last collective while it awaited it, so the ranks may be out of step; to time out and go on, put the timeout around `&mut future`"
+        "rank {rank} dropped its last collective without taking the result, so the ranks may be out of step; await every collective, and give a timeout or a `select!` only `&mut future`"
     )]
     Cancelled { rank: Rank },
     #[error("rank {rank} {what}, so its data may be incomplete")]

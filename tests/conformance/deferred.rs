@@ -44,6 +44,9 @@ async fn no_error_of_a_dropped_call_is_lost(worlds: Vec<World>) -> Result<()> {
 
     drop(ours.allreduce_value(1u64, Reduction::SUM));
     fails(worlds[1].barrier().await, ErrorKind::Mismatch);
+    for next in futures::future::join_all(worlds.iter().map(World::barrier)).await {
+        blames(next, ErrorKind::Mismatch, 0);
+    }
     barrier(&worlds).await?;
     flush_fails(ours, ErrorKind::Mismatch).await?;
 

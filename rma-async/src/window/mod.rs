@@ -133,7 +133,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and then drops the window.
+    /// This rank does its part all the same, and then drops the window. The world's next collective fails.
     pub fn allocate(world: &World, len: usize) -> Operation<Self> {
         Operation::waiting(Self::enter(world, world.buf(len)), |wait| {
             tenure::regain::<T, Self>(wait).map_err(Into::into)
@@ -145,7 +145,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     ///
     /// # Cancel safety
     ///
-    /// This rank does its part all the same, and then drops the window.
+    /// This rank does its part all the same, and then drops the window. The world's next collective fails.
     pub fn from_buf(world: &World, buffer: Buf<T>) -> Handover<Self, T> {
         Operation::waiting(Self::enter(world, Ok(buffer)), tenure::regain).into_collective()
     }

@@ -106,8 +106,8 @@ impl CollectiveState {
         derive(parent, self.runner(parent).entered)
     }
 
-    /// The program has stopped awaiting a collective, which goes on. If it called that again, it would be one
-    /// ahead of the other ranks. So its next collective fails, on every rank.
+    /// The program has dropped the future of a collective, which goes on. If it called that again, it would be
+    /// one ahead of the other ranks. So its next collective fails, on every rank.
     pub(crate) fn on_cancelled(&mut self, id: u64) {
         self.runner(id).is_cancelled = true;
     }

@@ -24,7 +24,7 @@ pub(super) struct Runner {
     pub(super) buffers: Buffers,
     pub(super) exchange: Option<Exchange>,
     queue: VecDeque<Collective>,
-    /// The program has dropped a collective that it was awaiting, and has entered none since.
+    /// The program has dropped a collective without taking its result, and has entered none since.
     pub(super) is_cancelled: bool,
     /// The context is removed once its collectives have ended.
     is_left: bool,
