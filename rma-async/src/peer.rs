@@ -187,8 +187,10 @@ impl Peer {
     }
 
     /// As [`recv`](Self::recv), into the start of `buffer`. If the message is longer than that,
-    /// this fails and the message stays queued. If an earlier receive is cancelled meanwhile, the bytes
-    /// after the message may have been overwritten.
+    /// this fails and the message stays queued. The rest of the buffer is left as it was.
+    ///
+    /// While an earlier receive has yet to return a message of another length or type with the same sender
+    /// and tag, this costs one more copy of the message's length, in case that receive is cancelled.
     ///
     /// # Cancel safety
     ///

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Rank;
+use crate::element::Element;
 
 /// Stands for any source. No job is large enough to have this rank.
 const ANY: Rank = Rank::MAX;
@@ -239,11 +240,22 @@ impl<V: Copy> Unexpected<V> {
 /// A message's source and tag, and its place in the order of arrival.
 pub type Arrival = (Rank, Tag, Ticket);
 
+/// A message's length in bytes, and its type of element.
+pub type Shape = (usize, Element);
+
 /// Receives that have a message and have not returned it, each known by a `V`.
 pub struct Matched<V> {
     /// Most programs have one such receive at a time, and never touch the tree.
-    one: Option<(Arrival, V)>,
-    rest: BTreeMap<Arrival, V>,
+    one: Option<(Arrival, Holder<V>)>,
+    rest: BTreeMap<Arrival, Holder<V>>,
+}
+
+#[derive(Clone, Copy)]
+struct Holder<V> {
+    receive: V,
+    shape: Shape,
+    /// The latest earlier message with the same source and tag that had another shape.
+    unlike: Option<Ticket>,
 }
 
 impl<V> Default for Matched<V> {
@@ -253,9 +265,29 @@ impl<V> Default for Matched<V> {
 }
 
 impl<V: Copy> Matched<V> {
+    /// Returns false only if every earlier message here with the same source and tag has the same `shape`.
     #[inline]
-    pub fn insert(&mut self, message: Arrival, receive: V) {
-        self.rest.extend(self.one.replace((message, receive)));
+    pub fn insert(&mut self, message: Arrival, shape: Shape, receive: V) -> bool {
+        let is_alone = self.one.is_none() && self.rest.is_empty();
+        let unlike = if is_alone { None } else { self.unlike_before(message, shape) };
+        self.rest.extend(self.one.replace((message, Holder { receive, shape, unlike })));
+        unlike.is_some()
+    }
+
+    fn unlike_before(&self, message @ (source, tag, _): Arrival, shape: Shape) -> Option<Ticket> {
+        let (ticket, previous) = self.latest_up_to(message)?;
+        if previous.shape != shape {
+            return Some(ticket);
+        }
+        previous.unlike.filter(|&ticket| self.latest_up_to((source, tag, ticket)).is_some())
+    }
+
+    fn latest_up_to(&self, (source, tag, ticket): Arrival) -> Option<(Ticket, &Holder<V>)> {
+        let earlier = (source, tag, 0)..=(source, tag, ticket);
+        let one = self.one.as_ref().filter(|(message, _)| earlier.contains(message));
+        let candidates = [one.map(|one| (&one.0, &one.1)), self.rest.range(earlier).next_back()];
+        let tickets = candidates.into_iter().flatten().map(|(message, holder)| (message.2, holder));
+        tickets.max_by_key(|&(ticket, _)| ticket)
     }
 
     #[inline]
@@ -268,8 +300,9 @@ impl<V: Copy> Matched<V> {
     /// The receives that have a later message with the same source and tag.
     pub fn after(&self, (source, tag, ticket): Arrival) -> Vec<V> {
         let later = (source, tag, ticket + 1)..=(source, tag, Ticket::MAX);
-        let one = self.one.filter(|(message, _)| later.contains(message));
-        self.rest.range(later).map(|(_, &receive)| receive).chain(one.map(|one| one.1)).collect()
+        let one = self.one.as_ref().filter(|(message, _)| later.contains(message));
+        let holders = self.rest.range(later).map(|(_, holder)| holder).chain(one.map(|one| &one.1));
+        holders.map(|holder| holder.receive).collect()
     }
 }
 
@@ -304,6 +337,19 @@ mod tests {
                 prop_assert_eq!(posted.iter().count(), model.len());
             }
         }
+    }
+
+    #[test]
+    fn a_message_is_unlike_only_while_one_of_another_shape_is_held_before_it() {
+        let (mut matched, bytes) = (Matched::default(), Element::of::<u8>());
+        assert!(!matched.insert((1, SEVEN, 1), (8, bytes), ()));
+        assert!(!matched.insert((2, SEVEN, 2), (64, bytes), ()));
+        assert!(matched.insert((1, SEVEN, 3), (64, bytes), ()));
+        assert!(matched.insert((1, SEVEN, 4), (64, bytes), ()));
+        matched.remove((1, SEVEN, 1));
+        assert!(!matched.insert((1, SEVEN, 5), (64, bytes), ()));
+        assert!(!matched.insert((2, SEVEN, 6), (64, bytes), ()));
+        assert!(matched.insert((2, SEVEN, 7), (64, Element::of::<u64>()), ()));
     }
 
     #[test]

@@ -16,6 +16,7 @@ struct Rig {
     to_zero: Peer,
     theirs: RemoteBox<u64>,
     tile: Option<Buf<u64>>,
+    pair: Option<[Buf<u64>; 2]>,
     batch: Option<Batch>,
     layout: Layout<u64>,
 }
@@ -32,7 +33,9 @@ impl Rig {
             }
         };
         let (batch, layout) = (Some(to_one.batch()), Layout::strided(2, &[(4, 5)]).unwrap());
-        Self { to_one, to_zero, theirs, tile: Some(zero.buf(8).unwrap()), batch, layout }
+        let tile = || zero.buf(8).unwrap();
+        let (tile, pair) = (Some(tile()), Some([tile(), tile()]));
+        Self { to_one, to_zero, theirs, tile, pair, batch, layout }
     }
 
     fn tile(&mut self) -> Buf<u64> {
@@ -116,6 +119,17 @@ cases! { costs_nothing:
             sender.send_slice(1, &[5u64; 8]).await?;
             Ok(receive.await?.into_buffer())
         }).await
+    });
+    two_receives_of_equal_length_cost_nothing(ProgressPlace::Manual, async |rig| {
+        for (sender, receiver) in [(&rig.to_one, &rig.to_zero), (&rig.to_zero, &rig.to_one)] {
+            let receives = rig.pair.take().unwrap().map(|tile| receiver.recv_into(1, tile));
+            sender.send_slice(1, &[5u64; 8]).await?;
+            sender.send_slice(1, &[6u64; 8]).await?;
+            // The first receive still holds its message when the second is filled.
+            let [first, second] = receives;
+            rig.pair = Some([second.await?.into_buffer(), first.await?.into_buffer()]);
+        }
+        Ok(())
     });
     an_eager_send_ahead_of_its_receive_costs_nothing(ProgressPlace::Manual, async |rig| {
         rig.both_ways(async |sender, receiver, tile| {

@@ -39,6 +39,7 @@ impl Messages<'_> {
                 stage: Stage::Posted,
                 accepts: Accepts::AtMost(_),
                 has_lent: false,
+                ..
             }) => (Traffic::Messages, pattern, turn, Some(element)),
             MessageRequest::Notified(wait) => {
                 (Traffic::Notices, wait.pattern, wait.ticket_if_single()?, None)

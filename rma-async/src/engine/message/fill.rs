@@ -53,24 +53,30 @@ impl Messages<'_> {
             return false;
         }
         let has_buffer = self.base.ops[id].buffer.is_some();
-        let Ok(mut buffer) = self.buffer_for(id, &envelope) else { return false };
-        let is_filled = fill(self, &mut buffer.bytes_mut()[..envelope.len]);
-        if is_filled {
-            self.detach(id);
-            self.own.inbox.matched.insert(envelope.place(), id);
-            self.hand_over(id, Some(buffer), envelope, Ok(()));
-        } else if has_buffer {
-            self.base.ops[id].buffer = Some(buffer);
-        } else {
-            self.base.free(Some(buffer));
+        self.hold(id, &envelope);
+        if let Ok(mut buffer) = self.buffer_for(id, &envelope) {
+            if fill(self, &mut buffer.bytes_mut()[..envelope.len]) {
+                self.detach(id);
+                self.hand_over(id, Some(buffer), envelope, Ok(()));
+                return true;
+            } else if has_buffer {
+                self.base.ops[id].buffer = Some(buffer);
+            } else {
+                self.base.free(Some(buffer));
+            }
         }
-        is_filled
+        self.own.inbox.matched.remove(envelope.place());
+        false
     }
 
     /// The buffer of the receive `id`, or a new one.
     #[inline]
     fn buffer_for(&mut self, id: OpId, envelope: &Envelope) -> Result<Raw> {
-        self.base.ops[id].buffer.take().map_or_else(|| envelope.allocate(&self.base.heap), Ok)
+        let Some(buffer) = self.base.ops[id].buffer.take() else {
+            return envelope.allocate(&self.base.heap);
+        };
+        self.receive(id).undo.save(&buffer, envelope.len);
+        Ok(buffer)
     }
 
     pub(super) fn pair(&mut self, key: usize, id: OpId) {
@@ -78,7 +84,8 @@ impl Messages<'_> {
         self.receive(id).stage = Stage::Matched(key);
         let message = &mut self.own.inbox.messages[key];
         message.receiver = Some(id);
-        self.own.inbox.matched.insert(message.envelope.place(), id);
+        let envelope = message.envelope;
+        self.hold(id, &envelope);
     }
 
     fn unqueue(&mut self, key: usize) {

@@ -13,6 +13,7 @@ use rma_core::matching::{Pattern, Tag, Ticket};
 use rma_core::ops::OpId;
 
 use super::inbox::{Envelope, Inbox, Message, Payload};
+use super::rematch::Undo;
 use super::wants::Traffic;
 use super::{Arrival, MessageRequest, Messages};
 use crate::engine::base::{Kick, Op, OperationKind, Pending};
@@ -42,6 +43,7 @@ pub(super) struct Receive {
     pub(super) turn: Ticket,
     /// A message is being read into the receive's own buffer.
     pub(super) has_lent: bool,
+    pub(super) undo: Undo,
 }
 
 #[derive(Clone, Copy)]
@@ -138,8 +140,8 @@ impl Messages<'_> {
         buffer: Option<Raw>,
     ) -> OpId {
         let turn = self.own.inbox.posted.next_ticket();
-        let receive =
-            Receive { pattern, element, accepts, stage: Stage::Idle, turn, has_lent: false };
+        let (stage, undo) = (Stage::Idle, Undo::Needless);
+        let receive = Receive { pattern, element, accepts, stage, turn, has_lent: false, undo };
         let op = Op {
             buffer,
             ..self.op(MessageRequest::Receive(receive), OperationKind::Receive, pattern.source())

@@ -3,23 +3,28 @@
 //! Every receive that holds a later message with the same source and tag gives that back too, and all
 //! are matched again in their turns. The matching is put off until something could observe it, so that
 //! dropping many receives in a row does not shift the messages once for each.
+//!
+//! A receive moves up only among the messages of one sender. One with another length or type of element
+//! might not cover what the receive has written to the program's buffer, so that write can be [undone](Undo).
 
 use std::collections::BTreeMap;
 use std::mem::take;
 
+use rma_core::Rank;
 use rma_core::error::Result;
-use rma_core::matching::Ticket;
+use rma_core::matching::{Pattern, Ticket};
 use rma_core::ops::OpId;
 
 use super::Messages;
 use super::inbox::{Envelope, Payload};
-use super::receive::Stage;
+use super::receive::{Accepts, Stage};
 use crate::memory::{Fill, Raw};
 
-/// What waits to be matched again: receives by their turns, and messages by their arrival.
+/// What waits to be matched again: receives by their turns, each with the sender of the message
+/// that it had, and messages by their arrival.
 #[derive(Default)]
 pub(super) struct Unmatched {
-    receives: BTreeMap<Ticket, OpId>,
+    receives: BTreeMap<Ticket, (OpId, Rank)>,
     messages: BTreeMap<Ticket, usize>,
 }
 
@@ -29,7 +34,44 @@ impl Unmatched {
     }
 }
 
+/// What it takes to remove a message from the program's buffer again.
+pub(super) enum Undo {
+    /// Any message that the receive could move up to would overwrite the same bytes.
+    Needless,
+    /// The bytes must be saved before a message overwrites them.
+    Unsaved,
+    Saved(Box<[u8]>),
+}
+
+impl Undo {
+    /// Call this before a message of `len` bytes is written to `buffer`.
+    #[inline]
+    pub(super) fn save(&mut self, buffer: &Raw, len: usize) {
+        if matches!(self, Self::Unsaved) {
+            *self = Self::Saved(buffer.bytes()[..len].into());
+        }
+    }
+
+    fn restore(&mut self, buffer: &mut Raw) {
+        if let Self::Saved(bytes) = self {
+            buffer.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+            *self = Self::Unsaved;
+        }
+    }
+}
+
 impl Messages<'_> {
+    /// Records that the receive `id` has a message, and decides whether its write must be undoable.
+    #[inline(always)]
+    pub(super) fn hold(&mut self, id: OpId, envelope: &Envelope) {
+        if self.own.inbox.matched.insert(envelope.place(), (envelope.len, envelope.element), id) {
+            let receive = self.receive(id);
+            if matches!((receive.accepts, &receive.undo), (Accepts::AtMost(_), Undo::Needless)) {
+                receive.undo = Undo::Unsaved;
+            }
+        }
+    }
+
     /// Puts back the message of a receive that has been cancelled.
     pub(super) fn put_back(&mut self, key: usize) {
         let envelope @ Envelope { source, tag, .. } = self.own.inbox.messages[key].envelope;
@@ -40,7 +82,7 @@ impl Messages<'_> {
             return self.advance(key);
         }
         self.set_aside(key);
-        later.iter().for_each(|&id| self.unmatch(id));
+        later.iter().for_each(|&id| self.unmatch(id, source));
         // The first of these receives to be polled does the matching.
         for id in later.into_iter().chain(self.own.inbox.posted.accepting(tag, source)) {
             let waker = self.base.ops.unpark(id);
@@ -53,8 +95,8 @@ impl Messages<'_> {
         self.shelve(key);
     }
 
-    /// Takes the message from a receive that has not returned it.
-    fn unmatch(&mut self, id: OpId) {
+    /// Takes the message of `source` from a receive that has not returned it.
+    fn unmatch(&mut self, id: OpId, source: Rank) {
         let receive = self.receive(id);
         let (turn, has_own_buffer) = (receive.turn, receive.has_own_buffer());
         let key = match receive.stage {
@@ -70,7 +112,16 @@ impl Messages<'_> {
             _ => self.detach(id),
         };
         key.into_iter().for_each(|key| self.set_aside(key));
-        self.own.inbox.unmatched.receives.insert(turn, id);
+        self.restore_buffer(id);
+        self.own.inbox.unmatched.receives.insert(turn, (id, source));
+    }
+
+    /// Undoes the write of a message that `id` no longer has. A buffer that is lent is restored when it comes back.
+    fn restore_buffer(&mut self, id: OpId) {
+        if let Some(mut buffer) = self.base.ops[id].buffer.take() {
+            self.receive(id).undo.restore(&mut buffer);
+            self.base.ops[id].buffer = Some(buffer);
+        }
     }
 
     /// A copy of the message in the buffer of `id`. It may pass the heap's limit, or the message would be lost.
@@ -96,6 +147,7 @@ impl Messages<'_> {
         };
         self.base.ops[id].buffer = buffer;
         self.own.inbox.messages[key].body = result.and_then(|()| self.copy_out(id, len)).into();
+        self.restore_buffer(id);
         if let Stage::Matched(other) = self.receive(id).stage { Some(other) } else { None }
     }
 
@@ -110,11 +162,26 @@ impl Messages<'_> {
     #[cold]
     fn rematch_now(&mut self) {
         let Unmatched { receives, messages } = take(&mut self.own.inbox.unmatched);
-        for id in receives.into_values() {
-            let pattern = self.receive(id).pattern;
-            self.match_or_post(id, pattern, true);
-        }
+        receives.into_values().for_each(|(id, source)| self.move_up(id, source));
         // The messages that are left go to receives that had none.
         messages.into_values().for_each(|key| self.advance(key));
+    }
+
+    /// Gives the receive `id` the first free message of `source`.
+    fn move_up(&mut self, id: OpId, source: Rank) {
+        let pattern = self.receive(id).pattern;
+        let Some(key) = self.own.inbox.unexpected.find(Pattern::new(pattern.tag, Some(source)))
+        else {
+            return self.match_or_post(id, pattern, true);
+        };
+        let envelope = self.own.inbox.messages[key].envelope;
+        // If `advance` failed the receive, it would offer the message to a posted one, out of turn.
+        match self.receive(id).check(&envelope) {
+            Ok(()) => {
+                self.pair(key, id);
+                self.advance(key);
+            }
+            Err(error) => self.fail_receive(id, error),
+        }
     }
 }
