@@ -28,7 +28,7 @@ use crate::{Buf, Destination, Operation, Reduction, Transfer, Word, World};
 ///
 /// A collective whose future is dropped without having returned its result still happens, and the world's
 /// next collective then fails on every rank, since calling it again would put this rank one ahead of the
-/// others. That holds even if the future was never polled, except for a [`barrier`](Self::barrier). To go on
+/// others. That holds even if the future was never polled. To go on
 /// after a timeout or a `select!`, give that `&mut future`, and await the same future again.
 ///
 /// ```
@@ -53,14 +53,13 @@ impl World {
     ///
     /// # Cancel safety
     ///
-    /// This rank has entered all the same. If the future had been polled, the world's next collective fails.
-    /// Dropping it unpolled is the way to enter without waiting, and the next call is then the next barrier.
-    /// So call this before a `select!`, and give that `&mut future`.
+    /// This rank has entered all the same, and the world's next collective fails. To enter without waiting,
+    /// keep the future and await it later.
     pub fn barrier(&self) -> Operation<()> {
         let context = self.handle().context;
         self.handle().send_held_in_job();
         let start = |driver: &mut Driver| driver.collectives().start_barrier(context);
-        Operation::start(self.handle(), start, finish::done).into_barrier()
+        Operation::start(self.handle(), start, finish::done).into_collective()
     }
 
     /// Fills every rank's `buffer` with what that of `root` holds.

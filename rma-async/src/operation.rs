@@ -56,8 +56,6 @@ pub struct Operation<T, E = Error> {
     has_yielded: bool,
     /// The future has used up its spin budget. Later polls are mostly caused by other futures in its task.
     has_slept: bool,
-    /// The program is taken to want the result: the future has been polled, or is a collective with a result.
-    is_awaited: bool,
     /// The operation is a collective of its handle's world.
     is_collective: bool,
 }
@@ -155,7 +153,6 @@ impl<T, E> Operation<T, E> {
             stage: ManuallyDrop::new(stage),
             has_yielded: false,
             has_slept: false,
-            is_awaited: false,
             is_collective: false,
         }
     }
@@ -179,12 +176,6 @@ impl<T, E> Operation<T, E> {
 
     /// Marks this as a collective: if it is dropped without having returned its result, the world's next collective fails.
     pub(crate) fn into_collective(mut self) -> Self {
-        (self.is_collective, self.is_awaited) = (true, true);
-        self
-    }
-
-    /// As `into_collective`, but a future that is dropped unpolled only enters the barrier without waiting.
-    pub(crate) fn into_barrier(mut self) -> Self {
         self.is_collective = true;
         self
     }
@@ -246,7 +237,6 @@ impl<T, E> Future for Operation<T, E> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        this.is_awaited = true;
         ready!(poll_budget(&mut this.has_yielded, cx));
         let stage = &mut *this.stage;
         if let Stage::Waiting(entry, finish) = stage {
@@ -288,9 +278,7 @@ impl<T, E> Drop for Operation<T, E> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.is_terminated() {
-            if let (true, Stage::Waiting(entry, _)) =
-                (self.is_collective && self.is_awaited, &*self.stage)
-            {
+            if let (true, Stage::Waiting(entry, _)) = (self.is_collective, &*self.stage) {
                 entry.cancel_collective();
             }
             *self.stage = Stage::Spent;

@@ -6,7 +6,7 @@ use crate::support::*;
 
 promises! {
     nobody_passes_a_barrier_until_all_have_entered(1..=9);
-    barriers_entered_together_or_dropped_still_count(1..=9);
+    barriers_entered_together_or_awaited_late_still_count(1..=9);
     a_barrier_fails_on_every_rank_when_one_closes_instead(2..=9);
     a_barrier_fails_on_every_rank_when_one_aborts(2..=9);
     a_rank_that_passes_and_closes_fails_nobody(2..=9);
@@ -25,15 +25,17 @@ async fn nobody_passes_a_barrier_until_all_have_entered(worlds: Vec<World>) -> R
     close(worlds).await
 }
 
-async fn barriers_entered_together_or_dropped_still_count(worlds: Vec<World>) -> Result<()> {
+async fn barriers_entered_together_or_awaited_late_still_count(worlds: Vec<World>) -> Result<()> {
     let ranks = worlds.iter().map(async |world| {
+        let mut entered = Vec::new();
         for round in 0..10 {
             match (round + world.rank()) % 3 {
                 0 => world.barrier().await?,
-                _ => drop(world.barrier()),
+                _ => entered.push(world.barrier()),
             }
         }
-        world.barrier().await
+        world.barrier().await?;
+        try_join_all(entered).await
     });
     try_join_all(ranks).await?;
     let mut extra = worlds[0].barrier();

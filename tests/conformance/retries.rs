@@ -36,17 +36,14 @@ async fn the_collective_after_a_cancelled_one_fails_on_every_rank(
         }
         try_join_all(worlds.iter().map(call)).await?;
     }
-    // A barrier that was never polled has been entered without waiting.
-    drop(worlds[0].barrier());
-    barrier(&worlds[1..]).await?;
-    barrier(&worlds).await?;
     close(worlds).await
 }
 
 async fn a_collective_that_is_dropped_unpolled_and_repeated_fails_on_every_rank(
     worlds: Vec<World>,
 ) -> Result<()> {
-    let calls: [fn(&World) -> _; 12] = [
+    let calls: [fn(&World) -> _; 13] = [
+        |world| erased(world.barrier()),
         |world| erased(world.broadcast(0, world.buf::<u8>(LARGE).unwrap())),
         |world| erased(world.broadcast_value(0, 1u8)),
         |world| erased(world.allreduce(world.buf::<u64>(9).unwrap(), Reduction::SUM)),
