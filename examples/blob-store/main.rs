@@ -23,7 +23,7 @@ use protocol::Result;
 use signals::Signals;
 
 /// Keeps files in a server's memory. Clients find it by BLOB_STORE_ADDRESS, which holds what it has
-/// printed. RMA_TRANSPORT chooses how they travel: auto, shm or fabric.
+/// printed. RMA_TRANSPORT chooses how they travel: auto, shm, tcp or fabric.
 #[derive(Parser)]
 #[command(name = "blob-store")]
 enum Command {

@@ -53,7 +53,7 @@ fn halo_matches_with_strips_that_are_short_or_empty() {
 }
 
 #[test]
-fn halo_matches_over_tcp() {
+fn halo_matches_over_the_fabric() {
     for ranks in [1, 2, 4] {
         let mut command = launched("halo", ranks, "fabric");
         command.env("RMA_PROVIDER", "tcp").env("FI_OFI_RXM_MSG_RX_SIZE", "128");
@@ -73,7 +73,7 @@ fn overlap_starts_two_ranks_and_verifies() {
 }
 
 #[test]
-fn overlap_verifies_over_tcp() {
+fn overlap_verifies_over_the_fabric() {
     assert_verifies(&overlap_on_the_fabric("tcp"), 2, "fabric:tcp");
 }
 

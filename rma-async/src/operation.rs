@@ -126,9 +126,9 @@ impl Entry {
 
     #[cold]
     fn cancel_collective(&self) {
-        self.handle
-            .iter()
-            .for_each(|handle| handle.lock().collectives.on_cancelled(handle.context));
+        self.handle.iter().for_each(|handle| {
+            handle.lock().collectives.on_cancelled(handle.context, self.id, handle.rank)
+        });
     }
 }
 

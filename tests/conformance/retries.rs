@@ -9,6 +9,7 @@ use crate::support::*;
 promises! {
     the_collective_after_a_cancelled_one_fails_on_every_rank([2, 3]);
     a_collective_that_is_dropped_unpolled_and_repeated_fails_on_every_rank([1, 2, 3]);
+    a_retry_that_replaces_its_future_fails_on_every_rank([2, 3]);
     cancelling_any_of_several_receives_keeps_the_order([1, 2]);
     a_receive_that_moves_up_leaves_the_rest_of_its_buffer_alone([1, 2]);
     a_receive_that_moves_up_and_fails_leaves_its_buffer_and_the_order_alone([1, 2]);
@@ -67,6 +68,19 @@ async fn a_collective_that_is_dropped_unpolled_and_repeated_fails_on_every_rank(
         }
         try_join_all(worlds.iter().map(call)).await?;
     }
+    close(worlds).await
+}
+
+async fn a_retry_that_replaces_its_future_fails_on_every_rank(worlds: Vec<World>) -> Result<()> {
+    let call = |world: &World| world.allreduce_value(1u64, Reduction::SUM);
+    let mut future = call(&worlds[0]);
+    assert_pending(&mut future).await;
+    future = call(&worlds[0]);
+    try_join_all(worlds[1..].iter().map(call)).await?;
+    for next in join_all([future].into_iter().chain(worlds[1..].iter().map(call))).await {
+        blames(next, ErrorKind::Mismatch, 0);
+    }
+    try_join_all(worlds.iter().map(call)).await?;
     close(worlds).await
 }
 

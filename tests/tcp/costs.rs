@@ -17,7 +17,7 @@ fn both_ends_of_an_idle_connection_take_a_socket_each_and_under_100_kib_together
                 try_join(client.connect(listener.address()), listener.accept()).await?;
             try_join(to_server.send_slice(1, &[1u8; 150_000]), to_client.recv::<u8>(1)).await?;
             try_join(to_client.send_slice(1, &[1u8; 300_000]), to_server.recv::<u8>(1)).await?;
-            rma_async::Result::Ok((to_server, to_client))
+            Ok::<_, rma_async::Error>((to_server, to_client))
         };
         let mut kept = vec![connect().await?];
         let (files, resident) = (Holdings::now().files, procfs::memory("VmRSS"));

@@ -114,6 +114,22 @@ fn messages_and_boxes_that_are_cut_off_retire_nothing() {
     });
 }
 
+#[test]
+fn a_receive_that_moves_up_and_fails_in_the_middle_of_a_read_returns_its_buffer() {
+    alone(|| {
+        let Rig { origin, owner, .. } = Rig::new();
+        let (to, from) = (other(&origin), other(&owner));
+        let (cancelled, moving) = (from.recv::<u8>(1), from.recv_into(1, filled(&owner, 1)));
+        let _sends = (to.send_slice(1, &vec![7u8; LEN + 1]), to.send(1, filled(&origin, 2)));
+        take_turns([&origin, &owner], 20);
+        drop(cancelled);
+        let failed = drive(&origin, moving.map(Ok::<_, ()>)).unwrap_err();
+        assert!(failed.into_buffer().expect("the buffer comes back").iter().all(|&byte| byte == 1));
+        assert_eq!(drive(&origin, from.recv::<u8>(1)).len(), LEN + 1);
+        assert!(drive(&origin, from.recv::<u8>(1)).iter().all(|&byte| byte == 2));
+    });
+}
+
 fn small_traffic_overtakes(is_put: bool) {
     alone(|| {
         let rig = Rig::new();

@@ -10,7 +10,7 @@ use std::process::Output;
 
 use serde_json::Value;
 
-use crate::programs::{launched, reports, without_rxm};
+use crate::programs::{launched, reports};
 
 #[derive(Clone, Copy)]
 enum Over {
@@ -21,17 +21,16 @@ enum Over {
 /// The one report of a job, which is checked to have run as asked.
 #[track_caller]
 fn report(example: &str, ranks: usize, over: Over, args: &[&str]) -> Value {
-    let (transport, name) = match over {
-        Over::Shm => ("shm", "shm"),
-        Over::Tcp => ("fabric", "fabric:tcp"),
+    let transport = match over {
+        Over::Shm => "shm",
+        Over::Tcp => "tcp",
     };
     let mut command = launched(example, ranks, transport);
-    command.env("RMA_PROVIDER", "tcp").env("FI_OFI_RXM_MSG_RX_SIZE", "128");
     let output = command.args(args).arg("--json").output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout).lines().count(), 1, "{output:?}");
     let report = reports(output).remove(0);
     assert_eq!(report["ranks"], ranks, "{report}");
-    assert_eq!(report["transport"].as_str().map(without_rxm), Some(name), "{report}");
+    assert_eq!(report["transport"], transport, "{report}");
     report
 }
 

@@ -9,7 +9,7 @@ use super::harness::{ADDRESS, Over, Store, program};
 use super::process::{Process, assert_fails, eventually, succeeded};
 use super::protocol::LONGEST_KEY;
 
-on_both_transports!(a_wrong_address_is_refused_with_the_cause);
+on_each_transport!(a_wrong_address_is_refused_with_the_cause);
 
 #[track_caller]
 fn assert_refused(store: &Store, command: &mut Command, status: i32, cause: &str) {

@@ -10,7 +10,7 @@ use super::process::eventually;
 
 const CLIENTS: usize = 256;
 
-on_both_transports!(it_serves_256_clients_that_are_connected_at_once);
+on_each_transport!(it_serves_256_clients_that_are_connected_at_once);
 
 fn it_serves_256_clients_that_are_connected_at_once(over: Over) {
     let store = Store::start(over, &[]);

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use super::harness::{LONG, Over, Store, noise};
 use super::process::{assert_fails, eventually, succeeded};
 
-on_both_transports!(
+on_each_transport!(
     a_drain_lets_transfers_finish,
     a_drain_gives_up_on_a_stuck_client,
     a_client_says_that_its_server_has_died,

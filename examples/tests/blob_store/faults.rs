@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use super::harness::{LONG, Over, Store, noise};
 use super::process::{assert_fails, eventually};
 
-on_both_transports!(
+on_each_transport!(
     a_killed_put_leaves_the_old_value_and_frees_its_room,
     a_stopped_reader_does_not_keep_a_delete_waiting,
     killed_clients_leave_no_descriptors_or_memory_behind,

@@ -24,6 +24,7 @@ pub const LONG: usize = (IN_FLIGHT + 4) * CHUNK;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Over {
     Shm,
+    Tcp,
     Fabric,
 }
 
@@ -31,6 +32,7 @@ impl Over {
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
             Self::Fabric => "fabric",
         }
     }
@@ -143,7 +145,7 @@ impl Store {
     /// That of the clients within this process. They spare the time that each new one takes to load libfabric.
     pub fn endpoint(&self) -> &Endpoint {
         self.endpoint.get_or_init(|| {
-            let transport = if self.over == Over::Shm { Transport::Shm } else { Transport::Fabric };
+            let transport: Transport = self.over.name().parse().unwrap();
             Endpoint::builder().transport(transport).provider("tcp").endpoint().unwrap()
         })
     }

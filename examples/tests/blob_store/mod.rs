@@ -1,10 +1,13 @@
 //! The blob store, as real processes on loopback.
 
 /// Makes a test for each transport of each function, which takes an [`Over`](harness::Over).
-macro_rules! on_both_transports {
+macro_rules! on_each_transport {
     ($($name:ident),* $(,)?) => {
         mod on_shm {
             $(#[test] fn $name() { super::$name(super::Over::Shm) })*
+        }
+        mod on_tcp {
+            $(#[test] fn $name() { super::$name(super::Over::Tcp) })*
         }
         mod on_the_fabric {
             $(#[test] fn $name() { super::$name(super::Over::Fabric) })*

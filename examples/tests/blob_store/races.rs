@@ -3,7 +3,7 @@
 use super::harness::{LONG, Over, Store, noise};
 use super::process::{assert_fails, eventually, succeeded};
 
-on_both_transports!(
+on_each_transport!(
     a_get_that_races_with_overwrites_is_never_a_mix,
     a_get_that_is_under_way_outlasts_a_delete,
     a_get_that_is_too_slow_is_told_what_became_of_its_blob,

@@ -6,7 +6,7 @@ use super::harness::{Over, Store, noise, program};
 use super::process::{Process, assert_fails, succeeded};
 use super::protocol::{CHUNK, IN_FLIGHT, LONGEST_KEY};
 
-on_both_transports!(
+on_each_transport!(
     blobs_of_odd_sizes_come_back_unchanged,
     keys_are_overwritten_listed_and_deleted,
     a_full_store_refuses_and_loses_nothing,

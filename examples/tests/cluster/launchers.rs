@@ -6,6 +6,7 @@ use crate::programs::{assert_verifies, built, reports, watched};
 use crate::support::cases;
 
 pub const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/isolated");
+const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/two-hosts");
 const WITH_SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-slurm");
 /// Open MPI 4 passes over loopback, unless told, when it has more than one address.
 const MPIRUN: &str =
@@ -13,20 +14,26 @@ const MPIRUN: &str =
 
 fn run(place: &str, script: &str) -> Output {
     let mut command = watched(place);
-    command.args(["sh", "-ec", script]).env("OVERLAP", built("examples/overlap")).output().unwrap()
+    command
+        .args(["sh", "-ec", script])
+        .env("RMA", built("rma"))
+        .env("BLOB_STORE", built("examples/blob-store"));
+    command.env("OVERLAP", built("examples/overlap")).output().unwrap()
 }
 
-/// One script runs all three jobs, since Slurm takes seconds to start.
+/// One script runs all four jobs, since Slurm takes seconds to start.
 fn overlap_verifies(place: &str, launcher: &str) {
     let script = format!(
         r#"{launcher} -n 2 "$OVERLAP" --small --json
         {launcher} -n 2 env RMA_TRANSPORT=fabric "$OVERLAP" --small --json
+        {launcher} -n 2 env RMA_TRANSPORT=tcp "$OVERLAP" --small --json
         {launcher} -n 4 sh -c 'RMA_HOST_ID=$((${{PMI_RANK:-$PMIX_RANK}} / 2)) exec "$OVERLAP" --small --json'"#
     );
-    let [one_host, fabric, two_hosts] = reports(run(place, &script)).try_into().unwrap();
+    let [one_host, fabric, tcp, two_hosts] = reports(run(place, &script)).try_into().unwrap();
     assert_verifies(&one_host, 2, "shm");
     assert_verifies(&fabric, 2, "fabric:tcp");
-    assert_verifies(&two_hosts, 4, "shm+fabric:tcp");
+    assert_verifies(&tcp, 2, "tcp");
+    assert_verifies(&two_hosts, 4, "shm+tcp");
 }
 
 cases! { overlap_verifies:
@@ -34,6 +41,37 @@ cases! { overlap_verifies:
     overlap_verifies_under_mpirun(ISOLATED, MPIRUN);
     overlap_verifies_under_srun_with_pmi2(WITH_SLURM, "srun --overcommit --mpi=pmi2");
     overlap_verifies_under_srun_with_pmix(WITH_SLURM, "srun --overcommit --mpi=pmix");
+}
+
+/// `launcher` starts four ranks of its arguments, two on each host.
+fn overlap_verifies_across_hosts(launcher: &str) {
+    let job = |encryption| {
+        format!(
+            r#"{launcher} env RMA_LIBFABRIC=/no/such/file RMA_ENCRYPTION={encryption} "$OVERLAP" --small --json"#
+        )
+    };
+    let [plain, encrypted] =
+        reports(run(TWO_HOSTS, &["off", "on"].map(job).join("\n"))).try_into().unwrap();
+    assert_verifies(&plain, 4, "shm+tcp");
+    assert_verifies(&encrypted, 4, "shm+tcp:tls");
+}
+
+cases! { overlap_verifies_across_hosts:
+    overlap_verifies_across_hosts_under_rma_run(r#""$RMA" run -n 4 -- sh -c 'exec ip netns exec host$((RMA_RANK / 2)) "$@"' sh"#);
+    overlap_verifies_across_hosts_under_hydra("mpiexec.hydra -launcher rsh -launcher-exec /run/rsh -iface wire -hosts host0,host1 -ppn 2 -n 4");
+    overlap_verifies_across_hosts_under_mpirun("mpirun.openmpi --allow-run-as-root --bind-to none --mca plm_rsh_agent /run/rsh --host host0:2,host1:2 -n 4");
+}
+
+#[test]
+fn blob_store_serves_another_host_with_no_libfabric() {
+    let script = r#"export RMA_LIBFABRIC=/no/such/file
+        head -c 30M /dev/urandom >/run/sent && mkfifo /run/address
+        "$BLOB_STORE" serve --listen 0.0.0.0:7000 >/run/address &
+        read -r BLOB_STORE_ADDRESS </run/address && export BLOB_STORE_ADDRESS
+        /run/rsh host1 "$BLOB_STORE put key /run/sent && $BLOB_STORE get key /run/got"
+        cmp /run/sent /run/got"#;
+    let output = run(TWO_HOSTS, script);
+    assert!(output.status.success(), "{output:?}");
 }
 
 /// Slurm lets the other ranks run on, and ends no barrier that one has left.

@@ -8,7 +8,7 @@ use libloading::Library;
 use rma_async::{Result, World};
 
 use crate::launchers::ISOLATED;
-use crate::programs::{watched, without_rxm};
+use crate::programs::watched;
 use crate::support::processes::number_from_env;
 
 const RANKS: usize = 3;
@@ -56,7 +56,7 @@ impl Mpi {
 }
 
 async fn pass_round_the_ring(world: World) -> Result<()> {
-    assert!(without_rxm(world.endpoint().transport_name()).ends_with("fabric:tcp"));
+    assert_eq!(world.endpoint().transport_name(), "shm+tcp");
     let (next, last) = ((world.rank() + 1) % RANKS, (world.rank() + RANKS - 1) % RANKS);
     world.peer(next)?.send_value(1, world.rank()).await?;
     assert_eq!(world.peer(last)?.recv_value::<usize>(1).await?, last);

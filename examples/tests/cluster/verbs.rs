@@ -8,7 +8,8 @@ use futures::executor::block_on;
 use rma_async::{Buf, ErrorKind, Region, Remote, Result, World};
 use rustix::process::Resource;
 
-use crate::programs::{assert_verifies, overlap_on_the_fabric};
+use crate::many_hosts::join_all;
+use crate::programs::{assert_verifies, overlap_on_the_fabric, without_rxm};
 use crate::support::kernel::{KILLED, Limit, become_ordinary_user, die};
 use crate::support::processes::Processes;
 use crate::support::{MIB, PATIENCE, assert_fails, other, pair, procfs};
@@ -59,6 +60,27 @@ fn verbs_is_chosen_by_default() {
     let outcome = Processes::ranks(2).env("RMA_TRANSPORT", "fabric").join(async |world| {
         assert_eq!(world.endpoint().transport_name(), "fabric:verbs;ofi_rxm");
         world.close().await
+    });
+    outcome.succeeds();
+}
+
+#[test]
+#[ignore = "runs in the soft-RoCE guest"]
+fn auto_uses_rdma_where_both_ends_have_it_and_otherwise_tcp() {
+    let outcome = Processes::one().patience(2 * PATIENCE).run(|| {
+        let on = |host: &str| World::builder().host_id(host);
+        let builders = || vec![on("a"), on("b"), on("c").libfabric("/no/such/file")];
+        let worlds: Vec<_> = join_all(builders()).into_iter().map(Result::unwrap).collect();
+        let listener = on("d").endpoint().unwrap().listen("0.0.0.0:0").unwrap();
+        for ((rank, builder), expected) in
+            builders().into_iter().enumerate().skip(1).zip(["fabric:verbs", "tcp"])
+        {
+            let server = block_on(builder.endpoint().unwrap().connect(listener.address())).unwrap();
+            for peer in [worlds[0].peer(rank).unwrap(), server] {
+                block_on(peer.alloc::<u8>(1)).unwrap();
+                assert_eq!(without_rxm(&peer.transport_name().unwrap()), expected);
+            }
+        }
     });
     outcome.succeeds();
 }

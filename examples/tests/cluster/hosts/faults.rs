@@ -17,17 +17,17 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Allows for a busy machine, and is still too soon for the default timeout to have struck.
 const IN_TIME: Duration = Duration::from_secs(6);
 
-fn two_ranks() -> Processes {
+pub fn two_ranks() -> Processes {
     Processes::ranks(2).env("RMA_PEER_TIMEOUT", format!("{TIMEOUT:?}"))
 }
 
 /// Signals this very thread. A signal to the process goes to its main thread, and until that has run, this one runs on.
-fn stop_self() {
+pub fn stop_self() {
     raise(SIGSTOP).unwrap();
 }
 
 /// Waits until rank 1 has stopped itself, and gives its process.
-fn stopped_peer() -> u32 {
+pub fn stopped_peer() -> u32 {
     let pid = Network::current().process_of(1);
     settles_at(true, || procfs::is_stopped(pid));
     pid
@@ -35,12 +35,12 @@ fn stopped_peer() -> u32 {
 
 /// A barrier that needs no network. A rank that left early would be reported by the launcher, and
 /// the other would not have to notice anything by itself.
-fn meet(world: &World) {
+pub fn meet(world: &World) {
     if world.rank() == 1 { stop_self() } else { resume(stopped_peer()) }
 }
 
 #[track_caller]
-fn assert_in_time(start: Instant) {
+pub fn assert_in_time(start: Instant) {
     assert!(start.elapsed() < IN_TIME, "the loss took {:?}", start.elapsed());
 }
 
@@ -201,7 +201,11 @@ fn a_firewall_before_the_provider_is_reported(verdict: &str) {
     outcome.says("RMA_INTERFACE");
 }
 
-cases! { a_firewall_before_the_provider_is_reported:
-    a_provider_port_that_is_silent_is_an_error_with_the_remedy("drop");
-    a_provider_port_that_refuses_is_an_error_with_the_remedy("reject with tcp reset");
+mod provider {
+    use super::*;
+
+    cases! { a_firewall_before_the_provider_is_reported:
+        a_provider_port_that_is_silent_is_an_error_with_the_remedy("drop");
+        a_provider_port_that_refuses_is_an_error_with_the_remedy("reject with tcp reset");
+    }
 }

@@ -1,14 +1,15 @@
-//! Ranks on two hosts share memory within each, and use the fabric between them.
+//! Ranks on two hosts share memory within each, and use the network between them.
 
 mod faults;
 mod network;
+mod tcp;
 
 use futures::future::try_join_all;
 
 use crate::programs::without_rxm;
 use crate::support::attach_sent;
 use crate::support::processes::Processes;
-use network::across_hosts;
+use network::{across_hosts, between_hosts};
 
 #[test]
 fn four_ranks_on_two_hosts_add_to_one_counter_and_lose_nothing() {
@@ -19,9 +20,12 @@ fn four_ranks_on_two_hosts_add_to_one_counter_and_lose_nothing() {
         try_join_all(peers.iter().map(|peer| peer.send_value(1, counter.token()))).await?;
         let counters = try_join_all(peers.iter().map(|peer| attach_sent::<u64>(peer, 1))).await?;
 
-        assert_eq!(without_rxm(world.endpoint().transport_name()), "shm+fabric:tcp");
+        assert_eq!(
+            without_rxm(world.endpoint().transport_name()),
+            format!("shm+{}", between_hosts())
+        );
         for peer in peers.iter().filter(|peer| peer.rank() != rank) {
-            let expected = if peer.rank() / 2 == rank / 2 { "shm" } else { "fabric:tcp" };
+            let expected = if peer.rank() / 2 == rank / 2 { "shm" } else { between_hosts() };
             assert_eq!(peer.transport_name().as_deref().map(without_rxm), Some(expected));
         }
 

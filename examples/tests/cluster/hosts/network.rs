@@ -23,6 +23,16 @@ pub fn dead_end(host: usize) -> String {
     format!("203.0.113.{}", host + 1)
 }
 
+/// The transport between the ranks of different hosts.
+pub fn between_hosts() -> &'static str {
+    let is_set = |name| env::var(name).is_ok_and(|value| !value.is_empty());
+    match (is_set("RMA_PROVIDER"), is_set("RMA_ENCRYPTION")) {
+        (true, _) => "fabric:tcp",
+        (false, true) => "tcp:tls",
+        (false, false) => "tcp",
+    }
+}
+
 /// Keeps a namespace until it is dropped or this process ends.
 struct Keeper(Child);
 
@@ -138,7 +148,9 @@ pub fn across_hosts(
         network.wire_up();
         prepare(network);
         ranks = ranks.env(HOSTS[0], network.0[0]).env(HOSTS[1], network.0[1]);
-        ranks = ranks.env("RMA_LIBFABRIC", env::var("RMA_LIBFABRIC").unwrap_or_default());
+        for name in ["RMA_LIBFABRIC", "RMA_PROVIDER", "RMA_ENCRYPTION"] {
+            ranks = ranks.env(name, env::var(name).unwrap_or_default());
+        }
     }
     ranks.run(|| {
         Network::current().move_in();

@@ -108,8 +108,13 @@ impl CollectiveState {
 
     /// The program has dropped the future of a collective, which goes on. If it called that again, it would be
     /// one ahead of the other ranks. So its next collective fails, on every rank.
-    pub(crate) fn on_cancelled(&mut self, id: u64) {
-        self.runner(id).is_cancelled = true;
+    pub(crate) fn on_cancelled(&mut self, id: u64, dropped: OpId, rank: Rank) {
+        let runner = self.runner(id);
+        // With `future = world.barrier()`, the next one has been entered before the drop.
+        match runner.queued_after(dropped) {
+            Some(next) => _ = next.failed.get_or_insert(Cause::Cancelled { rank }.into()),
+            None => runner.is_cancelled = true,
+        }
     }
 
     /// The error with which the next collective must fail, if one was cancelled.

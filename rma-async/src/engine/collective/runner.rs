@@ -67,6 +67,12 @@ impl Runner {
         self.current.is_none() && self.queue.is_empty()
     }
 
+    /// The first collective that was entered after `id` and has not begun.
+    pub(super) fn queued_after(&mut self, id: OpId) -> Option<&mut Collective> {
+        let place = self.queue.iter().position(|queued| queued.id == id);
+        self.queue.get_mut(place.map_or(0, |place| place + 1))
+    }
+
     /// Sends the headers that can go at once, and gives the action after those.
     #[inline(always)]
     fn next_action(&mut self, base: &mut Base) -> Option<Next> {

@@ -44,6 +44,8 @@ pub(super) struct Receive {
     /// A message is being read into the receive's own buffer.
     pub(super) has_lent: bool,
     pub(super) undo: Undo,
+    /// The error that the receive ends with once its buffer is back.
+    pub(super) failure: Option<Error>,
 }
 
 #[derive(Clone, Copy)]
@@ -141,7 +143,16 @@ impl Messages<'_> {
     ) -> OpId {
         let turn = self.own.inbox.posted.next_ticket();
         let (stage, undo) = (Stage::Idle, Undo::Needless);
-        let receive = Receive { pattern, element, accepts, stage, turn, has_lent: false, undo };
+        let receive = Receive {
+            pattern,
+            element,
+            accepts,
+            stage,
+            turn,
+            has_lent: false,
+            undo,
+            failure: None,
+        };
         let op = Op {
             buffer,
             ..self.op(MessageRequest::Receive(receive), OperationKind::Receive, pattern.source())
@@ -234,7 +245,10 @@ impl Messages<'_> {
 
     pub(super) fn fail_receive(&mut self, id: OpId, error: Error) {
         self.detach(id);
-        self.base.complete(id, Err(error));
+        match self.receive(id) {
+            Receive { has_lent: true, failure, .. } => _ = failure.get_or_insert(error),
+            _ => self.base.complete(id, Err(error)),
+        }
     }
 
     pub(super) fn cancel_receive(&mut self, id: OpId) {

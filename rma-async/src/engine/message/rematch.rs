@@ -148,6 +148,10 @@ impl Messages<'_> {
         self.base.ops[id].buffer = buffer;
         self.own.inbox.messages[key].body = result.and_then(|()| self.copy_out(id, len)).into();
         self.restore_buffer(id);
+        if let Some(error) = self.receive(id).failure.take() {
+            self.base.complete(id, Err(error));
+            return None;
+        }
         if let Stage::Matched(other) = self.receive(id).stage { Some(other) } else { None }
     }
 
