@@ -9,7 +9,7 @@ use crate::settings::{Encryption, Settings, Transport};
 pub(crate) enum Network {
     None,
     TcpOnly,
-    /// The fabric only for a peer that will use nothing else.
+    /// The fabric only for a peer that will use nothing else, and only where no encryption is wanted.
     Tcp,
     /// The fabric for a peer that has RDMA hardware too, and otherwise TCP.
     Rdma,

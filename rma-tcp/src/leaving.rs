@@ -3,7 +3,7 @@
 //! Closing a socket that still receives would reset the connection, and lose those frames. So the socket
 //! stays open, and discards what comes, for as long as its bytes keep being delivered.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -17,14 +17,15 @@ use crate::sys::TcpInfo;
 
 /// The tokens of these sockets start here, far above those of a door's strangers.
 pub(crate) const FIRST_TOKEN: u64 = 1 << 62;
-/// A socket is closed once it has delivered nothing for this long.
+/// How long a transport that is dropped waits for these sockets.
 const GRACE: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
 pub(crate) struct Leaving {
-    links: BTreeMap<u64, Box<Link>>,
-    /// When to check each link, with its token and the bytes that it had delivered before.
-    checks: VecDeque<(Instant, u64, u64)>,
+    /// Each link by its token, with the bytes that it had delivered at the last check.
+    links: BTreeMap<u64, (Box<Link>, Option<u64>)>,
+    next_check: Option<Instant>,
+    /// A socket is closed once it has delivered nothing between two checks.
+    interval: Duration,
     count: u64,
 }
 
@@ -33,6 +34,10 @@ fn is_delivered(link: &Link) -> bool {
 }
 
 impl Leaving {
+    pub(crate) fn new(timeout: Duration) -> Self {
+        Self { links: BTreeMap::new(), next_check: None, interval: timeout / 2, count: 0 }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.links.len()
     }
@@ -49,21 +54,21 @@ impl Leaving {
             // The kernel would otherwise go on trying to deliver, and the peer would not hear of the end.
             let _ = sockopt::set_socket_linger(&link.stream, Some(Duration::ZERO));
         } else if !is_delivered(&link) && link.move_to(&bell.epoll, token).is_ok() {
-            self.plan_check(token, TcpInfo::of(link.stream.as_fd()).bytes_acked, bell);
-            self.links.insert(token, link);
+            self.links.insert(token, (link, None));
             self.serve(token);
+            self.plan_check(bell);
         }
     }
 
-    fn plan_check(&mut self, token: u64, delivered: u64, bell: &mut Bell) {
-        let due = Instant::now() + GRACE;
-        self.checks.push_back((due, token, delivered));
-        bell.ring_by(due);
+    fn plan_check(&mut self, bell: &mut Bell) {
+        if !self.links.is_empty() {
+            bell.ring_by(*self.next_check.get_or_insert_with(|| Instant::now() + self.interval));
+        }
     }
 
     /// Writes and discards what it can, and closes the socket if the peer has closed its own.
     pub(crate) fn serve(&mut self, token: u64) {
-        let Some(link) = self.links.get_mut(&token) else { return };
+        let Some((link, _)) = self.links.get_mut(&token) else { return };
         link.flush();
         if !link.has_output() {
             link.stream.shut_down(Shutdown::Write);
@@ -75,20 +80,19 @@ impl Leaving {
     }
 
     pub(crate) fn run_timers(&mut self, bell: &mut Bell) {
-        let now = Instant::now();
-        while let Some((_, token, before)) = self.checks.pop_front_if(|(due, ..)| *due <= now) {
-            let undelivered = self.links.get(&token).filter(|link| !is_delivered(link));
-            match undelivered.map(|link| TcpInfo::of(link.stream.as_fd()).bytes_acked) {
-                Some(delivered) if delivered > before => self.plan_check(token, delivered, bell),
-                _ => drop(self.links.remove(&token)),
-            }
+        if self.next_check.take_if(|due| *due <= Instant::now()).is_some() {
+            self.links.retain(|_, (link, before)| {
+                let delivered = TcpInfo::of(link.stream.as_fd()).bytes_acked;
+                before.replace(delivered) != Some(delivered) && !is_delivered(link)
+            });
         }
-        self.checks.front().into_iter().for_each(|&(due, ..)| bell.ring_by(due));
+        self.plan_check(bell);
     }
 
-    /// Blocks until every socket is closed. No event marks a delivery, so this polls.
-    pub(crate) fn finish(&mut self, bell: &mut Bell) {
-        while !self.links.is_empty() {
+    /// Blocks until all is delivered, or the grace has passed. No event marks a delivery, so this polls.
+    pub(crate) fn finish(&mut self) {
+        let start = Instant::now();
+        while !self.links.is_empty() && start.elapsed() < GRACE {
             std::thread::sleep(Duration::from_micros(200));
             self.links
                 .keys()
@@ -96,8 +100,7 @@ impl Leaving {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .for_each(|token| self.serve(token));
-            self.links.retain(|_, link| !is_delivered(link));
-            self.run_timers(bell);
+            self.links.retain(|_, (link, _)| !is_delivered(link));
         }
     }
 }

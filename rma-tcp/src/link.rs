@@ -53,7 +53,7 @@ impl Link {
         let prepare = || {
             sockopt::set_tcp_nodelay(&fd, true)?;
             // What the kernel has taken, no frame can overtake.
-            sys::limit_unsent(fd.as_fd(), CHUNK as u32)?;
+            sys::set_tcp_option(fd.as_fd(), sys::TCP_NOTSENT_LOWAT, CHUNK as u32)?;
             liveness::keep_alive(fd.as_fd(), timeout.min(their_timeout))?;
             epoll::add(epoll, &fd, EventData::new_u64(peer.into()), EventFlags::IN)
         };

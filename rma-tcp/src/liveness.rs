@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 
-use crate::sys::TcpInfo;
+use crate::sys::{self, TcpInfo};
 
 /// The timeout is this many intervals between checks.
 pub(crate) const CHECKS: u32 = 8;
@@ -25,6 +25,8 @@ pub(crate) fn keep_alive(fd: BorrowedFd<'_>, timeout: Duration) -> rustix::io::R
     sockopt::set_tcp_keepidle(fd, Duration::from_secs(idle))?;
     sockopt::set_tcp_keepintvl(fd, Duration::from_secs(interval))?;
     sockopt::set_tcp_keepcnt(fd, ((total - idle) / interval) as u32)?;
+    // A proxy does not pass the peer's probes on, so while its window is full, only our own get an answer.
+    _ = sys::set_tcp_option(fd, sys::TCP_RTO_MAX_MS, 1000 * idle.min(120) as u32);
     sockopt::set_tcp_user_timeout(fd, 0)
 }
 
@@ -47,10 +49,17 @@ pub(crate) struct Watch {
     /// How many checks in a row have found no new acknowledgement, and no new segment.
     unacknowledged: u32,
     unheard: u32,
+    checks: u32,
 }
 
 impl Watch {
+    /// Whether the checks have gone on for nearly the timeout.
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.checks > MOST_STILL
+    }
+
     pub(crate) fn check(&mut self, info: &TcpInfo) -> Verdict {
+        self.checks = self.checks.saturating_add(1);
         let is_window_full = info.unacked == 0 || info.snd_wnd == 0;
         let has_moved =
             std::mem::replace(&mut self.bytes_acked, info.bytes_acked) != info.bytes_acked;

@@ -31,11 +31,16 @@ pub(crate) fn receive(fd: BorrowedFd<'_>, sinks: &[Sink<'_>]) -> Result<usize> {
     checked(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut message(sinks), 0) })
 }
 
-/// Has the socket refuse more bytes while it holds this many that it has not sent.
-pub(crate) fn limit_unsent(fd: BorrowedFd<'_>, bytes: u32) -> Result<()> {
-    let (level, name, value) = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &raw const bytes);
-    // SAFETY: the kernel reads the four bytes of `bytes`.
-    let result = unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, value.cast(), 4) };
+/// The socket refuses more bytes while it holds this many that it has not sent.
+pub(crate) const TCP_NOTSENT_LOWAT: i32 = libc::TCP_NOTSENT_LOWAT;
+/// The longest wait between retransmissions, or between probes of a full window. Linux has it from 6.15 on.
+pub(crate) const TCP_RTO_MAX_MS: i32 = 44;
+
+pub(crate) fn set_tcp_option(fd: BorrowedFd<'_>, name: i32, value: u32) -> Result<()> {
+    let value = &raw const value;
+    // SAFETY: the kernel reads the four bytes of `value`.
+    let result =
+        unsafe { libc::setsockopt(fd.as_raw_fd(), libc::IPPROTO_TCP, name, value.cast(), 4) };
     checked(result as isize).map(drop)
 }
 

@@ -206,13 +206,13 @@ impl Tls {
             while source.len() > 0 && taken < AT_ONCE {
                 filled += source.drain_into(&mut record[filled..]);
                 if filled == RECORD {
-                    taken += self.0.writer().write(&record).map_err(End::tls)?;
-                    filled = 0;
+                    self.0.writer().write_all(&record).map_err(End::tls)?;
+                    (taken, filled) = (taken + RECORD, 0);
                 }
             }
         }
-        taken += self.0.writer().write(&record[..filled]).map_err(End::tls)?;
-        self.flush(fd).map(|()| taken)
+        self.0.writer().write_all(&record[..filled]).map_err(End::tls)?;
+        self.flush(fd).map(|()| taken + filled)
     }
 
     /// Decrypts what the socket has into the start of `room`, and keeps only an unfinished record.

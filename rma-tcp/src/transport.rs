@@ -51,8 +51,9 @@ pub struct TcpTransport {
     inbox: Inbox,
     /// The peer whose bytes are in the inbox.
     reader: Option<Rank>,
-    /// When to check each link that has undelivered bytes.
-    checks: VecDeque<(Instant, Rank)>,
+    /// The links that may have undelivered bytes, and when they are all checked next.
+    watched: Vec<Rank>,
+    next_check: Option<Instant>,
     events: VecDeque<(Rank, Event)>,
 }
 
@@ -80,13 +81,14 @@ impl TcpTransport {
             joining: Joining::default(),
             links: RankMap::default(),
             peers: Vec::new(),
-            leaving: Leaving::default(),
+            leaving: Leaving::new(timeout),
             bell: Bell::new(Some(sockets.as_fd()))?,
             sockets: sockets.into(),
             ready: VecDeque::new(),
             inbox: Inbox::default(),
             reader: None,
-            checks: VecDeque::new(),
+            watched: Vec::new(),
+            next_check: None,
             events: VecDeque::new(),
         })
     }
@@ -127,9 +129,9 @@ impl TcpTransport {
 
     #[cold]
     fn plan_check(&mut self, peer: Rank) {
-        let due = Instant::now() + self.membership.timeout / CHECKS;
-        self.checks.push_back((due, peer));
-        self.bell.ring_by(due);
+        let interval = self.membership.timeout / CHECKS;
+        self.watched.push(peer);
+        self.bell.ring_by(*self.next_check.get_or_insert_with(|| Instant::now() + interval));
     }
 
     fn check(&mut self, peer: Rank) {
@@ -137,8 +139,14 @@ impl TcpTransport {
             return;
         };
         let info = TcpInfo::of(link.stream.as_fd());
-        match link.watch.as_mut().map_or(Verdict::Idle, |watch| watch.check(&info)) {
-            Verdict::Idle if !link.has_output() => link.watch = None,
+        let Some(watch) = &mut link.watch else { return };
+        // A rank of the job may take as long as it is stopped, but a connection's handshake is bounded.
+        let has_deadline = !link.is_announced && self.door.is_none();
+        match watch.check(&info) {
+            _ if has_deadline && watch.is_overdue() => link.fail(End::Fault(format!(
+                "it has not finished the TLS handshake within RMA_PEER_TIMEOUT, which is {timeout:?}"
+            ))),
+            Verdict::Idle if !link.has_output() && !has_deadline => link.watch = None,
             Verdict::Idle | Verdict::Alive => self.plan_check(peer),
             Verdict::Silent => link.fail(End::Socket(Some(Errno::TIMEDOUT))),
             Verdict::BlackHole => link.fail(End::Fault(format!(
@@ -149,11 +157,12 @@ impl TcpTransport {
     }
 
     fn run_timers(&mut self) {
-        let now = Instant::now();
-        while let Some((_, peer)) = self.checks.pop_front_if(|(due, _)| *due <= now) {
-            self.check(peer);
+        if self.next_check.take_if(|due| *due <= Instant::now()).is_some() {
+            let due = self.watched.len();
+            (0..due).for_each(|index| self.check(self.watched[index]));
+            self.watched.drain(..due);
         }
-        self.checks.front().into_iter().for_each(|&(due, _)| self.bell.ring_by(due));
+        self.next_check.into_iter().for_each(|due| self.bell.ring_by(due));
         self.door.iter_mut().for_each(|door| door.run_timers(&mut self.bell));
         self.leaving.run_timers(&mut self.bell);
         self.end_overdue_dials();
@@ -310,6 +319,6 @@ impl Drop for TcpTransport {
     fn drop(&mut self) {
         self.door = None;
         std::mem::take(&mut self.peers).into_iter().for_each(|peer| self.disconnect(peer));
-        self.leaving.finish(&mut self.bell);
+        self.leaving.finish();
     }
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 
-use crate::support::ON_FABRIC;
+use crate::support::ON_NETWORK;
 use crate::support::kernel::{cpu_time, use_one_core};
 use crate::support::processes::{Processes, as_rank};
 
 /// Over tcp, an unoptimised build needs about a second for the 24,000 messages alone. A rank that spun
 /// would add a time slice to each.
-const MOST: Duration = Duration::from_secs(if ON_FABRIC { 3 } else { 1 });
+const MOST: Duration = Duration::from_secs(if ON_NETWORK { 3 } else { 1 });
 
 #[test]
 fn eight_ranks_on_one_core_pass_1000_barriers_without_spinning() {

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use crate::support::kernel::{resume, stop};
 use crate::support::processes::job;
-use crate::support::{MIB, assert_lost, attach_sent, other, procfs, settles_at};
+use crate::support::{MIB, ON_TCP, assert_lost, attach_sent, other, procfs, settles_at};
 
 const LEN: usize = 8 * MIB;
 const MOMENT: Duration = Duration::from_millis(100);
@@ -82,14 +82,14 @@ fn a_client_stopped_inside_a_put_is_disconnected_and_its_late_put_changes_nothin
             return Ok(());
         }
         let pid = peer.recv_value(1).await?;
-        // Nearly always the first try stops it inside a put, where it holds up the revoke.
+        // Nearly always the first try stops it inside a put, where it holds up the revoke, except over TCP.
         let revoke = loop {
             let region = world.expose(world.buf::<u8>(LEN)?)?;
             peer.send_value(2, region.token()).await?;
             while region.get_value(0).await? == 0 {}
             stop(pid);
             let mut revoke = region.revoke();
-            if timeout(MOMENT, &mut revoke).await.is_err() {
+            if ON_TCP || timeout(MOMENT, &mut revoke).await.is_err() {
                 break revoke;
             }
             resume(pid);

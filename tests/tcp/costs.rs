@@ -27,8 +27,6 @@ fn both_ends_of_an_idle_connection_take_a_socket_each_and_under_100_kib_together
         assert_eq!(Holdings::now().files - files, 2 * CLIENTS);
         let each = procfs::memory("VmRSS").saturating_sub(resident) / CLIENTS;
         assert!(each < 100 << 10, "{each} bytes");
-        // Each link is checked once after its last write, an eighth of the peer timeout later.
-        tokio::time::sleep(std::time::Duration::from_millis(1300)).await;
         assert_sleeps().await;
         Ok(())
     });

@@ -4,9 +4,10 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures::executor::block_on;
-use rma_async::{Encryption, Endpoint, ErrorKind, Peer, Result, World};
+use rma_async::{Encryption, Endpoint, ErrorKind, Peer, ProgressPlace, Result, World};
 
 use crate::hosts::join_all;
 use crate::support::processes::{alone, alone_async};
@@ -75,7 +76,7 @@ fn a_connection_is_unreadable_if_either_end_wants_that() {
             let name = if is_encrypted { "tcp:tls" } else { "tcp" };
             assert_eq!(is_seen, !is_encrypted, "{client} and {server}");
             assert_eq!(
-                [to_server, to_client].map(|peer| peer.transport_name().unwrap()),
+                [&to_server, &to_client].map(|peer| peer.transport_name().unwrap()),
                 [name; 2]
             );
         }
@@ -98,6 +99,25 @@ fn a_changed_byte_costs_the_connection() {
             assert_fails(to_client.recv::<u8>(1).await, ErrorKind::PeerLost, cause);
             assert_eq!(to_server.closed().await.unwrap_err().kind(), ErrorKind::PeerLost);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_server_that_stalls_in_the_tls_handshake_is_given_up() {
+    alone_async(async {
+        let builder =
+            Endpoint::builder().encryption(Encryption::On).peer_timeout(Duration::from_secs(2));
+        let listener = builder
+            .clone()
+            .progress_place(ProgressPlace::Manual)
+            .endpoint()?
+            .listen("127.0.0.1:0")?;
+        assert_fails(
+            builder.endpoint()?.connect(listener.address()).await,
+            ErrorKind::PeerLost,
+            "TLS handshake",
+        );
         Ok(())
     });
 }

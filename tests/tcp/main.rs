@@ -12,6 +12,7 @@ mod model;
 #[path = "../support/mod.rs"]
 mod support;
 
+#[expect(dead_code, reason = "only the count of allocations is used")]
 #[path = "../costs/allocator.rs"]
 mod allocator;
 #[path = "../processes/chaos.rs"]

@@ -33,14 +33,7 @@ pub fn program(row: &Row) -> PathBuf {
 
 /// The arguments of `rma` that come before the program.
 pub fn launcher_args(transport: Transport) -> [&'static str; 6] {
-    [
-        "run",
-        "-n",
-        "2",
-        "--transport",
-        if transport == Transport::Shm { "shm" } else { "fabric" },
-        "--",
-    ]
+    ["run", "-n", "2", "--transport", if transport == Transport::Shm { "shm" } else { "tcp" }, "--"]
 }
 
 fn cargo(args: impl IntoIterator<Item = &'static str>) -> Result<()> {

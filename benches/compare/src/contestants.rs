@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use crate::args::Args;
 use crate::isolate::Isolation;
 use crate::peers::{self, Library};
-use crate::row::{Part, Row, Transport};
+use crate::row::{Part, Row};
 use crate::{Result, build, measure, process};
 
 pub struct Contestants {
@@ -21,14 +21,8 @@ impl Contestants {
                 .flat_map(Row::peers)
                 .filter_map(peers::setup)
                 .any(|setup| setup.library == library);
-            // We use MPICH's libfabric.
-            if competes
-                || library == Library::Mpich
-                    && rows.iter().any(|row| row.transport == Transport::Tcp)
-            {
-                library.install()?;
-            }
             if competes {
+                library.install()?;
                 library.compile_kernels()?;
             }
         }
@@ -56,6 +50,7 @@ impl Contestants {
         match row.part {
             Part::Progress => command.env("RMA_PROGRESS_MODE", who).args(["--pause", &time(row)]),
             Part::Runtime => command.args(["--runtime", who, "--percentiles"]),
+            Part::Encryption => command.env("RMA_ENCRYPTION", who),
             Part::Waiting => {
                 command.env("RMA_PROGRESS_PLACE", who).args(["--json", "--class"]).args(&row.group)
             }
@@ -70,9 +65,6 @@ fn time(row: &Row) -> String {
 }
 
 fn launch_ours(command: &mut Command, row: &Row) -> Result<()> {
-    command
-        .env("RMA_PROVIDER", "tcp")
-        .env("RMA_LIBFABRIC", Library::Mpich.prefix().join("lib/libfabric.so.1"));
     if row.part == Part::Waiting {
         command.arg(env::current_exe()?).args(["--over-link", &time(row), "--"]);
     } else {

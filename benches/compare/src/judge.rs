@@ -84,6 +84,13 @@ pub fn verdict(record: &Record, against: Against) -> (Status, String) {
                 each(&cell)
             )
         }
+        Part::Encryption => {
+            format!(
+                "{:.2}x the time  {}",
+                record.ratio("on", "off", "value"),
+                each(&|who| time(who, "value"))
+            )
+        }
         Part::Threads => threads(record),
         Part::Waiting => {
             let change = |place| 100.0 * (record.ratio("thread", place, "wait_seconds") - 1.0);

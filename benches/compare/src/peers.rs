@@ -22,12 +22,23 @@ pub struct Setup {
     variables: Variables,
 }
 
-pub static SETUPS: [Setup; 5] = [
+pub static SETUPS: [Setup; 6] = [
     Setup {
         name: "openmpi-sm",
         library: Library::OpenMpi,
         binding: "core",
         variables: &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,sm"), ("OMPI_MCA_osc", "sm")],
+    },
+    Setup {
+        name: "openmpi-tcp",
+        library: Library::OpenMpi,
+        binding: "core",
+        variables: &[
+            ("OMPI_MCA_pml", "ob1"),
+            ("OMPI_MCA_btl", "self,tcp"),
+            ("OMPI_MCA_btl_tcp_if_include", "lo"),
+            ("OMPI_MCA_coll", "^han,sm,xhc,acoll"), // those would use shared memory
+        ],
     },
     Setup {
         name: "openmpi-ucx",

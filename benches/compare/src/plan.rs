@@ -16,7 +16,7 @@ const MIB: usize = 1 << 20;
 const SWEEP_SIZES: [usize; 23] = [
     1, 8, 27,
     64, 65,                   // a cache line, and the largest message that needs no credit
-    129, 257,                 // with 65, around what libfabric injects
+    129, 257,                 // with 65, around what MPICH's libfabric injects
     KIB, KIB + 1,             // packing
     4 * KIB, 16_304, 16_305,  // eager on shared memory
     32 * KIB, 64 * KIB + 1,
@@ -37,12 +37,12 @@ const MODES: [&str; 3] = ["adaptive", "poll", "interrupt"];
 const RUNTIMES: [&str; 3] = ["multi", "single", "unpinned"];
 const PLACES: [&str; 3] = ["thread", "runtime", "manual"];
 
-/// Us and our peers: on shared memory those that the targets name for the kernel, and over tcp the
-/// one that has our libfabric.
+/// Us and our peers: the MPIs that can be fastest for the kernel. Open MPI's windows do not use its tcp transport.
 fn field(transport: Transport, kernel: &str) -> &'static [&'static str] {
     match (transport, kernel) {
         (Shm, "pingpong") => &[OURS, "openmpi-sm", "openmpi-ucx", "mpich"],
         (Shm, _) => &[OURS, "openmpi-sm", "mpich"],
+        (Tcp, "pingpong") => &[OURS, "mpich", "openmpi-tcp"],
         (Tcp, _) => &[OURS, "mpich"],
     }
 }
@@ -94,6 +94,9 @@ fn rows_of(part: Part, args: &Args) -> Result<Vec<Row>> {
             .collect(),
         Part::Threads => grid(both, &["threads"], &[8], Some(&[OURS])).collect(),
         Part::Runtime => grid(both, &TRANSFERS, &RUNTIME_SIZES, Some(&RUNTIMES)).collect(),
+        Part::Encryption => {
+            grid(&[Tcp], &TRANSFERS, &RUNTIME_SIZES, Some(&["off", "on"])).collect()
+        }
         Part::Waiting => PROBLEMS
             .map(|kernel| Row {
                 group: Some(args.class.to_uppercase()),

@@ -21,6 +21,7 @@ pub enum Part {
     Progress,
     Threads,
     Runtime,
+    Encryption,
     Waiting,
 }
 

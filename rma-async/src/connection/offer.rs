@@ -59,15 +59,24 @@ impl Offer {
         use Network::*;
         match (self.network(), listener.network()) {
             (None, FabricOnly) => {
-                Err(format!("RMA_TRANSPORT is shm here, and {WANTS_FABRIC} there"))
+                Err(format!("RMA_TRANSPORT is shm here, but {WANTS_FABRIC} there, or {APART}"))
             }
-            (None, TcpOnly) => Err(format!("RMA_TRANSPORT is shm here, and {WANTS_TCP} there")),
+            (None, TcpOnly) => {
+                Err(format!("RMA_TRANSPORT is shm here, but {WANTS_TCP} there, or {APART}"))
+            }
             (None, _) => Err(format!("RMA_TRANSPORT is shm here, but {APART}; set it to auto")),
             (_, None) => {
                 Err(format!("RMA_TRANSPORT is shm there, but it is tcp or fabric here, or {APART}"))
             }
             (TcpOnly, FabricOnly) => Err(format!("{WANTS_TCP} here, and {WANTS_FABRIC} there")),
             (FabricOnly, TcpOnly) => Err(format!("{WANTS_FABRIC} here, and {WANTS_TCP} there")),
+            // Without RDMA hardware the fabric is plain TCP, so one side alone must not choose it.
+            (FabricOnly, Tcp) if listener.encrypts != 0 => Err(format!(
+                "{WANTS_FABRIC} here, which is not encrypted; unset that, or set RMA_ENCRYPTION=off there"
+            )),
+            (Tcp, FabricOnly) if self.encrypts != 0 => Err(format!(
+                "{WANTS_FABRIC} there, which is not encrypted; unset that, or set RMA_ENCRYPTION=off here"
+            )),
             (FabricOnly, _) | (_, FabricOnly) | (Rdma, Rdma) => Ok(true),
             _ => Ok(false),
         }
@@ -94,5 +103,15 @@ mod tests {
         assert!(
             table[TcpOnly as usize][FabricOnly as usize].clone().unwrap_err().contains("tcp here")
         );
+    }
+
+    #[test]
+    fn one_side_cannot_escape_encryption_by_asking_for_the_fabric() {
+        let [wary, asking] =
+            [Tcp, FabricOnly].map(|it| Offer { network: it as u16, encrypts: 1, milliseconds: 0 });
+        for outcome in [wary.uses_fabric_with(asking), asking.uses_fabric_with(wary)] {
+            assert!(outcome.unwrap_err().contains("RMA_ENCRYPTION=off"));
+        }
+        assert_eq!(asking.uses_fabric_with(asking), Ok(true));
     }
 }

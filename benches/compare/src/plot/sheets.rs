@@ -30,7 +30,7 @@ pub fn all(data: &Data) -> [(&'static str, Sheet); 8] {
 fn name(word: &str) -> &str {
     match word {
         OURS => "rma-async",
-        "openmpi-sm" => "Open MPI",
+        "openmpi-sm" | "openmpi-tcp" => "Open MPI",
         "openmpi-ucx" => "Open MPI with UCX",
         "mpich" => "MPICH",
         "put-lat" | "overlap-put" => "put",

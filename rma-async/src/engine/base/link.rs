@@ -372,6 +372,7 @@ impl Base {
         let neighbour =
             mappable.map(|theirs| Neighbour::new(alias, self.control.clone(), theirs, is_member));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
+        self.links.routes.on_connected(route);
         let frame = self.links.routes.get(route).map_or(SHORT_FRAME, |via| via.max_frame(peer));
         let link = self.links.get_or_new(peer);
         if !matches!(link.status, Status::Connecting) {

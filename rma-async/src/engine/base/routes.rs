@@ -75,11 +75,10 @@ impl Routes {
             .map_err(|error| system("wait for a transport", error))
     }
 
-    fn push(&mut self, mut transport: Box<dyn Transport>) -> Result<()> {
+    fn push(&mut self, transport: Box<dyn Transport>) -> Result<()> {
         u8::try_from(self.transports.len())
             .map_err(|_| Cause::Limit("an endpoint has at most 255 transports".into()))?;
         self.watch(transport.wait_fd(), self.transports.len() as u64)?;
-        self.is_software |= transport.rdma().is_some_and(|rdma| rdma.is_software());
         self.transports.push(transport);
         Ok(())
     }
@@ -191,7 +190,13 @@ impl Routes {
         self.epoll.as_ref().map(AsFd::as_fd)
     }
 
-    /// Whether some RDMA transport moves its bytes with the CPU of whoever posts and polls.
+    /// A link has opened on `route`.
+    pub(super) fn on_connected(&mut self, route: Route) {
+        self.is_software |=
+            self.get(route).and_then(Transport::rdma).is_some_and(|rdma| rdma.is_software());
+    }
+
+    /// Whether some RDMA transport that is in use moves its bytes with the CPU of whoever posts and polls.
     #[inline]
     pub(crate) fn is_software(&self) -> bool {
         self.is_software
