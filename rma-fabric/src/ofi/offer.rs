@@ -36,6 +36,9 @@ pub(super) struct Terms {
     pub(super) inject_size: usize,
     pub(super) max_size: usize,
     pub(super) receives: usize,
+    pub(super) transmits: usize,
+    /// Its queues grow as needed, whatever sizes it states, and so does its completion queue.
+    pub(super) is_elastic: bool,
     /// The kernel copies a transfer, which may have two ranges on each side.
     pub(super) may_rotate: bool,
     /// Both ends of a connection must agree on these.
@@ -150,6 +153,8 @@ impl Offer {
                 inject_size: (*raw.tx_attr).inject_size,
                 max_size: endpoint.max_msg_size,
                 receives: (*raw.rx_attr).size,
+                transmits: (*raw.tx_attr).size,
+                is_elastic: summary.is_native_tcp(),
                 may_rotate: summary.is_native_tcp()
                     && (*raw.tx_attr).iov_limit.min((*raw.tx_attr).rma_iov_limit) >= 2,
                 protocol: [endpoint.protocol, endpoint.protocol_version, raw.addr_format],

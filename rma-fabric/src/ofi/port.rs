@@ -3,6 +3,7 @@
 mod addresses;
 mod operations;
 mod quota;
+mod shares;
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -24,12 +25,12 @@ use addresses::Book;
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
 use quota::Quota;
+use shares::Shares;
 
 /// A message is this many bytes of the transport's own, and then a frame.
 pub(crate) const STAMP: usize = 16;
 /// The longest address of an endpoint.
 pub(crate) const MAX_NAME: usize = 256;
-const MOST_RECEIVES: usize = 64;
 /// The locator of no bytes, which providers refuse to register. No registration has this key.
 const NOWHERE: Locator = Locator { key: u64::MAX, address: 0 };
 
@@ -53,6 +54,7 @@ pub(crate) struct Port {
     /// Slots for receiving that the provider does not have.
     unposted: Vec<usize>,
     quota: Quota,
+    shares: Shares,
     library: &'static Library,
 }
 
@@ -113,7 +115,13 @@ impl Port {
                 .and_then(|()| endpoint.control(FI_ENABLE, null_mut()))
         }
         .map_err(during("enable an endpoint"))?;
-        let receives = domain.terms.receives.min(queue.size / 2).clamp(1, MOST_RECEIVES);
+        let (receives, transmits) = if domain.terms.is_elastic {
+            (usize::MAX, usize::MAX)
+        } else {
+            // The completion queue must have room for all of both.
+            let receives = domain.terms.receives.min(queue.size / 4).max(1);
+            (receives, domain.terms.transmits.min(queue.size.saturating_sub(receives)).max(1))
+        };
         let (uses, blocks, exposed, exposures, free, unposted) = Default::default();
         let (endpoint, library) = (Some(endpoint), offer.library());
         let mut port = Self {
@@ -130,11 +138,12 @@ impl Port {
             free,
             unposted,
             quota: Quota::new(receives),
+            shares: Shares::new(transmits),
             library,
         };
-        for _ in 0..port.quota.most() {
+        for _ in 0..port.quota.target().min(receives) {
             let slot = port.take_slot().map_err(during("register its buffers"))?;
-            port.unposted.extend(slot);
+            port.unposted.push(slot);
         }
         port.post_receives().map_err(during("post a receive"))?;
         Ok(port)
@@ -173,9 +182,15 @@ impl Port {
         self.domain.terms.max_size
     }
 
-    /// How many operations may be unfinished, receives included.
-    pub(crate) fn capacity(&self) -> usize {
-        self.queue.size
+    /// Whether a peer that has this many unfinished `posts` may have another.
+    #[inline]
+    pub(crate) fn has_room(&self, posts: usize) -> bool {
+        self.shares.allows(posts)
+    }
+
+    /// The link of one [`insert`](Self::insert) has ended, perhaps in the middle of a message to us.
+    pub(crate) fn on_parted(&mut self, may_hold_a_receive: bool) {
+        self.quota.on_parted(may_hold_a_receive);
     }
 
     /// Our address, padded with zeros.

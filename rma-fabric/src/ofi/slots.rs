@@ -20,6 +20,8 @@ const CONTEXT: usize = size_of::<fi_context2>();
 #[derive(Default)]
 pub(super) struct Slots {
     blocks: Vec<*mut u8>,
+    /// The address of each block's first slot and the block's number, in order of address.
+    by_address: Vec<(usize, usize)>,
     room: usize,
 }
 
@@ -28,7 +30,7 @@ unsafe impl Send for Slots {}
 
 impl Slots {
     pub(super) fn new(room: usize) -> Self {
-        Self { blocks: Vec::new(), room }
+        Self { blocks: Vec::new(), by_address: Vec::new(), room }
     }
 
     /// The longest message that a slot holds.
@@ -54,7 +56,10 @@ impl Slots {
                 mmap_anonymous(null_mut(), len, rights, MapFlags::PRIVATE)
                     .inspect(|&start| _ = libc::madvise(start, len, libc::MADV_NOHUGEPAGE))
             };
-            self.blocks.push(start.map_err(|_| Code(FI_ENOMEM))?.cast());
+            let start = start.map_err(|_| Code(FI_ENOMEM))?;
+            self.blocks.push(start.cast());
+            let entry = (start.addr() + SKEW, block);
+            self.by_address.insert(self.by_address.partition_point(|&other| other < entry), entry);
         }
         Ok((self.blocks[block], len))
     }
@@ -74,11 +79,11 @@ impl Slots {
 
     /// The slot whose context is at `address`.
     pub(super) fn find(&self, address: usize) -> Option<usize> {
-        self.blocks.iter().enumerate().find_map(|(block, start)| {
-            let offset = address.wrapping_sub(start.addr() + SKEW);
-            (offset < PER_BLOCK * self.stride() && offset.is_multiple_of(self.stride()))
-                .then(|| block * PER_BLOCK + offset / self.stride())
-        })
+        let after = self.by_address.partition_point(|&(first, _)| first <= address);
+        let &(first, block) = self.by_address[..after].last()?;
+        let offset = address - first;
+        (offset < PER_BLOCK * self.stride() && offset.is_multiple_of(self.stride()))
+            .then(|| block * PER_BLOCK + offset / self.stride())
     }
 }
 

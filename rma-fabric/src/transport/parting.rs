@@ -97,6 +97,10 @@ impl FabricTransport {
                 let is_loose =
                     link.route.is_some() && !(link.is_open && has_all && link.has_hung_up);
                 (link.phase, link.socket, link.due) = (Phase::Gone, None, None);
+                if link.route.is_some() {
+                    let may_be_sending = link.last_count != Some(link.received);
+                    self.port().on_parted(may_be_sending);
+                }
                 self.has_loose_ends |= is_loose;
                 // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
                 self.port().withdraw_all(peer);

@@ -10,9 +10,7 @@ use crate::ear::Heard;
 use crate::link::{Link, Phase, Route};
 use crate::ofi::{Completion, Port, Refused, STAMP, Work};
 
-/// What one peer may have with the provider, so that one that is stopped leaves room for the rest,
-/// and a small operation never waits behind many bytes.
-const POSTS_PER_PEER: usize = 64;
+/// What one peer may have with the provider, so that a small operation never waits behind many bytes.
 const BYTES_PER_PEER: usize = 4 * LARGEST_PIECE;
 /// Completions that are no event, taken in one poll.
 const COMPLETIONS_PER_POLL: usize = 64;
@@ -47,9 +45,9 @@ impl FabricTransport {
         post: impl FnOnce(&mut Port, Route) -> std::result::Result<Post, Refused>,
     ) -> Result<Post> {
         let port = self.port.as_mut().expect("it is taken only by `drop`");
-        let most = POSTS_PER_PEER.min(port.capacity().div_ceil(4));
-        let has_room =
-            |link: &&mut Box<Link>| link.posts < most && link.bytes + bytes <= BYTES_PER_PEER;
+        let has_room = |link: &&mut Box<Link>| {
+            port.has_room(link.posts) && link.bytes + bytes <= BYTES_PER_PEER
+        };
         let Some(link) = self.links.get_mut(peer).filter(has_room) else { return Ok(Post::Busy) };
         // One that is ending is busy until the engine hears why.
         let (Phase::Joined, Some(route)) = (&link.phase, link.route) else { return Ok(Post::Busy) };

@@ -36,6 +36,7 @@ impl Port {
         by_name.insert(*first_name, address);
         *count += 1;
         idle.retain(|&other| other != address);
+        self.quota.on_joined();
         Some(address)
     }
 
@@ -45,7 +46,6 @@ impl Port {
         let count = unsafe {
             call!((*at).ops, insert(at, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
         };
-        self.quota.on_new_peer();
         (count == 1).then_some(Address(address))
     }
 

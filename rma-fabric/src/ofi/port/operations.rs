@@ -30,7 +30,8 @@ pub(crate) struct Work {
 pub(super) enum Use {
     /// The provider does not have it.
     None,
-    Receive,
+    /// With its number in the quota.
+    Receive(u64),
     Post {
         work: Work,
         _local: Option<Registration>,
@@ -55,10 +56,9 @@ pub(crate) enum Refused {
 }
 
 impl Port {
-    /// A free slot, unless the queue could hold no more completions.
-    pub(super) fn take_slot(&mut self) -> Result<Option<usize>, Code> {
+    pub(super) fn take_slot(&mut self) -> Result<usize, Code> {
         let count = self.uses.len();
-        if self.free.is_empty() && count < self.queue.size {
+        if self.free.is_empty() {
             let (start, len) = self.slots.block(count / PER_BLOCK)?;
             if self.domain.has_mode(FI_MR_LOCAL) {
                 let endpoint = self.endpoint.as_ref().expect("it is open");
@@ -67,10 +67,10 @@ impl Port {
                     self.domain.register(endpoint, start, len, FI_SEND | FI_RECV)
                 }?);
             }
-            self.uses.resize_with((count + PER_BLOCK).min(self.queue.size), || Use::None);
+            self.uses.resize_with(count + PER_BLOCK, || Use::None);
             self.free.extend((count..self.uses.len()).rev());
         }
-        Ok(self.free.pop())
+        Ok(self.free.pop().expect("a block has slots"))
     }
 
     fn descriptor(&self, slot: usize) -> *mut c_void {
@@ -79,21 +79,22 @@ impl Port {
 
     #[inline]
     pub(super) fn post_receives(&mut self) -> Result<(), Code> {
-        while self.unposted.len() > self.quota.withheld()
-            && let Some(&slot) = self.unposted.last()
+        // If no more slots can be made, those in use will do.
+        while self.quota.is_short()
+            && let Some(slot) = self.unposted.pop().or_else(|| self.take_slot().ok())
         {
             let (at, buffer, context) =
                 (self.endpoint(), self.slots.buffer(slot), self.slots.context(slot));
             let (room, descriptor) = (self.slots.room(), self.descriptor(slot));
             // SAFETY: this is `fi_recv`, into a slot that is the provider's from here on (T2).
-            match check(unsafe {
+            let status = unsafe {
                 call!((*at).msg, recv(at, buffer.cast(), room, descriptor, ANY_SOURCE, context))
-            }) {
+            };
+            match check(status).inspect_err(|_| self.unposted.push(slot)) {
                 Err(Code(FI_EAGAIN)) => break,
                 outcome => outcome?,
             };
-            self.uses[slot] = Use::Receive;
-            self.unposted.pop();
+            self.uses[slot] = Use::Receive(self.quota.on_posted());
         }
         Ok(())
     }
@@ -117,9 +118,10 @@ impl Port {
         post: impl FnOnce(&Self, usize) -> isize,
     ) -> Result<Post, Refused> {
         // If no more slots can be registered, those in use will do.
-        let Ok(Some(slot)) = self.take_slot() else { return Ok(Post::Busy) };
+        let Ok(slot) = self.take_slot() else { return Ok(Post::Busy) };
         self.accepted(post(self, slot)).inspect_err(|_| self.free.push(slot))?;
         self.uses[slot] = purpose;
+        self.shares.on_posted();
         Ok(Post::InFlight)
     }
 
@@ -254,10 +256,12 @@ impl Port {
         Ok(Some(match (purpose, entry.outcome) {
             (Some((slot, Use::Post { work, .. })), outcome) => {
                 self.free.push(slot);
+                self.shares.on_ended();
                 Completion::Ended(work, outcome.map(drop))
             }
-            (Some((slot, Use::Receive)), outcome) => {
+            (Some((slot, Use::Receive(number))), outcome) => {
                 self.unposted.push(slot);
+                self.quota.on_returned(number);
                 outcome.map_or_else(Completion::Unclaimed, |len| {
                     self.quota.on_message(len);
                     // SAFETY: the slot is ours until it is posted again (T2), which takes `&mut self`.
