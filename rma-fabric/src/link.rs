@@ -56,6 +56,8 @@ pub(crate) struct Link {
     /// A message has come, and the engine knows of the link.
     pub(crate) is_open: bool,
     pub(crate) dials: u32,
+    /// We have dialled it from outside any job.
+    pub(crate) is_server: bool,
     pub(crate) sent: u64,
     /// How many of those the peer has been told of.
     pub(crate) told: u64,
@@ -91,6 +93,7 @@ impl Link {
             owes_probe: false,
             is_open: false,
             dials: 0,
+            is_server: false,
             sent: 0,
             told: 0,
             received: 0,

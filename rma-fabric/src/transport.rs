@@ -33,7 +33,7 @@ use crate::bell::{self, Bell};
 use crate::control::{Door, Greeting, Membership};
 use crate::ear::Ear;
 use crate::link::{Link, Phase};
-use crate::ofi::Port;
+use crate::ofi::{Port, tend_listener};
 
 /// A transfer is cut into pieces of at most this, so that small ones can go between them.
 const LARGEST_PIECE: usize = 4 << 20;
@@ -97,10 +97,13 @@ impl FabricTransport {
 
     fn new(family: Arc<Family>, port: Port, rank: Rank, has_own_domain: bool) -> Result<Self> {
         let (provider, is_software) = (&family.provider.clone(), family.is_software);
-        let bell = Bell::new(port.wait_fd())?;
+        let (bell, name) = (Bell::new(port.wait_fd())?, port.name()?);
+        if is_software {
+            tend_listener(&name, family.membership.timeout);
+        }
         Ok(Self {
             name: format!("fabric:{provider}"),
-            greeting: Greeting::new(rank, provider, port.protocol(), port.name()?),
+            greeting: Greeting::new(rank, provider, port.protocol(), name),
             membership: Membership { rank, ..family.membership.clone() },
             family,
             door: None,

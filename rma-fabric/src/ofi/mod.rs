@@ -23,6 +23,7 @@ mod offer;
 mod port;
 mod queue;
 mod slots;
+mod sockets;
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -34,6 +35,7 @@ use domain::Registration;
 pub(crate) use offer::Offer;
 pub use offer::Summary;
 pub(crate) use port::{Address, Completion, MAX_NAME, Port, Refused, STAMP, Work};
+pub(crate) use sockets::{tend_dialled, tend_listener};
 
 /// How far into a page we prefer the bytes of a send to start. The kernel copies them to just behind a header at
 /// the start of another, and on AMD's Zen 3 its `rep movsb` takes twelve times as long if that is 1 to 31 bytes further in.

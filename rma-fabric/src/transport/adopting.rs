@@ -13,6 +13,7 @@ use super::joining::{MOST_DIALS, new_token};
 use crate::Choice;
 use crate::control::{Membership, Socket};
 use crate::link::Phase;
+use crate::ofi::tend_dialled;
 
 impl FabricTransport {
     /// One that listens for nobody, and so has only the links that it adopts.
@@ -39,8 +40,20 @@ impl FabricTransport {
         let link = self.link_or_new(peer, new_token().map_err(failed)?);
         (link.alias, link.secret, link.dials) = (alias, secret, MOST_DIALS);
         (link.phase, link.socket) = (Phase::Adopted, Some(socket));
+        link.is_server = dialled.is_some();
         dialled.into_iter().for_each(|address| self.say_hello(peer, address));
         Ok(())
+    }
+
+    /// The provider has connected to `peer`. A rank of a job is left out, since it may dial thousands.
+    #[cold]
+    pub(super) fn tend_connection(&mut self, peer: Rank) {
+        let link = self.link(peer);
+        if let Some(route) = link.route.filter(|_| link.is_server)
+            && self.is_software
+        {
+            tend_dialled(&self.port().name_of(route.address), self.membership.timeout);
+        }
     }
 
     /// Tells whether the link has gone, and the provider has given back all that it had of it.

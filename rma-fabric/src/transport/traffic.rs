@@ -172,6 +172,7 @@ impl FabricTransport {
             self.retry_later(peer);
             self.probe(peer);
         }
+        self.tend_connection(peer);
         Some(Event::Connected { peer, mappable: None })
     }
 

@@ -49,6 +49,10 @@ impl Port {
         (count == 1).then_some(Address(address))
     }
 
+    pub(crate) fn name_of(&self, address: Address) -> [u8; MAX_NAME] {
+        zerocopy::transmute!(self.book.users[&address].0)
+    }
+
     /// Undoes one `insert`, for a link that has no operation with the provider.
     pub(crate) fn release(&mut self, address: Address) {
         let Book { by_name, users, idle } = &mut self.book;
