@@ -8,6 +8,7 @@ use rma_core::error::Error;
 
 use crate::control::{Membership, Record, Socket};
 use crate::ofi::Address;
+use crate::transport::Round;
 
 pub(crate) enum Phase {
     /// The control connection is being made.
@@ -69,6 +70,7 @@ pub(crate) struct Link {
     /// Operations that the provider has, and the bytes of those that are transfers.
     pub(crate) posts: usize,
     pub(crate) bytes: usize,
+    pub(crate) reads: Round,
     pub(crate) audit: Option<Audit>,
     pub(crate) awaits_pong: bool,
     /// When the phase runs out, or the audit takes its next step.
@@ -101,6 +103,7 @@ impl Link {
             has_hung_up: false,
             posts: 0,
             bytes: 0,
+            reads: Round::default(),
             audit: None,
             awaits_pong: false,
             due: None,

@@ -5,6 +5,7 @@ mod auditing;
 mod family;
 mod joining;
 mod parting;
+mod rounds;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -20,13 +21,14 @@ use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer, Transport,
-    Usage,
+    Direction, Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer,
+    Transport, Usage,
 };
 use rma_core::{Rank, lane};
 use rma_fork::CloseOnFork;
 
 pub use family::Family;
+pub(crate) use rounds::Round;
 
 use crate::Choice;
 use crate::bell::{self, Bell};
@@ -322,9 +324,18 @@ impl Rdma for FabricTransport {
 
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
-        let len = transfer.local.len;
+        let (len, is_read) = (transfer.local.len, transfer.direction == Direction::Read);
+        if is_read && self.links.get(peer).is_some_and(|link| link.reads.is_full()) {
+            return Ok(Post::Busy);
+        }
         // SAFETY: the caller's promise is passed on.
-        self.post(peer, len, |port, route| unsafe { port.transfer(route.address, peer, transfer) })
+        let post = self.post(peer, len, |port, route| unsafe {
+            port.transfer(route.address, peer, transfer)
+        })?;
+        if is_read && post == Post::InFlight {
+            self.link(peer).reads.on_posted(len);
+        }
+        Ok(post)
     }
 
     fn is_parting(&self, peer: Rank) -> bool {

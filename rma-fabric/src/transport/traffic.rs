@@ -182,9 +182,12 @@ impl FabricTransport {
         work: Work,
         outcome: std::result::Result<(), Box<str>>,
     ) -> Option<Event> {
-        let (Work { peer, transfer, .. }, link) = (work, self.link(work.peer));
+        let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
         link.posts -= 1;
         link.bytes -= transfer.map_or(0, |(_, len)| len);
+        if is_read {
+            link.reads.on_ended();
+        }
         // Keys and ranges are checked at the origin, so it is the connection that has failed.
         let result = outcome.map_err(|why| {
             let why = format!("its connection has failed, as when a process ends: {why}");
