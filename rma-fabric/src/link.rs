@@ -6,7 +6,7 @@ use std::time::Instant;
 use rma_core::Rank;
 use rma_core::error::Error;
 
-use crate::control::{Membership, Record, Socket};
+use crate::control::{Counts, Membership, Record, Socket};
 use crate::ofi::Address;
 use crate::transport::Round;
 
@@ -35,7 +35,7 @@ pub(crate) struct Route {
 /// Messages that the peer has sent are overdue.
 pub(crate) struct Audit {
     pub(crate) awaited: u64,
-    /// How many had been received at the last ping, and how many pings there have been since that rose.
+    /// The link's [`life`](Link::life) at the last ping, and how many pings there have been since that rose.
     pub(crate) seen: u64,
     pub(crate) rounds: u32,
 }
@@ -63,6 +63,9 @@ pub(crate) struct Link {
     /// How many of those the peer has been told of.
     pub(crate) told: u64,
     pub(crate) received: u64,
+    /// The transfers that have succeeded: ours, and those that the peer has told of.
+    pub(crate) transfers: u64,
+    pub(crate) their_transfers: u64,
     /// How many messages its `Bye` says that it has sent.
     pub(crate) last_count: Option<u64>,
     /// It has all our messages, or is dead.
@@ -99,6 +102,8 @@ impl Link {
             sent: 0,
             told: 0,
             received: 0,
+            transfers: 0,
+            their_transfers: 0,
             last_count: None,
             has_hung_up: false,
             posts: 0,
@@ -112,10 +117,17 @@ impl Link {
         }
     }
 
-    /// Says how many messages we have sent.
-    pub(crate) fn tell(&mut self, record: fn(u64) -> Record) {
+    /// Says how many messages we have sent, and how many transfers we have made.
+    pub(crate) fn tell(&mut self, record: fn(Counts) -> Record) {
         self.told = self.sent;
-        self.socket.iter().for_each(|socket| socket.send(&record(self.sent)));
+        let counts = Counts { sent: self.sent, transfers: self.transfers };
+        self.socket.iter().for_each(|socket| socket.send(&record(counts)));
+    }
+
+    /// It changes whenever the fabric is known to have carried something from the peer. The completion
+    /// of a send shows nothing, since it means only that the provider has copied the message.
+    pub(crate) fn life(&self) -> u64 {
+        (self.received + self.transfers).wrapping_add(self.their_transfers)
     }
 
     /// Whether the engine has no more interest in it.

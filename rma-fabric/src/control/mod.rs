@@ -14,7 +14,7 @@ use std::time::Duration;
 use rma_core::Rank;
 
 pub(crate) use door::Door;
-pub(crate) use record::{Greeting, Record};
+pub(crate) use record::{Counts, Greeting, Record};
 pub(crate) use rma_core::handshake::{Refusal, Unreadable};
 pub(crate) use socket::{Received, Socket};
 

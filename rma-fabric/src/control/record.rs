@@ -15,7 +15,7 @@ use crate::ofi::MAX_NAME;
 
 const MAGIC: [u8; 8] = *b"rma-ctrl";
 pub(super) const SIZE: usize = size_of::<Layout>();
-const _: () = assert!(SIZE == 432 && std::mem::offset_of!(Layout, version) == MAGIC.len());
+const _: () = assert!(SIZE == 440 && std::mem::offset_of!(Layout, version) == MAGIC.len());
 
 /// The magic and the version keep their places in every version.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -25,6 +25,7 @@ struct Layout {
     version: u32,
     kind: u32,
     value: u64,
+    transfers: u64,
     greeting: Greeting,
 }
 
@@ -44,26 +45,34 @@ pub(crate) struct Greeting {
     proof: [u8; 32],
 }
 
+/// What the sender has done on the link so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts {
+    /// The messages that it has given to the fabric.
+    pub(crate) sent: u64,
+    /// Its reads and writes that have succeeded, of which their target sees nothing.
+    pub(crate) transfers: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Record {
     Hello(Box<Greeting>),
     Welcome(Box<Greeting>),
     Refuse(Refusal),
-    /// These three say how many messages the sender has given to the fabric so far.
-    Ping(u64),
-    Pong(u64),
-    Bye(u64),
+    Ping(Counts),
+    Pong(Counts),
+    Bye(Counts),
 }
 
 impl Record {
     pub(crate) fn encode(&self) -> [u8; SIZE] {
-        let (kind, value, greeting) = match self {
-            Self::Hello(greeting) => (1, 0, Some(greeting)),
-            Self::Welcome(greeting) => (2, 0, Some(greeting)),
-            Self::Refuse(refusal) => (3, *refusal as u64, None),
-            Self::Ping(sent) => (4, *sent, None),
-            Self::Pong(sent) => (5, *sent, None),
-            Self::Bye(sent) => (6, *sent, None),
+        let (kind, value, transfers, greeting) = match self {
+            Self::Hello(greeting) => (1, 0, 0, Some(greeting)),
+            Self::Welcome(greeting) => (2, 0, 0, Some(greeting)),
+            Self::Refuse(refusal) => (3, *refusal as u64, 0, None),
+            Self::Ping(counts) => (4, counts.sent, counts.transfers, None),
+            Self::Pong(counts) => (5, counts.sent, counts.transfers, None),
+            Self::Bye(counts) => (6, counts.sent, counts.transfers, None),
         };
         let greeting = greeting.map_or_else(Greeting::new_zeroed, |greeting| (**greeting).clone());
         zerocopy::transmute!(Layout {
@@ -71,6 +80,7 @@ impl Record {
             version: PROTOCOL_VERSION,
             kind,
             value,
+            transfers,
             greeting
         })
     }
@@ -78,16 +88,18 @@ impl Record {
     /// Reads a record, or judges the start of one, so that a stranger is refused at once.
     pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, Unreadable> {
         check_start(bytes, MAGIC)?;
-        let Ok(Layout { kind, value, greeting, .. }) = Layout::read_from_bytes(bytes) else {
+        let Ok(Layout { kind, value, transfers, greeting, .. }) = Layout::read_from_bytes(bytes)
+        else {
             return Ok(None);
         };
+        let counts = Counts { sent: value, transfers };
         Ok(Some(match kind {
             1 => Self::Hello(greeting.into()),
             2 => Self::Welcome(greeting.into()),
             3 => Self::Refuse(Refusal::from_wire(value)),
-            4 => Self::Ping(value),
-            5 => Self::Pong(value),
-            6 => Self::Bye(value),
+            4 => Self::Ping(counts),
+            5 => Self::Pong(counts),
+            6 => Self::Bye(counts),
             _ => return Err(Unreadable::Garbage),
         }))
     }
@@ -160,7 +172,8 @@ mod tests {
 
     #[test]
     fn records_come_back_whole_and_not_before() {
-        let counts = [Record::Ping(1), Record::Pong(2), Record::Bye(u64::MAX)];
+        let counts = [Record::Ping, Record::Pong, Record::Bye]
+            .map(|record| record(Counts { sent: u64::MAX, transfers: 2 }));
         let greetings = [Record::Hello(hello()), Record::Welcome(hello())];
         for record in Refusal::ALL.map(Record::Refuse).into_iter().chain(counts).chain(greetings) {
             let bytes = record.encode();
@@ -183,7 +196,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_change_to_the_magic_or_the_version_is_refused(index in 0..SIZE, change in 1u8..) {
-            let mut bytes = Record::Ping(0).encode();
+            let mut bytes = Record::Ping(Counts::default()).encode();
             bytes[index] ^= change;
             let outcome = Record::decode(&bytes);
             prop_assert!(index >= 8 || outcome == Err(Unreadable::Garbage));

@@ -2,16 +2,17 @@
 //!
 //! A provider says nothing of a peer that it cannot connect to, and if a connection breaks it drops
 //! what it held and makes another. Messages that are overdue may also mean only that one side is
-//! slow. Answered pings, which need both sides to run, tell the two apart.
+//! slow. Answered pings, which need both sides to run, tell the two apart. Messages may also wait
+//! behind transfers, so a link lives for as long as those of either side complete.
 
 use rma_core::Rank;
 
 use super::FabricTransport;
 use super::joining::WRONG_INTERFACE;
-use crate::control::{Record, Socket};
+use crate::control::{Counts, Record, Socket};
 use crate::link::{Audit, Phase};
 
-/// Pings in a row that must be answered with no message arriving. Each gives a rank that is driven
+/// Pings in a row that must be answered with no sign of life. Each gives a rank that is driven
 /// by hand, however seldom, another turn at its provider.
 const ROUNDS: u32 = 16;
 /// The timeout is this many pauses between them, and this many waits after a message is sent.
@@ -35,13 +36,15 @@ impl FabricTransport {
         }
     }
 
-    pub(super) fn on_ping(&mut self, peer: Rank, sent: u64) {
+    pub(super) fn on_ping(&mut self, peer: Rank, Counts { sent, transfers }: Counts) {
+        self.link(peer).their_transfers = transfers;
         self.link(peer).tell(Record::Pong);
         self.audit(peer, sent);
     }
 
-    pub(super) fn on_pong(&mut self, peer: Rank, sent: u64) {
-        self.link(peer).awaits_pong = false;
+    pub(super) fn on_pong(&mut self, peer: Rank, Counts { sent, transfers }: Counts) {
+        let link = self.link(peer);
+        (link.awaits_pong, link.their_transfers) = (false, transfers);
         self.go_on_auditing(peer);
         self.audit(peer, sent);
         self.plan_ping(peer);
@@ -51,18 +54,19 @@ impl FabricTransport {
     pub(super) fn audit(&mut self, peer: Rank, awaited: u64) {
         let link = self.link(peer);
         if matches!(link.phase, Phase::Joined) && link.received < awaited && link.audit.is_none() {
-            link.audit = Some(Audit { awaited, seen: link.received, rounds: 0 });
+            link.audit = Some(Audit { awaited, seen: link.life(), rounds: 0 });
             self.set_timer(peer, self.membership.timeout / PAUSES);
         }
     }
 
     fn go_on_auditing(&mut self, peer: Rank) {
         let link = self.link(peer);
+        let life = link.life();
         // A ping that the audit's own timer did not send is no round.
         let Some(audit) = link.audit.as_mut().filter(|_| link.due.is_none()) else { return };
-        audit.rounds = if link.received > audit.seen { 0 } else { audit.rounds + 1 };
-        audit.seen = link.received;
-        if audit.seen >= audit.awaited {
+        audit.rounds = if life == audit.seen { audit.rounds + 1 } else { 0 };
+        audit.seen = life;
+        if link.received >= audit.awaited {
             link.audit = None;
         } else if audit.rounds < ROUNDS {
             self.set_timer(peer, self.membership.timeout / PAUSES);

@@ -157,7 +157,7 @@ impl FabricTransport {
                     }
                     return;
                 }
-                Received::Record(Record::Bye(sent)) => return self.on_bye(peer, sent),
+                Received::Record(Record::Bye(counts)) => return self.on_bye(peer, counts.sent),
                 Received::Record(record) => self.on_record(peer, record),
                 Received::Unreadable(Unreadable::Version(theirs)) => self.fail(
                     peer,
@@ -187,8 +187,8 @@ impl FabricTransport {
                 let why = format!("{address} refused the connection: {}", refusal.reason());
                 self.fail(peer, why);
             }
-            (Phase::Joined, Record::Ping(sent)) => self.on_ping(peer, sent),
-            (Phase::Joined, Record::Pong(sent)) if link.awaits_pong => self.on_pong(peer, sent),
+            (Phase::Joined, Record::Ping(counts)) => self.on_ping(peer, counts),
+            (Phase::Joined, Record::Pong(counts)) if link.awaits_pong => self.on_pong(peer, counts),
             _ => self.fail_as_stranger(peer),
         }
     }

@@ -8,7 +8,7 @@ use rma_core::transport::MAX_FRAME;
 
 use super::*;
 use crate::Wishes;
-use crate::control::{Record, Refusal};
+use crate::control::{Counts, Record, Refusal};
 
 const SECRET: [u8; 32] = [7; 32];
 
@@ -94,7 +94,7 @@ fn strangers_are_refused_with_the_cause_and_members_still_get_in() {
         [&hello(0, 1, &SECRET)[..8], &(PROTOCOL_VERSION + 1).to_le_bytes()].concat();
     for (bytes, refusal) in [
         (b"GET / HTTP/1.0\r\n\r\n".to_vec(), Refusal::Garbage),
-        (Record::Ping(1).encode().to_vec(), Refusal::Garbage),
+        (Record::Ping(Counts::default()).encode().to_vec(), Refusal::Garbage),
         (other_version, Refusal::Version),
         (hello(0, 1, &[8; 32]), Refusal::Secret),
         (hello(0, 2, &SECRET), Refusal::Unwelcome),
@@ -131,7 +131,7 @@ fn a_dialler_from_another_job_learns_why_it_was_refused() {
 
 #[test]
 fn a_listener_that_is_no_member_never_sees_the_secret_and_is_not_believed() {
-    let mut newer = Record::Ping(0).encode();
+    let mut newer = Record::Ping(Counts::default()).encode();
     newer[8] += 1;
     let forged = Record::Welcome(Greeting::new(1, "efa", [0; 3], [0; 256]).signed(
         [1, 0],

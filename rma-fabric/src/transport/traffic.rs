@@ -185,6 +185,7 @@ impl FabricTransport {
         let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
         link.posts -= 1;
         link.bytes -= transfer.map_or(0, |(_, len)| len);
+        link.transfers += u64::from(transfer.is_some() && outcome.is_ok());
         if is_read {
             link.reads.on_ended();
         }
