@@ -66,6 +66,7 @@ mod wake_ups;
 mod allgather;
 #[path = "../support/hosts.rs"]
 mod hosts;
+mod jams;
 mod lanes;
 mod loading;
 mod traps;

@@ -77,6 +77,9 @@ pub fn processes_with(variable: &str) -> Vec<u32> {
 pub struct TcpSocket {
     pub is_listening: bool,
     pub is_loopback: bool,
+    /// Its keep-alive timer runs.
+    pub is_probed: bool,
+    pub outlives_exec: bool,
 }
 
 /// The TCP sockets of this process.
@@ -92,8 +95,20 @@ pub fn tcp_sockets() -> Vec<TcpSocket> {
         .map(|row| TcpSocket {
             is_listening: row[3] == "0A",
             is_loopback: row[1].starts_with("0100007F:"),
+            is_probed: row[5].starts_with("02:"),
+            outlives_exec: outlives_exec(row[9]),
         })
         .collect()
+}
+
+/// Whether a descriptor of this process for `inode` lacks close-on-exec.
+fn outlives_exec(inode: &str) -> bool {
+    let entries = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+    entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).any(|info| {
+        let field = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let flags = field("flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok());
+        field("ino:") == Some(inode) && flags.is_some_and(|flags| flags & libc::O_CLOEXEC == 0)
+    })
 }
 
 /// The abstract names of this process's Unix sockets.

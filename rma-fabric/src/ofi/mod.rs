@@ -20,6 +20,8 @@ macro_rules! call {
 
 mod domain;
 mod offer;
+#[cfg(test)]
+pub(crate) mod pages;
 mod port;
 mod queue;
 mod slots;

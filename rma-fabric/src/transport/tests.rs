@@ -1,5 +1,7 @@
 //! Two or three transports on the stand-in, driven by hand, and callers that do not belong.
 
+mod jams;
+
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
@@ -13,12 +15,15 @@ use crate::control::{Counts, Record, Refusal};
 const SECRET: [u8; 32] = [7; 32];
 
 fn open_with(rank: Rank, secret: [u8; 32]) -> FabricTransport {
+    open_on("efa", Membership { secret, rank, size: 3, timeout: Duration::from_secs(2) })
+}
+
+fn open_on(provider: &str, membership: Membership) -> FabricTransport {
     let wishes = Wishes {
         library: Some(rma_fabric_stand_in::path()),
-        provider: Some("efa".into()),
+        provider: Some(provider.into()),
         interface: None,
     };
-    let membership = Membership { secret, rank, size: 3, timeout: Duration::from_secs(2) };
     FabricTransport::open(Choice::make(&wishes, false).unwrap(), membership, true).unwrap()
 }
 

@@ -1,8 +1,8 @@
 //! A strict imitation of libfabric, for tests: a network within one process that does everything as
 //! late as the manuals allow, and aborts the process when its caller breaks one of their rules.
 //!
-//! The provider name in the hints picks `efa`, `cxi` or `tiny`. `tcp` and `tcp;ofi_rxm` are the real
-//! ones, from the file in `STAND_IN_BEHIND` or else `libfabric.so.1`, held to `FI_MR_BASIC`.
+//! The provider name in the hints picks `efa`, `cxi`, `tiny` or `stream`. `tcp` and `tcp;ofi_rxm` are
+//! the real ones, from the file in `STAND_IN_BEHIND` or else `libfabric.so.1`, held to `FI_MR_BASIC`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::PathBuf;

@@ -18,6 +18,9 @@ pub struct Personality {
     pub addr_len: usize,
     pub wait: Wait,
     pub reorders: bool,
+    /// As over tcp, a message waits for all reads of its sender's memory. It then takes a receive,
+    /// and holds that until its sender runs.
+    pub streams: bool,
     /// How many posts to a new peer are refused.
     pub refusals: u32,
     /// Of the transmit queue, and of the receive queue.
@@ -39,6 +42,7 @@ static EFA: Personality = Personality {
     addr_len: 32,
     wait: Wait::Unsupported,
     reorders: true,
+    streams: false,
     refusals: 3,
     queue_size: 4096,
     max_cq_size: usize::MAX,
@@ -55,6 +59,7 @@ static CXI: Personality = Personality {
     addr_len: 8,
     wait: Wait::Lossy,
     reorders: false,
+    streams: false,
     refusals: 0,
     queue_size: 1024,
     max_cq_size: usize::MAX,
@@ -71,6 +76,7 @@ static TINY: Personality = Personality {
     addr_len: 7,
     wait: Wait::Reliable,
     reorders: false,
+    streams: false,
     refusals: 0,
     queue_size: 4,
     max_cq_size: 16,
@@ -78,9 +84,26 @@ static TINY: Personality = Personality {
     inject_size: 16,
 };
 
+static STREAM: Personality = Personality {
+    name: "stream",
+    mode: 0,
+    mr_mode: 0,
+    key_size: 4,
+    addr_format: FI_FORMAT_UNSPEC,
+    addr_len: 16,
+    wait: Wait::Unsupported,
+    reorders: false,
+    streams: true,
+    refusals: 0,
+    queue_size: 2048,
+    max_cq_size: usize::MAX,
+    max_msg_size: 1 << 30,
+    inject_size: 0,
+};
+
 impl Personality {
     pub fn named(name: &str) -> Option<&'static Self> {
-        [&CXI, &EFA, &TINY].into_iter().find(|known| known.name == name)
+        [&CXI, &EFA, &TINY, &STREAM].into_iter().find(|known| known.name == name)
     }
 
     /// Those that a hint of `name` lists.

@@ -70,6 +70,8 @@ pub(super) struct Flight {
     pub completes_early: bool,
     /// How many reads of a CQ pass before it may land.
     pub delay: u32,
+    /// The receive that it has taken and has yet to fill, with its context.
+    pub receive: Option<(Buffer, usize)>,
 }
 
 impl Flight {
@@ -149,7 +151,17 @@ impl Network {
             if is_inject { Data::Copied(buffer.memory.load()) } else { Data::InPlace(buffer) };
         let context = context.map(|context| self.hold_context(from, context));
         let delay = 1 + u32::from(personality.reorders && self.dice.one_in(4));
-        self.flights.push(Flight { from, to, peer, verb, data, context, completes_early, delay });
+        self.flights.push(Flight {
+            from,
+            to,
+            peer,
+            verb,
+            data,
+            context,
+            completes_early,
+            delay,
+            receive: None,
+        });
         self.wake(from);
         self.wake(to);
         Ok(())

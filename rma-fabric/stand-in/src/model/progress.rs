@@ -4,7 +4,7 @@ use rma_fabric_sys::*;
 
 use super::post::{Data, Flight};
 use super::queue::Completion;
-use super::{Id, Network, Outcome, Verb};
+use super::{Buffer, Id, Network, Outcome, Verb};
 
 /// How many neighbours may change places in one step.
 const REORDER_WINDOW: usize = 4;
@@ -30,8 +30,12 @@ impl Data {
 
 impl Flight {
     /// All of it that decides whether it can step.
-    fn kind(&self) -> (Id, Id, bool) {
-        (self.from, self.to, self.delay == 0 && matches!(self.verb, Verb::Send))
+    fn kind(&self) -> (Id, Id, bool, bool) {
+        (self.from, self.to, self.is_ready_message(), self.receive.is_some())
+    }
+
+    fn is_ready_message(&self) -> bool {
+        self.delay == 0 && matches!(self.verb, Verb::Send)
     }
 }
 
@@ -40,9 +44,29 @@ impl Network {
         !self.endpoints.has(flight.to) || self.endpoints.0[&flight.from].links[&flight.to].is_broken
     }
 
+    fn is_streaming(&self, flight: &Flight) -> bool {
+        flight.is_ready_message()
+            && self.personality(flight.from).streams
+            && !self.is_cut_off(flight)
+    }
+
     /// Whether a read of `queue` would take `flight` further.
     fn can_step(&self, flight: &Flight, queue: Id) -> bool {
         let reports_here = |id| self.endpoints.0.get(id).is_some_and(|e| e.queue == Some(queue));
+        if self.is_streaming(flight) {
+            let goes_first = |other: &Flight| {
+                matches!(other.verb, Verb::Read(_))
+                    && (other.to, other.from) == (flight.from, flight.to)
+            };
+            return match flight.receive {
+                Some(_) => reports_here(&flight.from),
+                None => {
+                    reports_here(&flight.to)
+                        && !self.endpoints.0[&flight.to].receives.is_empty()
+                        && !self.flights.iter().any(goes_first)
+                }
+            };
+        }
         (reports_here(&flight.from) || reports_here(&flight.to))
             && (flight.delay > 0
                 || !matches!(flight.verb, Verb::Send)
@@ -95,6 +119,10 @@ impl Network {
             }
             return Some(flight);
         }
+        if self.is_streaming(&flight) && flight.receive.is_none() {
+            flight.receive = self.endpoints.get(flight.to).receives.pop_front();
+            return Some(flight);
+        }
         let outcome = self.land(&mut flight);
         self.report(&mut flight, outcome);
         self.endpoints.get(flight.from).transmits -= 1;
@@ -122,7 +150,11 @@ impl Network {
             return Err(NOT_CONNECTED);
         }
         let (remote, access) = match flight.verb {
-            Verb::Send => return self.deliver(flight.to, &flight.data.take()),
+            Verb::Send => {
+                let receive =
+                    flight.receive.or_else(|| self.endpoints.get(flight.to).receives.pop_front());
+                return self.deliver(flight.to, receive.ok_or(FI_ENORX)?, &flight.data.take());
+            }
             Verb::Read(remote) => (remote, FI_REMOTE_READ),
             Verb::Write(remote) => (remote, FI_REMOTE_WRITE),
         };
@@ -138,9 +170,8 @@ impl Network {
         Ok(())
     }
 
-    fn deliver(&mut self, endpoint: Id, message: &[u8]) -> Outcome {
-        let (buffer, context) =
-            self.endpoints.get(endpoint).receives.pop_front().ok_or(FI_ENORX)?;
+    fn deliver(&mut self, endpoint: Id, receive: (Buffer, usize), message: &[u8]) -> Outcome {
+        let (buffer, context) = receive;
         let len = message.len().min(buffer.memory.len());
         buffer.memory.store(&message[..len]);
         let excess = message.len() - len;
