@@ -1,8 +1,8 @@
 //! What stuck and lost clients hold in a real provider.
 
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
-use rma_async::{Endpoint, Peer, Result, Token};
+use rma_async::{Address, Endpoint, Peer, Result, Token};
 
 use crate::support::kernel::{kill, stop};
 use crate::support::processes::{again, alone_on_tokio};
@@ -21,6 +21,11 @@ async fn connect_a_crowd(endpoint: Endpoint, address: &str) -> Result<()> {
         servers.push(server);
     }
     servers[0].closed().await
+}
+
+/// It dies with the thread that starts it.
+fn start_crowd(address: &Address) -> Child {
+    again().env(SERVER, address.to_string()).stderr(Stdio::null()).spawn().unwrap()
 }
 
 async fn exchange(ends: &(Peer, Peer)) -> Result<()> {
@@ -44,9 +49,7 @@ fn stopped_clients_with_puts_queued_hold_up_no_other_before_or_after_they_are_di
         let listener = server.listen("127.0.0.1:0")?;
         let address = listener.address();
         let healthy = futures::try_join!(Endpoint::new()?.connect(address), listener.accept())?;
-        let mut process =
-            again().env(SERVER, address.to_string()).stderr(Stdio::null()).spawn().unwrap();
-        let mut clients = Vec::new();
+        let (mut process, mut clients) = (start_crowd(address), Vec::new());
         for _ in 0..CROWD {
             let client = listener.accept().await?;
             clients.push((attach_sent::<u8>(&client, 1).await?, client));

@@ -1,5 +1,7 @@
 //! Peers that stall, and transfers that keep messages back.
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::*;
 use crate::ofi::pages::{expose, read};
 
@@ -7,6 +9,9 @@ use crate::ofi::pages::{expose, read};
 const CROWD: Rank = 100;
 
 fn open(rank: Rank) -> FabricTransport {
+    // Each crowd takes some 600 descriptors.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     // No timer runs out unless a test makes it.
     let timeout = Duration::from_secs(3600);
     open_on("stream", Membership { secret: SECRET, rank, size: 2 + 2 * CROWD, timeout })
