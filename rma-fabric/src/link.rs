@@ -6,8 +6,9 @@ use std::time::Instant;
 use rma_core::Rank;
 use rma_core::error::Error;
 
-use crate::control::{Membership, Record, Socket};
+use crate::control::{Counts, Membership, Record, Socket};
 use crate::ofi::Address;
+use crate::transport::Round;
 
 pub(crate) enum Phase {
     /// The control connection is being made.
@@ -34,7 +35,7 @@ pub(crate) struct Route {
 /// Messages that the peer has sent are overdue.
 pub(crate) struct Audit {
     pub(crate) awaited: u64,
-    /// How many had been received at the last ping, and how many pings there have been since that rose.
+    /// The link's [`life`](Link::life) at the last ping, and how many pings there have been since that rose.
     pub(crate) seen: u64,
     pub(crate) rounds: u32,
 }
@@ -56,10 +57,15 @@ pub(crate) struct Link {
     /// A message has come, and the engine knows of the link.
     pub(crate) is_open: bool,
     pub(crate) dials: u32,
+    /// We have dialled it from outside any job.
+    pub(crate) is_server: bool,
     pub(crate) sent: u64,
     /// How many of those the peer has been told of.
     pub(crate) told: u64,
     pub(crate) received: u64,
+    /// The transfers that have succeeded: ours, and those that the peer has told of.
+    pub(crate) transfers: u64,
+    pub(crate) their_transfers: u64,
     /// How many messages its `Bye` says that it has sent.
     pub(crate) last_count: Option<u64>,
     /// It has all our messages, or is dead.
@@ -67,6 +73,7 @@ pub(crate) struct Link {
     /// Operations that the provider has, and the bytes of those that are transfers.
     pub(crate) posts: usize,
     pub(crate) bytes: usize,
+    pub(crate) reads: Round,
     pub(crate) audit: Option<Audit>,
     pub(crate) awaits_pong: bool,
     /// When the phase runs out, or the audit takes its next step.
@@ -91,13 +98,17 @@ impl Link {
             owes_probe: false,
             is_open: false,
             dials: 0,
+            is_server: false,
             sent: 0,
             told: 0,
             received: 0,
+            transfers: 0,
+            their_transfers: 0,
             last_count: None,
             has_hung_up: false,
             posts: 0,
             bytes: 0,
+            reads: Round::default(),
             audit: None,
             awaits_pong: false,
             due: None,
@@ -106,10 +117,17 @@ impl Link {
         }
     }
 
-    /// Says how many messages we have sent.
-    pub(crate) fn tell(&mut self, record: fn(u64) -> Record) {
+    /// Says how many messages we have sent, and how many transfers we have made.
+    pub(crate) fn tell(&mut self, record: fn(Counts) -> Record) {
         self.told = self.sent;
-        self.socket.iter().for_each(|socket| socket.send(&record(self.sent)));
+        let counts = Counts { sent: self.sent, transfers: self.transfers };
+        self.socket.iter().for_each(|socket| socket.send(&record(counts)));
+    }
+
+    /// It changes whenever the fabric is known to have carried something from the peer. The completion
+    /// of a send shows nothing, since it means only that the provider has copied the message.
+    pub(crate) fn life(&self) -> u64 {
+        (self.received + self.transfers).wrapping_add(self.their_transfers)
     }
 
     /// Whether the engine has no more interest in it.

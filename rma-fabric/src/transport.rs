@@ -5,6 +5,7 @@ mod auditing;
 mod family;
 mod joining;
 mod parting;
+mod rounds;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -20,20 +21,21 @@ use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer, Transport,
-    Usage,
+    Direction, Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer,
+    Transport, Usage,
 };
 use rma_core::{Rank, lane};
 use rma_fork::CloseOnFork;
 use rma_net::bell::{self, Bell};
 
 pub use family::Family;
+pub(crate) use rounds::Round;
 
 use crate::Choice;
 use crate::control::{Door, Greeting, Membership, Record};
 use crate::ear::Ear;
 use crate::link::{Link, Phase};
-use crate::ofi::Port;
+use crate::ofi::{Port, tend_listener};
 
 /// A transfer is cut into pieces of at most this, so that small ones can go between them.
 const LARGEST_PIECE: usize = 4 << 20;
@@ -97,10 +99,13 @@ impl FabricTransport {
 
     fn new(family: Arc<Family>, port: Port, rank: Rank, has_own_domain: bool) -> Result<Self> {
         let (provider, is_software) = (&family.provider.clone(), family.is_software);
-        let bell = Bell::new(port.wait_fd())?;
+        let (bell, name) = (Bell::new(port.wait_fd())?, port.name()?);
+        if is_software {
+            tend_listener(&name, family.membership.timeout);
+        }
         Ok(Self {
             name: format!("fabric:{provider}"),
-            greeting: Greeting::new(rank, provider, port.protocol(), port.name()?),
+            greeting: Greeting::new(rank, provider, port.protocol(), name),
             membership: Membership { rank, ..family.membership.clone() },
             family,
             door: None,
@@ -320,9 +325,18 @@ impl Rdma for FabricTransport {
 
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
-        let len = transfer.local.len;
+        let (len, is_read) = (transfer.local.len, transfer.direction == Direction::Read);
+        if is_read && self.links.get(peer).is_some_and(|link| link.reads.is_full()) {
+            return Ok(Post::Busy);
+        }
         // SAFETY: the caller's promise is passed on.
-        self.post(peer, len, |port, route| unsafe { port.transfer(route.address, peer, transfer) })
+        let post = self.post(peer, len, |port, route| unsafe {
+            port.transfer(route.address, peer, transfer)
+        })?;
+        if is_read && post == Post::InFlight {
+            self.link(peer).reads.on_posted(len);
+        }
+        Ok(post)
     }
 
     fn is_parting(&self, peer: Rank) -> bool {

@@ -7,7 +7,7 @@
 pub mod fuzz;
 mod record;
 
-pub(crate) use record::{Greeting, Record};
+pub(crate) use record::{Counts, Greeting, Record};
 pub(crate) use rma_core::handshake::{Refusal, Unreadable};
 pub(crate) use rma_net::Membership;
 pub(crate) use rma_net::socket::Received;

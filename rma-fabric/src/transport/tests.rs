@@ -1,5 +1,7 @@
 //! Two or three transports on the stand-in, driven by hand, and callers that do not belong.
 
+mod jams;
+
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
@@ -8,17 +10,20 @@ use rma_core::transport::MAX_FRAME;
 
 use super::*;
 use crate::Wishes;
-use crate::control::{Record, Refusal};
+use crate::control::{Counts, Record, Refusal};
 
 const SECRET: [u8; 32] = [7; 32];
 
 fn open_with(rank: Rank, secret: [u8; 32]) -> FabricTransport {
+    open_on("efa", Membership { secret, rank, size: 3, timeout: Duration::from_secs(2) })
+}
+
+fn open_on(provider: &str, membership: Membership) -> FabricTransport {
     let wishes = Wishes {
         library: Some(rma_fabric_stand_in::path()),
-        provider: Some("efa".into()),
+        provider: Some(provider.into()),
         interface: None,
     };
-    let membership = Membership { secret, rank, size: 3, timeout: Duration::from_secs(2) };
     FabricTransport::open(Choice::make(&wishes, false).unwrap(), membership, true).unwrap()
 }
 
@@ -94,7 +99,7 @@ fn strangers_are_refused_with_the_cause_and_members_still_get_in() {
         [&hello(0, 1, &SECRET)[..8], &(PROTOCOL_VERSION + 1).to_le_bytes()].concat();
     for (bytes, refusal) in [
         (b"GET / HTTP/1.0\r\n\r\n".to_vec(), Refusal::Garbage),
-        (Record::Ping(1).encode().to_vec(), Refusal::Garbage),
+        (Record::Ping(Counts::default()).encode().to_vec(), Refusal::Garbage),
         (other_version, Refusal::Version),
         (hello(0, 1, &[8; 32]), Refusal::Secret),
         (hello(0, 2, &SECRET), Refusal::Unwelcome),
@@ -131,7 +136,7 @@ fn a_dialler_from_another_job_learns_why_it_was_refused() {
 
 #[test]
 fn a_listener_that_is_no_member_never_sees_the_secret_and_is_not_believed() {
-    let mut newer = Record::Ping(0).encode();
+    let mut newer = Record::Ping(Counts::default()).encode();
     newer[8] += 1;
     let forged = Record::Welcome(Greeting::new(1, "efa", [0; 3], [0; 256]).signed(
         [1, 0],

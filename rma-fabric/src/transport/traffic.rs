@@ -10,9 +10,7 @@ use crate::ear::Heard;
 use crate::link::{Link, Phase, Route};
 use crate::ofi::{Completion, Port, Refused, STAMP, Work};
 
-/// What one peer may have with the provider, so that one that is stopped leaves room for the rest,
-/// and a small operation never waits behind many bytes.
-const POSTS_PER_PEER: usize = 64;
+/// What one peer may have with the provider, so that a small operation never waits behind many bytes.
 const BYTES_PER_PEER: usize = 4 * LARGEST_PIECE;
 /// Completions that are no event, taken in one poll.
 const COMPLETIONS_PER_POLL: usize = 64;
@@ -47,9 +45,9 @@ impl FabricTransport {
         post: impl FnOnce(&mut Port, Route) -> std::result::Result<Post, Refused>,
     ) -> Result<Post> {
         let port = self.port.as_mut().expect("it is taken only by `drop`");
-        let most = POSTS_PER_PEER.min(port.capacity().div_ceil(4));
-        let has_room =
-            |link: &&mut Box<Link>| link.posts < most && link.bytes + bytes <= BYTES_PER_PEER;
+        let has_room = |link: &&mut Box<Link>| {
+            port.has_room(link.posts) && link.bytes + bytes <= BYTES_PER_PEER
+        };
         let Some(link) = self.links.get_mut(peer).filter(has_room) else { return Ok(Post::Busy) };
         // One that is ending is busy until the engine hears why.
         let (Phase::Joined, Some(route)) = (&link.phase, link.route) else { return Ok(Post::Busy) };
@@ -174,6 +172,7 @@ impl FabricTransport {
             self.retry_later(peer);
             self.probe(peer);
         }
+        self.tend_connection(peer);
         Some(Event::Connected { peer, mappable: None })
     }
 
@@ -183,9 +182,13 @@ impl FabricTransport {
         work: Work,
         outcome: std::result::Result<(), Box<str>>,
     ) -> Option<Event> {
-        let (Work { peer, transfer, .. }, link) = (work, self.link(work.peer));
+        let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
         link.posts -= 1;
         link.bytes -= transfer.map_or(0, |(_, len)| len);
+        link.transfers += u64::from(transfer.is_some() && outcome.is_ok());
+        if is_read {
+            link.reads.on_ended();
+        }
         // Keys and ranges are checked at the origin, so it is the connection that has failed.
         let result = outcome.map_err(|why| {
             let why = format!("its connection has failed, as when a process ends: {why}");

@@ -36,6 +36,7 @@ impl Port {
         by_name.insert(*first_name, address);
         *count += 1;
         idle.retain(|&other| other != address);
+        self.quota.on_joined();
         Some(address)
     }
 
@@ -45,8 +46,11 @@ impl Port {
         let count = unsafe {
             call!((*at).ops, insert(at, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
         };
-        self.quota.on_new_peer();
         (count == 1).then_some(Address(address))
+    }
+
+    pub(crate) fn name_of(&self, address: Address) -> [u8; MAX_NAME] {
+        zerocopy::transmute!(self.book.users[&address].0)
     }
 
     /// Undoes one `insert`, for a link that has no operation with the provider.
