@@ -200,6 +200,12 @@ pub trait Transport: Send {
     /// caller then polls and retries its posts once more before it sleeps.
     fn arm(&mut self) -> Sleep;
 
+    /// As [`arm`](Self::arm), for a program that has started a long transfer and now either computes or polls.
+    /// Nobody goes to sleep on this, so the program's next poll may undo it and tell nobody.
+    fn arm_briefly(&mut self) -> Sleep {
+        self.arm()
+    }
+
     /// The fd to sleep on. It is level-triggered, and stays the same for the transport's whole life.
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         None

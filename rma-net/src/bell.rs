@@ -64,11 +64,19 @@ impl Bell {
 
     pub fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
         self.is_armed = true;
-        if let Some(queue) = queue
-            && std::mem::replace(&mut self.watch, POLLS_WHILE_WATCHED) == 0
-        {
+        queue.into_iter().for_each(|queue| self.watch_for(queue, POLLS_WHILE_WATCHED));
+    }
+
+    /// Watches the queue through the one poll that follows any arming, and no longer unless the task is asleep.
+    pub fn arm_briefly(&mut self, queue: BorrowedFd<'_>) {
+        self.watch_for(queue, 2);
+    }
+
+    fn watch_for(&mut self, queue: BorrowedFd<'_>, polls: u32) {
+        if self.watch == 0 {
             self.watch_queue(queue, EventFlags::IN);
         }
+        self.watch = self.watch.max(polls);
     }
 
     /// Counts a poll of the queue.

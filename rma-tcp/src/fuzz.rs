@@ -80,7 +80,7 @@ pub(crate) fn extent(memory: &Arc<dyn Memory>, offset: usize, len: usize) -> Ext
 
 pub(crate) fn contents(extent: Extent<'_>) -> Vec<u8> {
     let mut bytes = vec![0; extent.len];
-    Span::new(extent, false).source(extent.len).drain_into(&mut bytes);
+    Span::new(extent, false).source(0, extent.len).drain_into(&mut bytes);
     bytes
 }
 

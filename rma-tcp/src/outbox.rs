@@ -11,8 +11,10 @@ use zerocopy::IntoBytes;
 use crate::head::{CHUNK, HEAD, Head, kind};
 use crate::span::{Source, Span};
 
-/// The most flows that share one system call.
-const FLOWS_AT_ONCE: usize = 32;
+/// The chunks and the bytes that are offered in one system call. Each call ends in a short segment, which costs
+/// as much as a full one. A full socket takes only the start of the offer.
+const CHUNKS_AT_ONCE: usize = 32;
+const BYTES_AT_ONCE: usize = 4 * CHUNK;
 
 struct Flow {
     /// The kind is `WRITE` or `DATA`, and the offset is that of `rest`. `key` is ours if the kind is `DATA`.
@@ -21,10 +23,17 @@ struct Flow {
 }
 
 impl Flow {
-    fn next_head(&self) -> Head {
-        let is_last_write = self.head.kind == kind::WRITE && self.rest.len() <= CHUNK;
+    /// The head of the chunk that starts `skipped` bytes into the rest, if there is one.
+    fn head_at(&self, skipped: usize) -> Option<Head> {
+        let left = self.rest.len().checked_sub(skipped).filter(|&left| left > 0)?;
+        let is_last_write = self.head.kind == kind::WRITE && left <= CHUNK;
         let kind = if is_last_write { kind::LAST_WRITE } else { self.head.kind };
-        Head { kind, len: self.rest.len().min(CHUNK), ..self.head }
+        Some(Head {
+            kind,
+            len: left.min(CHUNK),
+            offset: self.head.offset.wrapping_add(skipped),
+            ..self.head
+        })
     }
 }
 
@@ -37,7 +46,7 @@ struct Started {
 
 impl Started {
     fn sources(&self) -> [Source<'_>; 2] {
-        [self.head.as_bytes()[self.head_written..].into(), self.rest.source(CHUNK)]
+        [self.head.as_bytes()[self.head_written..].into(), self.rest.source(0, self.rest.len())]
     }
 
     /// Takes this chunk's share off `written`. Returns true if the chunk is whole.
@@ -136,18 +145,25 @@ impl Outbox {
         &mut self,
         write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
     ) -> Result<usize, E> {
-        let mut budget = CHUNK;
-        let heads = self.flows.iter().take(FLOWS_AT_ONCE).map(Flow::next_head);
-        let heads: SmallVec<[Head; FLOWS_AT_ONCE]> =
-            heads.take_while(|head| take_up_to(&mut budget, head.len) > 0).collect();
-        let mut sources = SmallVec::<[Source<'_>; 3 * FLOWS_AT_ONCE]>::new();
+        let (mut budget, flows) = (BYTES_AT_ONCE, &self.flows);
+        let turn = |skipped| {
+            flows.iter().filter_map(move |flow| Some((flow.head_at(skipped)?, flow, skipped)))
+        };
+        let chunks: SmallVec<[_; CHUNKS_AT_ONCE]> = (0..BYTES_AT_ONCE)
+            .step_by(CHUNK)
+            .flat_map(turn)
+            .take(CHUNKS_AT_ONCE)
+            .take_while(|(head, ..)| take_up_to(&mut budget, head.len) > 0)
+            .collect();
+        let mut sources = SmallVec::<[Source<'_>; 3 * CHUNKS_AT_ONCE]>::new();
         sources.extend(self.started.iter().flat_map(Started::sources));
         sources.extend(<[&[u8]; 2]>::from(self.records.as_slices()).map(Source::from));
-        for (head, flow) in heads.iter().zip(&self.flows) {
-            sources.extend([head.as_bytes().into(), flow.rest.source(head.len)]);
+        for (head, flow, skipped) in &chunks {
+            sources.extend([head.as_bytes().into(), flow.rest.source(*skipped, head.len)]);
         }
         let written = write(&sources)?;
         drop(sources);
+        drop(chunks);
         self.advance(written);
         Ok(written)
     }
@@ -161,7 +177,7 @@ impl Outbox {
         }
         while written > 0 {
             let mut flow = self.flows.pop_front().expect("no more is written than was offered");
-            let head = flow.next_head();
+            let head = flow.head_at(0).expect("a flow is not empty");
             let rest = flow.rest.part(0, head.len).expect("the chunk is a part of the flow");
             self.started = Some(Started { head, head_written: 0, rest });
             self.started.take_if(|started| started.advance(&mut written));

@@ -50,9 +50,9 @@ impl Span {
         libc::iovec { iov_base: start.cast(), iov_len: len }
     }
 
-    /// The first bytes, up to `most`.
-    pub(crate) fn source(&self, most: usize) -> Source<'_> {
-        Source(self.iovec(0, most.min(self.len)), PhantomData)
+    pub(crate) fn source(&self, offset: usize, len: usize) -> Source<'_> {
+        assert!(self.has(offset, len));
+        Source(self.iovec(offset, len), PhantomData)
     }
 
     /// `None` if the bytes are out of bounds or read-only.

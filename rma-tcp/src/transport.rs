@@ -45,7 +45,7 @@ pub struct TcpTransport {
     peers: Vec<Rank>,
     leaving: Leaving,
     bell: Bell,
-    /// The epoll set of `links`, and the sockets that came up in it and have not had their turn.
+    /// The epoll set of `links`, and the links that have something to read or write and have not had their turn.
     sockets: Arc<OwnedFd>,
     ready: VecDeque<(Rank, EventFlags)>,
     inbox: Inbox,
@@ -247,6 +247,11 @@ impl Transport for TcpTransport {
         if self.events.is_empty() { Sleep::UntilReadable } else { Sleep::No }
     }
 
+    fn arm_briefly(&mut self) -> Sleep {
+        self.bell.arm_briefly(self.sockets.as_fd());
+        Sleep::UntilReadable
+    }
+
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.bell.epoll.as_fd())
     }
@@ -305,11 +310,13 @@ impl Rdma for TcpTransport {
         let link =
             self.links.get_mut(peer).filter(|link| link.channel.transfers() < MOST_TRANSFERS);
         let Some(link) = link else { return Ok(Post::Busy) };
+        let had_output = link.has_output();
         link.channel.start(transfer);
         if link.channel.transfers() == 1 {
             link.flush();
+        } else if !had_output {
+            self.ready.push_back((peer, EventFlags::OUT));
         }
-        link.update_interest();
         self.watch(peer);
         Ok(Post::InFlight)
     }

@@ -186,6 +186,10 @@ impl Routes {
         self.transports.iter_mut().map(|via| via.arm()).min().unwrap_or(Sleep::No)
     }
 
+    pub(crate) fn arm_briefly(&mut self) -> Sleep {
+        self.transports.iter_mut().map(|via| via.arm_briefly()).min().unwrap_or(Sleep::No)
+    }
+
     pub(crate) fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         self.epoll.as_ref().map(AsFd::as_fd)
     }

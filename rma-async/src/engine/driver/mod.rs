@@ -249,7 +249,9 @@ impl Driver {
 
     /// Has the next frame wake the progress task, even if that task believes the program to be polling.
     pub(crate) fn ask_for_interrupt(&mut self) {
-        if self.arm() == Sleep::No {
+        if (self.base.links.routes.arm_briefly() == Sleep::No) | self.turn() {
+            // The turn's polls may have undone the arming.
+            self.base.links.routes.arm_briefly();
             self.base.kick(Kick::IfAsleep);
         }
     }
