@@ -11,7 +11,7 @@ use crate::progress::Handle;
 /// program that would rather choose, such as one whose tasks move between threads: operations on
 /// [`remote.on(&lane)`](crate::Remote::on) use that lane from any thread.
 ///
-/// The progress task drives every lane, and a flush covers them all. Shared memory has no use for
+/// The progress task drives every lane, and a flush covers them all. Shared memory and TCP have no use for
 /// lanes, and messages and notified transfers always take the first.
 ///
 /// ```

@@ -12,7 +12,7 @@ use rma_core::handshake::Proof;
 use rustix::net::{RecvFlags, SendFlags};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, ring};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -36,7 +36,7 @@ const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x
 
 fn derive_key(secret: &[u8; 32], role: &[u8]) -> Result<CertifiedKey, Error> {
     let seed = Proof::new(secret, &[b"rma-tls ", role]).into_bytes();
-    let key = aws_lc_rs::sign::any_eddsa_type(&[PKCS8_PREFIX, &seed].concat().into())?;
+    let key = ring::sign::any_eddsa_type(&[PKCS8_PREFIX, &seed].concat().into())?;
     let public = key.public_key().expect("an Ed25519 key has one").to_vec();
     Ok(CertifiedKey::new(vec![public.into()], key))
 }
@@ -137,9 +137,11 @@ impl Tls {
         mut theirs: CertifiedKey,
         is_client: bool,
     ) -> Result<Self, Error> {
+        // rustls prefers aws-lc, which spends some 50 ms on gathering entropy in a process's first handshake.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
         let provider = Arc::new(CryptoProvider {
-            cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
-            ..aws_lc_rs::default_provider()
+            cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
+            ..ring::default_provider()
         });
         let algorithms = provider.signature_verification_algorithms;
         let (pinned, versions) = (

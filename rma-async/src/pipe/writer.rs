@@ -83,7 +83,7 @@ impl<T: Pod> PipeWriter<T> {
 
     /// Waits for room, and sends a copy of `message`, which may have any length.
     ///
-    /// Over the fabric, messages that follow each other closely share a frame. That goes when it is
+    /// Over a network, messages that follow each other closely share a frame. That goes when it is
     /// full, when this rank next waits for anything, at a [`flush`](Self::flush), or else within 2 ms.
     ///
     /// # Errors
