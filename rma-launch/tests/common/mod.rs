@@ -1,6 +1,7 @@
 //! Tests that start their own executable as the ranks of a job.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, process, thread};
 
@@ -28,6 +29,10 @@ macro_rules! job_test {
 }
 
 pub fn run(test: &'static str, ranks: u32) -> u8 {
+    // A child that another test has forked would hold a copy of a rank's lifeline until it execs,
+    // and so delay the news of that rank's death.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let (_running, watchdog) = mpsc::channel::<()>();
     thread::spawn(move || {
         if watchdog.recv_timeout(Duration::from_secs(120)) == Err(RecvTimeoutError::Timeout) {
