@@ -16,7 +16,7 @@ use crate::reduce::Reduce;
 pub const INLINE: usize = 4096;
 
 /// Roots are places in the group, and a reduction has no scale.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// A collective that only synchronises.
     Sync(SyncKind),
@@ -59,7 +59,7 @@ sync_kinds! {
     OpenWindow: "makes a `NoEpochs` window",
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Call {
     pub kind: Kind,
     /// The default if there are no elements.

@@ -21,13 +21,8 @@ fn refusal(mut stream: TcpStream) -> Option<u8> {
 fn strangers_are_refused_or_timed_out_and_the_job_goes_on() {
     alone(|| {
         let worlds = pair(World::builder().peer_timeout(Duration::from_secs(2)));
-        let knock = || {
-            TcpStream::connect((
-                "127.0.0.1",
-                procfs::tcp_sockets().iter().find(|it| it.is_listening).unwrap().port,
-            ))
-            .unwrap()
-        };
+        let port = procfs::tcp_sockets().iter().find(|it| it.is_listening).unwrap().port;
+        let knock = || TcpStream::connect(("127.0.0.1", port)).unwrap();
         let silent: Vec<_> = (0..300).map(|_| knock()).collect();
         let unsigned = [&b"rma-tcp\0\x04\0\0\0\x01\0\0\0"[..], &[0; 80]].concat();
         for (bytes, cause) in

@@ -110,8 +110,8 @@ impl CollectiveState {
     /// one ahead of the other ranks. So its next collective fails, on every rank.
     pub(crate) fn on_cancelled(&mut self, id: u64, dropped: OpId, rank: Rank) {
         let runner = self.runner(id);
-        // With `future = world.barrier()`, the next one has been entered before the drop.
-        match runner.queued_after(dropped) {
+        // With `future = world.barrier()`, the retry has been entered before the drop.
+        match runner.queued_retry(dropped) {
             Some(next) => _ = next.failed.get_or_insert(Cause::Cancelled { rank }.into()),
             None => runner.is_cancelled = true,
         }

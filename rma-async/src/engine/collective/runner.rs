@@ -24,6 +24,8 @@ pub(super) struct Runner {
     pub(super) buffers: Buffers,
     pub(super) exchange: Option<Exchange>,
     queue: VecDeque<Collective>,
+    /// The call that was queued last.
+    latest: Option<Call>,
     /// The program has dropped a collective without taking its result, and has entered none since.
     pub(super) is_cancelled: bool,
     /// The context is removed once its collectives have ended.
@@ -36,12 +38,20 @@ pub(crate) struct Collective {
     pub(super) failed: Option<Error>,
     /// The collective begins only when a flush has ended.
     pub(super) awaits_flush: bool,
+    pub(super) is_repeat: bool,
     pub(super) buffers: Buffers,
 }
 
 impl Collective {
     pub(crate) fn new(id: OpId, call: Call, failed: Option<Error>) -> Self {
-        Self { id, call, failed, awaits_flush: false, buffers: Buffers::default() }
+        Self {
+            id,
+            call,
+            failed,
+            awaits_flush: false,
+            is_repeat: false,
+            buffers: Buffers::default(),
+        }
     }
 }
 
@@ -57,6 +67,7 @@ impl Runner {
             buffers,
             exchange,
             queue,
+            latest: None,
             is_cancelled,
             is_left,
         }
@@ -67,10 +78,10 @@ impl Runner {
         self.current.is_none() && self.queue.is_empty()
     }
 
-    /// The first collective that was entered after `id` and has not begun.
-    pub(super) fn queued_after(&mut self, id: OpId) -> Option<&mut Collective> {
+    /// The collective that was entered after `id`, if it has not begun and is the same call as the one before it.
+    pub(super) fn queued_retry(&mut self, id: OpId) -> Option<&mut Collective> {
         let place = self.queue.iter().position(|queued| queued.id == id);
-        self.queue.get_mut(place.map_or(0, |place| place + 1))
+        self.queue.get_mut(place.map_or(0, |place| place + 1)).filter(|next| next.is_repeat)
     }
 
     /// Sends the headers that can go at once, and gives the action after those.
@@ -105,7 +116,8 @@ impl Runner {
 impl Collectives<'_> {
     pub(crate) fn enter(&mut self, context: u64, collective: Collective) {
         let runner = self.own.runner(context);
-        runner.queue.push_back(collective);
+        let is_repeat = runner.latest.replace(collective.call) == Some(collective.call);
+        runner.queue.push_back(Collective { is_repeat, ..collective });
         runner.entered += 1;
         if runner.entered == 1 {
             // All partners are dialled at once. One that cannot be dialled fails the meeting with it.
