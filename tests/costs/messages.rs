@@ -165,7 +165,10 @@ fn a_reused_batch_allocates_nothing_over_a_network() {
             assert_eq!(replies.value(ticket).unwrap(), round);
             batch = replies.into_batch();
         }
-        assert_eq!(allocations() - before, 0);
+        // rustls allocates three times for each record, and a round is two of those.
+        let of_rustls =
+            if rig.worlds[0].endpoint().transport_name() == "tcp:tls" { 600 } else { 0 };
+        assert!(allocations() - before <= of_rustls, "{}", allocations() - before);
     });
 }
 
