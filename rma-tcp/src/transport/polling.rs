@@ -14,6 +14,7 @@ use rustix::event::epoll::{self, EventFlags};
 
 use super::TcpTransport;
 use crate::channel::Arrival;
+use crate::head::HEAD;
 use crate::stream::End;
 
 impl TcpTransport {
@@ -42,7 +43,11 @@ impl TcpTransport {
             let Some(link) = self.links.get_mut(peer) else { continue };
             let has_written = flags.contains(EventFlags::OUT) && link.flush();
             match if flags == EventFlags::OUT { Ok(false) } else { self.read(peer) } {
-                Ok(true) => return self.take_record(frame, landing).or(Some(Event::Traffic)),
+                Ok(true) => match self.take_record(frame, landing.as_deref_mut()) {
+                    // An event for a part of a frame would end the spin of the receive that the frame can land in.
+                    None if !has_written && self.inbox.unread().len() >= HEAD => {}
+                    event => return event.or(Some(Event::Traffic)),
+                },
                 Ok(false) if has_written => return Some(Event::Traffic),
                 Ok(false) => {}
                 Err(why) => return Some(self.lose(peer, why)),
