@@ -59,13 +59,12 @@ pub(crate) struct Application {
     wanted: usize,
     quota: usize,
     account: Account,
-    /// The heap's count of frees before the allocation.
+    /// The heap's count of frees before any room was looked for, so that no later free is missed.
     frees: u64,
 }
 
 impl Application {
-    pub(crate) fn allocate(&mut self, heap: &Arc<Heap>) -> Result<Raw> {
-        self.frees = heap.frees(None);
+    pub(crate) fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
         let Self { peer: rank, least, wanted, quota, ref account, .. } = *self;
         let room = quota.saturating_sub(account.held()) / ALIGN * ALIGN;
         if least > room {
@@ -118,6 +117,7 @@ impl Alloc<'_> {
         if self.server(peer).is_asked || !(1..=wanted).contains(&least) {
             return Err(Violation("it asked for a lease out of turn"));
         }
+        let frees = self.base.heap.frees(None);
         if let Some(returned) = self.take_dropped_boxes(peer, least) {
             self.base.post(peer, returned);
         } else {
@@ -129,7 +129,7 @@ impl Alloc<'_> {
                 wanted,
                 quota,
                 account,
-                frees: 0,
+                frees,
             });
             self.base.kick(Kick::Now);
         }

@@ -74,7 +74,7 @@ impl Offload {
                 driver = lock();
                 driver.messages().on_memory(key, memory);
             }
-            Self::Lease(mut application) => {
+            Self::Lease(application) => {
                 let memory = application.allocate(heap);
                 driver = lock();
                 driver.alloc().on_memory(application, memory);
