@@ -199,6 +199,13 @@ impl Builder {
         self
     }
 
+    /// How many calls of one client a [server](crate::service::Server) handles at once, from 1 to 1,048,576. That
+    /// client's others wait their turn. `RMA_CALL_CONCURRENCY`; by default 16,384.
+    pub fn call_concurrency(mut self, calls: usize) -> Self {
+        self.choices.call_concurrency = Some(calls);
+        self
+    }
+
     /// Logs [what is pending](Endpoint::pending) once an operation has waited this long and nothing has moved
     /// meanwhile. That is a `tracing` warning, or goes to standard error if nothing takes those. A server that
     /// only waits for clients and calls is not stuck. `RMA_STALL_WARN`; at least 10 ms, or zero for never, which is the default.

@@ -96,7 +96,7 @@ pub use connection::Address;
 pub use diagnosis::{Resources, Stats};
 pub use endpoint::Endpoint;
 pub use engine::alloc::AllocStats;
-pub use engine::base::{OperationKind, Pending};
+pub use engine::base::{ByteCounts, CallCounts, OperationKind, PeerAddress, Pending};
 pub use failed::Failed;
 pub use lane::Lane;
 pub use layout::Layout;

@@ -16,9 +16,9 @@ use crate::memory::{Fill, from_raw, into_raw};
 use crate::operation::Entry;
 use crate::progress::Handle;
 use crate::{
-    AllocStats, Batch, Buf, Destination, Endpoint, Failed, Message, Notification, Notifications,
-    Operation, PipeReader, PipeWriter, Remote, RemoteBox, Result, Source, Token, Transfer, message,
-    notification,
+    AllocStats, Batch, Buf, ByteCounts, CallCounts, Destination, Endpoint, Failed, Message,
+    Notification, Notifications, Operation, PeerAddress, PipeReader, PipeWriter, Remote, RemoteBox,
+    Result, Source, Token, Transfer, message, notification,
 };
 
 /// A rank of a [`World`](crate::World), which may be this one, or the other end of a connection from
@@ -60,6 +60,11 @@ impl Peer {
         self.handle.connection.is_some()
     }
 
+    /// Whether messages can still be sent, as far as this side knows.
+    pub(crate) fn is_open(&self) -> bool {
+        self.handle.lock().base.reach(self.rank).is_ok_and(|link| link.check_listening().is_ok())
+    }
+
     /// Gives up a peer that has done what no correct one does.
     pub(crate) fn expel(&self, violation: Violation) -> Error {
         self.handle.lock().base.expel(self.rank, violation);
@@ -94,6 +99,28 @@ impl Peer {
         self.handle.lock().base.transport_to(self.rank).map(Into::into)
     }
 
+    /// Who is at the other end of a connection. `None` for a rank of the job.
+    pub fn address(&self) -> Option<PeerAddress> {
+        self.handle.lock().base.links.connection(self.rank)?.address
+    }
+
+    /// The bytes that have passed a connection so far. `None` for a rank of the job, which may reach our memory unseen.
+    pub fn bytes(&self) -> Option<ByteCounts> {
+        let base = &mut self.handle.lock().base;
+        self.handle.connection.map(|peer| base.read_counts(base.id(peer)).counts.bytes)
+    }
+
+    /// The calls to and from this peer so far, in all worlds.
+    pub fn calls(&self) -> CallCounts {
+        self.handle
+            .lock()
+            .base
+            .links
+            .get(self.rank)
+            .map(|link| link.counts.calls)
+            .unwrap_or_default()
+    }
+
     #[inline(always)]
     fn pattern(&self, tag: u64) -> Pattern {
         Pattern::new(self.handle.tag(tag), Some(self.rank))
@@ -115,7 +142,7 @@ impl Peer {
         let tag = self.handle.tag(tag);
         let mut driver = self.handle.lock();
         let is_sent = driver.messages().try_send(self.rank, tag, element, raw.bytes());
-        self.handle.counters.add(1, raw.len());
+        self.handle.count(self.rank, 1, raw.len());
         if is_sent {
             driver.unlock();
             return Operation::ready(from_raw(raw));
@@ -151,7 +178,7 @@ impl Peer {
 
     #[inline]
     pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
-        self.handle.counters.add(1, bytes.len());
+        self.handle.count(self.rank, 1, bytes.len());
         if self.handle.lock().messages().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(());
         }
@@ -401,6 +428,9 @@ impl Peer {
 
 impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Peer").field("rank", &self.rank()).finish()
+        let mut fields = f.debug_struct("Peer");
+        fields.field("rank", &self.rank());
+        self.address().map(|address| fields.field("address", &address));
+        fields.finish()
     }
 }

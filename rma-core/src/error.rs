@@ -58,6 +58,8 @@ pub enum ErrorKind {
     Panicked,
     /// A peer could not do its part of a collective, an epoch, a delivery or a call, for a reason of its own.
     PeerFailed,
+    /// The deadline of a call has passed. The service may have done any part of its work.
+    TimedOut,
 }
 
 impl Error {
@@ -103,6 +105,7 @@ impl Error {
             Cause::Refused { .. } => ErrorKind::Refused,
             Cause::BrokenPipe { .. } | Cause::WriterDropped { .. } => ErrorKind::BrokenPipe,
             Cause::TooLarge { .. } => ErrorKind::TooLarge,
+            Cause::Expired { .. } | Cause::Unconnected(_) => ErrorKind::TimedOut,
             Cause::Panicked { .. } => ErrorKind::Panicked,
             Cause::PeerFailed { .. } | Cause::Unfinished { .. } | Cause::CallFailed { .. } => {
                 ErrorKind::PeerFailed
@@ -138,6 +141,7 @@ impl Error {
             | Cause::BrokenPipe { rank }
             | Cause::TooLarge { rank, .. }
             | Cause::Panicked { rank }
+            | Cause::Expired { rank }
             | Cause::Unreadable { rank, .. }
             | Cause::CallFailed { rank, .. }
             | Cause::PeerLimit { rank }
@@ -170,6 +174,7 @@ impl From<Error> for io::Error {
             ErrorKind::BrokenPipe => io::ErrorKind::BrokenPipe,
             ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
             ErrorKind::Closed => io::ErrorKind::ConnectionAborted,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
             ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
             ErrorKind::InvalidInput | ErrorKind::OutOfBounds => io::ErrorKind::InvalidInput,
@@ -301,6 +306,10 @@ pub enum Cause {
     TooLarge { rank: Rank, what: &'static str, len: u64, limit: u64 },
     #[error("the call has failed at rank {rank}: {why}")]
     CallFailed { rank: Rank, why: String },
+    #[error("the deadline of the call to rank {rank} has passed")]
+    Expired { rank: Rank },
+    #[error("the deadline of the call has passed before it could be sent: {0}")]
+    Unconnected(String),
     #[error("the service at rank {rank} has panicked in this call; its log says why")]
     Panicked { rank: Rank },
     #[error("the call to rank {rank} and its service disagree on the type of the {what}: {why}")]

@@ -57,14 +57,15 @@ pub mod queue;
 #[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
-pub mod stripe;
-
-#[doc(hidden)]
 pub mod ranks;
 #[doc(hidden)]
 pub mod reduce;
 #[doc(hidden)]
 pub mod sequence;
+#[doc(hidden)]
+pub mod stream;
+#[doc(hidden)]
+pub mod stripe;
 #[doc(hidden)]
 pub mod tally;
 #[doc(hidden)]
@@ -84,4 +85,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;

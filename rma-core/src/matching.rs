@@ -54,6 +54,8 @@ pub mod world {
 /// In the world of calls, marks the tags with which a server receives for as long as it serves.
 /// The other tags belong to single calls.
 pub const SERVING: u64 = 1 << 63;
+/// In the same world, marks the tags of streams of replies, which are dropped unless the stream has a reader.
+pub const STREAMING: u64 = 1 << 62;
 
 /// What a waiter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,6 +16,7 @@ use crate::Rank;
 use crate::control::ControlSegment;
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Flag, Memory};
+use crate::stream::Channel;
 
 /// Every transport carries frames of up to this many bytes. With the fabric's stamp, that is the most
 /// that rxm sends in one piece.
@@ -130,6 +131,13 @@ pub struct Usage {
     pub bytes: usize,
 }
 
+/// Bytes that have gone to a peer, and that have come from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moved {
+    pub sent: u64,
+    pub received: u64,
+}
+
 /// What a handshake has agreed with a peer from outside the job. Each side has numbered the other.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -185,6 +193,12 @@ pub trait Transport: Send {
     /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the
     /// answer is never `InFlight`.
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post;
+
+    /// As `send`, but the frame may share a system call with others. If the answer is `InFlight`, it waits for
+    /// the next poll or `send`, and no event follows.
+    fn send_soon(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        self.send(peer, head, body)
+    }
 
     /// Takes the next event. `frame` has room for [`MAX_FRAME`] bytes, and the transport may use `landing`
     /// to spare the engine a copy. This is the hot path.
@@ -256,6 +270,11 @@ pub trait Rdma {
     /// every transfer of that peer at once, with no completion. Such a transport is called *streamed*.
     fn is_streamed(&self) -> bool {
         false
+    }
+
+    /// The channel of a streamed transport to `peer`, until that is disconnected.
+    fn channel(&mut self, _peer: Rank) -> Option<&mut Channel> {
+        None
     }
 
     /// Lets a connected `peer` reach `extent`. Unless the transport is streamed, only the engine's protocol ends that access.

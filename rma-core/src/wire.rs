@@ -222,6 +222,8 @@ frames! {
     52 LastNotify { tag: Tag }
     /// Answers `Lease` with zeroed bytes of a lease that the peer holds, where boxes have been dropped.
     53 Returned { lease: RegionId, offset: u64, len: u64 }
+    /// On a connection: the bytes that the sender has moved by RDMA since it last said so.
+    54 Moved { written: u64, read: u64 }
 }
 
 /// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.

@@ -1,4 +1,5 @@
 //! One direction of a link: a segment that holds a ring, its consumer's bell, and a flag for the end of the link.
+//! That of a connection also holds a [ring of bytes](crate::bulk).
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
@@ -8,6 +9,7 @@ use rma_core::error::Result;
 use rma_core::memory::{Flag, Words};
 use rma_core::transport::SHORT_FRAME;
 
+use crate::bulk;
 use crate::ring::{self, APART, Consumer, Producer};
 use crate::segment::SharedWords;
 
@@ -21,13 +23,16 @@ const CUT: usize = LEFT + 1;
 
 pub(crate) struct Outgoing {
     pub(crate) ring: Producer<Words, CELLS>,
+    pub(crate) segment: SharedWords,
     words: Words,
 }
 
 impl Outgoing {
-    pub(crate) fn create() -> Result<Self> {
-        let words = SharedWords::create("rma-ring", BYTES, BYTES)?.words();
-        Ok(Self { ring: Producer::new(words.clone()), words })
+    pub(crate) fn create(is_connection: bool) -> Result<Self> {
+        let (size, backed) =
+            if is_connection { (bulk::BYTES, bulk::START) } else { (BYTES, BYTES) };
+        let segment = SharedWords::create("rma-ring", size, backed)?;
+        Ok(Self { ring: Producer::new(segment.words()), words: segment.words(), segment })
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -50,12 +55,13 @@ impl Outgoing {
 
 pub(crate) struct Incoming {
     pub(crate) ring: Consumer<Words, CELLS>,
-    words: Words,
+    pub(crate) words: Words,
 }
 
 impl Incoming {
-    pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self> {
-        let words = SharedWords::map(file, BYTES)?.words();
+    pub(crate) fn map(file: BorrowedFd<'_>, is_connection: bool) -> Result<Self> {
+        let words =
+            SharedWords::map(file, if is_connection { bulk::BYTES } else { BYTES })?.words();
         Ok(Self { ring: Consumer::new(words.clone()), words })
     }
 

@@ -4,7 +4,7 @@
 //! at a rank that is stopped or busy, where they would use up what the whole user may have in flight.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -55,7 +55,8 @@ impl Identity {
 pub(crate) struct Hello {
     pub(crate) rank: Rank,
     pub(crate) incoming: Incoming,
-    pub(crate) control: ControlSegment,
+    /// Absent on a connection.
+    pub(crate) control: Option<ControlSegment>,
     pub(crate) eventfd: EventFd,
 }
 
@@ -64,6 +65,8 @@ pub(crate) struct Hello {
 pub(crate) struct Pass {
     pub(crate) secret: [u8; 32],
     pub(crate) rank: Rank,
+    /// The two sides are the ends of a connection, and share nothing but their rings.
+    pub(crate) is_connection: bool,
 }
 
 impl Pass {
@@ -76,7 +79,8 @@ impl Pass {
 
 pub(crate) struct Door {
     identity: Identity,
-    control: ControlSegment,
+    /// Absent if there is no job.
+    control: Option<ControlSegment>,
     pub(crate) epoll: Arc<OwnedFd>,
     /// Peers ring our doorbell by writing to this.
     pub(crate) eventfd: EventFd,
@@ -103,7 +107,7 @@ impl Door {
             + usize::from(self.spare.is_some())
     }
 
-    pub(crate) fn open(identity: Identity, control: ControlSegment) -> Result<Self> {
+    pub(crate) fn open(identity: Identity, control: Option<ControlSegment>) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
             let eventfd = EventFd::new()?;
@@ -146,7 +150,7 @@ impl Door {
 
     /// For the ranks of our job.
     pub(crate) fn pass(&self) -> Pass {
-        Pass { secret: self.identity.secret, rank: self.identity.rank }
+        Pass { secret: self.identity.secret, rank: self.identity.rank, is_connection: false }
     }
 
     pub(crate) fn greet(
@@ -155,8 +159,11 @@ impl Door {
         outgoing: &Outgoing,
         pass: &Pass,
     ) -> rustix::io::Result<()> {
-        let control = self.control.words().file().ok_or(Errno::BADF)?;
-        socket.send(&pass.packet(HELLO), &[outgoing.file(), control, self.eventfd.as_fd()])
+        let mut files = vec![outgoing.file(), self.eventfd.as_fd()];
+        files.extend(
+            self.control.iter().filter(|_| !pass.is_connection).flat_map(|it| it.words().file()),
+        );
+        socket.send(&pass.packet(HELLO), &files)
     }
 
     fn check_pass(
@@ -177,16 +184,18 @@ impl Door {
 
     pub(crate) fn check(
         packet: &Packet,
-        files: Vec<OwnedFd>,
-        secret: &[u8; 32],
+        mut files: Vec<OwnedFd>,
+        &Pass { ref secret, is_connection, .. }: &Pass,
         is_expected: bool,
     ) -> std::result::Result<Hello, Refusal> {
         Self::check_pass(packet, HELLO, secret, is_expected)?;
-        let [channel, control, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
-        let map_control = |file: BorrowedFd<'_>| {
-            SharedWords::map(file, control::BYTES).map(|w| ControlSegment::new(w.words()))
+        let control = (!is_connection).then(|| files.pop()).flatten();
+        let [channel, eventfd] = files.try_into().map_err(|_| Refusal::Garbage)?;
+        let map_control = |file: OwnedFd| {
+            SharedWords::map(file.as_fd(), control::BYTES).map(|w| ControlSegment::new(w.words()))
         };
-        match (Incoming::map(channel.as_fd()), map_control(control.as_fd())) {
+        match (Incoming::map(channel.as_fd(), is_connection), control.map(map_control).transpose())
+        {
             (Ok(incoming), Ok(control)) => Ok(Hello {
                 rank: packet.value as Rank,
                 incoming,
@@ -263,7 +272,7 @@ impl Door {
     pub(crate) fn hear(&mut self, peer: Rank) -> Option<(Socket, Hello)> {
         let Poll::Ready(next) = next_packet(self.callers.get(&peer)?) else { return None };
         let (socket, (packet, files)) = self.callers.remove(&peer).zip(next)?;
-        let hello = Self::check(&packet, files, &self.identity.secret, packet.value == peer.into());
+        let hello = Self::check(&packet, files, &self.pass(), packet.value == peer.into());
         hello.inspect_err(|&refusal| socket.refuse(refusal)).ok().map(|hello| (socket, hello))
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::event::epoll;
 
-use crate::door::Door;
+use crate::door::{Door, Pass};
 use crate::packet::{Received, Refusal, Socket};
 use crate::ring::{self, Consumer};
 
@@ -24,7 +24,8 @@ pub fn fuzz(input: &[u8]) {
         Socket::new(OwnedFd::from(ours).into(), &epoll, 0).unwrap().receive()
     {
         let _ = Refusal::from_wire(packet.value).reason();
-        assert!(Door::check(&packet, files, &[0; 32], true).is_err(), "a hello needs files");
+        let pass = Pass { secret: [0; 32], rank: 0, is_connection: input.len().is_multiple_of(2) };
+        assert!(Door::check(&packet, files, &pass, true).is_err(), "a hello needs files");
     }
 
     let given = input.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).cycle();

@@ -5,6 +5,7 @@
 #![allow(missing_docs)]
 
 mod bell;
+mod bulk;
 mod channel;
 mod credentials;
 mod door;
@@ -22,7 +23,7 @@ mod transport;
 
 #[doc(hidden)]
 pub use {
-    credentials::is_same_user,
+    credentials::{is_same_user, process_at},
     door::Identity,
     limit::{cgroup_limit, cgroup_limits},
     segment::{Segment, SharedWords},

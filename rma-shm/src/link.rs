@@ -11,12 +11,13 @@ use std::sync::Arc;
 
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
-use rma_core::transport::{Landing, Mappable, Post, SHORT_FRAME, Usage};
+use rma_core::transport::{Event, Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rma_os::eventfd::EventFd;
 use rustix::io::Errno;
 
 use crate::bell;
+use crate::bulk::Bulk;
 use crate::channel::{self, Incoming, Outgoing};
 use crate::door::{Door, Hello, Pass};
 use crate::packet::{KNOCK, Packet, READY, REFUSED, Received, Refusal, SEGMENT, Socket};
@@ -36,8 +37,11 @@ pub(crate) struct Link {
     open: Option<Open>,
     /// The first is the one that we send on.
     sockets: Vec<Socket>,
-    /// Kept until the engine has been told of the connection.
+    /// The peer's hello has come, and the engine has not been told.
+    is_untold: bool,
     mappable: Option<Box<Mappable>>,
+    /// Present on a connection that is open.
+    pub(crate) bulk: Option<Box<Bulk>>,
     pub(crate) end: Option<End>,
     sent: BTreeSet<u32>,
     segments: BTreeMap<u64, TheirSegment>,
@@ -94,7 +98,9 @@ impl Link {
             outgoing,
             open: None,
             sockets: vec![socket],
+            is_untold: false,
             mappable: None,
+            bulk: None,
             end: None,
             sent,
             segments,
@@ -149,7 +155,7 @@ impl Link {
             self.segments.values().filter(|segment| matches!(segment, TheirSegment::File(_)));
         usage.fds += 1 + self.sockets.len() + usize::from(self.open.is_some()) + files.count();
         usage.queues += 1;
-        usage.bytes += channel::BYTES;
+        usage.bytes += channel::BYTES + self.bulk.as_ref().map_or(0, |bulk| bulk.backed());
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -159,18 +165,28 @@ impl Link {
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
         let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
-        self.mappable = Some(Box::new(Mappable { control: hello.control, we_cut, they_cut }));
+        match hello.control {
+            Some(control) => self.mappable = Some(Box::new(Mappable { control, we_cut, they_cut })),
+            None => {
+                let bulk = Bulk::new(self.outgoing.segment.clone(), hello.incoming.words.clone());
+                self.bulk = Some(Box::new(bulk));
+            }
+        }
+        self.is_untold = true;
         self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
     }
 
     #[inline(always)]
     fn has_connected(&self) -> bool {
-        self.mappable.is_some() && self.greeting == Greeting::Sent
+        self.is_untold && self.greeting == Greeting::Sent
     }
 
-    /// Gives what the engine needs to map the peer: once, when both hellos have gone.
-    pub(crate) fn take_mappable(&mut self) -> Option<Box<Mappable>> {
-        if self.has_connected() { self.mappable.take() } else { None }
+    /// Reports the link once, when both hellos have gone.
+    pub(crate) fn take_connected(&mut self) -> Option<Event> {
+        self.has_connected().then(|| {
+            self.is_untold = false;
+            Event::Connected { peer: self.peer, mappable: self.mappable.take() }
+        })
     }
 
     pub(crate) fn our_bell(&self) -> Option<&std::sync::atomic::AtomicU64> {
@@ -196,12 +212,13 @@ impl Link {
         Post::Done
     }
 
-    /// Whether there is a frame, a connection or an end to report.
+    /// Whether there is a frame, a connection or an end to report, or a transfer to move on.
     #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.incoming.ring.has_frame())
             || self.has_connected()
             || self.end.is_some()
+            || self.bulk.as_ref().is_some_and(|bulk| bulk.has_news())
     }
 
     /// Copies the next frame out, and returns its length.
@@ -211,7 +228,7 @@ impl Link {
         frame: &mut [u8],
         landing: Option<&mut Landing<'_>>,
     ) -> Option<usize> {
-        if self.mappable.is_some() {
+        if self.is_untold {
             return None;
         }
         let landing = landing.filter(|landing| landing.peer == self.peer);
@@ -228,6 +245,28 @@ impl Link {
                 None
             }
         }
+    }
+
+    /// Writes a slice of the transfers' output. Returns true if it has.
+    pub(crate) fn write_bulk(&mut self) -> bool {
+        let Some(bulk) = self.bulk.as_mut().filter(|_| self.end.is_none()) else { return false };
+        let has_written = bulk.write().map_err(|why| self.end = Some(End::Broken(why))) == Ok(true);
+        if has_written {
+            self.ring();
+        }
+        has_written
+    }
+
+    /// Moves the transfers on by a slice in each direction.
+    pub(crate) fn move_bulk(&mut self) -> Option<Event> {
+        let is_sound = !self.is_untold && !matches!(self.end, Some(End::Broken(_)));
+        let read = self.bulk.as_mut().filter(|bulk| is_sound && bulk.has_news())?.read();
+        let read = read.map_err(|why| self.end = Some(End::Broken(why.0.into()))).ok()?;
+        if !self.write_bulk() {
+            read.as_ref()?;
+            self.ring();
+        }
+        Some(read.flatten().map_or(Event::Traffic, |arrival| arrival.into_event(self.peer)))
     }
 
     /// Handles whatever the sockets hold.
@@ -275,8 +314,7 @@ impl Link {
             return Ok(());
         }
         if !self.is_open() {
-            let hello =
-                Door::check(packet, files, &self.pass.secret, packet.value == self.peer.into());
+            let hello = Door::check(packet, files, &self.pass, packet.value == self.peer.into());
             self.welcome(hello.map_err(|refusal| self.refuse(refusal))?, None);
             return Ok(());
         }
@@ -284,7 +322,7 @@ impl Link {
             self.segments.len() < MOST_SEGMENTS && !self.segments.contains_key(&packet.value);
         let file = files
             .pop()
-            .filter(|_| packet.kind == SEGMENT && is_new)
+            .filter(|_| packet.kind == SEGMENT && is_new && !self.pass.is_connection)
             .ok_or("it sent an unexpected packet")?;
         // Mapping frees the fd. If it fails, `map` tries again and has a caller to tell.
         let segment = Segment::map(file.as_fd())

@@ -20,7 +20,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 const MAGIC: [u8; 8] = *b"rma-shm\0";
 const MOST_FILES: usize = 3;
 
-/// `value` is the sender's rank. It carries the sender's channel, control segment and eventfd.
+/// `value` is the sender's rank. It carries the sender's channel and eventfd, and within a job its control segment.
 pub(crate) const HELLO: u32 = 1;
 /// `value` is a [`Refusal`].
 pub(crate) const REFUSED: u32 = 2;

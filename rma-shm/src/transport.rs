@@ -12,7 +12,7 @@ use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
-    Event, Landing, Locator, Mapping, Post, Sleep, Terms, Transport, Usage, gift_key,
+    Event, Landing, Locator, Mapping, Post, Rdma, Sleep, Terms, Transport, Usage, gift_key,
 };
 use rma_fork::CloseOnFork;
 use rustix::event::{Timespec, epoll};
@@ -35,13 +35,23 @@ pub struct ShmTransport {
     /// Peers that were not there when dialled, until the engine has been told.
     absent: Vec<Rank>,
     gone: BTreeSet<Rank>,
+    /// The links are connections, which stream their transfers and map nothing.
+    is_for_outsiders: bool,
 }
 
 impl ShmTransport {
     /// Starts to listen. No peer may connect before this has returned. A link fails once the
     /// system has let no file be passed for as long as `patience`.
     pub fn new(identity: Identity, control: ControlSegment, patience: Duration) -> Result<Self> {
-        let door = Door::open(identity, control)?;
+        Self::open(identity, Some(control), patience)
+    }
+
+    fn open(
+        identity: Identity,
+        control: Option<ControlSegment>,
+        patience: Duration,
+    ) -> Result<Self> {
+        let (is_for_outsiders, door) = (control.is_none(), Door::open(identity, control)?);
         let retry =
             Retry::new(&door.epoll, patience).map_err(|error| system("make a timer", error))?;
         Ok(Self {
@@ -51,12 +61,13 @@ impl ShmTransport {
             turn: 0,
             absent: Vec::new(),
             gone: BTreeSet::new(),
+            is_for_outsiders,
         })
     }
 
     /// One that belongs to no job, and so has only the links that it [adopts](Self::adopt).
-    pub fn for_outsiders(control: ControlSegment, patience: Duration) -> Result<Self> {
-        Self::new(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, control, patience)
+    pub fn for_outsiders(patience: Duration) -> Result<Self> {
+        Self::open(Identity { job: 0, secret: [0; 32], rank: 0, size: 1 }, None, patience)
     }
 
     #[inline(always)]
@@ -111,7 +122,9 @@ impl ShmTransport {
         match place {
             Ok(index) => self.links[index].welcome(hello, Some(socket)),
             Err(index) => {
-                let Ok(outgoing) = Outgoing::create() else { return socket.refuse(Refusal::Limit) };
+                let Ok(outgoing) = Outgoing::create(false) else {
+                    return socket.refuse(Refusal::Limit);
+                };
                 let mut link = Link::new(peer, outgoing, socket, self.door.pass());
                 link.welcome(hello, None);
                 self.links.insert(index, link);
@@ -144,11 +157,14 @@ impl ShmTransport {
             let index = if self.turn < self.links.len() { self.turn } else { 0 };
             self.turn = index + 1;
             let link = &mut self.links[index];
-            if let mappable @ Some(_) = link.take_mappable() {
-                return Some(Event::Connected { peer: link.peer, mappable });
+            if let connected @ Some(_) = link.take_connected() {
+                return connected;
             }
             if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });
+            }
+            if let event @ Some(_) = link.move_bulk() {
+                return event;
             }
             if link.end.is_some() {
                 return Some(self.bury(index));
@@ -164,10 +180,13 @@ impl ShmTransport {
 
     #[cold]
     fn bury(&mut self, index: usize) -> Event {
-        let link = self.links.remove(index);
-        self.gone.insert(link.peer);
-        let (why, silent) = link.epitaph();
-        Event::Lost { peer: link.peer, error: lost(link.peer, why), silent }
+        let (peer, (why, silent)) = (self.links[index].peer, self.links[index].epitaph());
+        let error = lost(peer, why);
+        // The engine still needs the channel of a connection, and answers this event with a disconnect.
+        if !self.is_for_outsiders {
+            self.disconnect(peer);
+        }
+        Event::Lost { peer, error, silent }
     }
 }
 
@@ -178,7 +197,7 @@ impl Transport for ShmTransport {
 
     fn connect(&mut self, peer: Rank, _address: Option<SocketAddr>) -> Result<()> {
         let Err(index) = self.find(peer) else { return Ok(()) };
-        let outgoing = Outgoing::create()?;
+        let outgoing = Outgoing::create(false)?;
         match self.door.dial(peer)? {
             Some(socket) => self
                 .links
@@ -201,8 +220,9 @@ impl Transport for ShmTransport {
         let index = self.find(peer).expect_err("the number is new");
         let socket = Socket::new(socket, &self.door.epoll, peer.into());
         let socket = socket.map_err(|error| system("watch a connection", error))?;
-        let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
-        let link = Link::new(peer, outgoing, socket, Pass { secret, rank: alias });
+        let outgoing = Outgoing::create(true).inspect_err(|_| socket.refuse(Refusal::Limit))?;
+        let link =
+            Link::new(peer, outgoing, socket, Pass { secret, rank: alias, is_connection: true });
         self.links.insert(index, link);
         self.flush(index);
         Ok(())
@@ -269,7 +289,16 @@ impl Transport for ShmTransport {
     }
 
     fn mapping(&mut self) -> Option<&mut dyn Mapping> {
-        Some(self)
+        if self.is_for_outsiders { None } else { Some(self) }
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        if self.is_for_outsiders { Some(self) } else { None }
+    }
+
+    fn motion(&self, peer: Rank) -> u64 {
+        let bulk = self.find(peer).ok().and_then(|index| self.links[index].bulk.as_ref());
+        bulk.map_or(0, |bulk| bulk.motion())
     }
 }
 
@@ -296,5 +325,6 @@ impl Mapping for ShmTransport {
     }
 }
 
+mod streaming;
 #[cfg(test)]
 mod tests;

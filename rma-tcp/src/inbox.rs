@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use rma_core::stream::{HEAD, Head};
 use rma_core::transport::MAX_FRAME;
 use zerocopy::FromBytes;
 
-use crate::head::{HEAD, Head};
 use crate::tls;
 
 /// How far a read goes past the frame that it completes. If a chunk starts there, this much of it is copied.

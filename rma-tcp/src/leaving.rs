@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use rma_core::stream::Channel;
 use rma_net::bell::Bell;
 use rustix::net::{RecvFlags, Shutdown, sockopt};
 
-use crate::channel::Channel;
 use crate::link::Link;
 use crate::stream::unless_blocked;
 use crate::sys::TcpInfo;

@@ -5,17 +5,13 @@
 //! chunks that have not started.
 #![allow(missing_docs)]
 
-mod channel;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
-mod head;
 mod hello;
 mod inbox;
 mod leaving;
 mod link;
 mod liveness;
-mod outbox;
-mod span;
 mod stream;
 mod sys;
 mod tls;

@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, lost, system};
+use rma_core::stream::{CHUNK, Channel, FRAME_BACKLOG, Head, Source};
 use rma_core::transport::{Post, Terms};
 use rma_fork::CloseOnFork;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{Shutdown, sockopt};
 use zerocopy::IntoBytes;
 
-use crate::channel::{Channel, FRAME_BACKLOG};
-use crate::head::{CHUNK, Head};
 use crate::inbox::Inbox;
 use crate::liveness::{self, Watch};
-use crate::span::Source;
 use crate::stream::{End, Stream};
 use crate::sys;
 use crate::tls::Tls;
+
+/// Copying this many bytes costs about as much as a system call.
+const WORTH_A_WRITE: usize = 16 << 10;
 
 pub(crate) struct Link {
     pub(crate) stream: Stream,
@@ -128,6 +129,18 @@ impl Link {
             self.update_interest();
         }
         if self.failure.is_some() { Post::Busy } else { Post::Done }
+    }
+
+    /// Leaves a frame to the next write, if it is short enough to gain by that. Returns true if it has.
+    #[inline]
+    pub(crate) fn queue(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let len = head.len() + body.len();
+        let fits =
+            self.channel.outbox.queued_bytes() + len < WORTH_A_WRITE && self.failure.is_none();
+        if fits {
+            self.channel.outbox.push(&[Head::frame(len).as_bytes(), head, body], 0);
+        }
+        fits
     }
 
     /// Writes once if there is output. Returns true if that has moved any bytes or ended the output.

@@ -3,13 +3,12 @@
 use std::fmt::Display;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rma_core::stream::{HEAD, Sink, Source};
 use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, Shutdown};
 
-use crate::head::HEAD;
 use crate::inbox::Inbox;
-use crate::span::{Sink, Source};
 use crate::sys;
 use crate::tls::Tls;
 

@@ -3,10 +3,9 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use rma_core::stream::{Sink, Source};
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
-
-use crate::span::{Sink, Source};
 
 fn checked(result: isize) -> Result<usize> {
     usize::try_from(result)

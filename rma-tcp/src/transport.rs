@@ -15,6 +15,7 @@ use rma_core::Rank;
 use rma_core::error::{Cause, Result, lost, system};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
+use rma_core::stream::{Channel, MOST_TRANSFERS, Span};
 use rma_core::transport::{
     Event, Landing, Locator, MAX_FRAME, Post, Rdma, Sleep, Terms, Transfer, Transport, Usage,
 };
@@ -24,13 +25,11 @@ use rma_net::{Door, Membership};
 use rustix::event::epoll::{self, CreateFlags, EventFlags};
 use rustix::io::Errno;
 
-use crate::head::MOST_TRANSFERS;
 use crate::hello::Greeting;
 use crate::inbox::Inbox;
 use crate::leaving::{self, Leaving};
 use crate::link::Link;
 use crate::liveness::{CHECKS, Verdict, Watch};
-use crate::span::Span;
 use crate::stream::End;
 use crate::sys::TcpInfo;
 use joining::Joining;
@@ -218,6 +217,18 @@ impl Transport for TcpTransport {
         post
     }
 
+    fn send_soon(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
+        let Some(link) = self.links.get_mut(peer) else { return Post::Busy };
+        let had_output = link.has_output();
+        if !link.queue(head, body) {
+            return self.send(peer, head, body);
+        } else if !had_output {
+            self.ready.push_back((peer, EventFlags::OUT));
+        }
+        self.watch(peer);
+        Post::InFlight
+    }
+
     fn poll(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
         // Whoever takes an event may stop polling with more in the inbox, or with a post to retry.
         self.next_event(frame, landing).inspect(|_| self.bell.ring())
@@ -279,6 +290,10 @@ impl Transport for TcpTransport {
 impl Rdma for TcpTransport {
     fn is_streamed(&self) -> bool {
         true
+    }
+
+    fn channel(&mut self, peer: Rank) -> Option<&mut Channel> {
+        self.links.get_mut(peer).map(|link| &mut link.channel)
     }
 
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {

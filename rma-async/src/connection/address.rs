@@ -32,7 +32,7 @@ const PUNCTUATION: &str = "-._:/[]%";
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
-    pub(super) place: Place,
+    pub(crate) place: Place,
     pub(super) secret: u128,
 }
 

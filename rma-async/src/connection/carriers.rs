@@ -48,9 +48,9 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     if engine.lock().connections().carrier(carrier)?.is_some() {
         return Ok(());
     }
-    let (settings, control) = (&engine.settings, engine.lock().base.control.clone());
+    let settings = &engine.settings;
     let transport: Box<dyn Transport> = match carrier {
-        Carrier::Shm => Box::new(ShmTransport::for_outsiders(control, settings.peer_timeout)?),
+        Carrier::Shm => Box::new(ShmTransport::for_outsiders(settings.peer_timeout)?),
         Carrier::Tcp => Box::new(TcpTransport::for_outsiders(settings.peer_timeout)?),
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::engine::base::{ByteCounts, CallCounts, Counts};
 use crate::progress::Engine;
 
 /// What an endpoint has done since it was made, and the state of its heap, from [`Endpoint::stats`](crate::Endpoint::stats).
@@ -9,6 +10,8 @@ use crate::progress::Engine;
 pub struct Stats {
     operations: u64,
     bytes: u64,
+    calls: CallCounts,
+    connection_bytes: ByteCounts,
     wake_ups: u64,
     credit_waits: u64,
     heap_used: usize,
@@ -19,9 +22,14 @@ pub struct Stats {
 impl Stats {
     pub(crate) fn of(first: &Engine) -> Self {
         let (operations, bytes) = first.counters.totals();
+        let Counts { calls, bytes: connection_bytes } = first.lock().base.total_counts();
         Self {
             operations,
-            bytes,
+            bytes: bytes
+                .wrapping_add(connection_bytes.sent())
+                .wrapping_add(connection_bytes.received()),
+            calls,
+            connection_bytes,
             wake_ups: first.all_lanes().map(|lane| lane.wake_ups.load(Relaxed)).sum(),
             credit_waits: first.all_lanes().map(|lane| lane.lock().base.credit_waits).sum(),
             heap_used: first.heap.used(),
@@ -36,9 +44,20 @@ impl Stats {
         self.operations
     }
 
-    /// The bytes of those. Each transfer counts once, at the rank that starts it.
+    /// The bytes of those that go to ranks of the job, and all the [bytes of connections](Self::connection_bytes).
+    /// A transfer between ranks counts once, at the rank that starts it.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// The bytes that have passed its connections, including those that have ended.
+    pub fn connection_bytes(&self) -> ByteCounts {
+        self.connection_bytes
+    }
+
+    /// The calls to and from all its peers, including connections that have ended.
+    pub fn calls(&self) -> CallCounts {
+        self.calls
     }
 
     /// How often the progress task has woken, for news or for a timer.

@@ -60,12 +60,7 @@ pub fn packets(input: &[u8]) {
     TARGET.with_borrow(|Target { control, regions, guards }| {
         let view_of = |id: RegionId| {
             let (locks, region) = (control.locks(0), id.index as usize);
-            Some(regions.get(region)?.view(Some(Stripes {
-                locks,
-                region,
-                thread: 0,
-                may_lock: true,
-            })))
+            Some(regions.get(region)?.view(Some(Stripes { locks, region, thread: 0 })))
         };
         for room in [fetched(&packet), fetched(&packet) / 2] {
             let packed = wire::Packed { fetched: room.min(MAX_PACKET) as u32, followed: 0 };

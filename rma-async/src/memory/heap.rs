@@ -41,6 +41,7 @@ pub(crate) enum Fill {
 
 impl Fill {
     /// The fill for a copy of a message. A server with a full heap must still take requests, to reply that they fail.
+    #[inline]
     pub(crate) fn for_message(tag: Tag, len: usize) -> Self {
         if tag.world == world::CALLS && len <= SMALL_CALL {
             Self::Replacement

@@ -28,17 +28,15 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use super::slot::{slots_in_use, with_slot};
 use super::{Stop, Stripes, View};
 
-/// A peer whose memory we can map.
+/// A rank of the job whose memory we can map.
 pub(crate) struct Neighbour {
-    /// Our rank as the peer knows it, and our control segment.
+    /// Our rank, and our control segment.
     rank: Rank,
     ours: ControlSegment,
     pub(crate) theirs: ControlSegment,
     /// A dead peer's memory stays mapped, so without this a put to it would seem to succeed.
     we_cut: Flag,
     they_cut: Flag,
-    /// Only ranks of one job take stripe locks, since a client could stop while holding one and block the others.
-    may_lock: bool,
     /// Set when the link is cut, and as soon as we begin to close. Work that has already begun ignores it.
     refuses_new: AtomicBool,
     /// A hint that our queue for the peer may be full of operations that the peer had to finish for us.
@@ -46,24 +44,10 @@ pub(crate) struct Neighbour {
 }
 
 impl Neighbour {
-    pub(crate) fn new(
-        rank: Rank,
-        ours: ControlSegment,
-        peer: Mappable,
-        is_in_job: bool,
-    ) -> Arc<Self> {
+    pub(crate) fn new(rank: Rank, ours: ControlSegment, peer: Mappable) -> Arc<Self> {
         let (Mappable { control: theirs, we_cut, they_cut }, (refuses_new, is_backed_up)) =
             (peer, Default::default());
-        Arc::new(Self {
-            rank,
-            ours,
-            theirs,
-            we_cut,
-            they_cut,
-            may_lock: is_in_job,
-            refuses_new,
-            is_backed_up,
-        })
+        Arc::new(Self { rank, ours, theirs, we_cut, they_cut, refuses_new, is_backed_up })
     }
 
     #[inline(always)]
@@ -317,12 +301,7 @@ impl Mapped {
             #[inline(always)]
             move |base, thread| {
                 let locks = self.neighbour.theirs.locks(self.neighbour.rank);
-                let stripes = Stripes {
-                    locks,
-                    region: self.region,
-                    thread,
-                    may_lock: self.neighbour.may_lock,
-                };
+                let stripes = Stripes { locks, region: self.region, thread };
                 // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
                 accesses(&unsafe { View::new(base, self.len, self.writable, Some(stripes)) })
             },

@@ -61,6 +61,11 @@ impl Raw {
         Self(Arc::new(Span { start, len, owner: Owner::Foreign(owner) }))
     }
 
+    /// Wraps bytes that only this process will read.
+    pub(crate) fn private(bytes: Vec<u8>) -> Self {
+        Self::foreign(bytes, |bytes| bytes)
+    }
+
     #[inline(always)]
     pub(crate) fn is_foreign(&self) -> bool {
         matches!(self.0.owner, Owner::Foreign(_))
@@ -73,7 +78,9 @@ impl Raw {
 
     /// Stops counting a delivered box against the quota of its sender.
     pub(crate) fn waive_charge(&self) {
-        self.allocation().waive();
+        if !self.is_foreign() {
+            self.allocation().waive();
+        }
     }
 
     /// Whether dropped parts of a lease have left a contiguous range of at least `least` bytes.

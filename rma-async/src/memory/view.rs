@@ -2,7 +2,8 @@
 //!
 //! V1. A [`View`] covers mapped bytes that no mutable reference covers, and no reference at all if it is writable.
 //!     The same holds for a [`Near`], except for the reference that it was made from. The view of a lease
-//!     also spans its delivered boxes, but the bounds of a `Remote` keep any access from targeting those.
+//!     also spans its delivered boxes. The bounds of a `Remote` keep a rank from targeting those, and they are
+//!     barred to a connection.
 //! V2. A writable `View` or `Near` shares no byte with the other side, since its bytes have one owner.
 //! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
 #![allow(unsafe_code)]
@@ -11,6 +12,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
 use rma_core::amo::Amo;
+use rma_core::holes::Holes;
 use rma_core::layout::{Cursor, Shape};
 use rma_core::packet::{Action, Item, Part, Plain};
 use rma_core::racy;
@@ -100,8 +102,6 @@ pub(crate) struct Stripes<'a> {
     pub(crate) locks: StripeLocks<'a, AtomicU64>,
     pub(crate) region: usize,
     pub(crate) thread: usize,
-    /// If false, an accumulate takes no stripe lock, and uses an atomic for each element.
-    pub(crate) may_lock: bool,
 }
 
 pub(crate) struct View<'a> {
@@ -110,6 +110,8 @@ pub(crate) struct View<'a> {
     writable: bool,
     /// `None` if the bytes are not a region.
     stripes: Option<Stripes<'a>>,
+    /// The offsets that no access may span.
+    barred: Option<&'a Holes>,
 }
 
 /// Calls `visit` with the two offsets and the length of each run that is contiguous on both sides.
@@ -135,6 +137,21 @@ impl<'a> View<'a> {
         Self { writable: self.writable && may_write, ..self }
     }
 
+    /// The same view, which refuses any access that spans one of the `barred` offsets.
+    pub(crate) fn without(self, barred: Option<&'a Holes>) -> Self {
+        Self { barred, ..self }
+    }
+
+    /// Checks that `len` bytes at `far` are in bounds and not barred.
+    #[inline(always)]
+    fn has(&self, far: &Place<'_>, len: usize) -> Option<()> {
+        far.fits(len, self.len)?;
+        let Some(barred) = self.barred else { return Some(()) };
+        let (start, end) =
+            far.shape.map_or((far.position, far.position + len), |it| (0, it.extent()));
+        (!barred.overlaps((far.offset + start) as u64..(far.offset + end) as u64)).then_some(())
+    }
+
     /// # Safety
     ///
     /// The bytes meet V1 and V2 for `'a`.
@@ -145,7 +162,7 @@ impl<'a> View<'a> {
         writable: bool,
         stripes: Option<Stripes<'a>>,
     ) -> Self {
-        Self { base, len, writable, stripes }
+        Self { base, len, writable, stripes, barred: None }
     }
 
     /// Does `action` to `len` bytes at `far`, with those of `near`.
@@ -159,7 +176,7 @@ impl<'a> View<'a> {
     ) -> Result<(), Stop> {
         let is_allowed =
             (self.writable || !action.writes()) && (near.writable || !action.fetches());
-        let fits = far.fits(len, self.len).and(near.place.fits(len, near.len));
+        let fits = self.has(&far, len).and(near.place.fits(len, near.len));
         fits.filter(|()| is_allowed).ok_or(Stop::Refused)?;
         if let Some(reduce) = action.reduce() {
             return self.accumulate(reduce, action.fetches(), far, near, len);
@@ -190,7 +207,7 @@ impl<'a> View<'a> {
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
         let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
         let is_allowed = at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
-        let fits = Place { offset, ..Place::default() }.fits(size, self.len);
+        let fits = self.has(&Place { offset, ..Place::default() }, size);
         let stripes =
             fits.and(self.stripes.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
         let stripe = StripeId::of(stripes.region, offset);
@@ -221,7 +238,7 @@ impl<'a> View<'a> {
                 let (run, stripe) =
                     (left.min(STRIPE - offset % STRIPE), StripeId::of(stripes.region, offset));
                 latest.take_if(|(latest, _)| *latest != stripe);
-                if stripes.may_lock && latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
+                if latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
                     latest = match stripes.locks.lock(stripe) {
                         Err(Obstacle::Locked) => return Err(Stop::Blocked(done, stripe)),
                         locked => Some((stripe, locked.ok())),
@@ -265,10 +282,13 @@ impl<'a> View<'a> {
     }
 
     /// Applies the plain puts and gets at the start of `items`, and advances `items` past them and `answers` past
-    /// what they fetch. Stops at any other item, and at an item that would be refused.
+    /// what they fetch. Stops at any other item, and at an item that could be refused.
     #[inline(never)]
     pub(crate) fn unpack_plain(&self, items: &mut &[u8], answers: &mut &mut [u8]) {
-        let (&Self { base, len: limit, writable, .. }, mut rest) = (self, *items);
+        let (&Self { base, len: limit, writable, barred: None, .. }, mut rest) = (self, *items)
+        else {
+            return;
+        };
         let mut room = std::mem::take(answers);
         while let Some((Plain { is_put, offset, len }, after)) = Plain::read(rest) {
             let is_possible =

@@ -273,7 +273,7 @@ impl<T> PipeWriter<T> {
 
     #[inline(always)]
     pub(super) fn count(&self, bytes: usize) {
-        self.end.handle.counters.add(1, bytes);
+        self.end.handle.count(self.end.id.peer, 1, bytes);
     }
 
     #[inline(always)]

@@ -82,6 +82,7 @@ impl Background {
             // The program may have stopped polling just after it last set the flag.
             if let Some(mut state) = engine.try_lock() {
                 state.turn();
+                state.ring_alarms(now);
             }
             if is_expecting {
                 return Next::Spin;
@@ -93,10 +94,12 @@ impl Background {
         (self.sleep, self.checked) = (SHORTEST_SLEEP, now);
 
         let mut state = engine.lock();
+        state.ring_alarms(now);
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
         // New connections and deaths show only on the fds, so a task that never sleeps must check them itself.
         let is_restless = never_sleeps || is_expecting || was_working;
-        let is_due = has_news || (is_restless && state.spinning().is_service_due(now));
+        let is_due =
+            (has_news || is_restless) && (state.spinning().is_service_due(now) || has_news);
         let has_traffic = is_due && service(&mut state);
         let had_events = state.turn() || has_traffic;
         if let Some(work) = Offload::take(&mut state, None, usize::MAX) {
@@ -129,7 +132,7 @@ impl Background {
             Sleep::AtMost(timer) => rest(Some(timer)),
             // The engine's next timer is too far off to rely on, so the task counts as asleep with no timer.
             Sleep::UntilReadable if engine.parker.try_sleep(false) => {
-                Next::Rest(state.until_next_timer())
+                Next::Rest(state.until_next_alarm())
             }
             Sleep::UntilReadable => Next::Work,
         }
@@ -141,6 +144,7 @@ impl Drop for Background {
     fn drop(&mut self) {
         self.engine.has_background.store(false, Relaxed);
         let mut state = self.engine.lock();
+        state.ring_until(None);
         for id in state.base.ops.iter_unfinished().map(|(id, _)| id).collect::<Vec<_>>() {
             let waker = state.base.ops.unpark(id);
             state.base.wake(waker);

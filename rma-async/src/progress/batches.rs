@@ -56,7 +56,8 @@ impl Handle {
             return Ok(());
         }
         load.aim = 0;
-        let (operations, bytes) = (load.count - load.sequels, load.bytes);
+        let (peer, operations, bytes) =
+            (load.targets[0].0.peer, load.count - load.sequels, load.bytes);
         while_sending(|| match load.op {
             Some(round) => self.lane_of(round).lock().rma().ship(load, forced),
             None => match load.apply_mapped(|block| self.let_go(block)) {
@@ -64,7 +65,7 @@ impl Handle {
                 false => self.lock_lane(&load.targets[0].0, load.lane).rma().ship(load, forced),
             },
         })?;
-        self.counters.add(operations, bytes);
+        self.count(peer, operations, bytes);
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use rma_core::error::Result;
 use rma_launch::Member;
 use rma_os::mutex::{Held, Mutex};
 
+use super::alarm::Alarms;
 use super::fork::Ancestry;
 use super::lanes::{Lanes, Opener};
 use super::parker::Parker;
@@ -59,6 +60,7 @@ pub(crate) struct Engine {
 pub(super) struct Locked {
     pub(super) driver: Driver,
     spinning: Spinning,
+    pub(super) alarms: Alarms,
     /// The thread that started the latest one-sided operation.
     pub(super) last_thread: usize,
 }
@@ -97,6 +99,7 @@ impl Engine {
             state: Mutex::new(Locked {
                 driver: Driver::new(parts, parker.into()),
                 spinning: Spinning::default(),
+                alarms: Alarms::default(),
                 last_thread: 0,
             }),
         };
@@ -144,6 +147,12 @@ impl Engine {
         self.all_lanes().for_each(|lane| list_pending(&mut lane.lock(), now, &mut list));
         list.sort_by_key(|pending| std::cmp::Reverse(pending.age));
         list
+    }
+
+    /// Counts operations on `peer`. The link of a connection counts its bytes itself.
+    #[inline(always)]
+    pub(crate) fn count(&self, peer: Rank, operations: usize, bytes: usize) {
+        self.counters.add(operations, if peer < self.size { bytes } else { 0 });
     }
 
     /// Drops a share of a block's use.

@@ -22,7 +22,17 @@ pub(crate) struct Handle {
     /// The job's handle, if this handle is for a split world or a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
-    _stall_watch: Option<StallWatch>,
+    /// Only the job's handle has these.
+    #[cfg_attr(not(feature = "metrics"), expect(dead_code, reason = "it only keeps them running"))]
+    threads: Threads,
+}
+
+/// The threads that end with the endpoint.
+#[derive(Default)]
+struct Threads {
+    stall_watch: Option<StallWatch>,
+    #[cfg(feature = "metrics")]
+    export: std::sync::OnceLock<super::export::Export>,
 }
 
 impl Handle {
@@ -31,8 +41,9 @@ impl Handle {
             (Arc::new(Group::whole(parts.identity.rank, parts.identity.size)), parts.context);
         let engine = Engine::new(parts, opener, Weak::new())?;
         let watch = engine.settings.stall_warn.map(|limit| StallWatch::start(&engine, limit));
-        let _stall_watch = watch.transpose()?;
-        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, _stall_watch }))
+        let mut threads = Threads::default();
+        threads.stall_watch = watch.transpose()?;
+        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, threads }))
     }
 
     /// Makes the handle of a world that has been split off this one.
@@ -45,13 +56,14 @@ impl Handle {
             context,
             job: Some(self.job().clone()),
             connection: None,
-            _stall_watch: None,
+            threads: Threads::default(),
         })
     }
 
     /// Makes the only handle of the connection that has the rank `peer`.
     pub(crate) fn connect(self: &Arc<Self>, peer: Rank) -> Arc<Self> {
         let job = self.job().clone();
+        job.export_metrics();
         let (engine, group) = (job.engine.clone(), job.group.clone());
         Arc::new(Self {
             engine,
@@ -59,12 +71,20 @@ impl Handle {
             context: world::CONNECTION,
             job: Some(job),
             connection: Some(peer),
-            _stall_watch: None,
+            threads: Threads::default(),
         })
     }
 
     pub(crate) fn job(self: &Arc<Self>) -> &Arc<Self> {
         self.job.as_ref().unwrap_or(self)
+    }
+
+    /// Starts the export, if the feature is on. An endpoint needs none until it has a connection or a call.
+    pub(crate) fn export_metrics(self: &Arc<Self>) {
+        #[cfg(feature = "metrics")]
+        if !self.is_inherited() {
+            self.job().threads.export.get_or_init(|| super::export::Export::start(&self.engine));
+        }
     }
 
     pub(crate) fn is_whole_job(&self) -> bool {

@@ -2,9 +2,12 @@
 //!
 //! This layer holds the lock of each lane, and the program's [`Handle`] to them.
 
+mod alarm;
 mod background;
 mod batches;
 mod engine;
+#[cfg(feature = "metrics")]
+mod export;
 mod fork;
 mod handle;
 mod lanes;
@@ -15,6 +18,7 @@ mod stall;
 mod thread;
 mod wait;
 
+pub(crate) use alarm::Alarm;
 pub(crate) use background::progress_by_hand;
 pub(crate) use engine::{Engine, Guard};
 pub(crate) use handle::Handle;

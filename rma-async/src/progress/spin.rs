@@ -5,7 +5,8 @@
 //! between them, until it has been idle for its budget. Then it leaves the waiting to the progress task.
 //!
 //! The budget is `RMA_SPIN`. It halves with each spin that comes to nothing, and is whole again after any
-//! wait that a whole budget covers.
+//! wait that a whole budget covers. A server judges its waits for each client apart from others, so it does not
+//! spin for a request after a wait that a whole budget did not cover.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -27,7 +28,7 @@ const RING_PAUSES: usize = 8;
 const MOST_HALVINGS: u32 = 3;
 /// On tokio's multi-thread runtime, a task that wakes itself also wakes an idle worker, which then takes
 /// a core from us or from the peer. So there a spinner goes on for this long within one poll.
-pub(super) const STAY: Duration = Duration::from_micros(15);
+pub(super) const STAY: Duration = Duration::from_micros(50);
 /// A yield that takes this long gave the core to another thread.
 const CROWDED: Duration = Duration::from_micros(5);
 /// A yield that takes this long gave the core to something that computes.
@@ -118,7 +119,7 @@ impl Engine {
 
     /// Returns true if the program may spin, and then tells the progress task that it does.
     #[inline(always)]
-    fn announce_spin(&self) -> bool {
+    pub(super) fn announce_spin(&self) -> bool {
         let may_spin = self.may_spin();
         if may_spin && !self.is_polled.load(Relaxed) {
             self.is_polled.store(true, Relaxed);

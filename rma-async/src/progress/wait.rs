@@ -37,6 +37,9 @@ pub(crate) fn wait<R: Output, T>(
 ) -> Poll<T> {
     let mut guard = engine.lock();
     let mut spin = prepare(&mut guard, id);
+    if *has_slept {
+        spin.polls = spin.polls.min(1);
+    }
     if !guard.base.ops.is_done(id)
         && !Offload::is_due(&guard)
         && !guard.base.has_woken()
@@ -113,6 +116,33 @@ impl Guard<'_> {
     pub(crate) fn claim<R: Output>(&mut self, id: OpId) -> Outcome<R> {
         self.end_turn(id);
         driver::claim(self, id)
+    }
+
+    /// Leaves `waker` with an unfinished operation, without polling for it. Returns false if the operation
+    /// has ended, or if there is no progress task, so that its future has to poll.
+    pub(crate) fn park(&mut self, id: OpId, waker: &Waker) -> bool {
+        let may_park = !self.base.ops.is_done(id) && self.engine.has_background.load(Relaxed);
+        if may_park {
+            let replaced = self.base.ops.park(id, waker);
+            self.base.drop_waker(replaced);
+        }
+        may_park
+    }
+
+    /// As `park`, for a new operation whose sibling tasks may be about to start theirs. If no future spins,
+    /// this one will, once those have had their turn.
+    pub(crate) fn line_up(&mut self, id: OpId, waker: &Waker) -> bool {
+        if !self.engine.announce_spin() || !self.park(id, waker) {
+            return false;
+        }
+        let spinning = self.spinning();
+        if *spinning.spinner.get_or_insert(id) == id {
+            let waker = self.base.ops.unpark(id);
+            self.base.wake(waker);
+        } else {
+            spinning.follow(id);
+        }
+        true
     }
 
     /// The future of `id` is being dropped.

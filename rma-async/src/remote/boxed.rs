@@ -118,7 +118,7 @@ impl<T: Pod> RemoteBox<T> {
         });
         match taken {
             Ok(share) => {
-                handle.counters.add(1, self.0.len * size_of::<T>());
+                handle.count(self.0.attachment.peer, 1, self.0.len * size_of::<T>());
                 let id = driver.alloc().start_delivery(share, handle.tag(tag), Element::of::<T>());
                 Operation::waiting(Entry::new(&handle, id), |wait| {
                     finish::done(wait).map_err(|error| Failed::new(error, None))
@@ -145,5 +145,46 @@ impl<T> Deref for RemoteBox<T> {
 impl<T: Pod> fmt::Debug for RemoteBox<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RemoteBox").field("rank", &self.rank()).field("len", &self.len()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Endpoint, ErrorKind, Transport};
+
+    /// No safe program can aim at a box that it has delivered, so this goes behind the handle.
+    #[tokio::test]
+    async fn a_connection_that_touches_a_box_which_it_has_delivered_is_cut_off() -> crate::Result<()>
+    {
+        let cases =
+            [Transport::Shm, Transport::Tcp].into_iter().flat_map(|via| [(via, 8), (via, 1 << 16)]);
+        for ((transport, len), writes) in cases.flat_map(|case| [(case, false), (case, true)]) {
+            let endpoint = || Endpoint::builder().transport(transport).endpoint();
+            let listener = endpoint()?.listen("127.0.0.1:0")?;
+            let work = async {
+                let (server, client) =
+                    tokio::try_join!(endpoint()?.connect(listener.address()), listener.accept())?;
+                drop(server.alloc::<u8>(1 << 20).await?);
+                let (boxed, _kept) =
+                    (server.alloc::<u8>(len).await?, server.alloc::<u8>(len).await?);
+                let lease = Remote::<u8>::whole(server.handle.clone(), boxed.0.attachment.clone());
+                boxed.deliver(1).await?;
+                let mut message = client.recv::<u8>(1).await?.into_buffer();
+                message.fill(7);
+                lease.put_slice(lease.len() - len, &vec![1; len]).await?;
+                let touched = match writes {
+                    true => lease.put_slice(0, &vec![1; len]).await,
+                    false => lease.get_vec(0, len).await.map(drop),
+                };
+                assert_eq!(touched.unwrap_err().kind(), ErrorKind::PeerLost);
+                assert!(message.iter().all(|&byte| byte == 7));
+                crate::Result::<()>::Ok(())
+            };
+            tokio::time::timeout(std::time::Duration::from_secs(60), work)
+                .await
+                .expect("it hangs")?;
+        }
+        Ok(())
     }
 }

@@ -173,7 +173,7 @@ impl<T: Pod> Remote<T> {
 
     #[inline(always)]
     fn count(&self, bytes: usize) {
-        self.handle().counters.add(1, bytes);
+        self.handle().count(self.attachment.peer, 1, bytes);
     }
 
     fn lock_lane(&self) -> Guard<'_> {

@@ -6,10 +6,12 @@ use ciborium::de::Error as DecodeError;
 use ciborium::ser::Error as EncodeError;
 use serde::de::DeserializeOwned;
 use serde::ser::{self, Serialize, Serializer};
+use smallvec::{SmallVec, smallvec};
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
     value.serialize(Check).map_err(|Refusal(why)| why)?;
-    let mut bytes = Vec::new();
+    // This is room for a small message and its trailer.
+    let mut bytes = Vec::with_capacity(256);
     match ciborium::into_writer(value, &mut bytes) {
         Ok(()) => Ok(bytes),
         Err(EncodeError::Value(why)) => Err(why),
@@ -19,7 +21,7 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
 
 pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, String> {
     // A type that looks at a string without keeping it needs room for all of that string.
-    let mut scratch = vec![0; bytes.len()];
+    let mut scratch: SmallVec<[u8; 256]> = smallvec![0; bytes.len()];
     match ciborium::de::from_reader_with_buffer(&mut bytes, &mut scratch) {
         Ok(value) if bytes.is_empty() => Ok(value),
         Ok(_) => Err(format!("{} bytes are left over", bytes.len())),

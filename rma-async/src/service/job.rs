@@ -1,36 +1,32 @@
 //! One call at its server.
 
 use std::any::Any;
-use std::panic::AssertUnwindSafe;
+use std::future::{pending, poll_fn};
+use std::mem::replace;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{AbortRegistration, Abortable};
 use rma_core::error::{Error, ErrorKind, Result};
+use tokio::sync::Semaphore;
 
-use super::share::{Claim, Share};
-use super::wire::{self, INLINE, MOST_TEXT, Reply, Request, status};
-use super::{Service, encoding};
+use super::answer::Answer;
+use super::handler::Replies;
+use super::session::Session;
+use super::share::Claim;
+use super::sink::Outlet;
+use super::wire::{self, INLINE, Request, status};
 use crate::memory::Raw;
+use crate::progress::Alarm;
 use crate::{Operation, Peer};
 
-/// A reply, with its trailer yet to be added.
-struct Answer(Vec<u8>, Reply);
-
-impl Answer {
-    fn failure(status: u64, mut text: String) -> Self {
-        text.truncate(text.floor_char_boundary(MOST_TEXT));
-        Self(text.into(), Reply { status, len: 0, limit: 0 })
-    }
-
-    fn too_large(status: u64, len: u64, limit: u64) -> Self {
-        Self(Vec::new(), Reply { status, len, limit })
-    }
-
-    fn send(mut self, client: &Peer, call: u64) -> Operation<()> {
-        self.0.extend_from_slice(bytemuck::bytes_of(&self.1));
-        wire::send(client, wire::reply_tag(call), &self.0)
-    }
+tokio::task_local! {
+    /// The client and the deadline of the call whose handler is being polled.
+    pub(super) static CURRENT: (Peer, Option<Instant>);
 }
 
 fn text_of(panic: &(dyn Any + Send)) -> &str {
@@ -38,126 +34,171 @@ fn text_of(panic: &(dyn Any + Send)) -> &str {
     text.or_else(|| panic.downcast_ref().copied()).unwrap_or("it gave no message")
 }
 
-/// A request that has been read. If it is dropped before it is answered, the client is told so.
+/// Makes one poll of a handler, which can then ask for its client and its deadline. An error is the status to answer with.
+fn as_handler<T>(
+    client: &Peer,
+    deadline: Option<Instant>,
+    poll: impl FnOnce() -> Poll<Result<T, u64>>,
+) -> Poll<Result<T, u64>> {
+    let polled =
+        catch_unwind(AssertUnwindSafe(|| CURRENT.sync_scope((client.clone(), deadline), poll)));
+    polled.unwrap_or_else(|panic| {
+        // The message may hold anything that the server knows.
+        let (client, message) = (client.rank(), text_of(&*panic));
+        rma_core::log!(error, client, message, "a call has panicked");
+        Poll::Ready(Err(status::PANICKED))
+    })
+}
+
+/// A request that has been read, and counts as running until this is dropped. If it is dropped before it is
+/// answered, the client is told so.
 pub(super) struct Job {
-    client: Peer,
-    request: Request,
-    head: Raw,
+    session: Arc<Session>,
+    admission: Admission,
     has_body: bool,
     is_answered: bool,
+    has_failed: bool,
+}
+
+/// What the session has made of a request.
+pub(super) struct Admission {
+    pub(super) request: Request,
+    /// The message, until it is decoded.
+    pub(super) head: Option<Raw>,
+    pub(super) deadline: Option<Instant>,
+    /// Absent if the server is draining, and once the job runs.
+    pub(super) registration: Option<AbortRegistration>,
+    /// Present for a stream.
+    pub(super) credit: Option<Arc<Semaphore>>,
 }
 
 impl Job {
-    pub(super) fn new(client: Peer, request: Request, head: Raw) -> Self {
-        Self { client, request, head, has_body: false, is_answered: false }
+    pub(super) fn new(session: Arc<Session>, admission: Admission) -> Self {
+        Self { session, admission, has_body: false, is_answered: false, has_failed: false }
     }
 
-    fn send(&mut self, answer: Answer) -> Operation<()> {
-        if !std::mem::replace(&mut self.is_answered, true)
-            && !self.has_body
-            && self.request.len > INLINE as u64
-        {
-            wire::discard(&self.client, wire::body_tag(self.request.call));
+    fn send(&mut self, answer: Answer, is_followed: bool) -> Operation<()> {
+        let (client, request) = (&self.session.client, self.admission.request);
+        let is_first = !replace(&mut self.is_answered, true);
+        let is_failure = answer.is_failure() && !replace(&mut self.has_failed, true);
+        if is_first && !self.has_body && request.len as usize > INLINE {
+            wire::discard(client, wire::body_tag(request.call));
         }
-        answer.send(&self.client, self.request.call)
+        answer.send(client, request.reply_tag(), is_followed, |driver| {
+            let calls = &mut driver.base.link(client.rank).counts.calls;
+            calls.served += u64::from(is_first);
+            calls.served_errors += u64::from(is_failure);
+        })
     }
 
-    pub(super) fn refuse(&mut self, status: u64) {
-        drop(self.send(Answer::failure(status, String::new())));
-    }
-
-    /// Gives the number of the call, once its reply has gone.
-    pub(super) async fn run(
-        mut self,
-        service: Arc<impl Service>,
-        share: Arc<Share>,
-        registration: AbortRegistration,
-    ) -> u64 {
-        // Dropping the service's future may panic too.
-        let handling = async { Abortable::new(self.answer(&*service, &share), registration).await };
-        let (answer, _claim) = match AssertUnwindSafe(handling).catch_unwind().await {
-            Ok(Ok(answered)) => answered,
-            Ok(Err(_)) => (Answer::failure(status::CANCELLED, String::new()), None),
-            Err(panic) => {
-                // The message may hold anything that the server knows.
-                let (client, message) = (self.client.rank(), text_of(&*panic));
-                rma_core::log!(error, client, message, "a call has panicked");
-                (Answer::failure(status::PANICKED, String::new()), None)
+    /// Ends once the reply has gone. If the call `is_followed` by another that starts at once, the reply may wait for that.
+    pub(super) async fn run(mut self, mut is_followed: bool) {
+        let session = self.session.clone();
+        let (client, Admission { request, deadline, .. }) = (&session.client, &self.admission);
+        let span = tracing::info_span!("serve", client = client.rank(), call = request.call);
+        let (deadline, registration) = (*deadline, self.admission.registration.take());
+        let ended = match registration {
+            None => Err(status::DRAINING),
+            Some(registration) => {
+                let mut cancelled = Abortable::new(pending::<()>(), registration);
+                let mut alarm = deadline.map(|due| Alarm::new(&client.handle.engine, due));
+                let mut handling = pin!(Some(self.answer(&session)));
+                let mut poll = |cx: &mut Context<'_>| {
+                    let polled = match cancelled.is_aborted() {
+                        true => Poll::Pending,
+                        false => {
+                            handling.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(cx))
+                        }
+                    };
+                    is_followed &= polled.is_ready();
+                    let ended = match polled {
+                        Poll::Ready(answered) => Ok(answered),
+                        _ if cancelled.poll_unpin(cx).is_ready() => Err(status::CANCELLED),
+                        _ if alarm.as_mut().is_some_and(|it| it.poll_unpin(cx).is_ready()) => {
+                            Err(status::EXPIRED)
+                        }
+                        _ => return Poll::Pending,
+                    };
+                    // Dropping the service's future may panic too.
+                    handling.set(None);
+                    Poll::Ready(ended)
+                };
+                poll_fn(|cx| span.in_scope(|| as_handler(client, deadline, || poll(cx)))).await
             }
         };
+        let (answer, _claim) = ended.unwrap_or_else(|status| (Answer::bare(status), None));
+        let mut send = self.send(answer, is_followed);
         // A failure that names the client is its own to see. One of ours would leave it waiting.
         let is_ours =
             |error: &Error| error.rank().is_none() || error.kind() == ErrorKind::QueueFull;
-        if let Some(error) = self.send(answer).await.err().filter(is_ours) {
-            _ = self.client.ready().await;
-            let excuse = self.send(Answer::failure(status::FAILED, error.to_string())).await;
+        if let Some(error) =
+            poll_fn(|cx| send.poll_unconstrained(cx.waker())).await.err().filter(is_ours)
+        {
+            _ = client.ready().await;
+            let excuse = self.send(Answer::failure(error), false).await;
             if excuse.is_err_and(|error| error.kind() != ErrorKind::Closed)
-                && self.client.is_connection()
+                && client.is_connection()
             {
-                self.client.disconnect();
+                client.disconnect();
             }
         }
-        self.request.call
     }
 
     /// The answer, and its room in the client's share if it is large.
-    async fn answer<'a>(
-        &mut self,
-        service: &impl Service,
-        share: &'a Share,
-    ) -> (Answer, Option<Claim<'a>>) {
-        let answer = self
-            .handle(service, share)
-            .await
-            .unwrap_or_else(|error| Answer::failure(status::FAILED, error.to_string()));
-        if answer.0.len() <= INLINE {
-            return (answer, None);
-        }
-        match share.hold_reply(answer.0.len()).await {
-            Ok(claim) => (answer, Some(claim)),
-            Err(error) => (Answer::failure(status::FAILED, error.to_string()), None),
+    async fn answer<'a>(&mut self, session: &'a Session) -> (Answer, Option<Claim<'a>>) {
+        let answer = self.handle(session).await.unwrap_or_else(Answer::failure);
+        match session.share.hold_answer(&answer).await {
+            Ok(claim) => (answer, claim),
+            Err(error) => (Answer::failure(error), None),
         }
     }
 
-    async fn handle(&mut self, service: &impl Service, share: &Share) -> Result<Answer> {
-        let (Request { call, len, limit }, ours) =
-            (self.request, self.client.handle.settings.call_limit as u64);
+    async fn handle(&mut self, session: &Session) -> Result<Answer> {
+        let Session { client, share, streams, handler, .. } = session;
+        let Admission { request, head, deadline, credit, .. } = &mut self.admission;
+        let (len, ours) = (request.len as usize, client.handle.settings.call_limit);
         if len > ours {
             return Ok(Answer::too_large(status::REQUEST_TOO_LARGE, len, ours));
         }
-        share.admit().await;
-        let request = if len > INLINE as u64 {
-            let _claim = share.hold(len as usize).await;
-            let body = wire::receive(&self.client, wire::body_tag(call), len as usize).await?;
+        let limit = ours.min(request.limit as usize);
+        let replies = credit.take().map_or(Replies::One(limit), |credit| {
+            Replies::Stream(Outlet {
+                share: streams.clone(),
+                tag: request.reply_tag(),
+                limit,
+                credit,
+            })
+        });
+        let handling = if len > INLINE {
+            share.admit().await;
+            let _claim = share.hold(len).await;
+            let body = wire::receive(client, wire::body_tag(request.call), len).await?;
             self.has_body = true;
-            encoding::decode(body.bytes())
+            handler.start(client.clone(), body.bytes(), replies)
         } else {
-            encoding::decode(&self.head.bytes()[..len as usize])
+            let head = head.take().expect("a request is decoded once");
+            handler.start(client.clone(), &head.bytes()[..len], replies)
         };
         share.admit().await;
-        let reply = match request {
-            Ok(request) => service.call(self.client.clone(), request).await,
-            Err(why) => return Ok(Answer::failure(status::UNREADABLE, why)),
-        };
-        Ok(match (encoding::encode(&reply), limit.min(ours)) {
-            (Ok(body), limit) if body.len() as u64 > limit => {
-                Answer::too_large(status::REPLY_TOO_LARGE, body.len() as u64, limit)
+        Ok(match handling {
+            Err(why) => Answer::with_text(status::UNREADABLE, why),
+            Ok(_) if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
+                Answer::bare(status::EXPIRED)
             }
-            (Ok(body), _) => Answer(body, Reply { status: status::OK, len: 0, limit: 0 }),
-            (Err(why), _) => {
-                Answer::failure(status::FAILED, format!("cannot encode the reply: {why}"))
-            }
+            Ok(handling) => handling.await,
         })
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        match (self.is_answered, self.client.is_connection()) {
-            (true, _) => {}
-            // Its session is being dropped too, and does the same.
-            (false, true) => self.client.disconnect(),
-            (false, false) => self.refuse(status::CANCELLED),
+        if !self.is_answered {
+            // Its task is being dropped with its runtime or its session, which a connection does not outlast.
+            if self.session.client.is_connection() {
+                self.session.client.disconnect();
+            }
+            drop(self.send(Answer::bare(status::CANCELLED), false));
         }
+        self.session.on_ended(self.admission.request.call);
     }
 }

@@ -1,28 +1,32 @@
 //! [`Server`].
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, RemoteHandle, Shared};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, select_biased};
 use rma_core::error::Result;
+use slab::Slab;
 
 use super::Service;
-use super::session::Session;
+use super::handler::Handler;
+use super::session::Supervisor;
 use crate::ErrorKind;
 use crate::{Listener, Peer};
 
 /// Runs a [`Service`] for any number of clients. It is cheap to clone.
 ///
-/// Within a tokio runtime each client and each call is a task of its own. On any other executor they
-/// all run, interleaved, within the future that serves them. A client has at most 256 calls handled at
-/// once, and its others wait their turn. [The module](super) has an example.
+/// Within a tokio runtime, clients and calls run as tasks, side by side. On any other executor they all run,
+/// interleaved, within the future that serves them. A client has at most [16,384](crate::Builder::call_concurrency)
+/// calls handled at once, and its others wait their turn. [The module](super) has an example.
 ///
 /// Unlike an [`Operation`](crate::Operation), a future that serves does nothing until it is awaited or spawned.
 pub struct Server<S> {
     service: Arc<S>,
+    handler: Arc<dyn Handler>,
+    clients: Arc<Mutex<Slab<Peer>>>,
     /// Dropped to start the drain. Every future that serves holds a clone, so only `drain` does that.
     trigger: Arc<Mutex<Option<oneshot::Sender<()>>>>,
     draining: Draining,
@@ -31,13 +35,26 @@ pub struct Server<S> {
 pub(super) type Draining = Shared<oneshot::Receiver<()>>;
 
 /// Runs `future` as a task if there is a runtime. Either way, dropping the result drops the future.
-pub(super) fn spawn<T: Send + 'static>(
+fn spawn<T: Send + 'static>(
     future: impl Future<Output = T> + Send + 'static,
 ) -> BoxFuture<'static, T> {
     let Ok(runtime) = tokio::runtime::Handle::try_current() else { return future.boxed() };
     let (task, handle): (_, RemoteHandle<T>) = future.remote_handle();
     runtime.spawn(task);
     handle.boxed()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Keeps a client in the list for as long as it is served.
+struct Listed(Arc<Mutex<Slab<Peer>>>, usize);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let _client = lock(&self.0).remove(self.1);
+    }
 }
 
 /// The loss of a client has been logged already.
@@ -50,12 +67,22 @@ fn log_end(ended: Result<()>) {
 impl<S: Service> Server<S> {
     /// A server that serves nobody yet.
     pub fn new(service: S) -> Self {
+        let service = Arc::new(service);
+        Self::with_handler(service.clone(), service)
+    }
+}
+
+impl<S: Send + Sync + 'static> Server<S> {
+    pub(super) fn with_handler(service: Arc<S>, handler: Arc<dyn Handler>) -> Self {
         let (trigger, draining) = oneshot::channel();
-        Self {
-            service: Arc::new(service),
-            trigger: Arc::new(Mutex::new(Some(trigger))),
-            draining: draining.shared(),
-        }
+        let trigger = Arc::new(Mutex::new(Some(trigger)));
+        Self { service, handler, clients: Arc::default(), trigger, draining: draining.shared() }
+    }
+
+    /// The clients that it is serving now. Each has its [address](Peer::address), and its counts of [calls](Peer::calls)
+    /// and [bytes](Peer::bytes).
+    pub fn clients(&self) -> Vec<Peer> {
+        lock(&self.clients).iter().map(|(_, client)| client.clone()).collect()
     }
 
     /// The service that it runs.
@@ -109,11 +136,12 @@ impl<S: Service> Server<S> {
     ///
     /// The calls that are running are dropped, and fail. A connection is disconnected.
     pub fn serve_peer(&self, client: Peer) -> impl Future<Output = Result<()>> + Send + use<S> {
-        let Self { service, draining, trigger } = self.clone();
-        let session = Session::new(service, client);
+        let Self { handler, clients, draining, trigger, .. } = self.clone();
+        let supervisor = Supervisor::new(handler, client.clone());
         async move {
-            let _held = trigger;
-            session.run(draining).await
+            let key = lock(&clients).insert(client);
+            let _held = (trigger, Listed(clients, key));
+            supervisor.run(draining).await
         }
     }
 
@@ -123,7 +151,7 @@ impl<S: Service> Server<S> {
     /// A rank of a world stays open, and its calls that arrive after the drain has ended wait for the next server.
     /// A client that is stuck holds that up, so put a timeout around the future that serves.
     pub fn drain(&self) {
-        let trigger = self.trigger.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let trigger = lock(&self.trigger).take();
         drop(trigger);
     }
 }
@@ -132,6 +160,8 @@ impl<S> Clone for Server<S> {
     fn clone(&self) -> Self {
         Self {
             service: self.service.clone(),
+            handler: self.handler.clone(),
+            clients: self.clients.clone(),
             trigger: self.trigger.clone(),
             draining: self.draining.clone(),
         }

@@ -1,74 +1,139 @@
 //! The server's side of one client's calls.
+//!
+//! The future that serves the client is its *supervisor*. It acts on signals, on a drain and on the client's end,
+//! and sees to it that there is a [reader](super::reader) of requests.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::mem::take;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
-use futures::future::{AbortHandle, BoxFuture, FusedFuture};
+use futures::future::{BoxFuture, FusedFuture};
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt, select_biased};
-use rma_core::error::{ErrorKind, Result, Violation};
+use futures::{FutureExt, StreamExt};
+use rma_core::error::{Error, ErrorKind, Result};
 
-use tokio::task::coop::unconstrained;
-
-use super::Service;
-use super::job::Job;
-use super::server::{Draining, spawn};
+use super::handler::Handler;
+use super::intake::Intake;
+use super::job::{Admission, Job};
+use super::reader::Reader;
+use super::server::Draining;
 use super::share::Share;
-use super::wire::{self, INLINE, Request, status};
+use super::wire::{self, INLINE, Request};
 use crate::memory::Raw;
+use crate::progress::Alarm;
 use crate::{Operation, Peer};
 
-const MOST_RUNNING: usize = 256;
-/// Cancellations that are remembered for requests which have not been read. Beyond it, those run.
-const MOST_EARLY_CANCELS: usize = 1 << 16;
-const MALFORMED: Violation = Violation("it sent a malformed request");
-
-pub(super) struct Session<S> {
-    service: Arc<S>,
-    client: Peer,
-    share: Arc<Share>,
-    /// Another server has the client, so this one must leave it alone.
-    is_refused: bool,
-    is_serving: bool,
-    /// Each gives its number when its reply has gone.
-    running: FuturesUnordered<BoxFuture<'static, u64>>,
-    aborts: BTreeMap<u64, AbortHandle>,
-    /// The number of the latest request.
-    latest: u64,
-    early_cancels: BTreeSet<u64>,
-    is_draining: bool,
+/// What the supervisor, the readers and the jobs of one client share.
+pub(super) struct Session {
+    pub(super) handler: Arc<dyn Handler>,
+    pub(super) client: Peer,
+    /// Streams have a share of their own, so that one which is not read holds up no other call.
+    pub(super) share: Share,
+    pub(super) streams: Arc<Share>,
+    state: Mutex<State>,
 }
 
-impl<S: Service> Session<S> {
-    pub(super) fn new(service: Arc<S>, client: Peer) -> Self {
-        let (running, aborts, latest, early_cancels, is_draining) = Default::default();
-        let share = Arc::new(Share::new(client.clone()));
-        Self {
-            service,
-            client,
-            share,
-            is_refused: false,
-            is_serving: false,
-            running,
-            aborts,
-            latest,
-            early_cancels,
-            is_draining,
+pub(super) struct State {
+    pub(super) intake: Intake,
+    /// The calls that have been admitted and have no task yet, and the timer that limits their wait.
+    pub(super) waiting: VecDeque<Admission>,
+    pub(super) rescue: Option<Alarm>,
+    /// The receive of the next request, which is spent if none is posted. `None` while a reader has it.
+    pub(super) next: Option<Operation<Raw>>,
+    pub(super) supervisor: Waker,
+    pub(super) reader: Waker,
+    /// No more calls start, because of a drain or the end.
+    pub(super) is_stopping: bool,
+    /// Why the session ends, as a reader has found.
+    pub(super) failure: Option<Error>,
+    /// Outside tokio, the tasks that the supervisor has yet to take on. `None` once that has gone.
+    spawned: Option<Vec<BoxFuture<'static, ()>>>,
+}
+
+impl State {
+    fn stop(&mut self) {
+        if !std::mem::replace(&mut self.is_stopping, true) {
+            self.reader.wake_by_ref();
+        }
+    }
+}
+
+impl Session {
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Posts the receive of the next request, unless `next` is one.
+    pub(super) fn post<'a>(&self, next: &'a mut Operation<Raw>) -> &'a mut Operation<Raw> {
+        if next.is_terminated() {
+            *next = wire::receive(
+                &self.client,
+                wire::request_tag(&self.client),
+                INLINE + size_of::<Request>(),
+            );
+        }
+        next
+    }
+
+    /// Runs `task` on tokio if there is a runtime, and otherwise within the supervisor. The state must not be locked.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            return drop(runtime.spawn(task));
+        }
+        let mut state = self.state();
+        if let Some(spawned) = &mut state.spawned {
+            spawned.push(task.boxed());
+            state.supervisor.wake_by_ref();
         }
     }
 
-    pub(super) async fn run(mut self, draining: Draining) -> Result<()> {
-        let begun = self
-            .client
-            .handle
-            .lock()
-            .messages()
-            .begin_serving(self.client.rank, self.client.handle.context);
-        (self.is_serving, self.is_refused) = (begun.is_ok(), begun.is_err());
+    pub(super) fn on_ended(&self, call: u64) {
+        let mut state = self.state();
+        let needs_reader = state.intake.is_full() && state.next.is_some();
+        state.intake.remove(call);
+        if needs_reader || (state.is_stopping && state.intake.is_empty()) {
+            state.supervisor.wake_by_ref();
+        }
+    }
+}
+
+pub(super) struct Supervisor {
+    session: Arc<Session>,
+    tasks: FuturesUnordered<BoxFuture<'static, ()>>,
+    /// `None` until it has begun to serve, and false if another server has the client.
+    has_client: Option<bool>,
+}
+
+impl Supervisor {
+    pub(super) fn new(handler: Arc<dyn Handler>, client: Peer) -> Self {
+        let state = State {
+            intake: Intake::new(client.clone()),
+            waiting: VecDeque::new(),
+            rescue: None,
+            next: Some(Operation::spent()),
+            supervisor: Waker::noop().clone(),
+            reader: Waker::noop().clone(),
+            is_stopping: false,
+            failure: None,
+            spawned: Some(Vec::new()),
+        };
+        let (share, streams) = (Share::new(client.clone()), Arc::new(Share::new(client.clone())));
+        let session = Session { handler, client, share, streams, state: state.into() };
+        Self { session: session.into(), tasks: FuturesUnordered::new(), has_client: None }
+    }
+
+    pub(super) async fn run(mut self, mut draining: Draining) -> Result<()> {
+        let client = self.session.client.clone();
+        client.handle.export_metrics();
+        let begun =
+            client.handle.lock().messages().begin_serving(client.rank, client.handle.context);
+        self.has_client = Some(begun.is_ok());
         begun?;
-        let result = self.take_calls(draining).await;
-        let client = self.client.clone();
+        let result = poll_fn(|cx| self.poll_serving(cx, &mut draining)).await;
         if let Err(error) = &result {
             rma_core::log!(debug, client = client.rank(), %error, "stopped serving");
             // It would wait for replies for ever.
@@ -78,9 +143,12 @@ impl<S: Service> Session<S> {
                 client.disconnect();
             }
         }
-        self.aborts.values().for_each(AbortHandle::abort);
-        while self.running.next().await.is_some() {}
-        _ = AssertUnwindSafe(async { self.service.parted(client.clone()).await })
+        self.abort();
+        poll_fn(|cx| {
+            if self.poll_tasks(cx).intake.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        _ = AssertUnwindSafe(async { self.session.handler.parted(client.clone()).await })
             .catch_unwind()
             .await;
         match result {
@@ -90,86 +158,78 @@ impl<S: Service> Session<S> {
         }
     }
 
+    /// Polls the tasks that run within this future, and gives the state, whose next change wakes `cx`.
+    fn poll_tasks(&mut self, cx: &mut Context<'_>) -> MutexGuard<'_, State> {
+        let mut state = self.session.state();
+        state.supervisor.clone_from(cx.waker());
+        let waiting = take(&mut state.waiting);
+        drop(state);
+        for admission in waiting {
+            self.session.spawn(Job::new(self.session.clone(), admission).run(false));
+        }
+        self.tasks.extend(self.session.state().spawned.iter_mut().flat_map(take));
+        while self.tasks.poll_next_unpin(cx) == Poll::Ready(Some(())) {}
+        self.session.state()
+    }
+
     /// Succeeds when a drain has ended.
-    async fn take_calls(&mut self, mut draining: Draining) -> Result<()> {
-        let (mut request, mut cancel) = (Operation::spent(), Operation::spent());
-        loop {
-            if request.is_terminated() && self.running.len() < MOST_RUNNING {
-                request = wire::receive(
-                    &self.client,
-                    wire::request_tag(&self.client),
-                    INLINE + size_of::<Request>(),
-                );
-            }
-            if self.is_draining && self.running.is_empty() {
-                // A rank of a world is not closed, so those that have come need their answer. Closing gives it.
-                let waiting = (!self.client.is_connection())
-                    .then(|| unconstrained(&mut request).now_or_never());
-                let Some(message) = waiting.flatten() else { return Ok(()) };
-                self.on_request(message?)?;
-                continue;
-            }
-            if cancel.is_terminated() {
-                cancel =
-                    wire::receive(&self.client, wire::cancel_tag(&self.client), size_of::<u64>());
-            }
-            select_biased! {
-                _ = draining => self.is_draining = true,
-                call = self.running.select_next_some() => _ = self.aborts.remove(&call),
-                message = cancel => self.on_cancel(message?.bytes())?,
-                message = request => self.on_request(message?)?,
-            }
+    fn poll_serving(&mut self, cx: &mut Context<'_>, draining: &mut Draining) -> Poll<Result<()>> {
+        if !draining.is_terminated() && draining.poll_unpin(cx).is_ready() {
+            self.session.state().stop();
         }
+        let session = self.session.clone();
+        let mut state = self.poll_tasks(cx);
+        state.failure.take().map_or(Ok(()), Err)?;
+        state.intake.read_signals(cx.waker())?;
+        let State { intake, waiting, next, is_stopping, .. } = &mut *state;
+        match next.as_mut().filter(|_| !intake.is_full()) {
+            None => {}
+            Some(_) if !*is_stopping => {
+                let reader = Reader::new(session.clone(), next.take());
+                drop(state);
+                session.spawn(reader.run());
+            }
+            // Closing answers the requests of a connection that have come. A rank is not closed, so it needs each refusal.
+            Some(_) if intake.is_empty() && session.client.is_connection() => {
+                return Poll::Ready(Ok(()));
+            }
+            Some(next) => match session.post(next).watch(cx.waker()) {
+                Poll::Ready(message) => {
+                    waiting.push_back(intake.admit(message?, Instant::now(), false)?);
+                    cx.waker().wake_by_ref();
+                }
+                Poll::Pending if intake.is_empty() => return Poll::Ready(Ok(())),
+                Poll::Pending => {}
+            },
+        }
+        Poll::Pending
     }
 
-    fn on_cancel(&mut self, message: &[u8]) -> Result<()> {
-        let call =
-            u64::from_le_bytes(message.try_into().map_err(|_| self.client.expel(MALFORMED))?);
-        self.aborts.get(&call).into_iter().for_each(AbortHandle::abort);
-        if call > self.latest && self.early_cancels.len() < MOST_EARLY_CANCELS {
-            self.early_cancels.insert(call);
-        }
-        Ok(())
-    }
-
-    fn on_request(&mut self, message: Raw) -> Result<()> {
-        let is_sound = |(body, request): &(&[u8], Request)| {
-            let inline = if request.len > INLINE as u64 { 0 } else { request.len };
-            request.call > self.latest
-                && request.call < wire::MOST_CALLS
-                && body.len() as u64 == inline
-        };
-        let (_, request) = wire::split(message.bytes())
-            .filter(is_sound)
-            .ok_or_else(|| self.client.expel(MALFORMED))?;
-        self.latest = request.call;
-        let mut job = Job::new(self.client.clone(), request, message);
-        if self.is_draining {
-            job.refuse(status::DRAINING);
-            return Ok(());
-        }
-        let (abort, registration) = AbortHandle::new_pair();
-        if self.early_cancels.remove(&request.call) {
-            abort.abort();
-        }
-        self.aborts.insert(request.call, abort);
-        self.running.push(spawn(job.run(self.service.clone(), self.share.clone(), registration)));
-        Ok(())
+    /// Cancels the calls that are running, and reads no more.
+    fn abort(&self) {
+        let mut state = self.session.state();
+        state.stop();
+        state.intake.abort_all();
+        state.next = None;
     }
 }
 
-impl<S> Drop for Session<S> {
+impl Drop for Supervisor {
     /// Unless its connection has ended, it was cancelled, and nobody would be left to give up a client that is stuck.
     fn drop(&mut self) {
-        if self.is_serving {
-            self.client
-                .handle
-                .lock()
-                .messages()
-                .end_serving(self.client.rank, self.client.handle.context);
+        let client = &self.session.client;
+        if self.has_client == Some(true) {
+            client.handle.lock().messages().end_serving(client.rank, client.handle.context);
         }
-        if self.client.is_connection() && !self.is_refused {
-            self.client.disconnect();
+        if client.is_connection() && self.has_client != Some(false) {
+            client.disconnect();
         }
+        self.abort();
+        // These hold the session, and lock its state as they are dropped.
+        let mut state = self.session.state();
+        let (tasks, waiting) = (state.spawned.take(), take(&mut state.waiting));
+        drop(state);
+        drop(tasks);
+        waiting.into_iter().for_each(|admission| drop(Job::new(self.session.clone(), admission)));
     }
 }

@@ -8,13 +8,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rma_core::error::{Cause, Result};
 use tokio::sync::Notify;
 
+use super::answer::Answer;
 use crate::Peer;
 
 /// However small the quota, replies as long as this many times the call limit may wait for room.
 const LEAST_BACKLOG: usize = 4;
 
 pub(super) struct Share {
-    client: Peer,
+    pub(super) client: Peer,
     bytes: Mutex<Bytes>,
     freed: Notify,
 }
@@ -81,7 +82,9 @@ impl Share {
 
     /// Waits until a handler may start.
     pub(super) async fn admit(&self) {
-        self.until(|| (self.bytes().waiting == 0).then_some(())).await
+        if self.bytes().waiting > 0 {
+            self.until(|| (self.bytes().waiting == 0).then_some(())).await
+        }
     }
 
     /// Waits for room in the heap.
@@ -89,11 +92,14 @@ impl Share {
         self.until(|| self.try_claim(|bytes| &mut bytes.held, len, self.quota())).await
     }
 
-    /// The same for a reply, which takes memory while it waits. Fails if too many do.
-    pub(super) async fn hold_reply(&self, len: usize) -> Result<Claim<'_>> {
-        let quota = self.quota();
+    /// The same for an answer, if it is large. It takes memory while it waits, so this fails if too many do.
+    pub(super) async fn hold_answer(&self, answer: &Answer) -> Result<Option<Claim<'_>>> {
+        if !answer.is_large() {
+            return Ok(None);
+        }
+        let (len, quota) = (answer.body.len(), self.quota());
         if let Some(claim) = self.try_claim(|bytes| &mut bytes.held, len, quota) {
-            return Ok(claim);
+            return Ok(Some(claim));
         }
         let room = quota.max(LEAST_BACKLOG * self.client.handle.settings.call_limit);
         let Some(_waiting) = self.try_claim(|bytes| &mut bytes.waiting, len, room) else {
@@ -102,6 +108,6 @@ impl Share {
             );
             return Err(Cause::Limit(why).into());
         };
-        Ok(self.hold(len).await)
+        Ok(Some(self.hold(len).await))
     }
 }

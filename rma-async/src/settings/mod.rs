@@ -45,6 +45,7 @@ pub(crate) struct Choices {
     pub(crate) peer_quota: Option<usize>,
     pub(crate) connection_limit: Option<usize>,
     pub(crate) call_limit: Option<usize>,
+    pub(crate) call_concurrency: Option<usize>,
     pub(crate) stall_warn: Option<Duration>,
 }
 
@@ -75,6 +76,7 @@ pub(crate) struct Settings {
     pub(crate) peer_quota: Option<usize>,
     pub(crate) connection_limit: usize,
     pub(crate) call_limit: usize,
+    pub(crate) call_concurrency: usize,
     pub(crate) stall_warn: Option<Duration>,
 }
 
@@ -203,6 +205,14 @@ impl Choices {
             .unwrap_or(1024),
             call_limit: bounded(self.call_limit, "RMA_CALL_LIMIT", parse::size, 1, 1 << 30)?
                 .unwrap_or(16 << 20),
+            call_concurrency: bounded(
+                self.call_concurrency,
+                "RMA_CALL_CONCURRENCY",
+                parse::count,
+                1,
+                1 << 20,
+            )?
+            .unwrap_or(1 << 14),
             mode: choice(env, self.mode, "RMA_PROGRESS_MODE", &MODES)?,
             place: choice(env, self.place, "RMA_PROGRESS_PLACE", &PLACES)?,
             spin,

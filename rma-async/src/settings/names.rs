@@ -9,8 +9,9 @@ use rma_os::typed;
 
 use crate::warning::warn;
 
-pub(super) const SETTINGS: [&str; 25] = [
+pub(super) const SETTINGS: [&str; 26] = [
     "RMA_ADVERTISE",
+    "RMA_CALL_CONCURRENCY",
     "RMA_CALL_LIMIT",
     "RMA_COALESCING",
     "RMA_CONNECTION_LIMIT",

@@ -6,15 +6,14 @@ use std::mem::{MaybeUninit, take};
 use std::os::fd::AsFd;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, lost};
+use rma_core::error::lost;
+use rma_core::stream::{Arrival, HEAD};
 use rma_core::transport::{Event, Landing};
 use rma_net::socket::{is_hang_up, why_silent};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
 
 use super::TcpTransport;
-use crate::channel::Arrival;
-use crate::head::HEAD;
 use crate::stream::End;
 
 impl TcpTransport {
@@ -99,17 +98,13 @@ impl TcpTransport {
         }
         let (mut unread, had_output) = (self.inbox.unread(), link.has_output());
         let event = match link.channel.take(&mut unread) {
-            Ok(None) => None,
-            Ok(Some(Arrival::Frame(bytes))) => {
-                let landing = landing.filter(|landing| landing.peer == peer);
-                let left = landing.map_or(bytes, |landing| landing.take(bytes));
-                frame[..left.len()].copy_from_slice(left);
-                Some(Event::Frame { peer, len: bytes.len() })
-            }
-            Ok(Some(Arrival::Completed { id, is_revoked })) => {
-                let result =
-                    if is_revoked { Err(Cause::Revoked { rank: peer }.into()) } else { Ok(()) };
-                Some(Event::Completed { id, result })
+            Ok(arrival) => {
+                if let Some(Arrival::Frame(bytes)) = arrival {
+                    let landing = landing.filter(|landing| landing.peer == peer);
+                    let left = landing.map_or(bytes, |landing| landing.take(bytes));
+                    frame[..left.len()].copy_from_slice(left);
+                }
+                arrival.map(|arrival| arrival.into_event(peer))
             }
             Err(violation) => {
                 return Some(Event::Lost { peer, error: violation.by(peer), silent: false });

@@ -154,7 +154,8 @@ impl Alloc<'_> {
         memory.zero(offset as usize, len as usize)?;
         // The padding after each box is still in `undelivered`.
         undelivered.take_within(room.clone());
-        undelivered.insert(room);
+        undelivered.insert(room.clone());
+        self.regions().unbar(lease, peer, room);
         Some(wire::Returned { lease, offset, len })
     }
 

@@ -59,6 +59,8 @@ impl Base {
         let taken = take(&mut self.links, peer, &mut self.frame[..len], landing);
         if taken.is_none() {
             self.signal(Signal::Stray(Event::Frame { peer, len }));
+        } else if peer >= self.size {
+            self.link(peer).counts.on_received(len);
         }
         taken
     }

@@ -10,12 +10,14 @@ use rma_core::flush::Flushes;
 use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::sequence::Resequencer;
+use rma_core::stream::Channel;
 use rma_core::transport::{Mappable, Mapping, Post, Rdma, SHORT_FRAME};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 use rma_core::{Rank, lane};
 use slab::Slab;
 
 use super::Base;
+use super::counts::{ByteCounts, Counts, PeerAddress};
 use super::op::Tracked;
 use super::outbox::{Busy, Outbox};
 use super::routes::{Route, Routes};
@@ -95,9 +97,11 @@ impl Default for Room {
 /// What services need to know about a peer from outside the job.
 #[derive(Default)]
 pub(crate) struct Connection {
-    /// The rank by which the peer knows us.
-    pub(crate) alias: Rank,
+    /// `None` until the handshake has ended.
+    pub(crate) address: Option<PeerAddress>,
     pub(crate) incarnation: u64,
+    /// What we have moved by RDMA, and have not told the peer of.
+    pub(super) unreported: ByteCounts,
     /// This side has closed the connection, and so receives no more.
     pub(crate) is_hung_up: bool,
     /// The program has dropped its last handle, or was never given one.
@@ -127,6 +131,7 @@ pub(crate) struct Link {
     pub(crate) flushes: Flushes<OpId>,
     /// How many pieces of transfers have ended.
     pub(crate) pieces_done: u32,
+    pub(crate) counts: Counts,
     /// The error of a write that has failed and may still land, in any lane.
     pub(crate) in_doubt: Option<Error>,
     /// The peer is lost and has stopped for good, so a late write there harms nobody.
@@ -239,6 +244,11 @@ impl Links {
         self.routes.get(self[id].route?)?.rdma()
     }
 
+    pub(crate) fn channel(&mut self, id: LinkId) -> Option<&mut Channel> {
+        let peer = self[id].peer;
+        self.rdma(id)?.channel(peer)
+    }
+
     /// Whether this process applies every byte of a link, so that the link's end is the end of every access.
     pub(crate) fn ends_all_access(&mut self, id: LinkId) -> bool {
         self[id].route.and_then(|route| self.routes.get(route)).is_some_and(|via| {
@@ -260,13 +270,30 @@ impl Links {
     /// Sends a frame now, with the link's next sequence number. The link is open.
     #[inline(always)]
     pub(crate) fn transmit(&mut self, id: LinkId, frame: Frame, body: &[u8]) -> Result<(), Busy> {
-        let Link { peer, route, outbox, .. } = &mut self.table[id.0 as usize];
-        let via = route.and_then(|route| self.routes.get(route)).ok_or(Busy)?;
-        if via.send(*peer, frame.encode(outbox.sequence, &mut [0; MAX_HEAD]), body) == Post::Busy {
+        self.transmit_as(id, frame, body, false).map(drop)
+    }
+
+    /// As `transmit`. A frame that `may_wait` can stay in the transport until that is next polled. Returns true if it does.
+    #[inline(always)]
+    pub(super) fn transmit_as(
+        &mut self,
+        id: LinkId,
+        frame: Frame,
+        body: &[u8],
+        may_wait: bool,
+    ) -> Result<bool, Busy> {
+        let Link { peer, route, outbox, counts, .. } = &mut self.table[id.0 as usize];
+        let (via, mut head) =
+            (route.and_then(|route| self.routes.get(route)).ok_or(Busy)?, [0; MAX_HEAD]);
+        let head = frame.encode(outbox.sequence, &mut head);
+        let post =
+            if may_wait { via.send_soon(*peer, head, body) } else { via.send(*peer, head, body) };
+        if post == Post::Busy {
             return Err(Busy);
         }
+        counts.on_sent(head.len() + body.len());
         outbox.sequence = outbox.sequence.wrapping_add(1);
-        Ok(())
+        Ok(may_wait && post == Post::InFlight)
     }
 }
 
@@ -363,14 +390,11 @@ impl Base {
             self.on_lane_connected(peer, route);
             return false;
         }
-        let is_member = !self.is_outsider(peer);
-        let Some(alias) =
-            self.links.connection(peer).map(|it| it.alias).or(is_member.then_some(self.rank))
-        else {
+        if self.is_outsider(peer) && self.links.connection(peer).is_none() {
             return false;
-        };
+        }
         let neighbour =
-            mappable.map(|theirs| Neighbour::new(alias, self.control.clone(), theirs, is_member));
+            mappable.map(|theirs| Neighbour::new(self.rank, self.control.clone(), theirs));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         self.links.routes.on_connected(route);
         let frame = self.links.routes.get(route).map_or(SHORT_FRAME, |via| via.max_frame(peer));
@@ -398,6 +422,7 @@ impl Base {
 
     /// Removes the link of a connection that nothing refers to. Its rank and its id are then free.
     pub(crate) fn forget(&mut self, peer: Rank) {
+        self.keep_counts(self.id(peer));
         self.dirty.retain(|&other| other != peer);
         self.blocked.retain(|&other| other != peer);
         self.links.ids.remove(peer).map(|id| self.links.table.remove(id.0 as usize));

@@ -53,6 +53,7 @@ impl Base {
         let was_mapped = link.neighbour.take().inspect(|neighbour| neighbour.cut()).is_some();
         let (route, remote_lanes) = (link.route, link.remote_lanes.clone());
         if route.is_some() || !is_outsider {
+            self.read_counts(self.id(peer));
             self.links.routes.disconnect(peer, route);
         }
         self.signal(Signal::Lost(Loss { peer, error: error.clone(), is_silent, exit, was_open }));

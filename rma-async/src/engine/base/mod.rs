@@ -4,6 +4,7 @@
 //! This layer knows no protocol. It reaches the layers above it only by queueing a [`Signal`].
 
 mod clock;
+mod counts;
 mod deferred;
 mod directory;
 mod express;
@@ -33,6 +34,10 @@ use rma_shm::SharedWords;
 use slab::Slab;
 
 pub(crate) use clock::Moment;
+pub(crate) use counts::Counts;
+#[cfg(feature = "metrics")]
+pub(crate) use counts::Reading;
+pub use counts::{ByteCounts, CallCounts, PeerAddress};
 pub(crate) use deferred::{DeferredErrors, Errors, Reports};
 pub(crate) use directory::{Directory, Way};
 pub(crate) use express::Spin;
@@ -118,6 +123,7 @@ pub(crate) struct Base {
     /// Counters for diagnosis.
     pub(crate) credit_waits: u64,
     pub(crate) pieces_done: u64,
+    pub(crate) forgotten: counts::Forgotten,
 }
 
 impl Base {
@@ -151,6 +157,7 @@ impl Base {
             has_traffic: false,
             credit_waits: 0,
             pieces_done: 0,
+            forgotten: Default::default(),
         };
         let cut = Flag::default();
         base.on_connected(

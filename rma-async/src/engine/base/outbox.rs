@@ -103,11 +103,27 @@ impl Base {
     /// is busy. Every path that skips the queues goes through here. Returns true if the frame has gone.
     #[inline(always)]
     pub(crate) fn send_now(&mut self, id: LinkId, frame: Frame, body: &[u8]) -> bool {
+        self.send_as(id, frame, body, false)
+    }
+
+    /// As `send_now`. A frame that `may_wait` can stay in the transport until that is next polled.
+    #[inline(always)]
+    pub(crate) fn send_as(
+        &mut self,
+        id: LinkId,
+        frame: Frame,
+        body: &[u8],
+        may_wait: bool,
+    ) -> bool {
         let link = &self.links[id];
         self.needs_drain |= link.route == Some(Route::LOOPBACK);
-        link.is_open()
-            && link.outbox.control.is_empty()
-            && self.links.transmit(id, frame, body).is_ok()
+        let is_clear = link.is_open() && link.outbox.control.is_empty();
+        let is_waiting =
+            is_clear.then(|| self.links.transmit_as(id, frame, body, may_wait).ok()).flatten();
+        if is_waiting == Some(true) {
+            self.kick(Kick::IfAsleep);
+        }
+        is_waiting.is_some()
     }
 
     /// As `send_now`, to a peer that may have no link yet.

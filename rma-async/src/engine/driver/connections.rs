@@ -20,8 +20,8 @@ use super::hangups::Deadline;
 use super::services::Services;
 use crate::engine::base::ANSWER;
 use crate::engine::base::{
-    Base, Carrier, Connection, Exit, Handler, Kick, Op, OperationKind, Pending, PerLink, Route,
-    Service,
+    Base, Carrier, Connection, Exit, Handler, Kick, Op, OperationKind, PeerAddress, Pending,
+    PerLink, Route, Service,
 };
 
 #[derive(Default)]
@@ -77,6 +77,15 @@ pub(crate) struct Introduction {
     pub(crate) terms: Terms,
     pub(crate) incarnation: u64,
     pub(crate) dialled: Option<SocketAddr>,
+}
+
+/// `None` if the socket has failed already.
+fn address_of(socket: &CloseOnFork, carrier: Carrier) -> Option<PeerAddress> {
+    if carrier == Carrier::Shm {
+        return rma_shm::process_at(socket).map(PeerAddress::Process);
+    }
+    let address = SocketAddr::try_from(rustix::net::getpeername(socket).ok()??).ok()?;
+    Some(PeerAddress::Socket((address.ip().to_canonical(), address.port()).into()))
 }
 
 pub(crate) struct Connections<'a> {
@@ -162,7 +171,7 @@ impl Connections<'_> {
         Introduction { carrier, socket, terms, incarnation, dialled }: Introduction,
     ) -> Result<()> {
         let (route, connection) = (self.carrier(carrier)?, self.connection(peer));
-        (connection.alias, connection.incarnation) = (terms.alias, incarnation);
+        (connection.address, connection.incarnation) = (address_of(&socket, carrier), incarnation);
         let base = &mut self.services.base;
         route
             .and_then(|route| base.links.routes.get(route))

@@ -55,6 +55,7 @@ fn on_bytes(driver: &mut Driver, peer: Rank, bytes: &[u8]) -> Checked {
     else {
         return Ok(());
     };
+    driver.base.links[link].counts.on_received(bytes.len());
     let (header, rest) = Header::split(bytes)?;
     if !driver.base.links[link].order.admit(header.sequence, bytes)? {
         return Ok(());
@@ -118,7 +119,7 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
         Frame::Brief(brief) => driver.messages().on_brief(peer, brief, payload)?,
         Frame::Announce(announce) => driver.messages().on_announce(peer, announce)?,
         Frame::Finished(finished) => driver.messages().on_finished(peer, finished)?,
-        Frame::Sealed(sealed) => driver.messages().on_sealed(peer, sealed),
+        Frame::Sealed(sealed) => driver.messages().on_sealed(peer, sealed)?,
         Frame::Notify(notify) => driver.messages().on_notify(peer, notify.tag, true)?,
         Frame::LastNotify(notify) => driver.messages().on_last_notify(peer, notify.tag)?,
         Frame::Credit(credit) => driver.messages().on_credit(peer, credit)?,
@@ -158,6 +159,7 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
             driver.windows().on_frame(peer, window, frame)?
         }
 
+        Frame::Moved(moved) => driver.base.on_moved(peer, moved),
         Frame::Closing(_) => on_closing(driver, peer),
         Frame::Goodbye(goodbye) => on_goodbye(&mut driver.base, peer, goodbye),
         Frame::Quiet(_) => driver.connections().on_quiet(peer)?,

@@ -69,7 +69,6 @@ impl Connections<'_> {
         let link = self.services.base.link(peer);
         if link.shut.is_none() && !link.is_lost() {
             link.shut = Some(error.clone());
-            link.neighbour.iter().for_each(|neighbour| neighbour.refuse_new());
             self.services.stop_waiting_on(peer, error);
             self.services.base.mark_dirty(peer);
         }
@@ -100,10 +99,8 @@ impl Connections<'_> {
             this.told_quiet = true;
             base.post(peer, wire::Quiet { reserved: 0 });
         } else if this.told_quiet && this.is_quiet && link.outbox.queued_control() == 0 {
-            // A thread of a mapped peer may still be inside a region, which its hazard slots tell.
-            let (error, is_silent) =
-                (link.shut.clone().expect("the connection is shut"), link.neighbour.is_none());
-            base.lose(peer, error, is_silent, Exit::Closed);
+            let error = link.shut.clone().expect("the connection is shut");
+            base.lose(peer, error, true, Exit::Closed);
         }
     }
 

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use rma_core::Rank;
 use rma_core::error::Result;
+use rma_core::ops::OpId;
 use rma_core::transport::{Event, Sleep};
 use rma_launch::Member;
 use rma_shm::SharedWords;
@@ -207,14 +208,22 @@ impl Driver {
         }
     }
 
+    /// Handles the events that have come, up to a bound or the end of `awaited`, and returns their number.
+    pub(crate) fn catch_up(&mut self, awaited: Option<OpId>) -> usize {
+        // Traffic is a long copy, which the futures that these events wake should not wait behind again and again.
+        let had_traffic = take(&mut self.base.has_traffic);
+        let is_over =
+            |base: &Base| base.has_traffic || awaited.is_some_and(|id| base.ops.is_done(id));
+        let events =
+            (0..EVENTS_PER_TURN).take_while(|_| !is_over(&self.base) && self.poll()).count();
+        self.base.has_traffic |= had_traffic;
+        events
+    }
+
     /// Does a bounded amount of whatever can be done. Returns true if there was any event.
     pub(crate) fn turn(&mut self) -> bool {
         self.drain();
-        // Traffic is a long copy, which the futures that this turn wakes should not wait behind again and again.
-        let had_traffic = take(&mut self.base.has_traffic);
-        let events =
-            (0..EVENTS_PER_TURN).take_while(|_| !self.base.has_traffic && self.poll()).count();
-        self.base.has_traffic |= had_traffic;
+        let events = self.catch_up(None);
         self.alloc().return_idle_leases();
         self.connections().check_deadlines();
         self.drain();

@@ -127,6 +127,7 @@ impl Services {
     pub(super) fn say_closing(&mut self, peer: Rank) -> bool {
         let link = self.base.id(peer);
         if self.has_said_all(link) && !replace(&mut self.base.links[link].told_closing, true) {
+            self.base.report_rdma(link);
             self.base.post(peer, wire::Closing { reserved: 0 });
         }
         self.base.links[link].told_closing

@@ -41,17 +41,7 @@ impl Messages<'_> {
         envelope: Envelope,
         fill: impl FnOnce(&mut Self, &mut [u8]) -> bool,
     ) -> bool {
-        self.rematch();
-        let Some(id) = self.own.inbox.posted.find(envelope.tag, envelope.source) else {
-            return false;
-        };
-        let receive = self.receive(id);
-        if receive.has_lent
-            || receive.check(&envelope).is_err()
-            || receive.result_if_dropped(&envelope).is_some()
-        {
-            return false;
-        }
+        let Some(id) = self.ready_receive(&envelope) else { return false };
         let has_buffer = self.base.ops[id].buffer.is_some();
         self.hold(id, &envelope);
         if let Ok(mut buffer) = self.buffer_for(id, &envelope) {
@@ -67,6 +57,27 @@ impl Messages<'_> {
         }
         self.own.inbox.matched.remove(envelope.place());
         false
+    }
+
+    /// As `fill_at_once`, for a message that [is private](Envelope::is_private).
+    pub(super) fn hand_over_at_once(&mut self, envelope: Envelope, bytes: &[u8]) -> bool {
+        let Some(id) = self.ready_receive(&envelope) else { return false };
+        self.hold(id, &envelope);
+        self.detach(id);
+        self.hand_over(id, Some(Raw::private(bytes.into())), envelope, Ok(()));
+        true
+    }
+
+    /// The receive that waits for a new message, if it can take that now.
+    #[inline(always)]
+    fn ready_receive(&mut self, envelope: &Envelope) -> Option<OpId> {
+        self.rematch();
+        let id = self.own.inbox.posted.find(envelope.tag, envelope.source)?;
+        let receive = self.receive(id);
+        (!receive.has_lent
+            && receive.check(envelope).is_ok()
+            && receive.result_if_dropped(envelope).is_none())
+        .then_some(id)
     }
 
     /// The buffer of the receive `id`, or a new one.
@@ -163,6 +174,10 @@ impl Messages<'_> {
                 self.base.complete(id, result);
             }
             _ if has_lent => {}
+            (Payload::Eager(_), _) if envelope.is_private() => {
+                let Payload::Eager(bytes) = self.remove(key) else { unreachable!() };
+                self.hand_over(id, Some(Raw::private(bytes)), envelope, Ok(()));
+            }
             (Payload::Eager(_), _) => {
                 let mut buffer = self.buffer_for(id, &envelope)?;
                 let Payload::Eager(mut bytes) = self.remove(key) else { unreachable!() };

@@ -28,8 +28,8 @@ pub(super) struct Inbox {
     pub(super) matched: Matched<OpId>,
     pub(super) unmatched: Unmatched,
     pub(super) messages: Slab<Message>,
-    /// The delivered boxes that may not be read yet, by sender and by the sender's operation.
-    unsealed: BTreeMap<(Rank, u64), usize>,
+    /// The delivered boxes that may not be read yet, by sender and by the sender's operation, each with its key.
+    unsealed: BTreeMap<(Rank, u64), (usize, wire::Deliver)>,
     arrivals: Ticket,
     /// Emptied eager buffers, kept so that an early message allocates nothing.
     pub(super) spare: Vec<Vec<u8>>,
@@ -52,6 +52,12 @@ impl Envelope {
     #[inline]
     pub(super) fn place(&self) -> matching::Arrival {
         (self.source, self.tag, self.ticket)
+    }
+
+    /// Whether the message is a small one of a call. The library only decodes it, so it needs no place in the heap.
+    #[inline]
+    pub(super) fn is_private(&self) -> bool {
+        Fill::for_message(self.tag, self.len) == Fill::Replacement
     }
 
     pub(super) fn allocate(&self, heap: &Arc<Heap>) -> Result<Raw> {
@@ -166,7 +172,11 @@ impl Messages<'_> {
             room.copy_from_slice(payload);
             true
         };
-        if self.fill_at_once(envelope, copy) {
+        let is_taken = match envelope.is_private() {
+            true => self.hand_over_at_once(envelope, payload),
+            false => self.fill_at_once(envelope, copy),
+        };
+        if is_taken {
             self.release_message_credit(peer, cost);
             return Ok(());
         }
@@ -211,13 +221,22 @@ impl Messages<'_> {
             return Err(Violation("it delivered a message twice"));
         }
         let envelope = self.admit(peer, deliver.tag, deliver.element, deliver.len as usize, 0)?;
-        self.own.inbox.unsealed.insert((peer, deliver.op), self.own.inbox.messages.vacant_key());
+        self.own
+            .inbox
+            .unsealed
+            .insert((peer, deliver.op), (self.own.inbox.messages.vacant_key(), deliver));
         self.arrive(envelope, Payload::Unsealed(block), Some(0));
         Ok(())
     }
 
-    pub(crate) fn on_sealed(&mut self, peer: Rank, sealed: wire::Sealed) {
-        let Some(key) = self.own.inbox.unsealed.remove(&(peer, sealed.op)) else { return };
+    pub(crate) fn on_sealed(&mut self, peer: Rank, sealed: wire::Sealed) -> Checked {
+        let Some(&(key, wire::Deliver { lease, offset, len, .. })) =
+            self.own.inbox.unsealed.get(&(peer, sealed.op))
+        else {
+            return Ok(());
+        };
+        self.regions().bar(lease, peer, offset..offset + len.max(1))?;
+        self.own.inbox.unsealed.remove(&(peer, sealed.op));
         let body = &mut self.own.inbox.messages[key].body;
         if let Payload::Unsealed(lent) = body.take() {
             // SAFETY: the sender seals a block when its last handle and its last operation are gone. After a
@@ -232,6 +251,7 @@ impl Messages<'_> {
             }
         }
         self.advance(key);
+        Ok(())
     }
 
     /// Fails the deliveries of a lost peer, which will never be sealed.
@@ -240,7 +260,7 @@ impl Messages<'_> {
             self.own.inbox.unsealed.extract_if((peer, 0)..=(peer, u64::MAX), |_, _| true).collect();
         let link = self.base.id(peer);
         let is_let_go = self.base.links.ends_all_access(link);
-        for (_, key) in keys {
+        for (_, (key, _)) in keys {
             let failed = Payload::Failed(error.clone(), None);
             if let (Payload::Unsealed(lent), true) =
                 (replace(&mut self.own.inbox.messages[key].body, failed), is_let_go)

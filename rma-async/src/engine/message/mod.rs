@@ -19,7 +19,7 @@ use std::collections::BTreeSet;
 use rma_core::Rank;
 use rma_core::credit::{self, Ledger};
 use rma_core::error::{Error, Result};
-use rma_core::matching::{SERVING, Tag, world};
+use rma_core::matching::{SERVING, STREAMING, Tag, world};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Frame};
 use slab::Slab;
@@ -60,8 +60,9 @@ struct MessagePeer {
     inbox_len: usize,
     /// The numbers of the pipes from the peer that have a reader.
     pipes: BTreeSet<u32>,
-    /// The number of our latest call to the peer, and the worlds in which we serve its calls.
-    calls: u64,
+    /// The tags of the streams of replies from the peer that have a reader.
+    streams: BTreeSet<u64>,
+    /// The worlds in which we serve the peer's calls.
     served: Vec<u64>,
 }
 
@@ -140,6 +141,9 @@ impl Messages<'_> {
         let is_heard = |link| {
             self.base.links[link].connection.as_ref().is_none_or(|it| !it.is_hung_up)
                 && (tag.world != world::PIPES || self.own.peers[link].pipes.contains(&pipe_of(tag)))
+                && (tag.world != world::CALLS
+                    || tag.value & STREAMING == 0
+                    || self.own.peers[link].streams.contains(&tag.value))
         };
         self.base.refusal.is_none()
             && self.groups.has(tag.world)

@@ -90,6 +90,19 @@ impl Messages<'_> {
         element: Element,
         bytes: &[u8],
     ) -> bool {
+        self.try_send_as(peer, tag, element, bytes, false)
+    }
+
+    /// As `try_send`. A message that `may_wait` can stay in the transport until that is next polled.
+    #[inline(always)]
+    pub(super) fn try_send_as(
+        &mut self,
+        peer: Rank,
+        tag: Tag,
+        element: Element,
+        bytes: &[u8],
+        may_wait: bool,
+    ) -> bool {
         let Some(id) = self.base.links.find(peer) else { return false };
         let (link, outgoing) = (&self.base.links[id], &mut self.own.peers[id].outgoing);
         self.base.refusal.is_none()
@@ -104,7 +117,7 @@ impl Messages<'_> {
                 element,
                 bytes.len(),
                 #[inline(always)]
-                |frame| self.base.send_now(id, frame, bytes),
+                |frame| self.base.send_as(id, frame, bytes, may_wait),
             )
     }
 

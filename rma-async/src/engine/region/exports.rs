@@ -10,8 +10,10 @@ use std::sync::Arc;
 use rma_core::Rank;
 use rma_core::control::{self, ControlSegment};
 use rma_core::element::Element;
-use rma_core::error::{Cause, Result};
+use rma_core::error::{Cause, Checked, Result};
+use rma_core::holes::Holes;
 use rma_core::ops::OpId;
+use rma_core::stream::Channel;
 use rma_core::transport::{Locator, Usage};
 use rma_core::wire::{self, Descriptor, RegionId, access, status};
 use rma_shm::SharedWords;
@@ -60,9 +62,10 @@ pub(super) struct Export {
     pub(super) generation: u64,
     element: Element,
     pub(super) holders: SmallVec<[Holder; 1]>,
-    /// A holder whose link has been forgotten may still reach the memory; and that holder had it mapped.
+    /// The boxes that a connection has delivered from this lease, and so may reach no more.
+    barred: Option<Box<Holes>>,
+    /// A holder whose link has been forgotten may still reach the memory.
     pub(super) is_still_reachable: bool,
-    pub(super) is_still_entered: bool,
     /// Set once the region is being taken back: the operation that gets the memory, and its result.
     pub(super) ending: Option<(Option<OpId>, Result<()>)>,
 }
@@ -133,13 +136,15 @@ impl RegionState {
     /// The same as a view with the rights of `peer`, through which we apply what it has sent.
     pub(crate) fn view<'a>(&'a self, id: RegionId, peer: Rank, base: &'a Base) -> Option<View<'a>> {
         let export = self.held_by(id, peer)?;
-        let stripes = Stripes {
-            locks: base.control.locks(base.rank),
-            region: id.index as usize,
-            thread: 0,
-            may_lock: true,
-        };
-        Some(export.memory.view(Some(stripes)).writable_if(export.is_writable()))
+        let stripes =
+            Stripes { locks: base.control.locks(base.rank), region: id.index as usize, thread: 0 };
+        Some(
+            export
+                .memory
+                .view(Some(stripes))
+                .writable_if(export.is_writable())
+                .without(export.barred.as_deref()),
+        )
     }
 
     pub(crate) fn chunk(&self, id: RegionId) -> Chunk {
@@ -206,7 +211,7 @@ impl Regions<'_> {
             element,
             holders: SmallVec::new(),
             is_still_reachable: false,
-            is_still_entered: false,
+            barred: None,
             ending: None,
         });
         self.base.control.publish(index, generation);
@@ -269,6 +274,32 @@ impl Regions<'_> {
             writable: writable.into(),
             access,
         })
+    }
+
+    /// Keeps a connection out of a box that it has delivered from `lease`, unless it reaches that by RDMA.
+    pub(crate) fn bar(&mut self, lease: RegionId, peer: Rank, range: Range<u64>) -> Checked {
+        let Some((barred, channel)) = self.bars(lease, peer) else { return Ok(()) };
+        barred.insert(range.clone());
+        channel.map_or(Ok(()), |(channel, key)| channel.bar(key, range))
+    }
+
+    /// Undoes [`Self::bar`] for bytes that are the connection's again.
+    pub(crate) fn unbar(&mut self, lease: RegionId, peer: Rank, range: Range<u64>) {
+        let Some((barred, channel)) = self.bars(lease, peer) else { return };
+        barred.take_within(range.clone());
+        channel.into_iter().for_each(|(channel, key)| channel.unbar(key, range.clone()));
+    }
+
+    /// What packets may not reach of a connection's lease, and the channel and key by which transfers reach it.
+    fn bars(
+        &mut self,
+        lease: RegionId,
+        peer: Rank,
+    ) -> Option<(&mut Holes, Option<(&mut Channel, u64)>)> {
+        self.own.held_by(lease, peer).filter(|_| self.base.is_outsider(peer))?;
+        let Export { barred, holders, .. } = &mut self.own.exports.table[lease.index as usize];
+        let channel = self.base.links.channel(self.base.id(peer));
+        Some((barred.get_or_insert_default(), channel.zip(Some(holders[0].locator.key))))
     }
 
     /// Removes the holders that are known to have stopped using a region.

@@ -121,8 +121,7 @@ impl Regions<'_> {
             matches!(holder.reach, Reach::Streamed | Reach::Frames)
                 || holder.is_inside(generation) == Some(false)
         });
-        let Export { holders, role, is_still_reachable, is_still_entered, .. } =
-            &self.own.exports.table[index];
+        let Export { holders, role, is_still_reachable, .. } = &self.own.exports.table[index];
         if holders.iter().any(|holder| !holder.is_lost) {
             return holders.iter().any(|holder| !holder.is_lost && holder.is_mapped());
         }
@@ -131,7 +130,7 @@ impl Regions<'_> {
             return false;
         }
         let is_reachable = *is_still_reachable || !holders.is_empty();
-        let is_entered = *is_still_entered || holders.iter().any(Holder::is_mapped);
+        let is_entered = holders.iter().any(Holder::is_mapped);
         // Nobody reads a lease that has ended, so a lease needs no fence.
         if is_entered && *role != Role::Lease {
             fence_all_processes();
@@ -181,17 +180,14 @@ impl Regions<'_> {
     }
 
     /// Replaces a lost connection's holders by one flag in each region, so that a region which outlives many
-    /// connections does not grow. A peer that maps us, or that has said `Closing`, starts no new access.
+    /// connections does not grow. A peer that has said `Closing`, starts no new access.
     pub(crate) fn forget(&mut self, link: LinkId) {
         let Link { peer, is_closing, .. } = self.base.links[link];
         for (_, index) in self.own.peers.take(link).held {
             let export = &mut self.own.exports.table[index];
             let place = export.holders.iter().position(|holder| holder.peer == peer);
             let holder = export.holders.remove(place.expect("the peer holds the region"));
-            let is_inside = holder.is_inside(export.generation);
-            export.is_still_reachable |=
-                is_inside.unwrap_or(matches!(holder.reach, Reach::Rdma) && !is_closing);
-            export.is_still_entered |= is_inside == Some(true);
+            export.is_still_reachable |= matches!(holder.reach, Reach::Rdma) && !is_closing;
         }
         self.recheck_lingering();
     }
@@ -199,9 +195,7 @@ impl Regions<'_> {
     /// Frees or poisons the stripe locks that lost ranks hold.
     pub(crate) fn evict_lost(&self) {
         let base = &*self.base;
-        let is_lost = |rank| {
-            rank != base.rank && base.links.get(rank).map_or(base.is_outsider(rank), Link::is_lost)
-        };
+        let is_lost = |rank| rank != base.rank && base.links.get(rank).is_some_and(Link::is_lost);
         let is_inside = |rank| {
             base.links.find(rank).into_iter().flat_map(|link| &self.own.peers[link].held).any(
                 |(_, &index)| {

@@ -130,6 +130,9 @@ impl Rma<'_> {
         let post = unsafe { rdma.transfer(peer, piece) }?;
         if post != Post::Busy {
             this.unclaimed.start += len;
+            if matches!(this.region().0.access, Access::Rdma(_)) {
+                self.base.count_rdma(link, direction, len);
+            }
         }
         if post == Post::InFlight {
             this.outstanding += 1;

@@ -4,12 +4,13 @@
 //! turn. A flow is the data of one of our writes, or of our answer to a read.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
-use crate::head::{CHUNK, HEAD, Head, kind};
-use crate::span::{Source, Span};
+use super::head::{CHUNK, HEAD, Head, kind, offsets};
+use super::span::{Source, Span};
 
 /// The chunks and the bytes that are offered in one system call. Each call ends in a short segment, which costs
 /// as much as a full one. A full socket takes only the start of the offer.
@@ -64,52 +65,62 @@ fn take_up_to(count: &mut usize, most: usize) -> usize {
 }
 
 #[derive(Default)]
-pub(crate) struct Outbox {
+pub struct Outbox {
     started: Option<Started>,
     /// Whole records, of which the first may have started.
     records: VecDeque<u8>,
     flows: VecDeque<Flow>,
+    /// The payload of the chunks that have started.
+    pub(super) sent: u64,
 }
 
 impl Outbox {
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.started.is_none() && self.records.is_empty() && self.flows.is_empty()
     }
 
-    pub(crate) fn queued_bytes(&self) -> usize {
+    pub fn queued_bytes(&self) -> usize {
         self.records.len()
     }
 
-    pub(crate) fn flows(&self) -> usize {
+    pub fn flows(&self) -> usize {
         self.flows.len()
     }
 
     /// Queues a record that consists of `parts`, less the bytes that have been `written`.
-    pub(crate) fn push(&mut self, parts: &[&[u8]], mut written: usize) {
+    pub fn push(&mut self, parts: &[&[u8]], mut written: usize) {
         parts
             .iter()
             .for_each(|part| self.records.extend(&part[take_up_to(&mut written, part.len())..]));
     }
 
-    pub(crate) fn push_head(&mut self, head: Head) {
+    pub fn push_head(&mut self, head: Head) {
         self.push(&[head.as_bytes()], 0);
     }
 
     /// `data` is not empty.
-    pub(crate) fn push_flow(&mut self, head: Head, data: Span) {
+    pub fn push_flow(&mut self, head: Head, data: Span) {
         self.flows.push_back(Flow { head, rest: data });
     }
 
     /// Whether some of our write with `ticket` has yet to go.
-    pub(crate) fn is_writing(&self, ticket: u32) -> bool {
+    pub fn is_writing(&self, ticket: u32) -> bool {
         let mut heads =
             self.flows.iter().map(|it| &it.head).chain(self.started.iter().map(|it| &it.head));
         heads.any(|head| head.kind != kind::DATA && head.ticket == ticket)
     }
 
+    /// The offsets in the memory with `key` that reads have yet to be given.
+    pub(super) fn unread(&self, key: u64) -> impl Iterator<Item = Range<u64>> {
+        let flows = self.flows.iter().map(|it| (it.head, it.head.offset, it.rest.len()));
+        let started = self.started.iter().map(|it| (it.head, it.head.offset, it.head.len));
+        (flows.chain(started).filter(move |(head, ..)| head.kind == kind::DATA && head.key == key))
+            .map(|(_, offset, len)| offsets(offset, len))
+    }
+
     /// Refuses the rest of each read of the memory with `key`, and lets go of that memory.
-    pub(crate) fn revoke(&mut self, key: u64) {
+    pub fn revoke(&mut self, key: u64) {
         let is_hit = |head: &Head| head.kind == kind::DATA && head.key == key;
         if self.started.as_ref().is_some_and(|it| is_hit(&it.head)) {
             self.copy_started();
@@ -123,7 +134,7 @@ impl Outbox {
     }
 
     /// Drops the flows and lets go of all memory. The queued records can still be written.
-    pub(crate) fn keep_records(&mut self) {
+    pub fn keep_records(&mut self) {
         self.flows.clear();
         self.started.take_if(|_| self.records.is_empty());
         self.copy_started();
@@ -134,14 +145,14 @@ impl Outbox {
         let Some(started) = self.started.take() else { return };
         let [mut head, mut rest] = started.sources();
         let mut bytes = vec![0; head.len() + rest.len()];
-        let at = head.drain_into(&mut bytes);
+        let at = head.drain_into(&mut bytes[..]);
         rest.drain_into(&mut bytes[at..]);
         bytes.extend(&self.records);
         self.records = bytes.into();
     }
 
     /// Offers the next bytes to `write`, which says how many it has taken, and returns that number.
-    pub(crate) fn write_with<E>(
+    pub fn write_with<E>(
         &mut self,
         write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
     ) -> Result<usize, E> {
@@ -181,6 +192,7 @@ impl Outbox {
             let rest = flow.rest.part(0, head.len).expect("the chunk is a part of the flow");
             self.started = Some(Started { head, head_written: 0, rest });
             self.started.take_if(|started| started.advance(&mut written));
+            self.sent += head.len as u64;
             flow.rest.advance(head.len);
             flow.head.offset = flow.head.offset.wrapping_add(head.len);
             if flow.rest.len() > 0 {

@@ -1,48 +1,54 @@
 //! What an open connection carries: a series of records, each a [`Head`] and for some kinds a payload.
 
+use std::ops::Range;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub(crate) const HEAD: usize = size_of::<Head>();
+pub const HEAD: usize = size_of::<Head>();
 const _: () = assert!(HEAD == 32);
 /// The longest payload of a transfer's record. A frame may have to wait for one: 2 ms at 1 Gbit/s.
-pub(crate) const CHUNK: usize = 256 << 10;
+pub const CHUNK: usize = 256 << 10;
 /// The transfers that one side may have in flight.
-pub(crate) const MOST_TRANSFERS: usize = 256;
+pub const MOST_TRANSFERS: usize = 256;
 
 /// The values of [`Head::kind`].
-pub(crate) mod kind {
+pub mod kind {
     /// A frame of the engine's follows.
-    pub(crate) const FRAME: u32 = 1;
+    pub const FRAME: u32 = 1;
     /// A chunk follows, for `offset` in the memory that has `key`.
-    pub(crate) const WRITE: u32 = 2;
+    pub const WRITE: u32 = 2;
     /// The last chunk of a write. It is answered by `WRITTEN` or `REFUSED`.
-    pub(crate) const LAST_WRITE: u32 = 3;
+    pub const LAST_WRITE: u32 = 3;
     /// Asks for `len` bytes from `offset` in the memory that has `key`.
-    pub(crate) const READ: u32 = 4;
+    pub const READ: u32 = 4;
     /// The next chunk of the answer to a read follows.
-    pub(crate) const DATA: u32 = 5;
-    pub(crate) const WRITTEN: u32 = 6;
+    pub const DATA: u32 = 5;
+    pub const WRITTEN: u32 = 6;
     /// Ends a write or a read whose memory has been revoked.
-    pub(crate) const REFUSED: u32 = 7;
+    pub const REFUSED: u32 = 7;
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(crate) struct Head {
-    pub(crate) kind: u32,
+pub struct Head {
+    pub kind: u32,
     /// The origin's number for the transfer.
-    pub(crate) ticket: u32,
-    pub(crate) len: usize,
-    pub(crate) key: u64,
-    pub(crate) offset: usize,
+    pub ticket: u32,
+    pub len: usize,
+    pub key: u64,
+    pub offset: usize,
 }
 
 impl Head {
-    pub(crate) fn frame(len: usize) -> Self {
+    pub fn frame(len: usize) -> Self {
         Self { kind: kind::FRAME, len, ..Self::default() }
     }
 
-    pub(crate) fn answer(kind: u32, ticket: u32) -> Self {
+    pub fn answer(kind: u32, ticket: u32) -> Self {
         Self { kind, ticket, ..Self::default() }
     }
+}
+
+pub(super) fn offsets(offset: usize, len: usize) -> Range<u64> {
+    offset as u64..offset.saturating_add(len) as u64
 }

@@ -2,18 +2,22 @@
 //! and what each record from the peer does.
 
 use std::collections::BTreeMap;
+use std::mem::take;
+use std::ops::Range;
 
-use rma_core::error::{Checked, Violation};
-use rma_core::transport::{Direction, Locator, MAX_FRAME, Transfer};
+use crate::Rank;
+use crate::error::{Cause, Checked, Violation};
+use crate::holes::Holes;
+use crate::transport::{Direction, Event, Locator, MAX_FRAME, Moved, Transfer};
 use slab::Slab;
 use zerocopy::FromBytes;
 
-use crate::head::{CHUNK, HEAD, Head, MOST_TRANSFERS, kind};
-use crate::outbox::Outbox;
-use crate::span::{Sink, Span};
+use super::head::{CHUNK, HEAD, Head, MOST_TRANSFERS, kind, offsets};
+use super::outbox::Outbox;
+use super::span::{Sink, Span};
 
 /// Frames are refused while this many bytes of records are queued.
-pub(crate) const FRAME_BACKLOG: usize = 64 << 10;
+pub const FRAME_BACKLOG: usize = 64 << 10;
 /// What can be queued for a correct peer: that backlog, one more frame, the copy of a revoked chunk,
 /// our read requests and our answers.
 const MOST_QUEUED: usize = FRAME_BACKLOG + MAX_FRAME + CHUNK + (2 + 2 * MOST_TRANSFERS) * HEAD;
@@ -21,7 +25,7 @@ const INVALID: Violation = Violation("it sent a transfer that is out of bounds o
 const UNASKED: Violation = Violation("it answered a transfer that was not asked");
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Arrival<'a> {
+pub enum Arrival<'a> {
     Frame(&'a [u8]),
     /// Our transfer with this id has ended.
     Completed {
@@ -38,34 +42,84 @@ struct Ticket {
 }
 
 #[derive(Default)]
-pub(crate) struct Channel {
-    pub(crate) outbox: Outbox,
+pub struct Channel {
+    pub outbox: Outbox,
     tickets: Slab<Ticket>,
     /// A key is never used again, so a write whose last chunk finds its key has been applied whole.
     registered: BTreeMap<u64, Span>,
     last_key: u64,
+    /// For each key that has any, the offsets that the peer may not reach.
+    barred: BTreeMap<u64, Holes>,
+    /// The payload of the chunks that have come.
+    received: u64,
     /// The chunk that is arriving. Its length and offset are those of its rest.
     chunk: Option<Head>,
 }
 
+impl Arrival<'_> {
+    /// The event for an arrival from `peer`. The caller has put a frame where the engine expects it.
+    #[inline]
+    pub fn into_event(self, peer: Rank) -> Event {
+        match self {
+            Self::Frame(bytes) => Event::Frame { peer, len: bytes.len() },
+            Self::Completed { id, is_revoked: false } => Event::Completed { id, result: Ok(()) },
+            Self::Completed { id, is_revoked: true } => {
+                Event::Completed { id, result: Err(Cause::Revoked { rank: peer }.into()) }
+            }
+        }
+    }
+}
+
 impl Channel {
-    pub(crate) fn register(&mut self, memory: Span) -> Locator {
+    pub fn register(&mut self, memory: Span) -> Locator {
         self.last_key += 1;
         self.registered.insert(self.last_key, memory);
         Locator { key: self.last_key, address: 0 }
     }
 
-    pub(crate) fn deregister(&mut self, key: u64) {
+    pub fn deregister(&mut self, key: u64) {
         self.registered.remove(&key);
+        self.barred.remove(&key);
         self.outbox.revoke(key);
     }
 
-    pub(crate) fn transfers(&self) -> usize {
+    /// Keeps the peer out of a part of the memory with `key`. Fails if one of its transfers is in there now.
+    pub fn bar(&mut self, key: u64, range: Range<u64>) -> Checked {
+        let barred = self.barred.entry(key).or_default();
+        barred.take_within(range.clone());
+        barred.insert(range);
+        let writing = self.chunk.filter(|it| it.kind != kind::DATA && it.key == key);
+        let mut used = self.outbox.unread(key).chain(writing.map(|it| offsets(it.offset, it.len)));
+        if used.any(|range| barred.overlaps(range)) { Err(INVALID) } else { Ok(()) }
+    }
+
+    pub fn unbar(&mut self, key: u64, range: Range<u64>) {
+        self.barred.get_mut(&key).map(|barred| barred.take_within(range));
+    }
+
+    fn is_barred(&self, head: &Head) -> bool {
+        let is_ours = matches!(head.kind, kind::WRITE | kind::LAST_WRITE | kind::READ);
+        let barred = self.barred.get(&head.key).filter(|_| is_ours);
+        barred.is_some_and(|barred| barred.overlaps(offsets(head.offset, head.len)))
+    }
+
+    /// The bytes of both sides' transfers since the last call.
+    pub fn take_moved(&mut self) -> Moved {
+        Moved { sent: take(&mut self.outbox.sent), received: take(&mut self.received) }
+    }
+
+    /// How many bytes the chunk that is arriving still has, if there is one.
+    #[inline]
+    pub fn chunk_left(&self) -> Option<usize> {
+        self.chunk.map(|chunk| chunk.len)
+    }
+
+    pub fn transfers(&self) -> usize {
         self.tickets.len()
     }
 
     /// Queues a transfer that is not empty. Fewer than [`MOST_TRANSFERS`] are in flight.
-    pub(crate) fn start(&mut self, Transfer { id, direction, local, remote }: Transfer<'_>) {
+    pub fn start(&mut self, Transfer { id, direction, local, remote }: Transfer<'_>) {
         let (ticket, local) =
             (self.tickets.vacant_key() as u32, Span::new(local, direction == Direction::Read));
         let (len, key, offset) = (local.len(), remote.key, remote.address as usize);
@@ -84,7 +138,7 @@ impl Channel {
 
     /// Where the next bytes belong, if they are those of a chunk that is wanted.
     #[inline]
-    pub(crate) fn sink(&self) -> Option<Sink<'_>> {
+    pub fn sink(&self) -> Option<Sink<'_>> {
         let chunk = self.chunk.as_ref()?;
         match chunk.kind {
             kind::DATA => {
@@ -95,9 +149,10 @@ impl Channel {
     }
 
     /// The next `len` bytes of the chunk are in its sink, or have been discarded.
-    pub(crate) fn advance(&mut self, len: usize) {
+    pub fn advance(&mut self, len: usize) {
         let Some(chunk) = &mut self.chunk else { return };
         (chunk.len, chunk.offset) = (chunk.len - len, chunk.offset.wrapping_add(len));
+        self.received += len as u64;
         if chunk.kind == kind::DATA {
             self.tickets[chunk.ticket as usize].room.iter_mut().for_each(|room| room.advance(len));
         }
@@ -105,7 +160,7 @@ impl Channel {
 
     /// Takes records off `bytes` until one concerns the engine. `None` leaves only the start of a head or a frame.
     #[inline]
-    pub(crate) fn take<'a>(&mut self, bytes: &mut &'a [u8]) -> Checked<Option<Arrival<'a>>> {
+    pub fn take<'a>(&mut self, bytes: &mut &'a [u8]) -> Checked<Option<Arrival<'a>>> {
         loop {
             let arrival = if let Some(chunk) = self.chunk {
                 let data = bytes.split_off(..chunk.len.min(bytes.len())).unwrap_or_default();
@@ -138,6 +193,7 @@ impl Channel {
     fn on_head(&mut self, head: Head) -> Checked<Option<Arrival<'static>>> {
         let registered = self.registered.get(&head.key);
         match head.kind {
+            _ if self.is_barred(&head) => return Err(INVALID),
             kind::WRITE | kind::LAST_WRITE | kind::DATA => {
                 let is_revoked = head.kind != kind::DATA && registered.is_none();
                 self.chunk = Some(head);

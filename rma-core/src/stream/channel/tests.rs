@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
+use crate::memory::Memory;
 use proptest::prelude::*;
-use rma_core::memory::Memory;
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::fuzz::{contents, extent, memory};
+use crate::stream::fuzz::{contents, extent, memory};
 
 const LEN: usize = 2 * CHUNK + 1000;
 const DONE: &str = "0 done";
@@ -65,7 +65,7 @@ impl Side {
     fn write_to(&mut self, other: &mut Self, most: usize) -> usize {
         let mut wire = vec![0; most];
         let copy =
-            |at, source: &crate::span::Source<'_>| at + { *source }.drain_into(&mut wire[at..]);
+            |at, source: &crate::stream::Source<'_>| at + { *source }.drain_into(&mut wire[at..]);
         let len = self
             .channel
             .outbox

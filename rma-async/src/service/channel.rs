@@ -1,0 +1,187 @@
+//! [`Channel`].
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures::future::{Either, select};
+use rma_core::error::{Cause, Error, ErrorKind, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Client;
+use super::client::{Patience, encode};
+use crate::progress::Alarm;
+use crate::{Address, Endpoint};
+
+/// The pause before the next attempt to connect doubles from the first of these to the second.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// A client that connects when it is first used, and again whenever its connection has ended. It is cheap to clone,
+/// and its clones share one connection.
+///
+/// While there is no connection, calls wait for one. The attempts to connect are at most 10 ms apart at first, and
+/// at most a second later on. A call gives up at its deadline, or without one after the
+/// [peer timeout](crate::Builder::peer_timeout), with an error that says why the last attempt has failed.
+///
+/// A call that may have run is never repeated: if its connection ends, it fails. Only a call that was not sent, or that
+/// a draining server has refused, goes to the next connection.
+///
+/// ```no_run
+/// # async fn run(address: rma_async::Address) -> rma_async::Result<()> {
+/// use std::time::Duration;
+/// use rma_async::Endpoint;
+/// use rma_async::service::Channel;
+///
+/// let lengths = Channel::<String, usize>::new(&Endpoint::new()?, address).with_timeout(Duration::from_secs(5));
+/// assert_eq!(lengths.call(&"four".into()).await?, 4);
+/// # Ok(()) }
+/// ```
+pub struct Channel<Request, Reply> {
+    shared: Arc<Shared<Request, Reply>>,
+    patience: Patience,
+}
+
+struct Shared<Q, R> {
+    endpoint: Endpoint,
+    address: Address,
+    /// The connection, or why the last attempt has failed.
+    latest: Mutex<Option<Result<Client<Q, R>>>>,
+    /// Held by the one caller that connects.
+    backoff: tokio::sync::Mutex<Backoff>,
+}
+
+struct Backoff {
+    pause: Duration,
+    next: Instant,
+}
+
+impl Backoff {
+    /// Plans the next attempt, at a random time so that the clients of a server that restarts do not all come at once.
+    fn plan(&mut self, has_failed: bool) {
+        self.pause = if has_failed { LONGEST_PAUSE.min(2 * self.pause) } else { SHORTEST_PAUSE };
+        let share = 0.5 + f64::from(RandomState::new().hash_one(()) as u16) / f64::from(1 << 17);
+        self.next = Instant::now() + self.pause.mul_f64(share);
+    }
+}
+
+impl<Q: Serialize, R: DeserializeOwned> Shared<Q, R> {
+    fn latest(&self) -> MutexGuard<'_, Option<Result<Client<Q, R>>>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open_client(&self) -> Option<Client<Q, R>> {
+        let client = self.latest().as_ref()?.as_ref().ok()?.clone();
+        client.peer().is_open().then_some(client)
+    }
+
+    async fn connect(&self) -> Result<Client<Q, R>> {
+        let mut backoff = self.backoff.lock().await;
+        loop {
+            if let Some(client) = self.open_client() {
+                return Ok(client);
+            }
+            Alarm::new(&self.endpoint.handle.engine, backoff.next).await;
+            let outcome = self.endpoint.connect(&self.address).await.map(Client::new);
+            backoff.plan(outcome.is_err());
+            // Only the close of our own endpoint is for good.
+            let is_final = outcome
+                .as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::Closed && it.rank().is_none());
+            let _earlier = self.latest().replace(outcome.clone());
+            if is_final {
+                return outcome;
+            }
+        }
+    }
+
+    /// `since` is when the caller began to wait.
+    async fn client(&self, since: Instant, deadline: Option<Instant>) -> Result<Client<Q, R>> {
+        if let Some(client) = self.open_client() {
+            return Ok(client);
+        }
+        let engine = &self.endpoint.handle.engine;
+        let alarm = Alarm::new(engine, deadline.unwrap_or(since + engine.settings.peer_timeout));
+        match select(alarm, pin!(self.connect())).await {
+            Either::Left(_) => Err(self.why_unconnected(deadline.is_some())),
+            Either::Right((client, _)) => client,
+        }
+    }
+
+    fn why_unconnected(&self, has_expired: bool) -> Error {
+        let (address, why) = (self.address.place.to_string(), "it has not answered in time".into());
+        let error = self.latest().clone().and_then(Result::err);
+        let error = error.unwrap_or_else(|| Cause::Refused { address, why }.into());
+        if has_expired { Cause::Unconnected(error.to_string()).into() } else { error }
+    }
+}
+
+impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
+    /// A channel to the server at `address`. To be found again after a restart, that server
+    /// [listens](Endpoint::listen) at its whole address.
+    pub fn new(endpoint: &Endpoint, address: Address) -> Self {
+        let backoff = Backoff { pause: SHORTEST_PAUSE / 2, next: Instant::now() }.into();
+        let shared =
+            Shared { endpoint: endpoint.clone(), address, latest: Mutex::default(), backoff };
+        Self { shared: shared.into(), patience: Patience::default() }
+    }
+
+    /// As [`Client::with_timeout`]. The time includes the wait for a connection.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { patience: Patience { timeout: Some(timeout), ..self.patience }, ..self.clone() }
+    }
+
+    /// As [`Client::with_deadline`].
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Instant) -> Self {
+        Self { patience: Patience { deadline: Some(deadline), ..self.patience }, ..self.clone() }
+    }
+
+    /// Waits for a connection, and gives its client, which has this channel's timeout and deadline. Use it for
+    /// streams, and for calls whose tokens have to be attached on the same connection.
+    ///
+    /// # Errors
+    ///
+    /// If there is no connection in time, or the endpoint has closed.
+    pub async fn client(&self) -> Result<Client<Q, R>> {
+        let client = self.shared.client(Instant::now(), self.patience.deadline()).await?;
+        Ok(client.with_patience(self.patience))
+    }
+
+    /// As [`Client::call`], but the request is sent only once the future is awaited and there is a connection.
+    pub fn call(&self, request: &Q) -> impl Future<Output = Result<R>> + Send + use<Q, R> {
+        let (shared, request) = (self.shared.clone(), encode(request));
+        let (since, deadline) = (Instant::now(), self.patience.deadline());
+        async move {
+            let request = request?;
+            loop {
+                let client = shared.client(since, deadline).await?;
+                let mut call = client.start(Ok(request.clone()), deadline);
+                let reply = (&mut call).await;
+                if !call.exchange.was_turned_away {
+                    return reply;
+                }
+                let is_it = |it: &mut Result<Client<Q, R>>| {
+                    it.as_ref().is_ok_and(|it| it.peer().rank == client.peer().rank)
+                };
+                let _spent = shared.latest().take_if(is_it);
+            }
+        }
+    }
+}
+
+impl<Q, R> Clone for Channel<Q, R> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), patience: self.patience }
+    }
+}
+
+impl<Q, R> fmt::Debug for Channel<Q, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel").field("address", &self.shared.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,143 @@
+//! The task that receives one client's requests, and handles them for as long as they are quick.
+//!
+//! Waking another thread costs more than a whole call. So the reader runs the handlers itself, one after another,
+//! and first leaves the next receive with the supervisor. It wakes the supervisor if a handler waits or was slow.
+//! The supervisor is also woken by a new request or by a timer, if a handler keeps the reader's thread. It then
+//! gives each waiting call a task of its own and starts a new reader, and the old reader ends with its call.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures::{FutureExt, poll};
+use rma_core::error::Result;
+
+use super::job::Job;
+use super::session::{Session, State};
+use crate::Operation;
+use crate::memory::Raw;
+use crate::progress::Alarm;
+
+/// The most requests that are read in one go.
+const BATCH: usize = 64;
+/// A handler that takes this long is worth the waking of another thread for the calls behind it.
+const SLOW: Duration = Duration::from_micros(50);
+/// How long the calls of a batch wait behind a handler that does not return.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+pub(super) struct Reader {
+    session: Arc<Session>,
+    /// The receive of the next request, unless that has been left in the session.
+    next: Option<Operation<Raw>>,
+}
+
+impl Reader {
+    pub(super) fn new(session: Arc<Session>, next: Option<Operation<Raw>>) -> Self {
+        Self { session, next }
+    }
+
+    pub(super) async fn run(mut self) {
+        let mut may_spin = true;
+        while let Some(next) = &mut self.next {
+            self.session.post(next).unwatch(may_spin);
+            let idle_since = Instant::now();
+            let Some(now) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
+            may_spin = now - idle_since < self.session.client.handle.settings.spin;
+            if self.run_batch().await {
+                tokio::task::coop::consume_budget().await;
+                let mut state = self.session.state();
+                (self.next, state.rescue) = (state.next.take(), None);
+            }
+        }
+    }
+
+    /// Returns true if every call that this task has started was quick.
+    async fn run_batch(&self) -> bool {
+        while let Some((job, is_followed)) = self.take_job() {
+            let (start, mut job) = (is_followed.then(Instant::now), pin!(job.run(is_followed)));
+            let is_done = poll!(&mut job).is_ready();
+            if !is_done || start.is_some_and(|start| start.elapsed() > SLOW) {
+                self.session.state().supervisor.wake_by_ref();
+                if !is_done {
+                    job.await;
+                }
+                return false;
+            } else if !is_followed {
+                break;
+            }
+        }
+        true
+    }
+
+    /// The next call that waits, and whether there are more.
+    fn take_job(&self) -> Option<(Job, bool)> {
+        let mut state = self.session.state();
+        let job = Job::new(self.session.clone(), state.waiting.pop_front()?);
+        let is_followed = !state.waiting.is_empty();
+        Some((job, is_followed))
+    }
+
+    /// Admits the requests that have come, and gives the time. `None` ends the task.
+    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Option<Instant>> {
+        let (session, Some(next)) = (&self.session, &mut self.next) else {
+            return Poll::Ready(None);
+        };
+        let mut state = session.state();
+        if state.is_stopping || state.intake.is_full() {
+            return Poll::Ready(None);
+        }
+        state.reader.clone_from(cx.waker());
+        drop(state);
+        let first = ready!(next.poll_unconstrained(cx.waker()));
+        let (mut state, now) = (session.state(), Instant::now());
+        if let Err(error) = gather(session, &mut state, first, next, now) {
+            (state.failure, state.is_stopping) = (Some(error), true);
+            state.intake.abort_all();
+        }
+        if state.is_stopping {
+            state.supervisor.wake_by_ref();
+        } else if state.waiting.len() > 1 {
+            let mut rescue = Alarm::new(&session.client.handle.engine, now + PATIENCE);
+            if rescue.poll_unpin(&mut Context::from_waker(&state.supervisor)).is_ready() {
+                state.supervisor.wake_by_ref();
+            }
+            state.rescue = Some(rescue);
+        }
+        state.next = self.next.take();
+        Poll::Ready(Some(now))
+    }
+}
+
+/// Admits `message`, and the requests that have come behind it. A later one wakes the supervisor.
+fn gather(
+    session: &Session,
+    state: &mut State,
+    mut message: Result<Raw>,
+    next: &mut Operation<Raw>,
+    now: Instant,
+) -> Result<()> {
+    let State { intake, waiting, supervisor, is_stopping, .. } = state;
+    loop {
+        waiting.push_back(intake.admit(message?, now, !*is_stopping)?);
+        if intake.is_full() || waiting.len() >= BATCH {
+            session.client.handle.lock().catch_up(None);
+            break;
+        }
+        let Poll::Ready(another) = session.post(next).check_and_watch(supervisor) else { break };
+        message = another;
+    }
+    // A call that has been cancelled already is not started.
+    if *is_stopping { Ok(()) } else { intake.read_signals(supervisor) }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let next @ Some(_) = self.next.take() {
+            let mut state = self.session.state();
+            state.next = next;
+            state.supervisor.wake_by_ref();
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Memory that the engine has lent to the transport, and the buffers of vectored I/O.
+//!
+//! S1. A [`Span`] lies within the `Memory` that it keeps mapped.
+//! S2. Other threads may be using its bytes, so no reference covers them. Only the kernel and `racy` touch them.
+//! S3. A span is written only if the engine has lent it for that: as the destination of a read, or as a
+//!     writable registration. The transport drops it before the loan ends.
+//! S4. A [`Source`] is readable and a [`Sink`] is writable for its lifetime, and each is laid out as an `iovec`.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::memory::{Extent, Memory};
+use crate::racy;
+
+#[derive(Clone)]
+pub struct Span {
+    memory: Arc<dyn Memory>,
+    offset: usize,
+    len: usize,
+    is_writable: bool,
+}
+
+impl Span {
+    pub fn new(Extent { memory, offset, len, .. }: Extent<'_>, is_writable: bool) -> Self {
+        assert!(offset.checked_add(len).is_some_and(|end| end <= memory.size()));
+        Self { memory: memory.clone(), offset, len, is_writable }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    fn has(&self, offset: usize, len: usize) -> bool {
+        offset.checked_add(len).is_some_and(|end| end <= self.len)
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Option<Self> {
+        self.has(offset, len).then(|| Self { offset: self.offset + offset, len, ..self.clone() })
+    }
+
+    /// Drops the first `len` bytes.
+    pub fn advance(&mut self, len: usize) {
+        self.len = self.len.checked_sub(len).expect("the span has these bytes");
+        self.offset += len;
+    }
+
+    fn iovec(&self, offset: usize, len: usize) -> IoVec {
+        let start = self.memory.base().as_ptr().wrapping_add(self.offset + offset);
+        IoVec { start, len }
+    }
+
+    pub fn source(&self, offset: usize, len: usize) -> Source<'_> {
+        assert!(self.has(offset, len));
+        Source(self.iovec(offset, len), PhantomData)
+    }
+
+    /// `None` if the bytes are out of bounds or read-only.
+    pub fn sink(&self, offset: usize, len: usize) -> Option<Sink<'_>> {
+        (self.is_writable && self.has(offset, len))
+            .then(|| Sink(self.iovec(offset, len), PhantomData))
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct IoVec {
+    start: *mut u8,
+    len: usize,
+}
+
+impl IoVec {
+    fn of_words(words: &[AtomicU64], bytes: Range<usize>) -> Self {
+        assert!(bytes.start <= bytes.end && bytes.end <= size_of_val(words));
+        let start = words.as_ptr().cast::<u8>().cast_mut().wrapping_add(bytes.start);
+        Self { start, len: bytes.len() }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Source<'a>(IoVec, PhantomData<&'a [u8]>);
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self(IoVec { start: bytes.as_ptr().cast_mut(), len: bytes.len() }, PhantomData)
+    }
+}
+
+#[allow(clippy::len_without_is_empty)]
+impl<'a> Source<'a> {
+    /// These `bytes` of shared words.
+    pub fn of_words(words: &'a [AtomicU64], bytes: Range<usize>) -> Self {
+        Self(IoVec::of_words(words, bytes), PhantomData)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Moves as many of the first bytes as fit into `sink`, and returns their number.
+    pub fn drain_into<'b>(&mut self, sink: impl Into<Sink<'b>>) -> usize {
+        let Sink(room, _) = sink.into();
+        let len = room.len.min(self.len());
+        assert!(room.start.addr().abs_diff(self.0.start.addr()) >= len);
+        // SAFETY: the source is readable and the sink is writable (S4), and they are apart, as just checked.
+        // No reference covers the sink but the one that it was made from (S2).
+        unsafe { racy::copy(self.0.start, room.start, len) };
+        self.0 = IoVec { start: self.0.start.wrapping_add(len), len: self.0.len - len };
+        len
+    }
+}
+
+#[repr(transparent)]
+pub struct Sink<'a>(IoVec, PhantomData<&'a mut [u8]>);
+
+impl<'a> From<&'a mut [u8]> for Sink<'a> {
+    fn from(room: &'a mut [u8]) -> Self {
+        Self(IoVec { start: room.as_mut_ptr(), len: room.len() }, PhantomData)
+    }
+}
+
+#[allow(clippy::len_without_is_empty)]
+impl<'a> Sink<'a> {
+    /// These `bytes` of shared words.
+    pub fn of_words(words: &'a [AtomicU64], bytes: Range<usize>) -> Self {
+        Self(IoVec::of_words(words, bytes), PhantomData)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Copies as many of `bytes` as fit to the start.
+    pub fn fill(self, bytes: &[u8]) {
+        Source::from(bytes).drain_into(self);
+    }
+}
