@@ -41,13 +41,13 @@ struct Args {
     /// The largest size in the table
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "4MiB", conflicts_with = "kernel")]
     max_size: usize,
-    /// The tokio runtime that runs the kernel's task
-    #[arg(long, ignore_case = true, default_value = "single")]
-    runtime: Runtime,
+    /// The tokio runtime that runs the kernel's task [default: multi for calls, and otherwise single]
+    #[arg(long, ignore_case = true)]
+    runtime: Option<Runtime>,
     /// Also time operations one by one, and report their p50 and p99
     #[arg(long, requires = "kernel")]
     percentiles: bool,
-    /// How long the `paused` kernel pauses before each message, if not 1ms
+    /// How long the kernels `paused` and `call-paced` pause before each message, if not 1ms
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pause: Option<Duration>,
 }
@@ -63,14 +63,25 @@ enum Runtime {
 }
 
 impl Args {
+    fn runtime(&self) -> Runtime {
+        let is_call = self.kernel.is_some_and(Kernel::is_call);
+        self.runtime.unwrap_or(if is_call { Runtime::Multi } else { Runtime::Single })
+    }
+
     fn check(&self) -> Result<()> {
         match self.kernel {
             Some(kernel) if self.percentiles && !kernel.has_percentiles() => {
                 Err(format!("{kernel} repeats no single operation, so it has no percentiles")
                     .into())
             }
-            kernel if self.pause.is_some() && kernel != Some(Kernel::Paused) => {
-                Err("--pause is only for the kernel `paused`".into())
+            kernel
+                if self.pause.is_some()
+                    && !matches!(kernel, Some(Kernel::Paused | Kernel::CallPaced)) =>
+            {
+                Err("--pause is only for the kernels `paused` and `call-paced`".into())
+            }
+            Some(Kernel::CallPaced) if self.pause == Some(Duration::ZERO) => {
+                Err("--pause must be more than 0; `call-lat` makes calls without a pause".into())
             }
             _ if self.max_size == 0 => Err("--max-size must be at least 1".into()),
             _ => Ok(()),
@@ -84,7 +95,7 @@ async fn run(args: Args) -> Result<()> {
         return Err(format!("the kernels need 2 ranks, not {}", world.size()).into());
     }
     // The threads of that kernel would inherit the one core.
-    if args.runtime == Runtime::Single && args.kernel != Some(Kernel::Threads) {
+    if args.runtime() == Runtime::Single && args.kernel != Some(Kernel::Threads) {
         timing::pin(world.rank())?;
     }
     let pause = args.pause.unwrap_or(Duration::from_millis(1));
@@ -104,7 +115,7 @@ async fn run(args: Args) -> Result<()> {
 
 fn start(args: Args) -> Result<()> {
     args.check()?;
-    let mut builder = match args.runtime {
+    let mut builder = match args.runtime() {
         Runtime::Single | Runtime::Unpinned => Builder::new_current_thread(),
         Runtime::Multi => Builder::new_multi_thread(),
     };

@@ -25,6 +25,8 @@ fn every_kernel_checks_out_at_odd_sizes() {
         "alloc-cold",
         "pipe-rate",
         "busy-target",
+        "call-lat",
+        "call-rate",
     ]
     .map(|name| (name, "ns"));
     let shares = ["overlap-put", "overlap-recv", "idle-cpu"].map(|name| (name, "%"));

@@ -3,6 +3,7 @@
 mod alloc;
 mod bulk;
 mod busy;
+mod calls;
 mod idle;
 mod many;
 mod memcpy;
@@ -22,6 +23,7 @@ use rma_async::{Buf, Pod, Region, Remote, World};
 
 use crate::figure::Figure;
 use crate::{Result, singly, threads, traces};
+use calls::Load;
 use many::Crowd;
 
 const TOKEN: u64 = 1;
@@ -65,6 +67,12 @@ pub enum Kernel {
     AllocTrace,
     /// One message of a stream through a pipe with room for 64
     PipeRate,
+    /// A typed call over a connection, with SIZE bytes each way
+    CallLat,
+    /// One of such calls, when 64 tasks make them on one connection
+    CallRate,
+    /// One such call in each pause, and the share of a core that the server uses
+    CallPaced,
     /// One of SIZE puts that are in flight together
     ManyPuts,
     /// One of SIZE posted receives, whose messages come in the reverse order
@@ -111,7 +119,11 @@ impl Kernel {
         ) || matches!(
             self,
             FetchAdd | Notify | Pingpong | Fence | Pscw | Lock | Alloc | Memcpy | Paused
-        )
+        ) || self.is_call()
+    }
+
+    pub fn is_call(self) -> bool {
+        matches!(self, Self::CallLat | Self::CallRate | Self::CallPaced)
     }
 
     /// Gives the lines of JSON that rank 0 prints.
@@ -143,6 +155,9 @@ impl Kernel {
     pub async fn figure(self, world: &World, size: usize, options: Options) -> Result<Figure> {
         match self {
             Self::PipeRate => pipe::rate(world, size).await,
+            Self::CallLat => calls::measure(world, Load::Tasks(1), size).await,
+            Self::CallRate => calls::measure(world, Load::Tasks(64), size).await,
+            Self::CallPaced => calls::measure(world, Load::Paced(options.pause), size).await,
             Self::PutRate => rate::put(world, size, true).await,
             Self::PutRateUnbatched => rate::put(world, size, false).await,
             Self::GetRate => rate::get(world, size).await,
