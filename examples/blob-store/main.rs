@@ -1,6 +1,6 @@
 //! A store of named blobs in a server's memory, and its clients. It needs no launcher.
 //!
-//! Typed calls say what to do and carry tokens, and whoever receives the data reads it by RMA. So neither
+//! Typed calls say what to do, and whoever receives the data reads it from the other's memory. So neither
 //! side can write the other's memory, and a client that dies leaves nothing half done.
 
 mod address;

@@ -12,31 +12,26 @@ pub const CHUNK: usize = 2 << 20;
 pub const IN_FLIGHT: usize = 4;
 /// In bytes.
 pub const LONGEST_KEY: usize = 1024;
-/// The tag of the messages that give the length of each chunk of a put, and then 0 for its end.
-pub const FILLED: u64 = 0;
+/// The tag of the messages of a put.
+pub const CHUNKS: u64 = 0;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// The chunks take turns in the slots of `ring`. Each is announced as [`FILLED`], and the server
-    /// frees its slot by a notification whose tag is the slot's number. All of that is within this
-    /// one call, so a drain waits for it, and the loss of the client drops it.
+    /// Each chunk follows as two messages, its length and its bytes, and a length of 0 is the end. All of that
+    /// is within this one call, so a drain waits for it, and the loss of the client drops it.
     ///
     /// `expected` lets a full store refuse at once. The blob may turn out longer or shorter.
     Put {
         key: String,
         expected: u64,
-        ring: Token<u8>,
     },
-    /// Lends the blob's chunks until the client closes, or the blob is replaced or deleted.
+    /// A stream with one reply, which lends the blob's chunks for as long as the stream lasts. The server
+    /// ends it some time after the blob is replaced or deleted.
     Get {
         key: String,
     },
-    /// Is never answered. A drain waits for calls and knows nothing of RMA, so a reader keeps one open.
-    Hold,
-    /// The next page of keys.
-    List {
-        after: Option<String>,
-    },
+    /// A stream with an entry for each key, in order.
+    List,
     Delete {
         key: String,
     },
@@ -45,12 +40,8 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Done,
-    Blob {
-        size: u64,
-        chunks: Vec<Token<u8>>,
-    },
-    /// Keys in order, with their sizes. An empty page is the last.
-    Page(Vec<(String, u64)>),
+    Blob { size: u64, chunks: Vec<Token<u8>> },
+    Entry { key: String, size: u64 },
 }
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
@@ -74,9 +65,3 @@ impl From<rma_async::Error> for Refusal {
 }
 
 pub type Reply = Result<Answer, Refusal>;
-
-/// The number of the slot that a chunk of a put passes through, and its offset in the ring.
-pub fn slot_of(chunk: usize) -> (u64, usize) {
-    let slot = chunk % IN_FLIGHT;
-    (slot as u64, slot * CHUNK)
-}

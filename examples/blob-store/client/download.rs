@@ -13,12 +13,10 @@ use super::{Server, UNEXPECTED, kind_of};
 use crate::protocol::{Answer, IN_FLIGHT, Request, Result};
 
 pub async fn get(server: &Server, key: &str, file: &Path, bar: ProgressBar) -> Result<()> {
-    let _hold = server.call(&Request::Hold);
     let mut may_start_again = true;
     loop {
-        let Answer::Blob { size, chunks } =
-            server.call(&Request::Get { key: key.into() }).await??
-        else {
+        let mut loan = server.stream(&Request::Get { key: key.into() });
+        let Answer::Blob { size, chunks } = loan.next().await.ok_or(UNEXPECTED)??? else {
             return Err(UNEXPECTED.into());
         };
         if !may_start_again {

@@ -8,6 +8,7 @@ mod upload;
 use std::path::Path;
 use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
 use rma_async::service::Client;
 use rma_async::{Address, Endpoint, ErrorKind};
@@ -37,18 +38,11 @@ impl Connection {
 
     /// Each key that is there throughout comes once, in order, with its size.
     pub async fn list(self) -> Result<Vec<(String, u64)>> {
-        self.close_after(async {
-            let mut entries: Vec<(String, u64)> = Vec::new();
-            loop {
-                let after = entries.last().map(|(key, _)| key.clone());
-                match self.0.call(&Request::List { after }).await?? {
-                    Answer::Page(page) if page.is_empty() => return Ok(entries),
-                    Answer::Page(page) => entries.extend(page),
-                    _ => return Err(UNEXPECTED.into()),
-                }
-            }
-        })
-        .await
+        let entries = self.0.stream(&Request::List).map(|reply| match reply?? {
+            Answer::Entry { key, size } => Ok((key, size)),
+            _ => Err(UNEXPECTED.into()),
+        });
+        self.close_after(entries.try_collect()).await
     }
 
     pub async fn delete(self, key: &str) -> Result<()> {

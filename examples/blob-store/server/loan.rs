@@ -5,14 +5,16 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
+use rma_async::service::ReplySink;
 use rma_async::{Frozen, Peer, Region, Result};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::blob::Blob;
-use crate::protocol::Answer;
+use crate::protocol::{Answer, Reply};
 
-/// A client answers a revoke in the background, whatever its program does. One that takes this long is stuck.
+/// Over RDMA, a client answers a revoke in the background, whatever its program does. One that takes this long is stuck.
 const STUCK: Duration = Duration::from_secs(3);
 
 pub struct Loan {
@@ -27,42 +29,28 @@ impl Loan {
         Self { chunks: blob.chunks.clone(), size: blob.size, withdrawn: blob.withdrawn.subscribe() }
     }
 
-    /// It lasts until the reader has gone, or for `grace` after the blob has.
-    pub fn start(self, reader: Peer, grace: Duration) -> Result<Answer> {
-        let (Self { chunks, size, mut withdrawn }, endpoint) = (self, reader.endpoint());
-        let regions = chunks.into_iter().map(|chunk| endpoint.expose(chunk));
+    /// It lasts until the reader drops its stream, which drops this future, or for `grace` after the blob has gone.
+    pub async fn run(
+        mut self,
+        reader: Peer,
+        replies: &mut ReplySink<Reply>,
+        grace: Duration,
+    ) -> Result<()> {
+        let regions = self.chunks.drain(..).map(|chunk| reader.endpoint().expose(chunk));
         let regions = regions.collect::<Result<Vec<_>, _>>()?;
         let chunks = regions.iter().map(Region::token).collect();
-        tokio::spawn(async move {
-            let overdue = async {
-                _ = withdrawn.changed().await;
-                // Without it, a blob that is often replaced might never be read to its end.
-                sleep(grace).await;
-            };
-            tokio::select! {
-                _ = reader.closed() => {}
-                () = overdue => {}
-            }
-            if timeout(STUCK, take_back(regions, &reader)).await.is_err() {
-                reader.disconnect();
-            }
-            drop(withdrawn);
-        });
-        Ok(Answer::Blob { size, chunks })
-    }
-}
-
-async fn take_back(regions: Vec<Region<Frozen<u8>>>, reader: &Peer) {
-    let revokes: Vec<_> = regions.into_iter().map(Region::revoke).collect();
-    let revoked = async {
-        for revoke in revokes {
-            _ = revoke.await;
+        let overdue = async {
+            _ = self.withdrawn.changed().await;
+            // Without it, a blob that is often replaced might never be read to its end.
+            sleep(grace).await;
+        };
+        tokio::select! {
+            Err(error) = replies.send(Ok(Answer::Blob { size: self.size, chunks })) => return Err(error),
+            () = overdue => {}
         }
-    };
-    tokio::select! {
-        // Once a reader is lost, a revoke that is awaited makes a copy, and one that is dropped does not.
-        biased;
-        _ = reader.closed() => drop(reader.close().await),
-        () = revoked => {}
+        if timeout(STUCK, join_all(regions.into_iter().map(Region::revoke))).await.is_err() {
+            reader.disconnect();
+        }
+        Ok(())
     }
 }

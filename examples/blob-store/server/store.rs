@@ -5,17 +5,14 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rma_async::service::{Service, async_trait};
-use rma_async::{Peer, Token};
+use rma_async::Peer;
+use rma_async::service::{BoxError, ReplySink, Service, async_trait};
 
 use super::blob::Blob;
 use super::loan::Loan;
 use super::room::{Capacity, Room};
 use super::upload;
 use crate::protocol::{Answer, LONGEST_KEY, Refusal, Reply, Request};
-
-/// The keys in one reply. Even the longest stay far below the limit on a call's size.
-const PAGE: usize = 256;
 
 pub struct Store {
     blobs: Mutex<BTreeMap<String, Blob>>,
@@ -32,11 +29,11 @@ impl Store {
         self.blobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn put(&self, client: Peer, key: String, expected: u64, ring: Token<u8>) -> Reply {
+    async fn put(&self, client: Peer, key: String, expected: u64) -> Reply {
         let mut room = Room::none_of(&self.capacity);
         room.grow_to(expected)?;
         // Nobody sees it until it is whole, so a put that ends early changes nothing.
-        let blob = upload::receive(&client, ring, room).await?;
+        let blob = upload::receive(&client, room).await?;
         let old = self.blobs().insert(key, blob);
         if let Some(old) = old {
             old.withdraw().await;
@@ -44,15 +41,15 @@ impl Store {
         Ok(Answer::Done)
     }
 
-    fn get(&self, client: Peer, key: String) -> Reply {
-        let loan = self.blobs().get(&key).map(Loan::of).ok_or(Refusal::NoSuchKey(key))?;
-        Ok(loan.start(client, self.grace)?)
+    fn lend(&self, key: &str) -> Option<Loan> {
+        self.blobs().get(key).map(Loan::of)
     }
 
-    fn list(&self, after: Option<String>) -> Reply {
+    /// The entry that follows the key `after`.
+    fn next_entry(&self, after: Option<String>) -> Option<(String, u64)> {
         let blobs = self.blobs();
-        let page = blobs.range((after.map_or(Unbounded, Excluded), Unbounded)).take(PAGE);
-        Ok(Answer::Page(page.map(|(key, blob)| (key.clone(), blob.size)).collect()))
+        let (key, blob) = blobs.range((after.map_or(Unbounded, Excluded), Unbounded)).next()?;
+        Some((key.clone(), blob.size))
     }
 
     async fn delete(&self, key: String) -> Reply {
@@ -74,11 +71,33 @@ impl Service for Store {
             {
                 Err(Refusal::LongKey(key.len()))
             }
-            Request::Put { key, expected, ring } => self.put(client, key, expected, ring).await,
-            Request::Get { key } => self.get(client, key),
-            Request::Hold => std::future::pending().await,
-            Request::List { after } => self.list(after),
+            Request::Put { key, expected } => self.put(client, key, expected).await,
             Request::Delete { key } => self.delete(key).await,
+            // A get is a stream, which comes here only for its refusal.
+            Request::Get { key } => Err(Refusal::NoSuchKey(key)),
+            Request::List => Err(Refusal::Failed("a list is a stream".into())),
         }
+    }
+
+    async fn stream(
+        &self,
+        client: Peer,
+        request: Request,
+        replies: &mut ReplySink<Reply>,
+    ) -> Result<(), BoxError> {
+        if let Request::List = request {
+            let mut after = None;
+            while let Some((key, size)) = self.next_entry(after) {
+                after = Some(key.clone());
+                replies.send(Ok(Answer::Entry { key, size })).await?;
+            }
+        } else if let Request::Get { key } = &request
+            && let Some(loan) = self.lend(key)
+        {
+            loan.run(client, replies, self.grace).await?;
+        } else {
+            replies.send(self.call(client, request).await).await?;
+        }
+        Ok(())
     }
 }
