@@ -12,15 +12,17 @@ promises! {
     calls_run_at_once_and_tokens_travel_both_ways([1, 2]);
     a_cancelled_call_is_dropped_and_leaves_nothing([2]);
     a_failed_call_fails_alone([2], |b| b.call_limit(100_000));
-    more_calls_than_may_run_wait_their_turn([2]);
+    more_calls_than_may_run_wait_their_turn([2], |b| b.call_concurrency(256));
     a_drain_answers_what_runs_and_refuses_the_rest([2]);
     a_loss_ends_the_calls_on_both_sides([2]);
-    a_drain_answers_the_requests_that_wait_their_turn([2]);
+    a_call_passes_a_thousand_that_wait([2]);
+    both_sides_count_calls_and_their_errors([2]);
+    a_drain_answers_the_requests_that_wait_their_turn([2], |b| b.call_concurrency(256));
     a_server_whose_heap_is_full_fails_only_the_large_calls([2], |b| b.heap_limit(MIB));
 }
 
 /// Runs `client` against a server at the last rank, and then drains that.
-async fn with_server(
+pub async fn with_server(
     worlds: &[World],
     client: impl AsyncFnOnce(Caller, &Server<Tester>) -> Result<()>,
 ) -> Result<()> {
@@ -38,7 +40,7 @@ async fn with_server(
 async fn calls_run_at_once_and_tokens_travel_both_ways(worlds: Vec<World>) -> Result<()> {
     with_server(&worlds, async |client, server| {
         let waiting = client.call(&Request::Wait);
-        let lens = [0, 1, 4060, 4068, 4069, 4070, 4072, 4073, 20_000, LARGE];
+        let lens = [0, 1, 2100, 2110, 2120, 4060, 4072, 20_000, LARGE];
         let echoes =
             try_join_all(lens.map(|len| client.call(&Request::Echo(pattern(len, len))))).await?;
         echoes.iter().zip(lens).for_each(|(echo, len)| assert_pattern(&echo.bytes, len, len));
@@ -178,6 +180,37 @@ async fn a_server_whose_heap_is_full_fails_only_the_large_calls(worlds: Vec<Worl
             assert!(client.call(&large).await.unwrap_err().to_string().contains("RMA_HEAP_LIMIT"));
         }
         assert_eq!(client.call(&Request::Echo(vec![1])).await?.bytes, [1]);
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn a_call_passes_a_thousand_that_wait(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let calls: Vec<_> = (0..1000).map(|_| client.call(&Request::Wait)).collect();
+        client.call(&Request::Make(0)).await?;
+        until(&worlds, || server.service().running.load(SeqCst) == calls.len()).await;
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn both_sides_count_calls_and_their_errors(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        try_join_all([1, 20_000, 2].map(|len| client.call(&Request::Make(len)))).await?;
+        client.call(&Request::Panic).await.unwrap_err();
+        // This one never leaves the client.
+        rma_async::service::Client::<_, ()>::new(client.peer().clone())
+            .call(&Some(()))
+            .await
+            .unwrap_err();
+        let (ours, theirs) = (client.peer().calls(), server.clients()[0].calls());
+        assert_eq!((ours.made(), ours.made_errors(), ours.served()), (5, 2, 0));
+        assert_eq!((theirs.served(), theirs.served_errors(), theirs.made()), (4, 1, 0));
+        assert_eq!([ours, theirs], [0, 1].map(|rank| worlds[rank].endpoint().stats().calls()));
+        assert_eq!((client.peer().bytes(), client.peer().address()), (None, None));
         Ok(())
     })
     .await?;

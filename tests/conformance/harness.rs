@@ -17,9 +17,19 @@ fn watchdog() -> Duration {
     Duration::from_secs(seconds.expect("CONFORMANCE_SECONDS is a whole number"))
 }
 
-/// Makes a module of tests for each `promise(world sizes)` or `promise(world sizes, settings)`.
+/// Makes a module of tests for each `promise(world sizes)` or `promise(world sizes, settings)`. After
+/// `without mixed:` they leave out the worlds that mix two transports, which have no launcher.
 macro_rules! promises {
-    ($($promise:ident($sizes:expr $(, $settings:expr)?);)*) => {$(
+    ($($promise:ident $arguments:tt;)*) => {
+        promises! { @modules {
+            on_tcp_and_shared_memory(tcp_between_hosts, 1)
+            on_libfabric_and_shared_memory(mixed, 1)
+        } $($promise $arguments)* }
+    };
+    (without mixed: $($promise:ident $arguments:tt;)*) => {
+        promises! { @modules {} $($promise $arguments)* }
+    };
+    (@modules $mixed:tt $($promise:ident($sizes:expr $(, $settings:expr)?))*) => {$(
         mod $promise {
             #[allow(unused_imports, reason = "only some settings name anything")]
             use super::*;
@@ -30,7 +40,8 @@ macro_rules! promises {
                 check: |worlds| Box::pin(super::$promise(worlds)),
             };
 
-            promises! { @tests
+            promises! { @tests $mixed }
+            promises! { @tests {
                 on_shared_memory(shared_memory, 1)
                 on_the_simulator(unmapped, 4)
                 on_the_simulator_with_mapping(mapped, 3)
@@ -38,17 +49,15 @@ macro_rules! promises {
                 on_the_simulator_with_threads(threaded, 2)
                 on_tcp_alone(tcp, 1)
                 on_tcp_with_encryption(encrypted_tcp, 1)
-                on_tcp_and_shared_memory(tcp_between_hosts, 1)
                 on_libfabric_alone(libfabric, 1)
                 on_libfabric_with_basic_registration(basic_registration, 1)
-                on_libfabric_and_shared_memory(mixed, 1)
                 on_the_stand_in_for_efa(efa, 1)
                 on_the_stand_in_for_cxi(cxi, 1)
                 on_the_stand_in_with_small_limits(tiny, 1)
-            }
+            }}
         }
     )*};
-    (@tests $($name:ident($transport:ident, $seeds:expr))*) => {$(
+    (@tests { $($name:ident($transport:ident, $seeds:expr))* }) => {$(
         #[test]
         fn $name() {
             PROMISE.keep_on(crate::harness::$transport, $seeds);

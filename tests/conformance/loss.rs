@@ -19,33 +19,10 @@ promises! {
     a_rank_that_aborts_fails_its_own_waiters([1, 2]);
 }
 
-/// This needs ranks whose exits are reported in order. The mixed worlds have no launcher, so a wait for any
-/// source dials every rank here, and the ends of two links arrive in either order.
-mod a_death_is_heard_before_the_ranks_that_leave_because_of_it {
-    use crate::harness::Promise;
-
-    const PROMISE: Promise = Promise {
-        sizes: || vec![3],
-        settings: &[],
-        check: |worlds| {
-            Box::pin(super::a_death_is_heard_before_the_ranks_that_leave_because_of_it(worlds))
-        },
-    };
-
-    promises! { @tests
-        on_shared_memory(shared_memory, 1)
-        on_the_simulator(unmapped, 4)
-        on_the_simulator_with_mapping(mapped, 3)
-        on_the_simulator_with_frames_only(frames_only, 2)
-        on_the_simulator_with_threads(threaded, 2)
-        on_tcp_alone(tcp, 1)
-        on_tcp_with_encryption(encrypted_tcp, 1)
-        on_libfabric_alone(libfabric, 1)
-        on_libfabric_with_basic_registration(basic_registration, 1)
-        on_the_stand_in_for_efa(efa, 1)
-        on_the_stand_in_for_cxi(cxi, 1)
-        on_the_stand_in_with_small_limits(tiny, 1)
-    }
+// This needs ranks whose exits are reported in order. With no launcher, a wait for any source dials every
+// rank, and the ends of two links arrive in either order.
+promises! { without mixed:
+    a_death_is_heard_before_the_ranks_that_leave_because_of_it([3]);
 }
 
 /// What rank 0 has pending on rank 1 at `cut` fails, and so does what it starts afterwards.

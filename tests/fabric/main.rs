@@ -3,69 +3,9 @@
 //! The faults that shared memory survives are compiled again here, where every process that a test
 //! starts is set to the fabric.
 
-#[path = "../support/data.rs"]
-mod data;
-#[path = "../support/model/mod.rs"]
-mod model;
-#[path = "../support/mod.rs"]
-mod support;
-
-#[path = "../processes/chaos.rs"]
-mod chaos;
-#[path = "../processes/clients.rs"]
-mod clients;
-#[path = "../progress/computing.rs"]
-mod computing;
-#[path = "../processes/connections.rs"]
-mod connections;
-#[path = "../processes/contact.rs"]
-mod contact;
-#[path = "../processes/container.rs"]
-mod container;
-#[path = "../processes/crowding.rs"]
-mod crowding;
-#[path = "../processes/death.rs"]
-mod death;
-#[path = "../processes/epochs.rs"]
-mod epochs;
-#[path = "../progress/fairness.rs"]
-mod fairness;
-#[path = "../processes/forks.rs"]
-mod forks;
-#[path = "../processes/hangups.rs"]
-mod hangups;
-#[path = "../processes/heap_shares.rs"]
-mod heap_shares;
-#[path = "../costs/idle.rs"]
-mod idle;
-#[path = "../processes/isolation.rs"]
-mod isolation;
-#[path = "../processes/leftovers.rs"]
-mod leftovers;
-#[path = "../processes/memory_limits.rs"]
-mod memory_limits;
-#[path = "../progress/pipes.rs"]
-mod pipes;
-#[path = "../processes/signals.rs"]
-mod signals;
-#[path = "../processes/size.rs"]
-mod size;
-#[path = "../processes/soak.rs"]
-mod soak;
-#[path = "../processes/stalls.rs"]
-mod stalls;
-#[path = "../processes/stopped.rs"]
-mod stopped;
-#[path = "../processes/strangers.rs"]
-mod strangers;
-#[path = "../processes/unmapping.rs"]
-mod unmapping;
-#[path = "../progress/wake_ups.rs"]
-mod wake_ups;
+include!("../support/on_networks.rs");
 
 mod allgather;
-#[path = "../support/hosts.rs"]
-mod hosts;
 mod jams;
 mod lanes;
 mod loading;

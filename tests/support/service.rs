@@ -4,8 +4,9 @@
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
-use rma_async::service::{Client, Service, async_trait};
+use rma_async::service::{BoxError, Client, ReplySink, Service, async_trait, deadline};
 use rma_async::{Buf, Peer, Region, Token};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -20,19 +21,42 @@ pub enum Request {
     /// Runs until the service is opened.
     Wait,
     Panic,
+    /// Answers with the time that is left until the deadline.
+    TimeLeft,
+    /// Keeps its thread until the service is opened.
+    Block,
+    /// A stream of so many replies of so many bytes, each filled with its number.
+    Count(usize, usize, Ending),
+}
+
+/// What the service does after the replies of a stream.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Ending {
+    Clean,
+    Error,
+    Panic,
+    Wait,
+    /// Tries to send so many bytes, ignores the error, and ends cleanly.
+    Overlong(usize),
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Reply {
     pub bytes: Vec<u8>,
     pub token: Option<Token<u8>>,
+    /// How many calls had started, with this one.
+    pub started: usize,
+    pub time_left: Option<Duration>,
 }
 
 pub type Caller = Client<Request, Reply>;
 
 #[derive(Default)]
 pub struct Tester {
-    /// Futures of `Wait` that exist, and clients that have parted.
+    /// The calls that have started, and the replies of streams that have been sent.
+    pub started: AtomicUsize,
+    pub sent: AtomicUsize,
+    /// Futures of `Wait`, `Block` and `Count` that exist, and clients that have parted.
     pub running: AtomicUsize,
     pub parted: AtomicUsize,
     is_open: watch::Sender<bool>,
@@ -42,6 +66,15 @@ pub struct Tester {
 impl Tester {
     pub fn open(&self) {
         self.is_open.send_replace(true);
+    }
+
+    fn run(&self) -> Running<'_> {
+        self.running.fetch_add(1, SeqCst);
+        Running(&self.running)
+    }
+
+    async fn opened(&self) {
+        self.is_open.subscribe().wait_for(|&is_open| is_open).await.unwrap();
     }
 }
 
@@ -59,7 +92,8 @@ impl Service for Tester {
     type Reply = Reply;
 
     async fn call(&self, client: Peer, request: Request) -> Reply {
-        let mut reply = Reply::default();
+        let mut reply =
+            Reply { started: self.started.fetch_add(1, SeqCst) + 1, ..Reply::default() };
         match request {
             Request::Echo(bytes) => reply.bytes = bytes,
             Request::Make(len) => reply.bytes = vec![0; len],
@@ -71,14 +105,50 @@ impl Service for Tester {
                 self.copies.lock().unwrap().push((client.rank(), copy));
             }
             Request::Wait => {
-                self.running.fetch_add(1, SeqCst);
-                let _running = Running(&self.running);
-                self.is_open.subscribe().wait_for(|&is_open| is_open).await.unwrap();
+                let _running = self.run();
+                self.opened().await;
             }
+            Request::Block => {
+                let _running = self.run();
+                while !*self.is_open.borrow() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            }
+            Request::TimeLeft => {
+                reply.time_left = deadline().map(|deadline| deadline - Instant::now())
+            }
+            Request::Count(..) => unreachable!("it is a stream"),
             // It skips the panic hook, and so prints nothing.
             Request::Panic => std::panic::resume_unwind(Box::new("as asked")),
         }
         reply
+    }
+
+    async fn stream(
+        &self,
+        client: Peer,
+        request: Request,
+        replies: &mut ReplySink<Reply>,
+    ) -> Result<(), BoxError> {
+        let Request::Count(count, len, ending) = request else {
+            return Ok(replies.send(self.call(client, request).await).await?);
+        };
+        let _running = self.run();
+        for number in 0..count {
+            replies.send(Reply { bytes: vec![number as u8; len], ..Reply::default() }).await?;
+            self.sent.fetch_add(1, SeqCst);
+        }
+        match ending {
+            Ending::Clean => {}
+            Ending::Error => return Err("the disk has failed".into()),
+            Ending::Panic => std::panic::resume_unwind(Box::new("as asked")),
+            Ending::Wait => self.opened().await,
+            Ending::Overlong(len) => {
+                replies.send(Reply { bytes: vec![0; len], ..Reply::default() }).await.unwrap_err();
+                replies.send(Reply::default()).await.unwrap_err();
+            }
+        }
+        Ok(())
     }
 
     async fn parted(&self, client: Peer) {
