@@ -131,7 +131,7 @@ fn bad_arguments_are_answered_with_what_is_wrong() {
         (&["put-lat"][..], "<SIZE>"),
         (&["put-lat", "lots"], "such as 4096"),
         (&["put-lat", "8", "--runtime", "many"], "single, unpinned, multi"),
-        (&["put-lat", "8", "--pause", "1ms"], "only for the kernel `paused`"),
+        (&["put-lat", "8", "--pause", "1ms"], "only for the kernels `paused`"),
         (&["put-lat", "8", "--max-size", "1k"], "cannot be used with"),
         (&["paused", "8", "--pause", "5"], "with its unit"),
         (&["idle-cpu", "8", "--percentiles"], "no percentiles"),

@@ -31,6 +31,15 @@ fn the_first_program_in_the_readme_is_hello_and_runs() {
     );
 }
 
+#[test]
+fn the_first_program_on_services_is_table_and_runs() {
+    let page = include_str!("../../docs/services.md");
+    let block = page.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(block, include_str!("../table.rs"));
+    let output = run("table", &[]);
+    assert!(output.status.success(), "{output:?}");
+}
+
 #[track_caller]
 fn assert_halo_matches(output: Output, ranks: usize) {
     assert!(output.status.success(), "{output:?}");

@@ -48,6 +48,9 @@
 //!
 //! The API names types and traits of `bytemuck` 1, `bytes` 1, `serde` 1, `tokio` 1, `futures` 0.3 and
 //! `async-trait` 0.1. Its futures need no tokio runtime.
+//!
+//! The cargo feature `tower` makes clients `tower` services and serves any such service, through `tower-service` 0.3.
+//! The feature `metrics` exports the counts of calls and bytes through `metrics` 0.24.
 
 #![warn(missing_debug_implementations, unnameable_types)]
 

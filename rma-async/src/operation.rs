@@ -245,10 +245,7 @@ impl<T> Operation<T> {
     /// Takes back the waker that [`Self::watch`] has left. Later polls spin only if the operation `may_spin`.
     pub(crate) fn unwatch(&mut self, may_spin: bool) {
         self.has_slept = !may_spin;
-        self.locked(|guard, id| {
-            let waker = guard.base.ops.unpark(id);
-            guard.base.drop_waker(waker);
-        });
+        self.locked(|guard, id| guard.resume(id));
     }
 
     /// Polls one of many operations that are in flight together, so that they are sent and answered in batches.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::{fs, io};
 
-use rma_async::service::{Call, Client};
+use rma_async::service::{Call, Channel, Client, ReplySink, ReplyStream};
 use rma_async::window::*;
 use rma_async::*;
 
@@ -23,6 +23,7 @@ are_handles! {
     Buf<u8>, Frozen<u8>, Message<Buf<u8>>, Region<Buf<u8>>, Token<u8>, Remote<u8>, RemoteBox<u8>,
     Layout<u8>, Reduction<u32>, Batch, Ticket<[u8]>, Replies, Aggregator,
     Operation<()>, Transfer<Buf<u8>>, Notifications, Client<u8, u8>, Call<u8>,
+    Channel<u8, u8>, ReplyStream<u8>, ReplySink<u8>, CallCounts, ByteCounts, PeerAddress,
     PipeReader<u8>, PipeWriter<u8>, PipeMessage<u8>,
     Window<u8, Fence>, FenceEpoch<u8>, Exposure<u8>, Access<u8>, Lock<u8>, LocalLock<u8>, LockAll<u8>
 }
@@ -32,12 +33,17 @@ are_handles! {
 fn async_functions_give_futures_that_are_send(
     mut reader: PipeReader<u8>,
     mut writer: PipeWriter<u8>,
+    channel: Channel<u8, u8>,
+    mut sink: ReplySink<u8>,
 ) {
     fn is_send(_: impl Future + Send) {}
     is_send(World::init());
     is_send(World::init_or_spawn(2));
     is_send(World::builder().init());
     is_send(World::builder().init_or_spawn(2));
+    is_send(channel.client());
+    is_send(sink.send(0));
+    is_send(sink.send_all(futures::stream::empty::<Result<u8>>()));
     is_send(reader.recv());
     is_send(writer.send([0]));
     is_send(writer.reserve(1));
@@ -47,12 +53,13 @@ fn async_functions_give_futures_that_are_send(
 
 /// Adds the public functions under `path` that give a future or a stream, and whether each says what dropping that does.
 fn find_futures(path: &Path, found: &mut Vec<(String, bool)>) {
-    const FUTURES: [&str; 7] = [
+    const FUTURES: [&str; 8] = [
         "async fn",
         "Operation<",
         "Transfer<",
         "Handover<",
         "Call<",
+        "ReplyStream<",
         "impl Future",
         "Notifications",
     ];

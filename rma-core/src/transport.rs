@@ -290,6 +290,11 @@ pub trait Rdma {
         false
     }
 
+    /// Whether each poll of the transport is a system call.
+    fn is_polled_by_system_call(&self) -> bool {
+        self.is_software()
+    }
+
     /// Starts a read or a write. The engine has checked its key and its range.
     ///
     /// # Safety

@@ -160,9 +160,7 @@ impl Door {
         pass: &Pass,
     ) -> rustix::io::Result<()> {
         let mut files = vec![outgoing.file(), self.eventfd.as_fd()];
-        files.extend(
-            self.control.iter().filter(|_| !pass.is_connection).flat_map(|it| it.words().file()),
-        );
+        files.extend(self.control.iter().flat_map(|control| control.words().file()));
         socket.send(&pass.packet(HELLO), &files)
     }
 

@@ -25,6 +25,7 @@ use crate::segment::Segment;
 
 /// Heaps grow geometrically, so no real one comes near this.
 const MOST_SEGMENTS: usize = 1024;
+const FRAMES_PER_SLICE: u32 = 16;
 
 pub(crate) struct Link {
     pub(crate) peer: Rank,
@@ -42,6 +43,8 @@ pub(crate) struct Link {
     mappable: Option<Box<Mappable>>,
     /// Present on a connection that is open.
     pub(crate) bulk: Option<Box<Bulk>>,
+    /// Counts the turns in which the link has had news.
+    turns: u32,
     pub(crate) end: Option<End>,
     sent: BTreeSet<u32>,
     segments: BTreeMap<u64, TheirSegment>,
@@ -101,6 +104,7 @@ impl Link {
             is_untold: false,
             mappable: None,
             bulk: None,
+            turns: 0,
             end: None,
             sent,
             segments,
@@ -255,6 +259,13 @@ impl Link {
             self.ring();
         }
         has_written
+    }
+
+    /// Whether the transfers go before the frames in this turn, so that a stream of frames does not starve them.
+    #[inline]
+    pub(crate) fn is_bulk_due(&mut self) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        self.turns.is_multiple_of(FRAMES_PER_SLICE) && self.bulk.is_some()
     }
 
     /// Moves the transfers on by a slice in each direction.

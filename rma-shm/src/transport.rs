@@ -160,6 +160,11 @@ impl ShmTransport {
             if let connected @ Some(_) = link.take_connected() {
                 return connected;
             }
+            if link.is_bulk_due()
+                && let event @ Some(_) = link.move_bulk()
+            {
+                return event;
+            }
             if let Some(len) = link.receive(frame, landing.as_deref_mut()) {
                 return Some(Event::Frame { peer: link.peer, len });
             }

@@ -16,6 +16,7 @@ promises! {
     a_drain_answers_what_runs_and_refuses_the_rest([2]);
     a_loss_ends_the_calls_on_both_sides([2]);
     a_call_passes_a_thousand_that_wait([2]);
+    the_large_requests_that_are_being_handled_are_bounded([2], |b| b.peer_quota(0).call_limit(20_000));
     both_sides_count_calls_and_their_errors([2]);
     a_drain_answers_the_requests_that_wait_their_turn([2], |b| b.call_concurrency(256));
     a_server_whose_heap_is_full_fails_only_the_large_calls([2], |b| b.heap_limit(MIB));
@@ -212,6 +213,20 @@ async fn both_sides_count_calls_and_their_errors(worlds: Vec<World>) -> Result<(
         assert_eq!([ours, theirs], [0, 1].map(|rank| worlds[rank].endpoint().stats().calls()));
         assert_eq!((client.peer().bytes(), client.peer().address()), (None, None));
         Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn the_large_requests_that_are_being_handled_are_bounded(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let calls: Vec<_> =
+            (0..10).map(|_| client.call(&Request::WaitWith(vec![0; 19_000]))).collect();
+        until(&worlds, || server.service().running.load(SeqCst) == 4).await;
+        client.call(&Request::Make(10_000)).await?;
+        assert_eq!(server.service().running.load(SeqCst), 4);
+        server.service().open();
+        try_join_all(calls).await.map(drop)
     })
     .await?;
     close(worlds).await

@@ -1,7 +1,9 @@
 //! Streams of replies.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
+use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use rma_async::OperationKind;
 
@@ -13,6 +15,7 @@ promises! {
     a_stream_is_whole_and_in_order([1, 2]);
     a_failure_ends_a_stream_with_an_error_after_its_replies([2], |b| b.call_limit(100_000));
     an_unread_stream_holds_up_its_service_and_no_other_call([2], |b| b.peer_quota(0));
+    streams_that_expire_unread_stay_within_the_quota([2], |b| b.peer_quota(0).call_limit(MIB / 4));
     a_dropped_stream_is_cancelled_and_leaves_nothing([2]);
     a_loss_is_an_error_of_the_stream([2]);
 }
@@ -68,8 +71,38 @@ async fn an_unread_stream_holds_up_its_service_and_no_other_call(worlds: Vec<Wor
             client.call(&Request::Make(ANNOUNCED)).await?;
         }
         assert!(sent() <= 258);
+        let other = client.stream(&Request::Count(5, ANNOUNCED, Ending::Clean));
+        assert_eq!(other.try_collect::<Vec<_>>().await?.len(), 5);
         assert_eq!(small.try_collect::<Vec<_>>().await?.len(), 300);
         assert_eq!(large.try_collect::<Vec<_>>().await?.len(), 5);
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
+async fn streams_that_expire_unread_stay_within_the_quota(worlds: Vec<World>) -> Result<()> {
+    with_server(&worlds, async |client, server| {
+        let (timed, mut kept) = (client.with_timeout(Duration::from_millis(50)), Vec::new());
+        for count in 1..=12 {
+            kept.push(timed.stream(&Request::Count(3, ANNOUNCED, Ending::Wait)));
+            until(&worlds, || {
+                server.clients().first().is_some_and(|it| it.calls().served() == count)
+            })
+            .await;
+            assert!(used(&worlds[1]) <= MIB + 4096);
+        }
+        drop(kept);
+        until(&worlds, || used(&worlds[1]) == 0).await;
+        let streams: Vec<_> =
+            (0..12).map(|_| client.stream(&Request::Count(3, ANNOUNCED, Ending::Wait))).collect();
+        until(&worlds, || server.clients()[0].calls().served() > 12).await;
+        server.service().open();
+        let ends = join_all(streams.into_iter().map(|it| it.try_collect::<Vec<_>>())).await;
+        assert!(
+            ends.into_iter()
+                .any(|end| end.is_err_and(|it| it.to_string().contains("RMA_PEER_QUOTA")))
+        );
         Ok(())
     })
     .await?;

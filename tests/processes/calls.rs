@@ -130,6 +130,39 @@ fn a_channel_takes_the_calls_that_a_drain_refuses_to_the_next_server() {
 }
 
 #[test]
+fn a_channel_loses_no_call_to_servers_that_drain_one_after_another() {
+    alone_on_tokio(async {
+        let (endpoint, first) = (Endpoint::new()?, Endpoint::new()?.listen(ANY_PORT)?);
+        let channel = Channel::<Request, Reply>::new(&Endpoint::new()?, first.address().clone());
+        let (place, mut calls) = (first.address().to_string(), Vec::new());
+        drop(first);
+        let mut started = 0;
+        for round in 0..20 {
+            let server = Server::new(Tester::default());
+            let serving = tokio::spawn(server.serve(endpoint.listen(&place)?));
+            channel.call(&Request::Make(0)).await?;
+            if round < 19 {
+                server.drain();
+                for _ in 0..round {
+                    calls.push(tokio::spawn(channel.call(&Request::Make(0))));
+                    tokio::task::yield_now().await;
+                }
+            } else {
+                join_all(calls.drain(..))
+                    .await
+                    .into_iter()
+                    .try_for_each(|it| it.unwrap().map(drop))?;
+                server.drain();
+            }
+            serving.await.unwrap()?;
+            started += server.service().started.load(SeqCst);
+        }
+        assert_eq!(started, 20 + (0..19).sum::<usize>());
+        Ok(())
+    });
+}
+
+#[test]
 fn a_channel_with_no_deadline_gives_up_after_the_peer_timeout_and_says_why() {
     alone_on_tokio(async {
         let (_server, address) = serve(&Endpoint::new()?, ANY_PORT).await?;
@@ -145,20 +178,26 @@ fn a_channel_with_no_deadline_gives_up_after_the_peer_timeout_and_says_why() {
 }
 
 #[test]
-fn a_handler_that_keeps_its_thread_holds_up_no_other_call_of_its_client() {
+fn a_handler_that_keeps_its_thread_holds_up_no_other_call() {
     let work = async {
-        for is_together in [false, true] {
+        for round in 0..20 {
             let (server, address) = serve(&Endpoint::new()?, ANY_PORT).await?;
-            let client = Caller::new(Endpoint::new()?.connect(&address).await?);
-            client.call(&Request::Make(0)).await?;
-            let blocked = [client.call(&Request::Block), client.call(&Request::Block)];
-            if !is_together {
+            let endpoint = Endpoint::new()?;
+            let clients = try_join_all([(); 2].map(|()| endpoint.connect(&address))).await?;
+            let clients: Vec<_> = clients.into_iter().map(Caller::new).collect();
+            let quick = |count| {
+                try_join_all((0..count).map(|at: usize| clients[at % 2].call(&Request::Make(0))))
+            };
+            quick(2).await?;
+            let blocked = [(); 2].map(|()| clients[0].call(&Request::Block));
+            if round % 2 == 0 {
                 settles_at(2, || server.service().running.load(SeqCst));
             }
-            try_join_all((0..100).map(|_| client.call(&Request::Make(0)))).await?;
+            quick(100).await?;
             settles_at(2, || server.service().running.load(SeqCst));
             server.service().open();
             try_join_all(blocked).await?;
+            server.drain();
         }
         Result::<()>::Ok(())
     };
@@ -220,7 +259,7 @@ fn a_server_and_a_client_sleep_while_a_call_with_a_deadline_runs() {
         let client = Caller::new(Endpoint::new()?.connect(&address).await?);
         let call = tokio::spawn(client.with_timeout(Duration::from_secs(600)).call(&Request::Wait));
         client.call(&Request::Make(0)).await?;
-        tokio::task::spawn_blocking(assert_sleeps).await.unwrap();
+        assert_sleeps().await;
         server.service().open();
         call.await.unwrap().map(drop)
     });

@@ -303,8 +303,8 @@ fn connections_that_have_ended_leave_nothing_and_the_server_sleeps() {
         let (before, memory) = (holdings(), malloc_held());
         churn(500).await?;
         settles_at(before, holdings);
-        let grown = malloc_held().saturating_sub(memory);
-        assert!(grown < 50_000, "500 connections have left {grown} bytes");
+        // Their last counts are kept until the next export of metrics.
+        settles_at(0, || malloc_held().saturating_sub(memory + 50_000));
         // None of them can still reach it, so it is no copy.
         let counter = counter.revoke().await?;
         assert_eq!((counter.as_ptr(), counter[0]), (start, 600));

@@ -12,7 +12,7 @@ use crate::support::processes::{again, alone_on_tokio};
 use crate::support::service::{Caller, Ending, Request, Tester};
 
 const SERVER: &str = "TEST_SERVER";
-const SIZES: [usize; 3] = [64, 20_000, 3 * MIB];
+const SIZES: [usize; 3] = [64, 20_480, 3 * MIB];
 /// Each party fills all that it has with its own byte, and looks for runs of another's.
 const OTHER_CLIENT: u8 = 0xa7;
 const CLIENT: u8 = 0xb3;

@@ -20,6 +20,7 @@ pub enum Request {
     Copy(Token<u8>),
     /// Runs until the service is opened.
     Wait,
+    WaitWith(Vec<u8>),
     Panic,
     /// Answers with the time that is left until the deadline.
     TimeLeft,
@@ -104,7 +105,7 @@ impl Service for Tester {
                 reply.token = Some(copy.token());
                 self.copies.lock().unwrap().push((client.rank(), copy));
             }
-            Request::Wait => {
+            Request::Wait | Request::WaitWith(_) => {
                 let _running = self.run();
                 self.opened().await;
             }

@@ -3,7 +3,7 @@
 //! V1. A [`View`] covers mapped bytes that no mutable reference covers, and no reference at all if it is writable.
 //!     The same holds for a [`Near`], except for the reference that it was made from. The view of a lease
 //!     also spans its delivered boxes. The bounds of a `Remote` keep a rank from targeting those, and they are
-//!     barred to a connection.
+//!     barred to a connection, unless that reaches the lease by RDMA.
 //! V2. A writable `View` or `Near` shares no byte with the other side, since its bytes have one owner.
 //! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
 #![allow(unsafe_code)]

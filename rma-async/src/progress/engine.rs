@@ -1,5 +1,6 @@
 //! What threads share of one lane, and the lock on its driver.
 
+use std::cell::Cell;
 use std::mem::take;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -24,6 +25,15 @@ use crate::engine::rma::HoldingBatches;
 use crate::memory::{Counters, Heap};
 use crate::network::Network;
 use crate::settings::Settings;
+
+thread_local! {
+    static HAS_WOKEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether an engine has woken a task from this thread since the last call.
+pub(crate) fn has_woken_a_task() -> bool {
+    HAS_WOKEN.replace(false)
+}
 
 pub(crate) struct Engine {
     pub(crate) rank: Rank,
@@ -179,6 +189,7 @@ impl Engine {
             Kick::Now => self.parker.kick(),
         }
         for waker in after.first_waker.into_iter().chain(after.wakers) {
+            HAS_WOKEN.set(true);
             contain(|| waker.wake());
         }
         after.stale_wakers.into_iter().for_each(|waker| _ = contain(|| drop(waker)));

@@ -65,8 +65,10 @@ impl Export {
 /// `seen` has what has been exported of each link.
 fn export(engine: &Engine, seen: &mut BTreeMap<Rank, Values>) {
     let mut guard = engine.lock();
-    let (ended, live) =
-        (guard.base.forgotten.readings.replace(Vec::new()), guard.base.read_all_counts());
+    let (ended, live) = (
+        guard.base.forgotten.readings.replace(Vec::new()),
+        guard.base.read_all_counts().collect::<Vec<_>>(),
+    );
     drop(guard);
     ended.iter().flatten().for_each(|last| add(engine, last, seen.remove(&last.peer)));
     live.iter().for_each(|now| add(engine, now, seen.insert(now.peer, values(now.counts))));

@@ -20,7 +20,7 @@ mod wait;
 
 pub(crate) use alarm::Alarm;
 pub(crate) use background::progress_by_hand;
-pub(crate) use engine::{Engine, Guard};
+pub(crate) use engine::{Engine, Guard, has_woken_a_task};
 pub(crate) use handle::Handle;
 pub(crate) use lanes::Opener;
 pub(crate) use places::start;

@@ -49,6 +49,8 @@ const MOST_FOLLOWERS: usize = 1024;
 pub(super) struct Spinning {
     pub(super) spinner: Option<OpId>,
     followers: Vec<OpId>,
+    /// A spinner that needs no successor, because its task polls again as soon as it has its result.
+    pub(super) returns: Option<OpId>,
     /// When the spinner first found nothing to do.
     pub(super) idle_since: Option<Instant>,
     /// How often the budget has been halved, and the latest wait that outlasted it, with its start.
@@ -161,7 +163,7 @@ impl<'a> Guard<'a> {
     #[inline(always)]
     pub(crate) fn brief_spin(&mut self) -> Spin<'a> {
         let may_spin = !self.spinning().is_crowded
-            && !self.base.links.routes.is_software()
+            && !self.base.links.routes.has_costly_polls
             && self.engine.announce_spin();
         self.spin(if may_spin { BRIEF } else { 0 })
     }
@@ -184,7 +186,7 @@ impl<'a> Guard<'a> {
         }
         if spinning.spinner == Some(id) {
             (spinning.spinner, spinning.idle_since) = (None, None);
-            if !spinning.followers.is_empty() {
+            if !spinning.followers.is_empty() && spinning.returns != Some(id) {
                 self.wake_follower();
             }
         }

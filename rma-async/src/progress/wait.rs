@@ -129,6 +129,13 @@ impl Guard<'_> {
         may_park
     }
 
+    /// Undoes `park`, for a future whose task polls again as soon as it has handled the result.
+    pub(crate) fn resume(&mut self, id: OpId) {
+        let waker = self.base.ops.unpark(id);
+        self.base.drop_waker(waker);
+        self.spinning().returns = Some(id);
+    }
+
     /// As `park`, for a new operation whose sibling tasks may be about to start theirs. If no future spins,
     /// this one will, once those have had their turn.
     pub(crate) fn line_up(&mut self, id: OpId, waker: &Waker) -> bool {

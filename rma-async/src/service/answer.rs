@@ -2,14 +2,15 @@
 
 use std::fmt::Display;
 
+use rma_core::element::Element;
 use rma_core::matching::Tag;
 use serde::Serialize;
 
 use super::encoding;
 use super::wire::{self, INLINE, MOST_TEXT, Reply, status};
 use crate::engine::driver::Driver;
+use crate::memory::Account;
 use crate::{Operation, Peer};
-use rma_core::element::Element;
 
 #[derive(Clone)]
 pub(super) struct Answer {
@@ -57,24 +58,42 @@ impl Answer {
     }
 
     /// Calls `before` under the engine's lock, and sends the answer. If it `is_followed` by others, it may wait for them.
+    /// A large one counts against `account` for as long as it is in the heap.
     pub(super) fn send(
         mut self,
         client: &Peer,
         tag: Tag,
         is_followed: bool,
+        account: Option<&Account>,
         before: impl FnOnce(&mut Driver),
     ) -> Operation<()> {
-        let is_large = self.is_large();
+        let (is_large, Peer { handle, rank }) = (self.is_large(), client);
         self.body.extend_from_slice(bytemuck::bytes_of(&self.trailer));
-        let mut driver = client.handle.lock();
+        handle.count(*rank, 1, self.body.len());
+        let mut driver = handle.lock();
         before(&mut driver);
-        if is_large {
+        let send = if !is_large {
+            driver.messages().send_small(*rank, tag, &self.body, is_followed)
+        } else if driver.messages().try_send(*rank, tag, Element::of::<u8>(), &self.body) {
+            Ok(None)
+        } else {
             drop(driver);
-            return client.send_copy(tag, Element::of::<u8>(), &self.body);
-        }
-        let send = driver.messages().send_small(client.rank, tag, &self.body, is_followed);
+            let copy = handle
+                .heap
+                .copy_of(&self.body)
+                .inspect(|copy| _ = account.map(|it| copy.charge(it)));
+            driver = handle.lock();
+            copy.map(|copy| {
+                Some(driver.messages().start_send(
+                    *rank,
+                    tag,
+                    Element::of::<u8>(),
+                    Some(copy),
+                    None,
+                ))
+            })
+        };
         drop(driver);
-        client.handle.count(client.rank, 1, self.body.len());
         wire::sending(client, send)
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures::future::{Either, select};
@@ -11,10 +12,10 @@ use rma_core::error::{Cause, Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Client;
 use super::client::{Patience, encode};
+use super::{Call, Client, wire};
 use crate::progress::Alarm;
-use crate::{Address, Endpoint};
+use crate::{Address, Endpoint, Operation, Peer};
 
 /// The pause before the next attempt to connect doubles from the first of these to the second.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
@@ -28,7 +29,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// [peer timeout](crate::Builder::peer_timeout), with an error that says why the last attempt has failed.
 ///
 /// A call that may have run is never repeated: if its connection ends, it fails. Only a call that was not sent, or that
-/// a draining server has refused, goes to the next connection.
+/// a draining server has not started, goes to the next connection.
 ///
 /// ```no_run
 /// # async fn run(address: rma_async::Address) -> rma_async::Result<()> {
@@ -49,14 +50,39 @@ struct Shared<Q, R> {
     endpoint: Endpoint,
     address: Address,
     /// The connection, or why the last attempt has failed.
-    latest: Mutex<Option<Result<Client<Q, R>>>>,
+    latest: Mutex<Option<Result<Arc<Connection<Q, R>>>>>,
     /// Held by the one caller that connects.
     backoff: tokio::sync::Mutex<Backoff>,
+}
+
+struct Connection<Q, R> {
+    client: Client<Q, R>,
+    /// The last call that the server has read, if it has said so as it closed.
+    last_call: OnceLock<Option<u64>>,
+}
+
+impl<Q: Serialize, R: DeserializeOwned> Connection<Q, R> {
+    /// Whether `call` has failed with `error` because the connection is ending, and no service has seen it.
+    fn has_turned_away(&self, call: &Call<R>, error: &Error) -> bool {
+        let receive = || {
+            let mut receive = wire::receive(self.client.peer(), wire::LAST_CALL, size_of::<u64>());
+            let Poll::Ready(message) = receive.poll_unconstrained(Waker::noop()) else {
+                return None;
+            };
+            bytemuck::try_pod_read_unaligned(message.ok()?.bytes()).ok()
+        };
+        matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost)
+            && call.exchange.taken_as.is_none_or(|number| {
+                self.last_call.get_or_init(receive).is_some_and(|last| last < number)
+            })
+    }
 }
 
 struct Backoff {
     pause: Duration,
     next: Instant,
+    /// It outlasts a caller that gives up, so that the next need not start again.
+    attempt: Option<Operation<Peer>>,
 }
 
 impl Backoff {
@@ -64,50 +90,58 @@ impl Backoff {
     fn plan(&mut self, has_failed: bool) {
         self.pause = if has_failed { LONGEST_PAUSE.min(2 * self.pause) } else { SHORTEST_PAUSE };
         let share = 0.5 + f64::from(RandomState::new().hash_one(()) as u16) / f64::from(1 << 17);
-        self.next = Instant::now() + self.pause.mul_f64(share);
+        (self.next, self.attempt) = (Instant::now() + self.pause.mul_f64(share), None);
     }
 }
 
 impl<Q: Serialize, R: DeserializeOwned> Shared<Q, R> {
-    fn latest(&self) -> MutexGuard<'_, Option<Result<Client<Q, R>>>> {
+    fn latest(&self) -> MutexGuard<'_, Option<Result<Arc<Connection<Q, R>>>>> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn open_client(&self) -> Option<Client<Q, R>> {
-        let client = self.latest().as_ref()?.as_ref().ok()?.clone();
-        client.peer().is_open().then_some(client)
+    fn open_connection(&self) -> Option<Arc<Connection<Q, R>>> {
+        let connection = self.latest().clone()?.ok()?;
+        connection.client.peer().is_open().then_some(connection)
     }
 
-    async fn connect(&self) -> Result<Client<Q, R>> {
+    async fn connect(&self) -> Result<Arc<Connection<Q, R>>> {
         let mut backoff = self.backoff.lock().await;
         loop {
-            if let Some(client) = self.open_client() {
-                return Ok(client);
+            if let Some(connection) = self.open_connection() {
+                return Ok(connection);
             }
             Alarm::new(&self.endpoint.handle.engine, backoff.next).await;
-            let outcome = self.endpoint.connect(&self.address).await.map(Client::new);
+            let outcome =
+                backoff.attempt.get_or_insert_with(|| self.endpoint.connect(&self.address)).await;
             backoff.plan(outcome.is_err());
-            // Only the close of our own endpoint is for good.
-            let is_final = outcome
-                .as_ref()
-                .is_err_and(|it| it.kind() == ErrorKind::Closed && it.rank().is_none());
+            let outcome = outcome.map(|peer| {
+                Arc::new(Connection { client: Client::new(peer), last_call: OnceLock::new() })
+            });
             let _earlier = self.latest().replace(outcome.clone());
-            if is_final {
+            // Only the close of our own endpoint is for good.
+            if outcome
+                .as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::Closed && it.rank().is_none())
+            {
                 return outcome;
             }
         }
     }
 
     /// `since` is when the caller began to wait.
-    async fn client(&self, since: Instant, deadline: Option<Instant>) -> Result<Client<Q, R>> {
-        if let Some(client) = self.open_client() {
-            return Ok(client);
+    async fn connection(
+        &self,
+        since: Instant,
+        deadline: Option<Instant>,
+    ) -> Result<Arc<Connection<Q, R>>> {
+        if let Some(connection) = self.open_connection() {
+            return Ok(connection);
         }
         let engine = &self.endpoint.handle.engine;
         let alarm = Alarm::new(engine, deadline.unwrap_or(since + engine.settings.peer_timeout));
         match select(alarm, pin!(self.connect())).await {
             Either::Left(_) => Err(self.why_unconnected(deadline.is_some())),
-            Either::Right((client, _)) => client,
+            Either::Right((connection, _)) => connection,
         }
     }
 
@@ -123,7 +157,8 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
     /// A channel to the server at `address`. To be found again after a restart, that server
     /// [listens](Endpoint::listen) at its whole address.
     pub fn new(endpoint: &Endpoint, address: Address) -> Self {
-        let backoff = Backoff { pause: SHORTEST_PAUSE / 2, next: Instant::now() }.into();
+        let backoff =
+            Backoff { pause: SHORTEST_PAUSE / 2, next: Instant::now(), attempt: None }.into();
         let shared =
             Shared { endpoint: endpoint.clone(), address, latest: Mutex::default(), backoff };
         Self { shared: shared.into(), patience: Patience::default() }
@@ -147,28 +182,36 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
     /// # Errors
     ///
     /// If there is no connection in time, or the endpoint has closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// An attempt to connect goes on, for the next caller.
     pub async fn client(&self) -> Result<Client<Q, R>> {
-        let client = self.shared.client(Instant::now(), self.patience.deadline()).await?;
-        Ok(client.with_patience(self.patience))
+        let connection = self.shared.connection(Instant::now(), self.patience.deadline()).await?;
+        Ok(connection.client.clone().with_patience(self.patience))
     }
 
     /// As [`Client::call`], but the request is sent only once the future is awaited and there is a connection.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for `Client::call`.
     pub fn call(&self, request: &Q) -> impl Future<Output = Result<R>> + Send + use<Q, R> {
         let (shared, request) = (self.shared.clone(), encode(request));
         let (since, deadline) = (Instant::now(), self.patience.deadline());
         async move {
             let request = request?;
             loop {
-                let client = shared.client(since, deadline).await?;
-                let mut call = client.start(Ok(request.clone()), deadline);
-                let reply = (&mut call).await;
-                if !call.exchange.was_turned_away {
-                    return reply;
+                let connection = shared.connection(since, deadline).await?;
+                let mut call = connection.client.start(Ok(request.clone()), deadline);
+                match (&mut call).await {
+                    Err(error) if connection.has_turned_away(&call, &error) => {
+                        shared
+                            .latest()
+                            .take_if(|it| it.as_ref().is_ok_and(|it| Arc::ptr_eq(it, &connection)));
+                    }
+                    reply => return reply,
                 }
-                let is_it = |it: &mut Result<Client<Q, R>>| {
-                    it.as_ref().is_ok_and(|it| it.peer().rank == client.peer().rank)
-                };
-                let _spent = shared.latest().take_if(is_it);
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! A request says when it was sent, and how long it had from then. The fastest request so far tells the server how the
 //! two clocks differ, and so how long any other has been on its way or waiting. A deadline is thus never early
-//! at the server, and it is late by at most the delay of that fastest request.
+//! at the server, and it is late by at most the delay of that fastest request and a thousandth of the time since.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};

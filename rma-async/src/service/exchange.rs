@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures::FutureExt;
-use rma_core::error::{Cause, Error, ErrorKind, Result, Violation};
+use rma_core::error::{Cause, Error, Result, Violation};
 use serde::de::DeserializeOwned;
 use tracing::Span;
 
@@ -37,8 +37,8 @@ pub(super) struct Exchange {
     alarm: Option<Alarm>,
     /// The credit of a stream that has not been returned.
     owed: u32,
-    /// The call has failed because its connection has ended or is ending, and the service has not seen it.
-    pub(super) was_turned_away: bool,
+    /// The number of the call, unless it was not sent or a draining server has refused it.
+    pub(super) taken_as: Option<u64>,
     span: Span,
 }
 
@@ -54,20 +54,16 @@ impl Exchange {
             answer: Operation::spent(),
             alarm: terms.deadline.map(|due| Alarm::new(&peer.handle.engine, due)),
             owed: 0,
-            was_turned_away: false,
+            taken_as: None,
             span: tracing::info_span!("call", server = peer.rank(), call = tracing::field::Empty),
         };
         match request.and_then(|request| this.send(request, terms)) {
             Ok(call) => {
                 this.span.record("call", call);
-                this.number = Some(call);
+                (this.number, this.taken_as) = (Some(call), Some(call));
                 this.receive(call);
             }
-            Err(error) => {
-                this.was_turned_away =
-                    matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost);
-                this.answer = Operation::refused(error);
-            }
+            Err(error) => this.answer = Operation::refused(error),
         }
         this
     }
@@ -192,7 +188,7 @@ impl Exchange {
         } else {
             self.finish(true);
         }
-        self.was_turned_away = status == status::DRAINING;
+        self.taken_as.take_if(|_| status == status::DRAINING);
         let text = || String::from_utf8_lossy(body).into_owned();
         Err(match (status, self.is_stream) {
             (status::OK, false) | (status::ITEM, true) => match encoding::decode(body) {

@@ -31,7 +31,7 @@ pub(super) struct Intake {
     signal: Option<Operation<Raw>>,
     running: HashMap<u64, Running>,
     /// The number of the latest request.
-    latest: u64,
+    pub(super) latest: u64,
     early_cancels: BTreeSet<u64>,
     clock: ClientClock,
 }

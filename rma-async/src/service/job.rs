@@ -84,7 +84,7 @@ impl Job {
         if is_first && !self.has_body && request.len as usize > INLINE {
             wire::discard(client, wire::body_tag(request.call));
         }
-        answer.send(client, request.reply_tag(), is_followed, |driver| {
+        answer.send(client, request.reply_tag(), is_followed, None, |driver| {
             let calls = &mut driver.base.link(client.rank).counts.calls;
             calls.served += u64::from(is_first);
             calls.served_errors += u64::from(is_failure);
@@ -154,7 +154,7 @@ impl Job {
     }
 
     async fn handle(&mut self, session: &Session) -> Result<Answer> {
-        let Session { client, share, streams, handler, .. } = session;
+        let Session { client, share, streamed, handler, .. } = session;
         let Admission { request, head, deadline, credit, .. } = &mut self.admission;
         let (len, ours) = (request.len as usize, client.handle.settings.call_limit);
         if len > ours {
@@ -163,12 +163,14 @@ impl Job {
         let limit = ours.min(request.limit as usize);
         let replies = credit.take().map_or(Replies::One(limit), |credit| {
             Replies::Stream(Outlet {
-                share: streams.clone(),
+                client: client.clone(),
+                unread: streamed.clone(),
                 tag: request.reply_tag(),
                 limit,
                 credit,
             })
         });
+        let _handled = if len > INLINE { Some(share.hold_handled(len).await) } else { None };
         let handling = if len > INLINE {
             share.admit().await;
             let _claim = share.hold(len).await;

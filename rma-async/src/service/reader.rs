@@ -18,10 +18,12 @@ use super::job::Job;
 use super::session::{Session, State};
 use crate::Operation;
 use crate::memory::Raw;
-use crate::progress::Alarm;
+use crate::progress::{Alarm, has_woken_a_task};
 
 /// The most requests that are read in one go.
 const BATCH: usize = 64;
+/// The reader yields to other tasks after this many calls.
+const CALLS_PER_TURN: usize = 32;
 /// A handler that takes this long is worth the waking of another thread for the calls behind it.
 const SLOW: Duration = Duration::from_micros(50);
 /// How long the calls of a batch wait behind a handler that does not return.
@@ -39,23 +41,28 @@ impl Reader {
     }
 
     pub(super) async fn run(mut self) {
-        let mut may_spin = true;
+        let (mut may_spin, mut calls) = (true, 0);
         while let Some(next) = &mut self.next {
             self.session.post(next).unwatch(may_spin);
             let idle_since = Instant::now();
             let Some(now) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
             may_spin = now - idle_since < self.session.client.handle.settings.spin;
-            if self.run_batch().await {
-                tokio::task::coop::consume_budget().await;
-                let mut state = self.session.state();
-                (self.next, state.rescue) = (state.next.take(), None);
+            let Some(handled) = self.run_batch().await else { return };
+            self.next = self.session.state().take_next();
+            calls += handled;
+            if calls >= CALLS_PER_TURN {
+                self.next.iter_mut().for_each(|next| next.unwatch(may_spin));
+                tokio::task::yield_now().await;
+                calls = 0;
             }
         }
     }
 
-    /// Returns true if every call that this task has started was quick.
-    async fn run_batch(&self) -> bool {
+    /// Gives the number of calls that this task has handled, unless one of them was not quick.
+    async fn run_batch(&self) -> Option<usize> {
+        let mut calls = 0;
         while let Some((job, is_followed)) = self.take_job() {
+            release_woken_task();
             let (start, mut job) = (is_followed.then(Instant::now), pin!(job.run(is_followed)));
             let is_done = poll!(&mut job).is_ready();
             if !is_done || start.is_some_and(|start| start.elapsed() > SLOW) {
@@ -63,12 +70,14 @@ impl Reader {
                 if !is_done {
                     job.await;
                 }
-                return false;
-            } else if !is_followed {
+                return None;
+            }
+            calls += 1;
+            if !is_followed {
                 break;
             }
         }
-        true
+        Some(calls)
     }
 
     /// The next call that waits, and whether there are more.
@@ -90,6 +99,7 @@ impl Reader {
         }
         state.reader.clone_from(cx.waker());
         drop(state);
+        has_woken_a_task();
         let first = ready!(next.poll_unconstrained(cx.waker()));
         let (mut state, now) = (session.state(), Instant::now());
         if let Err(error) = gather(session, &mut state, first, next, now) {
@@ -105,8 +115,18 @@ impl Reader {
             }
             state.rescue = Some(rescue);
         }
-        state.next = self.next.take();
+        state.leave_next(self.next.take());
         Poll::Ready(Some(now))
+    }
+}
+
+/// Tokio keeps the task that a worker has woken last in a slot from which no other worker steals, so that task would
+/// wait for the next handler. A new task pushes it out of there.
+fn release_woken_task() {
+    if has_woken_a_task()
+        && let Ok(runtime) = tokio::runtime::Handle::try_current()
+    {
+        runtime.spawn(async {});
     }
 }
 
@@ -136,7 +156,7 @@ impl Drop for Reader {
     fn drop(&mut self) {
         if let next @ Some(_) = self.next.take() {
             let mut state = self.session.state();
-            state.next = next;
+            state.leave_next(next);
             state.supervisor.wake_by_ref();
         }
     }

@@ -14,6 +14,7 @@ use std::time::Instant;
 use futures::future::{BoxFuture, FusedFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use rma_core::element::Element;
 use rma_core::error::{Error, ErrorKind, Result};
 
 use super::handler::Handler;
@@ -23,7 +24,7 @@ use super::reader::Reader;
 use super::server::Draining;
 use super::share::Share;
 use super::wire::{self, INLINE, Request};
-use crate::memory::Raw;
+use crate::memory::{Account, Raw};
 use crate::progress::Alarm;
 use crate::{Operation, Peer};
 
@@ -31,9 +32,9 @@ use crate::{Operation, Peer};
 pub(super) struct Session {
     pub(super) handler: Arc<dyn Handler>,
     pub(super) client: Peer,
-    /// Streams have a share of their own, so that one which is not read holds up no other call.
     pub(super) share: Share,
-    pub(super) streams: Arc<Share>,
+    /// The items of the client's streams that are in our heap.
+    pub(super) streamed: Account,
     state: Mutex<State>,
 }
 
@@ -43,7 +44,7 @@ pub(super) struct State {
     pub(super) waiting: VecDeque<Admission>,
     pub(super) rescue: Option<Alarm>,
     /// The receive of the next request, which is spent if none is posted. `None` while a reader has it.
-    pub(super) next: Option<Operation<Raw>>,
+    next: Option<Operation<Raw>>,
     pub(super) supervisor: Waker,
     pub(super) reader: Waker,
     /// No more calls start, because of a drain or the end.
@@ -55,6 +56,18 @@ pub(super) struct State {
 }
 
 impl State {
+    /// Takes the receive from a reader. It is cancelled if the supervisor has gone, so that it takes nothing from the next server.
+    pub(super) fn leave_next(&mut self, next: Option<Operation<Raw>>) {
+        self.next = next.filter(|_| self.spawned.is_some());
+    }
+
+    /// Gives the receive to a reader that has no call left, unless another reader has it or has calls waiting.
+    pub(super) fn take_next(&mut self) -> Option<Operation<Raw>> {
+        let next = self.next.take_if(|_| self.waiting.is_empty())?;
+        self.rescue = None;
+        Some(next)
+    }
+
     fn stop(&mut self) {
         if !std::mem::replace(&mut self.is_stopping, true) {
             self.reader.wake_by_ref();
@@ -121,8 +134,8 @@ impl Supervisor {
             failure: None,
             spawned: Some(Vec::new()),
         };
-        let (share, streams) = (Share::new(client.clone()), Arc::new(Share::new(client.clone())));
-        let session = Session { handler, client, share, streams, state: state.into() };
+        let (share, streamed) = (Share::new(client.clone()), Account::default());
+        let session = Session { handler, client, share, streamed, state: state.into() };
         Self { session: session.into(), tasks: FuturesUnordered::new(), has_client: None }
     }
 
@@ -144,6 +157,10 @@ impl Supervisor {
             }
         }
         self.abort();
+        if result.is_ok() && client.is_connection() {
+            let latest = self.session.state().intake.latest;
+            drop(client.send_copy(wire::LAST_CALL, Element::of::<u8>(), &latest.to_le_bytes()));
+        }
         poll_fn(|cx| {
             if self.poll_tasks(cx).intake.is_empty() { Poll::Ready(()) } else { Poll::Pending }
         })
@@ -224,11 +241,12 @@ impl Drop for Supervisor {
         if client.is_connection() && self.has_client != Some(false) {
             client.disconnect();
         }
-        self.abort();
         // These hold the session, and lock its state as they are dropped.
         let mut state = self.session.state();
+        state.stop();
         let (tasks, waiting) = (state.spawned.take(), take(&mut state.waiting));
         drop(state);
+        self.abort();
         drop(tasks);
         waiting.into_iter().for_each(|admission| drop(Job::new(self.session.clone(), admission)));
     }

@@ -5,26 +5,44 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rma_core::error::{Cause, Result};
+use rma_core::error::{Cause, Error, Result};
 use tokio::sync::Notify;
 
 use super::answer::Answer;
 use crate::Peer;
 
-/// However small the quota, replies as long as this many times the call limit may wait for room.
+/// However small the quota, a backlog may be this many times the call limit.
 const LEAST_BACKLOG: usize = 4;
 
+/// The most bytes of requests that are being handled, of replies that wait for room, and of the items of streams.
+pub(super) fn backlog_of(client: &Peer) -> usize {
+    client
+        .handle
+        .lock()
+        .base
+        .quota_of(client.rank)
+        .max(LEAST_BACKLOG * client.handle.settings.call_limit)
+}
+
+pub(super) fn too_much_unread(room: usize) -> Error {
+    Cause::Limit(format!(
+        "the caller has over {room} bytes of replies unread; raise RMA_PEER_QUOTA there"
+    ))
+    .into()
+}
+
 pub(super) struct Share {
-    pub(super) client: Peer,
+    client: Peer,
     bytes: Mutex<Bytes>,
     freed: Notify,
 }
 
-/// The bytes of messages in the heap, and of replies that wait outside it.
+/// The bytes of messages in the heap, of replies that wait outside it, and of the large requests that are being handled.
 #[derive(Default)]
 struct Bytes {
     held: usize,
     waiting: usize,
+    handled: usize,
 }
 
 /// Counts bytes until it is dropped.
@@ -87,6 +105,12 @@ impl Share {
         }
     }
 
+    /// Waits until a handler may have a request of `len` bytes.
+    pub(super) async fn hold_handled(&self, len: usize) -> Claim<'_> {
+        self.until(|| self.try_claim(|bytes| &mut bytes.handled, len, backlog_of(&self.client)))
+            .await
+    }
+
     /// Waits for room in the heap.
     pub(super) async fn hold(&self, len: usize) -> Claim<'_> {
         self.until(|| self.try_claim(|bytes| &mut bytes.held, len, self.quota())).await
@@ -101,13 +125,10 @@ impl Share {
         if let Some(claim) = self.try_claim(|bytes| &mut bytes.held, len, quota) {
             return Ok(Some(claim));
         }
-        let room = quota.max(LEAST_BACKLOG * self.client.handle.settings.call_limit);
-        let Some(_waiting) = self.try_claim(|bytes| &mut bytes.waiting, len, room) else {
-            let why = format!(
-                "the caller has over {room} bytes of replies unread; raise RMA_PEER_QUOTA there"
-            );
-            return Err(Cause::Limit(why).into());
-        };
+        let room = backlog_of(&self.client);
+        let _waiting = self
+            .try_claim(|bytes| &mut bytes.waiting, len, room)
+            .ok_or_else(|| too_much_unread(room))?;
         Ok(Some(self.hold(len).await))
     }
 }

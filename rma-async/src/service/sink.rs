@@ -13,13 +13,16 @@ use tokio::sync::Semaphore;
 
 use super::BoxError;
 use super::answer::Answer;
-use super::share::Share;
+use super::share::{backlog_of, too_much_unread};
 use super::wire::{self, status};
-use crate::Operation;
+use crate::memory::Account;
+use crate::{Operation, Peer};
 
 /// The way from a server to one stream of a client.
 pub(super) struct Outlet {
-    pub(super) share: Arc<Share>,
+    pub(super) client: Peer,
+    /// The items of all its streams that are in our heap.
+    pub(super) unread: Account,
     pub(super) tag: Tag,
     /// The most bytes in an item.
     pub(super) limit: usize,
@@ -45,7 +48,8 @@ impl<R: Serialize> ReplySink<R> {
     ///
     /// # Errors
     ///
-    /// If the reply cannot be encoded or is over the [limit](crate::Builder::call_limit), or the client has gone.
+    /// If the reply cannot be encoded or is over the [limit](crate::Builder::call_limit), if the client's
+    /// streams together have more unread than its [quota](crate::Builder::peer_quota) allows, or if the client has gone.
     /// The stream then fails at the client, whatever the service returns, and so do later sends.
     ///
     /// # Cancel safety
@@ -58,18 +62,15 @@ impl<R: Serialize> ReplySink<R> {
         if item.is_failure() {
             return Err(self.fail(self.error_of(&item), item));
         }
-        let Outlet { share, tag, credit, .. } = &self.outlet;
-        let (share, cost) = (share.clone(), wire::cost_of(item.body.len()));
-        let permit = credit.acquire_many(cost).await.expect("the semaphore is never closed");
-        let _claim = match share.hold_answer(&item).await {
-            Ok(claim) => claim,
-            Err(error) => {
-                drop(permit);
-                return Err(self.fail(error.clone(), Answer::failure(error)));
-            }
+        let Outlet { client, unread, tag, credit, .. } = &self.outlet;
+        let permit = credit.acquire_many(wire::cost_of(item.body.len())).await;
+        permit.expect("the semaphore is never closed").forget();
+        // Waiting for room would let a stream that is not read hold up the others.
+        let room = item.is_large().then(|| backlog_of(client));
+        self.sending = match room.filter(|&room| unread.held() + item.body.len() > room) {
+            Some(room) => Operation::refused(too_much_unread(room)),
+            None => item.send(client, *tag, false, Some(unread), |_| {}),
         };
-        permit.forget();
-        self.sending = item.send(&share.client, *tag, false, |_| {});
         self.flush().await
     }
 
@@ -78,6 +79,10 @@ impl<R: Serialize> ReplySink<R> {
     /// # Errors
     ///
     /// With the first error of `replies` or of a send.
+    ///
+    /// # Cancel safety
+    ///
+    /// A reply that has been taken from `replies` may not have been sent.
     pub async fn send_all<E: Into<BoxError>>(
         &mut self,
         replies: impl Stream<Item = Result<R, E>>,
@@ -90,7 +95,7 @@ impl<R: Serialize> ReplySink<R> {
     }
 
     fn error_of(&self, Answer { body, trailer }: &Answer) -> Error {
-        let (rank, wire::Reply { status, len, limit }) = (self.outlet.share.client.rank, *trailer);
+        let (rank, wire::Reply { status, len, limit }) = (self.outlet.client.rank, *trailer);
         match status {
             status::REPLY_TOO_LARGE => Cause::TooLarge { rank, what: "reply", len, limit }.into(),
             _ => invalid(String::from_utf8_lossy(body)),
@@ -124,7 +129,7 @@ impl<R: Serialize> ReplySink<R> {
 impl<R> fmt::Debug for ReplySink<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ReplySink")
-            .field("rank", &self.outlet.share.client.rank())
+            .field("rank", &self.outlet.client.rank())
             .finish_non_exhaustive()
     }
 }

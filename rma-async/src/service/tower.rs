@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -80,12 +81,16 @@ where
         replies: Replies,
     ) -> Result<BoxFuture<'_, Answer>, String> {
         let request = encoding::decode(request)?;
-        let calling = async move {
-            let mut service = S::clone(&self.0);
-            poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await?;
-            service.call(request).await.map_err(Into::<BoxError>::into)
-        };
         Ok(async move {
+            let mut service = S::clone(&self.0);
+            let ready = poll_fn(|cx| service.poll_ready(cx).map_err(Into::<BoxError>::into)).await;
+            if super::deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+                return Answer::bare(status::EXPIRED);
+            }
+            let calling = async move {
+                ready?;
+                service.call(request).await.map_err(Into::<BoxError>::into)
+            };
             match (calling.await, replies) {
                 (Err(error), _) => Answer::failure(error),
                 (Ok(reply), Replies::One(limit)) => Answer::of(status::OK, &reply, limit),

@@ -33,6 +33,9 @@ pub(super) fn signal_tag(peer: &Peer) -> Tag {
     tag(request_tag(peer).value | 1)
 }
 
+/// Before a server that has drained closes a connection, it sends the number of the last request that it has read.
+pub(super) const LAST_CALL: Tag = tag(0);
+
 /// Calls are numbered from one, across all worlds, and stay below this.
 pub(super) const MOST_CALLS: u64 = STREAMING >> 1;
 

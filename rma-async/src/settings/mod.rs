@@ -319,7 +319,7 @@ mod tests {
 
     #[test]
     fn every_setting_is_read_through_marks_quotes_and_line_ends() {
-        let values = "node:80 16M on 9 8k on best 1G a lo 2 shared lib.so - 1M 1M 5s 7-9 poll manual tcp 9 1ms 1s shm";
+        let values = "node:80 99 16M on 9 8k on best 1G a lo 2 shared lib.so - 1M 1M 5s 7-9 poll manual tcp 9 1ms 1s shm";
         for (name, value) in names::SETTINGS.into_iter().zip(values.split(' ')) {
             let with =
                 |value: &str| format!("{:?}", resolve(Choices::default(), name, value).unwrap());

@@ -169,7 +169,7 @@ impl Channel {
                 if data.len() < chunk.len {
                     return Ok(None);
                 }
-                self.end_chunk(chunk)?
+                self.end_chunk(chunk)
             } else {
                 let Ok((head, mut rest)) = Head::read_from_prefix(bytes) else { return Ok(None) };
                 if head.kind == kind::FRAME {
@@ -191,6 +191,9 @@ impl Channel {
     }
 
     fn on_head(&mut self, head: Head) -> Checked<Option<Arrival<'static>>> {
+        if self.outbox.queued_bytes() > MOST_QUEUED {
+            return Err(Violation("it keeps asking, and takes no answer"));
+        }
         let registered = self.registered.get(&head.key);
         match head.kind {
             _ if self.is_barred(&head) => return Err(INVALID),
@@ -203,7 +206,7 @@ impl Channel {
                 }
             }
             kind::READ => match registered.map(|memory| memory.part(head.offset, head.len)) {
-                None => self.answer(kind::REFUSED, head.ticket)?,
+                None => self.answer(kind::REFUSED, head.ticket),
                 Some(Some(data)) if head.len > 0 && self.outbox.flows() < 2 * MOST_TRANSFERS => {
                     self.outbox.push_flow(Head { kind: kind::DATA, ..head }, data)
                 }
@@ -227,30 +230,23 @@ impl Channel {
         Ok(None)
     }
 
-    fn end_chunk(
-        &mut self,
-        Head { kind, ticket, key, .. }: Head,
-    ) -> Checked<Option<Arrival<'static>>> {
+    fn end_chunk(&mut self, Head { kind, ticket, key, .. }: Head) -> Option<Arrival<'static>> {
         self.chunk = None;
         match kind {
             kind::LAST_WRITE if self.registered.contains_key(&key) => {
-                self.answer(kind::WRITTEN, ticket)?
+                self.answer(kind::WRITTEN, ticket)
             }
-            kind::LAST_WRITE => self.answer(kind::REFUSED, ticket)?,
+            kind::LAST_WRITE => self.answer(kind::REFUSED, ticket),
             kind::DATA if self.tickets[ticket as usize].room.iter().all(|room| room.len() == 0) => {
-                return Ok(Some(self.complete(ticket, false)));
+                return Some(self.complete(ticket, false));
             }
             _ => {}
         }
-        Ok(None)
+        None
     }
 
-    fn answer(&mut self, kind: u32, ticket: u32) -> Checked {
-        if self.outbox.queued_bytes() > MOST_QUEUED {
-            return Err(Violation("it keeps asking, and takes no answer"));
-        }
+    fn answer(&mut self, kind: u32, ticket: u32) {
         self.outbox.push_head(Head::answer(kind, ticket));
-        Ok(())
     }
 
     fn complete(&mut self, ticket: u32, is_revoked: bool) -> Arrival<'static> {

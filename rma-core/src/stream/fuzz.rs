@@ -99,9 +99,7 @@ fn records(input: &[u8]) {
             }
         }
         unread = rest.to_vec();
-        let offered = |sources: &[rma_core::stream::Source<'_>]| {
-            sources.iter().map(|it| it.len()).sum::<usize>()
-        };
+        let offered = |sources: &[Source<'_>]| sources.iter().map(|it| it.len()).sum::<usize>();
         _ = channel.outbox.write_with(|sources| Ok::<_, ()>(offered(sources).min(piece[0].into())));
         if step == input.len() % 23 {
             channel.deregister(writable.key);

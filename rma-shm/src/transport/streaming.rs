@@ -41,6 +41,10 @@ impl Rdma for ShmTransport {
         true
     }
 
+    fn is_polled_by_system_call(&self) -> bool {
+        false
+    }
+
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
         let channel = self.channel(peer).filter(|channel| channel.transfers() < MOST_TRANSFERS);

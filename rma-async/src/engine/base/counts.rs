@@ -141,14 +141,16 @@ impl Base {
         Reading { peer: link.peer, address, counts: Counts { bytes, ..link.counts } }
     }
 
-    pub(crate) fn read_all_counts(&mut self) -> Vec<Reading> {
-        let peers = self.links.peers(|_, _| true);
-        peers.into_iter().map(|peer| self.read_counts(self.id(peer))).collect()
+    pub(crate) fn read_all_counts(&mut self) -> impl Iterator<Item = Reading> {
+        (0..self.links.table.capacity()).filter_map(|index| {
+            let peer = self.links.table.get(index)?.peer;
+            Some(self.read_counts(self.id(peer)))
+        })
     }
 
     pub(crate) fn total_counts(&mut self) -> Counts {
         let mut total = self.forgotten.total;
-        self.read_all_counts().into_iter().for_each(|reading| total.add(reading.counts));
+        self.read_all_counts().for_each(|reading| total.add(reading.counts));
         total
     }
 

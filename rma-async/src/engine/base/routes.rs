@@ -44,6 +44,8 @@ pub(crate) struct Routes {
     /// The transport that was polled last. The next poll starts after it, so a busy one starves no other.
     turn: usize,
     is_software: bool,
+    /// Some transport that is in use makes a system call for each poll.
+    pub(crate) has_costly_polls: bool,
 }
 
 impl Routes {
@@ -63,6 +65,7 @@ impl Routes {
             epoll: epoll.map_err(|error| system("wait for the transports", error))?,
             turn: 1,
             is_software: false,
+            has_costly_polls: false,
         };
         routes.watch(routes.directory.as_ref().map(AsFd::as_fd), DIRECTORY)?;
         job.into_iter().try_for_each(|transport| routes.push(transport))?;
@@ -196,8 +199,10 @@ impl Routes {
 
     /// A link has opened on `route`.
     pub(super) fn on_connected(&mut self, route: Route) {
-        self.is_software |=
-            self.get(route).and_then(Transport::rdma).is_some_and(|rdma| rdma.is_software());
+        let Some(rdma) = self.get(route).and_then(Transport::rdma) else { return };
+        let (is_software, is_costly) = (rdma.is_software(), rdma.is_polled_by_system_call());
+        self.is_software |= is_software;
+        self.has_costly_polls |= is_costly;
     }
 
     /// Whether some RDMA transport that is in use moves its bytes with the CPU of whoever posts and polls.

@@ -8,6 +8,7 @@ use rma_core::ops::OpId;
 
 use super::Messages;
 use crate::memory::Fill;
+use crate::settings::{ProgressPlace, Settings};
 
 impl Messages<'_> {
     /// Numbers a call to `peer`, if its request can be sent with `tag`. The send must start under the same lock.
@@ -64,7 +65,9 @@ impl Messages<'_> {
         bytes: &[u8],
         is_followed: bool,
     ) -> Result<Option<OpId>> {
-        let may_wait = is_followed && self.base.settings.coalesces;
+        // Only a progress thread is sure to send them if the program does not poll.
+        let Settings { coalesces, place, .. } = self.base.settings;
+        let may_wait = is_followed && coalesces && place == ProgressPlace::Thread;
         if self.try_send_as(peer, tag, Element::of::<u8>(), bytes, may_wait) {
             return Ok(None);
         }

@@ -143,7 +143,7 @@ impl RegionState {
                 .memory
                 .view(Some(stripes))
                 .writable_if(export.is_writable())
-                .without(export.barred.as_deref()),
+                .without(export.barred.as_deref().filter(|barred| barred.total() > 0)),
         )
     }
 

@@ -187,3 +187,17 @@ fn a_peer_that_asks_and_never_reads_is_cut_off() {
         assert!((MOST_TRANSFERS..=MOST_QUEUED / HEAD + 1).contains(&taken), "{taken}");
     }
 }
+
+#[test]
+fn a_peer_that_never_reads_cannot_pile_up_refusals_by_having_its_reads_revoked() {
+    let (memory, mut channel) = (memory(64), Channel::default());
+    let rounds = (0..10_000).take_while(|_| {
+        let key = channel.register(Span::new(extent(&memory, 0, 64), false)).key;
+        let reads =
+            Head { kind: kind::READ, len: 1, key, ..Head::default() }.as_bytes().repeat(100);
+        let is_taken = channel.take(&mut &reads[..]).is_ok();
+        channel.deregister(key);
+        is_taken
+    });
+    assert_eq!(rounds.count(), MOST_QUEUED / (100 * HEAD) + 1);
+}
