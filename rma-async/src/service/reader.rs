@@ -48,13 +48,13 @@ impl Reader {
             let Some(now) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
             may_spin = now - idle_since < self.session.client.handle.settings.spin;
             let Some(handled) = self.run_batch().await else { return };
-            self.next = self.session.state().take_next();
             calls += handled;
+            // No other worker can steal a task that yields, so the receive stays with the supervisor meanwhile.
             if calls >= CALLS_PER_TURN {
-                self.next.iter_mut().for_each(|next| next.unwatch(may_spin));
                 tokio::task::yield_now().await;
                 calls = 0;
             }
+            self.next = self.session.state().take_next();
         }
     }
 
@@ -88,7 +88,7 @@ impl Reader {
         Some((job, is_followed))
     }
 
-    /// Admits the requests that have come, and gives the time. `None` ends the task.
+    /// Admits the requests that have come, and gives the time. `None` ends the task, and leaves them to the supervisor.
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Option<Instant>> {
         let (session, Some(next)) = (&self.session, &mut self.next) else {
             return Poll::Ready(None);
@@ -99,22 +99,21 @@ impl Reader {
         }
         state.reader.clone_from(cx.waker());
         drop(state);
-        has_woken_a_task();
         let first = ready!(next.poll_unconstrained(cx.waker()));
         let (mut state, now) = (session.state(), Instant::now());
         if let Err(error) = gather(session, &mut state, first, next, now) {
             (state.failure, state.is_stopping) = (Some(error), true);
             state.intake.abort_all();
         }
-        if state.is_stopping {
-            state.supervisor.wake_by_ref();
-        } else if state.waiting.len() > 1 {
-            let mut rescue = Alarm::new(&session.client.handle.engine, now + PATIENCE);
-            if rescue.poll_unpin(&mut Context::from_waker(&state.supervisor)).is_ready() {
-                state.supervisor.wake_by_ref();
-            }
-            state.rescue = Some(rescue);
+        let mut rescue = (state.waiting.len() > 1)
+            .then(|| Alarm::new(&session.client.handle.engine, now + PATIENCE));
+        let mut supervisor = Context::from_waker(&state.supervisor);
+        if state.is_stopping
+            || rescue.as_mut().is_some_and(|it| it.poll_unpin(&mut supervisor).is_ready())
+        {
+            return Poll::Ready(None);
         }
+        state.rescue = rescue;
         state.leave_next(self.next.take());
         Poll::Ready(Some(now))
     }
