@@ -98,8 +98,8 @@ impl Background {
         let never_sleeps = engine.settings.mode == ProgressMode::Poll;
         // New connections and deaths show only on the fds, so a task that never sleeps must check them itself.
         let is_restless = never_sleeps || is_expecting || was_working;
-        let is_due =
-            (has_news || is_restless) && (state.spinning().is_service_due(now) || has_news);
+        let is_time = (has_news || is_restless) && state.spinning().is_service_due(now);
+        let is_due = has_news || is_time;
         let has_traffic = is_due && service(&mut state);
         let had_events = state.turn() || has_traffic;
         if let Some(work) = Offload::take(&mut state, None, usize::MAX) {

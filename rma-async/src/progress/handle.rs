@@ -22,15 +22,8 @@ pub(crate) struct Handle {
     /// The job's handle, if this handle is for a split world or a connection.
     job: Option<Arc<Handle>>,
     pub(crate) connection: Option<Rank>,
-    /// Only the job's handle has these.
-    #[cfg_attr(not(feature = "metrics"), expect(dead_code, reason = "it only keeps them running"))]
-    threads: Threads,
-}
-
-/// The threads that end with the endpoint.
-#[derive(Default)]
-struct Threads {
-    stall_watch: Option<StallWatch>,
+    /// The threads that end with the endpoint. Only the job's handle has any.
+    _stall_watch: Option<StallWatch>,
     #[cfg(feature = "metrics")]
     export: std::sync::OnceLock<super::export::Export>,
 }
@@ -40,24 +33,40 @@ impl Handle {
         let (group, context) =
             (Arc::new(Group::whole(parts.identity.rank, parts.identity.size)), parts.context);
         let engine = Engine::new(parts, opener, Weak::new())?;
-        let watch = engine.settings.stall_warn.map(|limit| StallWatch::start(&engine, limit));
-        let mut threads = Threads::default();
-        threads.stall_watch = watch.transpose()?;
-        Ok(Arc::new(Self { engine, group, context, job: None, connection: None, threads }))
+        let watch = engine
+            .settings
+            .stall_warn
+            .map(|limit| StallWatch::start(&engine, limit))
+            .transpose()?;
+        let mut this = Self::new(engine, group, context, None, None);
+        this._stall_watch = watch;
+        Ok(Arc::new(this))
+    }
+
+    fn new(
+        engine: Arc<Engine>,
+        group: Arc<Group>,
+        context: u64,
+        job: Option<Arc<Self>>,
+        connection: Option<Rank>,
+    ) -> Self {
+        Self {
+            engine,
+            group,
+            context,
+            job,
+            connection,
+            _stall_watch: None,
+            #[cfg(feature = "metrics")]
+            export: Default::default(),
+        }
     }
 
     /// Makes the handle of a world that has been split off this one.
     pub(crate) fn split_off(self: &Arc<Self>, context: u64, group: Group) -> Arc<Self> {
         let (engine, group) = (self.engine.clone(), Arc::new(group));
         engine.lock().collectives().open_world(context, &group);
-        Arc::new(Self {
-            engine,
-            group,
-            context,
-            job: Some(self.job().clone()),
-            connection: None,
-            threads: Threads::default(),
-        })
+        Arc::new(Self::new(engine, group, context, Some(self.job().clone()), None))
     }
 
     /// Makes the only handle of the connection that has the rank `peer`.
@@ -65,14 +74,7 @@ impl Handle {
         let job = self.job().clone();
         job.export_metrics();
         let (engine, group) = (job.engine.clone(), job.group.clone());
-        Arc::new(Self {
-            engine,
-            group,
-            context: world::CONNECTION,
-            job: Some(job),
-            connection: Some(peer),
-            threads: Threads::default(),
-        })
+        Arc::new(Self::new(engine, group, world::CONNECTION, Some(job), Some(peer)))
     }
 
     pub(crate) fn job(self: &Arc<Self>) -> &Arc<Self> {
@@ -83,7 +85,7 @@ impl Handle {
     pub(crate) fn export_metrics(self: &Arc<Self>) {
         #[cfg(feature = "metrics")]
         if !self.is_inherited() {
-            self.job().threads.export.get_or_init(|| super::export::Export::start(&self.engine));
+            self.job().export.get_or_init(|| super::export::Export::start(&self.engine));
         }
     }
 

@@ -50,10 +50,12 @@ struct Shared<Q, R> {
     endpoint: Endpoint,
     address: Address,
     /// The connection, or why the last attempt has failed.
-    latest: Mutex<Option<Result<Arc<Connection<Q, R>>>>>,
+    latest: Mutex<Option<Connected<Q, R>>>,
     /// Held by the one caller that connects.
     backoff: tokio::sync::Mutex<Backoff>,
 }
+
+type Connected<Q, R> = Result<Arc<Connection<Q, R>>>;
 
 struct Connection<Q, R> {
     client: Client<Q, R>,
@@ -95,7 +97,7 @@ impl Backoff {
 }
 
 impl<Q: Serialize, R: DeserializeOwned> Shared<Q, R> {
-    fn latest(&self) -> MutexGuard<'_, Option<Result<Arc<Connection<Q, R>>>>> {
+    fn latest(&self) -> MutexGuard<'_, Option<Connected<Q, R>>> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -104,7 +106,7 @@ impl<Q: Serialize, R: DeserializeOwned> Shared<Q, R> {
         connection.client.peer().is_open().then_some(connection)
     }
 
-    async fn connect(&self) -> Result<Arc<Connection<Q, R>>> {
+    async fn connect(&self) -> Connected<Q, R> {
         let mut backoff = self.backoff.lock().await;
         loop {
             if let Some(connection) = self.open_connection() {
@@ -129,11 +131,7 @@ impl<Q: Serialize, R: DeserializeOwned> Shared<Q, R> {
     }
 
     /// `since` is when the caller began to wait.
-    async fn connection(
-        &self,
-        since: Instant,
-        deadline: Option<Instant>,
-    ) -> Result<Arc<Connection<Q, R>>> {
+    async fn connection(&self, since: Instant, deadline: Option<Instant>) -> Connected<Q, R> {
         if let Some(connection) = self.open_connection() {
             return Ok(connection);
         }

@@ -158,7 +158,9 @@ impl Base {
     pub(super) fn keep_counts(&mut self, id: LinkId) {
         let last = self.read_counts(id);
         self.forgotten.total.add(last.counts);
-        self.forgotten.readings.as_mut().map(|readings| readings.push(last));
+        if let Some(readings) = &mut self.forgotten.readings {
+            readings.push(last);
+        }
     }
 
     /// Counts a transfer that we have posted by RDMA, and tells a connection of it.
