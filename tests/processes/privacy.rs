@@ -2,11 +2,10 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::process::Child;
 
 use futures::TryStreamExt;
 use rma_async::service::Server;
-use rma_async::{Address, Endpoint, Layout, Peer, Reduction, Result, Token};
+use rma_async::{Endpoint, Layout, Peer, Reduction, Result, Token};
 
 use crate::support::MIB;
 use crate::support::processes::{again, alone_on_tokio};
@@ -118,11 +117,6 @@ async fn answer(client: &Peer) -> Result<impl Sized + use<>> {
     Ok(kept)
 }
 
-/// It dies with the thread that starts it, and a failure of its own shows in this test's output.
-fn start_client(address: &Address) -> Child {
-    again().env(SERVER, address.to_string()).spawn().unwrap()
-}
-
 #[test]
 fn no_mapping_of_a_client_has_the_bytes_of_another_and_none_of_the_server_has_what_a_client_kept() {
     alone_on_tokio(async {
@@ -141,7 +135,8 @@ fn no_mapping_of_a_client_has_the_bytes_of_another_and_none_of_the_server_has_wh
             futures::try_join!(Endpoint::new()?.connect(listener.address()), listener.accept())?;
         let ((), _kept) = futures::try_join!(operate(&other, OTHER_CLIENT), answer(&served))?;
 
-        let mut child = start_client(listener.address());
+        #[expect(clippy::zombie_processes, reason = "after an error this process exits")]
+        let mut child = again().env(SERVER, listener.address().to_string()).spawn().unwrap();
         let client = listener.accept().await?;
         let _kept = answer(&client).await?;
         client.recv_value::<u8>(6).await?;

@@ -21,6 +21,16 @@ fn unreadable(path: &Path, error: io::Error) -> Error {
     format!("cannot read {}: {error}", path.display()).into()
 }
 
+/// Only the last chunk of a file is short.
+fn read_chunk(mut file: &File, endpoint: &Endpoint) -> io::Result<Buf<u8>> {
+    let (mut chunk, mut len) = (endpoint.buf(CHUNK)?, 0);
+    while let read @ 1.. = file.read(&mut chunk[len..])? {
+        len += read;
+    }
+    chunk.split_off(len)?;
+    Ok(chunk)
+}
+
 impl Source {
     /// Starts to read ahead, on a thread of its own.
     pub async fn open(path: &Path, endpoint: Endpoint) -> Result<Self> {
@@ -29,14 +39,10 @@ impl Source {
         let (metadata, file) = opened.await?.map_err(|error| unreadable(path, error))?;
         let (sender, chunks) = mpsc::channel(1);
         spawn_blocking(move || {
-            let mut chunk = Vec::with_capacity(CHUNK);
             loop {
-                chunk.clear();
-                let read = (&file).take(CHUNK as u64).read_to_end(&mut chunk);
-                let is_last = !matches!(read, Ok(CHUNK));
-                if sender.blocking_send(read.and_then(|_| Ok(endpoint.buf_from(&chunk)?))).is_err()
-                    || is_last
-                {
+                let chunk = read_chunk(&file, &endpoint);
+                let is_last = !chunk.as_ref().is_ok_and(|chunk| chunk.len() == CHUNK);
+                if sender.blocking_send(chunk).is_err() || is_last {
                     return;
                 }
             }

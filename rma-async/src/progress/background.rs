@@ -64,7 +64,7 @@ impl Background {
         let was_working = std::mem::take(&mut self.is_working);
         let is_called = engine.parker.wake_up() || has_news || was_working;
         let now = Instant::now();
-        let is_expecting = self.awake_until.is_some_and(|until| now < until);
+        let mut is_expecting = self.awake_until.is_some_and(|until| now < until);
         let linger = || {
             (engine.settings.mode != ProgressMode::Interrupt)
                 .then(|| Instant::now() + engine.settings.spin)
@@ -110,12 +110,13 @@ impl Background {
         if state.base.is_down() {
             return Next::Stop;
         }
-        if had_events || (is_called && engine.is_polled.load(Relaxed)) {
-            // A future that has just been woken does its own polling, and needs the core.
-            self.awake_until = match (
-                state.base.has_woken() || (has_news && engine.is_polled.load(Relaxed)),
-                had_events,
-            ) {
+        let is_polled = engine.is_polled.load(Relaxed);
+        if state.base.has_woken() && !is_polled {
+            // The future will do its own polling, and needs the core and the lock. So the task prepares to sleep now.
+            (self.awake_until, is_expecting) = (None, false);
+        } else if had_events || (is_called && is_polled) {
+            self.awake_until = match (state.base.has_woken() || (has_news && is_polled), had_events)
+            {
                 (true, _) => None,
                 (false, true) => linger(),
                 (false, false) => self.awake_until,

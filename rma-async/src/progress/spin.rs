@@ -5,8 +5,7 @@
 //! between them, until it has been idle for its budget. Then it leaves the waiting to the progress task.
 //!
 //! The budget is `RMA_SPIN`. It halves with each spin that comes to nothing, and is whole again after any
-//! wait that a whole budget covers. A server judges its waits for each client apart from others, so it does not
-//! spin for a request after a wait that a whole budget did not cover.
+//! wait that a whole budget covers. A server also judges its waits for each client apart from others, by a [`Pace`].
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -44,6 +43,26 @@ pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const SERVICE_INTERVAL: Duration = Duration::from_micros(200);
 /// Followers beyond this many are forgotten, and rely on the progress task's timer.
 const MOST_FOLLOWERS: usize = 1024;
+
+/// After a wait that a whole budget did not cover, a server spins again once this many in a row would have been covered.
+const SHORT_WAITS: u8 = 3;
+
+/// Whether spinning for one client's next request has been paying.
+#[derive(Default)]
+pub(crate) struct Pace {
+    short_waits_owed: u8,
+}
+
+impl Pace {
+    pub(crate) fn may_spin(&self) -> bool {
+        self.short_waits_owed == 0
+    }
+
+    pub(crate) fn record(&mut self, wait: Duration, budget: Duration) {
+        self.short_waits_owed =
+            if wait < budget { self.short_waits_owed.saturating_sub(1) } else { SHORT_WAITS };
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Spinning {

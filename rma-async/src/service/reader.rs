@@ -18,7 +18,7 @@ use super::job::Job;
 use super::session::{Session, State};
 use crate::Operation;
 use crate::memory::Raw;
-use crate::progress::{Alarm, has_woken_a_task};
+use crate::progress::{Alarm, Pace, has_woken_a_task};
 
 /// The most requests that are read in one go.
 const BATCH: usize = 64;
@@ -41,12 +41,12 @@ impl Reader {
     }
 
     pub(super) async fn run(mut self) {
-        let (mut may_spin, mut calls) = (true, 0);
+        let (mut pace, mut calls) = (Pace::default(), 0);
         while let Some(next) = &mut self.next {
-            self.session.post(next).unwatch(may_spin);
+            self.session.post(next).unwatch(pace.may_spin());
             let idle_since = Instant::now();
             let Some(now) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
-            may_spin = now - idle_since < self.session.client.handle.settings.spin;
+            pace.record(now - idle_since, self.session.client.handle.settings.spin);
             let Some(handled) = self.run_batch().await else { return };
             calls += handled;
             // No other worker can steal a task that yields, so the receive stays with the supervisor meanwhile.
