@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures::FutureExt;
+use rma_core::contain::contain;
 use rma_core::error::{Cause, Error, Result, Violation};
 use serde::de::DeserializeOwned;
 use tracing::Span;
@@ -55,7 +56,10 @@ impl Exchange {
             alarm: terms.deadline.map(|due| Alarm::new(&peer.handle.engine, due)),
             owed: 0,
             taken_as: None,
-            span: tracing::info_span!("call", server = peer.rank(), call = tracing::field::Empty),
+            span: contain(|| {
+                tracing::info_span!("call", server = peer.rank(), call = tracing::field::Empty)
+            })
+            .unwrap_or_else(Span::none),
         };
         match request.and_then(|request| this.send(request, terms)) {
             Ok(call) => {

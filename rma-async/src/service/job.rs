@@ -11,8 +11,10 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{AbortRegistration, Abortable};
+use rma_core::contain::contain;
 use rma_core::error::{Error, ErrorKind, Result};
 use tokio::sync::Semaphore;
+use tracing::Span;
 
 use super::answer::Answer;
 use super::handler::Replies;
@@ -95,7 +97,9 @@ impl Job {
     pub(super) async fn run(mut self, mut is_followed: bool) {
         let session = self.session.clone();
         let (client, Admission { request, deadline, .. }) = (&session.client, &self.admission);
-        let span = tracing::info_span!("serve", client = client.rank(), call = request.call);
+        let span =
+            contain(|| tracing::info_span!("serve", client = client.rank(), call = request.call));
+        let span = span.unwrap_or_else(Span::none);
         let (deadline, registration) = (*deadline, self.admission.registration.take());
         let ended = match registration {
             None => Err(status::DRAINING),
@@ -123,7 +127,7 @@ impl Job {
                     handling.set(None);
                     Poll::Ready(ended)
                 };
-                poll_fn(|cx| span.in_scope(|| as_handler(client, deadline, || poll(cx)))).await
+                poll_fn(|cx| as_handler(client, deadline, || span.in_scope(|| poll(cx)))).await
             }
         };
         let (answer, _claim) = ended.unwrap_or_else(|status| (Answer::bare(status), None));

@@ -31,10 +31,16 @@ pub(super) fn too_much_unread(room: usize) -> Error {
     .into()
 }
 
+type Line = tokio::sync::Mutex<()>;
+
 pub(super) struct Share {
     client: Peer,
     bytes: Mutex<Bytes>,
     freed: Notify,
+    /// The calls that wait to start, for room in the heap, and for room among the handled. Only the first of each is woken.
+    starting: Line,
+    holding: Line,
+    handling: Line,
 }
 
 /// The bytes of messages in the heap, of replies that wait outside it, and of the large requests that are being handled.
@@ -61,7 +67,8 @@ impl Drop for Claim<'_> {
 
 impl Share {
     pub(super) fn new(client: Peer) -> Self {
-        Self { client, bytes: Mutex::default(), freed: Notify::new() }
+        let (bytes, freed, starting, holding, handling) = Default::default();
+        Self { client, bytes, freed, starting, holding, handling }
     }
 
     fn bytes(&self) -> MutexGuard<'_, Bytes> {
@@ -88,7 +95,8 @@ impl Share {
         })
     }
 
-    async fn until<R>(&self, mut check: impl FnMut() -> Option<R>) -> R {
+    async fn until<R>(&self, line: &Line, mut check: impl FnMut() -> Option<R>) -> R {
+        let _first = line.lock().await;
         loop {
             let freed = self.freed.notified();
             match check() {
@@ -101,19 +109,22 @@ impl Share {
     /// Waits until a handler may start.
     pub(super) async fn admit(&self) {
         if self.bytes().waiting > 0 {
-            self.until(|| (self.bytes().waiting == 0).then_some(())).await
+            self.until(&self.starting, || (self.bytes().waiting == 0).then_some(())).await
         }
     }
 
     /// Waits until a handler may have a request of `len` bytes.
     pub(super) async fn hold_handled(&self, len: usize) -> Claim<'_> {
-        self.until(|| self.try_claim(|bytes| &mut bytes.handled, len, backlog_of(&self.client)))
-            .await
+        self.until(&self.handling, || {
+            self.try_claim(|bytes| &mut bytes.handled, len, backlog_of(&self.client))
+        })
+        .await
     }
 
     /// Waits for room in the heap.
     pub(super) async fn hold(&self, len: usize) -> Claim<'_> {
-        self.until(|| self.try_claim(|bytes| &mut bytes.held, len, self.quota())).await
+        self.until(&self.holding, || self.try_claim(|bytes| &mut bytes.held, len, self.quota()))
+            .await
     }
 
     /// The same for an answer, if it is large. It takes memory while it waits, so this fails if too many do.
