@@ -142,12 +142,16 @@ impl Connections<'_> {
 
     /// Ends each dropped connection on which nothing has moved for the peer timeout.
     pub(super) fn check_deadlines(&mut self) {
+        let is_draining = |link: &&Link| {
+            !link.is_lost() && link.connection.as_ref().is_some_and(|it| it.is_released)
+        };
+        // The deadline of a connection that has ended goes at once, so that it does not wake the progress task.
         while let Some(Deadline { peer, motion, still, .. }) =
-            self.own.deadlines.pop_front_if(|it| it.due <= Instant::now())
+            self.own.deadlines.pop_front_if(|it| {
+                self.services.base.links.get(it.peer).filter(is_draining).is_none()
+                    || it.due <= Instant::now()
+            })
         {
-            let is_draining = |link: &&Link| {
-                !link.is_lost() && link.connection.as_ref().is_some_and(|it| it.is_released)
-            };
             let links = &self.services.base.links;
             match links.get(peer).filter(is_draining).map(|link| links.motion(link)) {
                 None => {}
