@@ -246,7 +246,9 @@ impl World {
         how: Reduction<T>,
         checked: Result<()>,
     ) -> Entry {
-        let reduce = how.reduce.scale(data.as_mut().map_or(&mut [], Raw::bytes_mut));
+        let runs = data.iter_mut().flat_map(|data| data.runs_mut(0..len));
+        runs.for_each(|run| _ = how.reduce.scale(run));
+        let reduce = how.reduce.scale(&mut []);
         self.enter::<T>(kind(reduce), len, data, checked.and_then(|()| self.scratch(len)))
     }
 

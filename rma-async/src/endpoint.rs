@@ -11,8 +11,8 @@ use crate::finish::{self};
 use crate::memory::{Fill, bytes_of};
 use crate::progress::Handle;
 use crate::{
-    Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Pending, Region, Resources,
-    Result, Source, Stats, connection,
+    Address, Buf, Builder, Failed, Lane, Listener, Operation, Peer, Pending, Pool, Region,
+    Resources, Result, Source, Stats, connection,
 };
 
 /// Transports, a heap and progress: those behind a [`World`](crate::World), or [some of its own](Self::new).
@@ -100,8 +100,47 @@ impl Endpoint {
         self.handle.heap.copy_of(bytemuck::cast_slice(data)).map(Buf::new)
     }
 
-    /// Lets every peer that is told its token reach `buffer`: to read and write a [`Buf`], or to read a
-    /// [`Frozen`](crate::Frozen). They can for as long as the [`Region`] is kept.
+    /// Divides `memory` into pages of `page_len` elements, with no copy. It can be a `Vec`, a mapped
+    /// file, huge pages, a [`Buf`], or any other owner of a slice. [`Pool`] has an example.
+    ///
+    /// # Errors
+    ///
+    /// If `memory` is not one or more whole pages.
+    pub fn pool<T: Pod, M>(&self, memory: M, page_len: usize) -> Result<Pool<T>, Failed<M>>
+    where
+        M: AsMut<[T]> + Send + 'static,
+    {
+        Pool::of_owner(memory, page_len).map_err(|(error, memory)| Failed::new(error, Some(memory)))
+    }
+
+    /// As [`pool`](Self::pool), for `len` elements from `start` that something else owns.
+    ///
+    /// `owner` is dropped once no set, transfer or peer can touch the elements, and never if pages are
+    /// [quarantined](Pool::quarantined). Pass a value that keeps the memory alive, or that frees it as it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, the elements must be initialised, readable and writable, and must stay where they are.
+    /// Other code may access a page only while it is free, or while the program holds its set and no slice of that is in use.
+    /// It may only read a page that is frozen.
+    ///
+    /// # Errors
+    ///
+    /// As for [`pool`](Self::pool), and if `start` is null or misaligned. `owner` is then dropped.
+    #[allow(unsafe_code)]
+    pub unsafe fn pool_from_raw_parts<T: Pod>(
+        &self,
+        start: *mut T,
+        len: usize,
+        page_len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Pool<T>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Pool::from_raw_parts(start, len, page_len, owner) }
+    }
+
+    /// Lets every peer that is told its token reach `buffer`: to read and write a [`Buf`] or [`Pages`](crate::Pages), or to read
+    /// what is frozen. They can for as long as the [`Region`] is kept.
     ///
     /// # Errors
     ///

@@ -104,7 +104,7 @@ pub use failed::Failed;
 pub use lane::Lane;
 pub use layout::Layout;
 pub use listener::Listener;
-pub use memory::{Buf, Destination, Frozen, Source};
+pub use memory::{Buf, Destination, Frozen, FrozenPages, Pages, Pool, Source};
 pub use message::Message;
 pub use notification::{Notification, Notifications};
 pub use operation::{Operation, Transfer};

@@ -10,7 +10,6 @@ use rma_core::element::Element;
 use rma_core::error::{Error, Violation};
 use rma_core::matching::{Pattern, Tag};
 
-use crate::engine::driver::Driver;
 use crate::finish::{self};
 use crate::memory::{Fill, from_raw, into_raw};
 use crate::operation::Entry;
@@ -138,24 +137,15 @@ impl Peer {
     /// The message is still sent.
     #[inline]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Transfer<B> {
-        let (element, mut raw) = (Element::of::<B::Element>(), into_raw(buffer));
+        let (element, raw) = (Element::of::<B::Element>(), into_raw(buffer));
         let tag = self.handle.tag(tag);
         let mut driver = self.handle.lock();
-        let is_sent = driver.messages().try_send(self.rank, tag, element, raw.bytes());
+        let is_sent =
+            raw.is_contiguous() && driver.messages().try_send(self.rank, tag, element, raw.bytes());
         self.handle.count(self.rank, 1, raw.len());
         if is_sent {
             driver.unlock();
             return Operation::ready(from_raw(raw));
-        }
-        if raw.is_foreign() {
-            drop(driver);
-            if let Err(error) = raw.move_into(&self.handle.heap) {
-                let fail = |driver: &mut Driver| {
-                    driver.messages().start_send(self.rank, tag, element, Some(raw), Some(error))
-                };
-                return Operation::start(&self.handle, fail, finish::buffer);
-            }
-            driver = self.handle.lock();
         }
         Operation::waiting(
             Entry::new(
@@ -329,6 +319,15 @@ impl Peer {
     /// [the default](crate::Builder::peer_quota). What it holds already is not taken from it.
     pub fn set_quota(&self, bytes: usize) {
         self.handle.lock().alloc().set_quota(self.rank, bytes);
+    }
+
+    /// Trusts the other end of a connection to run this library, as the ranks of a job trust each other. This matters only over RDMA.
+    ///
+    /// A NIC has one key for a whole [`Pool`](crate::Pool), and one for a whole lease. So by default a connection gets no key to the program's own
+    /// memory, whose bytes travel in messages instead, and a box that it delivers is copied once. A trusted peer reaches both through the NIC.
+    /// Call this before you expose or send anything to the peer.
+    pub fn trust(&self) {
+        self.handle.lock().base.trust(self.rank);
     }
 
     /// Opens the reading end of a pipe from this peer, with room for `capacity` elements in this

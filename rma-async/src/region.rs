@@ -12,8 +12,8 @@ use crate::memory::{Source, from_raw, into_raw};
 use crate::progress::Handle;
 use crate::{Failed, Operation, Peer, Remote, Token};
 
-/// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf), read-only if it is a
-/// [`Frozen`](crate::Frozen). [`World::expose`](crate::World::expose) or
+/// A buffer that peers can reach: read-write if it is a [`Buf`](crate::Buf) or [`Pages`](crate::Pages), and read-only if it is
+/// frozen. [`World::expose`](crate::World::expose) or
 /// [`Endpoint::expose`](crate::Endpoint::expose) makes one.
 ///
 /// Peers may be writing it, so it is no slice. Its owner uses it as they do, through the [`Remote`]
@@ -41,11 +41,7 @@ pub struct Region<B: Source> {
 
 impl<B: Source> Region<B> {
     pub(crate) fn expose(handle: &Arc<Handle>, buffer: B) -> std::result::Result<Self, Failed<B>> {
-        let mut memory = into_raw(buffer);
-        if let Err(error) = memory.move_into(&handle.heap) {
-            return Err(Failed::new(error, Some(from_raw(memory))));
-        }
-        let mut memory = Some(memory);
+        let mut memory = Some(into_raw(buffer));
         let mut driver = handle.lock();
         let exposed = driver.regions().expose(&mut memory, Element::of::<B::Element>());
         let attachment = exposed.map_err(|error| Failed::new(error, memory.map(from_raw)))?;
@@ -74,8 +70,12 @@ impl<B: Source> Region<B> {
 
     /// Takes the buffer back. A put that is under way lands first or fails, and later ones fail.
     ///
-    /// This waits for a peer that is stopped in the middle of an access, until it goes on, dies or
-    /// is [disconnected](Peer::disconnect). If a lost peer may still reach the memory, the result is
+    /// Pages and other memory of the program's own come back at the same addresses. On shared memory and TCP that
+    /// needs nothing from any peer. Over RDMA this waits for each peer that has attached the region, and if one is lost, the pages are
+    /// [quarantined](crate::Pool::quarantined) and this fails with [`PeerLost`](crate::ErrorKind::PeerLost).
+    ///
+    /// For memory of the heap, this also waits for a rank of this host that is stopped in the middle of an access, until it goes on, dies or
+    /// is [disconnected](Peer::disconnect). If a lost peer may still reach such memory, the result is
     /// a copy, and the old addresses are never used again. It works after `close` too.
     ///
     /// # Cancel safety

@@ -33,7 +33,7 @@ pub enum ErrorKind {
     /// The two sides disagree on an element type, a length, a collective, or the types of a call. Or a
     /// rank has cancelled its last collective, and so may be out of step.
     Mismatch,
-    /// A heap is at its limit, or this rank has reached its quota in a peer's heap.
+    /// A heap is at its limit, a pool has too few free pages, or this rank has reached its quota in a peer's heap.
     OutOfMemory,
     /// Too many operations are queued for the peer; await `Peer::ready`.
     QueueFull,
@@ -60,6 +60,8 @@ pub enum ErrorKind {
     PeerFailed,
     /// The deadline of a call has passed. The service may have done any part of its work.
     TimedOut,
+    /// The transfer was cancelled, here or by the sender of its message. Any part of its data may have moved.
+    Cancelled,
 }
 
 impl Error {
@@ -70,7 +72,8 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         match *self.0 {
-            Cause::Lost { .. } => ErrorKind::PeerLost,
+            Cause::Lost { .. } | Cause::Quarantined { .. } => ErrorKind::PeerLost,
+            Cause::Aborted | Cause::Retracted { .. } => ErrorKind::Cancelled,
             Cause::Closed
             | Cause::PeerClosed { .. }
             | Cause::Unreceived { .. }
@@ -79,18 +82,22 @@ impl Error {
             | Cause::Inherited
             | Cause::Deaf => ErrorKind::Closed,
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
-            Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } => ErrorKind::OutOfBounds,
+            Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } | Cause::NoSuchPage { .. } => {
+                ErrorKind::OutOfBounds
+            }
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
             Cause::ElementMismatch { .. }
             | Cause::TooLong { .. }
             | Cause::NotOne { .. }
             | Cause::Unequal { .. }
+            | Cause::UnequalSets { .. }
             | Cause::Discord { .. }
             | Cause::Cancelled { .. }
             | Cause::Unreadable { .. } => ErrorKind::Mismatch,
             Cause::HeapFull { .. }
             | Cause::PeerHeapFull { .. }
             | Cause::OverQuota { .. }
+            | Cause::PoolFull { .. }
             | Cause::Overflow { .. } => ErrorKind::OutOfMemory,
             Cause::QueueFull { .. } => ErrorKind::QueueFull,
             Cause::System { .. }
@@ -118,6 +125,8 @@ impl Error {
     pub fn rank(&self) -> Option<usize> {
         match *self.0 {
             Cause::Lost { rank, .. }
+            | Cause::Quarantined { rank, .. }
+            | Cause::Retracted { rank }
             | Cause::PeerClosed { rank }
             | Cause::Unreceived { rank }
             | Cause::Left { rank }
@@ -202,6 +211,22 @@ pub type Checked<T = ()> = Result<T, Violation>;
 pub enum Cause {
     #[error("rank {rank} is lost: {why}")]
     Lost { rank: Rank, why: String },
+    #[error("{why}; it may still reach {pages} pages by RDMA, so they are quarantined")]
+    Quarantined { rank: Rank, pages: usize, why: String },
+    #[error("the transfer was cancelled, and any part of its data may have moved")]
+    Aborted,
+    #[error("rank {rank} cancelled this message while it was on its way")]
+    Retracted { rank: Rank },
+    #[error("there is no page {page} in a pool of {pages}")]
+    NoSuchPage { page: usize, pages: usize },
+    #[error(
+        "cannot take {wanted} pages: {free} of the pool's {pages} are free, and {quarantined} are quarantined"
+    )]
+    PoolFull { wanted: usize, free: usize, pages: usize, quarantined: usize },
+    #[error(
+        "the two sets of pages differ in size: the local one has {local} elements, and the remote one {remote}; use `Remote::slice` to aim at a part"
+    )]
+    UnequalSets { local: usize, remote: usize },
     #[error("this rank has closed")]
     Closed,
     #[error("rank {rank} has closed")]
@@ -326,6 +351,11 @@ pub enum Cause {
 
 pub fn lost(rank: Rank, why: impl Into<String>) -> Error {
     Cause::Lost { rank, why: why.into() }.into()
+}
+
+/// The error of a loss, with word of the `pages` that the lost `rank` may still reach.
+pub fn quarantined(rank: Rank, pages: usize, loss: &Error) -> Error {
+    Cause::Quarantined { rank, pages, why: loss.to_string() }.into()
 }
 
 /// A failed system call. `action` completes "cannot ...".

@@ -4,6 +4,7 @@
 
 mod cursor;
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -125,6 +126,11 @@ impl Shape {
         self.longest
     }
 
+    /// How many blocks an indexed shape has.
+    pub fn blocks(&self) -> usize {
+        self.pairs() - 1
+    }
+
     /// Whether the shape selects only whole aligned words of `size` bytes, which is a power of two.
     pub fn is_aligned(&self, size: usize) -> bool {
         self.grain >= size
@@ -199,6 +205,30 @@ impl Shape {
             _ => None,
         }
     }
+}
+
+/// The offset of the byte at `position`, and how many bytes are contiguous from there on.
+/// With no shape, all bytes are selected.
+#[inline(always)]
+pub fn locate(shape: Option<&Shape>, position: usize) -> (usize, usize) {
+    if shape.is_none() {
+        return (position, usize::MAX);
+    }
+    let mut cursor = Cursor::new(shape, 0, position);
+    let run = cursor.run();
+    (cursor.take(0), run)
+}
+
+/// The offsets of each contiguous run of the bytes at `positions`, which the shape has.
+#[inline]
+pub fn runs(shape: Option<&Shape>, positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let (mut cursor, mut left) = (Cursor::new(shape, 0, positions.start), positions.len());
+    std::iter::from_fn(move || {
+        let len = (left > 0).then(|| cursor.run().min(left))?;
+        left -= len;
+        let offset = cursor.take(len);
+        Some(offset..offset + len)
+    })
 }
 
 /// Whether, in some order, each level steps over all of those within it.

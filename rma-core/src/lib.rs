@@ -85,4 +85,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 5;
+pub const PROTOCOL_VERSION: u32 = 6;

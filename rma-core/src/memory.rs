@@ -1,6 +1,7 @@
 //! Mapped memory, as transports and the engine pass it around.
 //!
-//! M1. A [`Memory`] is readable, writable and page-aligned, and stays so while the value lives.
+//! M1. A [`Memory`] is readable, and stays so while the value lives. A segment is also writable and page-aligned.
+//!     The program's own memory has the alignment of its elements, and is writable unless it is frozen.
 //! M2. Holding one grants no access by itself: other processes may be writing any part of it.
 #![allow(unsafe_code)]
 
@@ -11,7 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// One mapping of one segment.
+use crate::layout::{Shape, locate};
+
+/// One mapping of one segment, or memory of the program's own.
 ///
 /// # Safety
 ///
@@ -21,16 +24,60 @@ pub unsafe trait Memory: Send + Sync {
     fn size(&self) -> usize;
     /// The file behind the mapping, if this process made it.
     fn file(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether this is a pool, which a transport registers once and as a whole.
+    fn is_pool(&self) -> bool {
+        false
+    }
+
+    /// Has a pool drop a transport's `registration` of it before its memory goes.
+    fn keep(&self, _registration: Box<dyn Send>) {}
 }
 
-/// A range of one of this endpoint's heap segments.
+/// Bytes of one of this endpoint's heap segments, or of the program's own memory.
 #[derive(Clone, Copy)]
 pub struct Extent<'a> {
     pub memory: &'a Arc<dyn Memory>,
-    /// Names `memory` for as long as the endpoint lives.
-    pub segment: u32,
+    /// Names a segment for as long as the endpoint lives. The program's own memory has no number.
+    pub segment: Option<u32>,
+    /// If the bytes are scattered, `offset` is a position in this shape. Only a streamed transport is given such bytes.
+    pub pages: Option<&'a Arc<Shape>>,
     pub offset: usize,
     pub len: usize,
+}
+
+impl<'a> Extent<'a> {
+    pub fn of_segment(
+        memory: &'a Arc<dyn Memory>,
+        segment: u32,
+        offset: usize,
+        len: usize,
+    ) -> Self {
+        Self { memory, segment: Some(segment), pages: None, offset, len }
+    }
+
+    fn shape(&self) -> Option<&'a Shape> {
+        self.pages.map(Arc::as_ref)
+    }
+
+    /// Whether every byte lies within the memory.
+    pub fn is_in_bounds(&self) -> bool {
+        let size = self.memory.size();
+        let (limit, extent) = self.shape().map_or((size, size), |it| (it.size(), it.extent()));
+        extent <= size && self.offset.checked_add(self.len).is_some_and(|end| end <= limit)
+    }
+
+    /// As many of the first bytes as are contiguous.
+    pub fn first_run(self) -> Self {
+        let (offset, run) = locate(self.shape(), self.offset);
+        Self { pages: None, offset, len: self.len.min(run), ..self }
+    }
+
+    /// Contiguous bytes that include these. If these are scattered, that is all of their pool.
+    pub fn hull(self) -> Self {
+        let whole = Self { pages: None, offset: 0, len: self.memory.size(), ..self };
+        if self.pages.is_some() { whole } else { self }
+    }
 }
 
 /// A segment that every process uses only as atomic words.
@@ -49,7 +96,7 @@ unsafe impl Sync for Words {}
 impl Words {
     /// # Safety
     ///
-    /// Nothing in this process may access `memory` other than as `AtomicU64`s.
+    /// `memory` is a segment, and nothing in this process may access it other than as `AtomicU64`s.
     pub unsafe fn new(memory: Arc<dyn Memory>) -> Self {
         Self { base: memory.base().cast(), len: memory.size() / 8, memory }
     }

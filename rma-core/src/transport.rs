@@ -277,7 +277,8 @@ pub trait Rdma {
         None
     }
 
-    /// Lets a connected `peer` reach `extent`. Unless the transport is streamed, only the engine's protocol ends that access.
+    /// Lets a connected `peer` reach `extent`. Unless the transport is streamed, only the engine's protocol ends that access,
+    /// and the engine keeps the program's own memory alive until then.
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
 
     fn deregister(&mut self, peer: Rank, locator: Locator);
@@ -302,6 +303,9 @@ pub trait Rdma {
     /// Until the transfer completes, which may be never, the local extent is not written by others
     /// and, for a read, not read by them either.
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post>;
+
+    /// Cuts short the transfers with `id`, if the transport can. Each still completes.
+    fn cancel(&mut self, _peer: Rank, _id: usize) {}
 
     /// Whether a peer that has been cut off may not know it yet, and so would believe that its transfers succeed.
     fn is_parting(&self, _peer: Rank) -> bool {

@@ -63,6 +63,21 @@ impl<V: Copy> Backlog<V> {
         }
     }
 
+    /// Takes `message` out of its turn. Returns false if it is not waiting.
+    pub fn remove(&mut self, tag: Tag, message: V) -> bool
+    where
+        V: PartialEq,
+    {
+        if let Some(index) = self.wanted.iter().position(|&it| it == message) {
+            self.wanted.remove(index);
+            // The receiver still waits for the tag. It has been within the limit on wishes with this one.
+            _ = self.on_want(tag);
+            return true;
+        }
+        let index = self.rest.iter().position(|place| place.is_some_and(|(_, it)| it == message));
+        index.and_then(|index| self.take(self.first + index as u64)).is_some()
+    }
+
     fn take(&mut self, position: u64) -> Option<V> {
         let (tag, message) = self.rest.get_mut((position - self.first) as usize)?.take()?;
         if let Some(tag) = tag.filter(|_| position < self.indexed) {

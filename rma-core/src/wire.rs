@@ -53,7 +53,7 @@ layouts! {
     Header { kind: u32, sequence: u32 }
     RegionId { index: u64, generation: u64 }
     /// All that a peer needs to reach a region. `len` is in bytes.
-    Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u32, access: u32 }
+    Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u16, paging: u16, access: u32 }
 }
 
 pub trait Body: FromBytes + Sized {
@@ -110,7 +110,7 @@ macro_rules! frames {
                 };
                 let room = match frame {
                     Self::Eager(_) | Self::Brief(_) | Self::InlinePut(_) => MAX_EAGER,
-                    Self::Packed(_) | Self::Piggyback(_) | Self::Unpacked(_) | Self::Stream(_)  => MAX_PACKET,
+                    Self::Packed(_) | Self::Piggyback(_) | Self::Unpacked(_) | Self::Stream(_) | Self::PageTable(_) => MAX_PACKET,
                     Self::CollectiveHeader(_) => INLINE,
                     _ => 0,
                 };
@@ -224,6 +224,11 @@ frames! {
     53 Returned { lease: RegionId, offset: u64, len: u64 }
     /// On a connection: the bytes that the sender has moved by RDMA since it last said so.
     54 Moved { written: u64, read: u64 }
+    /// Says where in their pool the pages of a region lie, ahead of its descriptor. The offset and the length of each
+    /// run follow, as two words. The table lasts until the region's `Revoke`.
+    55 PageTable { region: RegionId, is_last: u64 }
+    /// The sender has cancelled the message that it announced as `op`. It is still answered by `Finished`.
+    56 Retract { op: u64 }
 }
 
 /// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.
@@ -234,6 +239,18 @@ pub mod access {
     pub const STREAMED: u32 = 3;
 }
 
+/// The values of [`Descriptor::paging`].
+pub mod paging {
+    pub const NONE: u16 = 0;
+    /// The region is a set of pages, which its locator reaches as one array.
+    pub const ARRAY: u16 = 1;
+    /// The region is a set of pages, and its locator is that of their pool. A `PageTable` has said where they lie.
+    pub const TABLE: u16 = 2;
+}
+
+/// The most runs in all the page tables that one peer has for us.
+pub const MOST_PAGE_RUNS: usize = 1 << 20;
+
 /// The values of a `status` field.
 pub mod status {
     pub const OK: u64 = 0;
@@ -243,6 +260,7 @@ pub mod status {
     pub const LIMIT: u64 = 4;
     pub const OVER_QUOTA: u64 = 5;
     pub const FAILED: u64 = 6;
+    pub const CANCELLED: u64 = 7;
 }
 
 impl Header {
@@ -310,7 +328,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..52, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
+            kind in 0u32..57, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

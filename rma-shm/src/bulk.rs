@@ -1,7 +1,7 @@
-//! The transfers of a connection, through a ring of bytes in each direction.
+//! The transfers on memory that the origin cannot map, through a ring of bytes in each direction.
 //!
-//! The two ends of a connection map nothing of each other's but these rings and those of their frames. One end
-//! copies a slice into its ring while the other copies the last one out.
+//! That is a program's own memory, and all memory on a connection: its two ends map nothing of each other's but these
+//! rings and those of their frames. One end copies a slice into its ring while the other copies the last one out.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -20,7 +20,7 @@ const READ: usize = WRITTEN + APART;
 /// Where the ring's bytes start in the segment. They get their pages when the first is written.
 pub(crate) const START: usize = (8 * (READ + APART)).next_multiple_of(4096);
 const SIZE: usize = 512 << 10;
-/// The size of a connection's segment.
+/// The size of a link's segment.
 pub(crate) const BYTES: usize = START + SIZE;
 /// The most that is copied before the other end is told.
 const SLICE: usize = 64 << 10;
@@ -83,7 +83,7 @@ impl Bulk {
         }
         let room = SLICE.min(SIZE - self.unsent().map_err(|violation| violation.0)?);
         let (words, start): (&[AtomicU64], _) = (&self.outgoing, self.written);
-        let len = self.channel.outbox.write_with(|sources| {
+        let len = self.channel.outbox.write_with(room, |sources| {
             let mut len = 0;
             for mut source in sources.iter().copied() {
                 while source.len() > 0 && len < room {
@@ -116,9 +116,9 @@ impl Bulk {
 
     /// Copies up to `len` bytes of the chunk that is arriving, unless it is unwanted, and returns their number.
     fn read_chunk(&mut self, len: usize) -> usize {
-        let mut source = Source::of_words(&self.incoming, place(self.read, len));
+        let source = Source::of_words(&self.incoming, place(self.read, len));
         let len = source.len();
-        self.channel.sink().map(|sink| source.drain_into(sink));
+        source.scatter(self.channel.sinks().into_iter().flatten());
         self.channel.advance(len);
         len
     }

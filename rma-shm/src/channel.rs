@@ -1,5 +1,5 @@
 //! One direction of a link: a segment that holds a ring, its consumer's bell, and a flag for the end of the link.
-//! That of a connection also holds a [ring of bytes](crate::bulk).
+//! It also holds a [ring of bytes](crate::bulk).
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
@@ -28,10 +28,8 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(crate) fn create(is_connection: bool) -> Result<Self> {
-        let (size, backed) =
-            if is_connection { (bulk::BYTES, bulk::START) } else { (BYTES, BYTES) };
-        let segment = SharedWords::create("rma-ring", size, backed)?;
+    pub(crate) fn create() -> Result<Self> {
+        let segment = SharedWords::create("rma-ring", bulk::BYTES, bulk::START)?;
         Ok(Self { ring: Producer::new(segment.words()), words: segment.words(), segment })
     }
 
@@ -59,9 +57,8 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    pub(crate) fn map(file: BorrowedFd<'_>, is_connection: bool) -> Result<Self> {
-        let words =
-            SharedWords::map(file, if is_connection { bulk::BYTES } else { BYTES })?.words();
+    pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self> {
+        let words = SharedWords::map(file, bulk::BYTES)?.words();
         Ok(Self { ring: Consumer::new(words.clone()), words })
     }
 

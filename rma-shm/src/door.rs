@@ -192,8 +192,7 @@ impl Door {
         let map_control = |file: OwnedFd| {
             SharedWords::map(file.as_fd(), control::BYTES).map(|w| ControlSegment::new(w.words()))
         };
-        match (Incoming::map(channel.as_fd(), is_connection), control.map(map_control).transpose())
-        {
+        match (Incoming::map(channel.as_fd()), control.map(map_control).transpose()) {
             (Ok(incoming), Ok(control)) => Ok(Hello {
                 rank: packet.value as Rank,
                 incoming,

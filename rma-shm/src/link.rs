@@ -10,7 +10,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rma_core::error::{Result, lost, system};
-use rma_core::memory::{Extent, Memory};
+use rma_core::memory::Memory;
+use rma_core::stream::Channel;
 use rma_core::transport::{Event, Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rma_os::eventfd::EventFd;
@@ -39,10 +40,8 @@ pub(crate) struct Link {
     /// The first is the one that we send on.
     sockets: Vec<Socket>,
     /// The peer's hello has come, and the engine has not been told.
-    is_untold: bool,
+    is_unannounced: bool,
     mappable: Option<Box<Mappable>>,
-    /// Present on a connection that is open.
-    pub(crate) bulk: Option<Box<Bulk>>,
     /// Counts the turns in which the link has had news.
     turns: u32,
     pub(crate) end: Option<End>,
@@ -76,6 +75,7 @@ pub(crate) enum Obstacle {
 struct Open {
     incoming: Incoming,
     eventfd: EventFd,
+    bulk: Box<Bulk>,
 }
 
 enum TheirSegment {
@@ -101,9 +101,8 @@ impl Link {
             outgoing,
             open: None,
             sockets: vec![socket],
-            is_untold: false,
+            is_unannounced: false,
             mappable: None,
-            bulk: None,
             turns: 0,
             end: None,
             sent,
@@ -159,7 +158,7 @@ impl Link {
             self.segments.values().filter(|segment| matches!(segment, TheirSegment::File(_)));
         usage.fds += 1 + self.sockets.len() + usize::from(self.open.is_some()) + files.count();
         usage.queues += 1;
-        usage.bytes += channel::BYTES + self.bulk.as_ref().map_or(0, |bulk| bulk.backed());
+        usage.bytes += channel::BYTES + self.open.as_ref().map_or(0, |open| open.bulk.backed());
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -169,26 +168,30 @@ impl Link {
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
         let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
-        match hello.control {
-            Some(control) => self.mappable = Some(Box::new(Mappable { control, we_cut, they_cut })),
-            None => {
-                let bulk = Bulk::new(self.outgoing.segment.clone(), hello.incoming.words.clone());
-                self.bulk = Some(Box::new(bulk));
-            }
-        }
-        self.is_untold = true;
-        self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd });
+        self.mappable =
+            hello.control.map(|control| Box::new(Mappable { control, we_cut, they_cut }));
+        let bulk = Box::new(Bulk::new(self.outgoing.segment.clone(), hello.incoming.words.clone()));
+        self.is_unannounced = true;
+        self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd, bulk });
+    }
+
+    pub(crate) fn channel(&mut self) -> Option<&mut Channel> {
+        self.open.as_mut().map(|open| &mut open.bulk.channel)
+    }
+
+    pub(crate) fn motion(&self) -> u64 {
+        self.open.as_ref().map_or(0, |open| open.bulk.motion())
     }
 
     #[inline(always)]
     fn has_connected(&self) -> bool {
-        self.is_untold && self.greeting == Greeting::Sent
+        self.is_unannounced && self.greeting == Greeting::Sent
     }
 
     /// Reports the link once, when both hellos have gone.
     pub(crate) fn take_connected(&mut self) -> Option<Event> {
         self.has_connected().then(|| {
-            self.is_untold = false;
+            self.is_unannounced = false;
             Event::Connected { peer: self.peer, mappable: self.mappable.take() }
         })
     }
@@ -219,10 +222,11 @@ impl Link {
     /// Whether there is a frame, a connection or an end to report, or a transfer to move on.
     #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
-        self.open.as_ref().is_some_and(|open| open.incoming.ring.has_frame())
+        self.open
+            .as_ref()
+            .is_some_and(|open| open.incoming.ring.has_frame() || open.bulk.has_news())
             || self.has_connected()
             || self.end.is_some()
-            || self.bulk.as_ref().is_some_and(|bulk| bulk.has_news())
     }
 
     /// Copies the next frame out, and returns its length.
@@ -232,7 +236,7 @@ impl Link {
         frame: &mut [u8],
         landing: Option<&mut Landing<'_>>,
     ) -> Option<usize> {
-        if self.is_untold {
+        if self.is_unannounced {
             return None;
         }
         let landing = landing.filter(|landing| landing.peer == self.peer);
@@ -253,7 +257,9 @@ impl Link {
 
     /// Writes a slice of the transfers' output. Returns true if it has.
     pub(crate) fn write_bulk(&mut self) -> bool {
-        let Some(bulk) = self.bulk.as_mut().filter(|_| self.end.is_none()) else { return false };
+        let Some(Open { bulk, .. }) = self.open.as_mut().filter(|_| self.end.is_none()) else {
+            return false;
+        };
         let has_written = bulk.write().map_err(|why| self.end = Some(End::Broken(why))) == Ok(true);
         if has_written {
             self.ring();
@@ -265,13 +271,13 @@ impl Link {
     #[inline]
     pub(crate) fn is_bulk_due(&mut self) -> bool {
         self.turns = self.turns.wrapping_add(1);
-        self.turns.is_multiple_of(FRAMES_PER_SLICE) && self.bulk.is_some()
+        self.turns.is_multiple_of(FRAMES_PER_SLICE)
     }
 
     /// Moves the transfers on by a slice in each direction.
     pub(crate) fn move_bulk(&mut self) -> Option<Event> {
-        let is_sound = !self.is_untold && !matches!(self.end, Some(End::Broken(_)));
-        let read = self.bulk.as_mut().filter(|bulk| is_sound && bulk.has_news())?.read();
+        let is_sound = !self.is_unannounced && !matches!(self.end, Some(End::Broken(_)));
+        let read = self.open.as_mut().filter(|open| is_sound && open.bulk.has_news())?.bulk.read();
         let read = read.map_err(|why| self.end = Some(End::Broken(why.0.into()))).ok()?;
         if !self.write_bulk() {
             read.as_ref()?;
@@ -342,10 +348,10 @@ impl Link {
         Ok(())
     }
 
-    /// Queues the file behind `extent`, unless the peer has it.
-    pub(crate) fn share(&mut self, extent: Extent<'_>) {
-        if self.sent.insert(extent.segment) {
-            self.unsent.push_back(Unsent::Segment(extent.segment, extent.memory.clone()));
+    /// Queues the file of a segment, unless the peer has it.
+    pub(crate) fn share(&mut self, segment: u32, memory: &Arc<dyn Memory>) {
+        if self.sent.insert(segment) {
+            self.unsent.push_back(Unsent::Segment(segment, memory.clone()));
         }
     }
 

@@ -122,7 +122,7 @@ impl ShmTransport {
         match place {
             Ok(index) => self.links[index].welcome(hello, Some(socket)),
             Err(index) => {
-                let Ok(outgoing) = Outgoing::create(false) else {
+                let Ok(outgoing) = Outgoing::create() else {
                     return socket.refuse(Refusal::Limit);
                 };
                 let mut link = Link::new(peer, outgoing, socket, self.door.pass());
@@ -202,7 +202,7 @@ impl Transport for ShmTransport {
 
     fn connect(&mut self, peer: Rank, _address: Option<SocketAddr>) -> Result<()> {
         let Err(index) = self.find(peer) else { return Ok(()) };
-        let outgoing = Outgoing::create(false)?;
+        let outgoing = Outgoing::create()?;
         match self.door.dial(peer)? {
             Some(socket) => self
                 .links
@@ -225,7 +225,7 @@ impl Transport for ShmTransport {
         let index = self.find(peer).expect_err("the number is new");
         let socket = Socket::new(socket, &self.door.epoll, peer.into());
         let socket = socket.map_err(|error| system("watch a connection", error))?;
-        let outgoing = Outgoing::create(true).inspect_err(|_| socket.refuse(Refusal::Limit))?;
+        let outgoing = Outgoing::create().inspect_err(|_| socket.refuse(Refusal::Limit))?;
         let link =
             Link::new(peer, outgoing, socket, Pass { secret, rank: alias, is_connection: true });
         self.links.insert(index, link);
@@ -298,21 +298,21 @@ impl Transport for ShmTransport {
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        if self.is_for_outsiders { Some(self) } else { None }
+        Some(self)
     }
 
     fn motion(&self, peer: Rank) -> u64 {
-        let bulk = self.find(peer).ok().and_then(|index| self.links[index].bulk.as_ref());
-        bulk.map_or(0, |bulk| bulk.motion())
+        self.find(peer).map_or(0, |index| self.links[index].motion())
     }
 }
 
 impl Mapping for ShmTransport {
     fn share(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator> {
         let index = self.linked(peer)?;
-        self.links[index].share(extent);
+        let segment = extent.segment.expect("only a segment is mapped");
+        self.links[index].share(segment, extent.memory);
         self.flush(index);
-        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
+        Ok(Locator { key: segment.into(), address: extent.offset as u64 })
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {

@@ -147,7 +147,8 @@ impl Link {
     #[inline]
     pub(crate) fn flush(&mut self) -> bool {
         let has_moved = self.has_output() && {
-            let outcome = self.channel.outbox.write_with(|sources| self.stream.write(sources));
+            let outcome =
+                self.channel.outbox.write_with(usize::MAX, |sources| self.stream.write(sources));
             self.count_written(outcome) > 0 || !self.has_output()
         };
         self.update_interest();
@@ -157,7 +158,7 @@ impl Link {
     /// Reads once. Returns true if any bytes have come.
     #[inline]
     pub(crate) fn read(&mut self, inbox: &mut Inbox) -> Result<bool, End> {
-        let landed = self.stream.read(self.channel.sink(), inbox)?;
+        let landed = self.stream.read(self.channel.sinks(), inbox)?;
         self.motion += u64::from(landed.is_some());
         Ok(landed.map(|len| self.channel.advance(len)).is_some())
     }

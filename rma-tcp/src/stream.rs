@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rma_core::stream::{HEAD, Sink, Source};
+use rma_core::stream::{HEAD, MOST_BUFFERS, Sink, Source};
 use rma_fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, Shutdown};
+use smallvec::SmallVec;
 
 use crate::inbox::Inbox;
 use crate::sys;
@@ -70,22 +71,30 @@ impl Stream {
         }
     }
 
-    /// Reads into `sink` if it can, and then into `inbox`. Returns how many bytes the sink has got, or
+    /// Reads into `sinks` if it can, and then into `inbox`. Returns how many bytes the sinks have got, or
     /// `None` if the socket had nothing.
     #[inline]
-    pub(crate) fn read(
+    pub(crate) fn read<'a>(
         &mut self,
-        sink: Option<Sink<'_>>,
+        sinks: Option<impl Iterator<Item = Sink<'a>>>,
         inbox: &mut Inbox,
     ) -> Result<Option<usize>, End> {
         let (fd, wanted) = (self.fd.as_fd(), inbox.wanted());
-        let (room, sink_len) = (inbox.room(), sink.as_ref().map_or(0, Sink::len));
-        let received = match (&mut self.tls, sink) {
+        let (room, mut sink_len) = (inbox.room(), 0);
+        let received = match (&mut self.tls, sinks) {
             (Some(tls), _) => {
                 return Ok(tls.read(fd, room)?.map(|len| inbox.extend(len)).map(|()| 0));
             }
             // Another chunk may follow, so only its head is read ahead.
-            (None, Some(sink)) => sys::receive(fd, &[sink, (&mut room[..HEAD]).into()]),
+            (None, Some(sinks)) => {
+                let mut all = SmallVec::<[Sink<'_>; 16]>::new();
+                for sink in sinks.take(MOST_BUFFERS - 1) {
+                    sink_len += sink.len();
+                    all.push(sink);
+                }
+                all.push((&mut room[..HEAD]).into());
+                sys::receive(fd, &all)
+            }
             (None, None) => {
                 rustix::net::recv(fd, &mut room[..wanted], RecvFlags::empty()).map(|(len, _)| len)
             }

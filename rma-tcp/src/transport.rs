@@ -335,6 +335,14 @@ impl Rdma for TcpTransport {
         self.watch(peer);
         Ok(Post::InFlight)
     }
+
+    fn cancel(&mut self, peer: Rank, id: usize) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.channel.cancel(id);
+            link.flush();
+            self.watch(peer);
+        }
+    }
 }
 
 impl Drop for TcpTransport {

@@ -9,8 +9,7 @@ use crate::support::*;
 
 promises! {
     it_can_be_sent_put_and_exposed([1, 2]);
-    a_small_send_and_a_put_to_a_mapping_make_no_copy([1]);
-    a_copy_that_the_heap_has_no_room_for_gives_it_back([2], |b| b.heap_limit(MIB));
+    it_is_never_copied_into_the_heap([1, 2], |b| b.heap_limit(MIB));
     a_received_message_becomes_bytes_in_place([2]);
     an_owner_that_panics_as_it_is_dropped_harms_nothing([2]);
 }
@@ -39,29 +38,23 @@ async fn it_can_be_sent_put_and_exposed(worlds: Vec<World>) -> Result<()> {
     close(worlds).await
 }
 
-async fn a_small_send_and_a_put_to_a_mapping_make_no_copy(worlds: Vec<World>) -> Result<()> {
-    let (own, bytes) = (worlds[0].peer(0)?, Bytes::from(pattern(LARGE, 0)));
-    let put = own.alloc(LARGE).await?.put(0, Frozen::from(bytes.clone())).await?;
-    let sent = own.send(1, put.slice(..EAGER)?).await?;
-    assert_eq!([put.as_ptr(), sent.as_ptr()], [bytes.as_ptr(); 2]);
+async fn it_is_never_copied_into_the_heap(worlds: Vec<World>) -> Result<()> {
+    let ((to, from), len) = (ends(&worlds)?, 2 * MIB);
+    let bytes = Bytes::from(pattern(len, 0));
+    let room = last(&worlds).endpoint().pool(vec![0u8; len], len)?;
+    let receive = from.recv_into(1, room.take([0])?);
+    let (sent, received) = futures::join!(to.send(1, Frozen::from(bytes.clone())), receive);
+    let mut pages = received?.into_buffer();
+    assert_pattern(&pages[0], len, 0);
 
-    // A copy is made once.
-    let copy = worlds[0].expose(put)?.revoke().await?;
-    let start = copy.as_ptr();
-    assert_ne!(start, bytes.as_ptr());
-    assert_eq!(worlds[0].expose(copy)?.revoke().await?.as_ptr(), start);
-    close(worlds).await
-}
+    pages[0].fill(0);
+    let (region, remote) = share(&worlds, pages).await?;
+    let put = remote.put(0, sent?).await?;
+    assert_pattern(&region.revoke().await?[0], len, 0);
 
-async fn a_copy_that_the_heap_has_no_room_for_gives_it_back(worlds: Vec<World>) -> Result<()> {
-    let failed = ends(&worlds)?.0.send(1, Frozen::from(pattern(2 * MIB, 0))).await.unwrap_err();
-    assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
-    let failed = worlds[0].expose(failed.into_buffer().unwrap()).unwrap_err();
-    assert_eq!(failed.error().kind(), ErrorKind::OutOfMemory);
-    let frozen = failed.into_buffer().unwrap();
-    assert_pattern(&frozen, 2 * MIB, 0);
-    drop(ends(&worlds)?.0.send(1, frozen));
-    fails(worlds[0].flush().await, ErrorKind::OutOfMemory);
+    let (region, remote) = share(&worlds, put).await?;
+    assert_pattern(&remote.get_vec(MIB, 1000).await?, 1000, MIB);
+    assert_eq!(region.revoke().await?.as_ptr(), bytes.as_ptr());
     close(worlds).await
 }
 

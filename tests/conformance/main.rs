@@ -12,6 +12,7 @@ mod model;
 mod service;
 mod support;
 
+mod aborts;
 mod accumulates;
 mod alloc;
 mod atomics;
@@ -41,6 +42,7 @@ mod messages;
 mod models;
 mod notifications;
 mod pipes;
+mod pools;
 mod quotas;
 mod regions;
 mod retries;

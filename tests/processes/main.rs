@@ -32,6 +32,7 @@ mod leftovers;
 mod limits;
 mod memory_limits;
 mod namespaces;
+mod pools;
 mod privacy;
 mod signals;
 mod size;

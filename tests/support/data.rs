@@ -20,6 +20,15 @@ pub fn assert_pattern(bytes: &[u8], len: usize, salt: usize) {
     assert!(bytes == pattern(len, salt), "{len} bytes are not pattern {salt}");
 }
 
+pub fn fill_pages(pages: &mut rma_async::Pages<u8>, salt: usize) {
+    let (page_len, data) = (pages.page_len(), pattern(pages.len() * pages.page_len(), salt));
+    pages.iter_mut().zip(data.chunks(page_len)).for_each(|(page, data)| page.copy_from_slice(data));
+}
+
+pub fn read_pages<'a>(pages: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    pages.collect::<Vec<_>>().concat()
+}
+
 pub fn is_zero(bytes: &[u8]) -> bool {
     bytes == vec![0; bytes.len()]
 }

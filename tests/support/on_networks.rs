@@ -47,6 +47,8 @@ mod leftovers;
 mod memory_limits;
 #[path = "../progress/pipes.rs"]
 mod pipes;
+#[path = "../processes/pools.rs"]
+mod pools;
 #[path = "../processes/privacy.rs"]
 mod privacy;
 #[path = "../processes/signals.rs"]

@@ -45,6 +45,7 @@ scenes! {
     closing(3, true),
     mishaps(2, false),
     losses(3, true),
+    pages(2, false),
 }
 
 struct Echo;
@@ -109,6 +110,23 @@ impl Actor<'_> {
             region.revoke().await?;
             drop(late.await);
         }
+        Ok(())
+    }
+
+    async fn pages(self) -> Result<()> {
+        let endpoint = self.world.endpoint();
+        let pool = endpoint.pool(self.buf(6 * 2000)?, 2000).map_err(crate::Error::from)?;
+        let region = endpoint.expose(pool.take([4, 0])?)?;
+        self.peer.send_value(8, region.grant(&self.peer)?).await?;
+        let remote = self.peer.attach(self.peer.recv_value(8).await?).await?;
+        let pages = remote.put(0, pool.take([5, 1])?).await?;
+        let pages = remote.get(0, pages).await?;
+        self.meet().await?;
+        let (sent, retracted) =
+            (self.peer.send(1, pages), self.peer.send(2, region.revoke().await?));
+        drop(retracted.cancel().await);
+        self.peer.recv_into(1, pool.take([3, 2])?).await?;
+        sent.await?;
         Ok(())
     }
 

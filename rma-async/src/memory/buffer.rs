@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Buf, Frozen, Raw};
+use super::{Buf, Frozen, FrozenPages, Pages, Raw};
 
 mod sealed {
     use super::Raw;
@@ -26,7 +26,7 @@ pub(crate) fn from_raw<B: Source>(raw: Raw) -> B {
     B::from_raw(raw)
 }
 
-/// Memory that an operation can take over and read: a [`Buf`] or a [`Frozen`].
+/// Memory that an operation can take over and read: a [`Buf`], a [`Frozen`], [`Pages`] or [`FrozenPages`].
 ///
 /// This trait is sealed.
 #[expect(private_bounds, reason = "that is the seal")]
@@ -35,41 +35,33 @@ pub trait Source: sealed::Sealed + Send + 'static {
     type Element: Pod;
 }
 
-/// Memory that an operation can take over and write: a [`Buf`].
+/// Memory that an operation can take over and write: a [`Buf`] or [`Pages`].
 ///
 /// This trait is sealed.
 pub trait Destination: Source {}
 
-impl<T: Pod> sealed::Sealed for Buf<T> {
-    #[inline(always)]
-    fn into_raw(self) -> Raw {
-        self.raw
-    }
+macro_rules! sources {
+    ($($type:ident)*) => {$(
+        impl<T: Pod> sealed::Sealed for $type<T> {
+            #[inline(always)]
+            fn into_raw(self) -> Raw {
+                self.raw
+            }
 
-    #[inline(always)]
-    fn from_raw(raw: Raw) -> Self {
-        Self::new(raw)
-    }
+            #[inline(always)]
+            fn from_raw(raw: Raw) -> Self {
+                Self::new(raw)
+            }
+        }
+
+        impl<T: Pod> Source for $type<T> {
+            type Element = T;
+        }
+    )*};
 }
 
-impl<T: Pod> sealed::Sealed for Frozen<T> {
-    #[inline(always)]
-    fn into_raw(self) -> Raw {
-        self.raw
-    }
-
-    #[inline(always)]
-    fn from_raw(raw: Raw) -> Self {
-        Self::new(raw)
-    }
-}
-
-impl<T: Pod> Source for Buf<T> {
-    type Element = T;
-}
-
-impl<T: Pod> Source for Frozen<T> {
-    type Element = T;
-}
+sources!(Buf Frozen Pages FrozenPages);
 
 impl<T: Pod> Destination for Buf<T> {}
+
+impl<T: Pod> Destination for Pages<T> {}

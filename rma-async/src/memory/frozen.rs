@@ -39,10 +39,8 @@ impl<T: Pod> Frozen<T> {
     /// Wraps memory that you already have, such as a mapped file, with no copy. A `Vec` and a
     /// [`Bytes`] also have `From`.
     ///
-    /// Peers cannot reach such memory. A put or an accumulate to a peer on this host reads it in place,
-    /// as does a send within the [eager limit](crate::Builder::eager_limit) that can go at once. **Any other operation, and
-    /// `expose`, first copies it into the heap**, during the call. Such an operation returns the copy as its buffer,
-    /// so the next operation needs no copy.
+    /// It is exposed, sent and put from in place, on every transport. No peer can map it, so on one host a
+    /// peer's read of it needs this rank's progress task. `owner` is dropped with the last clone, on any thread.
     ///
     /// ```
     /// use bytes::Bytes;

@@ -33,6 +33,30 @@ impl Lent {
         self.raw().is_unique()
     }
 
+    pub(crate) fn is_in_heap(&self) -> bool {
+        self.raw().is_in_heap()
+    }
+
+    pub(crate) fn page_count(&self) -> Option<usize> {
+        self.raw().page_count()
+    }
+
+    /// Counts a set's pages as quarantined until the loan ends, which may be never. Dropping the result, with
+    /// no lock held, tells those who wait for pages.
+    pub(crate) fn quarantine(&self) -> Option<Raw> {
+        self.raw().page_set().inspect(|set| set.quarantine()).map(|set| Raw::of_pages(set.empty()))
+    }
+
+    /// Undoes [`Self::quarantine`].
+    pub(crate) fn lift_quarantine(&self) {
+        self.raw().page_set().inspect(|set| set.lift_quarantine());
+    }
+
+    /// Retires these bytes, and returns them if they are frozen.
+    pub(crate) fn into_frozen(self) -> Option<Raw> {
+        (!self.is_writable()).then(|| self.raw().share(0, self.len()))
+    }
+
     pub(crate) fn extent(&self, offset: usize, len: usize) -> Extent<'_> {
         self.raw().extent(offset, len)
     }
@@ -65,8 +89,9 @@ impl Lent {
         self.raw().take_dropped(least)
     }
 
-    /// Retires these bytes, and returns a copy of them in a buffer of the same kind.
+    /// Retires these bytes of the heap, and returns a copy of them in a buffer of the same kind.
     pub(crate) fn into_copy(self, heap: &Arc<Heap>) -> Result<Raw> {
+        assert!(self.is_in_heap());
         let copy = heap.allocate(self.len(), Fill::Replacement)?;
         // SAFETY: two separate allocations of this length; no reference covers either (L1).
         unsafe { racy::copy(self.raw().as_ptr(), copy.as_ptr(), self.len()) };
@@ -74,8 +99,10 @@ impl Lent {
     }
 
     fn writable_at(&self, offset: usize, len: usize) -> Option<*mut u8> {
-        (self.is_writable() && within(self.len(), offset, len).is_ok())
-            .then(|| self.raw().as_ptr().wrapping_add(offset))
+        (self.is_writable()
+            && self.raw().is_contiguous()
+            && within(self.len(), offset, len).is_ok())
+        .then(|| self.raw().as_ptr().wrapping_add(offset))
     }
 
     /// A view of the bytes. If they are a region, `stripes` has its stripe locks.
@@ -99,7 +126,7 @@ impl Lent {
 fn view_of<'a>(lent: &'a Raw, stripes: Option<Stripes<'a>>) -> View<'a> {
     // SAFETY: the bytes are live. Frozen ones may be behind a reference or shared with another loan, and
     // are not writable. Nothing is aimed at a part that has been carved. No reference covers the rest (L1).
-    unsafe { View::new(lent.as_ptr(), lent.len(), lent.is_unique(), stripes) }
+    unsafe { View::new(lent.as_ptr(), lent.len(), lent.pages(), lent.is_unique(), stripes) }
 }
 
 impl Drop for Lent {
@@ -122,6 +149,7 @@ impl Chunk {
     /// Nobody writes these bytes while the reference lives.
     #[inline(always)]
     pub(crate) unsafe fn bytes(&self) -> &[u8] {
+        assert!(self.0.is_contiguous());
         // SAFETY: live while the `Raw` is, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.len()) }
     }
@@ -131,6 +159,7 @@ impl Chunk {
     /// The bytes are not frozen, and nobody else reads or writes them while the reference lives.
     #[inline(always)]
     pub(crate) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(self.0.is_contiguous());
         // SAFETY: as in `bytes`.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.len()) }
     }
@@ -141,6 +170,6 @@ impl Chunk {
 
     pub(crate) fn near(&self) -> Near<'_> {
         // SAFETY: as in `view_of`.
-        unsafe { Near::new(self.0.as_ptr(), self.0.len(), self.0.is_unique()) }
+        unsafe { Near::new(self.0.as_ptr(), self.0.len(), self.0.pages(), self.0.is_unique()) }
     }
 }

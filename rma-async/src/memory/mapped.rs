@@ -303,7 +303,7 @@ impl Mapped {
                 let locks = self.neighbour.theirs.locks(self.neighbour.rank);
                 let stripes = Stripes { locks, region: self.region, thread };
                 // SAFETY: A1 and A2, for as long as the hazard lasts, which the view does not outlive.
-                accesses(&unsafe { View::new(base, self.len, self.writable, Some(stripes)) })
+                accesses(&unsafe { View::new(base, self.len, None, self.writable, Some(stripes)) })
             },
         )
     }

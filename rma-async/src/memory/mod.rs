@@ -1,4 +1,4 @@
-//! The heap, the buffers that come from it, and direct access to mapped regions.
+//! The heap and the program's pools, the buffers that come from them, and direct access to mapped regions.
 //!
 //! This crate's `unsafe` is here, except for a window's slices and the few calls that
 //! vouch that a loan has begun or ended.
@@ -7,11 +7,15 @@ mod allocation;
 mod buf;
 mod buffer;
 mod counters;
+mod foreign;
 mod frozen;
 mod heap;
 mod lent;
 mod limit;
 mod mapped;
+mod page_table;
+mod pages;
+mod pool;
 mod raw;
 mod ring;
 mod slot;
@@ -27,6 +31,8 @@ pub(crate) use heap::{Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
 pub(crate) use limit::{MemoryLimit, default_heap_limit, heap_share};
 pub(crate) use mapped::{Entry, Mapped, Neighbour, fence_all_processes};
+pub use pages::{FrozenPages, Pages};
+pub use pool::Pool;
 pub(crate) use raw::Raw;
 pub(crate) use ring::{Ring, RingReader, RingWriter, Slice};
 pub(crate) use slot::{slots_in_use, thread_number, with_slot};

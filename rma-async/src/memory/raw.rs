@@ -1,34 +1,41 @@
-//! Untyped ownership of bytes, which `Buf` and `Frozen` give a type to.
+//! Untyped ownership of bytes, which the buffer types give a type to.
 //!
-//! B1. `start..start + len` is initialised and lies in the memory that `owner` keeps alive.
-//! B2. With an `Owner::Unique`, no other `Raw` covers these bytes, and no peer or transfer is using
-//!     them. Handing them to one takes the `Raw` and makes it a `Lent`.
+//! B1. The bytes are initialised and lie in the memory that `owner` keeps alive. They are `start..start + len`, or
+//!     if they are scattered, those that `pages` selects from `start` on. `pages` selects no byte twice.
+//! B2. With an `Owner::Heap` or an `Owner::Pool`, the bytes are *unique*: no other `Raw` covers them, and no peer
+//!     or transfer is using them. Handing them to one takes the `Raw` and makes it a `Lent`.
 //! B3. With an `Owner::Shared`, any number of `Raw`s and readers may cover them, and nothing writes.
-//! B4. An `Owner::Foreign` is like a shared one, but outside the heap. No peer or transport is given its bytes.
+//! B4. An `Owner::Foreign` is like a shared one, but outside the heap.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use rma_core::contain::Contained;
-use rma_core::memory::Extent;
+use rma_core::layout::{Shape, runs};
+use rma_core::memory::{Extent, Memory};
 
 use super::allocation::{Account, Allocation};
-use super::heap::{ALIGN, Heap};
+use super::foreign::{Foreign, Pinned};
+use super::heap::ALIGN;
+use super::page_table::PageSet;
 
 #[derive(Clone)]
 enum Owner {
-    Unique(Arc<Allocation>),
+    Heap(Arc<Allocation>),
+    Pool(Arc<PageSet>),
     /// Holds the `Raw` that was frozen, to give it back on thawing.
     Shared(Arc<Raw>),
-    /// The program's own owner of the bytes, which is never touched again except to drop it.
-    Foreign(#[expect(dead_code, reason = "it only keeps the bytes alive")] Arc<dyn Send + Sync>),
+    Foreign(Arc<dyn Memory>),
 }
 
 struct Span {
     start: NonNull<u8>,
     len: usize,
+    /// Present if the bytes are scattered. Then they are of a pool, and `start` is where that starts.
+    pages: Option<Arc<Shape>>,
     owner: Owner,
 }
 
@@ -47,7 +54,34 @@ impl Raw {
         assert!(offset + len <= allocation.arena.memory.size());
         // SAFETY: in bounds, as just checked.
         let start = unsafe { allocation.arena.memory.base().add(offset) };
-        Self(Arc::new(Span { start, len, owner: Owner::Unique(Arc::new(allocation)) }))
+        Self::contiguous(start, len, Owner::Heap(Arc::new(allocation)))
+    }
+
+    fn contiguous(start: NonNull<u8>, len: usize, owner: Owner) -> Self {
+        Self(Arc::new(Span { start, len, pages: None, owner }))
+    }
+
+    /// The bytes at `offsets` from `base`, which is the start of a pool.
+    fn scattered(
+        base: NonNull<u8>,
+        offsets: impl Iterator<Item = Range<usize>>,
+        owner: Owner,
+    ) -> Self {
+        let shape = Shape::indexed(offsets.map(|run| (run.start, run.len())));
+        let shape = shape.expect("the bytes are real memory");
+        let len = shape.size();
+        if shape.blocks() > 1 {
+            return Self(Arc::new(Span { start: base, len, pages: Some(Arc::new(shape)), owner }));
+        }
+        // SAFETY: the only run lies within the pool.
+        Self::contiguous(unsafe { base.add(shape.extent() - len) }, len, owner)
+    }
+
+    /// All the bytes of a new set, which are unique by P1.
+    pub(super) fn of_pages(set: PageSet) -> Self {
+        let (page, set) = (set.table.page_bytes, Arc::new(set));
+        let offsets = set.numbers.iter().map(|number| number * page..(number + 1) * page);
+        Self::scattered(set.table.memory.base(), offsets, Owner::Pool(set.clone()))
     }
 
     /// Wraps the bytes that `view` finds in `owner`. `view` is called once, when `owner` is at its final address.
@@ -55,10 +89,10 @@ impl Raw {
         owner: O,
         view: impl FnOnce(&O) -> &[u8],
     ) -> Self {
-        let owner = Arc::new(Contained::new(owner));
-        let bytes = view(owner.get());
-        let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
-        Self(Arc::new(Span { start, len, owner: Owner::Foreign(owner) }))
+        let (owner, bytes) = Pinned::new(owner, |owner| view(owner).into());
+        // SAFETY: the owner has lent the bytes for reading (O1).
+        let memory = Arc::new(unsafe { Foreign::new(owner, bytes, false) });
+        Self::contiguous(bytes.cast(), bytes.len(), Owner::Foreign(memory))
     }
 
     /// Wraps bytes that only this process will read.
@@ -66,9 +100,32 @@ impl Raw {
         Self::foreign(bytes, |bytes| bytes)
     }
 
+    /// The owner that is not `Shared`.
+    fn root(&self) -> &Owner {
+        if let Owner::Shared(whole) = &self.0.owner { whole.root() } else { &self.0.owner }
+    }
+
+    pub(crate) fn is_in_heap(&self) -> bool {
+        matches!(self.root(), Owner::Heap(_))
+    }
+
+    pub(super) fn page_set(&self) -> Option<&PageSet> {
+        if let Owner::Pool(set) = self.root() { Some(set) } else { None }
+    }
+
+    /// The number of pages in its set, if the bytes are of a pool.
+    pub(crate) fn page_count(&self) -> Option<usize> {
+        self.page_set().map(|set| set.numbers.len())
+    }
+
     #[inline(always)]
-    pub(crate) fn is_foreign(&self) -> bool {
-        matches!(self.0.owner, Owner::Foreign(_))
+    pub(super) fn pages(&self) -> Option<&Shape> {
+        self.0.pages.as_deref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.0.pages.is_none()
     }
 
     /// Counts the allocation against `account` until it is freed.
@@ -78,7 +135,7 @@ impl Raw {
 
     /// Stops counting a delivered box against the quota of its sender.
     pub(crate) fn waive_charge(&self) {
-        if !self.is_foreign() {
+        if self.is_in_heap() {
             self.allocation().waive();
         }
     }
@@ -89,7 +146,7 @@ impl Raw {
     }
 
     /// Takes such a range, so that new parts can be made from it.
-    pub(super) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
+    pub(super) fn take_dropped(&self, least: usize) -> Option<Range<u64>> {
         self.allocation().take_dropped(least)
     }
 
@@ -120,42 +177,109 @@ impl Raw {
 
     #[inline(always)]
     pub(crate) fn is_unique(&self) -> bool {
-        matches!(self.0.owner, Owner::Unique(_))
+        matches!(self.0.owner, Owner::Heap(_) | Owner::Pool(_))
     }
 
+    /// The bytes, which are [contiguous](Self::is_contiguous). Only a set of pages may not be.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
+        assert!(self.is_contiguous());
         // SAFETY: live by B1, and nothing else writes by B2 to B4.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) }
     }
 
     #[inline(always)]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(self.is_unique());
+        assert!(self.is_unique() && self.is_contiguous());
         // SAFETY: live by B1, and ours alone by B2.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) }
     }
 
-    fn allocation(&self) -> &Arc<Allocation> {
-        match &self.0.owner {
-            Owner::Unique(allocation) => allocation,
-            Owner::Shared(whole) => whole.allocation(),
-            Owner::Foreign(_) => unreachable!("it is copied before it is shown (B4)"),
+    /// The offsets from `start` of each contiguous run of the bytes in `range`.
+    #[inline]
+    fn offsets(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        assert!(range.start <= range.end && range.end <= self.len());
+        runs(self.pages(), range)
+    }
+
+    pub(crate) fn runs(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: as in `bytes`.
+        let slice = |run: Range<usize>| unsafe {
+            std::slice::from_raw_parts(self.as_ptr().add(run.start), run.len())
+        };
+        self.offsets(range).map(slice)
+    }
+
+    #[inline]
+    pub(crate) fn runs_mut(&mut self, range: Range<usize>) -> impl Iterator<Item = &mut [u8]> {
+        assert!(self.is_unique());
+        let this = &*self;
+        // SAFETY: as in `bytes_mut`, and no two runs share a byte (B1).
+        let slice = |run: Range<usize>| unsafe {
+            std::slice::from_raw_parts_mut(this.as_ptr().add(run.start), run.len())
+        };
+        this.offsets(range).map(slice)
+    }
+
+    /// The bytes in `range`, which are copied only if they are scattered.
+    #[inline(always)]
+    pub(crate) fn gather(&self, range: Range<usize>) -> Cow<'_, [u8]> {
+        match self.is_contiguous() {
+            true => self.bytes()[range].into(),
+            false => self.runs(range).collect::<Vec<_>>().concat().into(),
         }
+    }
+
+    /// Calls `visit` with each run of the bytes in `range`, and with as many of the next bytes of `others`.
+    #[inline]
+    pub(crate) fn zip(
+        &mut self,
+        range: Range<usize>,
+        mut others: &mut [u8],
+        visit: impl Fn(&mut [u8], &mut [u8]),
+    ) {
+        for run in self.runs_mut(range) {
+            visit(run, others.split_off_mut(..run.len()).expect("the two sides are as long"));
+        }
+    }
+
+    /// Overwrites the first bytes.
+    pub(crate) fn scatter(&mut self, mut bytes: &[u8]) {
+        for run in self.runs_mut(0..bytes.len()) {
+            run.copy_from_slice(bytes.split_off(..run.len()).expect("the runs are as long"));
+        }
+    }
+
+    fn allocation(&self) -> &Arc<Allocation> {
+        let Owner::Heap(allocation) = self.root() else { unreachable!("it is in the heap") };
+        allocation
     }
 
     pub(super) fn extent(&self, offset: usize, len: usize) -> Extent<'_> {
         assert!(offset <= self.len() && len <= self.len() - offset);
-        let arena = &self.allocation().arena;
-        let offset = self.as_ptr().addr() - arena.memory.base().addr().get() + offset;
-        Extent { memory: &arena.memory, segment: arena.id, offset, len }
+        let (memory, segment) = match self.root() {
+            Owner::Heap(allocation) => (&allocation.arena.memory, Some(allocation.arena.id)),
+            Owner::Pool(set) => (&set.table.memory, None),
+            Owner::Foreign(memory) => (memory, None),
+            Owner::Shared(_) => unreachable!("a root is not shared"),
+        };
+        let offset = self.as_ptr().addr() - memory.base().addr().get() + offset;
+        Extent { memory, segment, pages: self.0.pages.as_ref(), offset, len }
     }
 
-    /// Keeps the allocation's addresses from ever being handed out again.
+    /// Keeps the bytes from ever being used for anything else.
     pub(super) fn retire(&self) {
-        if !self.is_foreign() {
-            self.allocation().retired.store(true, Release); // pairs with the load in `thaw`
+        match self.root() {
+            // This pairs with the load in `is_retired`.
+            Owner::Heap(allocation) => allocation.retired.store(true, Release),
+            Owner::Pool(set) => set.quarantine(),
+            foreign => std::mem::forget(foreign.clone()),
         }
+    }
+
+    fn is_retired(&self) -> bool {
+        self.page_set()
+            .map_or_else(|| self.allocation().retired.load(Acquire), PageSet::is_quarantined)
     }
 
     /// A second `Raw` over part of this one. It allocates unless the part is the whole.
@@ -167,10 +291,13 @@ impl Raw {
         assert!(offset <= self.len() && len <= self.len() - offset);
         if len == self.len() {
             return Self(self.0.clone());
+        } else if !self.is_contiguous() {
+            let offsets = self.offsets(offset..offset + len);
+            return Self::scattered(self.0.start, offsets, self.0.owner.clone());
         }
         // SAFETY: in bounds, as just checked.
         let start = unsafe { self.0.start.add(offset) };
-        Self(Arc::new(Span { start, len, owner: self.0.owner.clone() }))
+        Self::contiguous(start, len, self.0.owner.clone())
     }
 
     pub(crate) fn truncate(&mut self, len: usize) {
@@ -185,37 +312,31 @@ impl Raw {
         tail
     }
 
+    /// Undoes [`Self::split_off`].
     pub(crate) fn join(&mut self, tail: Self) -> Result<(), Self> {
-        assert!(self.is_unique() && tail.is_unique());
-        if !Arc::ptr_eq(self.allocation(), tail.allocation())
-            || self.as_ptr().wrapping_add(self.len()) != tail.as_ptr()
-        {
-            return Err(tail);
-        }
-        *self = Self(Arc::new(Span {
-            start: self.0.start,
-            len: self.len() + tail.len(),
-            owner: self.0.owner.clone(),
-        }));
+        let owner = self.0.owner.clone();
+        *self = match (&self.0.owner, &tail.0.owner) {
+            (Owner::Heap(ours), Owner::Heap(theirs))
+                if Arc::ptr_eq(ours, theirs)
+                    && self.as_ptr().wrapping_add(self.len()) == tail.as_ptr() =>
+            {
+                Self::contiguous(self.0.start, self.len() + tail.len(), owner)
+            }
+            (Owner::Pool(ours), Owner::Pool(theirs)) if Arc::ptr_eq(ours, theirs) => {
+                let extents = [&*self, &tail].map(|part| part.extent(0, part.len()));
+                let offsets = extents
+                    .iter()
+                    .flat_map(|it| runs(it.pages.map(Arc::as_ref), it.offset..it.offset + it.len));
+                Self::scattered(ours.table.memory.base(), offsets, owner)
+            }
+            _ => return Err(tail),
+        };
         Ok(())
     }
 
     pub(crate) fn freeze(self) -> Self {
-        Self(Arc::new(Span {
-            start: self.0.start,
-            len: self.len(),
-            owner: Owner::Shared(Arc::new(self)),
-        }))
-    }
-
-    /// Replaces foreign bytes by a frozen copy in the heap, where peers and transports can reach them.
-    /// This runs the owner's destructor, so no lock may be held.
-    #[inline(always)]
-    pub(crate) fn move_into(&mut self, heap: &Arc<Heap>) -> rma_core::error::Result<()> {
-        if self.is_foreign() {
-            *self = heap.copy_of(self.bytes())?.freeze();
-        }
-        Ok(())
+        let (start, len, pages) = (self.0.start, self.len(), self.0.pages.clone());
+        Self(Arc::new(Span { start, len, pages, owner: Owner::Shared(Arc::new(self)) }))
     }
 
     pub(crate) fn share(&self, offset: usize, len: usize) -> Self {
@@ -226,15 +347,15 @@ impl Raw {
 
     /// The `Raw` that was frozen, if nothing else can read it.
     pub(super) fn thaw(self) -> Result<Self, Self> {
-        let Span { start, len, owner } = Arc::try_unwrap(self.0).map_err(Self)?;
+        let Span { start, len, pages, owner } = Arc::try_unwrap(self.0).map_err(Self)?;
         let owner = match owner {
             Owner::Shared(whole) => match Arc::try_unwrap(whole) {
-                Ok(whole) if !whole.allocation().retired.load(Acquire) => return Ok(whole),
+                Ok(whole) if !whole.is_retired() => return Ok(whole),
                 Ok(whole) => Owner::Shared(Arc::new(whole)),
                 Err(whole) => Owner::Shared(whole),
             },
             other => other,
         };
-        Err(Self(Arc::new(Span { start, len, owner })))
+        Err(Self(Arc::new(Span { start, len, pages, owner })))
     }
 }

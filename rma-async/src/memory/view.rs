@@ -6,6 +6,7 @@
 //!     barred to a connection, unless that reaches the lease by RDMA.
 //! V2. A writable `View` or `Near` shares no byte with the other side, since its bytes have one owner.
 //! V3. Every offset is checked here against those bounds: a cursor stays within its shape's extent.
+//! V4. If a side is scattered, its offsets are positions in its `pages`, whose size is its length.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -13,7 +14,7 @@ use std::sync::atomic::AtomicU64;
 
 use rma_core::amo::Amo;
 use rma_core::holes::Holes;
-use rma_core::layout::{Cursor, Shape};
+use rma_core::layout::{Cursor, Shape, locate};
 use rma_core::packet::{Action, Item, Part, Plain};
 use rma_core::racy;
 use rma_core::reduce::Reduce;
@@ -64,6 +65,7 @@ impl<'a> Place<'a> {
 pub(crate) struct Near<'a> {
     base: *mut u8,
     len: usize,
+    pages: Option<&'a Shape>,
     writable: bool,
     place: Place<'a>,
 
@@ -73,22 +75,27 @@ pub(crate) struct Near<'a> {
 impl<'a> Near<'a> {
     /// # Safety
     ///
-    /// The bytes meet V1 and V2 for `'a`.
+    /// The bytes meet V1, V2 and V4 for `'a`.
     #[inline(always)]
-    pub(super) unsafe fn new(base: *mut u8, len: usize, writable: bool) -> Self {
-        Self { base, len, writable, place: Place::default(), bytes: PhantomData }
+    pub(super) unsafe fn new(
+        base: *mut u8,
+        len: usize,
+        pages: Option<&'a Shape>,
+        writable: bool,
+    ) -> Self {
+        Self { base, len, pages, writable, place: Place::default(), bytes: PhantomData }
     }
 
     #[inline(always)]
     pub(crate) fn source(bytes: &'a [u8]) -> Self {
         // SAFETY: they are borrowed, and only read.
-        unsafe { Self::new(bytes.as_ptr().cast_mut(), bytes.len(), false) }
+        unsafe { Self::new(bytes.as_ptr().cast_mut(), bytes.len(), None, false) }
     }
 
     #[inline(always)]
     pub(crate) fn destination(bytes: &'a mut [u8]) -> Self {
         // SAFETY: they are borrowed exclusively.
-        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), true) }
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), None, true) }
     }
 
     #[inline(always)]
@@ -107,28 +114,12 @@ pub(crate) struct Stripes<'a> {
 pub(crate) struct View<'a> {
     base: *mut u8,
     len: usize,
+    pages: Option<&'a Shape>,
     writable: bool,
     /// `None` if the bytes are not a region.
     stripes: Option<Stripes<'a>>,
     /// The offsets that no access may span.
     barred: Option<&'a Holes>,
-}
-
-/// Calls `visit` with the two offsets and the length of each run that is contiguous on both sides.
-#[inline(always)]
-fn zip<E>(
-    far: Place<'_>,
-    near: Place<'_>,
-    mut len: usize,
-    mut visit: impl FnMut(usize, usize, usize) -> Result<(), E>,
-) -> Result<(), E> {
-    let (mut far, mut near) = (far.cursor(), near.cursor());
-    while len > 0 {
-        let run = len.min(far.run()).min(near.run());
-        visit(far.take(run), near.take(run), run)?;
-        len -= run;
-    }
-    Ok(())
 }
 
 impl<'a> View<'a> {
@@ -154,15 +145,16 @@ impl<'a> View<'a> {
 
     /// # Safety
     ///
-    /// The bytes meet V1 and V2 for `'a`.
+    /// The bytes meet V1, V2 and V4 for `'a`.
     #[inline(always)]
     pub(super) unsafe fn new(
         base: *mut u8,
         len: usize,
+        pages: Option<&'a Shape>,
         writable: bool,
         stripes: Option<Stripes<'a>>,
     ) -> Self {
-        Self { base, len, writable, stripes, barred: None }
+        Self { base, len, pages, writable, stripes, barred: None }
     }
 
     /// Does `action` to `len` bytes at `far`, with those of `near`.
@@ -180,6 +172,9 @@ impl<'a> View<'a> {
         fits.filter(|()| is_allowed).ok_or(Stop::Refused)?;
         if let Some(reduce) = action.reduce() {
             return self.accumulate(reduce, action.fetches(), far, near, len);
+        } else if self.pages.is_some() || near.pages.is_some() {
+            // SAFETY: all that the call needs has just been checked.
+            return unsafe { self.copy_pages(action.writes(), far, &near, len) };
         }
         let (from, to) = match action.writes() {
             true => ((near.base, near.place), (self.base, far)),
@@ -198,6 +193,49 @@ impl<'a> View<'a> {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// Both sides have `len` bytes at their places, and the side that is written is writable.
+    #[inline(never)]
+    unsafe fn copy_pages(
+        &self,
+        writes: bool,
+        far: Place<'_>,
+        near: &Near<'_>,
+        len: usize,
+    ) -> Result<(), Stop> {
+        self.zip(far, near, len, usize::MAX, |_, far, near, run| {
+            let (from, to) = if writes { (near, far) } else { (far, near) };
+            // SAFETY: V1 to V4.
+            unsafe { racy::copy(from, to, run) };
+            Ok(())
+        })
+    }
+
+    /// Calls `visit` for each run that is contiguous on both sides and crosses no multiple of `block` here. It
+    /// gets the run's offset here, its address on each side, and its length.
+    #[inline(always)]
+    fn zip(
+        &self,
+        far: Place<'_>,
+        near: &Near<'_>,
+        mut len: usize,
+        block: usize,
+        mut visit: impl FnMut(usize, *mut u8, *mut u8, usize) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        let (mut here, mut there) = (far.cursor(), near.place.cursor());
+        while len > 0 {
+            let run = len.min(here.run()).min(there.run());
+            let (offset, near_offset) = (here.take(0), there.take(0));
+            let (ours, theirs) = (locate(self.pages, offset), locate(near.pages, near_offset));
+            let run = run.min(ours.1).min(theirs.1).min(block - offset % block);
+            visit(offset, self.base.wrapping_add(ours.0), near.base.wrapping_add(theirs.0), run)?;
+            _ = (here.take(run), there.take(run));
+            len -= run;
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_poisoned(&self, stripe: StripeId) -> bool {
         self.stripes.as_ref().is_some_and(|stripes| stripes.locks.is_poisoned(stripe))
     }
@@ -205,11 +243,13 @@ impl<'a> View<'a> {
     /// Applies `amo` to the word at `offset`, and returns the bits that the word held.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
-        let (size, at) = (amo.number.size(), self.base.wrapping_add(offset));
-        let is_allowed = at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
-        let fits = self.has(&Place { offset, ..Place::default() }, size);
-        let stripes =
-            fits.and(self.stripes.as_ref()).filter(|_| is_allowed).ok_or(Stop::Refused)?;
+        let size = amo.number.size();
+        self.has(&Place { offset, ..Place::default() }, size).ok_or(Stop::Refused)?;
+        let (at, run) = locate(self.pages, offset);
+        let at = self.base.wrapping_add(at);
+        let is_allowed =
+            run >= size && at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
+        let stripes = self.stripes.as_ref().filter(|_| is_allowed).ok_or(Stop::Refused)?;
         let stripe = StripeId::of(stripes.region, offset);
         let _slot = stripes.locks.enter(stripe, stripes.thread).ok_or(Stop::Blocked(0, stripe))?;
         // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
@@ -228,40 +268,34 @@ impl<'a> View<'a> {
         let size = reduce.number.size();
         let is_aligned = (self.base.addr() | len).is_multiple_of(size)
             && far.is_aligned(size)
-            && near.place.is_aligned(size);
+            && near.place.is_aligned(size)
+            && self.pages.iter().chain(&near.pages).all(|pages| pages.is_aligned(size));
         let stripes = self.stripes.as_ref().filter(|_| is_aligned).ok_or(Stop::Refused)?;
         let is_dense = len >= WORTH_A_LOCK && far.shape.is_some_and(|s| s.is_dense(STRIPE / 16));
         // The latest stripe and its lock, which is `None` if atomics have kept us from taking it.
         let (mut latest, mut done) = (None::<(StripeId, Option<Locked<'_, AtomicU64>>)>, 0);
-        zip(far, near.place, len, |mut offset, mut near_offset, mut left| {
-            while left > 0 {
-                let (run, stripe) =
-                    (left.min(STRIPE - offset % STRIPE), StripeId::of(stripes.region, offset));
-                latest.take_if(|(latest, _)| *latest != stripe);
-                if latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
-                    latest = match stripes.locks.lock(stripe) {
-                        Err(Obstacle::Locked) => return Err(Stop::Blocked(done, stripe)),
-                        locked => Some((stripe, locked.ok())),
-                    };
-                }
-                let _slot = match latest {
-                    Some((_, Some(_))) => None,
-                    _ => Some(
-                        stripes
-                            .locks
-                            .enter(stripe, stripes.thread)
-                            .ok_or(Stop::Blocked(done, stripe))?,
-                    ),
+        self.zip(far, &near, len, STRIPE, |offset, target, operands, run| {
+            let stripe = StripeId::of(stripes.region, offset);
+            latest.take_if(|(latest, _)| *latest != stripe);
+            if latest.is_none() && (run >= WORTH_A_LOCK || is_dense) {
+                latest = match stripes.locks.lock(stripe) {
+                    Err(Obstacle::Locked) => return Err(Stop::Blocked(done, stripe)),
+                    locked => Some((stripe, locked.ok())),
                 };
-                // SAFETY: V1 to V3. A run is whole, aligned elements, and `perform` has checked the rights.
-                unsafe {
-                    let (target, operands) = (self.base.add(offset), near.base.add(near_offset));
-                    let sweep = if _slot.is_none() { racy::accumulate } else { by_atomics };
-                    sweep(reduce, target, operands, run, fetches);
-                }
-                (offset, near_offset, left, done) =
-                    (offset + run, near_offset + run, left - run, done + run);
             }
+            let _slot = match latest {
+                Some((_, Some(_))) => None,
+                _ => Some(
+                    stripes
+                        .locks
+                        .enter(stripe, stripes.thread)
+                        .ok_or(Stop::Blocked(done, stripe))?,
+                ),
+            };
+            let sweep = if _slot.is_none() { racy::accumulate } else { by_atomics };
+            // SAFETY: V1 to V4. A run is whole, aligned elements, and `perform` has checked the rights.
+            unsafe { sweep(reduce, target, operands, run, fetches) };
+            done += run;
             Ok(())
         })
     }
@@ -270,7 +304,7 @@ impl<'a> View<'a> {
     /// without this a run of atomics would take its cache misses one at a time.
     #[inline]
     pub(crate) fn prefetch(&self, mut items: &[u8]) {
-        if self.len < WORTH_A_PREFETCH || Plain::read(items).is_some() {
+        if self.len < WORTH_A_PREFETCH || self.pages.is_some() || Plain::read(items).is_some() {
             return;
         }
         while let Some(
@@ -285,7 +319,8 @@ impl<'a> View<'a> {
     /// what they fetch. Stops at any other item, and at an item that could be refused.
     #[inline(never)]
     pub(crate) fn unpack_plain(&self, items: &mut &[u8], answers: &mut &mut [u8]) {
-        let (&Self { base, len: limit, writable, barred: None, .. }, mut rest) = (self, *items)
+        let (&Self { base, len: limit, pages: None, writable, barred: None, .. }, mut rest) =
+            (self, *items)
         else {
             return;
         };

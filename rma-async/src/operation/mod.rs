@@ -16,7 +16,7 @@ use rma_core::ops::OpId;
 
 use crate::Failed;
 use crate::engine::base::Op;
-use crate::engine::driver::Driver;
+use crate::engine::driver::{self, Driver};
 use crate::finish::{Finish, Wait};
 use crate::progress::Handle;
 
@@ -206,6 +206,34 @@ impl<T, E> Operation<T, E> {
         finish: Finish<T, E>,
     ) -> Self {
         Self::waiting(Entry::start(handle, start), finish)
+    }
+}
+
+impl<T, B> Operation<T, Failed<B>> {
+    /// Cuts a transfer, a send or a receive short. Await the result to get the buffer back.
+    ///
+    /// What has not been sent is not, nor is a notification. The future resolves when no more of the data can land,
+    /// so it waits for a stopped peer that has some on its way. It then fails with [`Cancelled`](crate::ErrorKind::Cancelled) and
+    /// the buffer, unless the operation has ended first. A put, a get or an accumulate may have moved any part of its data.
+    ///
+    /// A message that is cancelled before a receive has matched it is never received. If it is being read, that receive fails too. A receive that
+    /// has matched a message goes on, so that none is lost. Any other operation goes on too.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let worlds = rma_async::World::local(2)?;
+    /// # let (world, peer) = (&worlds[0], worlds[0].peer(1)?);
+    /// let receive = peer.recv_into(7, world.buf::<u8>(64)?);
+    /// let failed = receive.cancel().await.unwrap_err();
+    /// assert_eq!(failed.error().kind(), rma_async::ErrorKind::Cancelled);
+    /// assert_eq!(failed.into_buffer().unwrap().len(), 64);
+    /// # Ok::<(), rma_async::Error>(()) }).unwrap();
+    /// ```
+    pub fn cancel(self) -> Self {
+        if let Stage::Waiting(Entry { handle: Some(handle), id }, _) = &*self.stage {
+            driver::abort(&mut handle.lane_of(*id).lock(), *id);
+        }
+        self
     }
 }
 

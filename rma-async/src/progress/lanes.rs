@@ -85,6 +85,7 @@ impl Handle {
         if matches!(attachment.access, Access::Mapped(_) | Access::Streamed(_))
             || self.lanes.opener.is_none()
             || attachment.peer >= self.size
+            || attachment.peer == self.rank
         {
             return self.lock();
         }

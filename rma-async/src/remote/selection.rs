@@ -147,7 +147,7 @@ impl<'a, T: Pod> Selection<'a, T> {
         let checked = self.check(action, offset, raw.len() / size_of::<T>());
         self.remote.count(*checked.as_ref().unwrap_or(&0));
         let outcome = match checked {
-            Ok(len) if len < self.remote.attachment.inline_limit => {
+            Ok(len) if len < self.remote.attachment.inline_limit && raw.is_contiguous() => {
                 let near = match action.fetches() {
                     true => Near::destination(raw.bytes_mut()),
                     false => Near::source(raw.bytes()),

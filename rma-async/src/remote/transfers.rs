@@ -1,7 +1,7 @@
 //! Put and get of buffers that the operation owns.
 
 use bytemuck::Pod;
-use rma_core::error::Result;
+use rma_core::error::{Cause, Result};
 use rma_core::matching::Tag;
 use rma_core::packet::Action;
 use rma_core::transport::Direction;
@@ -14,6 +14,9 @@ use crate::operation::{Entry, Operation, Transfer};
 
 impl<T: Pod> Remote<T> {
     /// Writes all of `buffer` at `offset`. Resolves when the target can see the data.
+    ///
+    /// If both sides are sets of [pages](crate::Pages), they must be equally long, here and in a get. Use
+    /// [`slice`](Self::slice) to aim at a part of the remote one.
     ///
     /// A large put is copied by the progress task while you compute, and by you too once you await it.
     ///
@@ -76,6 +79,7 @@ impl<T: Pod> Remote<T> {
         tag: Option<u64>,
     ) -> Transfer<B> {
         let is_done = raw.len() < self.attachment.inline_limit
+            && raw.is_contiguous()
             && match (self.mapped(offset, raw.len() / size_of::<T>()), direction) {
                 (Some((mapped, at)), Direction::Write) => mapped.write(at, raw.bytes()),
                 (Some((mapped, at)), Direction::Read) => mapped.read(at, raw.bytes_mut()),
@@ -127,18 +131,25 @@ impl<T: Pod> Remote<T> {
         self.enter_transfer(site, Plan::plain(action, raw.len()), Ok(raw), tag)
     }
 
+    /// A transfer between two sets of pages moves all of both, so that no page keeps an earlier request's data unnoticed.
+    fn check_sets(&self, buffer: &Raw) -> Result<()> {
+        let (local, remote) = (buffer.len() / size_of::<T>(), self.len);
+        match buffer.page_count() {
+            Some(_) if local != remote => Err(Cause::UnequalSets { local, remote }.into()),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn enter_transfer(
         &self,
         mut site: Site<'_>,
         plan: Plan,
-        mut buffer: Result<Raw>,
+        buffer: Result<Raw>,
         tag: Option<u64>,
     ) -> Entry {
-        if let (Ok(raw), None) = (&mut buffer, self.attachment.mapped()) {
-            site.offset =
-                site.offset.and_then(|offset| raw.move_into(&self.handle().heap).map(|()| offset));
+        if let (Ok(raw), true) = (&buffer, self.attachment.is_pages() && plan.has_no_layout()) {
+            site.offset = self.check_sets(raw).and(site.offset);
         }
-
         let tag = tag.map(|tag| self.handle().tag(tag));
         let mut driver = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
         // The caller may compute from here on, and the progress task must then take over at once.

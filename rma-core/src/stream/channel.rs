@@ -2,7 +2,7 @@
 //! and what each record from the peer does.
 
 use std::collections::BTreeMap;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::ops::Range;
 
 use crate::Rank;
@@ -14,13 +14,13 @@ use zerocopy::FromBytes;
 
 use super::head::{CHUNK, HEAD, Head, MOST_TRANSFERS, kind, offsets};
 use super::outbox::Outbox;
-use super::span::{Sink, Span};
+use super::span::{Sink, Source, Span};
 
 /// Frames are refused while this many bytes of records are queued.
 pub const FRAME_BACKLOG: usize = 64 << 10;
 /// What can be queued for a correct peer: that backlog, one more frame, the copy of a revoked chunk,
-/// our read requests and our answers.
-const MOST_QUEUED: usize = FRAME_BACKLOG + MAX_FRAME + CHUNK + (2 + 2 * MOST_TRANSFERS) * HEAD;
+/// our answers, and for each of our transfers its request, its cancellation and that of the one before.
+const MOST_QUEUED: usize = FRAME_BACKLOG + MAX_FRAME + CHUNK + (2 + 4 * MOST_TRANSFERS) * HEAD;
 const INVALID: Violation = Violation("it sent a transfer that is out of bounds or not allowed");
 const UNASKED: Violation = Violation("it answered a transfer that was not asked");
 
@@ -39,6 +39,8 @@ struct Ticket {
     id: usize,
     /// What a read has yet to fill. `None` for a write.
     room: Option<Span>,
+    /// We have cut it short, so it fails whatever the peer answers.
+    is_cancelled: bool,
 }
 
 #[derive(Default)]
@@ -133,22 +135,44 @@ impl Channel {
                 None
             }
         };
-        self.tickets.insert(Ticket { id, room });
+        self.tickets.insert(Ticket { id, room, is_cancelled: false });
+    }
+
+    /// Cuts short our transfers with `id`. Each ends as revoked once the peer has heard of that.
+    pub fn cancel(&mut self, id: usize) {
+        for (number, ticket) in self.tickets.iter_mut().filter(|(_, ticket)| ticket.id == id) {
+            if !replace(&mut ticket.is_cancelled, true) && ticket.room.is_some() {
+                self.outbox.push_head(Head::answer(kind::CANCEL, number as u32));
+            }
+        }
+        self.end_writes(|_, ticket| ticket.is_cancelled);
+    }
+
+    /// Sends no more to the peer's memory with `key`, which it has revoked.
+    pub fn on_revoked(&mut self, key: u64) {
+        self.end_writes(|head, _| head.key == key);
+    }
+
+    fn end_writes(&mut self, is_hit: impl Fn(&Head, &Ticket) -> bool) {
+        self.outbox.end_flows(|head| {
+            let ticket = self.tickets.get_mut(head.ticket as usize);
+            let hit = ticket.filter(|ticket| head.kind == kind::WRITE && is_hit(head, ticket));
+            hit.map(|ticket| ticket.is_cancelled = true).is_some()
+        });
     }
 
     /// Where the next bytes belong, if they are those of a chunk that is wanted.
     #[inline]
-    pub fn sink(&self) -> Option<Sink<'_>> {
+    pub fn sinks(&self) -> Option<impl Iterator<Item = Sink<'_>>> {
         let chunk = self.chunk.as_ref()?;
-        match chunk.kind {
-            kind::DATA => {
-                self.tickets.get(chunk.ticket as usize)?.room.as_ref()?.sink(0, chunk.len)
-            }
-            _ => self.registered.get(&chunk.key)?.sink(chunk.offset, chunk.len),
-        }
+        let (span, offset) = match chunk.kind {
+            kind::DATA => (self.tickets.get(chunk.ticket as usize)?.room.as_ref()?, 0),
+            _ => (self.registered.get(&chunk.key)?, chunk.offset),
+        };
+        span.sinks(offset, chunk.len)
     }
 
-    /// The next `len` bytes of the chunk are in its sink, or have been discarded.
+    /// The next `len` bytes of the chunk are in its sinks, or have been discarded.
     pub fn advance(&mut self, len: usize) {
         let Some(chunk) = &mut self.chunk else { return };
         (chunk.len, chunk.offset) = (chunk.len - len, chunk.offset.wrapping_add(len));
@@ -164,7 +188,7 @@ impl Channel {
         loop {
             let arrival = if let Some(chunk) = self.chunk {
                 let data = bytes.split_off(..chunk.len.min(bytes.len())).unwrap_or_default();
-                self.sink().into_iter().for_each(|sink| sink.fill(data));
+                Source::from(data).scatter(self.sinks().into_iter().flatten());
                 self.advance(data.len());
                 if data.len() < chunk.len {
                     return Ok(None);
@@ -200,7 +224,7 @@ impl Channel {
             kind::WRITE | kind::LAST_WRITE | kind::DATA => {
                 let is_revoked = head.kind != kind::DATA && registered.is_none();
                 self.chunk = Some(head);
-                if head.len > CHUNK || (self.sink().is_none() && !is_revoked) {
+                if head.len > CHUNK || (self.sinks().is_none() && !is_revoked) {
                     self.chunk = None;
                     return Err(INVALID);
                 }
@@ -212,6 +236,9 @@ impl Channel {
                 }
                 Some(_) => return Err(INVALID),
             },
+            kind::CANCEL => {
+                self.outbox.end_flows(|it| it.kind == kind::DATA && it.ticket == head.ticket)
+            }
             kind::WRITTEN | kind::REFUSED => {
                 let is_revoked = head.kind == kind::REFUSED;
                 // The buffer of a write that is still going must not return to the program.
@@ -250,7 +277,8 @@ impl Channel {
     }
 
     fn complete(&mut self, ticket: u32, is_revoked: bool) -> Arrival<'static> {
-        Arrival::Completed { id: self.tickets.remove(ticket as usize).id, is_revoked }
+        let Ticket { id, is_cancelled, .. } = self.tickets.remove(ticket as usize);
+        Arrival::Completed { id, is_revoked: is_revoked || is_cancelled }
     }
 }
 

@@ -47,7 +47,7 @@ fn plausible_records(input: &[u8]) -> Vec<u8> {
     let record = |&[kind, ticket, len, key, offset]: &[u8; 5]| {
         let (len, offset) = (usize::from(len % 80), (offset as i8 as isize / 2) as usize);
         let head = Head {
-            kind: (kind % 8).into(),
+            kind: (kind % 9).into(),
             ticket: (ticket % 3).into(),
             len,
             key: (key % 4).into(),
@@ -65,12 +65,12 @@ pub(super) fn memory(len: usize) -> Arc<dyn Memory> {
 }
 
 pub(super) fn extent(memory: &Arc<dyn Memory>, offset: usize, len: usize) -> Extent<'_> {
-    Extent { memory, segment: 0, offset, len }
+    Extent::of_segment(memory, 0, offset, len)
 }
 
 pub(super) fn contents(extent: Extent<'_>) -> Vec<u8> {
-    let mut bytes = vec![0; extent.len];
-    Span::new(extent, false).source(0, extent.len).drain_into(&mut bytes[..]);
+    let (mut bytes, mut at, span) = (vec![0; extent.len], 0, Span::new(extent, false));
+    span.sources(0, extent.len).for_each(|mut source| at += source.drain_into(&mut bytes[at..]));
     bytes
 }
 
@@ -100,7 +100,12 @@ fn records(input: &[u8]) {
         }
         unread = rest.to_vec();
         let offered = |sources: &[Source<'_>]| sources.iter().map(|it| it.len()).sum::<usize>();
-        _ = channel.outbox.write_with(|sources| Ok::<_, ()>(offered(sources).min(piece[0].into())));
+        _ = channel
+            .outbox
+            .write_with(usize::MAX, |all| Ok::<_, ()>(offered(all).min(piece[0].into())));
+        if step == input.len() % 17 {
+            channel.cancel(3 + input.len() % 2);
+        }
         if step == input.len() % 23 {
             channel.deregister(writable.key);
             settled.push((1, contents(part(1))));

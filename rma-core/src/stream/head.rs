@@ -24,8 +24,10 @@ pub mod kind {
     /// The next chunk of the answer to a read follows.
     pub const DATA: u32 = 5;
     pub const WRITTEN: u32 = 6;
-    /// Ends a write or a read whose memory has been revoked.
+    /// Ends a write or a read whose memory has been revoked, or a read that has been cancelled.
     pub const REFUSED: u32 = 7;
+    /// Asks for no more of a read. A write is cancelled by a `LAST_WRITE` with no bytes.
+    pub const CANCEL: u32 = 8;
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]

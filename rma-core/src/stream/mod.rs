@@ -14,4 +14,4 @@ pub use channel::{Arrival, Channel, FRAME_BACKLOG};
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
 pub use head::{CHUNK, HEAD, Head, MOST_TRANSFERS};
-pub use span::{Sink, Source, Span};
+pub use span::{MOST_BUFFERS, Sink, Source, Span};

@@ -4,13 +4,14 @@
 //! turn. A flow is the data of one of our writes, or of our answer to a read.
 
 use std::collections::VecDeque;
+use std::iter::once;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::head::{CHUNK, HEAD, Head, kind, offsets};
-use super::span::{Source, Span};
+use super::span::{MOST_BUFFERS, Source, Span};
 
 /// The chunks and the bytes that are offered in one system call. Each call ends in a short segment, which costs
 /// as much as a full one. A full socket takes only the start of the offer.
@@ -46,8 +47,9 @@ struct Started {
 }
 
 impl Started {
-    fn sources(&self) -> [Source<'_>; 2] {
-        [self.head.as_bytes()[self.head_written..].into(), self.rest.source(0, self.rest.len())]
+    fn sources(&self) -> impl Iterator<Item = Source<'_>> {
+        once(self.head.as_bytes()[self.head_written..].into())
+            .chain(self.rest.sources(0, self.rest.len()))
     }
 
     /// Takes this chunk's share off `written`. Returns true if the chunk is whole.
@@ -125,11 +127,21 @@ impl Outbox {
         if self.started.as_ref().is_some_and(|it| is_hit(&it.head)) {
             self.copy_started();
         }
+        self.end_flows(is_hit);
+    }
+
+    /// Sends no more chunks of the flows that `is_hit`, and tells the peer that each has ended.
+    pub(super) fn end_flows(&mut self, mut is_hit: impl FnMut(&Head) -> bool) {
         self.flows.retain(|Flow { head, .. }| {
-            if is_hit(head) {
-                self.records.extend(Head::answer(kind::REFUSED, head.ticket).as_bytes());
+            let is_hit = is_hit(head);
+            let end = match head.kind {
+                kind::DATA => Head::answer(kind::REFUSED, head.ticket),
+                _ => Head { key: head.key, ..Head::answer(kind::LAST_WRITE, head.ticket) },
+            };
+            if is_hit {
+                self.records.extend(end.as_bytes());
             }
-            !is_hit(head)
+            !is_hit
         });
     }
 
@@ -143,17 +155,17 @@ impl Outbox {
     /// The peer has been promised the whole of a chunk that has started, so its rest becomes a copy.
     fn copy_started(&mut self) {
         let Some(started) = self.started.take() else { return };
-        let [mut head, mut rest] = started.sources();
-        let mut bytes = vec![0; head.len() + rest.len()];
-        let at = head.drain_into(&mut bytes[..]);
-        rest.drain_into(&mut bytes[at..]);
+        let (mut bytes, mut at) = (vec![0; HEAD - started.head_written + started.rest.len()], 0);
+        started.sources().for_each(|mut source| at += source.drain_into(&mut bytes[at..]));
         bytes.extend(&self.records);
         self.records = bytes.into();
     }
 
     /// Offers the next bytes to `write`, which says how many it has taken, and returns that number.
+    /// `write` takes at most `room` bytes.
     pub fn write_with<E>(
         &mut self,
+        mut room: usize,
         write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
     ) -> Result<usize, E> {
         let (mut budget, flows) = (BYTES_AT_ONCE, &self.flows);
@@ -166,12 +178,17 @@ impl Outbox {
             .take(CHUNKS_AT_ONCE)
             .take_while(|(head, ..)| take_up_to(&mut budget, head.len) > 0)
             .collect();
-        let mut sources = SmallVec::<[Source<'_>; 3 * CHUNKS_AT_ONCE]>::new();
-        sources.extend(self.started.iter().flat_map(Started::sources));
-        sources.extend(<[&[u8]; 2]>::from(self.records.as_slices()).map(Source::from));
-        for (head, flow, skipped) in &chunks {
-            sources.extend([head.as_bytes().into(), flow.rest.source(*skipped, head.len)]);
-        }
+        let flowing = chunks.iter().flat_map(|(head, flow, skipped)| {
+            once(head.as_bytes().into()).chain(flow.rest.sources(*skipped, head.len))
+        });
+        let sources: SmallVec<[Source<'_>; 3 * CHUNKS_AT_ONCE]> =
+            (self.started.iter().flat_map(Started::sources))
+                .chain(<[&[u8]; 2]>::from(self.records.as_slices()).map(Source::from))
+                .chain(flowing)
+                .filter(|source| source.len() > 0)
+                .take(MOST_BUFFERS)
+                .take_while(|source| take_up_to(&mut room, source.len()) > 0)
+                .collect();
         let written = write(&sources)?;
         drop(sources);
         drop(chunks);

@@ -12,21 +12,28 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use crate::layout::{Shape, runs};
 use crate::memory::{Extent, Memory};
 use crate::racy;
+
+/// The most buffers that Linux takes in one call.
+pub const MOST_BUFFERS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Span {
     memory: Arc<dyn Memory>,
+    /// If the bytes are scattered, `offset` is a position in this shape.
+    pages: Option<Arc<Shape>>,
     offset: usize,
     len: usize,
     is_writable: bool,
 }
 
 impl Span {
-    pub fn new(Extent { memory, offset, len, .. }: Extent<'_>, is_writable: bool) -> Self {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= memory.size()));
-        Self { memory: memory.clone(), offset, len, is_writable }
+    pub fn new(extent: Extent<'_>, is_writable: bool) -> Self {
+        assert!(extent.is_in_bounds());
+        let Extent { memory, pages, offset, len, .. } = extent;
+        Self { memory: memory.clone(), pages: pages.cloned(), offset, len, is_writable }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -47,20 +54,21 @@ impl Span {
         self.offset += len;
     }
 
-    fn iovec(&self, offset: usize, len: usize) -> IoVec {
-        let start = self.memory.base().as_ptr().wrapping_add(self.offset + offset);
-        IoVec { start, len }
+    fn iovecs(&self, offset: usize, len: usize) -> impl Iterator<Item = IoVec> {
+        let (base, start) = (self.memory.base().as_ptr(), self.offset + offset);
+        runs(self.pages.as_deref(), start..start + len)
+            .map(move |run| IoVec { start: base.wrapping_add(run.start), len: run.len() })
     }
 
-    pub fn source(&self, offset: usize, len: usize) -> Source<'_> {
+    pub fn sources(&self, offset: usize, len: usize) -> impl Iterator<Item = Source<'_>> {
         assert!(self.has(offset, len));
-        Source(self.iovec(offset, len), PhantomData)
+        self.iovecs(offset, len).map(|iovec| Source(iovec, PhantomData))
     }
 
     /// `None` if the bytes are out of bounds or read-only.
-    pub fn sink(&self, offset: usize, len: usize) -> Option<Sink<'_>> {
+    pub fn sinks(&self, offset: usize, len: usize) -> Option<impl Iterator<Item = Sink<'_>>> {
         (self.is_writable && self.has(offset, len))
-            .then(|| Sink(self.iovec(offset, len), PhantomData))
+            .then(|| self.iovecs(offset, len).map(|iovec| Sink(iovec, PhantomData)))
     }
 }
 
@@ -100,6 +108,16 @@ impl<'a> Source<'a> {
         self.0.len
     }
 
+    /// Copies as many of the first bytes as fit into `sinks`.
+    pub fn scatter<'b>(mut self, sinks: impl IntoIterator<Item = Sink<'b>>) {
+        let mut sinks = sinks.into_iter();
+        while self.len() > 0
+            && let Some(sink) = sinks.next()
+        {
+            self.drain_into(sink);
+        }
+    }
+
     /// Moves as many of the first bytes as fit into `sink`, and returns their number.
     pub fn drain_into<'b>(&mut self, sink: impl Into<Sink<'b>>) -> usize {
         let Sink(room, _) = sink.into();
@@ -131,10 +149,5 @@ impl<'a> Sink<'a> {
 
     pub fn len(&self) -> usize {
         self.0.len
-    }
-
-    /// Copies as many of `bytes` as fit to the start.
-    pub fn fill(self, bytes: &[u8]) {
-        Source::from(bytes).drain_into(self);
     }
 }

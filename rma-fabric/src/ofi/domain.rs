@@ -87,11 +87,13 @@ impl Domain {
         self.terms.mr_mode & mode != 0
     }
 
-    /// Where `extent` starts. It stays mapped from now on (F4).
+    /// Where `extent` starts. A segment stays mapped from now on (F4).
     pub(super) fn hold(&self, extent: Extent<'_>) -> *mut u8 {
-        let Extent { memory, segment, offset, len } = extent;
-        assert!(offset <= memory.size() && len <= memory.size() - offset);
-        self.shown().segments.entry(segment).or_insert_with(|| memory.clone());
+        let Extent { memory, segment, pages, offset, .. } = extent;
+        assert!(extent.is_in_bounds() && pages.is_none());
+        if let Some(segment) = segment {
+            self.shown().segments.entry(segment).or_insert_with(|| memory.clone());
+        }
         memory.base().as_ptr().wrapping_add(offset)
     }
 
@@ -101,7 +103,7 @@ impl Domain {
 
     /// # Safety
     ///
-    /// The bytes stay mapped for as long as the domain is open, and `endpoint` is of this domain.
+    /// The bytes stay mapped as F4 asks, and `endpoint` is of this domain.
     pub(super) unsafe fn register(
         &self,
         endpoint: &Object<fid_ep>,
@@ -112,7 +114,7 @@ impl Domain {
         let at = self.domain.as_ptr();
         let attempt = || {
             let key = self.next_key();
-            // SAFETY: this is `fi_mr_reg` on an open domain, for memory that outlives it.
+            // SAFETY: this is `fi_mr_reg` on an open domain, for memory that outlives its use (F4).
             unsafe {
                 Object::open(|out| {
                     call!(

@@ -4,8 +4,9 @@
 //!     object, and takes the arguments that its manual gives them.
 //! F2. Children are closed before their parents, by the order of the fields that hold them.
 //! F3. Ports may share a domain, which is `FI_THREAD_SAFE`. All else belongs to one [`Port`].
-//! F4. Memory that the provider has ever been shown stays mapped until the domain is closed:
-//!     closing a registration does not stop a transfer that has begun.
+//! F4. Closing a registration does not stop a transfer that has begun. So a segment that the provider has ever been
+//!     shown stays mapped until the domain is closed. The program's own memory is shown only to transfers of ours and
+//!     of trusted peers, and the engine keeps it until those have ended, or else for ever.
 #![allow(unsafe_code)]
 
 /// Calls an entry of one of an object's tables, as the inline functions of the headers do.

@@ -35,7 +35,7 @@ fn with_new<T>(len: usize, visit: impl FnOnce(Extent<'_>) -> T) -> T {
     static SEGMENTS: AtomicU32 = AtomicU32::new(0);
     let pages = (0..len.div_ceil(PAGE)).map(|_| Page([const { AtomicU8::new(0) }; PAGE]));
     let memory: Arc<dyn Memory> = Arc::new(Pages(pages.collect()));
-    visit(Extent { memory: &memory, segment: SEGMENTS.fetch_add(1, Relaxed), offset: 0, len })
+    visit(Extent::of_segment(&memory, SEGMENTS.fetch_add(1, Relaxed), 0, len))
 }
 
 /// Lets `peer` read `len` new bytes.

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod operations;
+mod pools;
 mod quota;
 mod shares;
 
@@ -24,6 +25,7 @@ pub(crate) use addresses::Address;
 use addresses::Book;
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
+use pools::Pools;
 use quota::Quota;
 use shares::Shares;
 
@@ -45,6 +47,7 @@ pub(crate) struct Port {
     /// By peer, key, address and number: a provider's cache gives the same bytes the same key.
     exposed: BTreeMap<(Rank, [u64; 3]), Registration>,
     exposures: u64,
+    pools: Pools,
     queue: Queue,
     addresses: Object<fid_av>,
     book: Book,
@@ -130,6 +133,7 @@ impl Port {
             blocks,
             exposed,
             exposures,
+            pools: Pools::default(),
             queue,
             addresses,
             book: Book::default(),
@@ -160,7 +164,7 @@ impl Port {
     pub(crate) fn count(&self, usage: &mut Usage) {
         usage.endpoints += 1;
         usage.queues += 1;
-        usage.registrations += self.blocks.len() + self.exposed.len();
+        usage.registrations += self.blocks.len() + self.exposed.len() + self.pools.count();
         usage.fds += usize::from(self.wait_fd().is_some());
         usage.bytes += self.slots.bytes();
     }
@@ -204,7 +208,7 @@ impl Port {
         Ok(check(status as isize).map(|_| name).map_err(failed)?)
     }
 
-    /// Lets `peer`, and in truth whoever has the locator, reach `extent`.
+    /// Lets `peer`, and in truth whoever has the locator, reach `extent`. The locator of a pool's bytes reaches all of that pool.
     pub(crate) fn expose(
         &mut self,
         peer: Rank,
@@ -213,6 +217,9 @@ impl Port {
     ) -> Result<Locator> {
         if extent.len == 0 {
             return Ok(NOWHERE);
+        } else if extent.memory.is_pool() {
+            let (_, Locator { key, address }) = self.register_pool(extent, true)?;
+            return Ok(Locator { key, address: address + extent.offset as u64 });
         }
         let access = FI_REMOTE_READ | if writable { FI_REMOTE_WRITE } else { 0 };
         let registration =
@@ -239,7 +246,7 @@ impl Port {
     ) -> std::result::Result<Registration, Code> {
         let (start, endpoint) =
             (self.domain.hold(extent), self.endpoint.as_ref().expect("it is open"));
-        // SAFETY: the domain holds the memory, and the endpoint is its own.
+        // SAFETY: the memory is held (F4), and the endpoint is its own.
         unsafe { self.domain.register(endpoint, start, extent.len, access) }
     }
 
@@ -274,6 +281,7 @@ impl Drop for Port {
             self.uses.clear();
             self.blocks.clear();
             self.exposed.clear();
+            self.pools = Pools::default();
         }
         if let Some(Err(endpoint)) = self.endpoint.take().map(Object::close) {
             // It may go on using the memory that the domain holds.

@@ -1,4 +1,4 @@
-//! The transfers of connections, which go through [rings](crate::bulk).
+//! The transfers that go through [rings](crate::bulk).
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Result};
@@ -21,7 +21,7 @@ impl Rdma for ShmTransport {
 
     fn channel(&mut self, peer: Rank) -> Option<&mut Channel> {
         let index = self.find(peer).ok()?;
-        self.links[index].bulk.as_mut().map(|bulk| &mut bulk.channel)
+        self.links[index].channel()
     }
 
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
@@ -52,5 +52,10 @@ impl Rdma for ShmTransport {
         channel.start(transfer);
         self.write_bulk(peer);
         Ok(Post::InFlight)
+    }
+
+    fn cancel(&mut self, peer: Rank, id: usize) {
+        self.channel(peer).into_iter().for_each(|channel| channel.cancel(id));
+        self.write_bulk(peer);
     }
 }

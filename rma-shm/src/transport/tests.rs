@@ -129,7 +129,7 @@ fn no_frame_passes_a_segment_that_waits_for_room_in_the_socket() {
     let memory: Arc<dyn Memory> = Arc::new(crate::Segment::create("heap", 4096).unwrap());
     let gifts = (0..1000).take_while(|&key| a.give(1, key, &memory).is_ok()).count();
     assert!(gifts < 1000, "the socket never fills");
-    let locator = a.share(1, Extent { memory: &memory, segment: 7, offset: 0, len: 1 });
+    let locator = a.share(1, Extent::of_segment(&memory, 7, 0, 1));
     assert_eq!(a.send(1, &[], b"use it"), Post::Busy);
 
     assert!(events(&mut b).is_empty());

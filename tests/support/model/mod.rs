@@ -7,6 +7,7 @@
 mod answer;
 mod mishaps;
 mod originate;
+mod pools;
 mod program;
 
 use rma_async::window::{Locks, Window};
@@ -15,6 +16,7 @@ use rma_async::{
     Remote, Result, World,
 };
 
+use pools::Pager;
 pub use program::Program;
 use program::{Action, PIPE, Step};
 
@@ -57,6 +59,7 @@ struct Player {
     /// Each part has two words, which are equal while nobody has it locked exclusively.
     window: Option<Window<u64, Locks>>,
     targets: Vec<Option<Target>>,
+    pager: Pager,
 }
 
 /// Plays one party's part, calls `on_step` after each step, and closes. A wrong byte is a panic.
@@ -67,8 +70,9 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
     };
     let shares = endpoint.expose(endpoint.buf(program.parties * program.share)?)?;
     let counter = endpoint.expose(endpoint.buf(1)?)?;
+    let pager = Pager::new(&endpoint, program.page_len)?;
     let mut player =
-        Player { cast, rank, endpoint, shares, counter, window: None, targets: Vec::new() };
+        Player { cast, rank, endpoint, shares, counter, window: None, targets: Vec::new(), pager };
     // A failure leaves everything in place until it has closed, so that the others see nothing else.
     let outcome = player.run(program, on_step).await;
     if let Err(error) = &outcome {
@@ -78,7 +82,9 @@ pub async fn play(cast: Cast, program: &Program, on_step: impl FnMut(usize)) -> 
         Cast::World(world) => world.clone().close().await,
         Cast::Connection(peer, _) => peer.close().await,
     };
-    outcome.and(closed)?;
+    let outcome = outcome.and(closed);
+    player.pager.audit(outcome.is_err()).await;
+    outcome?;
     assert_eq!(*player.counter.revoke().await?, [program.count_at(rank, Step::adds)]);
     if let Some(window) = player.window {
         let locks = program.count_at(rank, |step| matches!(step.action, Action::Lock));
@@ -143,6 +149,7 @@ impl Player {
         self.set_up(program).await?;
         for (salt, step) in program.steps.iter().enumerate() {
             self.play_mishap(step, salt).await?;
+            self.play_pages(step, salt).await?;
             if step.from == self.rank {
                 self.originate(step, salt).await?;
             }

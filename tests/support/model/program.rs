@@ -17,6 +17,9 @@ pub enum Action {
     Deliver,
     Revoke,
     Pipe,
+    /// These two are checked by [the oracle of pools](super::pools).
+    LendPages,
+    SendPages,
     /// These five may have a mishap, and are checked by [their own oracle](super::mishaps).
     OpenBatch,
     Upload,
@@ -56,6 +59,7 @@ pub struct Program {
     pub(super) parties: usize,
     /// Each party has this many bytes of every region to itself.
     pub(super) share: usize,
+    pub(super) page_len: usize,
     pub(super) steps: Vec<Step>,
 }
 
@@ -90,6 +94,9 @@ impl Program {
             Revoke,
             Pipe,
             Pipe,
+            LendPages,
+            LendPages,
+            SendPages,
             OpenBatch,
             Upload,
             Gift,
@@ -101,6 +108,7 @@ impl Program {
             Barrier,
         ];
         let share = if random.below(8) == 0 { 200_000 } else { 10_000 };
+        let page_len = [7, 1100, 5000][random.below(3)];
         let step = |_| {
             let action = actions[random.below(actions.len() - if is_world { 0 } else { 6 })];
             let longest = [2, 100, 9000, share][random.below(4)];
@@ -121,7 +129,7 @@ impl Program {
                 mishap,
             }
         };
-        Self { parties, share, steps: (0..steps).map(step).collect() }
+        Self { parties, share, page_len, steps: (0..steps).map(step).collect() }
     }
 
     pub(super) fn has_pipe(&self, from: usize, to: usize) -> bool {

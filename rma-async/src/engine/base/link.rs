@@ -108,6 +108,8 @@ pub(crate) struct Connection {
     pub(crate) is_released: bool,
     /// The program has disconnected the peer.
     pub(crate) is_given_up: bool,
+    /// The program trusts the peer to run this library.
+    pub(crate) is_trusted: bool,
 }
 
 #[derive(Default)]

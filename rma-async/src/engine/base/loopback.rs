@@ -60,8 +60,9 @@ impl Transport for Loopback {
 
 impl Mapping for Loopback {
     fn share(&mut self, _peer: Rank, extent: Extent<'_>) -> Result<Locator> {
-        self.segments.entry(extent.segment.into()).or_insert_with(|| extent.memory.clone());
-        Ok(Locator { key: extent.segment.into(), address: extent.offset as u64 })
+        let key = extent.segment.expect("only a segment is mapped").into();
+        self.segments.entry(key).or_insert_with(|| extent.memory.clone());
+        Ok(Locator { key, address: extent.offset as u64 })
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {

@@ -190,6 +190,18 @@ impl Base {
         (self.size..MOST_RANKS).contains(&peer)
     }
 
+    pub(crate) fn trust(&mut self, peer: Rank) {
+        if let Some(Link { connection: Some(connection), .. }) = self.links.get_mut(peer) {
+            connection.is_trusted = true;
+        }
+    }
+
+    /// Whether `peer` has keys for RDMA, and may use them in ways that this library would not.
+    pub(crate) fn may_misuse_keys(&mut self, peer: Rank) -> bool {
+        self.links.connection(peer).is_some_and(|it| !it.is_trusted)
+            && !self.links.ends_all_access(self.id(peer))
+    }
+
     /// The number in the tokens of `rank` that tells them from those of other ranks and runs.
     pub(crate) fn incarnation_of(&self, rank: Rank) -> u64 {
         self.links

@@ -42,6 +42,9 @@ pub(crate) trait Handler {
     /// The future of an unfinished operation has been dropped. By default the operation goes on.
     fn cancel(&mut self, _id: OpId) {}
 
+    /// The program wants an unfinished operation to end soon, and to give back its buffer. By default it goes on.
+    fn abort(&mut self, _id: OpId) {}
+
     /// The link of a [tracked](Base::track) operation is lost.
     fn fail(&mut self, id: OpId, error: Error);
 

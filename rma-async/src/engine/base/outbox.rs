@@ -1,4 +1,4 @@
-//! The frames without payload that wait to go to a peer, and which links have something to transmit.
+//! The control frames and the requests that wait to go to a peer, and which links have something to transmit.
 //!
 //! Each service queues its own traffic apart, so one that is out of credit holds up no other. Queueing
 //! marks the link dirty, and the driver transmits on every dirty link before the lock is released.
@@ -28,7 +28,7 @@ pub(crate) struct Busy;
 pub(crate) struct Outbox {
     pub(super) sequence: u32,
     /// Control frames need no credit, and go first and in order. An operation may end when its frame has gone.
-    control: VecDeque<(Frame, Option<OpId>)>,
+    control: VecDeque<(Frame, Box<[u8]>, Option<OpId>)>,
     /// How many of `control` are replies, which the peer's request credit bounds.
     replies: u32,
     /// Upper bound on the frames in `control` that the peer's own frames have caused.
@@ -84,6 +84,7 @@ pub(crate) fn refusal(peer: Rank, code: u64) -> Error {
     match code {
         status::REVOKED => Cause::Revoked { rank: peer }.into(),
         status::CLOSED => Cause::Unreceived { rank: peer }.into(),
+        status::CANCELLED => Cause::Aborted.into(),
         _ => Cause::PeerLimit { rank: peer }.into(),
     }
 }
@@ -139,10 +140,21 @@ impl Base {
 
     /// As `post`, and completes the tracked operation `id` when the frame has gone.
     pub(crate) fn post_for(&mut self, peer: Rank, frame: Frame, id: Option<OpId>) {
+        self.post_with(peer, frame, Box::default(), id);
+    }
+
+    /// As `post_for`, for a frame with a payload.
+    pub(crate) fn post_with(
+        &mut self,
+        peer: Rank,
+        frame: Frame,
+        payload: Box<[u8]>,
+        id: Option<OpId>,
+    ) {
         let link = self.link(peer);
         if !link.is_lost() {
             link.outbox.replies += u32::from(frame.is_reply());
-            link.outbox.control.push_back((frame, id));
+            link.outbox.control.push_back((frame, payload, id));
             self.mark_dirty(peer);
         }
     }
@@ -193,10 +205,13 @@ impl Base {
 
     #[inline]
     pub(crate) fn transmit_control(&mut self, id: LinkId) -> Result<(), Busy> {
-        while let Some(&(frame, op)) = self.links[id].outbox.control.front() {
-            self.links.transmit(id, frame, &[])?;
+        while let Some((frame, payload, op)) = self.links[id].outbox.control.pop_front() {
+            let sent = self.links.transmit(id, frame, &payload);
             let outbox = &mut self.links[id].outbox;
-            outbox.control.pop_front();
+            if sent.is_err() {
+                outbox.control.push_front((frame, payload, op));
+                return sent;
+            }
             outbox.replies -= u32::from(frame.is_reply());
             outbox.responses = outbox.responses.saturating_sub(1);
             if let Some(op) = op {

@@ -42,9 +42,8 @@ pub(crate) struct Fold {
 
 impl Fold {
     pub(crate) fn run(&mut self) {
-        self.step
-            .merge
-            .apply(&mut self.data.bytes_mut()[self.step.take.clone()], self.scratch.bytes_mut());
+        let merge = |ours: &mut _, theirs: &mut _| self.step.merge.apply(ours, theirs);
+        self.data.zip(self.step.take.clone(), self.scratch.bytes_mut(), merge);
     }
 }
 
@@ -71,7 +70,8 @@ impl Collectives<'_> {
         let (step, mut theirs) = this.context.take_step();
         let mut data =
             this.buffers.data.take().expect("a collective that has not failed has its data");
-        step.merge.apply(&mut data.bytes_mut()[collective::inline(&step.take)], &mut theirs);
+        let merge = |ours: &mut _, theirs: &mut _| step.merge.apply(ours, theirs);
+        data.zip(collective::inline(&step.take), &mut theirs, merge);
         if !step.is_large() {
             this.buffers.data = Some(data);
             return this.context.on_exchanged(Ok(()));

@@ -104,8 +104,8 @@ impl Runner {
     #[inline(always)]
     fn send_header(&mut self, peer: Rank, transmit: impl FnOnce(Frame, &[u8]) -> bool) -> bool {
         let Some((header, bytes)) = self.context.header(peer) else { return true };
-        let data = self.buffers.data.as_ref().map_or(&[][..], |data| &data.bytes()[bytes]);
-        let is_sent = transmit(header.into(), data);
+        let data = self.buffers.data.as_ref().map(|data| data.gather(bytes)).unwrap_or_default();
+        let is_sent = transmit(header.into(), &data);
         if is_sent {
             self.context.on_sent();
         }

@@ -103,6 +103,7 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
         Frame::Grant(grant) => driver.regions().on_grant(peer, grant.region)?,
         Frame::Revoke(revoke) => driver.regions().on_revoke(peer, revoke.region),
         Frame::Drained(drained) => driver.regions().on_drained(peer, drained.region),
+        Frame::PageTable(table) => driver.regions().on_page_table(peer, table, payload)?,
 
         Frame::Packed(packed) => _ = driver.rma().on_packed(peer, packed, payload)?,
         Frame::Unpacked(unpacked) => driver.rma().on_unpacked(peer, unpacked, payload)?,
@@ -119,6 +120,7 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
         Frame::Brief(brief) => driver.messages().on_brief(peer, brief, payload)?,
         Frame::Announce(announce) => driver.messages().on_announce(peer, announce)?,
         Frame::Finished(finished) => driver.messages().on_finished(peer, finished)?,
+        Frame::Retract(retract) => driver.messages().on_retract(peer, retract),
         Frame::Sealed(sealed) => driver.messages().on_sealed(peer, sealed)?,
         Frame::Notify(notify) => driver.messages().on_notify(peer, notify.tag, true)?,
         Frame::LastNotify(notify) => driver.messages().on_last_notify(peer, notify.tag)?,

@@ -154,6 +154,14 @@ pub(crate) fn abandon(driver: &mut Driver, id: OpId) {
     driver.drain();
 }
 
+/// The program has cancelled `id`, and still awaits it.
+pub(crate) fn abort(driver: &mut Driver, id: OpId) {
+    driver.messages().rematch();
+    if driver.base.ops.is_unfinished(id) {
+        with_handler!(driver, driver.base.ops[id].service, |it| it.abort(id));
+    }
+}
+
 /// An operation with no future has ended.
 pub(super) fn on_orphaned(driver: &mut Driver, mut part: Part) {
     with_handler!(driver, part.op.service, |it| it.discard(&mut part.op, &part.result));

@@ -65,6 +65,7 @@ impl Messages<'_> {
             }
             None => Frame::from(wire::Notify { tag }).encode(sequence, &mut head),
         };
+        self.base.ops[id].buffer.as_ref().is_none_or(Raw::is_contiguous).then_some(())?;
         let mut buffer = self.base.ops[id].buffer.take();
         let room = buffer.as_mut().map_or(&mut [][..], Raw::bytes_mut);
         let most = room.len().min(wire::MAX_EAGER).min(this.eager.unspent() as usize);

@@ -3,7 +3,7 @@
 use std::mem::{replace, take};
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Result};
+use rma_core::error::{Cause, Error, ErrorKind, Result};
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::wire::{self, status};
@@ -42,6 +42,9 @@ impl Messages<'_> {
         fill: impl FnOnce(&mut Self, &mut [u8]) -> bool,
     ) -> bool {
         let Some(id) = self.ready_receive(&envelope) else { return false };
+        if self.base.ops[id].buffer.as_ref().is_some_and(|buffer| !buffer.is_contiguous()) {
+            return false;
+        }
         let has_buffer = self.base.ops[id].buffer.is_some();
         self.hold(id, &envelope);
         if let Ok(mut buffer) = self.buffer_for(id, &envelope) {
@@ -132,21 +135,30 @@ impl Messages<'_> {
     pub(super) fn shelve(&mut self, key: usize) {
         let Envelope { tag, source, ticket, .. } = self.own.inbox.messages[key].envelope;
         let (is_wanted, message) = (self.is_wanted(tag, source), &mut self.own.inbox.messages[key]);
-        if !is_wanted && !message.body.is_busy() {
-            self.turn_down(key, source);
+        if message.is_retracted && matches!(message.body, Payload::Announced(_)) {
+            self.turn_down(key, source, status::CANCELLED);
+        } else if !is_wanted && !message.body.is_busy() {
+            self.turn_down(key, source, status::CLOSED);
         } else if !replace(&mut message.is_queued, true) {
             self.own.inbox.unexpected.insert(tag, source, ticket, key);
         }
     }
 
-    fn turn_down(&mut self, key: usize, source: Rank) {
+    /// Drops a message. If its sender waits, it is answered with `status`.
+    fn turn_down(&mut self, key: usize, source: Rank, status: u64) {
         match self.remove(key) {
-            Payload::Announced(Announced { op, .. }) => {
-                self.base.post(source, wire::Finished { op, status: status::CLOSED })
+            Payload::Announced(Announced { op, .. }) => self.answer(source, op, status),
+            Payload::Stored(buffer) | Payload::Failed(_, Some(buffer)) => {
+                self.base.free(Some(buffer))
             }
-            Payload::Stored(buffer) => self.base.free(Some(buffer)),
             _ => {}
         }
+    }
+
+    /// Tells the sender of an announced message that we read no more of it.
+    fn answer(&mut self, source: Rank, op: u64, status: u64) {
+        self.peer(source).announced.remove(&op);
+        self.base.post(source, wire::Finished { op, status });
     }
 
     fn remove(&mut self, key: usize) -> Payload {
@@ -164,13 +176,13 @@ impl Messages<'_> {
         let receive = self.receive(id);
         receive.check(&envelope)?;
         let (if_dropped, has_lent) = (receive.result_if_dropped(&envelope), receive.has_lent);
-        let Message { body, lender, .. } = &self.own.inbox.messages[key];
+        let Message { body, lender, is_reachable, .. } = &self.own.inbox.messages[key];
         let (is_own, has_buffer) = (*lender == Some(id), self.base.ops[id].buffer.is_some());
         match (body, if_dropped) {
             (Payload::Allocating(_) | Payload::Moving { .. } | Payload::Unsealed(_), _) => {}
             (_, Some(result)) => {
                 self.detach(id);
-                self.turn_down(key, envelope.source);
+                self.turn_down(key, envelope.source, status::CLOSED);
                 self.base.complete(id, result);
             }
             _ if has_lent => {}
@@ -181,7 +193,7 @@ impl Messages<'_> {
             (Payload::Eager(_), _) => {
                 let mut buffer = self.buffer_for(id, &envelope)?;
                 let Payload::Eager(mut bytes) = self.remove(key) else { unreachable!() };
-                buffer.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
+                buffer.scatter(&bytes);
                 if self.own.inbox.spare.len() < SPARE_BUFFERS && bytes.capacity() <= LARGEST_SPARE {
                     bytes.clear();
                     self.own.inbox.spare.push(bytes);
@@ -191,7 +203,9 @@ impl Messages<'_> {
             (&Payload::Announced(announced), _) => {
                 self.start_reading(key, id, announced, envelope)?
             }
-            (Payload::Stored(stored), _) if is_own || (!has_buffer && stored.is_aligned()) => {
+            (Payload::Stored(stored), _)
+                if is_own || (!has_buffer && !is_reachable && stored.is_aligned()) =>
+            {
                 let Payload::Stored(mut buffer) = self.remove(key) else { unreachable!() };
                 if !is_own {
                     self.on_box_received(envelope.source, &buffer);
@@ -309,6 +323,7 @@ impl Messages<'_> {
     }
 
     fn start_filling(&mut self, key: usize, buffer: Raw, far: Far, answer: Option<u64>) {
+        self.own.inbox.messages[key].is_reachable = false;
         let Message { envelope, receiver, .. } = self.own.inbox.messages[key];
         if let Some(id) = receiver.filter(|&id| self.receive(id).has_own_buffer()) {
             self.receive(id).has_lent = true;
@@ -320,7 +335,11 @@ impl Messages<'_> {
     }
 
     pub(crate) fn on_read(&mut self, key: usize, buffer: Option<Raw>, result: Result<()>) {
-        let code = if result.is_ok() { status::OK } else { status::LIMIT };
+        let code = match result.as_ref().map_err(Error::kind) {
+            Ok(()) => status::OK,
+            Err(ErrorKind::Cancelled) => status::CANCELLED,
+            Err(_) => status::LIMIT,
+        };
         let body = match (result, buffer) {
             (Ok(()), Some(buffer)) => Payload::Stored(buffer),
             (result, buffer) => {
@@ -329,7 +348,8 @@ impl Messages<'_> {
         };
         let message = &mut self.own.inbox.messages[key];
         if let Payload::Moving { answer: Some(op), .. } = replace(&mut message.body, body) {
-            self.base.post(message.envelope.source, wire::Finished { op, status: code });
+            let source = message.envelope.source;
+            self.answer(source, op, code);
         }
         let other = self.end_loan(key);
         [key].into_iter().chain(other).for_each(|key| self.advance(key));

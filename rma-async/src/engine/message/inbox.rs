@@ -75,6 +75,10 @@ pub(super) struct Message {
     pub(super) is_queued: bool,
     /// The message is read into the heap even if no receive has matched it.
     pub(super) is_prefetched: bool,
+    /// The message is a box that its sender could still reach, so the program gets a copy.
+    pub(super) is_reachable: bool,
+    /// The sender has cancelled it, so it is dropped if it has to wait for a receive.
+    pub(super) is_retracted: bool,
     /// The eager credit that the message holds beside its message credit. `None` if it holds neither.
     pub(super) credit: Option<u32>,
 }
@@ -205,6 +209,8 @@ impl Messages<'_> {
             self.base.post(peer, wire::Finished { op, status: status::OK });
             self.release_message_credit(peer, 0);
         } else {
+            let key = self.own.inbox.messages.vacant_key();
+            self.peer(peer).announced.insert(op, key);
             self.arrive(envelope, Payload::Announced(Announced { source, op }), Some(0));
         }
         Ok(())
@@ -237,10 +243,12 @@ impl Messages<'_> {
         };
         self.regions().bar(lease, peer, offset..offset + len.max(1))?;
         self.own.inbox.unsealed.remove(&(peer, sealed.op));
-        let body = &mut self.own.inbox.messages[key].body;
+        let Message { body, is_reachable, .. } = &mut self.own.inbox.messages[key];
+        *is_reachable = self.base.may_misuse_keys(peer);
         if let Payload::Unsealed(lent) = body.take() {
             // SAFETY: the sender seals a block when its last handle and its last operation are gone. After a
-            // write that has failed and may still land, it cuts the link instead.
+            // write that has failed and may still land, it cuts the link instead. A block that
+            // is reachable all the same is only lent to the transfer that copies it.
             let block = unsafe { lent.reclaim() };
             if sealed.status == status::OK {
                 *body = Payload::Stored(block);
@@ -286,7 +294,8 @@ impl Messages<'_> {
         credit: Option<u32>,
     ) -> Option<usize> {
         self.own.peers[self.base.links.find(envelope.source)?].inbox_len += 1;
-        let (receiver, lender, is_queued, is_prefetched) = Default::default();
+        let (receiver, lender, is_queued, is_prefetched, is_reachable, is_retracted) =
+            Default::default();
         Some(self.own.inbox.messages.insert(Message {
             envelope,
             body,
@@ -294,6 +303,8 @@ impl Messages<'_> {
             lender,
             is_queued,
             is_prefetched,
+            is_reachable,
+            is_retracted,
             credit,
         }))
     }

@@ -11,10 +11,11 @@ mod inbox;
 mod notified;
 mod receive;
 mod rematch;
+mod retract;
 mod send;
 mod wants;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rma_core::Rank;
 use rma_core::credit::{self, Ledger};
@@ -58,6 +59,8 @@ struct MessagePeer {
     world: u64,
     /// How many of the peer's messages are in the inbox.
     inbox_len: usize,
+    /// The keys of the messages that it has announced and that we have not answered, by its operations.
+    announced: BTreeMap<u64, usize>,
     /// The numbers of the pipes from the peer that have a reader.
     pipes: BTreeSet<u32>,
     /// The tags of the streams of replies from the peer that have a reader.
@@ -183,6 +186,10 @@ impl Handler for Messages<'_> {
             MessageRequest::Notified(_) => self.end_notified(id, Ok(())),
             _ => {}
         }
+    }
+
+    fn abort(&mut self, id: OpId) {
+        self.abort_request(id);
     }
 
     fn fail(&mut self, id: OpId, error: Error) {

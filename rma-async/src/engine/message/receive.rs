@@ -273,6 +273,7 @@ impl Messages<'_> {
         let data =
             result.clone().map(|()| buffer.take().expect("a receive that succeeds has its buffer"));
         if let Some(key) = self.store(envelope, data.into(), None) {
+            self.release_pages(key);
             self.put_back(key);
         }
     }

@@ -16,7 +16,7 @@ use rma_core::matching::{Pattern, Ticket};
 use rma_core::ops::OpId;
 
 use super::Messages;
-use super::inbox::{Envelope, Payload};
+use super::inbox::{Envelope, Message, Payload};
 use super::receive::{Accepts, Stage};
 use crate::memory::{Fill, Raw};
 
@@ -48,13 +48,13 @@ impl Undo {
     #[inline]
     pub(super) fn save(&mut self, buffer: &Raw, len: usize) {
         if matches!(self, Self::Unsaved) {
-            *self = Self::Saved(buffer.bytes()[..len].into());
+            *self = Self::Saved(buffer.gather(0..len).into());
         }
     }
 
     fn restore(&mut self, buffer: &mut Raw) {
         if let Self::Saved(bytes) = self {
-            buffer.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+            buffer.scatter(bytes);
             *self = Self::Unsaved;
         }
     }
@@ -124,18 +124,45 @@ impl Messages<'_> {
         }
     }
 
-    /// A copy of the message in the buffer of `id`. It may pass the heap's limit, or the message would be lost.
+    /// A copy of the message in the buffer of `id`.
     fn copy_out(&self, id: OpId, len: usize) -> Result<Raw> {
-        let buffer =
-            self.base.ops[id].buffer.as_ref().expect("a receive that succeeds has its buffer");
-        self.base.heap.copy_as(&buffer.bytes()[..len], Fill::Replacement)
+        let buffer = self.base.ops[id].buffer.as_ref();
+        self.copy_message(buffer.expect("a receive that succeeds has its buffer"), len)
+    }
+
+    /// The copy may pass the heap's limit, or the message would be lost.
+    fn copy_message(&self, buffer: &Raw, len: usize) -> Result<Raw> {
+        let mut copy = self.base.heap.allocate(len, Fill::Replacement)?;
+        let mut room = copy.bytes_mut();
+        for run in buffer.runs(0..len) {
+            room.split_off_mut(..run.len()).expect("the copy is as long").copy_from_slice(run);
+        }
+        Ok(copy)
+    }
+
+    /// Takes a message out of the pages of a receive that has been dropped, so that those return to their pool.
+    pub(super) fn release_pages(&mut self, key: usize) {
+        let Message { envelope, body, .. } = &mut self.own.inbox.messages[key];
+        let len = envelope.len;
+        let (body, pages) = match body.take() {
+            Payload::Stored(pages) if pages.page_count().is_some() => {
+                (self.copy_message(&pages, len).into(), Some(pages))
+            }
+            Payload::Failed(error, buffer) => (Payload::Failed(error, None), buffer),
+            body => (body, None),
+        };
+        self.own.inbox.messages[key].body = body;
+        self.base.free(pages);
     }
 
     /// The read of a message has ended. If it went into the buffer of a receive that no longer has the
     /// message, this gives the buffer back, and returns the message that the receive has now.
     pub(super) fn end_loan(&mut self, key: usize) -> Option<usize> {
-        let id =
-            self.own.inbox.messages[key].lender.filter(|&id| self.base.ops.is_unfinished(id))?;
+        let id = self.own.inbox.messages[key].lender?;
+        if !self.base.ops.is_unfinished(id) {
+            self.release_pages(key);
+            return None;
+        }
         self.receive(id).has_lent = false;
         let message = &mut self.own.inbox.messages[key];
         message.lender.take_if(|_| message.receiver != Some(id))?;

@@ -31,7 +31,7 @@ pub(super) struct Sending {
     pub(super) tag: Tag,
     element: Element,
     /// The region that holds the buffer, once it has been exported.
-    region: Option<usize>,
+    pub(super) region: Option<usize>,
     /// The message is part of a collective, and so goes even to a peer that is closing.
     is_private: bool,
 }
@@ -247,7 +247,8 @@ impl Messages<'_> {
             (&MessageRequest::Send(Sending { tag, element, .. }), Some(buffer))
                 if outgoing.may_send_eagerly(&links[link], buffer.len()) =>
             {
-                let transmit = |frame| links.transmit(link, frame, buffer.bytes()).is_ok();
+                let bytes = buffer.gather(0..buffer.len());
+                let transmit = |frame| links.transmit(link, frame, &bytes).is_ok();
                 outgoing
                     .send_eagerly(tag, element, buffer.len(), transmit)
                     .then_some(())
@@ -263,6 +264,8 @@ impl Messages<'_> {
             Ok(exported) => exported,
             Err(error) => return Ok(Some(Err(error))),
         };
+        // A page table goes ahead of its descriptor.
+        self.base.transmit_control(link)?;
         self.base.links.transmit(
             link,
             wire::Announce { tag, op: id.to_wire(), source }.into(),

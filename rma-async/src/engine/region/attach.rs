@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use rma_core::deferred::Owner;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Checked, Error, Result, Violation, lost};
+use rma_core::layout::Shape;
 use rma_core::ops::OpId;
 use rma_core::transport::Locator;
-use rma_core::wire::{self, Descriptor, RegionId, access};
+use rma_core::wire::{self, Descriptor, RegionId, access, paging};
 use rma_core::{Rank, control};
 
 use super::{RegionRequest, Regions};
@@ -20,8 +21,8 @@ use crate::memory::Mapped;
 pub(crate) enum Access {
     /// We copy through a mapping.
     Mapped(Mapped),
-    /// The transport reads and writes the memory in place.
-    Rdma(Locator),
+    /// The transport reads and writes the memory in place. If the region is scattered, the locator is that of its pool.
+    Rdma(Locator, Option<Arc<Shape>>),
     /// The transport streams long runs in place, and the owner's applies them. The rest goes in packets.
     Streamed(Locator),
     /// We send packets, which the owner applies.
@@ -70,6 +71,11 @@ impl Attachment {
     #[inline(always)]
     pub(crate) fn mapped(&self) -> Option<&Mapped> {
         if let Access::Mapped(mapped) = &self.access { Some(mapped) } else { None }
+    }
+
+    /// Whether the region is a set of pages.
+    pub(crate) fn is_pages(&self) -> bool {
+        self.region.paging != paging::NONE
     }
 
     fn revoked(&self) -> Error {
@@ -149,8 +155,16 @@ impl Regions<'_> {
                 Mapped::new(neighbour, mapping.map(peer, region.locator.key)?, region)
                     .map(Access::Mapped)
             }
-            (access::RDMA, ..) => links.rdma(link).map(|_| Access::Rdma(region.locator)),
-            (access::STREAMED, ..) => links.rdma(link).map(|_| Access::Streamed(region.locator)),
+            (access::RDMA, ..) => {
+                let pages = match region.paging {
+                    paging::TABLE => self.own.peers[link].tables.of(region).map(Some),
+                    _ => Some(None),
+                };
+                let rdma = links.rdma(link).filter(|rdma| !rdma.is_streamed());
+                rdma.and(pages).map(|pages| Access::Rdma(region.locator, pages))
+            }
+            (access::STREAMED, ..) => (links.rdma(link).filter(|rdma| rdma.is_streamed()))
+                .map(|_| Access::Streamed(region.locator)),
             (access::FRAMES, ..) => Some(Access::Frames),
             _ => None,
         };
@@ -256,10 +270,15 @@ impl Regions<'_> {
 
     /// Only with RDMA does the owner wait for our transfers. Otherwise it refuses what is left of them.
     pub(crate) fn on_revoke(&mut self, peer: Rank, id: RegionId) {
-        if let Some(Attached { region, users }) = self.attached(peer, id)
-            && (users.0.fetch_or(REVOKED, AcqRel) == 0 || region.access != access::RDMA)
-        {
+        self.peer(peer).tables.remove(id);
+        let Some(&Attached { region, ref users }) = self.attached(peer, id) else { return };
+        if users.0.fetch_or(REVOKED, AcqRel) == 0 || region.access != access::RDMA {
             self.finish_draining(peer, id);
+        }
+        if let (access::STREAMED, Some(channel)) =
+            (region.access, self.base.links.channel(self.base.id(peer)))
+        {
+            channel.on_revoked(region.locator.key);
         }
     }
 

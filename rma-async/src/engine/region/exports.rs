@@ -8,19 +8,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::control::{self, ControlSegment};
+use rma_core::control;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Checked, Result};
 use rma_core::holes::Holes;
 use rma_core::ops::OpId;
 use rma_core::stream::Channel;
-use rma_core::transport::{Locator, Usage};
-use rma_core::wire::{self, Descriptor, RegionId, access, status};
+use rma_core::transport::Usage;
+use rma_core::wire::{self, Descriptor, RegionId, status};
 use rma_shm::SharedWords;
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::attach::Attachment;
+use super::holders::Holder;
 use super::{RegionState, Regions};
 use crate::engine::base::Base;
 use crate::memory::{Chunk, Lent, Raw, Stripes, View};
@@ -60,35 +61,14 @@ pub(super) struct Export {
     pub(super) memory: Lent,
     pub(super) role: Role,
     pub(super) generation: u64,
-    element: Element,
+    pub(super) element: Element,
     pub(super) holders: SmallVec<[Holder; 1]>,
     /// The boxes that a connection has delivered from this lease, and so may reach no more.
     barred: Option<Box<Holes>>,
-    /// A holder whose link has been forgotten may still reach the memory.
-    pub(super) is_still_reachable: bool,
+    /// A holder whose link has been forgotten, and which may still reach the memory.
+    pub(super) forgotten_holder: Option<Rank>,
     /// Set once the region is being taken back: the operation that gets the memory, and its result.
     pub(super) ending: Option<(Option<OpId>, Result<()>)>,
-}
-
-pub(super) struct Holder {
-    pub(super) peer: Rank,
-    /// The region's place among those that the peer holds.
-    pub(super) slot: usize,
-    pub(super) reach: Reach,
-    locator: Locator,
-    pub(super) is_lost: bool,
-}
-
-/// How a holder reaches a region, which decides what a revoke waits for.
-pub(super) enum Reach {
-    /// The holder's hazard slots are in this segment. It is kept after a loss, since the peer may still run.
-    Mapped(ControlSegment),
-    /// The holder must say that its transfers have drained.
-    Rdma,
-    /// Our transport applies every byte, so a revoke needs nothing from the holder.
-    Streamed,
-    /// We apply every byte, with the same effect.
-    Frames,
 }
 
 impl Export {
@@ -96,7 +76,7 @@ impl Export {
         self.generation == id.generation && self.ending.is_none()
     }
 
-    fn is_writable(&self) -> bool {
+    pub(super) fn is_writable(&self) -> bool {
         self.memory.is_writable() && !matches!(self.role, Role::Message { .. })
     }
 }
@@ -210,7 +190,7 @@ impl Regions<'_> {
             generation,
             element,
             holders: SmallVec::new(),
-            is_still_reachable: false,
+            forgotten_holder: None,
             barred: None,
             ending: None,
         });
@@ -229,51 +209,10 @@ impl Regions<'_> {
         let index =
             self.export(memory.take().expect("there is memory to expose"), element, Role::Public);
         let region =
-            self.admit_holder(index, self.base.rank).expect("the loopback shares anything");
+            self.admit_holder(index, self.base.rank).expect("the loopback reaches anything");
         Ok(Arc::new(
             self.attachment(self.base.rank, region).expect("the loopback maps what it has shared"),
         ))
-    }
-
-    /// Lets a connected `peer` reach a region, in the best way that its link offers.
-    pub(crate) fn admit_holder(&mut self, index: usize, peer: Rank) -> Result<Descriptor> {
-        let link = self.base.id(peer);
-        self.base.links[link].check_alive()?;
-        let export = &mut self.own.exports.table[index];
-        let (writable, len) = (export.is_writable(), export.memory.len());
-        let known = export.holders.iter().position(|holder| holder.peer == peer);
-        if known.is_none() {
-            let (links, extent) = (&mut self.base.links, export.memory.extent(0, len));
-            let control = links[link].neighbour.as_ref().map(|neighbour| neighbour.theirs.clone());
-            let (reach, locator) =
-                if let (Some(control), Some(mapping)) = (control, links.mapping(link)) {
-                    (Reach::Mapped(control), mapping.share(peer, extent)?)
-                } else if let Some(rdma) = links.rdma(link) {
-                    let reach = if rdma.is_streamed() { Reach::Streamed } else { Reach::Rdma };
-                    (reach, rdma.register(peer, extent, writable)?)
-                } else {
-                    (Reach::Frames, Locator::default())
-                };
-            let slot = self.own.peers[link].held.insert(index);
-            export.holders.push(Holder { peer, slot, reach, locator, is_lost: false });
-        }
-        let Holder { reach, locator, .. } =
-            &export.holders[known.unwrap_or(export.holders.len() - 1)];
-        let access = match reach {
-            Reach::Mapped(_) => access::MAPPED,
-            Reach::Rdma => access::RDMA,
-            Reach::Streamed => access::STREAMED,
-            Reach::Frames => access::FRAMES,
-        };
-        let id = RegionId { index: index as u64, generation: export.generation };
-        Ok(Descriptor {
-            id,
-            locator: *locator,
-            len: len as u64,
-            element: export.element,
-            writable: writable.into(),
-            access,
-        })
     }
 
     /// Keeps a connection out of a box that it has delivered from `lease`, unless it reaches that by RDMA.
@@ -300,23 +239,6 @@ impl Regions<'_> {
         let Export { barred, holders, .. } = &mut self.own.exports.table[lease.index as usize];
         let channel = self.base.links.channel(self.base.id(peer));
         Some((barred.get_or_insert_default(), channel.zip(Some(holders[0].locator.key))))
-    }
-
-    /// Removes the holders that are known to have stopped using a region.
-    pub(super) fn drop_holders(&mut self, index: usize, has_stopped: impl Fn(&Holder) -> bool) {
-        self.own.exports.table[index].holders.retain(|holder| {
-            if !has_stopped(holder) {
-                return true;
-            }
-            let link = self.base.id(holder.peer);
-            self.own.peers[link].held.remove(holder.slot);
-            if let (Reach::Rdma | Reach::Streamed, Some(rdma)) =
-                (&holder.reach, self.base.links.rdma(link))
-            {
-                rdma.deregister(holder.peer, holder.locator);
-            }
-            false
-        });
     }
 
     /// Ends the region of a message whose receiver has said that it has finished reading.

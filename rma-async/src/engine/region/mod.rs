@@ -4,7 +4,9 @@
 
 mod attach;
 mod exports;
+mod holders;
 mod revoke;
+mod tables;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use attach::Attached;
 pub(crate) use attach::{Access, Attachment};
 use exports::Exports;
 pub(crate) use exports::Role;
+use tables::Tables;
 
 use crate::engine::base::ANSWER;
 use crate::engine::base::{Base, Handler, Pending, PerLink};
@@ -39,6 +42,7 @@ struct RegionPeer {
     grants: Vec<RegionId>,
     /// The peer's regions that we may use, by their index.
     attachments: BTreeMap<u64, Attached>,
+    tables: Tables,
 }
 
 enum RegionRequest {
@@ -74,6 +78,7 @@ impl Regions<'_> {
     pub(crate) fn on_lost(&mut self, peer: Rank, is_silent: bool) {
         let this = self.peer(peer);
         (this.grants, this.attachments) = Default::default();
+        this.tables.forget_received();
         self.lose_holder(peer, is_silent);
     }
 }

@@ -5,11 +5,12 @@
 #![allow(unsafe_code)]
 
 use rma_core::Rank;
-use rma_core::error::Result;
+use rma_core::error::{Result, lost, quarantined};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, RegionId};
 
-use super::exports::{Export, Holder, Reach, Role};
+use super::exports::{Export, Role};
+use super::holders::{Holder, Reach};
 use super::{RegionRequest, RegionState, Regions};
 use crate::engine::base::{Base, Errors, Kick, Link, LinkId, Op, OperationKind, Service};
 use crate::memory::fence_all_processes;
@@ -121,7 +122,7 @@ impl Regions<'_> {
             matches!(holder.reach, Reach::Streamed | Reach::Frames)
                 || holder.is_inside(generation) == Some(false)
         });
-        let Export { holders, role, is_still_reachable, .. } = &self.own.exports.table[index];
+        let Export { holders, role, forgotten_holder, .. } = &self.own.exports.table[index];
         if holders.iter().any(|holder| !holder.is_lost) {
             return holders.iter().any(|holder| !holder.is_lost && holder.is_mapped());
         }
@@ -129,7 +130,7 @@ impl Regions<'_> {
             self.own.exports.lingering.insert(index);
             return false;
         }
-        let is_reachable = *is_still_reachable || !holders.is_empty();
+        let lost_holder = holders.first().map(|holder| holder.peer).or(*forgotten_holder);
         let is_entered = holders.iter().any(Holder::is_mapped);
         // Nobody reads a lease that has ended, so a lease needs no fence.
         if is_entered && *role != Role::Lease {
@@ -143,20 +144,51 @@ impl Regions<'_> {
         exports.lingering.remove(&index);
         exports.watched.retain(|&watched| watched != index);
         let Export { memory, ending, .. } = exports.table.remove(index);
-        let (op, result) = ending.expect("only an ending region is finished");
-        let (buffer, retired) = match is_reachable {
+        let (op, mut result) = ending.expect("only an ending region is finished");
+        let (buffer, retired) = match lost_holder {
             // SAFETY: the generation is withdrawn, and every holder has stopped or has died. A chunk that
             // a window's handle keeps is not used once its region has ended (W2).
-            false => (Some(unsafe { memory.reclaim() }), None),
-            true => (None, Some(Box::new(memory))),
+            None => (Some(unsafe { memory.reclaim() }), None),
+            Some(_) if memory.is_in_heap() => (None, Some(Box::new(memory))),
+            Some(peer) => {
+                if let Some(pages) = memory.page_count() {
+                    self.base.free(memory.quarantine());
+                    result = self.report_quarantine(op, peer, pages, result);
+                }
+                (memory.into_frozen(), None)
+            }
         };
-        rma_core::log!(debug, rank = self.base.rank, index, retired = is_reachable, "region ended");
+        let is_retired = lost_holder.is_some();
+        rma_core::log!(debug, rank = self.base.rank, index, retired = is_retired, "region ended");
         // A lease has no operation. Its memory is freed here, before the peer's next request is handled.
         if let Some(id) = op {
             (self.base.ops[id].buffer, self.base.ops[id].retired) = (buffer, retired);
             self.base.complete(id, result);
         }
         false
+    }
+
+    /// The result of `op`, whose `pages` the lost `peer` may still reach.
+    #[cold]
+    fn report_quarantine(
+        &mut self,
+        op: Option<OpId>,
+        peer: Rank,
+        pages: usize,
+        result: Result<()>,
+    ) -> Result<()> {
+        // Whoever drops a region wants nothing of its pages, so no flush need fail for them.
+        if let Some(id) = op.filter(|_| result.is_ok()) {
+            self.base.ops[id].errors = Errors::Ignored;
+        }
+        let loss = self.base.links.get(peer).and_then(|link| link.check_alive().err());
+        let error = quarantined(
+            peer,
+            pages,
+            &loss.unwrap_or_else(|| lost(peer, "its connection has ended")),
+        );
+        rma_core::log!(warn, rank = self.base.rank, peer, %error, "pages quarantined");
+        Err(error)
     }
 
     pub(super) fn lose_holder(&mut self, peer: Rank, is_silent: bool) {
@@ -179,15 +211,17 @@ impl Regions<'_> {
         }
     }
 
-    /// Replaces a lost connection's holders by one flag in each region, so that a region which outlives many
-    /// connections does not grow. A peer that has said `Closing`, starts no new access.
+    /// Replaces a lost connection's holders by one number in each region, so that a region which outlives many
+    /// connections does not grow. A peer that has said `Closing` starts no new access.
     pub(crate) fn forget(&mut self, link: LinkId) {
         let Link { peer, is_closing, .. } = self.base.links[link];
         for (_, index) in self.own.peers.take(link).held {
             let export = &mut self.own.exports.table[index];
             let place = export.holders.iter().position(|holder| holder.peer == peer);
             let holder = export.holders.remove(place.expect("the peer holds the region"));
-            export.is_still_reachable |= matches!(holder.reach, Reach::Rdma) && !is_closing;
+            if matches!(holder.reach, Reach::Rdma) && !is_closing {
+                export.forgotten_holder = Some(peer);
+            }
         }
         self.recheck_lingering();
     }

@@ -18,7 +18,7 @@ mod unpacking;
 use std::collections::{BTreeMap, VecDeque};
 
 use rma_core::Rank;
-use rma_core::error::Error;
+use rma_core::error::{Cause, Error};
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use slab::Slab;
@@ -145,6 +145,12 @@ impl Handler for Rma<'_> {
         // An operation with a transfer ends when that transfer does.
         if !matches!(self.request(id), RmaRequest::Moving(..)) {
             self.base.complete(id, Err(error));
+        }
+    }
+
+    fn abort(&mut self, id: OpId) {
+        if let Some(key) = self.transfer_of(id) {
+            self.cancel_transfer(key, Cause::Aborted.into());
         }
     }
 

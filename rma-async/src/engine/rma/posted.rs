@@ -2,12 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rma_core::error::{Cause, Result};
+use rma_core::layout::{Shape, locate};
+use rma_core::memory::Extent;
 use rma_core::packet::Action;
 use rma_core::transport::{self, Direction, Locator, Post};
 
 use super::Rma;
+use super::packing::SMALL;
 use super::transfer::Transfer;
 use crate::engine::base::{Busy, Kick, LinkId};
 use crate::engine::region::Access;
@@ -19,10 +23,10 @@ const LONG_RUN: usize = 8 << 10;
 /// The same for any run over a stream, where a run in place costs its receiver a system call.
 const LONG_STREAMED_RUN: usize = 16 << 10;
 
-/// Bytes that are contiguous on both sides.
+/// Bytes that follow each other on both sides, by their offsets in the buffer and in the region.
 struct Run {
     near: usize,
-    far: Locator,
+    far: usize,
     len: usize,
 }
 
@@ -31,18 +35,19 @@ impl Transfer {
     fn next_run(&self) -> Result<Run, usize> {
         let (plan, (attachment, offset)) = (&self.plan, self.region());
         let Range { start, end } = self.unclaimed;
-        let (Locator { key, address }, long_run) = match attachment.access {
-            Access::Rdma(locator) => (locator, LONG_RUN),
-            Access::Streamed(locator) if plan.positions.len() >= LONG_STREAMED_RUN => {
-                (locator, LONG_STREAMED_RUN)
+        let long_run = match &attachment.access {
+            Access::Rdma(_, far) => {
+                let near = self.local.extent(0, 0).pages;
+                let is_tiny = |pages: &Arc<Shape>| pages.size() / pages.blocks() < SMALL;
+                if far.iter().chain(near).any(is_tiny) {
+                    return Err(end);
+                }
+                LONG_RUN
             }
+            Access::Streamed(_) if plan.positions.len() >= LONG_STREAMED_RUN => LONG_STREAMED_RUN,
             _ => return Err(end),
         };
-        let run = |near, far: usize, len| Run {
-            near,
-            far: Locator { key, address: address.wrapping_add(far as u64) },
-            len,
-        };
+        let run = |near, far, len| Run { near, far, len };
         if plan.is_plain() {
             return Ok(run(start, offset + start, end - start));
         }
@@ -62,6 +67,19 @@ impl Transfer {
             at += len;
         }
         Err(end)
+    }
+
+    /// The two ends of as much of `run` as one piece can move. A NIC needs each end to be contiguous.
+    fn ends_of(&self, Run { near, far, len }: Run) -> (Extent<'_>, Locator) {
+        let (local, far, Locator { key, address }) = match &self.region().0.access {
+            Access::Rdma(locator, pages) => {
+                let (far, run) = locate(pages.as_deref(), far);
+                (self.local.extent(near, len.min(run)).first_run(), far, *locator)
+            }
+            Access::Streamed(locator) => (self.local.extent(near, len), far, *locator),
+            _ => unreachable!("only these have runs"),
+        };
+        (local, Locator { key, address: address.wrapping_add(far as u64) })
     }
 }
 
@@ -117,20 +135,16 @@ impl Rma<'_> {
             }
         };
         let rdma = self.base.links.rdma(link).ok_or(Cause::Closed)?;
-        let len = run.len.min(rdma.max_transfer()).min(most);
+        let (local, remote) =
+            this.ends_of(Run { len: run.len.min(rdma.max_transfer()).min(most), ..run });
         let direction = if this.plan.action.writes() { Direction::Write } else { Direction::Read };
-        let piece = transport::Transfer {
-            id: key,
-            direction,
-            local: this.local.extent(run.near, len),
-            remote: run.far,
-        };
+        let (len, piece) = (local.len, transport::Transfer { id: key, direction, local, remote });
         // SAFETY: the transfer holds these bytes as a `Lent` until the piece completes, and none of its
         // other pieces writes them. If the piece never completes, the bytes are retired.
         let post = unsafe { rdma.transfer(peer, piece) }?;
         if post != Post::Busy {
             this.unclaimed.start += len;
-            if matches!(this.region().0.access, Access::Rdma(_)) {
+            if matches!(this.region().0.access, Access::Rdma(..)) {
                 self.base.count_rdma(link, direction, len);
             }
         }

@@ -74,6 +74,7 @@ impl Rma<'_> {
             (_, Err(error)) => return self.start_failed(&site, None, error),
         };
         if let Some(tag) = notify.filter(|_| plan.action == Action::Put && plan.is_plain())
+            && buffer.is_contiguous()
             && self.try_inline_put(site.attachment, offset, buffer.bytes(), tag)
         {
             let op = Op {

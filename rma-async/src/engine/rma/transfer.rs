@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Error, ErrorKind, Result};
+use rma_core::error::{Error, ErrorKind, Result, quarantined};
 use rma_core::layout::Shape;
 use rma_core::ops::OpId;
 use rma_core::packet::Action;
@@ -14,7 +14,7 @@ use rma_core::packet::Action;
 use super::packing::{Job, SMALL};
 use super::{Rma, RmaPeer, RmaState};
 use crate::engine::base::TRANSPORT;
-use crate::engine::base::{LinkId, Pending, Signal};
+use crate::engine::base::{Kick, LinkId, Pending, Signal};
 use crate::engine::region::{Access, Attachment};
 use crate::memory::{Lent, Place, Raw};
 
@@ -35,7 +35,11 @@ impl Plan {
 
     /// Whether the plan is one contiguous copy.
     pub(super) fn is_plain(&self) -> bool {
-        self.action.reduce().is_none() && self.near.is_none() && self.far.is_none()
+        self.action.reduce().is_none() && self.has_no_layout()
+    }
+
+    pub(crate) fn has_no_layout(&self) -> bool {
+        self.near.is_none() && self.far.is_none()
     }
 
     pub(super) fn near_at(&self, position: usize) -> Place<'_> {
@@ -171,14 +175,14 @@ impl Rma<'_> {
         let RmaPeer { packing, posting, .. } = &mut self.own.peers[self.base.id(peer)];
         // An owner that applies every byte does not wait for us to hear of a revoke, so even an empty transfer asks it.
         let is_small =
-            len <= SMALL && (len > 0 || !matches!(this.region().0.access, Access::Rdma(_)));
+            len <= SMALL && (len > 0 || !matches!(this.region().0.access, Access::Rdma(..)));
         if is_small && this.plan.far.is_none() && matches!(purpose, Purpose::Op(_)) {
             let far = this.region().0;
             let is_held = far.holds_puts
                 && self.base.other_lanes + self.base.lane == 0
                 && this.plan.action == Action::Put
                 && packing.is_idle();
-            let may_go_alone = matches!(far.access, Access::Rdma(_))
+            let may_go_alone = matches!(far.access, Access::Rdma(..))
                 && this.plan.is_plain()
                 && (packing.is_idle() || !self.base.settings.coalesces);
             if is_held || !may_go_alone {
@@ -225,6 +229,19 @@ impl Rma<'_> {
         }
     }
 
+    /// Ends a transfer with `error` as soon as its pieces have ended, and cuts those short if the transport can.
+    pub(crate) fn cancel_transfer(&mut self, key: usize, error: Error) {
+        self.stop_transfer(key, error);
+        if let Some(peer) = self.own.transfers[key].remote_peer() {
+            // An empty transfer waits there too.
+            self.peer(peer).posting.retain(|&queued| queued != key);
+            let rdma = self.base.links.rdma(self.base.id(peer));
+            rdma.into_iter().for_each(|rdma| rdma.cancel(peer, key));
+            self.base.kick(Kick::IfAsleep);
+        }
+        self.finish_if_done(key);
+    }
+
     fn remove_transfer(&mut self, key: usize) -> Transfer {
         let this = self.own.transfers.remove(key);
         if let Some(far) = this.attachment() {
@@ -239,6 +256,9 @@ impl Rma<'_> {
             return;
         }
         let Transfer { local, far, error, purpose, is_lone, .. } = self.remove_transfer(key);
+        if matches!(purpose, Purpose::None) {
+            local.lift_quarantine();
+        }
         // SAFETY: every piece has been reported done, and no more will start.
         let buffer = unsafe { local.reclaim() };
         match far {
@@ -270,17 +290,21 @@ impl Rma<'_> {
     /// Fails the transfers of a lost peer. A chunk that is being copied ends soon, and is waited for. A
     /// piece that an RDMA transport has may never end, so its operation fails now and loses its buffer.
     pub(super) fn fail_transfers(&mut self, peer: Rank, error: &Error) {
-        let link = self.base.id(peer);
-        let is_let_go = self.base.links.ends_all_access(link);
         for key in self.peer(peer).transfers.iter().map(|(_, &key)| key).collect::<Vec<_>>() {
             self.stop_transfer(key, error.clone());
             let this = &mut self.own.transfers[key];
-            if is_let_go {
+            if matches!(this.region().0.access, Access::Streamed(_)) {
                 this.outstanding = 0;
             }
             if this.outstanding > 0 && this.remote_peer().is_some() {
                 let purpose = replace(&mut this.purpose, Purpose::None);
-                self.report_transfer(purpose, None, Err(error.clone()));
+                if !matches!(purpose, Purpose::None) {
+                    self.base.free(this.local.quarantine());
+                }
+                let pages = this.local.page_count();
+                let error =
+                    pages.map_or_else(|| error.clone(), |pages| quarantined(peer, pages, error));
+                self.report_transfer(purpose, None, Err(error));
             } else {
                 self.finish_if_done(key);
             }

@@ -22,10 +22,14 @@ fn pattern() -> Vec<u8> {
     (1..=251).cycle().take(LEN).collect()
 }
 
+fn fill(memory: &Arc<dyn Memory>, bytes: &[u8]) {
+    Source::from(bytes).scatter(Span::new(extent(memory, 0, LEN), true).sinks(0, LEN).unwrap());
+}
+
 impl Side {
     fn new(bytes: &[u8]) -> Self {
         let memory = memory(LEN);
-        Span::new(extent(&memory, 0, LEN), true).sink(0, LEN).unwrap().fill(bytes);
+        fill(&memory, bytes);
         Self { channel: Channel::default(), memory, unread: Vec::new(), arrivals: Vec::new() }
     }
 
@@ -64,12 +68,11 @@ impl Side {
     /// Does one write of at most `most` bytes, and returns their number.
     fn write_to(&mut self, other: &mut Self, most: usize) -> usize {
         let mut wire = vec![0; most];
-        let copy =
-            |at, source: &crate::stream::Source<'_>| at + { *source }.drain_into(&mut wire[at..]);
+        let copy = |at, source: &Source<'_>| at + { *source }.drain_into(&mut wire[at..]);
         let len = self
             .channel
             .outbox
-            .write_with(|sources| Ok::<_, ()>(sources.iter().fold(0, copy)))
+            .write_with(most, |sources| Ok::<_, ()>(sources.iter().fold(0, copy)))
             .unwrap();
         other.receive(&wire[..len]).unwrap();
         len
@@ -144,11 +147,36 @@ fn a_read_sees_nothing_that_is_written_after_a_revoke() {
         owner.write_to(&mut origin, written);
         owner.channel.deregister(key);
         assert_eq!(Arc::strong_count(&owner.memory), 1, "the channel has let go of the memory");
-        Span::new(extent(&owner.memory, 0, LEN), true).sink(0, LEN).unwrap().fill(&[255; LEN]);
+        fill(&owner.memory, &[255; LEN]);
         origin.converse(&mut owner, LEN);
         assert!(!origin.contents().contains(&255));
         assert_eq!(origin.arrivals, [REVOKED]);
     }
+}
+
+#[test]
+fn a_cancelled_transfer_sends_no_chunk_that_has_not_started() {
+    for direction in [Direction::Read, Direction::Write] {
+        let (mut origin, mut owner, _) = started(direction);
+        origin.write_to(&mut owner, HEAD + 100);
+        owner.write_to(&mut origin, HEAD + 100);
+        origin.channel.cancel(0);
+        origin.converse(&mut owner, LEN);
+        let target = if direction == Direction::Write { &owner } else { &origin };
+        assert_eq!(target.contents().iter().filter(|&&byte| byte != 0).count(), CHUNK);
+        assert_eq!(origin.arrivals, [REVOKED]);
+    }
+}
+
+#[test]
+fn a_write_stops_when_its_origin_hears_of_the_revoke() {
+    let (mut origin, mut owner, key) = started(Direction::Write);
+    origin.write_to(&mut owner, HEAD + 100);
+    owner.channel.deregister(key);
+    origin.channel.on_revoked(key);
+    origin.converse(&mut owner, LEN);
+    assert_eq!(owner.channel.take_moved().received, CHUNK as u64);
+    assert_eq!(origin.arrivals, [REVOKED]);
 }
 
 #[test]

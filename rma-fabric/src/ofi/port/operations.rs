@@ -179,21 +179,21 @@ impl Port {
             (self.endpoint(), self.domain.hold(local), direction == Direction::Read);
         // Providers that need this keep a cache, which makes a repeat cheap.
         let access = if is_read { FI_READ } else { FI_WRITE };
-        let registration = match self
-            .domain
-            .has_mode(FI_MR_LOCAL)
-            .then(|| self.register(local, access))
-            .transpose()
-        {
-            Ok(registration) => registration,
-            // Those will unpin their memory.
-            Err(_) if self.posts().any(|work| work.peer == peer && work.transfer.is_some()) => {
-                return Ok(Post::Busy);
+        let (descriptor, registration) = if !self.domain.has_mode(FI_MR_LOCAL) {
+            (null_mut(), None)
+        } else if local.memory.is_pool() {
+            (self.register_pool(local, false).map_err(Refused::Locally)?.0, None)
+        } else {
+            match self.register(local, access) {
+                Ok(registration) => (registration.descriptor(), Some(registration)),
+                // Those will unpin their memory.
+                Err(_) if self.posts().any(|work| work.peer == peer && work.transfer.is_some()) => {
+                    return Ok(Post::Busy);
+                }
+                Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
             }
-            Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
         };
-        let mut descriptors =
-            [registration.as_ref().map_or(null_mut(), Registration::descriptor); 2];
+        let mut descriptors = [descriptor; 2];
         let rotates = self.domain.terms.may_rotate && local.len >= SHORTEST_ROTATED;
         let (cut, count) = if rotates { (SKEW, 2) } else { (0, 1) };
         let parts = [(cut, local.len - cut), (0, cut)];
@@ -217,7 +217,7 @@ impl Port {
                 data: 0,
             };
             // SAFETY: these are `fi_readmsg` and `fi_writemsg`, on bytes that the caller has lent
-            // and the domain holds (F4). A plain write would complete before it is visible.
+            // and that stay mapped (F4). A plain write would complete before it is visible.
             unsafe {
                 match is_read {
                     true => call!((*at).rma, readmsg(at, &message, FI_COMPLETION.into())),

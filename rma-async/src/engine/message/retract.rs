@@ -1,0 +1,47 @@
+//! Ends a send or a receive that the program has cancelled and still awaits.
+
+use rma_core::Rank;
+use rma_core::error::Cause;
+use rma_core::ops::OpId;
+use rma_core::wire;
+
+use super::inbox::{Message, Payload};
+use super::receive::{Receive, Stage};
+use super::send::Sending;
+use super::{MessageRequest, Messages};
+
+impl Messages<'_> {
+    pub(super) fn abort_request(&mut self, id: OpId) {
+        match *self.request(id) {
+            MessageRequest::Send(Sending { tag, .. }) => {
+                let peer = self.base.peer_of(id);
+                self.base.mark_dirty(peer);
+                match self.peer(peer).outgoing.backlog.remove(tag, id) {
+                    true => self.fail_send(id, Cause::Aborted.into()),
+                    false => self.base.post(peer, wire::Retract { op: id.to_wire() }),
+                }
+            }
+            MessageRequest::Receive(Receive { stage: Stage::Posted, .. }) => {
+                self.fail_receive(id, Cause::Aborted.into())
+            }
+            _ => {}
+        }
+    }
+
+    /// Drops a message that no receive has matched, or cuts its read short. Any other has ended or will end by itself.
+    pub(crate) fn on_retract(&mut self, peer: Rank, wire::Retract { op }: wire::Retract) {
+        self.rematch();
+        let Some(key) = self.peer(peer).announced.remove(&op) else { return };
+        // The message may have failed, and its key may be another's.
+        let message = self.own.inbox.messages.get_mut(key);
+        let Some(message) = message.filter(|it| it.envelope.source == peer) else { return };
+        message.is_retracted = true;
+        match *message {
+            Message { body: Payload::Moving { transfer, answer: Some(_) }, .. } => {
+                self.rma().cancel_transfer(transfer, Cause::Retracted { rank: peer }.into())
+            }
+            Message { body: Payload::Announced(_), receiver: None, .. } => self.shelve(key),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The program's own memory, when a peer is stopped, cut off or not trusted.
+
+use std::pin::pin;
+
+use futures::{FutureExt, try_join};
+use rma_async::{Endpoint, ErrorKind, Frozen, Pages, Peer, Pool, ProgressPlace, Result, World};
+
+use crate::data::poll_times;
+use crate::support::kernel::fork;
+use crate::support::processes::{alone, alone_async};
+use crate::support::{
+    MIB, ON_FABRIC, assert_fails, assert_lost, cases, drive, other, pair, settles_at,
+};
+
+const PAGE: usize = MIB / 4;
+/// Half of a pool is more than the sockets and the rings hold.
+const PAGES: usize = 512;
+
+fn pool(endpoint: &Endpoint, byte: u8) -> Pool<u8> {
+    endpoint.pool(vec![byte; PAGES * PAGE], PAGE).unwrap()
+}
+
+fn every_other(pool: &Pool<u8>) -> Pages<u8> {
+    pool.take((0..PAGES).step_by(2)).unwrap()
+}
+
+fn count(pages: &Pages<u8>, byte: u8) -> usize {
+    let whole = vec![byte; PAGE];
+    pages.iter().filter(|page| **page == whole).count()
+}
+
+/// Each rank moves only when it is driven, so one that is not driven is as good as stopped.
+fn stoppable_pair() -> [World; 2] {
+    pair(World::builder().progress_place(ProgressPlace::Manual))
+}
+
+fn take_turns(worlds: [&World; 2], turns: usize) {
+    (0..turns).for_each(|_| worlds.iter().for_each(|world| _ = world.endpoint().progress()));
+}
+
+/// Over RDMA the revoke waits for the origin instead.
+fn a_revoke_needs_nothing_from_a_stopped_peer(is_put: bool) {
+    alone(|| {
+        let [origin, owner] = stoppable_pair();
+        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
+        let region = owner.expose(every_other(&theirs)).unwrap();
+        let (remote, pages) =
+            (drive(&owner, other(&origin).attach(region.token())), every_other(&ours));
+        let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
+        take_turns([&origin, &owner], 1);
+
+        let mut revoke = region.revoke();
+        let at_once = (&mut revoke).now_or_never();
+        assert_eq!(at_once.is_some(), !ON_FABRIC);
+        let mut far = at_once.map_or_else(|| drive(&origin, revoke), Result::unwrap);
+        far.iter_mut().for_each(|page| page.fill(3));
+        let failed = drive(&owner, transfer.map(Ok::<_, ()>)).unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::Revoked);
+        assert!(failed.into_buffer().unwrap().iter().all(|page| !page.contains(&3)));
+        assert_eq!(count(&far, 3), PAGES / 2);
+    });
+}
+
+cases! { a_revoke_needs_nothing_from_a_stopped_peer:
+    no_byte_of_a_put_lands_in_revoked_pages(true);
+    a_get_sees_nothing_of_pages_after_their_revoke(false);
+}
+
+fn a_cancel_spares_what_has_not_been_sent(is_put: bool) {
+    alone(|| {
+        let [origin, owner] = stoppable_pair();
+        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
+        let region = owner.expose(every_other(&theirs)).unwrap();
+        let (remote, pages) =
+            (drive(&owner, other(&origin).attach(region.token())), every_other(&ours));
+        let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
+        take_turns([&origin, &owner], 1);
+        let failed = drive(&owner, transfer.cancel().map(Ok::<_, ()>)).unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::Cancelled);
+        let (near, far) = (failed.into_buffer().unwrap(), drive(&origin, region.revoke()));
+        let moved = count(&near, 2) + count(&far, 1);
+        assert!(moved < PAGES / 4, "{moved} pages have moved");
+    });
+}
+
+cases! { a_cancel_spares_what_has_not_been_sent:
+    a_cancelled_put_sends_no_more(true);
+    a_cancelled_get_is_sent_no_more(false);
+}
+
+#[test]
+fn the_pages_of_a_lost_peer_come_back_unless_it_has_rdma() {
+    alone(|| {
+        let [origin, owner] = stoppable_pair();
+        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
+        let region = owner.expose(every_other(&theirs)).unwrap();
+        let remote = drive(&owner, other(&origin).attach(region.token()));
+        let put = remote.put(0, every_other(&ours));
+        let mut everything = pin!(theirs.alloc(PAGES));
+        assert!(futures::executor::block_on(poll_times(&mut everything, 1)).is_none());
+
+        other(&owner).disconnect();
+        let revoked = drive(&origin, region.revoke().map(Ok::<_, ()>)).map(drop);
+        let everything = drive(&origin, everything.map(Ok::<_, ()>)).map(drop);
+        if ON_FABRIC {
+            assert_fails(
+                revoked.clone(),
+                ErrorKind::PeerLost,
+                "256 pages by RDMA, so they are quarantined",
+            );
+            assert_lost(revoked, 0);
+            assert_fails(everything, ErrorKind::OutOfMemory, "256 are quarantined");
+            assert_fails(theirs.take([0]), ErrorKind::InvalidInput, "page 0 is already taken");
+        } else {
+            revoked.and(everything).unwrap();
+        }
+        let quarantined = if ON_FABRIC { PAGES / 2 } else { 0 };
+        assert_eq!((theirs.quarantined(), theirs.free()), (quarantined, PAGES - quarantined));
+
+        let failed = drive(&owner, put.map(Ok::<_, ()>)).unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::PeerLost);
+        let is_held = failed.to_string().contains("quarantined");
+        assert_eq!(failed.into_buffer().is_none(), is_held);
+        assert!(ON_FABRIC || !is_held);
+        assert_eq!(ours.free() + ours.quarantined(), PAGES);
+    });
+}
+
+/// The client's handle to the server, and the server's to the client.
+async fn connected() -> Result<(Peer, Peer)> {
+    let (client, listener) = (Endpoint::new()?, Endpoint::new()?.listen("127.0.0.1:0")?);
+    try_join!(client.connect(listener.address()), listener.accept())
+}
+
+fn only_a_trusted_connection_gets_keys(is_trusted: bool) {
+    alone_async(async {
+        let (server, client) = connected().await?;
+        let endpoint = client.endpoint();
+        if is_trusted {
+            client.trust();
+        }
+        let (pool, registrations) = (pool(&endpoint, 2), || endpoint.resources().registrations());
+        let (before, keys) = (registrations(), usize::from(is_trusted && ON_FABRIC));
+        let file = endpoint.expose(Frozen::from(vec![4u8; PAGE]))?;
+        assert!(server.attach(file.token()).await?.get_vec(0, PAGE).await? == [4; PAGE]);
+        for number in 1..20 {
+            let region = endpoint.expose(pool.take([number, 0])?)?;
+            server.attach(region.token()).await?.put_slice(0, &[1; 2 * PAGE]).await?;
+            assert_eq!(registrations(), before + 2 * keys);
+            assert_eq!(count(&region.revoke().await?, 1), 2);
+        }
+        drop((pool, file.revoke().await?));
+        settles_at(before, registrations);
+
+        // A box stays within reach of the key to its lease, so the program gets a copy.
+        let gift = server.alloc::<u8>(MIB).await?;
+        gift.put_value(MIB - 1, 7).await?;
+        let (used, _delivery) = (endpoint.stats().heap_used(), gift.deliver(1));
+        let received = client.recv::<u8>(1).await?;
+        let is_copy = endpoint.stats().heap_used() >= used + MIB;
+        assert_eq!((received[MIB - 1], is_copy), (7, ON_FABRIC && !is_trusted));
+        Ok(())
+    });
+}
+
+cases! { only_a_trusted_connection_gets_keys:
+    a_connection_gets_no_key_to_the_programs_memory(false);
+    a_pool_is_registered_once_for_a_trusted_connection(true);
+}
+
+#[test]
+fn a_child_of_fork_uses_and_drops_a_pool_without_harm_to_its_parent() {
+    alone_async(async {
+        let [origin, owner] = pair(World::builder());
+        let mut pool = Some(owner.endpoint().pool(vec![0u8; 4 * PAGE], PAGE)?);
+        for byte in 1..3 {
+            let region = owner.expose(pool.as_ref().unwrap().take([2, 0])?)?;
+            other(&origin).attach(region.token()).await?.put_slice(0, &[byte; 2 * PAGE]).await?;
+            let mut pages = Some(region.revoke().await?);
+            fork(|| {
+                pages = None;
+                pool.take().unwrap().take([0, 1]).unwrap()[0].fill(9);
+            })
+            .succeeds();
+            assert_eq!(count(&pages.unwrap(), byte), 2);
+        }
+        Ok(())
+    });
+}
