@@ -41,7 +41,7 @@ struct Args {
     /// The largest size in the table
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "4MiB", conflicts_with = "kernel")]
     max_size: usize,
-    /// The tokio runtime that runs the kernel's task [default: multi for calls, and otherwise single]
+    /// The tokio runtime that runs the kernel's task [default: multi for calls, unpinned for pages and files, and otherwise single]
     #[arg(long, ignore_case = true)]
     runtime: Option<Runtime>,
     /// Also time operations one by one, and report their p50 and p99
@@ -64,8 +64,11 @@ enum Runtime {
 
 impl Args {
     fn runtime(&self) -> Runtime {
-        let is_call = self.kernel.is_some_and(Kernel::is_call);
-        self.runtime.unwrap_or(if is_call { Runtime::Multi } else { Runtime::Single })
+        self.runtime.unwrap_or(match self.kernel {
+            Some(kernel) if kernel.is_call() => Runtime::Multi,
+            Some(kernel) if kernel.is_over_a_connection() => Runtime::Unpinned,
+            _ => Runtime::Single,
+        })
     }
 
     fn check(&self) -> Result<()> {

@@ -60,6 +60,16 @@ fn the_bulk_kernels_check_out_with_and_without_a_batch() {
 }
 
 #[test]
+fn the_kernels_on_the_programs_own_memory_check_out() {
+    for kernel in ["pages-get", "pages-put", "file-get", "file-socket"] {
+        let output = bench(&[kernel, "1029"]);
+        assert!(output.status.success(), "{kernel}: {output:?}");
+        let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(line["kernel"] == kernel && line["unit"] == "ns" && line["value"].is_number());
+    }
+}
+
+#[test]
 fn the_threads_kernel_reports_each_policy_and_count() {
     let output = bench(&["threads", "8"]);
     assert!(output.status.success(), "{output:?}");

@@ -71,6 +71,14 @@ fn halo_matches_over_the_fabric() {
 }
 
 #[test]
+fn kv_cache_verifies_while_requests_are_aborted_and_workers_are_killed() {
+    for transport in ["shm", "tcp", "fabric"] {
+        let report = programs::kv_cache(transport, "tcp");
+        assert!(report["quarantined"] == 0 || transport == "fabric", "{report}");
+    }
+}
+
+#[test]
 fn overlap_starts_two_ranks_and_verifies() {
     let report = report(&["--small", "--json"]);
     assert_verifies(&report, 2, "shm");

@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::TOKEN;
+use super::{TOKEN, connect};
 use crate::figure::{Figure, Percentiles};
 use crate::timing::{ROUNDS, median};
 use crate::{Result, singly};
@@ -110,19 +110,15 @@ fn cpu_time() -> Result<Duration> {
 
 /// The figure of a paced load has the share of a core that the server has used.
 pub async fn measure(world: &World, load: Load, size: usize) -> Result<Figure> {
-    let (endpoint, other) = (Endpoint::new()?, world.peer(1 - world.rank())?);
+    let (peer, other) = (connect(world, &Endpoint::new()?).await?, world.peer(1 - world.rank())?);
     if world.rank() == 1 {
-        let listener = endpoint.listen("127.0.0.1:0")?;
-        other.send_slice(TOKEN, listener.address().to_string().as_bytes()).await?;
-        let client = listener.accept().await?;
         let (start, before) = (Instant::now(), cpu_time()?);
-        Server::new(Mirror).serve_peer(client).await?;
+        Server::new(Mirror).serve_peer(peer).await?;
         let share = (cpu_time()? - before).div_duration_f64(start.elapsed());
         other.send_value(TOKEN, 100.0 * share).await?;
         return Ok(Figure::default());
     }
-    let address = str::from_utf8(&other.recv::<u8>(TOKEN).await?)?.parse()?;
-    let client = Caller::new(endpoint.connect(&address).await?);
+    let client = Caller::new(peer);
     let figure = run_client(&client, load, size).await?;
     client.peer().close().await?;
     let cpu_percent =

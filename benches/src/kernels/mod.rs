@@ -4,11 +4,13 @@ mod alloc;
 mod bulk;
 mod busy;
 mod calls;
+mod file;
 mod idle;
 mod many;
 mod memcpy;
 mod one_sided;
 mod overlap;
+mod pages;
 mod paused;
 mod pipe;
 pub mod rate;
@@ -19,7 +21,7 @@ use std::fmt;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use rma_async::{Buf, Pod, Region, Remote, World};
+use rma_async::{Buf, Endpoint, Peer, Pod, Region, Remote, World};
 
 use crate::figure::Figure;
 use crate::{Result, singly, threads, traces};
@@ -73,6 +75,14 @@ pub enum Kernel {
     CallRate,
     /// One such call in each pause, and the share of a core that the server uses
     CallPaced,
+    /// A get of 1,024 random pages of SIZE between two pools, with their exposing and revoking
+    PagesGet,
+    /// The same as a put
+    PagesPut,
+    /// A get of a random range of a mapped file that is larger than the heap's limit
+    FileGet,
+    /// The same ranges through a plain tokio socket, to compare with
+    FileSocket,
     /// One of SIZE puts that are in flight together
     ManyPuts,
     /// One of SIZE posted receives, whose messages come in the reverse order
@@ -126,6 +136,12 @@ impl Kernel {
         matches!(self, Self::CallLat | Self::CallRate | Self::CallPaced)
     }
 
+    /// Whether it makes endpoints of its own, whose progress threads would inherit a pinned core.
+    pub fn is_over_a_connection(self) -> bool {
+        use Kernel::*;
+        self.is_call() || matches!(self, PagesGet | PagesPut | FileGet | FileSocket)
+    }
+
     /// Gives the lines of JSON that rank 0 prints.
     pub async fn measure(
         self,
@@ -158,6 +174,10 @@ impl Kernel {
             Self::CallLat => calls::measure(world, Load::Tasks(1), size).await,
             Self::CallRate => calls::measure(world, Load::Tasks(64), size).await,
             Self::CallPaced => calls::measure(world, Load::Paced(options.pause), size).await,
+            Self::PagesGet => pages::measure(world, false, size).await,
+            Self::PagesPut => pages::measure(world, true, size).await,
+            Self::FileGet => file::get(world, size).await,
+            Self::FileSocket => file::socket(world, size).await,
             Self::PutRate => rate::put(world, size, true).await,
             Self::PutRateUnbatched => rate::put(world, size, false).await,
             Self::GetRate => rate::get(world, size).await,
@@ -201,6 +221,18 @@ async fn exchange<T: Pod>(world: &World, buffer: Buf<T>) -> Result<(Region<Buf<T
     peer.send_value(TOKEN, ours.grant(&peer)?).await?;
     let theirs = peer.attach(peer.recv_value(TOKEN).await?).await?;
     Ok((ours, theirs))
+}
+
+/// Connects rank 0's `endpoint` to that of rank 1.
+async fn connect(world: &World, endpoint: &Endpoint) -> Result<Peer> {
+    let other = world.peer(1 - world.rank())?;
+    if world.rank() == 0 {
+        let address = str::from_utf8(&other.recv::<u8>(TOKEN).await?)?.parse()?;
+        return Ok(endpoint.connect(&address).await?);
+    }
+    let listener = endpoint.listen("127.0.0.1:0")?;
+    other.send_slice(TOKEN, listener.address().to_string().as_bytes()).await?;
+    Ok(listener.accept().await?)
 }
 
 /// A loop hands its buffer to each operation, so between runs it keeps it in an `Option`.

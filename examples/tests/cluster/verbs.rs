@@ -9,7 +9,7 @@ use rma_async::{Buf, ErrorKind, Region, Remote, Result, World};
 use rustix::process::Resource;
 
 use crate::many_hosts::join_all;
-use crate::programs::{assert_verifies, overlap_on_the_fabric, without_rxm};
+use crate::programs::{assert_verifies, kv_cache, overlap_on_the_fabric, without_rxm};
 use crate::support::kernel::{KILLED, Limit, become_ordinary_user, die};
 use crate::support::processes::Processes;
 use crate::support::{MIB, PATIENCE, assert_fails, other, pair, procfs};
@@ -52,6 +52,15 @@ fn is_all(bytes: &[u8], value: u8) -> bool {
 #[ignore = "runs in the soft-RoCE guest"]
 fn overlap_verifies() {
     assert_verifies(&overlap_on_the_fabric("verbs"), 2, "fabric:verbs");
+}
+
+#[test]
+#[ignore = "runs in the soft-RoCE guest"]
+fn kv_cache_verifies() {
+    assert_eq!(
+        without_rxm(kv_cache("fabric", "verbs")["transport"].as_str().unwrap()),
+        "fabric:verbs"
+    );
 }
 
 #[test]

@@ -61,3 +61,18 @@ pub fn assert_verifies(report: &Value, ranks: usize, transport: &str) {
         "{report} is not of {ranks} ranks over {transport}"
     );
 }
+
+/// Runs `kv-cache`, checks its report, and returns that.
+pub fn kv_cache(transport: &str, provider: &str) -> serde_json::Value {
+    let mut command = watched(built("examples/kv-cache"));
+    command.args(["--small", "--json"]).env("RMA_TRANSPORT", transport);
+    if transport == "fabric" {
+        command.env("RMA_PROVIDER", provider);
+    }
+    let report = reports(command.output().unwrap()).remove(0);
+    let count = |key: &str| report[key].as_u64().unwrap();
+    assert!(report["verified"] == true && report["gb_per_s"].as_f64() > Some(0.0), "{report}");
+    assert!(report["transport"].as_str().unwrap().starts_with(transport), "{report}");
+    assert!((1..count("requests")).contains(&count("aborted")) && count("killed") > 0, "{report}");
+    report
+}
