@@ -103,6 +103,9 @@ impl Endpoint {
     /// Divides `memory` into pages of `page_len` elements, with no copy. It can be a `Vec`, a mapped
     /// file, huge pages, a [`Buf`], or any other owner of a slice. [`Pool`] has an example.
     ///
+    /// Over RDMA the whole pool is pinned at its first use. An owner that unmaps memory must do so through libc, as `memmap2`
+    /// does, because registration caches do not see a raw system call.
+    ///
     /// # Errors
     ///
     /// If `memory` is not one or more whole pages.

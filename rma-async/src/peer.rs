@@ -211,7 +211,8 @@ impl Peer {
     ///
     /// # Cancel safety
     ///
-    /// As for [`recv`](Self::recv). The buffer is freed.
+    /// As for [`recv`](Self::recv). The buffer is freed. If it is [`Pages`](crate::Pages) and has matched a message, that message is first
+    /// copied into the heap, for the next receive. [`Operation::cancel`] avoids that.
     #[inline]
     pub fn recv_into<B: Destination>(
         &self,

@@ -40,6 +40,8 @@ async fn a_cancelled_transfer_moves_nothing_after_it_resolves(worlds: Vec<World>
 
 async fn a_cancelled_message_is_never_received(worlds: Vec<World>) -> Result<()> {
     let (to, from) = ends(&worlds)?;
+    // The close does not report this.
+    drop(to.send(2, patterned(&worlds[0], ANNOUNCED, 0)?).cancel());
     for has_arrived in [false, true] {
         let sends =
             [0, 1, 2].map(|salt| to.send(1, patterned(&worlds[0], ANNOUNCED, salt).unwrap()));

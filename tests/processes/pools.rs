@@ -126,6 +126,62 @@ fn the_pages_of_a_lost_peer_come_back_unless_it_has_rdma() {
     });
 }
 
+#[test]
+fn a_transfer_within_one_rank_lets_go_of_the_engine_before_it_ends() {
+    alone(|| {
+        let [world, _] = stoppable_pair();
+        let (ours, theirs) = (pool(world.endpoint(), 1), pool(world.endpoint(), 2));
+        let region = world.expose(every_other(&theirs)).unwrap();
+        let put = region.put(0, every_other(&ours));
+        assert_eq!(world.endpoint().pending().len(), 1);
+        drive(&world, put);
+        assert_eq!(count(&drive(&world, region.revoke()), 1), PAGES / 2);
+    });
+}
+
+#[test]
+fn a_message_that_both_ends_abort_leaves_nothing_behind() {
+    alone(|| {
+        let [sender, receiver] = stoppable_pair();
+        let (ours, theirs) = (pool(sender.endpoint(), 1), pool(receiver.endpoint(), 2));
+        let (to, from) = (other(&sender), other(&receiver));
+        let (send, receive) =
+            (to.send(1, every_other(&ours)), from.recv_into(1, every_other(&theirs)));
+        while receiver.endpoint().pending()[0].waits_for() != "its data" {
+            take_turns([&sender, &receiver], 1);
+        }
+        drop(receive);
+        let failed = drive(&receiver, send.cancel().map(Ok::<_, ()>)).unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::Cancelled);
+        drop(to.send_value(1, 7u8));
+        assert_eq!(drive(&sender, from.recv_value::<u8>(1)), 7);
+        assert_eq!((theirs.free(), receiver.endpoint().stats().heap_used()), (PAGES, 0));
+    });
+}
+
+#[test]
+fn a_receive_that_moves_up_after_a_loss_has_its_own_pages_or_fails() {
+    alone(|| {
+        let [sender, receiver] = stoppable_pair();
+        let (ours, theirs) = (pool(sender.endpoint(), 1), pool(receiver.endpoint(), 2));
+        let (to, from) = (other(&sender), other(&receiver));
+        let (first, second) = (from.recv::<u8>(1), from.recv_into(1, every_other(&theirs)));
+        let _sends = (to.send_value(1, 7u8), to.send(1, every_other(&ours)));
+        while receiver.endpoint().pending().iter().all(|it| it.waits_for() != "its data") {
+            take_turns([&sender, &receiver], 1);
+        }
+        from.disconnect();
+        drop(first);
+        match drive(&sender, second.map(Ok::<_, ()>)) {
+            Ok(message) => assert_eq!(message.into_buffer().len(), PAGES / 2),
+            failed => {
+                assert!(ON_FABRIC);
+                assert_lost(failed, 0);
+            }
+        }
+    });
+}
+
 /// The client's handle to the server, and the server's to the client.
 async fn connected() -> Result<(Peer, Peer)> {
     let (client, listener) = (Endpoint::new()?, Endpoint::new()?.listen("127.0.0.1:0")?);
@@ -142,10 +198,10 @@ fn only_a_trusted_connection_gets_keys(is_trusted: bool) {
         let (pool, registrations) = (pool(&endpoint, 2), || endpoint.resources().registrations());
         let (before, keys) = (registrations(), usize::from(is_trusted && ON_FABRIC));
         let file = endpoint.expose(Frozen::from(vec![4u8; PAGE]))?;
-        assert!(server.attach(file.token()).await?.get_vec(0, PAGE).await? == [4; PAGE]);
+        assert!(server.attach(file.token()).await?.get_vec(0, PAGE).await? == vec![4; PAGE]);
         for number in 1..20 {
             let region = endpoint.expose(pool.take([number, 0])?)?;
-            server.attach(region.token()).await?.put_slice(0, &[1; 2 * PAGE]).await?;
+            server.attach(region.token()).await?.put_slice(0, &vec![1; 2 * PAGE]).await?;
             assert_eq!(registrations(), before + 2 * keys);
             assert_eq!(count(&region.revoke().await?, 1), 2);
         }
@@ -175,7 +231,11 @@ fn a_child_of_fork_uses_and_drops_a_pool_without_harm_to_its_parent() {
         let mut pool = Some(owner.endpoint().pool(vec![0u8; 4 * PAGE], PAGE)?);
         for byte in 1..3 {
             let region = owner.expose(pool.as_ref().unwrap().take([2, 0])?)?;
-            other(&origin).attach(region.token()).await?.put_slice(0, &[byte; 2 * PAGE]).await?;
+            other(&origin)
+                .attach(region.token())
+                .await?
+                .put_slice(0, &vec![byte; 2 * PAGE])
+                .await?;
             let mut pages = Some(region.revoke().await?);
             fork(|| {
                 pages = None;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use futures::executor::block_on;
-use rma_async::{Buf, ErrorKind, Region, Remote, Result, World};
+use rma_async::{Buf, ErrorKind, Frozen, Region, Remote, Result, World};
 use rustix::process::Resource;
 
 use crate::many_hosts::join_all;
@@ -183,6 +183,18 @@ async fn a_revoked_region_is_neither_read_nor_written() -> Result<()> {
     Ok(())
 }
 
+/// The cache asks for write access to all that it registers, so it refuses such memory.
+async fn read_only_memory_is_exposed_and_put_from() -> Result<()> {
+    static CONSTANT: [u8; LEN] = [7; LEN];
+    let ([owner, user], frozen) = (pair(World::builder()), Frozen::from_owner(&CONSTANT));
+    let region = owner.expose(frozen.clone())?;
+    assert!(is_all(&other(&user).attach(region.token()).await?.get_vec(0, LEN).await?, 7));
+    let (region, remote) = share(&owner, &user, owner.buf(LEN)?).await?;
+    remote.put(0, frozen).await?;
+    assert!(is_all(&region.revoke().await?, 7));
+    Ok(())
+}
+
 fn with_cache(is_cached: bool, body: impl Future<Output = Result<()>>) {
     let process = on_verbs(Processes::one());
     let process = if is_cached { process } else { process.env("FI_MR_CACHE_MAX_COUNT", 0) };
@@ -192,6 +204,7 @@ fn with_cache(is_cached: bool, body: impl Future<Output = Result<()>>) {
 in_the_guest! { with_cache:
     reused_memory_is_fresh_with_the_cache(true, new_pages_at_an_old_address_are_the_ones_used());
     reused_memory_is_fresh_without_the_cache(false, new_pages_at_an_old_address_are_the_ones_used());
+    read_only_memory_works_with_the_cache(true, read_only_memory_is_exposed_and_put_from());
     revoking_refuses_access_with_the_cache(true, a_revoked_region_is_neither_read_nor_written());
     revoking_refuses_access_without_the_cache(false, a_revoked_region_is_neither_read_nor_written());
 }

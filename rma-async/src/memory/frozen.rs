@@ -42,6 +42,9 @@ impl<T: Pod> Frozen<T> {
     /// It is exposed, sent and put from in place, on every transport. No peer can map it, so on one host a
     /// peer's read of it needs this rank's progress task. `owner` is dropped with the last clone, on any thread.
     ///
+    /// Other communication waits while a page of a mapped file is read from its disk, and nothing may truncate that file. Over RDMA, an owner that
+    /// unmaps memory must do so through libc, as `memmap2` does, because registration caches do not see a raw system call.
+    ///
     /// ```
     /// use bytes::Bytes;
     /// use rma_async::Frozen;

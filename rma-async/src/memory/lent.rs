@@ -37,6 +37,11 @@ impl Lent {
         self.raw().is_in_heap()
     }
 
+    /// Whether this is a `Frozen` of the program's own. A NIC may refuse such memory, because it is read-only or too large to pin.
+    pub(crate) fn is_foreign(&self) -> bool {
+        !self.is_in_heap() && self.page_count().is_none()
+    }
+
     pub(crate) fn page_count(&self) -> Option<usize> {
         self.raw().page_count()
     }

@@ -215,6 +215,7 @@ impl<T, B> Operation<T, Failed<B>> {
     /// What has not been sent is not, nor is a notification. The future resolves when no more of the data can land,
     /// so it waits for a stopped peer that has some on its way. It then fails with [`Cancelled`](crate::ErrorKind::Cancelled) and
     /// the buffer, unless the operation has ended first. A put, a get or an accumulate may have moved any part of its data.
+    /// No flush or close reports the error, even if the future is dropped, but the end of an epoch or the delivery of a box still does.
     ///
     /// A message that is cancelled before a receive has matched it is never received. If it is being read, that receive fails too. A receive that
     /// has matched a message goes on, so that none is lost. Any other operation goes on too.

@@ -120,6 +120,8 @@ pub(crate) struct Base {
     pub(crate) after: After,
     /// A transport has moved bytes without an event since the spinner last asked.
     pub(crate) has_traffic: bool,
+    /// The last drain may have left frames of this rank to itself.
+    pub(crate) has_own_frames: bool,
     /// Counters for diagnosis.
     pub(crate) credit_waits: u64,
     pub(crate) pieces_done: u64,
@@ -155,6 +157,7 @@ impl Base {
             blocked: Vec::new(),
             after: After::default(),
             has_traffic: false,
+            has_own_frames: false,
             credit_waits: 0,
             pieces_done: 0,
             forgotten: Default::default(),

@@ -200,12 +200,13 @@ impl Routes {
     /// A link has opened on `route`.
     pub(super) fn on_connected(&mut self, route: Route) {
         let Some(rdma) = self.get(route).and_then(Transport::rdma) else { return };
-        let (is_software, is_costly) = (rdma.is_software(), rdma.is_polled_by_system_call());
+        let (is_software, is_costly) =
+            (rdma.is_software() && !rdma.is_streamed(), rdma.is_polled_by_system_call());
         self.is_software |= is_software;
         self.has_costly_polls |= is_costly;
     }
 
-    /// Whether some RDMA transport that is in use moves its bytes with the CPU of whoever posts and polls.
+    /// Whether some transport that is in use and is not streamed moves its bytes with the CPU of whoever posts and polls.
     #[inline]
     pub(crate) fn is_software(&self) -> bool {
         self.is_software

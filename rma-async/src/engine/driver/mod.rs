@@ -40,6 +40,8 @@ use crate::engine::base::{Base, Busy, Identity, Kick, Routes, Service, Signal};
 
 /// How many events one turn handles, so that a flood does not keep the lock for ever.
 const EVENTS_PER_TURN: usize = 64;
+/// A rank reaches the program's own memory through frames to itself. After this many bytes of those, it lets go of the lock.
+const OWN_BYTES_PER_DRAIN: usize = 1 << 20;
 /// A thread that leaves a region or a stripe rings no doorbell, so whatever waits for that checks this often.
 const HAZARD_RECHECK: Duration = Duration::from_millis(1);
 
@@ -125,6 +127,7 @@ impl Driver {
 
     #[inline(never)]
     fn drain_now(&mut self) {
+        let mut budget = OWN_BYTES_PER_DRAIN;
         while self.base.needs_drain {
             if let Some(signal) = self.base.next_signal() {
                 self.on_signal(signal);
@@ -132,7 +135,12 @@ impl Driver {
                 if self.transmit(peer).is_err() {
                     self.base.put_off(peer);
                 }
-            } else if let Some(event) = self.base.poll_loopback() {
+            } else if budget > 0
+                && let Some(event) = self.base.poll_loopback()
+            {
+                if let Event::Frame { len, .. } = event {
+                    budget = budget.saturating_sub(len);
+                }
                 on_event(self, event);
             } else {
                 self.base.needs_drain = false;
@@ -143,8 +151,13 @@ impl Driver {
                 }
             }
         }
+        self.base.has_own_frames = budget == 0;
+        if self.base.has_own_frames {
+            self.base.has_traffic = true;
+            self.base.kick(Kick::Now);
+        }
         // Any step may be the one that a close waits for.
-        self.base.needs_drain = self.base.closing.is_some();
+        self.base.needs_drain = self.base.closing.is_some() || self.base.has_own_frames;
     }
 
     fn handle_signals(&mut self) {
@@ -228,7 +241,7 @@ impl Driver {
         self.connections().check_deadlines();
         self.drain();
         self.retry();
-        events > 0
+        events > 0 || self.base.has_own_frames
     }
 
     /// Does the work that needs system calls. Returns true if there is traffic that may bring no event.

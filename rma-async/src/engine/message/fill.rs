@@ -3,7 +3,7 @@
 use std::mem::{replace, take};
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, ErrorKind, Result};
+use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
 use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::wire::{self, status};
@@ -135,7 +135,12 @@ impl Messages<'_> {
     pub(super) fn shelve(&mut self, key: usize) {
         let Envelope { tag, source, ticket, .. } = self.own.inbox.messages[key].envelope;
         let (is_wanted, message) = (self.is_wanted(tag, source), &mut self.own.inbox.messages[key]);
-        if message.is_retracted && matches!(message.body, Payload::Announced(_)) {
+        let is_retracted = match &message.body {
+            Payload::Announced(_) => message.is_retracted,
+            Payload::Failed(error, _) => error.kind() == ErrorKind::Cancelled,
+            _ => false,
+        };
+        if is_retracted {
             self.turn_down(key, source, status::CANCELLED);
         } else if !is_wanted && !message.body.is_busy() {
             self.turn_down(key, source, status::CLOSED);
@@ -176,6 +181,7 @@ impl Messages<'_> {
         let receive = self.receive(id);
         receive.check(&envelope)?;
         let (if_dropped, has_lent) = (receive.result_if_dropped(&envelope), receive.has_lent);
+        let has_own_buffer = receive.has_own_buffer();
         let Message { body, lender, is_reachable, .. } = &self.own.inbox.messages[key];
         let (is_own, has_buffer) = (*lender == Some(id), self.base.ops[id].buffer.is_some());
         match (body, if_dropped) {
@@ -186,6 +192,13 @@ impl Messages<'_> {
                 self.base.complete(id, result);
             }
             _ if has_lent => {}
+            // The receive has moved up from a read that was cut off and has kept its buffer.
+            _ if has_own_buffer && !has_buffer && !is_own => {
+                return Err(lost(
+                    envelope.source,
+                    "a read of its message has kept this receive's buffer",
+                ));
+            }
             (Payload::Eager(_), _) if envelope.is_private() => {
                 let Payload::Eager(bytes) = self.remove(key) else { unreachable!() };
                 self.hand_over(id, Some(Raw::private(bytes)), envelope, Ok(()));

@@ -8,7 +8,7 @@ use std::mem::replace;
 
 use rma_core::Rank;
 use rma_core::element::Element;
-use rma_core::error::{Cause, Error, Result};
+use rma_core::error::{Cause, Error, ErrorKind, Result};
 use rma_core::matching::{Pattern, Tag, Ticket};
 use rma_core::ops::OpId;
 
@@ -270,6 +270,10 @@ impl Messages<'_> {
         let Stage::Filled(envelope) = receive.stage else {
             return self.give_back_death(receive.pattern, result);
         };
+        // The sender knows that a message which it has cancelled has not arrived.
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+            return;
+        }
         let data =
             result.clone().map(|()| buffer.take().expect("a receive that succeeds has its buffer"));
         if let Some(key) = self.store(envelope, data.into(), None) {

@@ -9,12 +9,14 @@ use super::inbox::{Message, Payload};
 use super::receive::{Receive, Stage};
 use super::send::Sending;
 use super::{MessageRequest, Messages};
+use crate::engine::base::Errors;
 
 impl Messages<'_> {
     pub(super) fn abort_request(&mut self, id: OpId) {
         match *self.request(id) {
             MessageRequest::Send(Sending { tag, .. }) => {
                 let peer = self.base.peer_of(id);
+                self.base.ops[id].errors = Errors::Ignored;
                 self.base.mark_dirty(peer);
                 match self.peer(peer).outgoing.backlog.remove(tag, id) {
                     true => self.fail_send(id, Cause::Aborted.into()),

@@ -76,20 +76,25 @@ impl Regions<'_> {
         let links = &mut self.base.links;
         let neighbour = links[link].neighbour.as_ref().filter(|_| is_in_heap);
         let control = neighbour.map(|neighbour| neighbour.theirs.clone());
-        let (reach, locator) =
-            if let (Some(control), Some(mapping)) = (control, links.mapping(link)) {
-                (Reach::Mapped(control), mapping.share(peer, extent)?)
-            } else {
-                match links.rdma(link) {
-                    Some(rdma) if rdma.is_streamed() => {
-                        (Reach::Streamed, rdma.register(peer, extent, writable)?)
-                    }
-                    Some(rdma) if may_have_key => {
-                        (Reach::Rdma, rdma.register(peer, extent.hull(), writable)?)
-                    }
-                    _ => (Reach::Frames, Locator::default()),
+        let (reach, locator) = if let (Some(control), Some(mapping)) =
+            (control, links.mapping(link))
+        {
+            (Reach::Mapped(control), mapping.share(peer, extent)?)
+        } else {
+            match links.rdma(link) {
+                Some(rdma) if rdma.is_streamed() => {
+                    (Reach::Streamed, rdma.register(peer, extent, writable)?)
                 }
-            };
+                Some(rdma) if may_have_key => match rdma.register(peer, extent.hull(), writable) {
+                    Err(error) if export.memory.is_foreign() => {
+                        rma_core::log!(debug, peer, %error, "packing what cannot be registered");
+                        (Reach::Frames, Locator::default())
+                    }
+                    locator => (Reach::Rdma, locator?),
+                },
+                _ => (Reach::Frames, Locator::default()),
+            }
+        };
         let table = extent.pages.filter(|_| matches!(reach, Reach::Rdma)).cloned();
         let table_runs = if table.is_some() { runs } else { 0 };
         let region = RegionId { index: index as u64, generation: export.generation };

@@ -150,6 +150,7 @@ impl Handler for Rma<'_> {
 
     fn abort(&mut self, id: OpId) {
         if let Some(key) = self.transfer_of(id) {
+            self.base.ops[id].errors = Errors::Ignored;
             self.cancel_transfer(key, Cause::Aborted.into());
         }
     }

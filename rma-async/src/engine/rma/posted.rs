@@ -13,7 +13,7 @@ use rma_core::transport::{self, Direction, Locator, Post};
 use super::Rma;
 use super::packing::SMALL;
 use super::transfer::Transfer;
-use crate::engine::base::{Busy, Kick, LinkId};
+use crate::engine::base::{Busy, Kick, LinkId, is_local};
 use crate::engine::region::Access;
 
 /// The size of the first piece of a large put over a transport that copies in software.
@@ -141,7 +141,15 @@ impl Rma<'_> {
         let (len, piece) = (local.len, transport::Transfer { id: key, direction, local, remote });
         // SAFETY: the transfer holds these bytes as a `Lent` until the piece completes, and none of its
         // other pieces writes them. If the piece never completes, the bytes are retired.
-        let post = unsafe { rdma.transfer(peer, piece) }?;
+        let post = match unsafe { rdma.transfer(peer, piece) } {
+            Err(error) if this.local.is_foreign() && is_local(&error) => {
+                rma_core::log!(debug, peer, %error, "packing what cannot be registered");
+                let job = this.claim_for_packing(key, this.unclaimed.end);
+                self.pack_stream(peer, job);
+                return Ok(Post::Done);
+            }
+            post => post?,
+        };
         if post != Post::Busy {
             this.unclaimed.start += len;
             if matches!(this.region().0.access, Access::Rdma(..)) {

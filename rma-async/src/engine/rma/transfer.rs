@@ -136,9 +136,12 @@ impl RmaState {
 impl Rma<'_> {
     /// Whether a transfer is so large, and its transport such, that it keeps a core busy for a while.
     pub(crate) fn is_offloaded(&self, far: &Attachment, len: usize) -> bool {
-        far.mapped().is_none()
-            && len >= self.base.settings.offload_threshold
-            && self.base.links.routes.is_software()
+        len >= self.base.settings.offload_threshold
+            && match far.access {
+                Access::Mapped(_) => false,
+                Access::Streamed(_) => true,
+                Access::Rdma(..) | Access::Frames => self.base.links.routes.is_software(),
+            }
     }
 
     /// Reads the `len` bytes of a message into `buffer`. [`Signal::Read`] follows, with the key `message`.
