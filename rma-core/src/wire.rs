@@ -224,6 +224,10 @@ frames! {
     53 Returned { lease: RegionId, offset: u64, len: u64 }
     /// On a connection: the bytes that the sender has moved by RDMA since it last said so.
     54 Moved { written: u64, read: u64 }
+
+    /// Answered at once by `Clock`. A server asks when it cannot tell whether a call has expired.
+    90 ReadClock { op: u64 }
+    91 Clock { op: u64, nanos: u64 }
 }
 
 /// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.

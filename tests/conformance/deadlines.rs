@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 
 use crate::calls::with_server;
-use crate::service::{Ending, Request};
+use crate::service::{Caller, Ending, Request};
 use crate::support::*;
 
 promises! {
     a_handler_reads_the_deadline_of_its_own_call([2]);
     a_deadline_fails_the_call_and_drops_its_handler([2]);
     a_call_that_expires_while_it_waits_its_turn_is_not_started([2], |b| b.call_concurrency(1));
+    a_first_call_that_expires_before_it_is_read_is_not_started([1, 2]);
     a_call_expires_with_no_server([2]);
 }
 
@@ -69,11 +70,10 @@ async fn a_call_that_expires_while_it_waits_its_turn_is_not_started(
     worlds: Vec<World>,
 ) -> Result<()> {
     with_server(&worlds, async |client, server| {
-        let (start, first) = (Instant::now(), client.call(&Request::Wait));
+        let first = client.call(&Request::Wait);
         let late = client.with_timeout(SHORT).call(&Request::Make(0));
         until(&worlds, || server.service().running.load(SeqCst) == 1).await;
-        // The server cannot know how long the first request has taken.
-        let end = Instant::now() + start.elapsed() + 2 * SHORT;
+        let end = Instant::now() + SHORT;
         until(&worlds, || Instant::now() > end).await;
         server.service().open();
         first.await?;
@@ -86,8 +86,24 @@ async fn a_call_that_expires_while_it_waits_its_turn_is_not_started(
     close(worlds).await
 }
 
+async fn a_first_call_that_expires_before_it_is_read_is_not_started(
+    worlds: Vec<World>,
+) -> Result<()> {
+    // It is not polled, so no cancellation follows it.
+    let late = Caller::new(ends(&worlds)?.0).with_timeout(10 * SHORT).call(&Request::Make(0));
+    let end = Instant::now() + 10 * SHORT;
+    until(&worlds, || Instant::now() > end).await;
+    with_server(&worlds, async |client, _| {
+        assert_eq!(client.with_timeout(HOUR).call(&Request::Make(0)).await?.started, 1);
+        blames(late.await, ErrorKind::TimedOut, worlds.len() - 1);
+        Ok(())
+    })
+    .await?;
+    close(worlds).await
+}
+
 async fn a_call_expires_with_no_server(worlds: Vec<World>) -> Result<()> {
-    let client = crate::service::Caller::new(worlds[0].peer(1)?).with_timeout(SHORT);
+    let client = Caller::new(worlds[0].peer(1)?).with_timeout(SHORT);
     blames(client.call(&Request::Wait).await, ErrorKind::TimedOut, 1);
     close(worlds).await
 }

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::support::kernel::{assert_sleeps, resume, stop};
 use crate::support::processes::{again, alone, alone_on_tokio};
 use crate::support::service::{Caller, Reply, Request, Tester};
-use crate::support::{MIB, ON_NETWORK, assert_fails, settles_at};
+use crate::support::{MIB, ON_NETWORK, PATIENCE, assert_fails, settles_at};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 const PLACE: &str = "TEST_LISTEN_AT";
@@ -56,25 +56,39 @@ fn calls_that_have_expired_while_the_server_was_stopped_are_not_started() {
     with_servers(async {
         let (server, address) = start_server(ANY_PORT);
         let client = Caller::new(Endpoint::new()?.connect(&address).await?);
-        let start = std::time::Instant::now();
-        assert_eq!(started(&client).await?, 1);
-        let uncertainty = start.elapsed();
+        // In the first round, these are the first requests that the server sees.
+        for round in 1..=2 {
+            stop(server.id());
+            // They are not polled, so no cancellation follows them.
+            let calls: Vec<_> =
+                (0..100).map(|_| client.with_timeout(10 * SHORT).call(&Request::Make(0))).collect();
+            sleep(10 * SHORT).await;
+            resume(server.id());
+            assert_eq!(client.with_timeout(PATIENCE).call(&Request::Make(0)).await?.started, round);
+            for late in join_all(calls).await {
+                assert_fails(late, ErrorKind::TimedOut, "deadline");
+            }
+        }
+        end(server);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_handshake_outlasts_the_calls_of_a_channel_that_expire_during_it() {
+    with_servers(async {
+        let (server, address) = start_server(ANY_PORT);
+        let endpoint = Endpoint::new()?;
+        let channel = Channel::<Request, Reply>::new(&endpoint, address);
         stop(server.id());
-        // They are not polled, so no cancellation follows them.
-        let calls: Vec<_> =
-            (0..100).map(|_| client.with_timeout(SHORT).call(&Request::Make(0))).collect();
-        assert_fails(
-            client.with_timeout(2 * SHORT + uncertainty).call(&Request::Wait).await,
-            ErrorKind::TimedOut,
-            "deadline",
-        );
-        sleep(SHORT + uncertainty).await;
+        for _ in 0..3 {
+            let late = channel.with_timeout(5 * SHORT).call(&Request::Wait).await;
+            assert_fails(late, ErrorKind::TimedOut, "cannot connect");
+        }
         resume(server.id());
-        assert_eq!(started(&client).await?, 2);
-        join_all(calls)
-            .await
-            .into_iter()
-            .for_each(|it| assert_fails(it, ErrorKind::TimedOut, "deadline"));
+        // Each attempt takes the next rank number, and the endpoint's own is zero.
+        let client = channel.client().await?;
+        assert_eq!((client.peer().rank(), started(&client).await?), (1, 1));
         end(server);
         Ok(())
     });

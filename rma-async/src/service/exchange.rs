@@ -10,8 +10,9 @@ use rma_core::error::{Cause, Error, Result, Violation};
 use serde::de::DeserializeOwned;
 use tracing::Span;
 
-use super::wire::{self, INLINE, MOST_TEXT, Request, WINDOW, signal, status};
-use super::{deadline, encoding};
+use super::encoding;
+use super::wire::{self, INLINE, MOST_TEXT, NO_TIMEOUT, Request, WINDOW, signal, status};
+use crate::engine::base::call_clock;
 use crate::memory::Raw;
 use crate::progress::Alarm;
 use crate::{Operation, Peer};
@@ -79,8 +80,8 @@ impl Exchange {
         Terms { deadline, is_stream, has_company }: Terms,
     ) -> Result<u64> {
         let (Peer { handle, rank }, tag) = (&self.peer, wire::request_tag(&self.peer));
-        let (rank, len, limit, now) =
-            (*rank, head.len(), handle.settings.call_limit, Instant::now());
+        let (rank, len, limit) = (*rank, head.len(), handle.settings.call_limit);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if len > limit {
             return Err(Cause::TooLarge {
                 rank,
@@ -89,13 +90,13 @@ impl Exchange {
                 limit: limit as u64,
             }
             .into());
-        } else if deadline.is_some_and(|deadline| deadline <= now) {
+        } else if left.is_some_and(|left| left.is_zero()) {
             return Err(Cause::Expired { rank }.into());
         }
-        let timeout =
-            deadline.and_then(|it| (it - now).as_nanos().try_into().ok()).unwrap_or(u64::MAX);
+        let timeout = left.and_then(|left| left.as_nanos().try_into().ok());
+        let (sent, timeout) = timeout.map_or((0, NO_TIMEOUT), |timeout| (call_clock(), timeout));
         let body = (len > INLINE).then(|| handle.heap.copy_of(&take(&mut head))).transpose()?;
-        let (sent, len, limit) = (deadline::clock(now), len as u32, limit as u32);
+        let (len, limit) = (len as u32, limit as u32);
 
         // One lock numbers and sends it, and nothing after `number_call` can fail for want of room.
         let mut driver = handle.lock();

@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::Instant;
 
 use futures::future::AbortHandle;
 use rma_core::error::{Result, Violation};
@@ -33,12 +32,13 @@ pub(super) struct Intake {
     /// The number of the latest request.
     pub(super) latest: u64,
     early_cancels: BTreeSet<u64>,
-    clock: ClientClock,
+    clock: Arc<ClientClock>,
 }
 
 impl Intake {
     pub(super) fn new(client: Peer) -> Self {
-        let (signal, running, latest, early_cancels, clock) = Default::default();
+        let (signal, running, latest, early_cancels) = Default::default();
+        let clock = ClientClock::new(client.clone());
         Self { client, signal, running, latest, early_cancels, clock }
     }
 
@@ -51,12 +51,7 @@ impl Intake {
     }
 
     /// Checks a request, and counts it as running until [`Self::remove`]. Unless it `may_start`, it is only refused.
-    pub(super) fn admit(
-        &mut self,
-        message: Raw,
-        now: Instant,
-        may_start: bool,
-    ) -> Result<Admission> {
+    pub(super) fn admit(&mut self, message: Raw, may_start: bool) -> Result<Admission> {
         let is_sound = |(body, request): &(&[u8], Request)| {
             let inline = if request.len as usize > INLINE { 0 } else { request.len as usize };
             request.call > self.latest && request.call < wire::MOST_CALLS && body.len() == inline
@@ -71,7 +66,7 @@ impl Intake {
         }
         let credit = (request.is_stream != 0).then(|| Arc::new(Semaphore::new(WINDOW as usize)));
         self.running.insert(request.call, Running { abort, credit: credit.clone() });
-        let deadline = self.clock.deadline_of(&request, now);
+        let deadline = self.clock.deadline_of(&request);
         let registration = may_start.then_some(registration);
         Ok(Admission { request, head: Some(message), deadline, registration, credit })
     }
@@ -116,7 +111,7 @@ impl Intake {
                 (ours.available_permits() + credit as usize <= WINDOW as usize).then_some(())?;
                 ours.add_permits(credit as usize);
             }
-            (signal::EARLY, _) => self.clock = ClientClock::default(),
+            (signal::EARLY, _) => self.clock.forget(),
             (signal::CANCEL | signal::TAKEN, _) => {}
             _ => return None,
         }

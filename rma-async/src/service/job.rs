@@ -7,16 +7,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures::FutureExt;
-use futures::future::{AbortRegistration, Abortable};
+use futures::future::{AbortRegistration, Abortable, select};
 use rma_core::contain::contain;
 use rma_core::error::{Error, ErrorKind, Result};
 use tokio::sync::Semaphore;
 use tracing::Span;
 
 use super::answer::Answer;
+use super::deadline::Deadline;
 use super::handler::Replies;
 use super::session::Session;
 use super::share::Claim;
@@ -28,7 +28,7 @@ use crate::{Operation, Peer};
 
 tokio::task_local! {
     /// The client and the deadline of the call whose handler is being polled.
-    pub(super) static CURRENT: (Peer, Option<Instant>);
+    pub(super) static CURRENT: (Peer, Option<Deadline>);
 }
 
 fn text_of(panic: &(dyn Any + Send)) -> &str {
@@ -39,11 +39,11 @@ fn text_of(panic: &(dyn Any + Send)) -> &str {
 /// Makes one poll of a handler, which can then ask for its client and its deadline. An error is the status to answer with.
 fn as_handler<T>(
     client: &Peer,
-    deadline: Option<Instant>,
+    deadline: &Option<Deadline>,
     poll: impl FnOnce() -> Poll<Result<T, u64>>,
 ) -> Poll<Result<T, u64>> {
-    let polled =
-        catch_unwind(AssertUnwindSafe(|| CURRENT.sync_scope((client.clone(), deadline), poll)));
+    let current = (client.clone(), deadline.clone());
+    let polled = catch_unwind(AssertUnwindSafe(|| CURRENT.sync_scope(current, poll)));
     polled.unwrap_or_else(|panic| {
         // The message may hold anything that the server knows.
         let (client, message) = (client.rank(), text_of(&*panic));
@@ -67,7 +67,7 @@ pub(super) struct Admission {
     pub(super) request: Request,
     /// The message, until it is decoded.
     pub(super) head: Option<Raw>,
-    pub(super) deadline: Option<Instant>,
+    pub(super) deadline: Option<Deadline>,
     /// Absent if the server is draining, and once the job runs.
     pub(super) registration: Option<AbortRegistration>,
     /// Present for a stream.
@@ -96,16 +96,24 @@ impl Job {
     /// Ends once the reply has gone. If the call `is_followed` by another that starts at once, the reply may wait for that.
     pub(super) async fn run(mut self, mut is_followed: bool) {
         let session = self.session.clone();
-        let (client, Admission { request, deadline, .. }) = (&session.client, &self.admission);
+        let (client, request) = (&session.client, &self.admission.request);
         let span =
             contain(|| tracing::info_span!("serve", client = client.rank(), call = request.call));
         let span = span.unwrap_or_else(Span::none);
-        let (deadline, registration) = (*deadline, self.admission.registration.take());
-        let ended = match registration {
+        let ended = match self.admission.registration.take() {
             None => Err(status::DRAINING),
             Some(registration) => {
                 let mut cancelled = Abortable::new(pending::<()>(), registration);
-                let mut alarm = deadline.map(|due| Alarm::new(&client.handle.engine, due));
+                // The check may bring the deadline forward, so it precedes the alarm. `handle` acts on the outcome.
+                if let Some(deadline) = &mut self.admission.deadline
+                    && !deadline.is_certainly_ahead()
+                {
+                    is_followed = false;
+                    select(&mut cancelled, pin!(deadline.check())).await;
+                }
+                let deadline = self.admission.deadline.clone();
+                let mut alarm =
+                    deadline.as_ref().map(|it| Alarm::new(&client.handle.engine, it.at));
                 let mut handling = pin!(Some(self.answer(&session)));
                 let mut poll = |cx: &mut Context<'_>| {
                     let polled = match cancelled.is_aborted() {
@@ -127,7 +135,7 @@ impl Job {
                     handling.set(None);
                     Poll::Ready(ended)
                 };
-                poll_fn(|cx| as_handler(client, deadline, || span.in_scope(|| poll(cx)))).await
+                poll_fn(|cx| as_handler(client, &deadline, || span.in_scope(|| poll(cx)))).await
             }
         };
         let (answer, _claim) = ended.unwrap_or_else(|status| (Answer::bare(status), None));
@@ -186,11 +194,13 @@ impl Job {
             handler.start(client.clone(), &head.bytes()[..len], replies)
         };
         share.admit().await;
+        if let Some(deadline) = deadline
+            && let Err(refusal) = deadline.check().await
+        {
+            return Ok(refusal);
+        }
         Ok(match handling {
             Err(why) => Answer::with_text(status::UNREADABLE, why),
-            Ok(_) if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
-                Answer::bare(status::EXPIRED)
-            }
             Ok(handling) => handling.await,
         })
     }

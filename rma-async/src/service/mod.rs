@@ -82,7 +82,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// `None` if the call has none, and outside the future of a handler, such as in a task that it has spawned.
 pub fn deadline() -> Option<Instant> {
-    job::CURRENT.try_with(|&(_, deadline)| deadline).ok()?
+    job::CURRENT.try_with(|(_, deadline)| deadline.as_ref().map(|it| it.at)).ok()?
 }
 
 /// The client of the call that is being handled, for code that is not given it. `None` outside the future of a handler.

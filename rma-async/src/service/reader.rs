@@ -101,7 +101,7 @@ impl Reader {
         drop(state);
         let first = ready!(next.poll_unconstrained(cx.waker()));
         let (mut state, now) = (session.state(), Instant::now());
-        if let Err(error) = gather(session, &mut state, first, next, now) {
+        if let Err(error) = gather(session, &mut state, first, next) {
             (state.failure, state.is_stopping) = (Some(error), true);
             state.intake.abort_all();
         }
@@ -135,11 +135,10 @@ fn gather(
     state: &mut State,
     mut message: Result<Raw>,
     next: &mut Operation<Raw>,
-    now: Instant,
 ) -> Result<()> {
     let State { intake, waiting, supervisor, is_stopping, .. } = state;
     loop {
-        waiting.push_back(intake.admit(message?, now, !*is_stopping)?);
+        waiting.push_back(intake.admit(message?, !*is_stopping)?);
         if intake.is_full() || waiting.len() >= BATCH {
             session.client.handle.lock().catch_up(None);
             break;

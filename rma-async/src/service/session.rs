@@ -9,7 +9,6 @@ use std::mem::take;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
 
 use futures::future::{BoxFuture, FusedFuture};
 use futures::stream::FuturesUnordered;
@@ -212,7 +211,7 @@ impl Supervisor {
             }
             Some(next) => match session.post(next).watch(cx.waker()) {
                 Poll::Ready(message) => {
-                    waiting.push_back(intake.admit(message?, Instant::now(), false)?);
+                    waiting.push_back(intake.admit(message?, false)?);
                     cx.waker().wake_by_ref();
                 }
                 Poll::Pending if intake.is_empty() => return Poll::Ready(Ok(())),

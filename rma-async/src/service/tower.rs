@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -14,6 +13,7 @@ use tower_service::Service;
 
 use super::answer::Answer;
 use super::handler::{Handler, Replies};
+use super::job::CURRENT;
 use super::wire::status;
 use super::{BoxError, Call, Channel, Client, ReplySink, Server, encoding};
 use crate::{Error, Peer, Result};
@@ -84,8 +84,10 @@ where
         Ok(async move {
             let mut service = S::clone(&self.0);
             let ready = poll_fn(|cx| service.poll_ready(cx).map_err(Into::<BoxError>::into)).await;
-            if super::deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-                return Answer::bare(status::EXPIRED);
+            if let Some(mut deadline) = CURRENT.with(|(_, deadline)| deadline.clone())
+                && let Err(refusal) = deadline.check().await
+            {
+                return refusal;
             }
             let calling = async move {
                 ready?;

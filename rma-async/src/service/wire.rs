@@ -47,11 +47,14 @@ pub(super) fn body_tag(call: u64) -> Tag {
     tag(call << 1 | 1)
 }
 
+/// The `timeout` of a request that has no deadline. Its `sent` means nothing.
+pub(super) const NO_TIMEOUT: u64 = u64::MAX;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Request {
     pub(super) call: u64,
-    /// The client's [clock](super::deadline::clock), and the nanoseconds from then to the deadline, or `u64::MAX`.
+    /// The client's [clock](crate::engine::base::call_clock), and the nanoseconds from then to the deadline.
     pub(super) sent: u64,
     pub(super) timeout: u64,
     /// Of the body.

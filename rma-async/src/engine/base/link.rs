@@ -132,6 +132,8 @@ pub(crate) struct Link {
     /// How many pieces of transfers have ended.
     pub(crate) pieces_done: u32,
     pub(crate) counts: Counts,
+    /// The latest reading of its [clock](super::call_clock) that the peer has sent.
+    pub(crate) clock: u64,
     /// The error of a write that has failed and may still land, in any lane.
     pub(crate) in_doubt: Option<Error>,
     /// The peer is lost and has stopped for good, so a late write there harms nobody.

@@ -33,7 +33,7 @@ use rma_core::transport::{Event, MAX_FRAME, Mappable};
 use rma_shm::SharedWords;
 use slab::Slab;
 
-pub(crate) use clock::Moment;
+pub(crate) use clock::{Moment, call_clock};
 pub(crate) use counts::Counts;
 #[cfg(feature = "metrics")]
 pub(crate) use counts::Reading;

@@ -222,7 +222,7 @@ impl Handler for &mut Base {
     fn cancel(&mut self, id: OpId) {
         match self.ops[id].kind {
             OperationKind::Ready => self.cancel_ready(id, self.peer_of(id)),
-            OperationKind::Closed => self.complete(id, Ok(())),
+            OperationKind::Closed | OperationKind::Serve => self.complete(id, Ok(())),
             _ => {}
         }
     }
@@ -239,10 +239,10 @@ impl Handler for &mut Base {
 
     fn inspect(&mut self, _id: OpId, pending: &mut Pending) -> Option<&'static str> {
         pending.peer = pending.peer.or_else(|| self.busy_peer());
-        Some(if pending.kind == OperationKind::Closed {
-            "the peer to close"
-        } else {
-            EARLIER_OPERATIONS
+        Some(match pending.kind {
+            OperationKind::Closed => "the peer to close",
+            OperationKind::Serve => "the peer's clock, to check the deadline of a call",
+            _ => EARLIER_OPERATIONS,
         })
     }
 }

@@ -159,6 +159,8 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
             driver.windows().on_frame(peer, window, frame)?
         }
 
+        Frame::ReadClock(read) => driver.base.on_read_clock(peer, read),
+        Frame::Clock(clock) => driver.base.on_clock(peer, clock),
         Frame::Moved(moved) => driver.base.on_moved(peer, moved),
         Frame::Closing(_) => on_closing(driver, peer),
         Frame::Goodbye(goodbye) => on_goodbye(&mut driver.base, peer, goodbye),
