@@ -450,3 +450,32 @@ fn a_server_whose_runtime_is_dropped_fails_the_calls_that_were_running() {
         Ok(())
     });
 }
+
+#[test]
+fn small_messages_on_shared_memory_do_not_starve_a_transfer() {
+    /// One call of `progress` handles fewer than half of them.
+    const MESSAGES: usize = 200;
+    if ON_FABRIC || ON_TCP {
+        return;
+    }
+    alone_on_tokio(async {
+        let manual = || Endpoint::builder().progress_place(ProgressPlace::Manual).endpoint();
+        let (client, server) = (manual()?, manual()?);
+        let (peer, back) = join(&client, &server.listen(ANY_PORT)?).await?;
+        let region = server.expose(server.buf::<u8>(48 << 10)?)?;
+        let remote = tokio::select! {
+            biased;
+            remote = peer.attach(region.token()) => remote?,
+            _ = back.closed() => unreachable!("this wait only makes progress for the server"),
+        };
+        try_join_all((0..MESSAGES).map(|_| peer.send_value(1, 0u8))).await?;
+        let mut put = remote.put(0, client.buf(remote.len())?);
+        let mut turns = 0;
+        while (&mut put).now_or_never().is_none() {
+            server.progress();
+            turns += 1;
+        }
+        assert_eq!(turns, 1);
+        Ok(())
+    });
+}

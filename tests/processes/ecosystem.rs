@@ -1,15 +1,18 @@
 //! Calls with `tower`, `tracing` and `metrics`.
 
 use std::collections::BTreeMap;
+use std::future::{Ready, ready};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use futures::TryStreamExt;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
 use rma_async::service::{BoxError, Channel, Client, Server, caller, deadline};
 use rma_async::{Address, Endpoint, ErrorKind, Result};
+use tokio::sync::Notify;
 use tower::{ServiceBuilder, ServiceExt, service_fn};
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -43,6 +46,42 @@ fn a_tower_service_is_served_with_its_layers_and_its_errors_fail_their_calls() {
         assert_fails(never, ErrorKind::PeerFailed, "timed out");
         assert_fails(odd, ErrorKind::PeerFailed, "7 is odd");
         assert_eq!((even?, client.stream(&6).try_collect().await?), (4, vec![3]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_call_that_expires_until_its_tower_service_is_ready_is_not_started() {
+    /// Becomes ready only after the deadline, and answers with the number of calls that it has started.
+    #[derive(Clone, Default)]
+    struct Slow(Arc<AtomicU64>, Arc<Notify>);
+
+    impl tower::Service<()> for Slow {
+        type Response = u64;
+        type Error = BoxError;
+        type Future = Ready<Result<u64, BoxError>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+            if let Some(deadline) = deadline() {
+                std::thread::sleep(deadline - Instant::now());
+                self.1.notify_one();
+            }
+            Poll::Ready(Ok(()))
+        }
+
+        fn call(&mut self, (): ()) -> Self::Future {
+            ready(Ok(self.0.fetch_add(1, SeqCst) + 1))
+        }
+    }
+
+    alone_on_tokio(async {
+        let service = Slow::default();
+        let address = serve(Server::from_tower(service.clone()))?;
+        let client = Client::<(), u64>::new(Endpoint::new()?.connect(&address).await?);
+        let late = client.with_timeout(Duration::from_secs(1)).call(&());
+        service.1.notified().await;
+        assert_eq!(client.call(&()).await?, 1);
+        assert_fails(late.await, ErrorKind::TimedOut, "deadline");
         Ok(())
     });
 }
