@@ -71,7 +71,8 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// `deadline`. If it also has a timeout, the earlier holds.
     ///
     /// The deadline travels with the call. The service can [read](super::deadline()) it, is not started once it
-    /// has passed, and is dropped when it passes. The clocks of the two hosts need not agree.
+    /// has passed, and is dropped when it passes. The clocks of the two hosts need not agree: the server reads
+    /// ours before it starts the first such call, which takes one more round trip.
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
         self.clone().with_patience(Patience { deadline: Some(deadline), ..self.patience })
