@@ -42,7 +42,7 @@ pub(crate) fn call_clock() -> u64 {
 impl Base {
     /// Asks `peer` for its [`call_clock`]. The operation ends once the answer is in the link.
     pub(crate) fn start_read_clock(&mut self, peer: Rank) -> OpId {
-        let op = Op::new(Service::Base, 0, OperationKind::Serve, Some(peer));
+        let op = Op::new(Service::Base, 0, OperationKind::Call, Some(peer));
         if let Err(error) = self.reach(peer).and_then(|link| link.check_listening()) {
             return self.fail(op, error);
         }
@@ -59,7 +59,7 @@ impl Base {
     /// The operation may have been cancelled.
     pub(crate) fn on_clock(&mut self, peer: Rank, clock: wire::Clock) {
         let asked = self.answered_by(peer, Service::Base, clock.op);
-        if let Some(id) = asked.filter(|&id| self.ops[id].kind == OperationKind::Serve) {
+        if let Some(id) = asked.filter(|&id| self.ops[id].kind == OperationKind::Call) {
             self.link(peer).clock = clock.nanos;
             self.complete(id, Ok(()));
         }

@@ -222,7 +222,7 @@ impl Handler for &mut Base {
     fn cancel(&mut self, id: OpId) {
         match self.ops[id].kind {
             OperationKind::Ready => self.cancel_ready(id, self.peer_of(id)),
-            OperationKind::Closed | OperationKind::Serve => self.complete(id, Ok(())),
+            OperationKind::Closed | OperationKind::Call => self.complete(id, Ok(())),
             _ => {}
         }
     }
@@ -241,7 +241,7 @@ impl Handler for &mut Base {
         pending.peer = pending.peer.or_else(|| self.busy_peer());
         Some(match pending.kind {
             OperationKind::Closed => "the peer to close",
-            OperationKind::Serve => "the peer's clock, to check the deadline of a call",
+            OperationKind::Call => "the peer's clock, to check the deadline of a call",
             _ => EARLIER_OPERATIONS,
         })
     }
