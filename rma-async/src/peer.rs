@@ -12,7 +12,7 @@ use rma_core::matching::{Pattern, Tag};
 
 use crate::engine::driver::Driver;
 use crate::finish::{self};
-use crate::memory::{Fill, from_raw, into_raw};
+use crate::memory::{Account, Fill, from_raw, into_raw};
 use crate::operation::Entry;
 use crate::progress::Handle;
 use crate::{
@@ -173,16 +173,24 @@ impl Peer {
     /// The message is still sent.
     #[inline]
     pub fn send_slice<T: Pod>(&self, tag: u64, data: &[T]) -> Operation<()> {
-        self.send_copy(self.handle.tag(tag), Element::of::<T>(), bytemuck::cast_slice(data))
+        self.send_copy(self.handle.tag(tag), Element::of::<T>(), bytemuck::cast_slice(data), None)
     }
 
+    /// A copy that has to wait in the heap counts against `account`.
     #[inline]
-    pub(crate) fn send_copy(&self, tag: Tag, element: Element, bytes: &[u8]) -> Operation<()> {
+    pub(crate) fn send_copy(
+        &self,
+        tag: Tag,
+        element: Element,
+        bytes: &[u8],
+        account: Option<&Account>,
+    ) -> Operation<()> {
         self.handle.count(self.rank, 1, bytes.len());
         if self.handle.lock().messages().try_send(self.rank, tag, element, bytes) {
             return Operation::ready(());
         }
         let copy = self.handle.heap.copy_as(bytes, Fill::for_message(tag, bytes.len()));
+        copy.iter().zip(account).for_each(|(copy, account)| copy.charge(account));
         let failed = copy.as_ref().err().cloned();
         Operation::start(
             &self.handle,

@@ -12,7 +12,6 @@ use crate::engine::driver::Driver;
 use crate::memory::Account;
 use crate::{Operation, Peer};
 
-#[derive(Clone)]
 pub(super) struct Answer {
     pub(super) body: Vec<u8>,
     pub(super) trailer: Reply,
@@ -69,30 +68,14 @@ impl Answer {
     ) -> Operation<()> {
         let (is_large, Peer { handle, rank }) = (self.is_large(), client);
         self.body.extend_from_slice(bytemuck::bytes_of(&self.trailer));
-        handle.count(*rank, 1, self.body.len());
         let mut driver = handle.lock();
         before(&mut driver);
-        let send = if !is_large {
-            driver.messages().send_small(*rank, tag, &self.body, is_followed)
-        } else if driver.messages().try_send(*rank, tag, Element::of::<u8>(), &self.body) {
-            Ok(None)
-        } else {
+        if is_large {
             drop(driver);
-            let copy = handle
-                .heap
-                .copy_of(&self.body)
-                .inspect(|copy| _ = account.map(|it| copy.charge(it)));
-            driver = handle.lock();
-            copy.map(|copy| {
-                Some(driver.messages().start_send(
-                    *rank,
-                    tag,
-                    Element::of::<u8>(),
-                    Some(copy),
-                    None,
-                ))
-            })
-        };
+            return client.send_copy(tag, Element::of::<u8>(), &self.body, account);
+        }
+        handle.count(*rank, 1, self.body.len());
+        let send = driver.messages().send_small(*rank, tag, &self.body, is_followed);
         drop(driver);
         wire::sending(client, send)
     }

@@ -157,8 +157,8 @@ impl Supervisor {
         }
         self.abort();
         if result.is_ok() && client.is_connection() {
-            let latest = self.session.state().intake.latest;
-            drop(client.send_copy(wire::LAST_CALL, Element::of::<u8>(), &latest.to_le_bytes()));
+            let latest = self.session.state().intake.latest.to_le_bytes();
+            drop(client.send_copy(wire::LAST_CALL, Element::of::<u8>(), &latest, None));
         }
         poll_fn(|cx| {
             if self.poll_tasks(cx).intake.is_empty() { Poll::Ready(()) } else { Poll::Pending }
