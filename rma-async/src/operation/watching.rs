@@ -55,12 +55,12 @@ impl<T> Operation<T> {
         cx: &mut Context<'_>,
         is_first: bool,
     ) -> Poll<Result<T, Error>> {
-        let is_lined_up = self.locked(|guard, id| {
+        let is_parked = self.locked(|guard, id| {
             if !is_first && !guard.base.ops.is_done(id) {
                 guard.catch_up(None);
             }
-            is_first && guard.line_up(id, cx.waker())
+            is_first && guard.park_pipelined(id, cx.waker())
         });
-        if is_lined_up == Some(true) { Poll::Pending } else { Pin::new(self).poll(cx) }
+        if is_parked == Some(true) { Poll::Pending } else { Pin::new(self).poll(cx) }
     }
 }

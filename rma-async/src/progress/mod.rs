@@ -24,5 +24,5 @@ pub(crate) use engine::{Engine, Guard, has_woken_a_task};
 pub(crate) use handle::Handle;
 pub(crate) use lanes::Opener;
 pub(crate) use places::start;
-pub(crate) use spin::Pace;
+pub(crate) use spin::SpinHistory;
 pub(crate) use wait::wait;

@@ -5,7 +5,7 @@
 //! between them, until it has been idle for its budget. Then it leaves the waiting to the progress task.
 //!
 //! The budget is `RMA_SPIN`. It halves with each spin that comes to nothing, and is whole again after any
-//! wait that a whole budget covers. A server also judges its waits for each client apart from others, by a [`Pace`].
+//! wait that a whole budget covers. A server also judges its waits for each client apart from others, by a [`SpinHistory`].
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -49,11 +49,11 @@ const SHORT_WAITS: u8 = 3;
 
 /// Whether spinning for one client's next request has been paying.
 #[derive(Default)]
-pub(crate) struct Pace {
+pub(crate) struct SpinHistory {
     short_waits_owed: u8,
 }
 
-impl Pace {
+impl SpinHistory {
     pub(crate) fn may_spin(&self) -> bool {
         self.short_waits_owed == 0
     }

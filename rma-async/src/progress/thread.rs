@@ -15,26 +15,26 @@ use crate::fds::poll;
 pub(super) struct LaneTask {
     background: Background,
     fds: Arc<[CloseOnFork]>,
-    pace: Pace,
+    state: TaskState,
 }
 
 #[derive(Clone, Copy)]
-enum Pace {
-    Going { has_news: bool },
+enum TaskState {
+    Running { has_news: bool },
     Resting { until: Option<Instant> },
     Stopped,
 }
 
 impl LaneTask {
     pub(super) fn new(background: Background, fds: Vec<CloseOnFork>) -> Self {
-        Self { background, fds: fds.into(), pace: Pace::Going { has_news: false } }
+        Self { background, fds: fds.into(), state: TaskState::Running { has_news: false } }
     }
 }
 
 pub(super) fn run(first: &Engine) {
     let mut tasks = Vec::new();
     while {
-        tasks.retain(|task: &LaneTask| !matches!(task.pace, Pace::Stopped));
+        tasks.retain(|task: &LaneTask| !matches!(task.state, TaskState::Stopped));
         tasks.extend(first.places.take_new_lanes());
         !tasks.is_empty()
     } {
@@ -49,20 +49,21 @@ pub(super) fn run(first: &Engine) {
 fn take_turns(first: &Engine, tasks: &mut [LaneTask], fds: &mut [PollFd<'_>]) -> bool {
     let (mut works, mut spins, mut rests, mut wake) = (false, false, false, None::<Instant>);
     for task in tasks.iter_mut() {
-        if let Pace::Going { has_news } = &mut task.pace {
+        if let TaskState::Running { has_news } = &mut task.state {
             match task.background.step(std::mem::take(has_news)) {
                 Next::Work => works = true,
                 Next::Spin => spins = true,
                 Next::Rest(timer) => {
-                    task.pace = Pace::Resting { until: timer.map(|time| Instant::now() + time) }
+                    task.state =
+                        TaskState::Resting { until: timer.map(|time| Instant::now() + time) }
                 }
                 Next::Stop => {
-                    task.pace = Pace::Stopped;
+                    task.state = TaskState::Stopped;
                     return false;
                 }
             }
         }
-        if let Pace::Resting { until } = task.pace {
+        if let TaskState::Resting { until } = task.state {
             (rests, wake) = (true, wake.into_iter().chain(until).min());
         }
     }
@@ -85,10 +86,10 @@ fn end_rests(tasks: &mut [LaneTask], mut fds: &[PollFd<'_>]) {
     let now = Instant::now();
     for task in tasks {
         let own = fds.split_off(..task.fds.len()).expect("they are in the order of the tasks");
-        if let Pace::Resting { until } = task.pace {
+        if let TaskState::Resting { until } = task.state {
             let (is_readable, has_news) = check_fds(&task.background, own);
             if is_readable || until.is_some_and(|until| until <= now) {
-                task.pace = Pace::Going { has_news };
+                task.state = TaskState::Running { has_news };
             }
         }
     }

@@ -138,7 +138,7 @@ impl Guard<'_> {
 
     /// As `park`, for a new operation whose sibling tasks may be about to start theirs. If no future spins,
     /// this one will, once those have had their turn.
-    pub(crate) fn line_up(&mut self, id: OpId, waker: &Waker) -> bool {
+    pub(crate) fn park_pipelined(&mut self, id: OpId, waker: &Waker) -> bool {
         if !self.engine.announce_spin() || !self.park(id, waker) {
             return false;
         }

@@ -12,7 +12,7 @@ use rma_core::error::{Cause, Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::client::{Patience, encode};
+use super::client::{TimeLimit, encode};
 use super::{Call, Client, wire};
 use crate::progress::Alarm;
 use crate::{Address, Endpoint, Operation, Peer};
@@ -43,7 +43,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// ```
 pub struct Channel<Request, Reply> {
     shared: Arc<Shared<Request, Reply>>,
-    patience: Patience,
+    time_limit: TimeLimit,
 }
 
 struct Shared<Q, R> {
@@ -159,19 +159,22 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
             Backoff { pause: SHORTEST_PAUSE / 2, next: Instant::now(), attempt: None }.into();
         let shared =
             Shared { endpoint: endpoint.clone(), address, latest: Mutex::default(), backoff };
-        Self { shared: shared.into(), patience: Patience::default() }
+        Self { shared: shared.into(), time_limit: TimeLimit::default() }
     }
 
     /// As [`Client::with_timeout`]. The time includes the wait for a connection.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { patience: Patience { timeout: Some(timeout), ..self.patience }, ..self.clone() }
+        Self { time_limit: TimeLimit { timeout: Some(timeout), ..self.time_limit }, ..self.clone() }
     }
 
     /// As [`Client::with_deadline`].
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
-        Self { patience: Patience { deadline: Some(deadline), ..self.patience }, ..self.clone() }
+        Self {
+            time_limit: TimeLimit { deadline: Some(deadline), ..self.time_limit },
+            ..self.clone()
+        }
     }
 
     /// Waits for a connection, and gives its client, which has this channel's timeout and deadline. Use it for
@@ -185,8 +188,8 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
     ///
     /// An attempt to connect goes on, for the next caller.
     pub async fn client(&self) -> Result<Client<Q, R>> {
-        let connection = self.shared.connection(Instant::now(), self.patience.deadline()).await?;
-        Ok(connection.client.clone().with_patience(self.patience))
+        let connection = self.shared.connection(Instant::now(), self.time_limit.deadline()).await?;
+        Ok(connection.client.clone().with_time_limit(self.time_limit))
     }
 
     /// As [`Client::call`], but the request is sent only once the future is awaited and there is a connection.
@@ -196,7 +199,7 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
     /// As for `Client::call`.
     pub fn call(&self, request: &Q) -> impl Future<Output = Result<R>> + Send + use<Q, R> {
         let (shared, request) = (self.shared.clone(), encode(request));
-        let (since, deadline) = (Instant::now(), self.patience.deadline());
+        let (since, deadline) = (Instant::now(), self.time_limit.deadline());
         async move {
             let request = request?;
             loop {
@@ -217,7 +220,7 @@ impl<Q: Serialize, R: DeserializeOwned> Channel<Q, R> {
 
 impl<Q, R> Clone for Channel<Q, R> {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), patience: self.patience }
+        Self { shared: self.shared.clone(), time_limit: self.time_limit }
     }
 }
 

@@ -24,7 +24,7 @@ use crate::Peer;
 /// [The module](super) has an example.
 pub struct Client<Request, Reply> {
     peer: Peer,
-    patience: Patience,
+    time_limit: TimeLimit,
     /// The calls of all clones that await their one reply.
     in_flight: Arc<AtomicUsize>,
     types: PhantomData<fn(Request) -> Reply>,
@@ -32,12 +32,12 @@ pub struct Client<Request, Reply> {
 
 /// How long the calls of a client may take.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Patience {
+pub(super) struct TimeLimit {
     pub(super) timeout: Option<Duration>,
     pub(super) deadline: Option<Instant>,
 }
 
-impl Patience {
+impl TimeLimit {
     /// The deadline of a call that starts now. A timeout that no clock can reach is none.
     pub(super) fn deadline(self) -> Option<Instant> {
         let timed = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -53,7 +53,12 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// For a connection, or a rank of a world. Calls wait until the peer serves them.
     pub fn new(peer: Peer) -> Self {
         peer.handle.export_metrics();
-        Self { peer, patience: Patience::default(), in_flight: Arc::default(), types: PhantomData }
+        Self {
+            peer,
+            time_limit: TimeLimit::default(),
+            in_flight: Arc::default(),
+            types: PhantomData,
+        }
     }
 
     /// The peer, for attaching the tokens in its replies.
@@ -64,7 +69,7 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// A clone whose calls and streams each have a [deadline](Self::with_deadline) this long after their start.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        self.clone().with_patience(Patience { timeout: Some(timeout), ..self.patience })
+        self.clone().with_time_limit(TimeLimit { timeout: Some(timeout), ..self.time_limit })
     }
 
     /// A clone whose calls and streams fail with [`TimedOut`](crate::ErrorKind::TimedOut) unless they end by
@@ -75,11 +80,11 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// ours before it starts the first such call, which takes one more round trip.
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
-        self.clone().with_patience(Patience { deadline: Some(deadline), ..self.patience })
+        self.clone().with_time_limit(TimeLimit { deadline: Some(deadline), ..self.time_limit })
     }
 
-    pub(super) fn with_patience(self, patience: Patience) -> Self {
-        Self { patience, ..self }
+    pub(super) fn with_time_limit(self, time_limit: TimeLimit) -> Self {
+        Self { time_limit, ..self }
     }
 
     /// Sends `request` now, and gives the future of the reply.
@@ -94,13 +99,16 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     ///
     /// The service's future is dropped once word arrives. It may have done any part of its work by then.
     pub fn call(&self, request: &Q) -> Call<R> {
-        self.start(encode(request), self.patience.deadline())
+        self.start(encode(request), self.time_limit.deadline())
     }
 
     pub(super) fn start(&self, request: Result<Vec<u8>>, deadline: Option<Instant>) -> Call<R> {
-        let has_company = self.in_flight.fetch_add(1, Relaxed) > 0;
-        let exchange =
-            Exchange::start(&self.peer, request, Terms { deadline, is_stream: false, has_company });
+        let is_pipelined = self.in_flight.fetch_add(1, Relaxed) > 0;
+        let exchange = Exchange::start(
+            &self.peer,
+            request,
+            Terms { deadline, is_stream: false, is_pipelined },
+        );
         Call { exchange, in_flight: Some(self.in_flight.clone()), reply: PhantomData }
     }
 
@@ -114,7 +122,7 @@ impl<Q: Serialize, R: DeserializeOwned> Client<Q, R> {
     /// Dropping the stream cancels the call. Dropping the future of its next item loses nothing.
     pub fn stream(&self, request: &Q) -> ReplyStream<R> {
         let terms =
-            Terms { deadline: self.patience.deadline(), is_stream: true, has_company: false };
+            Terms { deadline: self.time_limit.deadline(), is_stream: true, is_pipelined: false };
         ReplyStream {
             exchange: Exchange::start(&self.peer, encode(request), terms),
             reply: PhantomData,

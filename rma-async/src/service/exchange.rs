@@ -23,7 +23,7 @@ pub(super) struct Terms {
     pub(super) deadline: Option<Instant>,
     pub(super) is_stream: bool,
     /// Other calls are in flight. Their tasks may be about to send too, and can then share a system call.
-    pub(super) has_company: bool,
+    pub(super) is_pipelined: bool,
 }
 
 pub(super) struct Exchange {
@@ -31,7 +31,7 @@ pub(super) struct Exchange {
     /// `None` if there is nothing to cancel.
     number: Option<u64>,
     is_stream: bool,
-    has_company: bool,
+    is_pipelined: bool,
     is_polled: bool,
     /// The sends of the request that have not ended.
     sends: Vec<Operation<()>>,
@@ -50,7 +50,7 @@ impl Exchange {
             peer: peer.clone(),
             number: None,
             is_stream: terms.is_stream,
-            has_company: terms.has_company,
+            is_pipelined: terms.is_pipelined,
             is_polled: false,
             sends: Vec::new(),
             answer: Operation::spent(),
@@ -77,7 +77,7 @@ impl Exchange {
     fn send(
         &mut self,
         mut head: Vec<u8>,
-        Terms { deadline, is_stream, has_company }: Terms,
+        Terms { deadline, is_stream, is_pipelined }: Terms,
     ) -> Result<u64> {
         let (Peer { handle, rank }, tag) = (&self.peer, wire::request_tag(&self.peer));
         let (rank, len, limit) = (*rank, head.len(), handle.settings.call_limit);
@@ -104,7 +104,7 @@ impl Exchange {
         let call = messages.number_call(rank, tag)?;
         let request = Request { call, sent, timeout, len, limit, is_stream: is_stream.into() };
         head.extend_from_slice(bytemuck::bytes_of(&request));
-        let first = messages.send_small(rank, tag, &head, has_company || body.is_some())?;
+        let first = messages.send_small(rank, tag, &head, is_pipelined || body.is_some())?;
         let second = body.map(|body| messages.send_internal(rank, wire::body_tag(call), body));
         if is_stream {
             messages.open_stream(rank, request.reply_tag());
@@ -151,7 +151,7 @@ impl Exchange {
         if let Some(error) = self.poll_sends(cx) {
             return Poll::Ready(Err(error));
         }
-        let message = match self.has_company {
+        let message = match self.is_pipelined {
             true => self.answer.poll_among_many(cx, !replace(&mut self.is_polled, true)),
             false => self.answer.poll_unpin(cx),
         };

@@ -44,13 +44,13 @@
 //! ```
 
 mod answer;
+mod call_table;
 mod channel;
 mod client;
 mod deadline;
 mod encoding;
 mod exchange;
 mod handler;
-mod intake;
 mod job;
 mod reader;
 mod server;

@@ -18,7 +18,7 @@ use super::job::Job;
 use super::session::{Session, State};
 use crate::Operation;
 use crate::memory::Raw;
-use crate::progress::{Alarm, Pace, has_woken_a_task};
+use crate::progress::{Alarm, SpinHistory, has_woken_a_task};
 
 /// The most requests that are read in one go.
 const BATCH: usize = 64;
@@ -27,7 +27,7 @@ const CALLS_PER_TURN: usize = 32;
 /// A handler that takes this long is worth the waking of another thread for the calls behind it.
 const SLOW: Duration = Duration::from_micros(50);
 /// How long the calls of a batch wait behind a handler that does not return.
-const PATIENCE: Duration = Duration::from_millis(1);
+const LONGEST_WAIT: Duration = Duration::from_millis(1);
 
 pub(super) struct Reader {
     session: Arc<Session>,
@@ -41,12 +41,12 @@ impl Reader {
     }
 
     pub(super) async fn run(mut self) {
-        let (mut pace, mut calls) = (Pace::default(), 0);
+        let (mut history, mut calls) = (SpinHistory::default(), 0);
         while let Some(next) = &mut self.next {
-            self.session.post(next).unwatch(pace.may_spin());
+            self.session.post(next).unwatch(history.may_spin());
             let idle_since = Instant::now();
             let Some(now) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
-            pace.record(now - idle_since, self.session.client.handle.settings.spin);
+            history.record(now - idle_since, self.session.client.handle.settings.spin);
             let Some(handled) = self.run_batch().await else { return };
             calls += handled;
             // No other worker can steal a task that yields, so the receive stays with the supervisor meanwhile.
@@ -94,7 +94,7 @@ impl Reader {
             return Poll::Ready(None);
         };
         let mut state = session.state();
-        if state.is_stopping || state.intake.is_full() {
+        if state.is_stopping || state.calls.is_full() {
             return Poll::Ready(None);
         }
         state.reader.clone_from(cx.waker());
@@ -103,10 +103,10 @@ impl Reader {
         let (mut state, now) = (session.state(), Instant::now());
         if let Err(error) = gather(session, &mut state, first, next) {
             (state.failure, state.is_stopping) = (Some(error), true);
-            state.intake.abort_all();
+            state.calls.abort_all();
         }
         let mut rescue = (state.waiting.len() > 1)
-            .then(|| Alarm::new(&session.client.handle.engine, now + PATIENCE));
+            .then(|| Alarm::new(&session.client.handle.engine, now + LONGEST_WAIT));
         let mut supervisor = Context::from_waker(&state.supervisor);
         if state.is_stopping
             || rescue.as_mut().is_some_and(|it| it.poll_unpin(&mut supervisor).is_ready())
@@ -136,10 +136,10 @@ fn gather(
     mut message: Result<Raw>,
     next: &mut Operation<Raw>,
 ) -> Result<()> {
-    let State { intake, waiting, supervisor, is_stopping, .. } = state;
+    let State { calls, waiting, supervisor, is_stopping, .. } = state;
     loop {
-        waiting.push_back(intake.admit(message?, !*is_stopping)?);
-        if intake.is_full() || waiting.len() >= BATCH {
+        waiting.push_back(calls.admit(message?, !*is_stopping)?);
+        if calls.is_full() || waiting.len() >= BATCH {
             session.client.handle.lock().catch_up(None);
             break;
         }
@@ -147,7 +147,7 @@ fn gather(
         message = another;
     }
     // A call that has been cancelled already is not started.
-    if *is_stopping { Ok(()) } else { intake.read_signals(supervisor) }
+    if *is_stopping { Ok(()) } else { calls.read_signals(supervisor) }
 }
 
 impl Drop for Reader {

@@ -16,8 +16,8 @@ use futures::{FutureExt, StreamExt};
 use rma_core::element::Element;
 use rma_core::error::{Error, ErrorKind, Result};
 
+use super::call_table::CallTable;
 use super::handler::Handler;
-use super::intake::Intake;
 use super::job::{Admission, Job};
 use super::reader::Reader;
 use super::server::Draining;
@@ -38,7 +38,7 @@ pub(super) struct Session {
 }
 
 pub(super) struct State {
-    pub(super) intake: Intake,
+    pub(super) calls: CallTable,
     /// The calls that have been admitted and have no task yet, and the timer that limits their wait.
     pub(super) waiting: VecDeque<Admission>,
     pub(super) rescue: Option<Alarm>,
@@ -105,9 +105,9 @@ impl Session {
 
     pub(super) fn on_ended(&self, call: u64) {
         let mut state = self.state();
-        let needs_reader = state.intake.is_full() && state.next.is_some();
-        state.intake.remove(call);
-        if needs_reader || (state.is_stopping && state.intake.is_empty()) {
+        let needs_reader = state.calls.is_full() && state.next.is_some();
+        state.calls.remove(call);
+        if needs_reader || (state.is_stopping && state.calls.is_empty()) {
             state.supervisor.wake_by_ref();
         }
     }
@@ -123,7 +123,7 @@ pub(super) struct Supervisor {
 impl Supervisor {
     pub(super) fn new(handler: Arc<dyn Handler>, client: Peer) -> Self {
         let state = State {
-            intake: Intake::new(client.clone()),
+            calls: CallTable::new(client.clone()),
             waiting: VecDeque::new(),
             rescue: None,
             next: Some(Operation::spent()),
@@ -157,12 +157,14 @@ impl Supervisor {
         }
         self.abort();
         if result.is_ok() && client.is_connection() {
-            let latest = self.session.state().intake.latest.to_le_bytes();
+            let latest = self.session.state().calls.latest.to_le_bytes();
             drop(client.send_copy(wire::LAST_CALL, Element::of::<u8>(), &latest, None));
         }
-        poll_fn(|cx| {
-            if self.poll_tasks(cx).intake.is_empty() { Poll::Ready(()) } else { Poll::Pending }
-        })
+        poll_fn(
+            |cx| {
+                if self.poll_tasks(cx).calls.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            },
+        )
         .await;
         _ = AssertUnwindSafe(async { self.session.handler.parted(client.clone()).await })
             .catch_unwind()
@@ -196,9 +198,9 @@ impl Supervisor {
         let session = self.session.clone();
         let mut state = self.poll_tasks(cx);
         state.failure.take().map_or(Ok(()), Err)?;
-        state.intake.read_signals(cx.waker())?;
-        let State { intake, waiting, next, is_stopping, .. } = &mut *state;
-        match next.as_mut().filter(|_| !intake.is_full()) {
+        state.calls.read_signals(cx.waker())?;
+        let State { calls, waiting, next, is_stopping, .. } = &mut *state;
+        match next.as_mut().filter(|_| !calls.is_full()) {
             None => {}
             Some(_) if !*is_stopping => {
                 let reader = Reader::new(session.clone(), next.take());
@@ -206,15 +208,15 @@ impl Supervisor {
                 session.spawn(reader.run());
             }
             // Closing answers the requests of a connection that have come. A rank is not closed, so it needs each refusal.
-            Some(_) if intake.is_empty() && session.client.is_connection() => {
+            Some(_) if calls.is_empty() && session.client.is_connection() => {
                 return Poll::Ready(Ok(()));
             }
             Some(next) => match session.post(next).watch(cx.waker()) {
                 Poll::Ready(message) => {
-                    waiting.push_back(intake.admit(message?, false)?);
+                    waiting.push_back(calls.admit(message?, false)?);
                     cx.waker().wake_by_ref();
                 }
-                Poll::Pending if intake.is_empty() => return Poll::Ready(Ok(())),
+                Poll::Pending if calls.is_empty() => return Poll::Ready(Ok(())),
                 Poll::Pending => {}
             },
         }
@@ -225,7 +227,7 @@ impl Supervisor {
     fn abort(&self) {
         let mut state = self.session.state();
         state.stop();
-        state.intake.abort_all();
+        state.calls.abort_all();
         state.next = None;
     }
 }

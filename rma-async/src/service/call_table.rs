@@ -25,7 +25,7 @@ struct Running {
     credit: Option<Arc<Semaphore>>,
 }
 
-pub(super) struct Intake {
+pub(super) struct CallTable {
     client: Peer,
     signal: Option<Operation<Raw>>,
     running: HashMap<u64, Running>,
@@ -35,7 +35,7 @@ pub(super) struct Intake {
     clock: Arc<ClientClock>,
 }
 
-impl Intake {
+impl CallTable {
     pub(super) fn new(client: Peer) -> Self {
         let (signal, running, latest, early_cancels) = Default::default();
         let clock = ClientClock::new(client.clone());
