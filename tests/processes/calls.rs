@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use rma_async::service::{Channel, Server};
-use rma_async::{Address, Endpoint, ErrorKind, PeerAddress, Result};
+use rma_async::{Address, Endpoint, ErrorKind, PeerAddress, ProgressPlace, Result};
 use tokio::time::sleep;
 
 use crate::support::kernel::{assert_sleeps, resume, stop};
@@ -70,6 +70,28 @@ fn calls_that_have_expired_while_the_server_was_stopped_are_not_started() {
             }
         }
         end(server);
+        Ok(())
+    });
+}
+
+#[test]
+fn only_the_first_call_with_a_deadline_waits_for_the_clock_of_its_client() {
+    alone_on_tokio(async {
+        let (server, address) = serve(&Endpoint::new()?, ANY_PORT).await?;
+        // It answers only while one of its calls is polled.
+        let endpoint = Endpoint::builder().progress_place(ProgressPlace::Manual).endpoint()?;
+        let client = Caller::new(endpoint.connect(&address).await?);
+        started(&client).await?;
+        let timed = client.with_timeout(PATIENCE);
+        for (client, expected) in [(&client, 2), (&timed, 2), (&timed, 4)] {
+            let call = client.call(&Request::Make(0));
+            sleep(SHORT).await;
+            while server.service().started.load(SeqCst) < expected {
+                sleep(SHORT).await;
+            }
+            assert_eq!(server.service().started.load(SeqCst), expected);
+            call.await?;
+        }
         Ok(())
     });
 }
