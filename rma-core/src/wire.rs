@@ -229,6 +229,9 @@ frames! {
     55 PageTable { region: RegionId, is_last: u64 }
     /// The sender has cancelled the message that it announced as `op`. It is still answered by `Finished`.
     56 Retract { op: u64 }
+    /// Answered at once by `Clock`. A server asks when it cannot tell whether a call has expired.
+    57 ReadClock { op: u64 }
+    58 Clock { op: u64, nanos: u64 }
 }
 
 /// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.
@@ -328,7 +331,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..57, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
+            kind in 0u32..59, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

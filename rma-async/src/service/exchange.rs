@@ -10,8 +10,9 @@ use rma_core::error::{Cause, Error, Result, Violation};
 use serde::de::DeserializeOwned;
 use tracing::Span;
 
-use super::wire::{self, INLINE, MOST_TEXT, Request, WINDOW, signal, status};
-use super::{deadline, encoding};
+use super::encoding;
+use super::wire::{self, INLINE, MOST_TEXT, NO_TIMEOUT, Request, WINDOW, signal, status};
+use crate::engine::base::call_clock;
 use crate::memory::Raw;
 use crate::progress::Alarm;
 use crate::{Operation, Peer};
@@ -22,7 +23,7 @@ pub(super) struct Terms {
     pub(super) deadline: Option<Instant>,
     pub(super) is_stream: bool,
     /// Other calls are in flight. Their tasks may be about to send too, and can then share a system call.
-    pub(super) has_company: bool,
+    pub(super) is_pipelined: bool,
 }
 
 pub(super) struct Exchange {
@@ -30,7 +31,7 @@ pub(super) struct Exchange {
     /// `None` if there is nothing to cancel.
     number: Option<u64>,
     is_stream: bool,
-    has_company: bool,
+    is_pipelined: bool,
     is_polled: bool,
     /// The sends of the request that have not ended.
     sends: Vec<Operation<()>>,
@@ -49,7 +50,7 @@ impl Exchange {
             peer: peer.clone(),
             number: None,
             is_stream: terms.is_stream,
-            has_company: terms.has_company,
+            is_pipelined: terms.is_pipelined,
             is_polled: false,
             sends: Vec::new(),
             answer: Operation::spent(),
@@ -76,11 +77,11 @@ impl Exchange {
     fn send(
         &mut self,
         mut head: Vec<u8>,
-        Terms { deadline, is_stream, has_company }: Terms,
+        Terms { deadline, is_stream, is_pipelined }: Terms,
     ) -> Result<u64> {
         let (Peer { handle, rank }, tag) = (&self.peer, wire::request_tag(&self.peer));
-        let (rank, len, limit, now) =
-            (*rank, head.len(), handle.settings.call_limit, Instant::now());
+        let (rank, len, limit) = (*rank, head.len(), handle.settings.call_limit);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if len > limit {
             return Err(Cause::TooLarge {
                 rank,
@@ -89,13 +90,13 @@ impl Exchange {
                 limit: limit as u64,
             }
             .into());
-        } else if deadline.is_some_and(|deadline| deadline <= now) {
+        } else if left.is_some_and(|left| left.is_zero()) {
             return Err(Cause::Expired { rank }.into());
         }
-        let timeout =
-            deadline.and_then(|it| (it - now).as_nanos().try_into().ok()).unwrap_or(u64::MAX);
+        let timeout = left.and_then(|left| left.as_nanos().try_into().ok());
+        let (sent, timeout) = timeout.map_or((0, NO_TIMEOUT), |timeout| (call_clock(), timeout));
         let body = (len > INLINE).then(|| handle.heap.copy_of(&take(&mut head))).transpose()?;
-        let (sent, len, limit) = (deadline::clock(now), len as u32, limit as u32);
+        let (len, limit) = (len as u32, limit as u32);
 
         // One lock numbers and sends it, and nothing after `number_call` can fail for want of room.
         let mut driver = handle.lock();
@@ -103,7 +104,7 @@ impl Exchange {
         let call = messages.number_call(rank, tag)?;
         let request = Request { call, sent, timeout, len, limit, is_stream: is_stream.into() };
         head.extend_from_slice(bytemuck::bytes_of(&request));
-        let first = messages.send_small(rank, tag, &head, has_company || body.is_some())?;
+        let first = messages.send_small(rank, tag, &head, is_pipelined || body.is_some())?;
         let second = body.map(|body| messages.send_internal(rank, wire::body_tag(call), body));
         if is_stream {
             messages.open_stream(rank, request.reply_tag());
@@ -150,7 +151,7 @@ impl Exchange {
         if let Some(error) = self.poll_sends(cx) {
             return Poll::Ready(Err(error));
         }
-        let message = match self.has_company {
+        let message = match self.is_pipelined {
             true => self.answer.poll_among_many(cx, !replace(&mut self.is_polled, true)),
             false => self.answer.poll_unpin(cx),
         };
