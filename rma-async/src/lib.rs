@@ -37,6 +37,7 @@
 //! | do that to strided or scattered elements | [`Layout`], [`Selection`] |
 //! | do many small ones in few messages | [`Batch`], [`Aggregator`] |
 //! | stream messages or bytes to a peer | [`PipeWriter`], [`PipeReader`] |
+//! | transfer memory of your own, page by page | [`Pool`], [`Pages`], [`Frozen`] |
 //! | take clients, or be one, with no launcher | [`Endpoint`], [`Listener`], [`Address`] |
 //! | make typed calls to a peer | [`service`] |
 //! | give threads queues of their own | [`LanePolicy`], [`Lane`] |

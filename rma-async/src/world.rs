@@ -121,7 +121,7 @@ impl World {
         self.endpoint.buf_from(data)
     }
 
-    /// Lets peers reach `buffer`: to read and write a [`Buf`], or to read a [`Frozen`](crate::Frozen).
+    /// Lets peers reach `buffer`: to read and write a [`Buf`] or [`Pages`](crate::Pages), or to read what is frozen.
     /// They can for as long as the [`Region`] is kept.
     ///
     /// # Errors

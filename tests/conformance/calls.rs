@@ -204,7 +204,7 @@ async fn both_sides_count_calls_and_their_errors(worlds: Vec<World>) -> Result<(
         client.call(&Request::Panic).await.unwrap_err();
         // This one never leaves the client.
         rma_async::service::Client::<_, ()>::new(client.peer().clone())
-            .call(&Some(()))
+            .call(&Some(None::<u8>))
             .await
             .unwrap_err();
         let (ours, theirs) = (client.peer().calls(), server.clients()[0].calls());

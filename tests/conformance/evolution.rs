@@ -81,6 +81,16 @@ enum Nested {
     Within(Box<Nested>),
 }
 
+/// Borrows from the message, as hand-written code often does.
+#[derive(Debug)]
+struct Length(#[expect(dead_code)] usize);
+
+impl<'de> Deserialize<'de> for Length {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        <&str>::deserialize(from).map(|text| Self(text.len()))
+    }
+}
+
 async fn a_request_is_understood_by_its_names_or_refused(worlds: Vec<World>) -> Result<()> {
     let pay = New::Pay { to: 2, memo: Some("rent".into()), from: 1 };
     assert_eq!(understood::<Old>(&worlds, pay).await?, "Pay { from: 1, to: 2 }");
@@ -105,6 +115,11 @@ async fn a_request_is_understood_by_its_names_or_refused(worlds: Vec<World>) -> 
         understood::<Vec<Option<Option<u8>>>>(&worlds, [Some(None::<u8>)]).await,
         ErrorKind::InvalidInput,
     );
+    assert_eq!(understood::<Option<()>>(&worlds, Some(())).await?, "Some(())");
+    assert_eq!(understood::<Length>(&worlds, "four").await?, "Length(4)");
+    let extremes = (u128::MAX, i128::MIN, i64::MIN, 0.1f32, 'é');
+    let seen = understood::<(u128, i128, i64, f32, char)>(&worlds, extremes).await?;
+    assert_eq!(seen, format!("{extremes:?}"));
     let deep = (0..300).fold(Nested::Leaf, |inner, _| Nested::Within(inner.into()));
     fails(understood::<Nested>(&worlds, deep).await, ErrorKind::Mismatch);
     close(worlds).await

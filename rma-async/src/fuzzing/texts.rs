@@ -26,7 +26,7 @@ pub fn tokens(input: &[u8]) {
             .rev()
             .zip(input)
             .for_each(|(byte, by)| *byte ^= by);
-        for token in ciborium::from_reader::<Token<u8>, _>(input).into_iter().chain([near]) {
+        for token in cbor4ii::serde::from_slice::<Token<u8>>(input).into_iter().chain([near]) {
             match block_on(worlds[0].peer(1).unwrap().attach(token)) {
                 Ok(_) => assert_eq!(token, region.token()),
                 Err(error) => {
@@ -43,7 +43,7 @@ pub fn addresses(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let whole = format!("rma://{text}/{:032x}", u128::MAX);
     let parsed = [text.parse(), whole.parse()].into_iter().flatten();
-    for address in parsed.chain(ciborium::from_reader::<Address, _>(input)) {
+    for address in parsed.chain(cbor4ii::serde::from_slice::<Address>(input)) {
         assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
         assert_eq!(
             format!("{address:?}"),

@@ -2,32 +2,37 @@
 
 use std::fmt::{self, Display};
 
-use ciborium::de::Error as DecodeError;
-use ciborium::ser::Error as EncodeError;
+use cbor4ii::core::dec::{Error as Flaw, Read};
+use cbor4ii::core::utils::SliceReader;
+use cbor4ii::serde::{DecodeError, Deserializer, EncodeError};
 use serde::de::DeserializeOwned;
 use serde::ser::{self, Serialize, Serializer};
-use smallvec::{SmallVec, smallvec};
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
     value.serialize(Check).map_err(|Refusal(why)| why)?;
     // This is room for a small message and its trailer.
-    let mut bytes = Vec::with_capacity(256);
-    match ciborium::into_writer(value, &mut bytes) {
-        Ok(()) => Ok(bytes),
-        Err(EncodeError::Value(why)) => Err(why),
-        Err(EncodeError::Io(error)) => Err(error.to_string()),
-    }
+    cbor4ii::serde::to_vec(Vec::with_capacity(256), value).map_err(|error| match error {
+        EncodeError::Custom(why) => why.into(),
+        EncodeError::Core(_) => "there is no memory for it".into(),
+    })
 }
 
-pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, String> {
-    // A type that looks at a string without keeping it needs room for all of that string.
-    let mut scratch: SmallVec<[u8; 256]> = smallvec![0; bytes.len()];
-    match ciborium::de::from_reader_with_buffer(&mut bytes, &mut scratch) {
-        Ok(value) if bytes.is_empty() => Ok(value),
-        Ok(_) => Err(format!("{} bytes are left over", bytes.len())),
-        Err(DecodeError::Semantic(_, why)) => Err(why),
-        Err(DecodeError::RecursionLimitExceeded) => Err("it is nested too deeply".into()),
-        Err(DecodeError::Io(_) | DecodeError::Syntax(_)) => Err("it is malformed".into()),
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let mut decoder = Deserializer::new(SliceReader::new(bytes));
+    let value = T::deserialize(&mut decoder).map_err(|error| match error {
+        DecodeError::Custom(why) => why.into(),
+        DecodeError::Core(Flaw::Mismatch { name, .. } | Flaw::RequireLength { name, .. }) => {
+            format!("it has another kind of value where `{name}` is expected")
+        }
+        DecodeError::Core(Flaw::CastOverflow { name } | Flaw::ArithmeticOverflow { name, .. }) => {
+            format!("it has a number that does not fit `{name}`")
+        }
+        DecodeError::Core(Flaw::DepthOverflow { .. }) => "it is nested too deeply".into(),
+        DecodeError::Core(_) => "it is malformed".into(),
+    })?;
+    match decoder.into_inner().fill(usize::MAX).map_or(0, |rest| rest.as_ref().len()) {
+        0 => Ok(value),
+        left => Err(format!("{left} bytes are left over")),
     }
 }
 
@@ -75,12 +80,13 @@ impl Serializer for Check {
     type SerializeStruct = Self;
     type SerializeStructVariant = Self;
 
-    constant! { bool = true; serialize_none() serialize_unit() serialize_unit_struct(&'static str) }
+    constant! { bool = true; serialize_none() }
     constant! {
         bool = false;
         serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64) serialize_i128(i128)
         serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64) serialize_u128(u128)
         serialize_f32(f32) serialize_f64(f64) serialize_bool(bool) serialize_char(char)
+        serialize_unit() serialize_unit_struct(&'static str)
         serialize_str(&str) serialize_bytes(&[u8]) serialize_unit_variant(&'static str, u32, &'static str)
     }
     constant! {
@@ -93,7 +99,9 @@ impl Serializer for Check {
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> IsNull {
         match value.serialize(self)? {
-            true => Err(Refusal("it holds `Some(None)` or `Some(())`, which would arrive as `None`; use an enum there".into())),
+            true => Err(Refusal(
+                "it holds `Some(None)`, which would arrive as `None`; use an enum there".into(),
+            )),
             false => Ok(false),
         }
     }

@@ -5,7 +5,7 @@
 //! either side may reorder those, add an optional field, or add a variant. A message that does not fit
 //! the other side's type fails its call with [`Mismatch`](crate::ErrorKind::Mismatch). Values may be nested 256 deep.
 //!
-//! CBOR writes `Some(None)` and `Some(())` as it does `None`, so a message that holds one is refused: use an
+//! CBOR writes `Some(None)` as it does `None`, so a message that holds one is refused: use an
 //! enum there. A `Vec<u8>` takes up to two bytes for each, and a `bytes::Bytes` one.
 //!
 //! ```
