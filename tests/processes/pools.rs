@@ -3,7 +3,9 @@
 use std::pin::pin;
 
 use futures::{FutureExt, try_join};
-use rma_async::{Endpoint, ErrorKind, Frozen, Pages, Peer, Pool, ProgressPlace, Result, World};
+use rma_async::{
+    Endpoint, ErrorKind, Frozen, Pages, Peer, Pool, ProgressPlace, Region, Result, Transfer, World,
+};
 
 use crate::data::poll_times;
 use crate::support::kernel::fork;
@@ -38,17 +40,21 @@ fn take_turns(worlds: [&World; 2], turns: usize) {
     (0..turns).for_each(|_| worlds.iter().for_each(|world| _ = world.endpoint().progress()));
 }
 
+/// A transfer between pages of ones at the origin and pages of twos at the owner, which has just begun.
+fn under_way(is_put: bool) -> ([World; 2], Region<Pages<u8>>, Transfer<Pages<u8>>) {
+    let [origin, owner] = stoppable_pair();
+    let region = owner.expose(every_other(&pool(owner.endpoint(), 2))).unwrap();
+    let remote = drive(&owner, other(&origin).attach(region.token()));
+    let pages = every_other(&pool(origin.endpoint(), 1));
+    let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
+    take_turns([&origin, &owner], 1);
+    ([origin, owner], region, transfer)
+}
+
 /// Over RDMA the revoke waits for the origin instead.
 fn a_revoke_needs_nothing_from_a_stopped_peer(is_put: bool) {
     alone(|| {
-        let [origin, owner] = stoppable_pair();
-        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
-        let region = owner.expose(every_other(&theirs)).unwrap();
-        let (remote, pages) =
-            (drive(&owner, other(&origin).attach(region.token())), every_other(&ours));
-        let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
-        take_turns([&origin, &owner], 1);
-
+        let ([origin, owner], region, transfer) = under_way(is_put);
         let mut revoke = region.revoke();
         let at_once = (&mut revoke).now_or_never();
         assert_eq!(at_once.is_some(), !ON_FABRIC);
@@ -68,13 +74,7 @@ cases! { a_revoke_needs_nothing_from_a_stopped_peer:
 
 fn a_cancel_spares_what_has_not_been_sent(is_put: bool) {
     alone(|| {
-        let [origin, owner] = stoppable_pair();
-        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
-        let region = owner.expose(every_other(&theirs)).unwrap();
-        let (remote, pages) =
-            (drive(&owner, other(&origin).attach(region.token())), every_other(&ours));
-        let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
-        take_turns([&origin, &owner], 1);
+        let ([origin, owner], region, transfer) = under_way(is_put);
         let failed = drive(&owner, transfer.cancel().map(Ok::<_, ()>)).unwrap_err();
         assert_eq!(failed.error().kind(), ErrorKind::Cancelled);
         let (near, far) = (failed.into_buffer().unwrap(), drive(&origin, region.revoke()));

@@ -162,8 +162,9 @@ impl Pager {
                 return Ok(());
             }
         };
-        let (has_come, data) =
-            self.settle(result.map(|it| it.into_buffer()), &[ErrorKind::Cancelled])?;
+        // A sender that has cancelled may have played to its end.
+        let kinds = if is_sent { &[][..] } else { &[ErrorKind::Cancelled, ErrorKind::Closed] };
+        let (has_come, data) = self.settle(result.map(|it| it.into_buffer()), kinds)?;
         assert_eq!(has_come, is_sent);
         assert!(!has_come || data == pattern(len, salt));
         Ok(())
