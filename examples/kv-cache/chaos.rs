@@ -1,10 +1,12 @@
 //! Starts the prefill workers, and stops and kills them at random.
 
+use std::cell::Cell;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use rma_async::Address;
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::Mutex;
 
 use crate::protocol::{ADDRESS, Result};
 
@@ -30,37 +32,44 @@ impl Drop for Worker {
 
 pub struct Workers {
     address: Address,
-    all: Vec<Worker>,
-    pub stopped: usize,
-    pub killed: usize,
+    all: Mutex<Vec<Worker>>,
+    pub stopped: Cell<usize>,
+    pub killed: Cell<usize>,
 }
 
 impl Workers {
     pub fn start(address: &Address, count: u8) -> Result<Self> {
-        let all = (0..count).map(|_| Worker::start(address)).collect::<Result<_>>()?;
-        Ok(Self { address: address.clone(), all, stopped: 0, killed: 0 })
+        let all = (0..count).map(|_| Worker::start(address)).collect::<Result<Vec<_>>>()?;
+        Ok(Self { address: address.clone(), all: all.into(), stopped: 0.into(), killed: 0.into() })
     }
 
-    /// Fails if a worker has ended by itself.
-    pub fn check(&mut self) -> Result<()> {
-        for Worker(child) in &mut self.all {
-            if let Some(status) = child.try_wait()? {
-                return Err(format!("a prefill worker has ended with {status}").into());
+    /// Fails when a worker ends by itself.
+    pub async fn watch(&self) -> Result<()> {
+        loop {
+            tokio::time::sleep(STOP).await;
+            for Worker(child) in self.all.lock().await.iter_mut() {
+                if let Some(status) = child.try_wait()? {
+                    return Err(format!("a prefill worker has ended with {status}").into());
+                }
             }
         }
-        Ok(())
     }
 
-    /// Stops a worker for a while, or every other time kills one and starts another.
-    pub async fn harm_one(&mut self) -> Result<()> {
-        let index = fastrand::usize(..self.all.len());
+    /// At even intervals among the `requests`, stops a worker for a while, or kills one and starts another.
+    pub async fn harm_if_due(&self, id: u64, requests: u64) -> Result<()> {
+        let interval = requests.div_ceil(2 * MISHAPS as u64 + 1);
+        if id == 0 || !id.is_multiple_of(interval) {
+            return Ok(());
+        }
+        let mut all = self.all.lock().await;
+        let index = fastrand::usize(..all.len());
         if self.killed < self.stopped {
-            self.all[index] = Worker::start(&self.address)?;
-            self.killed += 1;
+            all[index] = Worker::start(&self.address)?;
+            self.killed.update(|killed| killed + 1);
         } else {
-            let pid = Pid::from_child(&self.all[index].0);
+            let pid = Pid::from_child(&all[index].0);
             kill_process(pid, Signal::STOP)?;
-            self.stopped += 1;
+            self.stopped.update(|stopped| stopped + 1);
             tokio::time::sleep(STOP).await;
             kill_process(pid, Signal::CONT)?;
         }

@@ -133,19 +133,6 @@ impl Decode {
         pages.iter_mut().for_each(|page| page.fill(0));
         pages.numbers().iter().for_each(|&number| self.is_zeroed.borrow_mut()[number] = true);
     }
-
-    /// Spreads the mishaps evenly over the requests.
-    async fn harm(&self, workers: &mut Workers, requests: u64) -> Result<()> {
-        loop {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-            workers.check()?;
-            let done = workers.stopped + workers.killed;
-            let due = (done as u64 + 1).saturating_mul(requests) / (2 * MISHAPS as u64 + 2);
-            if done < 2 * MISHAPS && self.progress.position() > due {
-                workers.harm_one().await?;
-            }
-        }
-    }
 }
 
 pub async fn run(endpoint: &Endpoint, args: &Args) -> Result<Report> {
@@ -163,13 +150,16 @@ pub async fn run(endpoint: &Endpoint, args: &Args) -> Result<Report> {
         progress: ProgressBar::new(requests),
     };
     let listener = endpoint.listen("127.0.0.1:0")?;
-    let (mut workers, start) = (Workers::start(listener.address(), args.workers)?, Instant::now());
-    let all = stream::iter((0..requests).map(Ok))
-        .try_for_each_concurrent(CONCURRENCY, |id| decode.request(id, fastrand::usize(1..=most)));
+    let (workers, start) = (Workers::start(listener.address(), args.workers)?, Instant::now());
+    let step = async |id| {
+        workers.harm_if_due(id, requests).await?;
+        decode.request(id, fastrand::usize(1..=most)).await
+    };
+    let all = stream::iter((0..requests).map(Ok)).try_for_each_concurrent(CONCURRENCY, &step);
     tokio::select! {
         outcome = all => outcome?,
         outcome = decode.accept(&listener) => outcome?,
-        outcome = decode.harm(&mut workers, requests) => outcome?,
+        outcome = workers.watch() => outcome?,
     }
     let (seconds, quarantined) = (start.elapsed().as_secs_f64(), decode.pool.quarantined());
     decode.progress.finish_and_clear();
@@ -179,8 +169,8 @@ pub async fn run(endpoint: &Endpoint, args: &Args) -> Result<Report> {
         verified: decode.is_right.get(),
         requests,
         aborted: decode.aborted.get(),
-        stopped: workers.stopped,
-        killed: workers.killed,
+        stopped: workers.stopped.get(),
+        killed: workers.killed.get(),
         quarantined,
         gb_per_s: decode.bytes.get() as f64 / seconds / 1e9,
         transport: decode.transport.take(),

@@ -11,7 +11,7 @@ use crate::data::poll_times;
 use crate::support::kernel::fork;
 use crate::support::processes::{alone, alone_async};
 use crate::support::{
-    MIB, ON_FABRIC, assert_fails, assert_lost, cases, drive, other, pair, settles_at,
+    MIB, ON_FABRIC, assert_fails, assert_lost, attach_sent, cases, drive, other, pair, settles_at,
 };
 
 const PAGE: usize = MIB / 4;
@@ -186,6 +186,25 @@ fn a_receive_that_moves_up_after_a_loss_has_its_own_pages_or_fails() {
 async fn connected() -> Result<(Peer, Peer)> {
     let (client, listener) = (Endpoint::new()?, Endpoint::new()?.listen("127.0.0.1:0")?);
     try_join!(client.connect(listener.address()), listener.accept())
+}
+
+#[test]
+fn exposing_and_revoking_cost_the_same_for_any_number_of_pages() {
+    alone_async(async {
+        let (server, client) = connected().await?;
+        let (pool, mut costs) = (client.endpoint().pool(vec![0u8; 2048], 1)?, Vec::new());
+        for count in [2, 1024] {
+            let sent = || client.bytes().unwrap().sent();
+            let (before, region) =
+                (sent(), client.endpoint().expose(pool.take((0..count).rev())?)?);
+            client.send_value(1, region.grant(&client)?).await?;
+            assert_eq!(attach_sent::<u8>(&server, 1).await?.len(), count);
+            region.revoke().await?;
+            costs.push(sent() - before);
+        }
+        assert_eq!(costs[0], costs[1]);
+        Ok(())
+    });
 }
 
 fn only_a_trusted_connection_gets_keys(is_trusted: bool) {

@@ -73,6 +73,6 @@ pub fn kv_cache(transport: &str, provider: &str) -> serde_json::Value {
     let count = |key: &str| report[key].as_u64().unwrap();
     assert!(report["verified"] == true && report["gb_per_s"].as_f64() > Some(0.0), "{report}");
     assert!(report["transport"].as_str().unwrap().starts_with(transport), "{report}");
-    assert!((1..count("requests")).contains(&count("aborted")) && count("killed") > 0, "{report}");
+    assert!((1..count("requests")).contains(&count("aborted")) && count("killed") == 4, "{report}");
     report
 }
