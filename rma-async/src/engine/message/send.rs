@@ -31,7 +31,7 @@ pub(super) struct Sending {
     pub(super) tag: Tag,
     element: Element,
     /// The region that holds the buffer, once it has been exported.
-    pub(super) region: Option<usize>,
+    region: Option<usize>,
     /// The message is part of a collective, and so goes even to a peer that is closing.
     is_private: bool,
 }
