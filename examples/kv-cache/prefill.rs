@@ -10,14 +10,14 @@ use crate::protocol::{CONCURRENCY, Outcome, Prefill, Result, cache};
 struct Worker(Pool<u64>);
 
 impl Worker {
-    /// If the request is aborted, this future is dropped, and its pages return to the pool once the put has let go of them.
+    /// If the request is aborted, this future is dropped. That cancels the put, and its pages return to the pool.
     async fn prefill(&self, decode: &Peer, request: Prefill) -> rma_async::Result<()> {
         let theirs = decode.attach(request.pages).await?;
         let mut ours = self.0.alloc(theirs.len() / self.0.page_len()).await?;
         for (index, page) in ours.iter_mut().enumerate() {
             page.iter_mut().zip(cache(request.id, index)).for_each(|(word, value)| *word = value);
         }
-        theirs.put(0, ours).await?;
+        theirs.put(0, ours).cancel_on_drop().await?;
         Ok(())
     }
 }

@@ -82,9 +82,10 @@ impl Error {
             | Cause::Inherited
             | Cause::Deaf => ErrorKind::Closed,
             Cause::Revoked { .. } | Cause::ForeignToken { .. } => ErrorKind::Revoked,
-            Cause::OutOfBounds { .. } | Cause::NoSuchRank { .. } | Cause::NoSuchPage { .. } => {
-                ErrorKind::OutOfBounds
-            }
+            Cause::OutOfBounds { .. }
+            | Cause::NoSuchRank { .. }
+            | Cause::NoSuchPage { .. }
+            | Cause::NoSuchIndex { .. } => ErrorKind::OutOfBounds,
             Cause::ReadOnly { .. } => ErrorKind::ReadOnly,
             Cause::ElementMismatch { .. }
             | Cause::TooLong { .. }
@@ -213,12 +214,14 @@ pub enum Cause {
     Lost { rank: Rank, why: String },
     #[error("{why}; it may still reach {pages} pages by RDMA, so they are quarantined")]
     Quarantined { rank: Rank, pages: usize, why: String },
-    #[error("the transfer was cancelled, and any part of its data may have moved")]
+    #[error("the operation was cancelled")]
     Aborted,
     #[error("rank {rank} cancelled this message while it was on its way")]
     Retracted { rank: Rank },
     #[error("there is no page {page} in a pool of {pages}")]
     NoSuchPage { page: usize, pages: usize },
+    #[error("index {index} is past the end of a set of {pages} pages")]
+    NoSuchIndex { index: usize, pages: usize },
     #[error(
         "cannot take {wanted} pages: {free} of the pool's {pages} are free, and {quarantined} are quarantined"
     )]

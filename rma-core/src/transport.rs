@@ -304,7 +304,8 @@ pub trait Rdma {
     /// and, for a read, not read by them either.
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post>;
 
-    /// Cuts short the transfers with `id`, if the transport can. Each still completes.
+    /// Cuts short the transfers with `id`, if the transport can. Each still completes. A streamed
+    /// transport lets go of their memory at once.
     fn cancel(&mut self, _peer: Rank, _id: usize) {}
 
     /// Whether a peer that has been cut off may not know it yet, and so would believe that its transfers succeed.

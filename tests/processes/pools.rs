@@ -88,6 +88,40 @@ cases! { a_cancel_spares_what_has_not_been_sent:
     a_cancelled_get_is_sent_no_more(false);
 }
 
+/// Over RDMA the pages return when the provider has ended what it was given.
+fn a_stopped_peer_keeps_no_page_of_a_dropped_handler(is_put: bool) {
+    alone(|| {
+        let [origin, owner] = stoppable_pair();
+        let (ours, theirs) = (pool(origin.endpoint(), 1), pool(owner.endpoint(), 2));
+        let region = owner.expose(every_other(&theirs)).unwrap();
+        let (remote, pages) =
+            (drive(&owner, other(&origin).attach(region.token())), every_other(&ours));
+        let transfer = if is_put { remote.put(0, pages) } else { remote.get(0, pages) };
+        take_turns([&origin, &owner], 1);
+        drop(transfer.cancel_on_drop());
+        assert_eq!(ours.free() == PAGES, !ON_FABRIC);
+        while ours.free() < PAGES {
+            take_turns([&origin, &owner], 1);
+        }
+        let mut reused = ours.try_alloc(PAGES).unwrap();
+        reused.iter_mut().for_each(|page| page.fill(3));
+
+        drive(&owner, remote.flush());
+        let far = drive(&origin, region.revoke());
+        assert!(count(&reused, 3) == PAGES && far.iter().all(|page| !page.contains(&3)));
+        drop(reused);
+
+        // Nor is the error of one that has failed already left for a flush.
+        drop(remote.put(0, far).cancel_on_drop());
+        drive(&owner, remote.flush());
+    });
+}
+
+cases! { a_stopped_peer_keeps_no_page_of_a_dropped_handler:
+    a_put_that_is_cancelled_on_drop_frees_its_pages(true);
+    a_get_that_is_cancelled_on_drop_frees_its_pages(false);
+}
+
 #[test]
 fn the_pages_of_a_lost_peer_come_back_unless_it_has_rdma() {
     alone(|| {

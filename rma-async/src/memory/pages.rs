@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Index, IndexMut, Range};
 
 use bytemuck::Pod;
-use rma_core::error::{Result, within};
+use rma_core::error::{Cause, Result};
 
 use super::Raw;
 use super::page_table::PageSet;
@@ -110,7 +110,9 @@ impl<T: Pod> Pages<T> {
     ///
     /// If `at` is past the end.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
-        within(self.len(), at, 0)?;
+        if at > self.len() {
+            return Err(Cause::NoSuchIndex { index: at, pages: self.len() }.into());
+        }
         let [front, back] = PageSet::regroup(&[self.set()], at).map(Raw::of_pages);
         self.raw = front;
         Ok(Self::new(back))

@@ -100,8 +100,8 @@ impl<T: Pod> Pool<T> {
         self.table.take(numbers).map(|set| Pages::new(Raw::of_pages(set)))
     }
 
-    /// Takes any `count` pages, and waits behind earlier calls until so many are free. They hold what
-    /// they held, so overwrite them before a peer may read them.
+    /// Takes any `count` pages, and waits behind earlier calls until so many are free. `take` and `try_alloc` do not wait their turn. The pages hold what
+    /// they held, so overwrite them before a peer may read them. With [`ProgressPlace::Manual`](crate::ProgressPlace::Manual), this wait moves no transfer on.
     ///
     /// # Errors
     ///

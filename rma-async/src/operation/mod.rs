@@ -58,8 +58,16 @@ pub struct Operation<T, E = Error> {
     has_yielded: bool,
     /// The future has used up its spin budget. Later polls are mostly caused by other futures in its task.
     has_slept: bool,
-    /// The operation is a collective of its handle's world.
-    is_collective: bool,
+    on_drop: OnDrop,
+}
+
+/// What dropping an unfinished future does, beside abandoning the answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnDrop {
+    Nothing,
+    Cancel,
+    /// The operation is a collective of its handle's world, whose next one then fails.
+    FailNextCollective,
 }
 
 enum Stage<T, E> {
@@ -127,6 +135,13 @@ impl Entry {
     }
 
     #[cold]
+    fn abort(&self) {
+        self.handle
+            .iter()
+            .for_each(|handle| driver::abort(&mut handle.lane_of(self.id).lock(), self.id));
+    }
+
+    #[cold]
     fn cancel_collective(&self) {
         self.handle.iter().for_each(|handle| {
             handle.lock().collectives.on_cancelled(handle.context, self.id, handle.rank)
@@ -155,7 +170,7 @@ impl<T, E> Operation<T, E> {
             stage: ManuallyDrop::new(stage),
             has_yielded: false,
             has_slept: false,
-            is_collective: false,
+            on_drop: OnDrop::Nothing,
         }
     }
 
@@ -178,7 +193,7 @@ impl<T, E> Operation<T, E> {
 
     /// Marks this as a collective: if it is dropped without having returned its result, the world's next collective fails.
     pub(crate) fn into_collective(mut self) -> Self {
-        self.is_collective = true;
+        self.on_drop = OnDrop::FailNextCollective;
         self
     }
 
@@ -210,14 +225,14 @@ impl<T, E> Operation<T, E> {
 }
 
 impl<T, B> Operation<T, Failed<B>> {
-    /// Cuts a transfer, a send or a receive short. Await the result to get the buffer back.
+    /// Cuts a transfer, a send or a receive short. Await the result to get the buffer back, unless the future has returned it already.
     ///
     /// What has not been sent is not, nor is a notification. The future resolves when no more of the data can land,
     /// so it waits for a stopped peer that has some on its way. It then fails with [`Cancelled`](crate::ErrorKind::Cancelled) and
     /// the buffer, unless the operation has ended first. A put, a get or an accumulate may have moved any part of its data.
     /// No flush or close reports the error, even if the future is dropped, but the end of an epoch or the delivery of a box still does.
     ///
-    /// A message that is cancelled before a receive has matched it is never received. If it is being read, that receive fails too. A receive that
+    /// A message that is cancelled before a receive has matched it is never received. If it is being read, that receive fails too, with an error that [names](Error::rank) the sender. A receive that
     /// has matched a message goes on, so that none is lost. Any other operation goes on too.
     ///
     /// ```
@@ -231,8 +246,18 @@ impl<T, B> Operation<T, Failed<B>> {
     /// # Ok::<(), rma_async::Error>(()) }).unwrap();
     /// ```
     pub fn cancel(self) -> Self {
-        if let Stage::Waiting(Entry { handle: Some(handle), id }, _) = &*self.stage {
-            driver::abort(&mut handle.lane_of(*id).lock(), *id);
+        if let Stage::Waiting(entry, _) = &*self.stage {
+            entry.abort();
+        }
+        self
+    }
+
+    /// Has the operation [cancelled](Self::cancel) if this future is dropped, as that of a handler is when its call is cancelled.
+    ///
+    /// On shared memory and TCP, a put or a get then lets go of its buffer at once, even if the peer is stopped.
+    pub fn cancel_on_drop(mut self) -> Self {
+        if self.on_drop == OnDrop::Nothing {
+            self.on_drop = OnDrop::Cancel;
         }
         self
     }
@@ -309,8 +334,10 @@ impl<T, E> Drop for Operation<T, E> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.is_terminated() {
-            if let (true, Stage::Waiting(entry, _)) = (self.is_collective, &*self.stage) {
-                entry.cancel_collective();
+            match (self.on_drop, &*self.stage) {
+                (OnDrop::Cancel, Stage::Waiting(entry, _)) => entry.abort(),
+                (OnDrop::FailNextCollective, Stage::Waiting(entry, _)) => entry.cancel_collective(),
+                _ => {}
             }
             *self.stage = Stage::Spent;
         }

@@ -2,7 +2,7 @@
 //! and what each record from the peer does.
 
 use std::collections::BTreeMap;
-use std::mem::{replace, take};
+use std::mem::take;
 use std::ops::Range;
 
 use crate::Rank;
@@ -37,7 +37,9 @@ pub enum Arrival<'a> {
 /// One of our transfers.
 struct Ticket {
     id: usize,
-    /// What a read has yet to fill. `None` for a write.
+    /// How many bytes a read has yet to get. `None` for a write.
+    unread: Option<usize>,
+    /// Where those belong, unless the read is cancelled.
     room: Option<Span>,
     /// We have cut it short, so it fails whatever the peer answers.
     is_cancelled: bool,
@@ -135,14 +137,21 @@ impl Channel {
                 None
             }
         };
-        self.tickets.insert(Ticket { id, room, is_cancelled: false });
+        self.tickets.insert(Ticket {
+            id,
+            unread: room.as_ref().map(Span::len),
+            room,
+            is_cancelled: false,
+        });
     }
 
-    /// Cuts short our transfers with `id`. Each ends as revoked once the peer has heard of that.
+    /// Cuts short our transfers with `id`, and lets go of their memory. Each ends as revoked once the peer has heard of that.
     pub fn cancel(&mut self, id: usize) {
         for (number, ticket) in self.tickets.iter_mut().filter(|(_, ticket)| ticket.id == id) {
-            if !replace(&mut ticket.is_cancelled, true) && ticket.room.is_some() {
-                self.outbox.push_head(Head::answer(kind::CANCEL, number as u32));
+            ticket.is_cancelled = true;
+            match ticket.room.take() {
+                Some(_) => self.outbox.push_head(Head::answer(kind::CANCEL, number as u32)),
+                None => self.outbox.copy_started_write(number as u32),
             }
         }
         self.end_writes(|_, ticket| ticket.is_cancelled);
@@ -178,7 +187,9 @@ impl Channel {
         (chunk.len, chunk.offset) = (chunk.len - len, chunk.offset.wrapping_add(len));
         self.received += len as u64;
         if chunk.kind == kind::DATA {
-            self.tickets[chunk.ticket as usize].room.iter_mut().for_each(|room| room.advance(len));
+            let Ticket { unread, room, .. } = &mut self.tickets[chunk.ticket as usize];
+            *unread = unread.map(|unread| unread - len);
+            room.iter_mut().for_each(|room| room.advance(len));
         }
     }
 
@@ -222,9 +233,13 @@ impl Channel {
         match head.kind {
             _ if self.is_barred(&head) => return Err(INVALID),
             kind::WRITE | kind::LAST_WRITE | kind::DATA => {
-                let is_revoked = head.kind != kind::DATA && registered.is_none();
+                let unread = self.tickets.get(head.ticket as usize).and_then(|it| it.unread);
+                let may_discard = match head.kind {
+                    kind::DATA => unread.is_some_and(|unread| head.len <= unread),
+                    _ => registered.is_none(),
+                };
                 self.chunk = Some(head);
-                if head.len > CHUNK || (self.sinks().is_none() && !is_revoked) {
+                if head.len > CHUNK || (self.sinks().is_none() && !may_discard) {
                     self.chunk = None;
                     return Err(INVALID);
                 }
@@ -242,7 +257,7 @@ impl Channel {
             kind::WRITTEN | kind::REFUSED => {
                 let is_revoked = head.kind == kind::REFUSED;
                 // The buffer of a write that is still going must not return to the program.
-                let may_end = match self.tickets.get(head.ticket as usize).ok_or(UNASKED)?.room {
+                let may_end = match self.tickets.get(head.ticket as usize).ok_or(UNASKED)?.unread {
                     Some(_) => is_revoked,
                     None => !self.outbox.is_writing(head.ticket),
                 };
@@ -264,7 +279,7 @@ impl Channel {
                 self.answer(kind::WRITTEN, ticket)
             }
             kind::LAST_WRITE => self.answer(kind::REFUSED, ticket),
-            kind::DATA if self.tickets[ticket as usize].room.iter().all(|room| room.len() == 0) => {
+            kind::DATA if self.tickets[ticket as usize].unread == Some(0) => {
                 return Some(self.complete(ticket, false));
             }
             _ => {}

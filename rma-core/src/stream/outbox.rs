@@ -130,6 +130,14 @@ impl Outbox {
         self.end_flows(is_hit);
     }
 
+    /// Lets go of the memory of a chunk that our write with `ticket` has started.
+    pub(super) fn copy_started_write(&mut self, ticket: u32) {
+        let is_hit = |it: &Started| it.head.kind != kind::DATA && it.head.ticket == ticket;
+        if self.started.as_ref().is_some_and(is_hit) {
+            self.copy_started();
+        }
+    }
+
     /// Sends no more chunks of the flows that `is_hit`, and tells the peer that each has ended.
     pub(super) fn end_flows(&mut self, mut is_hit: impl FnMut(&Head) -> bool) {
         self.flows.retain(|Flow { head, .. }| {

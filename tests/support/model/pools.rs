@@ -113,6 +113,11 @@ impl Pager {
                 let result = match poll_times(&mut transfer, step.polls).await {
                     Some(result) => result,
                     None if step.mishap == Mishap::Failure => transfer.cancel().await,
+                    // Nobody waits for the outcome. Later steps check the pages, and the close checks that no error is left.
+                    None if step.mishap == Mishap::Panic => {
+                        drop(transfer.cancel_on_drop());
+                        return Ok(());
+                    }
                     None => transfer.await,
                 };
                 let (is_ok, data) =

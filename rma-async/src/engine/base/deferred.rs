@@ -124,6 +124,12 @@ impl Base {
         self.deferred.update(|table| table.flush(&Flush { peers, number, started, is_close }))
     }
 
+    /// Keeps the error of `id`, which may have failed already, from every flush and close.
+    pub(crate) fn ignore_error(&mut self, id: OpId) {
+        self.ops[id].errors = Errors::Ignored;
+        self.deferred.update(|table| table.hold(id, None));
+    }
+
     /// `id` is about to fail. Its owner, and perhaps a close, report the error until a future returns it.
     #[cold]
     pub(super) fn on_failure(&self, id: OpId, error: &Error) {

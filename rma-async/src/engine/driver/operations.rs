@@ -154,9 +154,13 @@ pub(crate) fn abandon(driver: &mut Driver, id: OpId) {
     driver.drain();
 }
 
-/// The program has cancelled `id`, and still awaits it.
+/// The program has cancelled `id`, and still has its future.
 pub(crate) fn abort(driver: &mut Driver, id: OpId) {
     driver.messages().rematch();
+    // A transfer that has failed at the call has no service.
+    if matches!(driver.base.ops[id].service, Service::Rma | Service::Message | Service::Base) {
+        driver.base.ignore_error(id);
+    }
     if driver.base.ops.is_unfinished(id) {
         with_handler!(driver, driver.base.ops[id].service, |it| it.abort(id));
     }

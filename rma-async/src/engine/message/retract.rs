@@ -1,4 +1,4 @@
-//! Ends a send or a receive that the program has cancelled and still awaits.
+//! Ends a send or a receive that the program has cancelled.
 
 use rma_core::Rank;
 use rma_core::error::Cause;
@@ -9,14 +9,12 @@ use super::inbox::{Message, Payload};
 use super::receive::{Receive, Stage};
 use super::send::Sending;
 use super::{MessageRequest, Messages};
-use crate::engine::base::Errors;
 
 impl Messages<'_> {
     pub(super) fn abort_request(&mut self, id: OpId) {
         match *self.request(id) {
             MessageRequest::Send(Sending { tag, .. }) => {
                 let peer = self.base.peer_of(id);
-                self.base.ops[id].errors = Errors::Ignored;
                 self.base.mark_dirty(peer);
                 match self.peer(peer).outgoing.backlog.remove(tag, id) {
                     true => self.fail_send(id, Cause::Aborted.into()),

@@ -148,9 +148,14 @@ impl Handler for Rma<'_> {
         }
     }
 
+    fn cancel(&mut self, id: OpId) {
+        if let Some(key) = self.transfer_of(id) {
+            self.free_if_cancelled(key);
+        }
+    }
+
     fn abort(&mut self, id: OpId) {
         if let Some(key) = self.transfer_of(id) {
-            self.base.ops[id].errors = Errors::Ignored;
             self.cancel_transfer(key, Cause::Aborted.into());
         }
     }

@@ -83,8 +83,8 @@ impl Rma<'_> {
             let result = (refused & sections == 0).then_some(()).ok_or_else(why);
             match by {
                 Claimant::Part { key, range } => {
-                    let Transfer { plan, local, .. } = &self.own.transfers[key];
-                    if plan.action.fetches() && result.is_ok() {
+                    let Transfer { plan, local, error, .. } = &self.own.transfers[key];
+                    if plan.action.fetches() && result.is_ok() && error.is_none() {
                         let (place, data) =
                             (plan.near_at(range.start), Near::source(&answer[at..]));
                         local

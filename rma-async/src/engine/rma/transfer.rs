@@ -83,6 +83,7 @@ pub(super) struct Transfer {
     slot: usize,
     /// The transfer is small, and was posted by itself because nothing was in flight before it.
     is_lone: bool,
+    is_cancelled: bool,
 }
 
 impl Transfer {
@@ -159,7 +160,7 @@ impl Rma<'_> {
         } else {
             0
         };
-        let (outstanding, error, ticket, is_lone) = Default::default();
+        let (outstanding, error, ticket, is_lone, is_cancelled) = Default::default();
         self.own.transfers.insert(Transfer {
             plan,
             local,
@@ -171,6 +172,7 @@ impl Rma<'_> {
             ticket,
             slot,
             is_lone,
+            is_cancelled,
         });
         let this = &mut self.own.transfers[key];
         let len = this.unclaimed.len();
@@ -234,6 +236,7 @@ impl Rma<'_> {
 
     /// Ends a transfer with `error` as soon as its pieces have ended, and cuts those short if the transport can.
     pub(crate) fn cancel_transfer(&mut self, key: usize, error: Error) {
+        self.own.transfers[key].is_cancelled = true;
         self.stop_transfer(key, error);
         if let Some(peer) = self.own.transfers[key].remote_peer() {
             // An empty transfer waits there too.
@@ -243,6 +246,18 @@ impl Rma<'_> {
             self.base.kick(Kick::IfAsleep);
         }
         self.finish_if_done(key);
+    }
+
+    /// Frees the buffer of a cancelled transfer that has no future, unless a NIC or a copy may be using it.
+    pub(super) fn free_if_cancelled(&mut self, key: usize) {
+        let this = &mut self.own.transfers[key];
+        if this.is_cancelled
+            && matches!(this.region().0.access, Access::Streamed(_) | Access::Frames)
+        {
+            let local = replace(&mut this.local, Lent::new(Raw::private(Vec::new())));
+            // SAFETY: a stream has let go of it in the cancel, and no packet of a transfer that has an error touches it.
+            self.base.free(Some(unsafe { local.reclaim() }));
+        }
     }
 
     fn remove_transfer(&mut self, key: usize) -> Transfer {

@@ -161,9 +161,12 @@ fn a_cancelled_transfer_sends_no_chunk_that_has_not_started() {
         origin.write_to(&mut owner, HEAD + 100);
         owner.write_to(&mut origin, HEAD + 100);
         origin.channel.cancel(0);
+        assert_eq!(Arc::strong_count(&origin.memory), 1, "the channel has let go of the memory");
         origin.converse(&mut owner, LEN);
-        let target = if direction == Direction::Write { &owner } else { &origin };
-        assert_eq!(target.contents().iter().filter(|&&byte| byte != 0).count(), CHUNK);
+        let is_write = direction == Direction::Write;
+        let (target, landed) = if is_write { (&mut owner, CHUNK) } else { (&mut origin, 100) };
+        assert_eq!(target.contents().iter().filter(|&&byte| byte != 0).count(), landed);
+        assert_eq!(target.channel.take_moved().received, CHUNK as u64);
         assert_eq!(origin.arrivals, [REVOKED]);
     }
 }
