@@ -208,10 +208,8 @@ fn a_receive_that_moves_up_after_a_loss_has_its_own_pages_or_fails() {
         drop(first);
         match drive(&sender, second.map(Ok::<_, ()>)) {
             Ok(message) => assert_eq!(message.into_buffer().len(), PAGES / 2),
-            failed => {
-                assert!(ON_FABRIC);
-                assert_lost(failed, 0);
-            }
+            failed if ON_FABRIC => assert_lost(failed, 0),
+            Err(failed) => panic!("{failed}"),
         }
     });
 }
