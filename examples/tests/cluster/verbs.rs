@@ -186,7 +186,7 @@ async fn a_revoked_region_is_neither_read_nor_written() -> Result<()> {
 /// The cache asks for write access to all that it registers, so it refuses such memory.
 async fn read_only_memory_is_exposed_and_put_from() -> Result<()> {
     static CONSTANT: [u8; LEN] = [7; LEN];
-    let ([owner, user], frozen) = (pair(World::builder()), Frozen::from_owner(&CONSTANT));
+    let ([owner, user], frozen) = (pair(World::builder()), Frozen::from_owner(&CONSTANT[..]));
     let region = owner.expose(frozen.clone())?;
     assert!(is_all(&other(&user).attach(region.token()).await?.get_vec(0, LEN).await?, 7));
     let (region, remote) = share(&owner, &user, owner.buf(LEN)?).await?;
