@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::support::kernel::{assert_sleeps, resume, stop};
 use crate::support::processes::{again, alone, alone_on_tokio};
 use crate::support::service::{Caller, Reply, Request, Tester};
-use crate::support::{MIB, ON_NETWORK, PATIENCE, assert_fails, settles_at};
+use crate::support::{MIB, ON_NETWORK, PATIENCE, assert_fails, reserved_port, settles_at};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 const PLACE: &str = "TEST_LISTEN_AT";
@@ -119,7 +119,7 @@ fn a_handshake_outlasts_the_calls_of_a_channel_that_expire_during_it() {
 #[test]
 fn a_channel_finds_a_server_that_restarts_and_repeats_no_call_that_may_have_run() {
     with_servers(async {
-        let (mut server, address) = start_server(ANY_PORT);
+        let (mut server, address) = start_server(&reserved_port());
         let channel = Channel::<Request, Reply>::new(&Endpoint::new()?, address.clone());
         for _ in 0..3 {
             let running = tokio::spawn(channel.call(&Request::Wait));

@@ -13,7 +13,8 @@ use crate::support::kernel::{assert_sleeps, malloc_held};
 use crate::support::processes::alone_on_tokio;
 use crate::support::service::{Caller, Request, Tester};
 use crate::support::{
-    MIB, ON_FABRIC, ON_TCP, assert_fails, assert_lost, cases, other, pair, procfs, settles_at,
+    MIB, ON_FABRIC, ON_TCP, assert_fails, assert_lost, cases, other, pair, procfs, reserved_port,
+    settles_at,
 };
 
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -191,7 +192,7 @@ fn dropping_a_peer_or_a_listener_closes_what_it_stands_for() {
 #[test]
 fn a_server_that_restarts_at_its_address_honours_no_old_token() {
     alone_on_tokio(async {
-        let (client, mut address, mut old) = (Endpoint::new()?, ANY_PORT.to_owned(), None);
+        let (client, mut address, mut old) = (Endpoint::new()?, reserved_port(), None);
         for _ in 0..2 {
             let server = Endpoint::new()?;
             let (listener, region) =

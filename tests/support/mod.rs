@@ -39,6 +39,13 @@ pub fn settles_at<T: PartialEq + Debug>(expected: T, mut check: impl FnMut() -> 
     }
 }
 
+/// A free port for a server that restarts. The kernel gives no port so low to another test meanwhile.
+pub fn reserved_port() -> String {
+    let first = 10_000 + std::process::id() % 20_000;
+    let mut places = (first..).map(|port| format!("127.0.0.1:{port}"));
+    places.find(|place| std::net::TcpListener::bind(place).is_ok()).unwrap()
+}
+
 pub fn one_thread_runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
