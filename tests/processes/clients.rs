@@ -9,7 +9,7 @@ use rma_async::{Address, Endpoint, ErrorKind, Listener, Peer, Result, Token};
 use crate::support::kernel::{assert_sleeps, kill, resume, stop};
 use crate::support::processes::{again, alone_on_tokio};
 use crate::support::procfs::{self, Holdings};
-use crate::support::{MIB, ON_FABRIC, assert_fails, assert_lost, settles_at};
+use crate::support::{MIB, ON_FABRIC, assert_fails, assert_lost, reserved_port, settles_at};
 
 const SERVER: &str = "TEST_SERVER";
 const TOKEN: u64 = 1;
@@ -195,11 +195,7 @@ fn a_server_that_is_killed_and_restarted_at_its_address_honours_no_old_handle() 
         tester.closed().await
     };
     roles(server, async |client, listener| {
-        // A port of the kernel's choice could go to another socket between the two servers.
-        let first = 20_000 + (std::process::id() % 10_000) as u16;
-        let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
-        let port = (first..32_768).find(is_free).expect("a port is free");
-        let mut at = format!("127.0.0.1:{port}").into_bytes();
+        let mut at = reserved_port().into_bytes();
         let mut old = None::<(Token<u8>, rma_async::Remote<u8>)>;
         for _ in 0..2 {
             let (mut process, control) =
