@@ -96,6 +96,7 @@ pub use batch::{Aggregator, Batch, Replies, Ticket};
 pub use builder::{Builder, Simulation};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
+pub use collectives::{CustomReduction, Reducer};
 pub use connection::Address;
 pub use diagnosis::{Resources, Stats};
 pub use endpoint::Endpoint;

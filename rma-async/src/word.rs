@@ -56,8 +56,8 @@ pub(crate) fn amo<T: Word>(code: Code, operand: u64, expected: u64) -> Amo {
     Amo { code, number: T::NUMBER, operand, expected }
 }
 
-/// How an accumulate combines each of its elements with the one that it is aimed at, or an allreduce
-/// those of the ranks.
+/// How an accumulate combines each of its elements with the one that it is aimed at, or a collective
+/// those of the ranks. A collective also takes a [`CustomReduction`](crate::CustomReduction).
 #[derive(Clone, Copy)]
 pub struct Reduction<T> {
     pub(crate) reduce: Reduce,

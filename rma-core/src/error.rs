@@ -93,6 +93,7 @@ impl Error {
             | Cause::Unequal { .. }
             | Cause::UnequalSets { .. }
             | Cause::Discord { .. }
+            | Cause::Unbalanced
             | Cause::Cancelled { .. }
             | Cause::Unreadable { .. } => ErrorKind::Mismatch,
             Cause::HeapFull { .. }
@@ -288,6 +289,10 @@ pub enum Cause {
     Unequal { local: usize, remote: usize },
     #[error("the ranks disagree on a collective: rank {rank} {why}")]
     Discord { rank: Rank, why: String },
+    #[error(
+        "the ranks disagree on an alltoall_uneven: the count that one sends to another is not the count that the other expects"
+    )]
+    Unbalanced,
     #[error("rank {rank} cannot do its part of this collective or epoch; its own error says why")]
     PeerFailed { rank: Rank },
     #[error(

@@ -13,6 +13,7 @@ const POISONED: u32 = 5;
 const FAILED: u32 = 6;
 const CANCELLED: u32 = 7;
 const UNFINISHED: u32 = 8;
+const UNBALANCED: u32 = 9;
 
 /// The default stands for no error.
 #[derive(
@@ -31,6 +32,7 @@ impl Fault {
             Cause::Lost { .. } => LOST,
             Cause::Left { .. } => LEFT,
             Cause::Discord { .. } => DISCORD,
+            Cause::Unbalanced => UNBALANCED,
             Cause::Poisoned { .. } => POISONED,
             Cause::Cancelled { .. } => CANCELLED,
             Cause::Unfinished { .. } => UNFINISHED,
@@ -56,6 +58,7 @@ impl Fault {
             DISCORD => {
                 Cause::Discord { rank, why: format!("differs from another, says rank {teller}") }
             }
+            UNBALANCED => Cause::Unbalanced,
             POISONED => Cause::Poisoned { rank },
             CANCELLED => Cause::Cancelled { rank },
             UNFINISHED => {

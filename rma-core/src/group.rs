@@ -8,6 +8,10 @@ pub struct Group {
     /// Our own place.
     pub place: Rank,
     pub size: Rank,
+    /// An estimate of how often the host changes from one place to the next, plus one. It affects only speed.
+    pub hosts: Rank,
+    /// How many consecutive ranks of the job are taken to share a host.
+    per_host: Rank,
     /// `None` for the whole job, which needs no table.
     members: Option<Members>,
 }
@@ -21,7 +25,13 @@ struct Members {
 
 impl Group {
     pub fn whole(rank: Rank, size: Rank) -> Self {
-        Self { place: rank, size, members: None }
+        Self { place: rank, size, hosts: 1, per_host: Rank::MAX, members: None }
+    }
+
+    /// The same whole job, with `per_host` consecutive ranks on each host.
+    pub fn on_hosts(self, per_host: Rank) -> Self {
+        let per_host = per_host.max(1);
+        Self { hosts: self.size.div_ceil(per_host), per_host, ..self }
     }
 
     /// The group of the ranks with our colour, ordered by key and then by place. `choices` has each place's two values.
@@ -34,7 +44,10 @@ impl Group {
         let mut by_rank: Box<[_]> = by_place.iter().copied().zip(0..).collect();
         by_rank.sort_unstable();
         let place = order.iter().take_while(|&&(_, place)| place != self.place).count() as Rank;
-        Self { place, size: order.len() as Rank, members: Some(Members { by_place, by_rank }) }
+        let (size, per_host) = (order.len() as Rank, self.per_host);
+        let hosts =
+            by_place.chunk_by(|one, next| one / per_host == next / per_host).count() as Rank;
+        Self { place, size, hosts, per_host, members: Some(Members { by_place, by_rank }) }
     }
 
     /// Our own number in the job.
@@ -72,5 +85,14 @@ mod tests {
         assert_eq!([4, 1, 7].map(|rank| group.place_of(rank)), [Some(1), None, None]);
         let again = group.split(&[[0, 0], [5, 1], [0, 0], [5, 0]]);
         assert_eq!((again.place, again.member(0), again.member(1)), (0, 3, 4));
+    }
+
+    #[test]
+    fn a_split_counts_the_changes_of_host_in_its_own_order() {
+        let job = Group::whole(0, 4).on_hosts(2);
+        let hosts = |choices: [[u64; 2]; 4]| job.split(&choices).hosts;
+        assert_eq!(job.hosts, 2);
+        assert_eq!(hosts([[0, 0], [0, 0], [1, 0], [1, 0]]), 1);
+        assert_eq!(hosts([[0, 0], [0, 2], [0, 1], [0, 3]]), 4);
     }
 }

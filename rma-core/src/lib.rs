@@ -13,15 +13,11 @@ pub mod collective;
 #[doc(hidden)]
 pub mod contain;
 #[doc(hidden)]
-pub mod context;
-#[doc(hidden)]
 pub mod control;
 #[doc(hidden)]
 pub mod credit;
 #[doc(hidden)]
 pub mod deferred;
-#[doc(hidden)]
-pub mod doubling;
 #[doc(hidden)]
 pub mod element;
 #[doc(hidden)]
@@ -85,4 +81,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 6;
+pub const PROTOCOL_VERSION: u32 = 7;

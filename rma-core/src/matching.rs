@@ -33,6 +33,8 @@ pub struct Tag {
 
 /// Worlds that every endpoint has. The others have random numbers.
 pub mod world {
+    /// The data that collectives lend, which no receive asks for.
+    pub const LOANS: u64 = 0;
     /// The program's messages on a connection from outside the job.
     pub const CONNECTION: u64 = 1;
     /// Requests and replies.

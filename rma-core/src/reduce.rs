@@ -116,8 +116,9 @@ impl Reduce {
         Amo { code, number, operand, expected: 0 }
     }
 
-    /// Multiplies `elements` by the scale, if there is one, and returns the reduction that remains to be done.
-    pub fn scale(self, elements: &mut [u8]) -> Self {
+    /// Multiplies `elements` by the scale, if there is one.
+    #[inline]
+    pub fn scale(self, elements: &mut [u8]) {
         if self.scale.is_some() {
             let size = self.number.size();
             for element in elements.chunks_exact_mut(size) {
@@ -127,13 +128,24 @@ impl Reduce {
                 element.copy_from_slice(&scaled.to_le_bytes()[..size]);
             }
         }
-        Self { scale: None, ..self }
     }
 
-    /// Combines `operands` into `elements`. Equal inputs give equal bits, on every rank.
+    /// The bits of the element that leaves any other as it is. A replacement has none, and gets zero.
+    pub fn identity(self) -> u64 {
+        with_number!(self.number, T => match self.code {
+            Code::Product => (1 as T).to_word(),
+            Code::Min => (f64::INFINITY as T).to_word(),
+            Code::Max => (f64::NEG_INFINITY as T).to_word(),
+            Code::And => T::from_word(u64::MAX).to_word(),
+            _ => 0,
+        })
+    }
+
+    /// Combines `operands` into `elements`, which are the left side if they `are_first`. Equal inputs give equal
+    /// bits, on every rank.
     #[inline(never)]
-    pub fn fold(self, elements: &mut [u8], operands: &[u8]) {
-        struct Fold<'a>(&'a mut [u8], &'a [u8]);
+    pub fn fold(self, elements: &mut [u8], operands: &[u8], are_first: bool) {
+        struct Fold<'a>(&'a mut [u8], &'a [u8], bool);
 
         impl Kernel for Fold<'_> {
             #[inline(always)]
@@ -141,11 +153,13 @@ impl Reduce {
                 let read = |bytes: &[u8]| T::read_from_bytes(bytes).expect("it is one element");
                 let operands = self.1.chunks_exact(size_of::<T>());
                 for (element, operand) in self.0.chunks_exact_mut(size_of::<T>()).zip(operands) {
-                    element.copy_from_slice(combine(read(element), read(operand)).as_bytes());
+                    let (ours, theirs) = (read(element), read(operand));
+                    let (left, right) = if self.2 { (ours, theirs) } else { (theirs, ours) };
+                    element.copy_from_slice(combine(left, right).as_bytes());
                 }
             }
         }
 
-        self.dispatch(Fold(elements, operands));
+        self.dispatch(Fold(elements, operands, are_first));
     }
 }

@@ -5,9 +5,9 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Rank;
-use crate::collective::{INLINE, Intent};
+use crate::collective::Intent;
 use crate::element::Element;
-use crate::error::Violation;
+use crate::error::{Checked, Violation};
 use crate::fault::Fault;
 use crate::matching::{Tag, world};
 use crate::transport::{Locator, MAX_FRAME};
@@ -23,6 +23,7 @@ const _: () = assert!(size_of::<Piggyback>() <= size_of::<Unpacked>());
 /// The part of a frame that the documented eager limits leave for a header and a body.
 const EAGER_HEAD: usize = 64;
 const _: () = assert!(size_of::<Eager>() <= size_of::<InlinePut>());
+const _: () = assert!(HEADER + size_of::<CollectiveHeader>() <= EAGER_HEAD);
 const _: () = assert!(HEADER + size_of::<InlinePut>() <= EAGER_HEAD);
 
 /// The longest message or notified put that travels in a frame of up to `frame` bytes.
@@ -54,16 +55,36 @@ layouts! {
     RegionId { index: u64, generation: u64 }
     /// All that a peer needs to reach a region. `len` is in bytes.
     Descriptor { id: RegionId, locator: Locator, len: u64, element: Element, writable: u16, paging: u16, access: u32 }
+    /// Data for a partner in a collective to read. The partner answers with `Finished`, even if it does not read it.
+    Loan { op: u64, source: Descriptor }
+}
+
+impl Loan {
+    /// The loan that is the `payload` of `header`, if it is one.
+    #[inline(always)]
+    pub fn of(header: &CollectiveHeader, payload: &[u8]) -> Checked<Option<Self>> {
+        (header.is_lent != 0).then(|| Self::decode(payload)).transpose()
+    }
+
+    pub fn decode(payload: &[u8]) -> Checked<Self> {
+        Self::read_from_bytes(payload).map_err(|_| Violation("it sent a malformed loan"))
+    }
+
+    pub fn encode(&self) -> Box<[u8]> {
+        self.as_bytes().into()
+    }
 }
 
 pub trait Body: FromBytes + Sized {
     const KIND: u32;
 
-    /// The body of `frame`, if that is of this kind, has this number, and has no payload.
+    /// The body and the payload of `frame`, if that is of this kind and has this number.
     #[inline(always)]
-    fn from_frame(sequence: u32, frame: &[u8]) -> Option<Self> {
+    fn from_frame(sequence: u32, frame: &[u8]) -> Option<(Self, &[u8])> {
         let (header, rest) = Header::split(frame).ok()?;
-        Self::read_from_bytes(rest).ok().filter(|_| header == Header { kind: Self::KIND, sequence })
+        Self::read_from_prefix(rest)
+            .ok()
+            .filter(|_| header == Header { kind: Self::KIND, sequence })
     }
 }
 
@@ -109,9 +130,8 @@ macro_rules! frames {
                     _ => return Err(Violation("it sent a frame of an unknown kind")),
                 };
                 let room = match frame {
-                    Self::Eager(_) | Self::Brief(_) | Self::InlinePut(_) => MAX_EAGER,
+                    Self::Eager(_) | Self::Brief(_) | Self::InlinePut(_) | Self::CollectiveHeader(_) => MAX_EAGER,
                     Self::Packed(_) | Self::Piggyback(_) | Self::Unpacked(_) | Self::Stream(_) | Self::PageTable(_) => MAX_PACKET,
-                    Self::CollectiveHeader(_) => INLINE,
                     _ => 0,
                 };
                 if payload.len() > room { Err(Violation("it sent an overlong frame")) } else { Ok((frame, payload)) }
@@ -157,11 +177,12 @@ frames! {
     19 Zeroed { lease: RegionId, offset: u64, len: u64 }
     20 Release { lease: RegionId }
 
-    /// One side of a meeting in a [collective context](crate::context). Its data follows, if that is small.
-    21 CollectiveHeader { context: u64, intent: Intent, fault: Fault }
+    /// One side of a meeting in a [collective](crate::collective). Its data follows, or a [`Loan`] if that `is_lent`.
+    /// `is_refused` is set if the fault is one that all ranks learn of.
+    21 CollectiveHeader { context: u64, intent: Intent, is_refused: u8, is_lent: u8, fault: Fault }
     /// The sender's part in the collective context has stopped, at the collective with number `first`.
     22 Broken { context: u64, first: u64, fault: Fault }
-    /// Follows the sender's last message, except those of its collectives. The sender will receive no more.
+    /// Follows the sender's last message. The sender will receive no more.
     23 Closing { reserved: u64 }
     /// The last frame. `closed` means that all ranks have closed; `quiet`, that the sender has no transfer in flight.
     24 Goodbye { closed: u32, quiet: u32 }

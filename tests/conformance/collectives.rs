@@ -7,20 +7,21 @@ use crate::harness::{Promise, seeds, unmapped, watch};
 use crate::support::*;
 
 const OFFLOAD: usize = 32 << 10;
-/// The most words that travel with a collective's header.
-const INLINE: usize = 512;
-/// Lengths in words: empty, small, around the most that goes inline, past the eager limit, and offloaded.
-const LENGTHS: [usize; 6] = [0, 1, INLINE, INLINE + 1, 1025, 9001];
+/// The most words that travel with a collective's header on every transport.
+const INLINE: usize = EAGER_LIMITS[0] / 8;
+/// Lengths in words: empty, small, too long to relay, around the most that goes inline, and halved and offloaded.
+pub const LENGTHS: [usize; 6] = [0, 1, 33, INLINE, INLINE + 1, 9001];
 
 promises! {
-    collectives_give_every_rank_the_same_right_result([1, 2, 3, 5], offloading);
+    collectives_give_every_rank_the_same_right_result([1, 2, 3, 5, 8], offloading);
+    a_long_broadcast_reaches_every_rank_from_any_root([5, 8], offloading);
     a_disagreement_fails_every_rank_and_spares_the_next_collective([2, 5], offloading);
     a_collective_fails_on_every_rank_when_one_closes_instead([3]);
     a_collective_fails_on_every_rank_when_one_aborts([5]);
     waits_on_a_rank_fail_when_it_closes_inside_a_collective_that_the_others_never_enter([2, 5]);
 }
 
-fn offloading(builder: Builder) -> Builder {
+pub fn offloading(builder: Builder) -> Builder {
     builder.eager_limit(EAGER).offload_threshold(OFFLOAD)
 }
 
@@ -38,12 +39,12 @@ fn collectives_keep_their_promises_on_up_to_thirteen_simulated_ranks() {
     }
 }
 
-fn words(rank: usize, len: usize) -> Vec<u64> {
+pub fn words(rank: usize, len: usize) -> Vec<u64> {
     (0..len).map(|at| ((rank + 1) * 1_000_003 + at * (rank + 7)) as u64).collect()
 }
 
 /// Their sum depends on the order in which the ranks are added.
-fn awkward(rank: usize, len: usize) -> Vec<f64> {
+pub fn awkward(rank: usize, len: usize) -> Vec<f64> {
     (0..len).map(|at| [1e16, 0.7, -1e16, 3.3, 1e-3][(rank + at) % 5] * (1.1 + at as f64)).collect()
 }
 
@@ -136,6 +137,35 @@ async fn collectives_give_every_rank_the_same_right_result(worlds: Vec<World>) -
     try_join_all(ranks).await.map(drop)
 }
 
+async fn a_long_broadcast_reaches_every_rank_from_any_root(worlds: Vec<World>) -> Result<()> {
+    for root in [0, 1, worlds.len() - 1] {
+        let ranks = worlds.iter().map(async |world| {
+            let filled = world.broadcast(root, patterned(world, LARGE, world.rank())?).await?;
+            assert_pattern(&filled, LARGE, root);
+            Ok::<_, Error>(())
+        });
+        try_join_all(ranks).await?;
+    }
+    close(worlds).await
+}
+
+#[test]
+fn results_have_the_same_bits_on_any_hosts_and_for_any_length() {
+    let placements: [fn(usize) -> usize; 4] =
+        [|_| 0, |rank| rank / 4, |rank| rank / 3, |rank| rank % 2];
+    let sums = placements.map(|host_of| {
+        watch("a placement".into(), async move || {
+            let builder = World::builder().transport(rma_async::Transport::Auto).interface("lo");
+            let worlds = crate::hosts::worlds_on_hosts(builder, 9, host_of)?;
+            let short = try_join_all(worlds.iter().map(|world| take_part(world, 5, 2))).await?;
+            let long = try_join_all(worlds.iter().map(|world| take_part(world, 9001, 4))).await?;
+            assert!(short.iter().chain(&long).all(|sums| sums[..5] == short[0]));
+            close(worlds).await.map(|()| long)
+        })
+    });
+    assert!(sums.iter().all(|other| *other == sums[0]));
+}
+
 type Call = fn(&World, usize) -> LocalBoxFuture<'static, Result<()>>;
 
 fn zeros<T: rma_async::Pod>(world: &World, len: usize) -> Buf<T> {
@@ -166,7 +196,7 @@ async fn a_disagreement_fails_every_rank_and_spares_the_next_collective(
         (ALLREDUCE, ALLGATHER),
         (ALLGATHER, BROADCAST),
         (BROADCAST, |world, len| BROADCAST(world, len + 1)),
-        (ALLREDUCE, |world, len| ALLREDUCE(world, 1001 - len)),
+        (ALLREDUCE, |world, len| ALLREDUCE(world, 5001 - len)),
         (ALLGATHER, |world, _| ALLGATHER(world, 0)),
         (BROADCAST, |world, len| erased(world.broadcast(1, zeros::<u64>(world, len)))),
         (BROADCAST, |world, len| erased(world.broadcast(0, zeros::<u8>(world, 8 * len)))),
@@ -175,7 +205,7 @@ async fn a_disagreement_fails_every_rank_and_spares_the_next_collective(
         // A root that does not exist, and that is rank 0 if it is cut to 32 bits.
         (BROADCAST, |world, len| erased(world.broadcast(1 << 32, zeros::<u64>(world, len)))),
     ];
-    let lengths = disagreements.into_iter().flat_map(|calls| [(calls, 1), (calls, 1000)]);
+    let lengths = disagreements.into_iter().flat_map(|calls| [(calls, 1), (calls, 5000)]);
     for (case, ((usual, odd), len)) in lengths.enumerate() {
         let (dissenter, is_bad_root) = (case % size, case / 2 == disagreements.len() - 1);
         let ranks = worlds.iter().map(async |world| {
@@ -204,7 +234,7 @@ async fn a_disagreement_fails_every_rank_and_spares_the_next_collective(
 }
 
 fn start_all(worlds: &[World]) -> Vec<LocalBoxFuture<'static, Result<()>>> {
-    let calls = [(BROADCAST, 1), (ALLREDUCE, 1000), (ALLGATHER, 1), (ALLTOALL, 1000)];
+    let calls = [(BROADCAST, 1), (ALLREDUCE, 9000), (ALLGATHER, 1), (ALLTOALL, 3000)];
     worlds.iter().flat_map(|world| calls.map(|(call, len)| call(world, len))).collect()
 }
 
@@ -227,7 +257,7 @@ async fn waits_on_a_rank_fail_when_it_closes_inside_a_collective_that_the_others
 ) -> Result<()> {
     let others = try_join_all(worlds.iter().map(|world| world.split(0, 0))).await?;
     let leaver = worlds.remove(1);
-    let (stranded, closing) = (ALLREDUCE(&leaver, 1000), leaver.close());
+    let (stranded, closing) = (ALLREDUCE(&leaver, 3000), leaver.close());
     blames(worlds[0].peer(1)?.recv::<u8>(1).await, ErrorKind::Closed, 1);
     let barriers = others.iter().filter(|world| world.rank() != 1).map(World::barrier);
     for outcome in join_all(barriers).await {
@@ -257,7 +287,7 @@ fn a_kill_at_any_point_of_a_collective_is_blamed_on_the_victim() {
                 let victim = seed as usize % 3;
                 let simulation = Simulation::new(seed).mapped(seed % 2 == 1).kill(victim, posts);
                 let worlds = World::builder().simulated(3, simulation)?;
-                let ranks = worlds.iter().map(|world| take_part(world, 600, 1));
+                let ranks = worlds.iter().map(|world| take_part(world, INLINE + 1, 1));
                 let mut outcomes = join_all(ranks).await;
                 let has_survived = outcomes.remove(victim).is_ok();
                 for failure in outcomes.into_iter().filter(Result::is_err) {

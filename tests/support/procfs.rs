@@ -15,7 +15,8 @@ pub struct Holdings {
 impl Holdings {
     /// The thread that dials ends just after its connection is there, so this waits for it.
     pub fn now() -> Self {
-        let dials = |task: PathBuf| field(task.join("status"), "Name") == Some("rma-connect".into());
+        let dials =
+            |task: PathBuf| field(task.join("status"), "Name") == Some("rma-connect".into());
         super::settles_at(false, || entries("/proc/self/task").any(dials));
         Self {
             files: open_files("self").len(),

@@ -4,6 +4,7 @@ mod alloc;
 mod bulk;
 mod busy;
 mod calls;
+mod collectives;
 mod file;
 mod idle;
 mod many;
@@ -26,6 +27,7 @@ use rma_async::{Buf, Endpoint, Peer, Pod, Region, Remote, World};
 use crate::figure::Figure;
 use crate::{Result, singly, threads, traces};
 use calls::Load;
+use collectives::Collective;
 use many::Crowd;
 
 const TOKEN: u64 = 1;
@@ -33,6 +35,16 @@ const DATA: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kernel {
+    /// A barrier
+    Barrier,
+    /// Filling SIZE bytes of doubles, summing them over the ranks, and reading the sums
+    Allreduce,
+    /// The same with a broadcast, whose root changes each time
+    Broadcast,
+    /// The same with an allgather of SIZE bytes from each rank
+    Allgather,
+    /// The same with an alltoall of SIZE bytes for each rank
+    Alltoall,
     /// An awaited put
     PutLat,
     /// An awaited get
@@ -129,7 +141,8 @@ impl Kernel {
         ) || matches!(
             self,
             FetchAdd | Notify | Pingpong | Fence | Pscw | Lock | Alloc | Memcpy | Paused
-        ) || self.is_call()
+        ) || matches!(self, Barrier | Allreduce | Broadcast | Allgather | Alltoall)
+            || self.is_call()
     }
 
     pub fn is_call(self) -> bool {
@@ -170,6 +183,11 @@ impl Kernel {
     /// Runs one of the kernels that give a single figure.
     pub async fn figure(self, world: &World, size: usize, options: Options) -> Result<Figure> {
         match self {
+            Self::Barrier => collectives::measure(world, Collective::Barrier, size).await,
+            Self::Allreduce => collectives::measure(world, Collective::Allreduce, size).await,
+            Self::Broadcast => collectives::measure(world, Collective::Broadcast, size).await,
+            Self::Allgather => collectives::measure(world, Collective::Allgather, size).await,
+            Self::Alltoall => collectives::measure(world, Collective::Alltoall, size).await,
             Self::PipeRate => pipe::rate(world, size).await,
             Self::CallLat => calls::measure(world, Load::Tasks(1), size).await,
             Self::CallRate => calls::measure(world, Load::Tasks(64), size).await,

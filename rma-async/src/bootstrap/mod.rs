@@ -108,7 +108,7 @@ fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Re
 
     let store = bootstrap.store();
     let entered = Arrival::fetch(&*store, 0).and_then(|first| {
-        let job = (rank == 0).then(|| Job::new(&settings, spans_hosts(&*store, size, ours.host)?));
+        let job = (rank == 0).then(|| Job::new(&settings, per_host(&*store, size, ours.host)?));
         Ok((job.transpose()?, Census::enter(u128::from_le_bytes(first.census), size)?))
     });
     let (job, census) = entered.inspect_err(|error| bootstrap.give_up(&KEYS[1..], error))?;
@@ -128,13 +128,15 @@ fn join_through(bootstrap: &mut dyn Bootstrap, settings: Result<Settings>) -> Re
     startup.start(bootstrap.store(), bootstrap.member(), false)
 }
 
-/// It stops at the first other host, so it fetches no more than one host's ranks, and mostly just one.
-fn spans_hosts(store: &dyn Store, size: Rank, ours: HostId) -> Result<bool> {
-    let hosts = (1..size).rev().map(|rank| Arrival::fetch(store, rank));
-    hosts
-        .map(|host| host.map(|theirs| theirs.host != ours))
-        .find(|differs| !matches!(differs, Ok(false)))
-        .unwrap_or(Ok(false))
+/// How many consecutive ranks share our host, which is the first, or `None` if all do. It fetches no more than the
+/// ranks of one host and one other.
+fn per_host(store: &dyn Store, size: Rank, ours: HostId) -> Result<Option<Rank>> {
+    for rank in 1..size {
+        if Arrival::fetch(store, rank)?.host != ours {
+            return Ok(Some(rank));
+        }
+    }
+    Ok(None)
 }
 
 fn with_heap_share(mut settings: Settings, share: impl FnOnce() -> usize) -> Settings {
@@ -161,7 +163,7 @@ fn check_agreement(settings: &Settings, job: &Job) -> Result<()> {
 }
 
 pub(crate) fn alone(settings: Settings) -> Result<Arc<Handle>> {
-    let startup = Startup::alone(Job::new(&settings, false)?, settings)?;
+    let startup = Startup::alone(Job::new(&settings, None)?, settings)?;
     run(startup.start(Arc::new(Vec::new()), None, true)?)
 }
 
@@ -183,7 +185,7 @@ fn open_all(
     size: Rank,
     network: Option<&Network>,
 ) -> Result<Vec<Arc<Handle>>> {
-    let job = Job::new(settings, false)?;
+    let job = Job::new(settings, None)?;
     let settings = &with_heap_share(settings.clone(), || default_heap_limit(size as usize));
     let startups = (0..size).map(|rank| Startup::open(job, rank, size, settings.clone(), network));
     let startups = startups.collect::<Result<Vec<_>>>()?;

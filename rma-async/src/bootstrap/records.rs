@@ -95,7 +95,8 @@ pub(super) struct Job {
     pub(super) secret: [u8; 32],
     pub(super) incarnation: u64,
     pub(super) context: u64,
-    spans_hosts: u32,
+    /// Zero if all ranks share a host.
+    per_host: Rank,
     /// Whether rank 0 uses TCP alone or the fabric alone, even within a host.
     is_tcp_only: u16,
     is_fabric_only: u16,
@@ -106,15 +107,20 @@ impl Record for Job {
 }
 
 impl Job {
-    pub(super) fn new(settings: &Settings, spans_hosts: bool) -> Result<Self> {
+    pub(super) fn new(settings: &Settings, per_host: Option<Rank>) -> Result<Self> {
         let job = random()?;
         let [is_tcp_only, is_fabric_only] =
             [Transport::Tcp, Transport::Fabric].map(|it| (settings.transport == it).into());
-        Ok(Self { spans_hosts: spans_hosts.into(), is_tcp_only, is_fabric_only, ..job })
+        Ok(Self { per_host: per_host.unwrap_or(0), is_tcp_only, is_fabric_only, ..job })
     }
 
     pub(super) fn spans_hosts(&self) -> bool {
-        self.spans_hosts != 0
+        self.per_host != 0
+    }
+
+    /// If the job spans hosts, how many consecutive ranks share the first.
+    pub(super) fn per_host(&self) -> Option<Rank> {
+        self.spans_hosts().then_some(self.per_host)
     }
 
     /// The transport that all ranks use even within a host, unless they share memory there.

@@ -121,6 +121,7 @@ impl Startup {
         let identity = base::Identity {
             rank,
             size,
+            per_host: job.per_host().unwrap_or(size),
             lane: 0,
             incarnation: job.incarnation,
             settings,

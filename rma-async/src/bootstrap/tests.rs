@@ -53,8 +53,8 @@ fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
     (choices.fabric.library, choices.fabric.interface) =
         (Some(rma_fabric_stand_in::path()), Some("lo".into()));
     let settings = choices.resolve().unwrap();
-    for (rank, hosts) in [(0, &[(Arrival::KEY, SIZE - 1)][..]), (5, &[])] {
-        let job = Job::new(&settings, true).unwrap();
+    for (rank, hosts) in [(0, &[(Arrival::KEY, 1)][..]), (5, &[])] {
+        let job = Job::new(&settings, Some(1)).unwrap();
         let mut launcher = Arc::new(Launcher { rank, job, fetched: Mutex::default() });
         let world = crate::World::new(
             run(join_through(&mut launcher, Ok(settings.clone())).unwrap()).unwrap(),

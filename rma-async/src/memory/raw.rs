@@ -100,6 +100,11 @@ impl Raw {
         Self::foreign(bytes, |bytes| bytes)
     }
 
+    /// No bytes, and an `owner` of the program's that is dropped where buffers are.
+    pub(crate) fn owning(owner: impl Send + Sync + 'static) -> Self {
+        Self::foreign(owner, |_| &[])
+    }
+
     /// The owner that is not `Shared`.
     fn root(&self) -> &Owner {
         if let Owner::Shared(whole) = &self.0.owner { whole.root() } else { &self.0.owner }
@@ -231,23 +236,25 @@ impl Raw {
     }
 
     /// Calls `visit` with each run of the bytes in `range`, and with as many of the next bytes of `others`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn zip(
         &mut self,
         range: Range<usize>,
-        mut others: &mut [u8],
-        visit: impl Fn(&mut [u8], &mut [u8]),
+        mut others: &[u8],
+        visit: impl Fn(&mut [u8], &[u8]),
     ) {
+        if self.is_contiguous() {
+            return visit(&mut self.bytes_mut()[range], others);
+        }
         for run in self.runs_mut(range) {
-            visit(run, others.split_off_mut(..run.len()).expect("the two sides are as long"));
+            visit(run, others.split_off(..run.len()).expect("the two sides are as long"));
         }
     }
 
-    /// Overwrites the first bytes.
-    pub(crate) fn scatter(&mut self, mut bytes: &[u8]) {
-        for run in self.runs_mut(0..bytes.len()) {
-            run.copy_from_slice(bytes.split_off(..run.len()).expect("the runs are as long"));
-        }
+    /// Overwrites the bytes from `offset` on.
+    #[inline]
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.zip(offset..offset + bytes.len(), bytes, <[u8]>::copy_from_slice);
     }
 
     fn allocation(&self) -> &Arc<Allocation> {

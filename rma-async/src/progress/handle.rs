@@ -30,8 +30,7 @@ pub(crate) struct Handle {
 
 impl Handle {
     pub(crate) fn start(parts: Parts, opener: Option<Opener>) -> Result<Arc<Self>> {
-        let (group, context) =
-            (Arc::new(Group::whole(parts.identity.rank, parts.identity.size)), parts.context);
+        let (group, context) = (parts.identity.job(), parts.context);
         let engine = Engine::new(parts, opener, Weak::new())?;
         let watch = engine
             .settings

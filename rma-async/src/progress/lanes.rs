@@ -151,6 +151,7 @@ impl Handle {
         let identity = Identity {
             rank: *rank,
             size: *size,
+            per_host: *size,
             lane,
             incarnation: 0,
             settings: self.settings.clone(),

@@ -191,7 +191,7 @@ mod tests {
             let mask = if number.is_float() { !(1 << 62 | 1 << 30) } else { u64::MAX };
             let [old, operands] = [0, 1].map(|side| Vec::from_iter(words.iter().map(|pair| pair[side] & mask)));
             let (mut expected, len, size) = (old.clone(), 8 * old.len(), number.size());
-            reduce.fold(expected.as_mut_bytes(), operands.as_bytes());
+            reduce.fold(expected.as_mut_bytes(), operands.as_bytes(), true);
 
             for way in 0..3 {
                 let (mut new, mut fetched) = (old.clone(), operands.clone());

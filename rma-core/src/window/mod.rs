@@ -1,4 +1,4 @@
-//! One rank's side of a window's protocols, except its fences, which are a [collective context](crate::context).
+//! One rank's side of a window's protocols, except its fences, which are a [collective context](crate::collective).
 //!
 //! Each protocol keeps state only for the peers that it has dealt with. A call is known by a ticket of
 //! the caller's choice, and all that follows from calls and frames comes out as [`Event`]s.

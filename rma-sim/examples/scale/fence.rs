@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::collective::{Call, SyncKind};
-use rma_core::context::{Context, Next};
+use rma_core::collective::{Context, Intent, Next, SyncKind, Unread};
 use rma_core::group::Group;
 use rma_core::wire::Frame;
 
@@ -17,7 +16,11 @@ fn advance(rank: Rank, context: &mut Context, network: &mut Network) -> bool {
             Some(Next::Write(partner)) => {
                 let (header, _) = context.header(partner).expect("it is due");
                 network.send(rank, partner, header.into());
-                context.on_sent();
+                context.on_sent(partner);
+            }
+            Some(Next::Hear(at)) => {
+                let Unread { from, header, .. } = context.take_unread(at);
+                context.on_header(from, header, &[]).expect("it is due");
             }
             Some(Next::End) => return context.take_result().is_ok(),
             Some(_) => panic!("a fence has no data, and nobody is lost"),
@@ -32,7 +35,7 @@ pub fn cost(ranks: Rank) -> Cost {
         ((0..ranks).map(new).collect(), Network::new(ranks));
     let mut passed = 0;
     for (rank, context) in (0..).zip(&mut contexts) {
-        context.begin(Call::sync(SyncKind::Fence), None);
+        context.begin(Intent::sync(SyncKind::Fence), Ok(Vec::new()));
         assert!(!advance(rank, context, &mut network));
     }
     while let Some((from, to, Frame::CollectiveHeader(header))) = network.deliver() {

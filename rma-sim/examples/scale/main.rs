@@ -2,8 +2,10 @@
 //!
 //!     cargo run --release -p rma-sim --example scale -- 1024 65536 1048576
 //!
+//! With `collectives` before the sizes, it counts the steps and bytes of each collective instead.
 //! It fails if a cost grows faster than it should.
 
+mod collectives;
 mod fence;
 mod job;
 mod locks;
@@ -48,14 +50,20 @@ impl Costs {
 
 fn main() -> ExitCode {
     let parse = |text: String| text.trim().replace([',', '_'], "").parse().ok();
-    let sizes: Option<Vec<Rank>> = std::env::args().skip(1).map(parse).collect();
+    let mut args = std::env::args().skip(1).peekable();
+    let wants_collectives = args.next_if_eq("collectives").is_some();
+    let sizes: Option<Vec<Rank>> = args.map(parse).collect();
     let is_valid = |sizes: &Vec<Rank>| sizes.iter().all(|size| (SMALL..=MOST_RANKS).contains(size));
     let Some(sizes) = sizes.filter(|sizes| !sizes.is_empty() && is_valid(sizes)) else {
         eprintln!(
-            "usage: scale RANKS...    each from {SMALL} to {MOST_RANKS}; a million take 3 GiB"
+            "usage: scale [collectives] RANKS...    each from {SMALL} to {MOST_RANKS}; a million take 3 GiB"
         );
         return ExitCode::from(2);
     };
+    if wants_collectives {
+        sizes.into_iter().for_each(collectives::report);
+        return ExitCode::SUCCESS;
+    }
     println!(
         "| ranks | messages: fence | post and complete | atomics: exclusive | shared | lock-all | bytes: `Fence` | `Pscw` | `Locks` |"
     );

@@ -1,6 +1,6 @@
 //! The express path: a thread that waits for one particular frame polls for it, and skips the dispatch.
 //!
-//! Receives, notifications, collectives without data and the waits of an epoch all use this loop. Any
+//! Receives, notifications, collectives and the waits of an epoch all use this loop. Any
 //! other event ends the spin, and goes to the driver as a [`Signal`].
 
 use std::mem::ManuallyDrop;
@@ -72,6 +72,17 @@ impl Base {
         spin: &mut Spin<'_>,
         is_expected: impl FnOnce(&F) -> bool,
     ) -> Option<(Rank, F)> {
+        let is_expected = |body: &F, payload: &[u8]| payload.is_empty() && is_expected(body);
+        self.expect_frame_with(spin, is_expected).map(|(peer, body, _)| (peer, body))
+    }
+
+    /// As `expect_frame`, for a frame with any payload. Also gives the length of that, which stays in `frame`.
+    #[inline(always)]
+    pub(crate) fn expect_frame_with<F: Body>(
+        &mut self,
+        spin: &mut Spin<'_>,
+        is_expected: impl FnOnce(&F, &[u8]) -> bool,
+    ) -> Option<(Rank, F, usize)> {
         let size = self.size;
         self.await_frame(
             spin,
@@ -80,10 +91,10 @@ impl Base {
             #[inline(always)]
             |links, peer, frame, _| {
                 let link = links.get_mut(peer).filter(|link| peer < size && link.is_open())?;
-                let body =
-                    F::from_frame(link.order.next_if_none_early()?, frame).filter(is_expected)?;
+                let (body, payload) = F::from_frame(link.order.next_if_none_early()?, frame)?;
+                is_expected(&body, payload).then_some(())?;
                 link.order.advance();
-                Some((peer, body))
+                Some((peer, body, payload.len()))
             },
         )
     }

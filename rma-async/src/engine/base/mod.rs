@@ -26,6 +26,7 @@ use rma_core::Rank;
 use rma_core::control::{self, ControlSegment};
 use rma_core::error::{Error, Result};
 use rma_core::flush::Flushes;
+use rma_core::group::Group;
 use rma_core::lane::MOST_RANKS;
 use rma_core::memory::Flag;
 use rma_core::ops::{OpId, Ops};
@@ -77,6 +78,8 @@ pub(crate) enum Closing {
 pub(crate) struct Identity {
     pub(crate) rank: Rank,
     pub(crate) size: Rank,
+    /// How many consecutive ranks share the first host.
+    pub(crate) per_host: Rank,
     /// Zero for the first lane.
     pub(crate) lane: usize,
     /// Names the job in tokens.
@@ -84,6 +87,12 @@ pub(crate) struct Identity {
     pub(crate) settings: Settings,
     pub(crate) heap: Arc<Heap>,
     pub(crate) deferred: Arc<DeferredErrors>,
+}
+
+impl Identity {
+    pub(crate) fn job(&self) -> Arc<Group> {
+        Arc::new(Group::whole(self.rank, self.size).on_hosts(self.per_host))
+    }
 }
 
 pub(crate) struct Base {
@@ -130,7 +139,7 @@ pub(crate) struct Base {
 
 impl Base {
     pub(crate) fn new(identity: Identity, control: ControlSegment, routes: Routes) -> Self {
-        let Identity { rank, size, lane, incarnation, settings, heap, deferred } = identity;
+        let Identity { rank, size, lane, incarnation, settings, heap, deferred, .. } = identity;
         let mut base = Self {
             rank,
             size,

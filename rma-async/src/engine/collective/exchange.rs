@@ -1,181 +1,145 @@
-//! Moves the data of one step of a collective. Data that is too long for the headers goes as messages.
-//!
-//! Each partner posts its receive when it reads the other's header, which comes before the message. So
-//! none of these messages is ever unexpected, and they go on while either rank is closing.
+//! Moves the data of a collective. Data that is too long for a header is lent, and the partner reads it as it
+//! would a message. Loans need no credit and no matching, and go on while either rank is closing.
 
 use std::mem::take;
-use std::ops::Range;
 
-use rma_core::collective::{self, INLINE, Merge, Step};
-use rma_core::error::Error;
-use rma_core::matching::Tag;
+use rma_core::Rank;
+use rma_core::collective::{INLINE, Local, Span, Take};
+use rma_core::contain::contain;
+use rma_core::error::{Result, invalid};
+use rma_core::ops::OpId;
+use rma_core::wire::{self, CollectiveHeader, Loan, status};
 
-use super::{CollectiveState, Collectives};
-use crate::engine::base::{Kick, OperationKind, Part, is_local};
-use crate::memory::{Fill, Raw};
+use super::{Buffers, CollectiveState, Collectives};
+use crate::engine::base::{Busy, Kick, LinkId, OperationKind, Part};
 
-/// The memory of a collective. Data that is too long for a header, and cannot land in place, comes into `scratch`.
-#[derive(Default)]
-pub(crate) struct Buffers {
-    pub(crate) data: Option<Raw>,
-    pub(crate) scratch: Option<Raw>,
+/// Bytes that a send or a receive has, until that part ends.
+pub(super) struct Away {
+    kind: OperationKind,
+    pub(super) partner: Rank,
+    span: Span,
 }
 
-pub(super) struct Exchange {
-    step: Step,
-    /// The data is cut into pieces. Those with these indices are being sent and filled.
-    pieces: Vec<Option<Raw>>,
-    sent: Option<usize>,
-    filled: Option<usize>,
-    /// How many sends and receives have not ended.
-    parts: usize,
-    error: Option<Error>,
-}
-
-/// Merges the scratch into the data, which needs no lock.
-pub(crate) struct Fold {
+/// A local step that runs with no lock held.
+pub(crate) struct Merging {
     context: u64,
-    step: Step,
-    data: Raw,
-    scratch: Raw,
+    local: Local,
+    buffers: Buffers,
+    result: Result<()>,
 }
 
-impl Fold {
+impl Merging {
     pub(crate) fn run(&mut self) {
-        let merge = |ours: &mut _, theirs: &mut _| self.step.merge.apply(ours, theirs);
-        self.data.zip(self.step.take.clone(), self.scratch.bytes_mut(), merge);
+        let ran = contain(|| self.buffers.run(self.local));
+        self.result =
+            ran.ok_or_else(|| invalid("the function of a `CustomReduction` has panicked"));
     }
 }
 
 impl CollectiveState {
     #[inline]
-    pub(crate) fn has_folds(&self) -> bool {
-        !self.folds.is_empty()
+    pub(crate) fn has_mergings(&self) -> bool {
+        !self.mergings.is_empty()
     }
 
-    /// Takes a fold of at most `most` bytes. [`Collectives::on_folded`] follows.
-    pub(crate) fn take_fold(&mut self, most: usize) -> Option<Fold> {
-        self.folds.pop_front_if(|fold| fold.step.take.len() <= most)
-    }
-
-    /// The tag is in no world, so no receive of the program's can take its messages.
-    fn private_tag(&self, context: u64) -> Tag {
-        Tag { value: context, world: self.last }
+    /// Takes a local step of at most `most` bytes. [`Collectives::on_merged`] follows.
+    pub(crate) fn take_merging(&mut self, most: usize) -> Option<Box<Merging>> {
+        self.mergings.pop_front_if(|merging| merging.local.from.len() <= most)
     }
 }
 
 impl Collectives<'_> {
-    pub(super) fn exchange(&mut self, context: u64) {
-        let this = self.own.runner(context);
-        let (step, mut theirs) = this.context.take_step();
-        let mut data =
-            this.buffers.data.take().expect("a collective that has not failed has its data");
-        let merge = |ours: &mut _, theirs: &mut _| step.merge.apply(ours, theirs);
-        data.zip(collective::inline(&step.take), &mut theirs, merge);
-        if !step.is_large() {
-            this.buffers.data = Some(data);
-            return this.context.on_exchanged(Ok(()));
+    /// Sends the header that is due on an open link, if one still is.
+    pub(super) fn write(&mut self, context: u64, link: LinkId) -> Result<(), Busy> {
+        let (partner, room) = (self.base.links[link].peer, self.base.links[link].room.eager);
+        let Some(runner) = self.own.runners.get_mut(context) else { return Ok(()) };
+        let Some((header, give)) = runner.context.header(partner) else { return Ok(()) };
+        if give.len() <= room.max(INLINE) {
+            self.base.links.transmit(link, header.into(), &runner.buffers.bytes(give))?;
+        } else {
+            let bytes = runner.buffers.lend(give);
+            let (part, loan) = self.messages().lend(partner, bytes);
+            self.add_part(context, part, Away { kind: OperationKind::Send, partner, span: give });
+            match loan {
+                // It goes behind the page table that its descriptor may need.
+                Ok(loan) => {
+                    let header = CollectiveHeader { is_lent: 1, ..header };
+                    self.base.post_with(partner, header.into(), loan.encode(), None)
+                }
+                Err(error) => {
+                    self.own.runner(context).context.fail(error);
+                    return self.write(context, link);
+                }
+            }
         }
-        let [give, take] = [&step.give, &step.take]
-            .map(|range| Some(range.clone()).filter(|range| range.len() > INLINE));
-        let in_place = take.clone().filter(|_| step.merge == Merge::Replace && give != take);
-        let (mut pieces, [sent, filled]) = cut(data, [give, in_place]);
-        let mut piece = |index: usize| pieces[index].take();
-        let (source, destination) = (sent.and_then(&mut piece), filled.and_then(piece));
-        let destination = take.and_then(|_| destination.or_else(|| this.buffers.scratch.take()));
-        let parts = usize::from(source.is_some()) + usize::from(destination.is_some());
-        let (id, partner, len) =
-            (this.current.expect("the collective is under way"), step.partner, step.take.len());
-        this.exchange = Some(Exchange { step, pieces, sent, filled, parts, error: None });
-        let (tag, mut messages) = (self.own.private_tag(context), self.messages());
-        let send = source.map(|source| messages.send_private(partner, tag, Ok(source)));
-        let receive =
-            destination.map(|destination| messages.receive_private(partner, tag, len, destination));
-        send.into_iter().chain(receive).for_each(|part| self.base.adopt(id, part));
+        self.own.runner(context).context.on_sent(partner);
+        Ok(())
+    }
+
+    /// Does with the `payload` of a header what the context has said.
+    #[inline]
+    pub(super) fn take(&mut self, context: u64, partner: Rank, take: Take, payload: &[u8]) {
+        match take {
+            Take::Nothing => {}
+            Take::Merge(span, merge) => {
+                self.own.runner(context).buffers.merge(span, payload, merge)
+            }
+            Take::Read(span) => {
+                self.read(context, partner, span, Loan::decode(payload).expect("it is checked"))
+            }
+            Take::Decline(op) => self.decline(partner, op),
+        }
+    }
+
+    fn read(&mut self, context: u64, partner: Rank, span: Span, loan: Loan) {
+        let Self { base, regions, rma, groups, messages, own } = self;
+        let mut messages = super::Messages { base, regions, rma, groups, own: messages };
+        let buffers = &mut own.runner(context).buffers;
+        if !buffers.room(span).is_some_and(|room| messages.try_read_loan(partner, &loan, room)) {
+            let part = messages.read_loan(partner, loan, buffers.lend(span));
+            self.add_part(context, part, Away { kind: OperationKind::Receive, partner, span });
+        }
+    }
+
+    /// The lender learns of any fault from our header, or from the news of an obstacle.
+    pub(super) fn decline(&mut self, partner: Rank, op: u64) {
+        self.base.post(partner, wire::Finished { op, status: status::OK });
+    }
+
+    fn add_part(&mut self, context: u64, part: OpId, away: Away) {
+        let runner = self.own.runner(context);
+        runner.away.push(away);
+        runner.context.add_part();
+        self.base.adopt(runner.current.expect("the collective is under way"), part);
     }
 
     pub(super) fn on_exchange_part(&mut self, context: u64, part: &mut Part) {
-        let this = self.own.runner(context);
-        let exchange = this.exchange.as_mut().expect("the collective waits for its parts");
-        let (id, partner) =
-            (this.current.expect("the collective is under way"), exchange.step.partner);
-        // After a local failure the partner would wait for ever. An empty message tells it that a send has
-        // failed, and otherwise it is disconnected.
-        let (is_stranded, mut owes_word) = (part.result.as_ref().is_err_and(is_local), false);
-        if part.op.kind == OperationKind::Receive {
-            *exchange
-                .filled
-                .map_or(&mut this.buffers.scratch, |index| &mut exchange.pieces[index]) =
-                part.op.buffer.take();
-        } else if let Some(index) = exchange.sent.take() {
-            exchange.pieces[index] = part.op.buffer.take();
-            owes_word = is_stranded;
-        }
-        exchange.error = exchange.error.take().or(part.result.clone().err());
-        exchange.parts -= usize::from(!owes_word);
-        let ended = this.exchange.take_if(|exchange| exchange.parts == 0);
-        if owes_word {
-            // A full heap must not keep a rank from saying that it has failed.
-            let (tag, empty) =
-                (self.own.private_tag(context), self.base.heap.allocate(0, Fill::Replacement));
-            let send = self.messages().send_private(partner, tag, empty);
-            self.base.adopt(id, send);
-        } else if is_stranded {
-            self.base.disconnect(partner);
-        }
-        if let Some(ended) = ended {
-            self.end_exchange(context, ended);
-        }
-    }
-
-    fn end_exchange(
-        &mut self,
-        context: u64,
-        Exchange { step, pieces, filled, error, .. }: Exchange,
-    ) {
         let runner = self.own.runner(context);
-        runner.buffers.data = rejoin(pieces);
-        if error.is_some() || filled.is_some() || step.take.len() <= INLINE {
-            runner.context.on_exchanged(error.map_or(Ok(()), Err));
-            return self.advance(context);
-        }
-        let Buffers { data: Some(data), scratch: Some(scratch) } = take(&mut runner.buffers) else {
-            unreachable!("an exchange that succeeds gives both back")
-        };
-        let mut fold = Fold { context, step, data, scratch };
-        if fold.step.take.len() < self.base.settings.offload_threshold {
-            fold.run();
-            self.on_folded(fold);
-        } else {
-            self.own.folds.push_back(fold);
-            self.base.kick(Kick::Now);
-        }
-    }
-
-    pub(crate) fn on_folded(&mut self, Fold { context, data, scratch, .. }: Fold) {
-        let runner = self.own.runner(context);
-        runner.buffers = Buffers { data: Some(data), scratch: Some(scratch) };
-        runner.context.on_exchanged(Ok(()));
+        let is_it = |away: &Away| (away.kind, Some(away.partner)) == (part.op.kind, part.op.peer);
+        let at = runner.away.iter().position(is_it).expect("the collective waits for its parts");
+        runner.buffers.give_back(runner.away.swap_remove(at).span, part.op.buffer.take());
+        runner.context.on_part_ended(part.result.clone());
         self.advance(context);
     }
-}
 
-/// Cuts `data` so that each of the `ranges`, which share no byte, is a piece, and gives their indices.
-fn cut(mut data: Raw, ranges: [Option<Range<usize>>; 2]) -> (Vec<Option<Raw>>, [Option<usize>; 2]) {
-    let ends = ranges.iter().flatten().flat_map(|range| [range.start, range.end]);
-    let mut starts: Vec<usize> = ends.chain([0]).filter(|&at| at < data.len()).collect();
-    starts.sort_unstable();
-    starts.dedup();
-    let mut pieces: Vec<_> = starts[1..].iter().rev().map(|&at| Some(data.split_off(at))).collect();
-    pieces.push(Some(data));
-    pieces.reverse();
-    (pieces, ranges.map(|range| starts.binary_search(&range?.start).ok()))
-}
+    pub(super) fn run_local(&mut self, context: u64) {
+        let runner = self.own.runner(context);
+        let local = runner.context.local();
+        if local.from.len() < self.base.settings.offload_threshold
+            && !runner.buffers.runs_program_code(&local)
+        {
+            runner.buffers.run(local);
+            return runner.context.on_part_ended(Ok(()));
+        }
+        let buffers = take(&mut runner.buffers);
+        self.own.mergings.push_back(Box::new(Merging { context, local, buffers, result: Ok(()) }));
+        self.base.kick(Kick::Now);
+    }
 
-/// `None` if a piece has been lost with a peer.
-fn rejoin(pieces: Vec<Option<Raw>>) -> Option<Raw> {
-    pieces.into_iter().reduce(|head, tail| {
-        let mut head = head?;
-        head.join(tail?).ok().map(|()| head)
-    })?
+    pub(crate) fn on_merged(&mut self, Merging { context, buffers, result, .. }: Merging) {
+        let runner = self.own.runner(context);
+        runner.buffers = buffers;
+        runner.context.on_part_ended(result);
+        self.advance(context);
+    }
 }

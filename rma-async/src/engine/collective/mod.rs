@@ -1,9 +1,10 @@
-//! Runs the [collective contexts](rma_core::context) of worlds and windows: queues their collectives,
+//! Runs the [collective contexts](rma_core::collective) of worlds and windows: queues their collectives,
 //! sends their headers, and [exchanges](exchange) their data.
 //!
 //! A context is made when its rank enters the collective that founds it, and so before any header for it
 //! can come. A context that is not known has therefore been left.
 
+mod buffers;
 mod exchange;
 mod runner;
 mod worlds;
@@ -13,8 +14,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::collective::{Call, Kind, SyncKind};
-use rma_core::context::Context;
+use rma_core::collective::{Context, Intent, Kind, Step, SyncKind, derive};
 use rma_core::error::{Cause, Error, Result};
 use rma_core::fault::Fault;
 use rma_core::group::Group;
@@ -22,12 +22,14 @@ use rma_core::ids::IdMap;
 use rma_core::ops::OpId;
 use slab::Slab;
 
-pub(crate) use exchange::{Buffers, Fold};
+pub(crate) use buffers::{Buffers, CustomFold, Operator};
+pub(crate) use exchange::Merging;
 pub(crate) use runner::Collective;
 use runner::Runner;
 
 use crate::engine::base::{
     Base, Errors, FlushOf, Handler, Op, OperationKind, Part, Pending, PerLink, Service, Signal,
+    Spin,
 };
 use crate::engine::group::GroupState;
 use crate::engine::message::{MessageState, Messages};
@@ -46,8 +48,8 @@ pub(crate) struct CollectiveState {
     pub(crate) last: u64,
     /// For each peer, the contexts with a header that waits to go to it.
     headers: PerLink<VecDeque<u64>>,
-    /// The reductions that are too long to do under the lock.
-    folds: VecDeque<Fold>,
+    /// The local steps that must not run under the lock.
+    mergings: VecDeque<Box<Merging>>,
 }
 
 enum CollectiveRequest {
@@ -56,6 +58,9 @@ enum CollectiveRequest {
     /// Tells `peer` that we have left a split world, first by a flush and then by a frame.
     Leave { world: u64, peer: Rank, is_flushed: bool },
 }
+
+/// The result of a collective, beside its buffer.
+pub(crate) struct Met;
 
 /// The result of a split: the number of the new world.
 pub(crate) struct NewWorld(pub(crate) u64);
@@ -69,19 +74,10 @@ pub(crate) struct Collectives<'a> {
     pub(crate) own: &'a mut CollectiveState,
 }
 
-/// A number that looks random, and is the same on every rank. The job's own number is random, so two
-/// of these are as unlikely to be equal as two generations are.
-fn derive(parent: u64, number: u64) -> u64 {
-    let mixed = parent.wrapping_add(number.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    mixed ^ mixed >> 31
-}
-
 impl CollectiveState {
     pub(crate) fn new(job: u64, group: &Arc<Group>) -> Self {
-        let (requests, runners, ruins, headers, folds) = Default::default();
-        let mut new = Self { requests, runners, ruins, last: !job, headers, folds };
+        let (requests, runners, ruins, headers, mergings) = Default::default();
+        let mut new = Self { requests, runners, ruins, last: !job, headers, mergings };
         new.found(job, group.clone(), true);
         new.found(!job, group.clone(), false);
         new
@@ -101,7 +97,8 @@ impl CollectiveState {
         self.runner(id).context.group().clone()
     }
 
-    /// The context that the next collective of `parent` founds, if it founds one.
+    /// The context that the next collective of `parent` founds, if it founds one. The job's own number is random, so
+    /// two of these are as unlikely to be equal as two generations are.
     pub(crate) fn next_child(&mut self, parent: u64) -> u64 {
         derive(parent, self.runner(parent).entered)
     }
@@ -112,7 +109,8 @@ impl CollectiveState {
         let runner = self.runner(id);
         // With `future = world.barrier()`, the retry has been entered before the drop.
         match runner.queued_retry(dropped) {
-            Some(next) => _ = next.failed.get_or_insert(Cause::Cancelled { rank }.into()),
+            Some(next) if next.steps.is_ok() => next.steps = Err(Cause::Cancelled { rank }.into()),
+            Some(_) => {}
             None => runner.is_cancelled = true,
         }
     }
@@ -163,14 +161,17 @@ impl CollectiveState {
     ) -> &'static str {
         let runner =
             self.runners.get(context).filter(|runner| id.is_none() || runner.current == id);
-        let Some((runner, (partner, is_awaited))) =
-            runner.and_then(|it| Some((it, it.context.meeting()?)))
-        else {
+        let Some(runner) = runner.filter(|runner| runner.current.is_some()) else {
             return "earlier collectives and operations to end";
         };
-        pending.peer = Some(partner);
-        runner.buffers.data.as_ref().inspect(|data| pending.size = data.len());
-        if is_awaited { "the peer, or a rank that it waits for, to enter it" } else { "its data" }
+        let awaited = runner.context.awaited();
+        pending.peer = awaited.or(runner.away.first().map(|away| away.partner));
+        pending.size = runner.size;
+        if awaited.is_some() {
+            "the peer, or a rank that it waits for, to enter it"
+        } else {
+            "its data"
+        }
     }
 }
 
@@ -189,6 +190,7 @@ impl Collectives<'_> {
         &mut self.own.requests[self.base.key(id)]
     }
 
+    #[inline(always)]
     fn start(&mut self, request: CollectiveRequest, errors: Errors) -> OpId {
         let op = Op::new(
             Service::Collective,
@@ -199,47 +201,61 @@ impl Collectives<'_> {
         self.base.ops.insert(Op { errors, ..op })
     }
 
-    /// A rank that has `failed` at the call still takes its turn, so that the others fail too.
+    /// A rank that has failed at the call has an error for its `steps`, and still takes its turn.
+    #[inline(always)]
     pub(crate) fn start_collective(
         &mut self,
         context: u64,
-        call: Call,
+        intent: Intent,
+        steps: Result<Vec<Step>>,
         buffers: Buffers,
-        failed: Option<Error>,
     ) -> OpId {
         let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
         if let Err(error) = self.base.check_running() {
-            self.base.ops[id].buffer = buffers.data;
-            self.base.free(buffers.scratch);
-            self.base.complete(id, Err(error));
+            self.end(id, buffers, Err(error));
             return id;
         }
-        if matches!(call.kind, Kind::Split) {
+        if intent.is(Kind::Split) {
             *self.request(id) =
                 CollectiveRequest::Run { context, founds: Some(self.found_world(context)) };
         }
-        let failed = self.own.take_cancellation(context, self.base.rank).or(failed);
-        self.enter(context, Collective { buffers, ..Collective::new(id, call, failed) });
+        let steps = self.own.take_cancellation(context, self.base.rank).map_or(steps, Err);
+        self.enter(context, Collective { steps, buffers, ..Collective::new(id, intent, None) });
         id
     }
 
     /// A barrier first waits for the one-sided operations that have no future.
+    #[inline(always)]
     pub(crate) fn start_barrier(&mut self, context: u64) -> OpId {
-        let (call, is_flushed) = (
-            Call::sync(SyncKind::Barrier),
-            self.base.is_flushed(FlushOf::Dropped) && self.base.other_lanes == 0,
-        );
+        let intent = Intent::sync(SyncKind::Barrier);
+        let is_flushed = self.base.is_flushed(FlushOf::Dropped) && self.base.other_lanes == 0;
         if is_flushed || self.base.refusal.is_some() {
-            return self.start_collective(context, call, Buffers::default(), None);
+            return self.start_collective(context, intent, Ok(Vec::new()), Buffers::default());
         }
         let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
         let failed = self.own.take_cancellation(context, self.base.rank);
-        self.enter_after_flush(context, Collective::new(id, call, failed), FlushOf::Dropped);
+        self.enter_after_flush(context, Collective::new(id, intent, failed), FlushOf::Dropped);
         id
     }
 
+    /// Spins for the headers that end the program's collective `id`. If they come, the operation is freed and its buffer returned.
+    #[inline(always)]
+    pub(crate) fn express_run(&mut self, id: OpId, spin: &mut Spin<'_>) -> Option<Option<Raw>> {
+        self.base.is_express(id).then_some(())?;
+        let CollectiveRequest::Run { context, .. } = *self.request(id) else { return None };
+        self.express(context, id, spin).then_some(())?;
+        self.own.requests.remove(self.base.key(id));
+        self.base.ops.vacate(id);
+        let buffers = &mut self.own.runner(context).buffers;
+        let result = buffers.take_result();
+        if !buffers.is_spent() {
+            take(buffers).into_leftovers().for_each(|left| self.base.free(Some(left)));
+        }
+        Some(result)
+    }
+
     /// A collective has ended. Another service's operation hears of it by a signal.
-    fn end(&mut self, id: OpId, data: Option<Raw>, result: Result<()>) {
+    fn end(&mut self, id: OpId, mut buffers: Buffers, result: Result<()>) {
         if self.base.ops[id].service != Service::Collective {
             return self.base.signal(Signal::Met(id, result));
         }
@@ -248,7 +264,8 @@ impl Collectives<'_> {
         {
             self.drop_world(world, Some(error.clone()));
         }
-        self.base.ops[id].buffer = data;
+        self.base.ops[id].buffer = buffers.take_result();
+        buffers.into_leftovers().for_each(|left| self.base.free(Some(left)));
         self.base.complete(id, result);
     }
 

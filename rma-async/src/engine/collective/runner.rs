@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::mem::take;
 
 use rma_core::Rank;
-use rma_core::collective::{Call, SyncKind};
-use rma_core::context::{Context, Next};
+use rma_core::collective::{Context, INLINE, Intent, Next, Step, SyncKind, Take, Unread};
 use rma_core::error::{Cause, Checked, Error, Result};
 use rma_core::ops::OpId;
-use rma_core::wire::{self, Frame};
+use rma_core::wire::{self, Loan};
 
-use super::Collectives;
-use super::exchange::{Buffers, Exchange};
+use super::exchange::Away;
+use super::{Buffers, Collectives};
 use crate::engine::base::{Base, Busy, Exit, FlushOf, LinkId, Spin};
 
 pub(super) struct Runner {
@@ -22,10 +21,12 @@ pub(super) struct Runner {
     /// The operation whose collective is under way, and that collective's memory.
     pub(super) current: Option<OpId>,
     pub(super) buffers: Buffers,
-    pub(super) exchange: Option<Exchange>,
+    pub(super) away: Vec<Away>,
+    /// The bytes of its data, for diagnosis.
+    pub(super) size: usize,
     queue: VecDeque<Collective>,
-    /// The call that was queued last.
-    latest: Option<Call>,
+    /// The collective that was entered last.
+    latest: Option<Intent>,
     /// The program has dropped a collective without taking its result, and has entered none since.
     pub(super) is_cancelled: bool,
     /// The context is removed once its collectives have ended.
@@ -34,8 +35,8 @@ pub(super) struct Runner {
 
 pub(crate) struct Collective {
     pub(super) id: OpId,
-    pub(super) call: Call,
-    pub(super) failed: Option<Error>,
+    pub(super) intent: Intent,
+    pub(super) steps: Result<Vec<Step>>,
     /// The collective begins only when a flush has ended.
     pub(super) awaits_flush: bool,
     pub(super) is_repeat: bool,
@@ -43,11 +44,13 @@ pub(crate) struct Collective {
 }
 
 impl Collective {
-    pub(crate) fn new(id: OpId, call: Call, failed: Option<Error>) -> Self {
+    /// A collective without data.
+    #[inline(always)]
+    pub(crate) fn new(id: OpId, intent: Intent, failed: Option<Error>) -> Self {
         Self {
             id,
-            call,
-            failed,
+            intent,
+            steps: failed.map_or(Ok(Vec::new()), Err),
             awaits_flush: false,
             is_repeat: false,
             buffers: Buffers::default(),
@@ -57,7 +60,7 @@ impl Collective {
 
 impl Runner {
     pub(super) fn new(context: Context, is_world: bool) -> Self {
-        let (entered, current, buffers, exchange, queue, is_cancelled, is_left) =
+        let (entered, current, buffers, away, size, queue, is_cancelled, is_left) =
             Default::default();
         Self {
             context,
@@ -65,7 +68,8 @@ impl Runner {
             entered,
             current,
             buffers,
-            exchange,
+            away,
+            size,
             queue,
             latest: None,
             is_cancelled,
@@ -84,41 +88,48 @@ impl Runner {
         self.queue.get_mut(place.map_or(0, |place| place + 1)).filter(|next| next.is_repeat)
     }
 
-    /// Sends the headers that can go at once, and gives the action after those.
+    #[inline(always)]
+    fn begin(&mut self, Collective { id, intent, steps, buffers, .. }: Collective) {
+        (self.current, self.size, self.buffers) = (Some(id), buffers.len(), buffers);
+        self.context.begin(intent, steps);
+    }
+
+    /// Sends the short headers that can go at once, and gives the action after those.
     #[inline(always)]
     fn next_action(&mut self, base: &mut Base) -> Option<Next> {
         loop {
             let action = self.context.next_action();
             let Some(Next::Write(peer)) = action else { return action };
-            if !self.send_header(
-                peer,
-                #[inline(always)]
-                |frame, data| base.send_now_to(peer, frame, data),
-            ) {
+            let (header, give) = self.context.header(peer).expect("it is due");
+            if give.len() > INLINE
+                || !base.send_now_to(peer, header.into(), &self.buffers.bytes(give))
+            {
                 return action;
             }
+            self.context.on_sent(peer);
         }
-    }
-
-    /// Has `transmit` send the header that is due to `peer`, if one is. Returns false if the transport is busy.
-    #[inline(always)]
-    fn send_header(&mut self, peer: Rank, transmit: impl FnOnce(Frame, &[u8]) -> bool) -> bool {
-        let Some((header, bytes)) = self.context.header(peer) else { return true };
-        let data = self.buffers.data.as_ref().map(|data| data.gather(bytes)).unwrap_or_default();
-        let is_sent = transmit(header.into(), &data);
-        if is_sent {
-            self.context.on_sent();
-        }
-        is_sent
     }
 }
 
 impl Collectives<'_> {
+    #[inline(always)]
     pub(crate) fn enter(&mut self, context: u64, collective: Collective) {
         let runner = self.own.runner(context);
-        let is_repeat = runner.latest.replace(collective.call) == Some(collective.call);
-        runner.queue.push_back(Collective { is_repeat, ..collective });
+        let is_repeat = runner.latest.replace(collective.intent) == Some(collective.intent);
         runner.entered += 1;
+        if runner.entered > 1 && runner.is_idle() && !collective.awaits_flush {
+            runner.begin(collective);
+            if let Some(action) = runner.next_action(self.base) {
+                self.resume(context, action);
+            }
+        } else {
+            self.queue(context, Collective { is_repeat, ..collective });
+        }
+    }
+
+    fn queue(&mut self, context: u64, collective: Collective) {
+        let runner = self.own.runner(context);
+        runner.queue.push_back(collective);
         if runner.entered == 1 {
             // All partners are dialled at once. One that cannot be dialled fails the meeting with it.
             runner.context.partners().for_each(|partner| _ = self.base.connect(partner));
@@ -158,11 +169,11 @@ impl Collectives<'_> {
         let runner = self.own.runner(context);
         if runner.entered == 0 || !runner.is_idle() {
             let id = start(self.base);
-            self.enter(context, Collective::new(id, Call::sync(kind), None));
+            self.enter(context, Collective::new(id, Intent::sync(kind), None));
             return id;
         }
         runner.entered += 1;
-        runner.context.begin(Call::sync(kind), None);
+        runner.context.begin(Intent::sync(kind), Ok(Vec::new()));
         let action = runner.next_action(self.base);
         let id = *runner.current.insert(start(self.base));
         if let Some(action) = action {
@@ -171,19 +182,32 @@ impl Collectives<'_> {
         id
     }
 
-    /// Spins for the headers of the collective `id`, which has no data. Returns true if it has succeeded
+    /// Spins for the headers of the collective `id`. Returns true if it has succeeded
     /// and nothing follows it in the context. The caller then ends the operation.
     #[inline(always)]
     pub(crate) fn express(&mut self, context: u64, id: OpId, spin: &mut Spin<'_>) -> bool {
         while self.own.runner(context).current == Some(id) && !self.base.needs_drain {
-            let is_ours = |header: &wire::CollectiveHeader| {
-                header.context == context && header.fault.is_none()
-            };
-            let Some((peer, header)) = self.base.expect_frame(spin, is_ours) else { break };
             let runner = self.own.runner(context);
-            if let Err(violation) = runner.context.on_header(peer, header, &[]) {
-                self.base.expel(peer, violation);
+            if runner.context.awaited().is_none() {
                 break;
+            }
+            let is_ours = |header: &wire::CollectiveHeader, data: &[u8]| {
+                header.context == context
+                    && header.fault.is_none()
+                    && header.is_lent == 0
+                    && data.len() <= wire::MAX_EAGER
+            };
+            let Some((peer, header, len)) = self.base.expect_frame_with(spin, is_ours) else {
+                break;
+            };
+            let data = &self.base.frame[wire::HEADER + size_of_val(&header)..][..len];
+            match runner.context.on_header(peer, header, data) {
+                Ok(Take::Merge(span, merge)) => runner.buffers.merge(span, data, merge),
+                Ok(_) => {}
+                Err(violation) => {
+                    self.base.expel(peer, violation);
+                    break;
+                }
             }
             match runner.next_action(self.base) {
                 Some(Next::End)
@@ -229,7 +253,16 @@ impl Collectives<'_> {
                     Err(error) => runner.context.on_gone(partner, &error),
                 }
             }
-            Some(Next::Exchange) => self.exchange(context),
+            Some(Next::Hear(at)) => {
+                let Unread { from, header, data } = runner.context.take_unread(at);
+                let take = runner
+                    .context
+                    .on_header(from, header, &data)
+                    .expect("it was checked as it came");
+                self.take(context, from, take, &data);
+            }
+            Some(Next::Local) => self.run_local(context),
+            Some(Next::Decline(peer, op)) => self.decline(peer, op),
             Some(Next::Tell(peer)) => {
                 _ = self.base.links.find(peer).map(|_| self.base.post(peer, runner.context.news()))
             }
@@ -238,9 +271,8 @@ impl Collectives<'_> {
                     runner.current.take().expect("a collective has begun"),
                     runner.context.take_result(),
                 );
-                let Buffers { data, scratch } = take(&mut runner.buffers);
-                self.base.free(scratch);
-                self.end(id, data, result);
+                let buffers = take(&mut runner.buffers);
+                self.end(id, buffers, result);
             }
             None if runner.current.is_some() => return false,
             None if runner.is_left && runner.queue.is_empty() => {
@@ -250,8 +282,7 @@ impl Collectives<'_> {
                 let Some(next) = runner.queue.pop_front_if(|next| !next.awaits_flush) else {
                     return false;
                 };
-                (runner.current, runner.buffers) = (Some(next.id), next.buffers);
-                runner.context.begin(next.call, next.failed);
+                runner.begin(next);
             }
         }
         true
@@ -260,17 +291,7 @@ impl Collectives<'_> {
     #[inline]
     pub(crate) fn transmit(&mut self, link: LinkId) -> Result<(), Busy> {
         while let Some(&context) = self.own.headers[link].front() {
-            let (peer, links) = (self.base.links[link].peer, &mut self.base.links);
-            let transmit = |frame, data: &[u8]| links.transmit(link, frame, data).is_ok();
-            // The context may have stopped meanwhile.
-            if self
-                .own
-                .runners
-                .get_mut(context)
-                .is_some_and(|runner| !runner.send_header(peer, transmit))
-            {
-                return Err(Busy);
-            }
+            self.write(context, link)?;
             self.own.headers[link].pop_front();
             self.advance(context);
         }
@@ -285,17 +306,15 @@ impl Collectives<'_> {
         data: &[u8],
     ) -> Checked {
         let context = header.context;
-        match self.own.runners.get_mut(context) {
+        let take = match self.own.runners.get_mut(context) {
             Some(runner) => runner.context.on_header(peer, header, data)?,
-            None => self.base.post(
-                peer,
-                wire::Broken {
-                    context,
-                    first: 0,
-                    fault: self.own.why_left(context, self.base.rank),
-                },
-            ),
-        }
+            None => {
+                let fault = self.own.why_left(context, self.base.rank);
+                self.base.post(peer, wire::Broken { context, first: 0, fault });
+                Loan::of(&header, data)?.map_or(Take::Nothing, |loan| Take::Decline(loan.op))
+            }
+        };
+        self.take(context, peer, take, data);
         self.advance(context);
         Ok(())
     }

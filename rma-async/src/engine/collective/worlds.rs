@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rma_core::collective::{Call, SyncKind};
+use rma_core::collective::{Intent, SyncKind};
 use rma_core::error::{Cause, Error};
 use rma_core::group::Group;
 use rma_core::ops::OpId;
@@ -51,7 +51,7 @@ impl Collectives<'_> {
         self.base.ops[id].kind = OperationKind::Close;
         self.enter_after_flush(
             context,
-            Collective::new(id, Call::sync(SyncKind::Close), None),
+            Collective::new(id, Intent::sync(SyncKind::Close), None),
             FlushOf::All,
         );
         self.leave_world(context, Cause::Left { rank: self.base.rank }.into());

@@ -11,7 +11,7 @@ use super::Driver;
 use super::services::Services;
 use crate::engine::alloc::Application;
 use crate::engine::base::Service;
-use crate::engine::collective::Fold;
+use crate::engine::collective::Merging;
 use crate::engine::rma::Piece;
 use crate::memory::{Fill, Heap};
 
@@ -20,7 +20,7 @@ pub(crate) enum Offload {
     /// Allocates so many bytes for the message with this key.
     Message(usize, usize),
     Lease(Application),
-    Fold(Fold),
+    Merge(Box<Merging>),
 }
 
 impl Offload {
@@ -29,7 +29,7 @@ impl Offload {
         services.rma.has_copies()
             || services.messages.needs_memory()
             || services.alloc.has_applications()
-            || services.collectives.has_folds()
+            || services.collectives.has_mergings()
     }
 
     /// Takes a chunk of the `awaited` operation if it has one, and otherwise the oldest work. Allocations
@@ -49,7 +49,7 @@ impl Offload {
                 services.messages.take_allocation(most).map(|(key, len)| Self::Message(key, len))
             })
             .or_else(|| services.alloc.take_application(most).map(Self::Lease))
-            .or_else(|| services.collectives.take_fold(most).map(Self::Fold))
+            .or_else(|| services.collectives.take_merging(most).map(Self::Merge))
             .or_else(|| {
                 let key = services.rma.oldest_copy()?;
                 services.rma().take_piece(key, awaited.is_some()).map(Self::Copy)
@@ -79,10 +79,10 @@ impl Offload {
                 driver = lock();
                 driver.alloc().on_memory(application, memory);
             }
-            Self::Fold(mut fold) => {
-                fold.run();
+            Self::Merge(mut merging) => {
+                merging.run();
                 driver = lock();
-                driver.collectives().on_folded(fold);
+                driver.collectives().on_merged(*merging);
             }
         }
         driver.drain();

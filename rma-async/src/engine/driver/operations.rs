@@ -11,7 +11,7 @@ use super::connections::Accepted;
 use crate::engine::alloc::Placement;
 use crate::engine::base::Handler;
 use crate::engine::base::{Moment, Op, Part, Pending, Reports, Service, Spin, Status};
-use crate::engine::collective::NewWorld;
+use crate::engine::collective::{Met, NewWorld};
 use crate::engine::message::Arrival;
 use crate::engine::pipe::Opened;
 use crate::engine::region::Attachment;
@@ -91,6 +91,18 @@ impl Output for () {
     #[inline]
     fn take(_: &mut Driver, _: OpId) -> Option<()> {
         Some(())
+    }
+}
+
+impl Output for Met {
+    #[inline]
+    fn take(_: &mut Driver, _: OpId) -> Option<Self> {
+        Some(Self)
+    }
+
+    #[inline(always)]
+    fn express(driver: &mut Driver, id: OpId, spin: &mut Spin<'_>) -> Option<(Self, Option<Raw>)> {
+        driver.collectives().express_run(id, spin).map(|buffer| (Self, buffer))
     }
 }
 

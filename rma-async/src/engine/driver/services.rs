@@ -1,12 +1,10 @@
 //! Holds the state of each service, and lends a service its own state together with the layers below it.
 
 use std::mem::replace;
-use std::sync::Arc;
 use std::task::Waker;
 
 use rma_core::control::ControlSegment;
 use rma_core::error::{Error, Result};
-use rma_core::group::Group;
 use rma_core::{Rank, wire};
 
 use super::Parts;
@@ -35,7 +33,7 @@ pub(crate) struct Services {
 
 impl Services {
     pub(super) fn new(parts: Parts, kick: Waker) -> Self {
-        let job = Arc::new(Group::whole(parts.identity.rank, parts.identity.size));
+        let job = parts.identity.job();
         Self {
             base: Base::new(
                 parts.identity,

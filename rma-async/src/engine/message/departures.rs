@@ -35,7 +35,7 @@ impl Messages<'_> {
         self.fail_each(waiters, error)
     }
 
-    /// The receives of collectives are spared.
+    /// The receives that are parts of other operations are spared.
     fn fail_each(&mut self, mut waiters: Vec<(Pattern, OpId)>, error: &Error) -> bool {
         waiters.retain(|&(_, id)| self.base.ops[id].parent.is_none());
         for &(_, id) in &waiters {

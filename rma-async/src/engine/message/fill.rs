@@ -9,7 +9,7 @@ use rma_core::ops::OpId;
 use rma_core::wire::{self, status};
 
 use super::inbox::{Announced, Envelope, Inbox, Message, Payload};
-use super::receive::{Accepts, Stage};
+use super::receive::Stage;
 use super::{MessageState, Messages};
 use crate::engine::base::Kick;
 use crate::engine::rma::Far;
@@ -206,7 +206,7 @@ impl Messages<'_> {
             (Payload::Eager(_), _) => {
                 let mut buffer = self.buffer_for(id, &envelope)?;
                 let Payload::Eager(mut bytes) = self.remove(key) else { unreachable!() };
-                buffer.scatter(&bytes);
+                buffer.write(0, &bytes);
                 if self.own.inbox.spare.len() < SPARE_BUFFERS && bytes.capacity() <= LARGEST_SPARE {
                     bytes.clear();
                     self.own.inbox.spare.push(bytes);
@@ -250,14 +250,7 @@ impl Messages<'_> {
 
     #[inline]
     fn hand_over(&mut self, id: OpId, buffer: Option<Raw>, envelope: Envelope, result: Result<()>) {
-        let receive = self.receive(id);
-        receive.stage = Stage::Filled(envelope);
-        let result = match receive.accepts {
-            Accepts::Exactly(len) if len != envelope.len => {
-                Err(Cause::PeerLimit { rank: envelope.source }.into())
-            }
-            _ => result,
-        };
+        self.receive(id).stage = Stage::Filled(envelope);
         if buffer.is_some() {
             self.base.ops[id].buffer = buffer;
         }

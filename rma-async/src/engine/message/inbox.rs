@@ -129,7 +129,13 @@ impl MessageState {
 }
 
 impl Messages<'_> {
-    fn envelope(&mut self, source: Rank, tag: Tag, element: Element, len: usize) -> Envelope {
+    pub(super) fn envelope(
+        &mut self,
+        source: Rank,
+        tag: Tag,
+        element: Element,
+        len: usize,
+    ) -> Envelope {
         self.own.inbox.arrivals += 1;
         Envelope { source, tag, len, element, ticket: self.own.inbox.arrivals }
     }
@@ -199,13 +205,8 @@ impl Messages<'_> {
         wire::Announce { tag, op, source }: wire::Announce,
     ) -> Checked {
         let envelope = self.admit(peer, tag, source.element, source.len as usize, 0)?;
-        let is_short =
-            source.access == access::MAPPED && envelope.len < self.base.settings.offload_threshold;
-        let copy = |this: &mut Self, room: &mut [u8]| match this.regions().access(peer, &source) {
-            Ok(Access::Mapped(mapped)) => mapped.read_message(room),
-            _ => false,
-        };
-        if is_short && self.fill_at_once(envelope, copy) {
+        let copy = |this: &mut Self, room: &mut [u8]| this.copy_mapped(peer, &source, room);
+        if self.is_short(&source) && self.fill_at_once(envelope, copy) {
             self.base.post(peer, wire::Finished { op, status: status::OK });
             self.release_message_credit(peer, 0);
         } else {
@@ -214,6 +215,15 @@ impl Messages<'_> {
             self.arrive(envelope, Payload::Announced(Announced { source, op }), Some(0));
         }
         Ok(())
+    }
+
+    /// Whether an announced message is mapped, and short enough to copy under the lock.
+    pub(super) fn is_short(&self, source: &Descriptor) -> bool {
+        source.access == access::MAPPED && source.len < self.base.settings.offload_threshold as u64
+    }
+
+    pub(super) fn copy_mapped(&mut self, peer: Rank, source: &Descriptor, room: &mut [u8]) -> bool {
+        matches!(self.regions().access(peer, source), Ok(Access::Mapped(it)) if it.read_message(room))
     }
 
     /// A peer delivers `block`, which may be read once it is sealed.

@@ -8,6 +8,7 @@ mod departures;
 mod express;
 mod fill;
 mod inbox;
+mod loans;
 mod notified;
 mod receive;
 mod rematch;
@@ -149,6 +150,7 @@ impl Messages<'_> {
                     || self.own.peers[link].streams.contains(&tag.value))
         };
         self.base.refusal.is_none()
+            && tag.world != world::LOANS
             && self.groups.has(tag.world)
             && (!world::is_fixed(tag.world) || self.base.links.find(source).is_some_and(is_heard))
     }

@@ -6,17 +6,16 @@
 
 use std::mem::replace;
 
-use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Cause, Error, ErrorKind, Result};
-use rma_core::matching::{Pattern, Tag, Ticket};
+use rma_core::matching::{Pattern, Ticket};
 use rma_core::ops::OpId;
 
 use super::inbox::{Envelope, Inbox, Message, Payload};
 use super::rematch::Undo;
 use super::wants::Traffic;
 use super::{Arrival, MessageRequest, Messages};
-use crate::engine::base::{Kick, Op, OperationKind, Pending};
+use crate::engine::base::{Op, OperationKind, Pending};
 use crate::memory::Raw;
 
 /// The lengths, in bytes, that a receive accepts.
@@ -26,8 +25,6 @@ pub(crate) enum Accepts {
     One,
     /// Up to this many, into the program's own buffer.
     AtMost(usize),
-    /// As `AtMost`, and a shorter message is an error. A collective's partner says so that it has failed.
-    Exactly(usize),
     /// Up to this many, into a new buffer. A longer message is dropped.
     Capped(usize),
     /// Any message is dropped. Such a receive goes on without its future.
@@ -69,7 +66,7 @@ impl Receive {
     }
 
     pub(super) fn has_own_buffer(&self) -> bool {
-        matches!(self.accepts, Accepts::AtMost(_) | Accepts::Exactly(_))
+        matches!(self.accepts, Accepts::AtMost(_))
     }
 
     /// Fails if the receive must leave the message for another.
@@ -79,7 +76,7 @@ impl Receive {
             _ if !envelope.element.fits(self.element) => {
                 Cause::ElementMismatch { rank, theirs: envelope.element, ours: self.element }
             }
-            Accepts::AtMost(room) | Accepts::Exactly(room) if envelope.len > room => {
+            Accepts::AtMost(room) if envelope.len > room => {
                 Cause::TooLong { rank, len: envelope.len / size, room: room / size }
             }
             Accepts::One if envelope.len != size => {
@@ -134,7 +131,7 @@ impl Messages<'_> {
     }
 
     #[inline(always)]
-    fn add_receive(
+    pub(super) fn add_receive(
         &mut self,
         pattern: Pattern,
         element: Element,
@@ -188,25 +185,6 @@ impl Messages<'_> {
         } else {
             self.post_receive(pattern, id);
         }
-    }
-
-    /// Receives `len` bytes of a collective's data, which have not come yet. It works while either rank is closing.
-    pub(crate) fn receive_private(
-        &mut self,
-        peer: Rank,
-        tag: Tag,
-        len: usize,
-        buffer: Raw,
-    ) -> OpId {
-        let pattern = Pattern::new(tag, Some(peer));
-        let id =
-            self.add_receive(pattern, Element::of::<u8>(), Accepts::Exactly(len), Some(buffer));
-        match self.base.link(peer).check_alive() {
-            Ok(()) => self.post_receive(pattern, id),
-            lost => self.base.complete(id, lost),
-        }
-        self.base.kick(Kick::IfAsleep);
-        id
     }
 
     #[inline(always)]

@@ -54,7 +54,7 @@ impl Undo {
 
     fn restore(&mut self, buffer: &mut Raw) {
         if let Self::Saved(bytes) = self {
-            buffer.scatter(bytes);
+            buffer.write(0, bytes);
             *self = Self::Unsaved;
         }
     }

@@ -32,8 +32,6 @@ pub(super) struct Sending {
     element: Element,
     /// The region that holds the buffer, once it has been exported.
     region: Option<usize>,
-    /// The message is part of a collective, and so goes even to a peer that is closing.
-    is_private: bool,
 }
 
 impl Outgoing {
@@ -137,27 +135,20 @@ impl Messages<'_> {
         failed: Option<Error>,
     ) -> OpId {
         let admitted = failed.map_or_else(|| self.check_can_send(peer, tag), Err);
-        self.add_send(
-            peer,
-            Sending { tag, element, region: None, is_private: false },
-            buffer,
-            admitted,
-        )
+        self.add_send(peer, Sending { tag, element, region: None }, buffer, admitted)
     }
 
     /// Starts a send of the library's own, after `check_can_send`.
     pub(crate) fn send_internal(&mut self, peer: Rank, tag: Tag, bytes: Raw) -> OpId {
-        let sending =
-            Sending { tag, element: Element::of::<u8>(), region: None, is_private: false };
+        let sending = Sending { tag, element: Element::of::<u8>(), region: None };
         self.add_send(peer, sending, Some(bytes), Ok(()))
     }
 
-    /// Starts a send of a collective's data, which needs no room in the queue.
-    pub(crate) fn send_private(&mut self, peer: Rank, tag: Tag, bytes: Result<Raw>) -> OpId {
-        let admitted =
-            bytes.as_ref().map_err(Error::clone).and_then(|_| self.base.link(peer).check_alive());
-        let sending = Sending { tag, element: Element::of::<u8>(), region: None, is_private: true };
-        self.add_send(peer, sending, bytes.ok(), admitted)
+    /// Enters a send that its caller announces, and that needs no room in the queue.
+    pub(super) fn add_unqueued_send(&mut self, peer: Rank, tag: Tag, bytes: Raw) -> OpId {
+        let sending = Sending { tag, element: Element::of::<u8>(), region: None };
+        let op = self.op(MessageRequest::Send(sending), OperationKind::Send, Some(peer));
+        self.base.enqueue(Op { buffer: Some(bytes), ..op })
     }
 
     fn add_send(
@@ -210,14 +201,10 @@ impl Messages<'_> {
     #[inline]
     pub(crate) fn transmit(&mut self, link: LinkId) -> Result<(), Busy> {
         while let Some((id, is_wanted)) = self.own.peers[link].outgoing.backlog.front() {
-            let (needs_credit, needs_listener) = match *self.request(id) {
-                MessageRequest::Ordered(is_message, _) => (is_message, is_message),
-                MessageRequest::Send(sending) => (true, !sending.is_private),
-                _ => unreachable!("only these are queued"),
-            };
+            let is_message = !matches!(self.request(id), MessageRequest::Ordered(false, _));
             let outcome = match self.base.links[link].check_listening() {
-                Err(error) if needs_listener => Some(Err(error)),
-                _ if needs_credit
+                Err(error) if is_message => Some(Err(error)),
+                _ if is_message
                     && !is_wanted
                     && !self.own.peers[link].outgoing.message_credit.has(1) =>
                 {
@@ -279,7 +266,7 @@ impl Messages<'_> {
     }
 
     /// Lets the receiver read the buffer of a send. An earlier try may have exported it and found the transport busy.
-    fn export_message(&mut self, id: OpId) -> Result<(Tag, Descriptor)> {
+    pub(super) fn export_message(&mut self, id: OpId) -> Result<(Tag, Descriptor)> {
         let MessageRequest::Send(sending) = &mut self.own.requests[self.base.key(id)] else {
             unreachable!("only a send is announced")
         };

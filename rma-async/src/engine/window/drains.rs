@@ -6,7 +6,7 @@
 use std::mem::take;
 
 use rma_core::Rank;
-use rma_core::collective::Call;
+use rma_core::collective::Intent;
 use rma_core::error::{Cause, Error};
 use rma_core::ops::OpId;
 
@@ -107,7 +107,7 @@ impl Windows<'_> {
         let &mut WindowRequest { window, ref mut task, .. } = self.request(id);
         match *task {
             Task::Fence(kind) => {
-                self.collectives().enter(window, Collective::new(id, Call::sync(kind), failed))
+                self.collectives().enter(window, Collective::new(id, Intent::sync(kind), failed))
             }
             Task::Free(ending) => {
                 let unfinished =

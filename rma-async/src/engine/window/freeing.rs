@@ -4,7 +4,7 @@
 //! it has the window, nobody knows any more who is inside. The window is then *ruined*: its region is
 //! revoked at once, and the operation gives the buffer.
 
-use rma_core::collective::{Call, SyncKind};
+use rma_core::collective::{Intent, SyncKind};
 use rma_core::error::{Error, Result, invalid};
 use rma_core::ops::OpId;
 use rma_core::window;
@@ -104,7 +104,7 @@ impl Windows<'_> {
                 self.base.abandon(id);
                 self.leave_epochs(window);
                 self.collectives()
-                    .enter(window, Collective::new(id, Call::sync(SyncKind::Free), failed));
+                    .enter(window, Collective::new(id, Intent::sync(SyncKind::Free), failed));
             }
             Parting::Over(result) if this.is_given_up() => {
                 let result = result.clone();

@@ -16,7 +16,7 @@ mod pscw;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::collective::{Call, SyncKind};
+use rma_core::collective::{Intent, SyncKind};
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
 use rma_core::fault::Fault;
@@ -253,7 +253,7 @@ impl Windows<'_> {
         let failed = self.collectives.take_cancellation(world, self.base.rank).or(failed);
         let failed = failed.or_else(|| self.open(id, window, world, kind, element).err());
         self.collectives()
-            .enter(world, Collective::new(id, Call { element, ..Call::sync(kind) }, failed));
+            .enter(world, Collective::new(id, Intent::sync(kind).of(element), failed));
         id
     }
 

@@ -15,7 +15,7 @@ fn run(contexts: &mut [Context]) -> Vec<(usize, Result<()>)> {
         match step {
             Next::Write(to) => {
                 let (header, _) = contexts[at].header(to).unwrap();
-                contexts[at].on_sent();
+                contexts[at].on_sent(to);
                 contexts[to as usize].on_header(at as Rank, header, &[]).unwrap();
             }
             Next::Tell(to) => {
@@ -23,14 +23,18 @@ fn run(contexts: &mut [Context]) -> Vec<(usize, Result<()>)> {
                 contexts[to as usize].on_broken(at as Rank, news)
             }
             Next::End => ended.push((at, contexts[at].take_result())),
-            Next::Exchange => panic!("a barrier has no data"),
+            Next::Hear(index) => {
+                let Unread { from, header, .. } = contexts[at].take_unread(index);
+                contexts[at].on_header(from, header, &[]).unwrap();
+            }
+            Next::Local | Next::Decline(..) => panic!("a barrier has no data"),
         }
     }
     ended
 }
 
 fn enter(contexts: &mut [Context], kind: SyncKind) {
-    contexts.iter_mut().for_each(|context| context.begin(Call::sync(kind), None));
+    contexts.iter_mut().for_each(|context| context.begin(Intent::sync(kind), Ok(Vec::new())));
 }
 
 fn kinds(ended: Vec<(usize, Result<()>)>) -> Vec<Option<ErrorKind>> {
