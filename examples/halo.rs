@@ -1,11 +1,11 @@
 //! Heat spreads over a plate whose surroundings are at zero, by Jacobi's method.
 //!
 //! Each rank has a strip of rows. In each step it puts its first and last rows into its neighbours'
-//! windows, computes the rows between while those travel, and then the two that need a halo.
+//! windows, each with a signal. It computes the rows between while those travel, and then the two that need a halo.
 
 use rayon::prelude::*;
-use rma_async::World;
 use rma_async::window::{NoEpochs, Window};
+use rma_async::{Condition, Signal, World};
 
 const ROWS: usize = 60;
 const COLUMNS: usize = 1024;
@@ -41,38 +41,40 @@ async fn solve(world: &World) -> Result<Option<Vec<f64>>> {
 
     // Four slots: for the halos from above (side 0) and from below (side 1), in even and odd steps.
     let window = Window::<f64, NoEpochs>::allocate(world, 4 * COLUMNS).await?;
-    let inbox = window.target(rank).await?;
-    // For each: its side, its slots, the row that it needs of ours, and where its row goes.
+    // For each side, the number of halos that have come.
+    let counts = Window::<usize, NoEpochs>::allocate(world, 2).await?;
+    let arrived = counts.target(rank).await?;
+    // For each: its side, its slots and counts, the row that it needs of ours, and where its row goes.
     let mut neighbours = Vec::new();
-    if rank > 0 && last > 0 {
-        neighbours.push((0, window.target(rank - 1).await?, 1, 0));
-    }
-    if rows.end < ROWS {
-        neighbours.push((1, window.target(rank + 1).await?, last, last + 1));
+    let above = (rank > 0 && last > 0).then(|| (0, rank - 1, 1, 0));
+    let below = (rows.end < ROWS).then(|| (1, rank + 1, last, last + 1));
+    for (side, other, edge, halo) in above.into_iter().chain(below) {
+        neighbours.push((
+            side,
+            window.target(other).await?,
+            counts.target(other).await?,
+            edge,
+            halo,
+        ));
     }
 
     for step in 0..STEPS {
         // A halo cannot be overwritten before it is read: its slot is next used two steps later, and
         // the neighbour gets there only with our row of the step between, which we put after reading.
         let slot = |side: usize| (2 * (step % 2) + side) * COLUMNS;
-        let mut puts = Vec::new();
-        for &(side, ref theirs, edge, _) in &neighbours {
-            let row = world.buf_from(&strip[edge])?;
-            puts.push(theirs.put_notify(slot(1 - side), row, step as u64));
+        for &(side, ref slots, ref count, edge, _) in &neighbours {
+            slots.put_signal(slot(1 - side), &strip[edge], Signal::add(count, 1 - side, 1))?;
         }
 
         let inner = next.par_iter_mut().enumerate().take(last).skip(2);
         inner.for_each(|(i, row)| *row = relax(&strip[i - 1], &strip[i], &strip[i + 1]));
 
-        for &(side, ref theirs, _, halo) in &neighbours {
-            world.peer(theirs.rank())?.notified(step as u64).await?;
-            strip[halo].copy_from_slice(&inbox.get_vec(slot(side), COLUMNS).await?);
+        for &(side, ref slots, _, _, halo) in &neighbours {
+            world.peer(slots.rank())?.wait_until(&arrived, side, Condition::Above(step)).await?;
+            window.part().read(slot(side), &mut strip[halo])?;
         }
         for i in [1, last].into_iter().filter(|_| last > 0) {
             next[i] = relax(&strip[i - 1], &strip[i], &strip[i + 1]);
-        }
-        for put in puts {
-            put.await?;
         }
         std::mem::swap(&mut strip, &mut next);
     }

@@ -2,12 +2,14 @@
 
 use std::process::{Command, Output};
 
+fn command(args: &[&str]) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["120", env!("CARGO_BIN_EXE_rma-bench")]).args(args);
+    command
+}
+
 fn bench(args: &[&str]) -> Output {
-    Command::new("timeout")
-        .args(["120", env!("CARGO_BIN_EXE_rma-bench")])
-        .args(args)
-        .output()
-        .unwrap()
+    command(args).output().unwrap()
 }
 
 #[test]
@@ -56,6 +58,23 @@ fn the_bulk_kernels_check_out_with_and_without_a_batch() {
             let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
             assert!(line["kernel"] == kernel && line["unit"] == "ns" && line["value"].is_number());
         }
+    }
+}
+
+#[test]
+fn the_programs_and_the_collectives_check_out_on_both_transports() {
+    let programs =
+        [("transpose", 74), ("sort", 5001), ("stencil-z", 5), ("tiles", 19), ("flag", 8)];
+    let collectives =
+        ["barrier", "allreduce", "broadcast", "allgather", "alltoall"].map(|name| (name, 200_001));
+    for ((kernel, size), transport) in
+        programs.into_iter().chain(collectives).flat_map(|it| [(it, "shm"), (it, "tcp")])
+    {
+        let output =
+            command(&[kernel, &size.to_string()]).env("RMA_TRANSPORT", transport).output().unwrap();
+        assert!(output.status.success(), "{kernel} on {transport}: {output:?}");
+        let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(line["kernel"] == kernel && line["size"] == size && line["value"].is_number());
     }
 }
 
@@ -145,6 +164,7 @@ fn bad_arguments_are_answered_with_what_is_wrong() {
         (&["put-lat", "8", "--max-size", "1k"], "cannot be used with"),
         (&["paused", "8", "--pause", "5"], "with its unit"),
         (&["idle-cpu", "8", "--percentiles"], "no percentiles"),
+        (&["transpose", "7"], "even order"),
         (&["--max-size", "0"], "at least 1"),
     ] {
         let output = bench(args);

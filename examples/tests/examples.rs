@@ -40,6 +40,18 @@ fn the_first_program_on_services_is_table_and_runs() {
     assert!(output.status.success(), "{output:?}");
 }
 
+#[test]
+fn matmul_is_right_on_any_number_of_ranks() {
+    for (ranks, transport) in [(1, "shm"), (3, "shm"), (4, "tcp")] {
+        let output = launched("matmul", ranks, transport).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout),
+            "the product of two matrices of order 300 is right\n"
+        );
+    }
+}
+
 #[track_caller]
 fn assert_halo_matches(output: Output, ranks: usize) {
     assert!(output.status.success(), "{output:?}");

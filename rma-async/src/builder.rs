@@ -311,7 +311,8 @@ impl Builder {
     ///
     /// Unless a [`progress_place`](Self::progress_place) is set here, there are no threads: a future
     /// that has to wait moves all ranks along. Drive them from one thread, and a seed replays exactly.
-    /// An access to mapped memory, such as a rank's own, never waits, so a loop of those must yield.
+    /// An access to mapped memory, such as a rank's own, never waits. A loop of those moves the ranks along too,
+    /// but lets no other future run unless it yields.
     ///
     /// # Errors
     ///

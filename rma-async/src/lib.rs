@@ -55,6 +55,7 @@
 
 #![warn(missing_debug_implementations, unnameable_types)]
 
+pub mod array;
 mod batch;
 mod bootstrap;
 mod builder;
@@ -113,7 +114,7 @@ pub use operation::{Operation, Transfer};
 pub use peer::Peer;
 pub use pipe::{PipeMessage, PipeReader, PipeWriter, Reservation};
 pub use region::Region;
-pub use remote::{Remote, RemoteBox, Selection};
+pub use remote::{Condition, Part, Remote, RemoteBox, Selection, Signal};
 #[doc(inline)]
 pub use rma_core::error::{Error, ErrorKind};
 pub use settings::{Encryption, Fit, LanePolicy, ProgressMode, ProgressPlace, Transport};

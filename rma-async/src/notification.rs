@@ -1,4 +1,4 @@
-//! Waiting for the notifications that puts and gets carry.
+//! Notifications, which puts and gets carry or which go by themselves.
 
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
@@ -9,15 +9,17 @@ use std::task::{Context, Poll, ready};
 use futures::stream::{FusedStream, Stream};
 use rma_core::Rank;
 use rma_core::error::{ErrorKind, Result};
-use rma_core::matching::Pattern;
+use rma_core::matching::{Pattern, Tag};
 
 use crate::Operation;
 use crate::engine::message::Arrival;
 use crate::finish::{self};
+use crate::memory::Raw;
+use crate::operation::Entry;
 use crate::progress::Handle;
 
-/// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, or that the
-/// data of a [`get_notify`](crate::Remote::get_notify) has been read.
+/// Word that the data of a [`put_notify`](crate::Remote::put_notify) has landed here, that the
+/// data of a [`get_notify`](crate::Remote::get_notify) has been read, or that a peer has called [`notify`](crate::Peer::notify).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Notification {
     source: usize,
@@ -25,7 +27,7 @@ pub struct Notification {
 }
 
 impl Notification {
-    /// The rank that did the put or get.
+    /// The rank that sent it.
     pub fn source(&self) -> usize {
         self.source
     }
@@ -34,6 +36,17 @@ impl Notification {
     pub fn tag(&self) -> u64 {
         self.tag
     }
+}
+
+/// Starts a notification that could not go at once. It gives back the `buffer` of the transfer that it follows.
+pub(crate) fn enter(handle: &Arc<Handle>, peer: Rank, buffer: Option<Raw>, tag: Tag) -> Entry {
+    Entry::start(handle, |driver| {
+        // Credit may have come back unseen, since notifications that go at once do not poll.
+        if driver.rma().lacks_notice_credit(peer) {
+            driver.turn();
+        }
+        driver.rma().start_notice(peer, buffer, tag)
+    })
 }
 
 #[inline]

@@ -15,9 +15,9 @@ use crate::memory::{Account, Fill, from_raw, into_raw};
 use crate::operation::Entry;
 use crate::progress::Handle;
 use crate::{
-    AllocStats, Batch, Buf, ByteCounts, CallCounts, Destination, Endpoint, Failed, Message,
-    Notification, Notifications, Operation, PeerAddress, PipeReader, PipeWriter, Remote, RemoteBox,
-    Result, Source, Token, Transfer, message, notification,
+    AllocStats, Batch, Buf, ByteCounts, CallCounts, Condition, Destination, Endpoint, Failed,
+    Message, Notification, Notifications, Operation, PeerAddress, PipeReader, PipeWriter, Remote,
+    RemoteBox, Result, Source, Token, Transfer, Word, message, notification,
 };
 
 /// A rank of a [`World`](crate::World), which may be this one, or the other end of a connection from
@@ -237,6 +237,45 @@ impl Peer {
     /// As for [`recv`](Self::recv).
     pub fn recv_value<T: Pod>(&self, tag: u64) -> Operation<T> {
         message::recv_value(&self.handle, self.pattern(tag))
+    }
+
+    /// Sends a notification with `tag` and no data. Resolves once it is on its way. It does not wait for earlier puts,
+    /// so await those first, or use [`put_notify`](Remote::put_notify).
+    ///
+    /// # Cancel safety
+    ///
+    /// The notification goes all the same.
+    pub fn notify(&self, tag: u64) -> Operation<()> {
+        let tag = self.handle.tag(tag);
+        self.handle.count(self.rank, 1, 0);
+        if self.handle.locked(|driver| driver.rma().try_notify(self.rank, tag)) {
+            self.handle.keep_moving();
+            return Operation::ready(());
+        }
+        Operation::waiting(notification::enter(&self.handle, self.rank, None, tag), finish::done)
+    }
+
+    /// Waits until the element of `ours` at `offset` meets `condition`, and gives the value that met it. `ours` is a handle
+    /// to this rank's own memory: a [`Region`](crate::Region), or its own target in a window.
+    ///
+    /// The wait spins briefly, and then sleeps. Any rank's [`Signal`](crate::Signal), atomic or accumulate wakes it at once.
+    /// A plain put may go unseen for as long again as the wait has lasted, up to a second, and may be seen half written.
+    /// A value that is replaced at once may be missed, so wait for a counter to be [`AtLeast`](Condition::AtLeast) a value.
+    ///
+    /// It counts on this peer: it fails if the peer is lost or closes before the condition is met. It also fails if the region is
+    /// revoked, or its epoch ends.
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    #[inline]
+    pub fn wait_until<T: Word>(
+        &self,
+        ours: &Remote<T>,
+        offset: usize,
+        condition: Condition<T>,
+    ) -> Operation<T> {
+        ours.wait_until(&self.handle, self.pattern(0), offset, condition)
     }
 
     /// Waits for one notification with `tag`. Those that came earlier count. Notifications and

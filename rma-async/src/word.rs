@@ -18,7 +18,7 @@ mod sealed {
 ///
 /// This trait is sealed.
 #[expect(private_bounds, reason = "that is the seal")]
-pub trait Word: sealed::Sealed + Pod + Send + Sync + fmt::Debug {}
+pub trait Word: sealed::Sealed + Pod + PartialOrd + Send + Sync + fmt::Debug {}
 
 /// The [`Word`]s that also have bitwise ones: all but the floats.
 ///

@@ -12,8 +12,9 @@ use crate::engine::driver::Driver;
 use crate::finish::{self};
 use crate::progress::Handle;
 use crate::{
-    Aggregator, Buf, Builder, Destination, Endpoint, Failed, Message, Notification, Notifications,
-    Operation, Peer, Region, Simulation, Source, message, notification,
+    Aggregator, Buf, Builder, Condition, Destination, Endpoint, Failed, Message, Notification,
+    Notifications, Operation, Peer, Region, Remote, Simulation, Source, Word, message,
+    notification,
 };
 
 /// This rank's part in a job, or in a group of its ranks that has been [split off](Self::split).
@@ -154,6 +155,20 @@ impl World {
         buffer: B,
     ) -> Operation<Message<B>, Failed<B>> {
         message::recv_into(self.handle(), self.handle().any_source(tag), buffer)
+    }
+
+    /// As [`Peer::wait_until`], for a word that any rank may update. Deaths fail it as they do [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn wait_until<T: Word>(
+        &self,
+        ours: &Remote<T>,
+        offset: usize,
+        condition: Condition<T>,
+    ) -> Operation<T> {
+        ours.wait_until(self.handle(), self.handle().any_source(0), offset, condition)
     }
 
     /// As [`Peer::notified`], from any rank. Deaths fail it as they do [`recv`](Self::recv).

@@ -6,9 +6,15 @@
 //! A thread writes a region's generation to its own slot, compares it with the owner's word, and only
 //! then touches the region. To revoke, the owner clears the word and waits until no slot names the
 //! generation. Generations are random and never zero, so one identifies a region among all owners.
+//!
+//! An owner that sleeps until a word changes marks the word's region as *watched*. A peer that has applied an atomic
+//! there takes the mark, and sends a `Poke`.
+//!
+//! A peer that borrows a region as a slice *pins* it in the owner's segment, in the way that it would enter a hazard.
+//! A revoke does not wait for a pin: it leaves the pinned memory as it is for good.
 
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Rank;
 use crate::memory::Words;
@@ -33,11 +39,21 @@ pub const fn locks_end(windows: usize) -> usize {
 
 /// The word, beside the first slot, that is set when the endpoint goes down.
 const DOWN: usize = 1;
+/// The word, beside the first slot, with the [bits](region_bit) of the regions that are watched.
+const WATCHED: usize = 2;
+/// The word, beside each slot, that any peer may fill with the generation of a region that it pins.
+const PIN: usize = 6;
 /// The word, beside each slot, that says which handle the thread's hazard is for.
 const HANDLE: usize = 3;
 /// The words for the thread's counts of operations and bytes, which are cheapest in a line that it writes anyway.
 const OPERATIONS: usize = 4;
 const VOLUME: usize = 5;
+
+/// Stands for `region`, and for some others, in a set of one word.
+#[inline(always)]
+pub fn region_bit(region: u64) -> u64 {
+    1 << (region % 64)
+}
 
 #[derive(Clone)]
 pub struct ControlSegment<
@@ -132,6 +148,45 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
         self.0[DOWN].load(Relaxed) != 0
     }
 
+    /// Marks the regions with these `bits` as watched. The caller then reads its words once more.
+    pub fn watch(&self, bits: u64) {
+        self.0[WATCHED].store(bits, Relaxed);
+        W::fence(); // we see an update, or whoever made it sees the mark
+    }
+
+    /// Call this after a sequentially consistent update of `region`.
+    #[inline(always)]
+    pub fn is_watched(&self, region: u64) -> bool {
+        self.0[WATCHED].load(SeqCst) & region_bit(region) != 0
+    }
+
+    /// Takes the marks off. Returns true if there were any, and then the caller must poke the owner.
+    pub fn take_watch(&self) -> bool {
+        self.0[WATCHED].swap(0, SeqCst) != 0
+    }
+
+    /// Pins a region, and gives the number of the pin. The pin holds only if the caller then finds that the region
+    /// still has `generation`. `None` if all pins are taken.
+    pub fn pin(&self, generation: u64) -> Option<usize> {
+        let pin = self
+            .slots()
+            .iter()
+            .rposition(|line| line[PIN].load(Relaxed) == 0 && line[PIN].replace(0, generation));
+        W::fence(); // pairs with the fence in `withdraw`
+        pin
+    }
+
+    pub fn unpin(&self, pin: usize, generation: u64) -> bool {
+        self.slots()[pin][PIN].replace(generation, 0)
+    }
+
+    /// Removes the pins of a region that has been withdrawn. Returns true if it had any.
+    pub fn take_pins(&self, generation: u64) -> bool {
+        // Acquire pairs with `unpin`.
+        let pins = (0..THREADS).filter(|&pin| self.slots()[pin][PIN].load(Acquire) == generation);
+        pins.filter(|&pin| self.unpin(pin, generation)).count() > 0
+    }
+
     pub fn is_using(&self, generation: u64) -> bool {
         // Acquire pairs with the stores in `enter` and `Hazard::drop`.
         (0..THREADS).any(|slot| self.0[slot * LINE].load(Acquire) == generation)
@@ -162,6 +217,11 @@ impl<'a, W: Word> Slot<'a, W> {
         let add = |sum: &W, more| sum.store(sum.load(Relaxed).wrapping_add(more), Relaxed);
         add(&self.0[OPERATIONS], operations as u64);
         add(&self.0[VOLUME], bytes as u64);
+    }
+
+    #[inline(always)]
+    pub fn operations(&self) -> u64 {
+        self.0[OPERATIONS].load(Relaxed)
     }
 }
 

@@ -94,6 +94,7 @@ impl Error {
             | Cause::UnequalSets { .. }
             | Cause::Discord { .. }
             | Cause::Unbalanced
+            | Cause::OtherPost { .. }
             | Cause::Cancelled { .. }
             | Cause::Unreadable { .. } => ErrorKind::Mismatch,
             Cause::HeapFull { .. }
@@ -141,6 +142,7 @@ impl Error {
             | Cause::TooLong { rank, .. }
             | Cause::NotOne { rank, .. }
             | Cause::Discord { rank, .. }
+            | Cause::OtherPost { rank, .. }
             | Cause::Cancelled { rank }
             | Cause::WriterDropped { rank }
             | Cause::StripePoisoned { rank }
@@ -293,6 +295,8 @@ pub enum Cause {
         "the ranks disagree on an alltoall_uneven: the count that one sends to another is not the count that the other expects"
     )]
     Unbalanced,
+    #[error("rank {rank} has posted {has_posted} for this epoch; reach it with `Access::{call}`")]
+    OtherPost { rank: Rank, has_posted: &'static str, call: &'static str },
     #[error("rank {rank} cannot do its part of this collective or epoch; its own error says why")]
     PeerFailed { rank: Rank },
     #[error(

@@ -25,6 +25,7 @@ const GET_ACCUMULATE: u8 = 5;
 const ATOMIC: u8 = 6;
 const DEFINE: u8 = 7;
 const FORGET: u8 = 8;
+const GUARD: u8 = 9;
 /// In `code`, says that a scale follows.
 const SCALED: u8 = 0x80;
 const MALFORMED: Violation = Violation("it sent a malformed packet");
@@ -80,6 +81,8 @@ pub struct Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Item<'a> {
     Region(RegionId),
+    /// The rest of the section is refused if this other region would be.
+    Guard(RegionId),
     /// `data` is empty unless the action writes.
     Transfer {
         action: Action,
@@ -128,11 +131,13 @@ impl<'a> Item<'a> {
             GET => Action::Get,
             ACCUMULATE => Action::Accumulate(reduce()?),
             GET_ACCUMULATE => Action::GetAccumulate(reduce()?),
-            REGION => {
-                return Some(Self::Region(RegionId {
-                    index: offset as u64,
-                    generation: take(bytes)?,
-                }));
+            REGION | GUARD => {
+                let region = RegionId { index: offset as u64, generation: take(bytes)? };
+                return Some(if kind == GUARD {
+                    Self::Guard(region)
+                } else {
+                    Self::Region(region)
+                });
             }
             ATOMIC => {
                 let [operand, expected] = take(bytes)?;
@@ -217,18 +222,21 @@ pub struct Packet {
     len: usize,
     fetched: usize,
     sections: u32,
+    has_atomics: bool,
 }
 
 impl Default for Packet {
     fn default() -> Self {
         let bytes = vec![0; Self::ROOM + MOST_OVERHEAD].into();
-        Self { bytes, capacity: Self::ROOM, len: 0, fetched: 0, sections: 0 }
+        Self { bytes, capacity: Self::ROOM, len: 0, fetched: 0, sections: 0, has_atomics: false }
     }
 }
 
 impl Packet {
     /// The room of an empty packet of the size that every transport carries.
     pub const ROOM: usize = packet_room(SHORT_FRAME) - MOST_OVERHEAD;
+
+    pub const SIGNAL: usize = 32;
 
     /// Lets an empty packet grow to `len` bytes, until it is cleared.
     pub fn widen(&mut self, len: usize) {
@@ -253,7 +261,13 @@ impl Packet {
         self.sections
     }
 
+    /// Whether it has an atomic or an accumulate.
+    pub fn has_atomics(&self) -> bool {
+        self.has_atomics
+    }
+
     pub fn clear(&mut self) {
+        self.has_atomics = false;
         (self.capacity, self.len, self.fetched, self.sections) = (Self::ROOM, 0, 0, 0);
     }
 
@@ -289,6 +303,19 @@ impl Packet {
         self.push(generation);
     }
 
+    /// Adds a signal, which needs [`Self::SIGNAL`] bytes of room: an atomic that fetches nothing. With a `guard`, it
+    /// is applied only if that region is still there. It ends its section.
+    pub fn signal(&mut self, guard: Option<RegionId>, offset: usize, amo: Amo) {
+        if let Some(RegionId { index, generation }) = guard {
+            self.push(Head { kind: GUARD, offset: index, ..Head::default() });
+            self.push(generation);
+        }
+        let (reduce, len) =
+            (Reduce { code: amo.code, number: amo.number, scale: None }, amo.number.size());
+        self.transfer(Action::Accumulate(reduce), Part { offset, len, ..Part::default() })
+            .copy_from_slice(&amo.operand.to_le_bytes()[..len]);
+    }
+
     /// Adds a transfer. Returns the space for its data, which the caller fills.
     #[inline(always)]
     pub fn transfer(&mut self, action: Action, part: Part) -> &mut [u8] {
@@ -304,6 +331,7 @@ impl Packet {
             .map_or((0, 0, None), |how| (how.code as u8, how.number as u8, how.scale));
         let code = code | scale.map_or(0, |_| SCALED);
         let extras = 8 * (usize::from(scale.is_some()) + usize::from(slot != 0));
+        self.has_atomics |= action.reduce().is_some();
         self.fetched += if action.fetches() { len } else { 0 };
         let mut room =
             self.extend(size_of::<Head>() + extras + if action.writes() { len } else { 0 });
@@ -323,7 +351,7 @@ impl Packet {
         let (code, number, offset) = (code as u8, number as u8, offset as u64);
         self.push(Head { kind: ATOMIC, code, number, offset, ..Head::default() });
         self.push([operand, expected]);
-        self.fetched += 8;
+        (self.fetched, self.has_atomics) = (self.fetched + 8, true);
     }
 
     pub fn define(
@@ -356,7 +384,7 @@ impl Packet {
                     let part = Part { offset: part.offset + done, len: part.len - done, ..part };
                     self.transfer(action, part).copy_from_slice(&data[done..]);
                 }
-                Item::Define { .. } | Item::Forget { .. } => unreachable!("it uses no layout"),
+                _ => unreachable!("a batch has no layouts and no signals"),
             }
             done = 0;
         }

@@ -162,8 +162,8 @@ frames! {
     /// Ends an attachment. A peer that reaches the region by RDMA answers with `Drained`.
     11 Revoke { region: RegionId }
     12 Drained { region: RegionId }
-    /// A [packet](crate::packet) follows, whose items fetch `fetched` bytes. If it is `followed`, another
-    /// is sure to come, and so it needs no answer of its own unless it fetches or is refused.
+    /// A [packet](crate::packet) follows, whose items fetch `fetched` bytes. If it is `followed`, the
+    /// answer to a later one will do, and so it needs none of its own unless it fetches or is refused.
     13 Packed { fetched: u32, followed: u32 }
     14 Answer { op: u64, status: u64 }
 
@@ -205,7 +205,8 @@ frames! {
     31 Found { window: u64, status: u64, region: Descriptor }
     /// The sender takes no more part in the window's epochs, and answers no request for a lock.
     32 Left { window: u64, fault: Fault }
-    33 Post { window: u64, writable: u64 }
+    /// If the sender `keeps` its interior, the receiver may reach only the bytes outside that.
+    33 Post { window: u64, writable: u32, keeps: u32, interior: [u64; 2] }
     34 Complete { window: u64, fault: Fault }
     /// Answered by a `Verdict`, in its turn.
     35 Lock { window: u64, ticket: u64, class: u32, flags: u32 }
@@ -253,6 +254,8 @@ frames! {
     /// Answered at once by `Clock`. A server asks when it cannot tell whether a call has expired.
     57 ReadClock { op: u64 }
     58 Clock { op: u64, nanos: u64 }
+    /// The sender has updated mapped memory in which the receiver [waits](crate::control) for a word.
+    59 Poke { reserved: u64 }
 }
 
 /// The values of [`Descriptor::access`]: how the owner lets the peer reach a region.
@@ -321,7 +324,7 @@ impl Frame {
             | InlinePut(self::InlinePut { tag, .. }) => !world::is_fixed(tag.world),
             CollectiveHeader(_) | Broken(_) | Subscribe(_) | Leave(_) | Watch(_) | Suspect(_)
             | Seek(_) | Found(_) | Left(_) | Post(_) | Complete(_) | Lock(_) | Unlock(_)
-            | Verdict(_) | Slot(_) | Piggyback(_) | Sweep(_) => true,
+            | Verdict(_) | Slot(_) | Piggyback(_) | Sweep(_) | Poke(_) => true,
             _ => false,
         }
     }
@@ -352,7 +355,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_bytes_are_refused_or_encode_back_to_themselves(
-            kind in 0u32..59, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
+            kind in 0u32..60, sequence: u32, body in prop::collection::vec(any::<u32>(), 0..24),
         ) {
             let bytes = [Header { kind, sequence }.as_bytes(), body.as_bytes()].concat();
             let (header, rest) = Header::split(&bytes).unwrap();

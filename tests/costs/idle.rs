@@ -1,6 +1,8 @@
 //! A rank with nothing to do sleeps.
 
-use rma_async::{Result, World};
+use std::time::Duration;
+
+use rma_async::{Condition, Result, Signal, World};
 
 use crate::support::kernel::{KILLED, assert_sleeps, die};
 use crate::support::processes::Processes;
@@ -33,6 +35,26 @@ cases! { sleeps_after_traffic:
     a_waiting_rank_sleeps_after_traffic("adaptive", "thread");
     a_waiting_rank_sleeps_in_interrupt_mode("interrupt", "thread");
     a_waiting_rank_sleeps_with_progress_on_the_runtime("adaptive", "runtime");
+}
+
+#[test]
+fn a_rank_that_waits_on_a_word_sleeps_until_the_signal() {
+    let outcome = Processes::ranks(2).join(async |world| {
+        let (peer, ours) = (other(&world), world.expose(world.buf::<u64>(1)?)?);
+        peer.send_value(1, ours.token()).await?;
+        let theirs = peer.attach(peer.recv_value(1).await?).await?;
+        let mut wait = peer.wait_until(&ours, 0, Condition::Equal(1));
+        // The timer that looks for plain puts soon backs off.
+        assert!(tokio::time::timeout(Duration::from_millis(300), &mut wait).await.is_err());
+        tokio::select! {
+            _ = &mut wait => panic!("nobody has signalled"),
+            () = assert_sleeps() => world.barrier().await?,
+        }
+        Signal::store(&theirs, 0, 1u64).send()?;
+        wait.await?;
+        world.close().await
+    });
+    outcome.succeeds();
 }
 
 fn sleeps_after_a_peer_has_left(leave: fn(World), status: i32, finished: usize) {

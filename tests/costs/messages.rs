@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::fmt::Debug;
 
 use rma_async::window::{Locks, Window};
-use rma_async::{Buf, Layout, ProgressPlace, Reduction, Region, Remote, Transport, World};
+use rma_async::{
+    Buf, Condition, Layout, ProgressPlace, Reduction, Region, Remote, Signal, Transport, World,
+};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
@@ -112,6 +114,26 @@ fn small_operations_take(coalesces: bool, packets: [usize; 2]) {
 cases! { small_operations_take:
     operations_that_queue_behind_another_share_a_message(true, [if ON_TCP { 2 } else { 1 }, 2]);
     with_coalescing_off_each_operation_goes_by_itself(false, [if ON_TCP { 200 } else { 0 }, 200]);
+}
+
+#[test]
+fn a_put_with_a_signal_is_one_frame_and_gets_no_answer_until_a_flush() {
+    alone(|| {
+        let rig = Rig::new(true);
+        let flags = rig.worlds[1].expose(rig.worlds[1].buf::<u32>(1).unwrap()).unwrap();
+        let flag = rig.wait(other(&rig.worlds[0]).attach(flags.token()));
+        tracing::subscriber::with_default(Counter, || {
+            for (count, len) in [(1, 1), (2, 1500), (3, 0)] {
+                rig.remote.put_signal(0, &vec![7; len], Signal::add(&flag, 0, 1)).unwrap();
+                rig.wait(other(&rig.worlds[1]).wait_until(&flags, 0, Condition::Equal(count)));
+                (0..100).for_each(|_| _ = rig.worlds[0].endpoint().progress());
+            }
+            assert_eq!((FRAMES.take(), PACKETS.take()), (3, 3));
+            assert!(rig.worlds[0].endpoint().pending().is_empty());
+            rig.wait(rig.worlds[0].flush());
+            assert_eq!((FRAMES.take(), ANSWERS.take()), (2, 1));
+        });
+    });
 }
 
 #[test]

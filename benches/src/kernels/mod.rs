@@ -6,6 +6,7 @@ mod busy;
 mod calls;
 mod collectives;
 mod file;
+mod flag;
 mod idle;
 mod many;
 mod memcpy;
@@ -16,7 +17,11 @@ mod paused;
 mod pipe;
 pub mod rate;
 mod round_trip;
+mod sort;
+mod stencil;
 mod sync;
+mod tiles;
+mod transpose;
 
 use std::fmt;
 use std::time::Duration;
@@ -35,6 +40,16 @@ const DATA: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kernel {
+    /// Adding the transpose of a matrix of order SIZE to another
+    Transpose,
+    /// One step of a bucket sort, with SIZE keys on each rank
+    Sort,
+    /// One step of a stencil on a cube of side SIZE, whose halos are strided
+    StencilZ,
+    /// A product of matrices of 4 by 4 tiles of side SIZE, which a shared counter deals out
+    Tiles,
+    /// A round trip of a signal, for which each rank waits on a word of its own
+    Flag,
     /// A barrier
     Barrier,
     /// Filling SIZE bytes of doubles, summing them over the ranks, and reading the sums
@@ -142,6 +157,7 @@ impl Kernel {
             self,
             FetchAdd | Notify | Pingpong | Fence | Pscw | Lock | Alloc | Memcpy | Paused
         ) || matches!(self, Barrier | Allreduce | Broadcast | Allgather | Alltoall)
+            || matches!(self, Transpose | Sort | StencilZ | Tiles | Flag)
             || self.is_call()
     }
 
@@ -183,6 +199,11 @@ impl Kernel {
     /// Runs one of the kernels that give a single figure.
     pub async fn figure(self, world: &World, size: usize, options: Options) -> Result<Figure> {
         match self {
+            Self::Transpose => transpose::measure(world, size).await,
+            Self::Sort => sort::measure(world, size).await,
+            Self::StencilZ => stencil::measure(world, size).await,
+            Self::Tiles => tiles::measure(world, size).await,
+            Self::Flag => flag::measure(world).await,
             Self::Barrier => collectives::measure(world, Collective::Barrier, size).await,
             Self::Allreduce => collectives::measure(world, Collective::Allreduce, size).await,
             Self::Broadcast => collectives::measure(world, Collective::Broadcast, size).await,

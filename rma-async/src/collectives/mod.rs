@@ -6,7 +6,7 @@ mod reducer;
 mod reductions;
 
 use bytemuck::Pod;
-use rma_core::collective::{Area, Kind};
+use rma_core::collective::{Area, Intent, Kind};
 use rma_core::error::{Result, invalid};
 
 use call::Call;
@@ -91,6 +91,14 @@ impl World {
         call.copy(&[value]);
         call.plan(&[], |planner| planner.broadcast(root, size_of::<T>()));
         call.start_for_value()
+    }
+
+    /// Checks that all ranks have this `intent`, and that none has failed.
+    pub(crate) fn agree(&self, intent: Intent, checked: Result<()>) -> Operation<()> {
+        let mut call = Call::new::<u8>(self, Kind::Sync, 0);
+        call.intent = intent;
+        call.check(checked);
+        call.start(|wait| wait.map(|Met, _| ()))
     }
 
     /// Makes a world of the ranks that pass the same `colour`, numbered in the order of their `key`s,

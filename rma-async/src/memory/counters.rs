@@ -17,6 +17,15 @@ impl Counters {
         );
     }
 
+    /// How many operations this thread has counted.
+    #[inline(always)]
+    pub(crate) fn of_thread(&self) -> u64 {
+        with_slot(
+            #[inline(always)]
+            move |slot| Slot(&self.0.slots()[slot]).operations(),
+        )
+    }
+
     /// The total counts of operations and of bytes.
     pub(crate) fn totals(&self) -> (u64, u64) {
         self.0.totals(slots_in_use())

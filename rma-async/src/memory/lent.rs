@@ -6,6 +6,7 @@
 //! L3. If it is dropped before then, its bytes are retired, so a peer that can still reach them does no harm.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rma_core::error::{Result, within};
@@ -57,6 +58,11 @@ impl Lent {
         self.raw().page_set().inspect(|set| set.lift_quarantine());
     }
 
+    /// Keeps the bytes allocated, and their pages backed, for as long as the process lives.
+    pub(crate) fn leak(&self) {
+        std::mem::forget(self.chunk());
+    }
+
     /// Retires these bytes, and returns them if they are frozen.
     pub(crate) fn into_frozen(self) -> Option<Raw> {
         (!self.is_writable()).then(|| self.raw().share(0, self.len()))
@@ -90,7 +96,7 @@ impl Lent {
     }
 
     /// Returns such a range to the loan, and gives its offsets.
-    pub(crate) fn take_dropped(&self, least: usize) -> Option<std::ops::Range<u64>> {
+    pub(crate) fn take_dropped(&self, least: usize) -> Option<Range<u64>> {
         self.raw().take_dropped(least)
     }
 
@@ -151,26 +157,37 @@ impl Chunk {
 
     /// # Safety
     ///
-    /// Nobody writes these bytes while the reference lives.
+    /// Nobody writes the bytes in `range` while the reference lives.
     #[inline(always)]
-    pub(crate) unsafe fn bytes(&self) -> &[u8] {
-        assert!(self.0.is_contiguous());
+    pub(crate) unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: live while the `Raw` is, and the caller vouches for the rest.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.len()) }
+        unsafe { std::slice::from_raw_parts(self.start_of(&range), range.len()) }
     }
 
     /// # Safety
     ///
-    /// The bytes are not frozen, and nobody else reads or writes them while the reference lives.
+    /// The bytes are not frozen, and nobody else reads or writes those in `range` while the reference lives.
     #[inline(always)]
-    pub(crate) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(self.0.is_contiguous());
+    pub(crate) unsafe fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: as in `bytes`.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
+    }
+
+    /// The address of `range`, which must be in bounds.
+    #[inline(always)]
+    fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(self.0.is_contiguous() && range.start <= range.end && range.end <= self.len());
+        self.0.as_ptr().wrapping_add(range.start)
     }
 
     pub(crate) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// The bytes in `range`, to read.
+    pub(crate) fn source(&self, range: Range<usize>) -> Near<'_> {
+        // SAFETY: as in `view_of`.
+        unsafe { Near::new(self.start_of(&range), range.len(), None, false) }
     }
 
     pub(crate) fn near(&self) -> Near<'_> {

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 
 use rma_core::Rank;
 use rma_core::amo::Amo;
-use rma_core::control::{ControlSegment, SLOTS, Slot};
+use rma_core::control::{ControlSegment, SLOTS, Slot, region_bit};
 use rma_core::memory::Flag;
 use rma_core::memory::Memory;
 use rma_core::racy;
@@ -41,13 +41,15 @@ pub(crate) struct Neighbour {
     refuses_new: AtomicBool,
     /// A hint that our queue for the peer may be full of operations that the peer had to finish for us.
     pub(crate) is_backed_up: AtomicBool,
+    /// The [bits](region_bit) of the regions on which the engine has atomics or accumulates. Later ones must follow those.
+    pub(crate) ordered: AtomicU64,
 }
 
 impl Neighbour {
     pub(crate) fn new(rank: Rank, ours: ControlSegment, peer: Mappable) -> Arc<Self> {
-        let (Mappable { control: theirs, we_cut, they_cut }, (refuses_new, is_backed_up)) =
+        let (Mappable { control: theirs, we_cut, they_cut }, (refuses_new, is_backed_up, ordered)) =
             (peer, Default::default());
-        Arc::new(Self { rank, ours, theirs, we_cut, they_cut, refuses_new, is_backed_up })
+        Arc::new(Self { rank, ours, theirs, we_cut, they_cut, refuses_new, is_backed_up, ordered })
     }
 
     #[inline(always)]
@@ -216,6 +218,34 @@ impl Mapped {
         self.neighbour.is_backed_up.load(Relaxed)
     }
 
+    /// Whether an atomic or an accumulate that is done now overtakes none of ours.
+    #[inline(always)]
+    pub(crate) fn is_in_order(&self) -> bool {
+        // Acquire pairs with the store that follows the end of the last of those.
+        self.neighbour.ordered.load(Acquire) & region_bit(self.region as u64) == 0
+    }
+
+    /// Call this after an atomic. Returns true if the owner may be asleep until a word here changes, and must be poked.
+    #[inline(always)]
+    pub(crate) fn must_poke(&self) -> bool {
+        self.neighbour.theirs.is_watched(self.region as u64) && self.neighbour.theirs.take_watch()
+    }
+
+    /// As `must_poke`, after an accumulate.
+    pub(crate) fn must_poke_after_stores(&self) -> bool {
+        fence(SeqCst);
+        self.must_poke()
+    }
+
+    /// Pins the region, if it is read-only and within reach. Its owner then never reuses or clears the bytes behind our back.
+    pub(crate) fn pin(&self) -> Option<Pinning> {
+        let (owner, generation) = (self.neighbour.theirs.clone(), self.generation);
+        let number = (!self.writable).then(|| owner.pin(generation))??;
+        let (base, len, _memory) = (self.base, self.len, self._memory.clone());
+        Some(Pinning { owner, number, generation, base, len, _memory })
+            .filter(|_| self.is_within_reach())
+    }
+
     /// Whether the region is still there, and its owner has not cut us off.
     pub(crate) fn is_within_reach(&self) -> bool {
         self.word().load(Acquire) == self.generation && !self.neighbour.has_cut_us_off()
@@ -257,6 +287,7 @@ impl Mapped {
 
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Option<u64> {
+        self.is_in_order().then_some(())?;
         self.in_view(
             Entry::New,
             Some(amo.number.size()),
@@ -306,5 +337,36 @@ impl Mapped {
                 accesses(&unsafe { View::new(base, self.len, None, self.writable, Some(stripes)) })
             },
         )
+    }
+}
+
+/// A pin on a peer's region, which also keeps that mapped.
+pub(crate) struct Pinning {
+    owner: ControlSegment,
+    number: usize,
+    generation: u64,
+    base: NonNull<u8>,
+    len: usize,
+    _memory: Arc<dyn Memory>,
+}
+
+// SAFETY: it gives only shared access.
+unsafe impl Send for Pinning {}
+// SAFETY: as above.
+unsafe impl Sync for Pinning {}
+
+impl Pinning {
+    /// # Safety
+    ///
+    /// Nobody writes the region while the reference lives, for as long as the region is not revoked.
+    pub(crate) unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: mapped by A1. A revoke finds the pin, and then nobody writes the bytes or gives their pages back.
+        unsafe { std::slice::from_raw_parts(self.base.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Pinning {
+    fn drop(&mut self) {
+        self.owner.unpin(self.number, self.generation);
     }
 }

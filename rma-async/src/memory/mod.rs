@@ -30,7 +30,7 @@ pub use frozen::Frozen;
 pub(crate) use heap::{Claim, Fill, Heap};
 pub(crate) use lent::{Chunk, Lent};
 pub(crate) use limit::{MemoryLimit, default_heap_limit, heap_share};
-pub(crate) use mapped::{Entry, Mapped, Neighbour, fence_all_processes};
+pub(crate) use mapped::{Entry, Mapped, Neighbour, Pinning, fence_all_processes};
 pub use pages::{FrozenPages, Pages};
 pub use pool::Pool;
 pub(crate) use raw::Raw;

@@ -12,7 +12,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
-use rma_core::amo::Amo;
+use rma_core::amo::{Amo, Code, Number};
 use rma_core::holes::Holes;
 use rma_core::layout::{Cursor, Shape, locate};
 use rma_core::packet::{Action, Item, Part, Plain};
@@ -123,6 +123,11 @@ pub(crate) struct View<'a> {
 }
 
 impl<'a> View<'a> {
+    pub(crate) fn of(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: they are borrowed exclusively.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), None, true, None) }
+    }
+
     /// The same view, which refuses to write unless it `may_write`.
     pub(crate) fn writable_if(self, may_write: bool) -> Self {
         Self { writable: self.writable && may_write, ..self }
@@ -243,17 +248,31 @@ impl<'a> View<'a> {
     /// Applies `amo` to the word at `offset`, and returns the bits that the word held.
     #[inline(always)]
     pub(crate) fn apply(&self, offset: usize, amo: Amo) -> Result<u64, Stop> {
-        let size = amo.number.size();
-        self.has(&Place { offset, ..Place::default() }, size).ok_or(Stop::Refused)?;
-        let (at, run) = locate(self.pages, offset);
-        let at = self.base.wrapping_add(at);
-        let is_allowed =
-            run >= size && at.addr().is_multiple_of(size) && (self.writable || !amo.writes());
-        let stripes = self.stripes.as_ref().filter(|_| is_allowed).ok_or(Stop::Refused)?;
+        let at = self.word(offset, amo).ok_or(Stop::Refused)?;
+        let stripes = self.stripes.as_ref().ok_or(Stop::Refused)?;
         let stripe = StripeId::of(stripes.region, offset);
         let _slot = stripes.locks.enter(stripe, stripes.thread).ok_or(Stop::Blocked(0, stripe))?;
-        // SAFETY: in bounds, aligned and allowed, as just checked; and V1.
+        // SAFETY: `word` has checked it; and V1.
         Ok(unsafe { racy::apply(at, amo) })
+    }
+
+    /// The bits of the word at `offset`, which may be torn if an accumulate is writing it. It writes to no cache line.
+    #[inline(always)]
+    pub(crate) fn peek(&self, offset: usize, number: Number) -> Option<u64> {
+        let load = Amo { code: Code::Load, number, operand: 0, expected: 0 };
+        // SAFETY: as in `apply`.
+        self.word(offset, load).map(|at| unsafe { racy::apply(at, load) })
+    }
+
+    /// The address of the word at `offset`, if that is in bounds and aligned, and `amo` is allowed.
+    #[inline(always)]
+    fn word(&self, offset: usize, amo: Amo) -> Option<*mut u8> {
+        let size = amo.number.size();
+        self.has(&Place { offset, ..Place::default() }, size)?;
+        let (at, run) = locate(self.pages, offset);
+        let at = self.base.wrapping_add(at);
+        (run >= size && at.addr().is_multiple_of(size) && (self.writable || !amo.writes()))
+            .then_some(at)
     }
 
     #[inline(never)]

@@ -8,7 +8,7 @@ use rma_core::transport::Sleep;
 use rma_launch::Notice;
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::spin::{LONGEST_SLEEP, SHORTEST_SLEEP};
+use super::spin::{LONGEST_SLEEP, READY_PER_TURN, SHORTEST_SLEEP};
 use super::{Engine, Guard};
 use crate::engine::base::{Exit, Kick};
 use crate::engine::driver::Offload;
@@ -175,6 +175,44 @@ pub(super) fn service(state: &mut Guard<'_>) -> bool {
 /// Takes one bounded step in each lane, with or without a progress task. Returns true if it did any work.
 pub(crate) fn progress_by_hand(first: &Engine) -> bool {
     step_by_hand(first) | drive_other_lanes(first)
+}
+
+/// As `progress_by_hand`, for a future that polls for itself. A simulation moves all its ranks.
+pub(super) fn progress_unaided(engine: &Engine) {
+    let first = engine.first_lane();
+    match &first {
+        Some(first) => progress_by_hand(first),
+        None => drive_other_lanes(engine),
+    };
+    if engine.is_simulated {
+        first.as_deref().unwrap_or(engine).siblings().for_each(|it| _ = progress_by_hand(&it));
+    }
+}
+
+impl Engine {
+    /// Call this after an operation that was counted and was over at its call. A loop of those has no future that polls.
+    #[inline(always)]
+    pub(crate) fn keep_moving(&self) {
+        if self.counters.of_thread().is_multiple_of(READY_PER_TURN) {
+            self.take_a_turn();
+        }
+    }
+
+    #[cold]
+    fn take_a_turn(&self) {
+        if self.has_background.load(Relaxed) {
+            self.try_lock().map(|mut state| state.turn());
+        } else {
+            step_by_hand(self);
+            progress_unaided(self);
+        }
+    }
+
+    /// Wakes a mapped `peer` that sleeps until a word changes.
+    #[cold]
+    pub(crate) fn poke(&self, peer: rma_core::Rank) {
+        self.lock().rma().poke(peer);
+    }
 }
 
 pub(super) fn drive_other_lanes(first: &Engine) -> bool {

@@ -60,7 +60,7 @@ impl Handle {
             (load.targets[0].0.peer, load.count - load.sequels, load.bytes);
         while_sending(|| match load.op {
             Some(round) => self.lane_of(round).lock().rma().ship(load, forced),
-            None => match load.apply_mapped(|block| self.let_go(block)) {
+            None => match load.apply_mapped(|block| self.let_go(block), || self.poke(peer)) {
                 true => Ok(()),
                 false => self.lock_lane(&load.targets[0].0, load.lane).rma().ship(load, forced),
             },

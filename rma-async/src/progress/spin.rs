@@ -41,6 +41,8 @@ pub(super) const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// How often the transports' sockets are checked when nobody sleeps on them.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(200);
+/// A thread polls the transports after every so many operations that were over at their call.
+pub(super) const READY_PER_TURN: u64 = 128;
 /// Followers beyond this many are forgotten, and rely on the progress task's timer.
 const MOST_FOLLOWERS: usize = 1024;
 

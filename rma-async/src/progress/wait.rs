@@ -10,7 +10,7 @@ use rma_core::ops::OpId;
 use rma_core::transport::Sleep;
 use tokio::runtime::RuntimeFlavor;
 
-use super::background::{drive_other_lanes, progress_by_hand, service};
+use super::background::{drive_other_lanes, progress_unaided, service};
 use super::engine::{Engine, Guard};
 use super::lanes::waits_for_lanes;
 use super::spin::STAY;
@@ -232,18 +232,8 @@ fn idle(
             service(&mut guard);
         }
         drop(guard);
-        let first = engine.first_lane();
-        match &first {
-            Some(first) => progress_by_hand(first),
-            None => drive_other_lanes(engine),
-        };
-        if engine.is_simulated {
-            first
-                .as_deref()
-                .unwrap_or(engine)
-                .siblings()
-                .for_each(|sibling| _ = progress_by_hand(&sibling));
-        } else if is_spinner {
+        progress_unaided(engine);
+        if is_spinner && !engine.is_simulated {
             rustix::thread::sched_yield();
         }
         return Next::Yield;

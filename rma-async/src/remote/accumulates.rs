@@ -1,15 +1,14 @@
 //! Accumulates of contiguous elements.
 
-use rma_core::packet::Action;
-
 use super::Remote;
-use crate::finish::{self};
-use crate::memory::{Near, Stop};
 use crate::{Destination, Operation, Reduction, Source, Transfer, Word};
 
 /// An accumulate is atomic for each element, against every other and against the atomics on single
 /// words, from every rank and from the owner. It is not atomic as a whole, nor against put and get.
 /// One that fails may have been applied to some elements.
+///
+/// This rank's accumulates and atomics on an element apply in the order of their calls, whatever their sizes, and whether or
+/// not they are awaited.
 ///
 /// ```
 /// use rma_async::Reduction;
@@ -59,14 +58,6 @@ impl<T: Word> Remote<T> {
     ///
     /// The accumulate goes on.
     pub fn accumulate_slice(&self, offset: usize, data: &[T], how: Reduction<T>) -> Operation<()> {
-        self.count(size_of_val(data));
-        let (all, action) = (self.select_all(), Action::Accumulate(how.reduce));
-        let (checked, bytes) = (all.check(action, offset, data.len()), bytemuck::cast_slice(data));
-        let inline = |&len: &usize| all.inline(action, offset, Near::source(bytes), len);
-        let Err(stop) = checked.as_ref().map_or(Err(Stop::Refused), inline) else {
-            return Operation::ready(());
-        };
-        let copy = checked.clone().and_then(|_| self.handle().heap.copy_of(bytes));
-        Operation::waiting(all.enter(action, offset, checked, stop, copy, None), finish::done)
+        self.select_all().accumulate_slice(offset, data, how)
     }
 }

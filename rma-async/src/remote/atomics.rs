@@ -118,8 +118,8 @@ impl<T: Word> Remote<T> {
         expected: u64,
     ) -> Operation<R> {
         let amo = amo::<T>(code, operand, expected);
-        match self.mapped(offset, 1).and_then(|(mapped, at)| mapped.apply(at, amo)) {
-            Some(old) => Operation::ready(How::read(old, expected)),
+        match self.apply_inline(offset, amo) {
+            Some(old) => self.ready(How::read(old, expected)),
             None => {
                 Operation::waiting(self.enter_atomic(offset, code, operand, expected), How::finish)
             }
@@ -130,7 +130,7 @@ impl<T: Word> Remote<T> {
     fn enter_atomic(&self, offset: usize, code: Code, operand: u64, expected: u64) -> Entry {
         self.count(size_of::<T>());
         let amo = amo::<T>(code, operand, expected);
-        let id = self.lock_lane().rma().start_atomic(self.site(offset, 1), amo);
+        let id = self.lock_in_order().rma().start_atomic(self.site(offset, 1), amo);
         Entry::new(self.handle(), id)
     }
 }

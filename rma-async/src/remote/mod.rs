@@ -6,6 +6,8 @@ mod atomics;
 mod boxed;
 mod copying;
 mod selection;
+mod signals;
+mod sources;
 mod transfers;
 
 use std::fmt;
@@ -14,10 +16,13 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rma_core::amo::Amo;
 use rma_core::error::{Error, Result, invalid, within};
 
 pub use boxed::RemoteBox;
 pub use selection::Selection;
+pub use signals::{Condition, Signal};
+pub use sources::Part;
 
 use crate::engine::base::BlockUse;
 use crate::engine::region::Attachment;
@@ -32,8 +37,9 @@ use crate::{Lane, Operation};
 /// It comes from [`Peer::attach`](crate::Peer::attach), from an epoch of a [window](crate::window), or by deref from a
 /// [`RemoteBox`] or a [`Region`](crate::Region). Offsets and lengths count elements.
 ///
-/// Operations that are in flight together are unordered, and a get that races with a put may see
-/// parts of both. Await one before you start another that depends on it.
+/// Accumulates, atomics and [signals](Signal) on the same elements apply in the order of their calls. Other operations
+/// that are in flight together are unordered, and a get that races with a put may see parts of both. Await one
+/// before you start another that depends on it.
 ///
 /// Any operation fails if it is out of bounds, if the region is revoked or is read-only and would be
 /// written, if its epoch has ended, or if either rank is lost or has closed.
@@ -117,7 +123,8 @@ impl<T: Pod> Remote<T> {
         Ok(Self { start: self.byte_offset(first), len, ..self.clone() })
     }
 
-    /// A handle to the same elements, whose operations use `lane` whichever thread starts them.
+    /// A handle to the same elements, whose operations use `lane` whichever thread starts them. Its accumulates and
+    /// atomics keep their order only among those on that lane.
     ///
     /// # Errors
     ///
@@ -178,6 +185,29 @@ impl<T: Pod> Remote<T> {
 
     fn lock_lane(&self) -> Guard<'_> {
         self.handle().lock_lane(&self.attachment, self.lane)
+    }
+
+    /// Locks the lane for an accumulate or an atomic. A task may move between threads, so that is never the thread's own.
+    fn lock_in_order(&self) -> Guard<'_> {
+        if self.lane.is_some() { self.lock_lane() } else { self.handle().lock() }
+    }
+
+    /// The future of an operation that was over at its call.
+    #[inline(always)]
+    fn ready<R, E>(&self, result: R) -> Operation<R, E> {
+        self.handle().keep_moving();
+        Operation::ready(result)
+    }
+
+    /// Applies an atomic at once, if the region is mapped and nothing stands in the way.
+    #[inline(always)]
+    fn apply_inline(&self, offset: usize, amo: Amo) -> Option<u64> {
+        let (mapped, at) = self.mapped(offset, 1)?;
+        let old = mapped.apply(at, amo)?;
+        if amo.writes() && mapped.must_poke() {
+            self.handle().poke(self.attachment.peer);
+        }
+        Some(old)
     }
 
     /// Where an element that is in bounds lies in the region.

@@ -7,7 +7,7 @@ use rma_core::error::{Cause, Result, within};
 use rma_core::packet::Action;
 
 use super::Remote;
-use crate::engine::rma::Plan;
+use crate::engine::rma::{Plan, Site};
 use crate::finish::{self};
 use crate::memory::{Entry, Near, Place, Raw, Stop, from_raw, into_raw};
 use crate::{Destination, Layout, Operation, Reduction, Source, Transfer, Word};
@@ -35,13 +35,13 @@ use crate::{Destination, Layout, Operation, Reduction, Source, Transfer, Word};
 #[must_use]
 #[derive(Clone, Copy)]
 pub struct Selection<'a, T> {
-    remote: &'a Remote<T>,
-    far: Option<&'a Layout<T>>,
-    near: Option<&'a Layout<T>>,
+    pub(super) remote: &'a Remote<T>,
+    pub(super) far: Option<&'a Layout<T>>,
+    pub(super) near: Option<&'a Layout<T>>,
 }
 
 impl<T: Pod> Remote<T> {
-    pub(super) fn select_all(&self) -> Selection<'_, T> {
+    pub(crate) fn select_all(&self) -> Selection<'_, T> {
         Selection { remote: self, far: None, near: None }
     }
 
@@ -133,7 +133,13 @@ impl<'a, T: Pod> Selection<'a, T> {
         let (mapped, offset) = self.remote.mapped(offset, 0).ok_or(Stop::Refused)?;
         let far = Place { shape: self.far.map(|far| &*far.shape), offset, position: 0 };
         let near = near.at(self.near.map(|near| &*near.shape), 0);
-        mapped.with_view(Entry::New, |view| view.perform(action, far, near, len))
+        let is_atomic = action.reduce().is_some();
+        (!is_atomic || mapped.is_in_order()).then_some(()).ok_or(Stop::Refused)?;
+        let outcome = mapped.with_view(Entry::New, |view| view.perform(action, far, near, len));
+        if is_atomic && mapped.must_poke_after_stores() {
+            self.remote.handle().poke(self.remote.attachment.peer);
+        }
+        outcome
     }
 
     fn transfer<B: Source>(
@@ -158,7 +164,7 @@ impl<'a, T: Pod> Selection<'a, T> {
         };
         let entry = match outcome {
             Ok(()) => match self.remote.notify(raw, tag) {
-                Ok(raw) => return Operation::ready(from_raw(raw)),
+                Ok(raw) => return self.remote.ready(from_raw(raw)),
                 Err(entry) => entry,
             },
             Err(stop) => self.enter(action, offset, checked, stop, Ok(raw), tag),
@@ -176,12 +182,23 @@ impl<'a, T: Pod> Selection<'a, T> {
         buffer: Result<Raw>,
         tag: Option<u64>,
     ) -> crate::operation::Entry {
+        let (site, plan) = self.aim(action, offset, checked, stop);
+        self.remote.enter_transfer(site, plan, buffer, tag)
+    }
+
+    pub(super) fn aim(
+        self,
+        action: Action,
+        offset: usize,
+        checked: Result<usize>,
+        stop: Stop,
+    ) -> (Site<'a>, Plan) {
         let [near, far] = [self.near, self.far].map(|side| side.map(|layout| layout.shape.clone()));
         let done = if let Stop::Blocked(done, _) = stop { done } else { 0 };
         let plan = Plan { action, near, far, positions: done..*checked.as_ref().unwrap_or(&0) };
         let mut site = self.remote.site(offset, 0);
         site.offset = checked.and(site.offset);
-        self.remote.enter_transfer(site, plan, buffer, tag)
+        (site, plan)
     }
 }
 

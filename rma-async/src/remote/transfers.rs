@@ -87,7 +87,7 @@ impl<T: Pod> Remote<T> {
             };
         let entry = match is_done {
             true => match self.notify(raw, tag) {
-                Ok(raw) => return Operation::ready(from_raw(raw)),
+                Ok(raw) => return self.ready(from_raw(raw)),
                 Err(entry) => entry,
             },
             false => self.enter_plain(direction, offset, raw, tag),
@@ -108,13 +108,7 @@ impl<T: Pod> Remote<T> {
 
     #[inline(never)]
     fn enter_notice(&self, raw: Raw, tag: Tag) -> Entry {
-        Entry::start(self.handle(), |driver| {
-            // Credit may have come back unseen, since a loop of inline puts never polls.
-            if driver.rma().lacks_notice_credit(self.attachment.peer) {
-                driver.turn();
-            }
-            driver.rma().start_notice(&self.site(0, 0), raw, tag)
-        })
+        crate::notification::enter(self.handle(), self.attachment.peer, Some(raw), tag)
     }
 
     #[inline(never)]
@@ -151,7 +145,11 @@ impl<T: Pod> Remote<T> {
             site.offset = self.check_sets(raw).and(site.offset);
         }
         let tag = tag.map(|tag| self.handle().tag(tag));
-        let mut driver = if tag.is_some() { self.handle().lock() } else { self.lock_lane() };
+        let mut driver = match (tag, plan.action.reduce()) {
+            (Some(_), _) => self.handle().lock(),
+            (_, Some(_)) => self.lock_in_order(),
+            _ => self.lock_lane(),
+        };
         // The caller may compute from here on, and the progress task must then take over at once.
         if buffer.is_ok() && driver.rma().is_offloaded(&self.attachment, plan.positions.len()) {
             driver.ask_for_interrupt();

@@ -7,8 +7,8 @@ use bytemuck::Pod;
 use rma_core::collective::SyncKind;
 
 use super::tenure::{Keeper, Tenure};
-use super::{Fence, Handover, ReadOnly, ReadWrite, Rights, Window};
-use crate::{Operation, Remote};
+use super::{Fence, Handover, Neighbour, ReadOnly, ReadWrite, Rights, Window};
+use crate::{Operation, Part, Remote, Result};
 
 /// The time between two fences, in which every rank may access every part. A [`ReadOnly`] one derefs
 /// to this rank's part.
@@ -46,7 +46,48 @@ impl<T: Pod> Window<T, Fence> {
     }
 }
 
+impl<T: Pod> FenceEpoch<T, ReadOnly> {
+    /// The part of `rank` as a slice, with no copy, if this rank can map it. That is `None` for a rank on another host or
+    /// behind another transport, and for one whose parts 512 such slices have at once. Then get the elements from the
+    /// [`target`](Self::target).
+    ///
+    /// ```
+    /// use rma_async::window::{Fence, Window};
+    /// # use rma_async::{Result, World};
+    /// # async fn rank(world: World) -> Result<()> {
+    ///
+    /// let mut window = Window::<usize, Fence>::allocate(&world, 100).await?;
+    /// window.fill(world.rank());
+    /// let (epoch, other) = (window.fence_read_only().await?, 1 - world.rank());
+    /// let sum: usize = match epoch.neighbour(other).await? {
+    ///     Some(theirs) => theirs.iter().sum(),
+    ///     None => epoch.target(other).await?.get_vec(0, 100).await?.iter().sum(),
+    /// };
+    /// assert_eq!(sum, 100 * other);
+    /// epoch.end().await?;
+    /// # world.close().await }
+    /// # futures::executor::block_on(futures::future::try_join_all(World::local(2)?.into_iter().map(rank)))?;
+    /// # Ok::<(), rma_async::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`target`](Self::target).
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub async fn neighbour(&self, rank: usize) -> Result<Option<Neighbour<'_, T>>> {
+        Ok(Neighbour::of(&self.target(rank).await?))
+    }
+}
+
 impl<T: Pod, R: Rights> FenceEpoch<T, R> {
+    /// This rank's part, as the source of a put.
+    pub fn part(&self) -> Part<'_, T> {
+        self.tenure.part()
+    }
+
     /// A handle to the part of `rank`, for this epoch. The window's first for each rank costs a round trip.
     ///
     /// # Cancel safety

@@ -10,9 +10,12 @@
 //! | mode | others access a part | its rank has it as a slice |
 //! |---|---|---|
 //! | [`Fence`] | between two fences of all ranks | outside an epoch, and to read in a read-only one |
-//! | [`Pscw`] | once it has posted for them | outside an exposure, and to read in a read-only one |
+//! | [`Pscw`] | once it has posted for them | outside an exposure, to read in a read-only one, and the interior in one of [halos](Window::post_halos) |
 //! | [`Locks`] | under a lock | under its own exclusive lock |
 //! | [`NoEpochs`] | at any time | never |
+//!
+//! While peers may write it, a rank has its part as a [`Part`], which is the source of a put. In a read-only epoch, the part of
+//! a rank on the same host is a slice too: a [`Neighbour`].
 //!
 //! ```
 //! use rma_async::window::{Fence, Window};
@@ -41,7 +44,6 @@
 //! is gone: its memory is [revoked](crate::Region::revoke), and the [`Failed`] holds the buffer.
 
 mod fence;
-
 mod locks;
 mod pscw;
 mod slices;
@@ -58,11 +60,12 @@ use rma_core::error::Result;
 pub use fence::FenceEpoch;
 pub use locks::{LocalLock, Lock, LockAll};
 pub use pscw::{Access, Exposure};
+pub use slices::Neighbour;
 
 use crate::finish::{self};
 use crate::memory::into_raw;
 use crate::operation::Entry;
-use crate::{Buf, Failed, Operation, Remote, Transfer, World};
+use crate::{Buf, Failed, Operation, Part, Remote, Transfer, World};
 
 use tenure::{Keeper, Tenure};
 
@@ -80,7 +83,7 @@ mod sealed {
 #[expect(private_bounds, reason = "that is the seal")]
 pub trait Mode: sealed::Mode {}
 
-/// What an epoch lets peers do to this rank's part: [`ReadWrite`] or [`ReadOnly`].
+/// What an epoch lets peers do to this rank's part: [`ReadWrite`], [`ReadOnly`] or [`Halos`].
 ///
 /// This trait is sealed.
 #[expect(private_bounds, reason = "that is the seal")]
@@ -111,6 +114,8 @@ markers! {
     ReadWrite: Rights;
     /// Peers may only read, and so may the rank, through a slice.
     ReadOnly: Rights;
+    /// Peers may do anything to the two ends of the part, and the rank has the interior as a slice.
+    Halos: Rights;
 }
 
 /// This rank's part of a window, outside any epoch that lets peers write it. See [the module](self).
@@ -189,6 +194,11 @@ impl<T: Pod, M: Mode> Window<T, M> {
 }
 
 impl<T: Pod> Window<T, NoEpochs> {
+    /// This rank's part, to read and as the source of a put.
+    pub fn part(&self) -> Part<'_, T> {
+        self.tenure.part()
+    }
+
     /// A handle to the part of `rank`, which works until this window is freed or dropped. The first
     /// for each rank costs a round trip.
     ///

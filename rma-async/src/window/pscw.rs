@@ -2,22 +2,25 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use rma_core::Rank;
-use rma_core::error::Result;
+use rma_core::error::{Cause, Result};
+use rma_core::window::Terms;
 use smallvec::SmallVec;
 
-use super::tenure::{FromGranted, Guard, Keeper, Tenure, granted};
-use super::{Handover, Pscw, ReadOnly, ReadWrite, Rights, Window};
+use super::tenure::{FromGranted, FromTarget, Guard, Keeper, Tenure, granted};
+use super::{Halos, Handover, Neighbour, Pscw, ReadOnly, ReadWrite, Rights, Window};
 use crate::engine::window::{Ending, Granted};
+use crate::memory::resolve;
 use crate::operation::Entry;
 use crate::progress::Handle;
-use crate::{Failed, Operation, Remote};
+use crate::{Failed, Operation, Part, Remote};
 
 /// The time in which the ranks that this one has [posted](Window::post) for may access its part. A
-/// [`ReadOnly`] one derefs to that part. Dropping it drops the window.
+/// [`ReadOnly`] one derefs to that part, and one of [`Halos`] to its interior. Dropping it drops the window.
 ///
 /// ```
 /// use rma_async::window::{Pscw, Window};
@@ -38,6 +41,8 @@ use crate::{Failed, Operation, Remote};
 #[must_use = "the window is dropped with it"]
 pub struct Exposure<T, R: Rights = ReadWrite> {
     pub(super) tenure: Tenure<T>,
+    /// The bytes that an exposure of halos keeps.
+    pub(super) interior: Range<usize>,
     rights: PhantomData<fn() -> R>,
 }
 
@@ -101,7 +106,7 @@ impl<T: Pod> Window<T, Pscw> {
         self,
         origins: impl IntoIterator<Item = usize>,
     ) -> Operation<Exposure<T>, Failed<Self>> {
-        self.expose(origins, true)
+        self.expose(origins, true, Ok(None))
     }
 
     /// A [`post`](Self::post) after which the origins may only read, and so this rank keeps its slice for reading.
@@ -113,20 +118,66 @@ impl<T: Pod> Window<T, Pscw> {
         self,
         origins: impl IntoIterator<Item = usize>,
     ) -> Operation<Exposure<T, ReadOnly>, Failed<Self>> {
-        self.expose(origins, false)
+        self.expose(origins, false, Ok(None))
+    }
+
+    /// A [`post`](Self::post) that keeps the `interior` of the part as a slice, to read and to write. The origins may
+    /// access the two [halos](Access::halos): the elements before the interior, and those after it.
+    ///
+    /// It also fails if `interior` does not lie within the part.
+    ///
+    /// ```
+    /// use rma_async::window::{Pscw, Window};
+    /// # use rma_async::{Result, World};
+    /// # async fn rank(world: World) -> Result<()> {
+    /// # let (left, right) = ((world.rank() + 2) % 3, (world.rank() + 1) % 3);
+    ///
+    /// let mut row = Window::<usize, Pscw>::allocate(&world, 1 + 4 + 1).await?;
+    /// row.fill(world.rank());
+    /// let mut interior = row.post_halos([left], 1..5).await?;
+    /// let access = interior.start([right]).await?;
+    /// let [before, _after] = access.halos(right).await?;
+    /// drop(before.put_slice(0, &interior[3..]));
+    /// let completing = access.complete();
+    /// interior[1..3].fill(9); // while the halo travels
+    /// completing.await?;
+    /// let row = interior.wait().await?;
+    /// assert_eq!(row[..4], [left, world.rank(), 9, 9]);
+    /// # world.close().await }
+    /// # futures::executor::block_on(futures::future::try_join_all(World::local(3)?.into_iter().map(rank)))?;
+    /// # Ok::<(), rma_async::Error>(())
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`post`](Self::post).
+    pub fn post_halos(
+        self,
+        origins: impl IntoIterator<Item = usize>,
+        interior: impl RangeBounds<usize>,
+    ) -> Operation<Exposure<T, Halos>, Failed<Self>> {
+        let bytes =
+            |(first, len)| Some([first, first + len].map(|at: usize| (at * size_of::<T>()) as u64));
+        let interior = resolve(interior, self.len()).map(bytes);
+        self.expose(origins, true, interior)
     }
 
     fn expose<R: Rights>(
         self,
         origins: impl IntoIterator<Item = usize>,
         is_writable: bool,
+        interior: Result<Option<[u64; 2]>>,
     ) -> Operation<Exposure<T, R>, Failed<Self>> {
         let (handle, id) = (self.tenure.handle(), self.tenure.id());
         let posted = members(handle, origins).and_then(|origins| {
-            handle.locked(|driver| driver.windows().post(id, &origins, is_writable))
+            let terms = Terms { is_writable, interior: interior? };
+            handle.locked(|driver| driver.windows().post(id, &origins, terms))?;
+            Ok(terms.interior.map_or(0..0, |[start, end]| start as usize..end as usize))
         });
         match posted {
-            Ok(()) => Operation::ready(Exposure { tenure: self.tenure, rights: PhantomData }),
+            Ok(interior) => {
+                Operation::ready(Exposure { tenure: self.tenure, interior, rights: PhantomData })
+            }
             Err(error) => Operation::failed(
                 Entry::failed(handle, None, &error),
                 Failed::new(error, Some(self)),
@@ -157,6 +208,11 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
         start(&self.tenure, targets)
     }
 
+    /// This rank's part, as the source of a put.
+    pub fn part(&self) -> Part<'_, T> {
+        self.tenure.part()
+    }
+
     /// Gives the window back once every origin has completed its epoch. Complete your own first, or
     /// neighbours that do the same will wait for each other.
     ///
@@ -179,13 +235,38 @@ impl<T: Pod, R: Rights> Exposure<T, R> {
 }
 
 impl<T: Pod> Access<T> {
-    /// A handle to the part of `rank`, for this epoch. Fails if that is not one of its targets.
+    /// A handle to the part of `rank`, for this epoch. Fails if that is not one of its targets, or has
+    /// posted only its [halos](Self::halos).
     ///
     /// # Cancel safety
     ///
     /// Nothing is lost.
     pub fn target(&self, rank: usize) -> Operation<Remote<T>> {
         self.guard.target(rank)
+    }
+
+    /// Handles to the elements of `rank` before its interior, and to those after it. Fails unless that
+    /// is a target that has called [`post_halos`](Window::post_halos).
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub fn halos(&self, rank: usize) -> Operation<[Remote<T>; 2]> {
+        self.guard.target(rank)
+    }
+
+    /// As [`FenceEpoch::neighbour`](super::FenceEpoch::neighbour). It is also `None` unless `rank` has
+    /// [posted read-only](Window::post_read_only).
+    ///
+    /// # Errors
+    ///
+    /// As for [`target`](Self::target).
+    ///
+    /// # Cancel safety
+    ///
+    /// Nothing is lost.
+    pub async fn neighbour(&self, rank: usize) -> Result<Option<Neighbour<'_, T>>> {
+        Ok(Neighbour::of(&self.target(rank).await?))
     }
 
     /// Ends this epoch: waits for its operations, and then tells its targets. That goes on in the
@@ -196,6 +277,15 @@ impl<T: Pod> Access<T> {
     /// The epoch ends all the same, and an error is kept for the next flush.
     pub fn complete(mut self) -> Operation<()> {
         self.guard.end(Ending::Explicit)
+    }
+}
+
+impl<T: Pod> FromTarget<T> for [Remote<T>; 2] {
+    fn from_target(whole: Remote<T>) -> Result<Self> {
+        let (rank, has_posted) = (whole.attachment().peer, "all of its part");
+        let interior = whole.attachment().interior();
+        let [start, end] = interior.ok_or(Cause::OtherPost { rank, has_posted, call: "target" })?;
+        Ok([whole.slice(..start / size_of::<T>())?, whole.slice(end.div_ceil(size_of::<T>())..)?])
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use bytemuck::Pod;
+use rma_core::error::Cause;
 use rma_core::ops::OpId;
 
 use super::Handover;
@@ -14,7 +15,7 @@ use crate::finish::{self, Wait};
 use crate::memory::Chunk;
 use crate::operation::Entry;
 use crate::progress::Handle;
-use crate::{Buf, Failed, Operation, Remote};
+use crate::{Buf, Failed, Operation, Part, Remote, Result};
 
 /// The window itself. There is one at a time, held by the program or by an operation.
 pub(super) struct Tenure<T> {
@@ -44,6 +45,10 @@ impl<T: Pod> Tenure<T> {
 
     pub(super) fn len(&self) -> usize {
         self.home.len() / size_of::<T>()
+    }
+
+    pub(super) fn part(&self) -> Part<'_, T> {
+        Part::whole(&self.home)
     }
 
     #[inline]
@@ -139,29 +144,50 @@ pub(super) fn ended(entry: Option<Entry>) -> Operation<()> {
     entry.map_or_else(|| Operation::ready(()), |entry| Operation::waiting(entry, finish::done))
 }
 
-impl<T: Pod> FromGranted for Remote<T> {
+/// What a call makes of the handle to all of a rank's part.
+pub(super) trait FromTarget<T>: Sized {
+    fn from_target(whole: Remote<T>) -> Result<Self>;
+}
+
+impl<T: Pod> FromTarget<T> for Remote<T> {
     #[inline(always)]
-    fn from_granted(granted: Granted, handle: &Arc<Handle>) -> Self {
-        let Granted::Target(part) = granted else { unreachable!("a target gives an epoch handle") };
-        Self::whole(handle.clone(), part)
+    fn from_target(whole: Remote<T>) -> Result<Self> {
+        match whole.attachment().interior() {
+            None => Ok(whole),
+            Some(_) => Err(Cause::OtherPost {
+                rank: whole.attachment().peer,
+                has_posted: "only its halos",
+                call: "halos",
+            }
+            .into()),
+        }
     }
 }
 
 #[inline(always)]
-fn target<T: Pod>(
+fn target<T: Pod, R: FromTarget<T>>(
     handle: &Arc<Handle>,
     window: u64,
     epoch: u32,
     rank: usize,
-) -> Operation<Remote<T>> {
+) -> Operation<R> {
+    #[inline(always)]
+    fn convert<T: Pod, R: FromTarget<T>>(granted: Granted, handle: &Arc<Handle>) -> Result<R> {
+        let Granted::Target(part) = granted else { unreachable!("a target gives an epoch handle") };
+        R::from_target(Remote::whole(handle.clone(), part))
+    }
+
     let peer = match handle.member(rank) {
         Ok(peer) => peer,
         Err(error) => return Operation::refused(error),
     };
     match handle.locked(|driver| driver.windows().start_target(window, epoch, peer)) {
-        Begun::Done(Ok(part)) => Operation::ready(Remote::from_granted(part, handle)),
-        Begun::Done(Err(error)) => Operation::refused(error),
-        Begun::Waiting(id) => granted(Entry::new(handle, id)),
+        Begun::Done(part) => part
+            .and_then(|part| convert(part, handle))
+            .map_or_else(Operation::refused, Operation::ready),
+        Begun::Waiting(id) => Operation::waiting(Entry::new(handle, id), |wait| {
+            wait.map(convert).map(Result::flatten)
+        }),
     }
 }
 
@@ -182,7 +208,7 @@ impl FromGranted for Guard {
 }
 
 impl Guard {
-    pub(super) fn target<T: Pod>(&self, rank: usize) -> Operation<Remote<T>> {
+    pub(super) fn target<T: Pod, R: FromTarget<T>>(&self, rank: usize) -> Operation<R> {
         target(&self.handle, self.window, self.epoch.expect("only its end takes it"), rank)
     }
 

@@ -25,6 +25,7 @@ kinds! {
     Kind {
         Sync: "",
         Split: "split",
+        Array: "GlobalArray::new",
         Broadcast: "broadcast",
         Reduce: "reduce",
         Allreduce: "allreduce",
@@ -145,6 +146,9 @@ impl Intent {
     /// A phrase that completes "rank N ...", for a rank whose intent does not agree with `ours`.
     pub(super) fn contrast(self, ours: Self) -> String {
         match (self.describe(), ours.describe()) {
+            (theirs, ours) if theirs == ours && self.is(Kind::Array) => {
+                format!("{theirs}, but with another shape or grid")
+            }
             (theirs, ours) if theirs == ours => format!("{theirs}, but with other counts"),
             (theirs, ours) => format!("{theirs}, and this rank {ours}"),
         }
@@ -172,7 +176,7 @@ impl Intent {
         };
         let count = len.checked_div(element.size() as u64).unwrap_or(0);
         let data = match kind {
-            Split => String::new(),
+            Split | Array => String::new(),
             GatherUneven | AllgatherUneven | AlltoallUneven => format!(" of {element}"),
             ReduceScatter | Scatter | Alltoall => {
                 format!(" with {count} of {element} for each rank")

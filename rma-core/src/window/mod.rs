@@ -16,7 +16,7 @@ pub use directory::Directory;
 
 pub use latch::{LOCK_WORDS, LockWords};
 pub use locks::{Hold, Locks, MOST_REQUESTS, Manner, Scope, unanswered_release};
-pub use pscw::{Pscw, Target};
+pub use pscw::{Pscw, Target, Terms};
 
 use crate::Rank;
 use crate::error::Result;

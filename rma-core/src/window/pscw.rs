@@ -17,8 +17,24 @@ type Checked = Result<(), Violation>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub rank: Rank,
-    /// Whether the target's part may be written. `None` until the target has posted.
-    pub is_writable: Option<bool>,
+    /// `None` until the target has posted.
+    pub terms: Option<Terms>,
+}
+
+/// What a post allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub is_writable: bool,
+    /// The start and the end of the bytes that the target keeps to itself.
+    pub interior: Option<[u64; 2]>,
+}
+
+impl Terms {
+    #[inline(always)]
+    pub fn post(self, window: u64) -> Post {
+        let (writable, keeps) = (self.is_writable.into(), self.interior.is_some().into());
+        Post { window, writable, keeps, interior: self.interior.unwrap_or_default() }
+    }
 }
 
 pub struct Pscw {
@@ -35,8 +51,8 @@ pub struct Pscw {
 
 #[derive(Default)]
 struct Neighbour {
-    /// The neighbour's post, until a start takes it. The value is whether its part may be written.
-    post: Option<bool>,
+    /// The neighbour's post, until a start takes it.
+    post: Option<Terms>,
     /// We have posted to the neighbour, and it has not completed.
     is_inside: bool,
     /// Why the neighbour will post and complete no more.
@@ -62,7 +78,7 @@ impl Start {
     #[inline]
     fn vacancy(&self, rank: Rank) -> Option<usize> {
         let at = self.targets.binary_search_by_key(&rank, |target| target.rank).ok()?;
-        self.targets[at].is_writable.is_none().then_some(at)
+        self.targets[at].terms.is_none().then_some(at)
     }
 }
 
@@ -85,7 +101,7 @@ impl Pscw {
     /// A rank whose post the oldest start lacks.
     pub fn target_awaited(&self) -> Option<Rank> {
         let mut targets = self.starts.front()?.targets.iter();
-        targets.find(|target| target.is_writable.is_none()).map(|target| target.rank)
+        targets.find(|target| target.terms.is_none()).map(|target| target.rank)
     }
 
     /// Adds an origin to the exposure, after the last exposure's wait. Returns true if it must be sent a [`Post`].
@@ -132,7 +148,7 @@ impl Pscw {
     pub fn take_posts(&mut self, ranks: &[Rank]) -> Vec<Target> {
         let mut targets = std::mem::take(&mut self.spare);
         for &rank in ranks {
-            targets.push(Target { rank, is_writable: self.neighbour(rank).post.take() });
+            targets.push(Target { rank, terms: self.neighbour(rank).post.take() });
         }
         targets
     }
@@ -140,7 +156,7 @@ impl Pscw {
     /// Starts an access epoch. `ranks` must be sorted, with no rank twice.
     pub fn start(&mut self, ticket: Ticket, ranks: &[Rank], events: &mut Events) {
         let targets = self.take_posts(ranks);
-        let lacking = || targets.iter().filter(|target| target.is_writable.is_none());
+        let lacking = || targets.iter().filter(|target| target.terms.is_none());
         let missing = lacking().count();
         match lacking().find_map(|target| self.neighbours.get(target.rank)?.gone.clone()) {
             Some(error) => self.fail(Start { ticket, targets, missing }, error, events),
@@ -165,19 +181,19 @@ impl Pscw {
 
     /// Undoes a start whose epoch has not been used.
     pub fn give_back(&mut self, targets: Vec<Target>, events: &mut Events) {
-        for Target { rank, is_writable } in targets {
-            is_writable.inspect(|&is_writable| self.offer(rank, is_writable, events));
+        for Target { rank, terms } in targets {
+            terms.inspect(|&terms| self.offer(rank, terms, events));
         }
     }
 
     #[inline]
-    fn offer(&mut self, rank: Rank, is_writable: bool, events: &mut Events) {
+    fn offer(&mut self, rank: Rank, terms: Terms, events: &mut Events) {
         let vacancy = |index| Some((index, self.starts.get(index)?.vacancy(rank)?));
         let Some((index, at)) = (0..self.starts.len()).find_map(vacancy) else {
-            return self.neighbour(rank).post = Some(is_writable);
+            return self.neighbour(rank).post = Some(terms);
         };
         let start = &mut self.starts[index];
-        (start.targets[at].is_writable, start.missing) = (Some(is_writable), start.missing - 1);
+        (start.targets[at].terms, start.missing) = (Some(terms), start.missing - 1);
         if start.missing == 0 {
             let start =
                 if index == 0 { self.starts.pop_front() } else { self.starts.remove(index) };
@@ -227,7 +243,8 @@ impl Pscw {
         if self.on_interest(rank, events) {
             return Err(Violation("it posted twice"));
         }
-        self.offer(rank, post.writable != 0, events);
+        let interior = (post.keeps != 0).then_some(post.interior);
+        self.offer(rank, Terms { is_writable: post.writable != 0, interior }, events);
         Ok(())
     }
 

@@ -43,7 +43,7 @@ fn epoch(states: &mut [State], network: &mut Network) {
     for (rank, State { directory, pscw }) in (0..).zip(&mut *states) {
         let group = neighbours(rank, ranks);
         for &origin in group.iter().filter(|&&origin| pscw.let_in(origin)) {
-            events.send(origin, rma_core::wire::Post { window: WINDOW, writable: 1 });
+            events.send(origin, rma_core::wire::Post { window: WINDOW, ..Default::default() });
         }
         group.iter().for_each(|&target| directory.seek(target, None, &mut events));
         pscw.start(0, &group, &mut events);

@@ -1,6 +1,7 @@
 //! What holds for a window of any mode.
 
 mod fences;
+mod in_place;
 mod locks;
 mod pscw;
 mod schedules;

@@ -131,6 +131,10 @@ pub(crate) struct Link {
     /// The waits for `queued` to fall, each under the operation that the program awaits.
     pub(super) wants_room: BTreeMap<OpId, OpId>,
     pub(crate) flushes: Flushes<OpId>,
+    /// The link is among those that may have signals whose answers nobody has asked for.
+    pub(super) has_signals: bool,
+    /// Something waits for those answers.
+    pub(crate) wants_answers: bool,
     /// How many pieces of transfers have ended.
     pub(crate) pieces_done: u32,
     pub(crate) counts: Counts,
@@ -429,6 +433,7 @@ impl Base {
         self.keep_counts(self.id(peer));
         self.dirty.retain(|&other| other != peer);
         self.blocked.retain(|&other| other != peer);
+        self.signalled.retain(|&other| other != peer);
         self.links.ids.remove(peer).map(|id| self.links.table.remove(id.0 as usize));
     }
 

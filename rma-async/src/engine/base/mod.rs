@@ -116,6 +116,8 @@ pub(crate) struct Base {
     flushes: Flushes<OpId>,
     /// The same for the operations that barriers wait for.
     dropped: Flushes<OpId>,
+    /// The peers whose links [have signals](Link::has_signals).
+    signalled: Vec<Rank>,
     pub(crate) deferred: Arc<DeferredErrors>,
     pub(crate) closing: Option<Closing>,
     /// Why new operations fail, once they do.
@@ -157,6 +159,7 @@ impl Base {
             composites: Slab::new(),
             flushes: Flushes::default(),
             dropped: Flushes::default(),
+            signalled: Vec::new(),
             deferred,
             closing: None,
             refusal: None,

@@ -47,10 +47,12 @@ kinds! {
     Atomic "atomic"
     /// A batch, or an aggregator's operations on one peer.
     Batch "batch"
-    /// The notification of a put or get whose data has been transferred.
+    /// A notification by itself, or that of a put or get whose data has been transferred.
     Notify "notify"
     /// A wait for notifications.
     Notified "notified"
+    /// A wait for a word to meet a condition.
+    WaitUntil "wait-until"
     /// A send.
     Send "send"
     /// A receive.

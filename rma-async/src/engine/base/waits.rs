@@ -132,9 +132,41 @@ impl Base {
             self.complete(id, Ok(()));
             return id;
         }
+        match peer {
+            Some(peer) => self.ask_for_answers(peer),
+            None => self.ask_all_for_answers(),
+        }
         self.flushes_of(scope).flush(id);
         self.resolve_flushes(scope);
         self.in_all_lanes(id, |parent| Order::Flush(parent, scope))
+    }
+
+    /// A signal is about to go to `peer`, and asks for no answer unless the queue is filling up.
+    pub(crate) fn expect_no_answer(&mut self, peer: Rank) {
+        let (limit, link) = (self.settings.queue_limit, self.link(peer));
+        link.wants_answers =
+            (link.wants_answers && !link.flushes.is_idle()) || 2 * (link.queued + 2) >= limit;
+        if !std::mem::replace(&mut link.has_signals, true) {
+            self.signalled.push(peer);
+        }
+    }
+
+    /// Has `peer` answer the signals that it has been sent, and those that follow until none is left.
+    #[inline]
+    pub(crate) fn ask_for_answers(&mut self, peer: Rank) {
+        if let Some(link) =
+            self.links.get_mut(peer).filter(|link| link.has_signals && !link.flushes.is_idle())
+        {
+            link.wants_answers = true;
+            self.mark_dirty(peer);
+        }
+    }
+
+    pub(crate) fn ask_all_for_answers(&mut self) {
+        while let Some(peer) = self.signalled.pop() {
+            self.ask_for_answers(peer);
+            self.link(peer).has_signals = false;
+        }
     }
 
     /// Makes a composite request of `own` and of the part that `order` has each further lane start.

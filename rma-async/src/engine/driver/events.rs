@@ -91,6 +91,10 @@ fn check_and_dispatch(driver: &mut Driver, link: LinkId, kind: u32, bytes: &[u8]
     }
     let queued = base.links[link].outbox.queued_control();
     dispatch(driver, peer, frame, payload)?;
+    use Frame::*;
+    if matches!(frame, Packed(_) | Piggyback(_) | InlinePut(_) | Revoke(_) | Poke(_)) {
+        driver.messages().recheck_words();
+    }
     driver.base.links[link].outbox.check_responses(queued)
 }
 
@@ -127,6 +131,7 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
         Frame::Credit(credit) => driver.messages().on_credit(peer, credit)?,
         Frame::Want(want) => driver.messages().on_want(peer, want)?,
         Frame::Unwant(unwant) => driver.messages().on_unwant(peer, unwant),
+        Frame::Poke(_) => driver.messages().watch_words(),
         Frame::Leave(leave) => driver.messages().on_leave(peer, leave),
 
         Frame::Lease(lease) => driver.alloc().on_lease(peer, lease)?,

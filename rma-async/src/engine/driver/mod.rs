@@ -198,6 +198,7 @@ impl Driver {
         if self.base.has_blocked() || self.is_watching() || self.alloc.is_short() {
             self.retry_now();
         }
+        self.messages().recheck_words();
         self.drain();
     }
 
@@ -254,14 +255,19 @@ impl Driver {
 
     /// How long the progress task may sleep before something falls due.
     pub(crate) fn until_next_timer(&self) -> Option<Duration> {
-        let due =
-            self.alloc.next_deadline().into_iter().chain(self.connections.next_deadline()).min();
+        let deadlines = [
+            self.alloc.next_deadline(),
+            self.connections.next_deadline(),
+            self.messages.next_deadline(),
+        ];
+        let due = deadlines.into_iter().flatten().min();
         due.map(|due| due.saturating_duration_since(Instant::now()))
     }
 
     /// Asks to be woken by any news, and polls once more.
     pub(crate) fn arm(&mut self) -> Sleep {
         let sleep = self.base.links.routes.arm();
+        self.messages().watch_words();
         match (self.turn(), self.is_watching()) {
             (true, _) => Sleep::No,
             (false, true) => sleep.min(Sleep::AtMost(HAZARD_RECHECK)),

@@ -12,7 +12,7 @@ use crate::engine::alloc::Placement;
 use crate::engine::base::Handler;
 use crate::engine::base::{Moment, Op, Part, Pending, Reports, Service, Spin, Status};
 use crate::engine::collective::{Met, NewWorld};
-use crate::engine::message::Arrival;
+use crate::engine::message::{Arrival, Seen};
 use crate::engine::pipe::Opened;
 use crate::engine::region::Attachment;
 use crate::engine::rma::{Fetched, Finished};
@@ -115,6 +115,30 @@ impl Output for Arrival {
     #[inline(always)]
     fn express(driver: &mut Driver, id: OpId, spin: &mut Spin<'_>) -> Option<(Self, Option<Raw>)> {
         driver.messages().express(id, spin)
+    }
+}
+
+impl Output for Seen {
+    #[inline]
+    fn take(driver: &mut Driver, id: OpId) -> Option<Self> {
+        driver.messages().take_seen(id)
+    }
+
+    /// A mapped peer's update raises no event, so this reads the word between polls.
+    #[inline(always)]
+    fn express(driver: &mut Driver, id: OpId, spin: &mut Spin<'_>) -> Option<(Self, Option<Raw>)> {
+        driver.base.is_express(id).then_some(())?;
+        while !spin.is_contended() {
+            if let Some(seen) = driver.messages().try_take_word(id) {
+                return Some((seen, None));
+            }
+            spin.polls = spin.polls.checked_sub(1)?;
+            if driver.poll() {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        None
     }
 }
 

@@ -79,6 +79,7 @@ impl Shutdown<'_> {
         if !self.services.base.is_down() && self.services.base.closing.is_none() {
             self.enter(Closing::Flushing);
             self.stop_receiving(&Cause::Closed.into());
+            self.services.base.ask_all_for_answers();
             self.services.base.order(Order::Close);
             self.services.collectives().stop_worlds();
         }

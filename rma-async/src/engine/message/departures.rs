@@ -1,4 +1,4 @@
-//! Fails the receives and the waits for notifications that nothing can satisfy any more.
+//! Fails the receives and the waits that nothing can satisfy any more.
 
 use rma_core::error::{Error, ErrorKind, Result};
 use rma_core::matching::{Pattern, Tag, world};
@@ -20,7 +20,13 @@ impl Messages<'_> {
 
     /// The receives and waits that name `source`, or with `None` those that accept any.
     fn waiters(&self, source: Option<Rank>) -> impl Iterator<Item = (Pattern, OpId)> {
-        self.own.inbox.posted.naming(source).chain(self.own.notices.posted.naming(source))
+        let words = self.own.words.waits.iter().copied().filter(move |it| it.0.source() == source);
+        self.own
+            .inbox
+            .posted
+            .naming(source)
+            .chain(self.own.notices.posted.naming(source))
+            .chain(words)
     }
 
     /// Fails the waiters for `source` whose tag `is_hit`. Returns true if there were any.
@@ -42,6 +48,7 @@ impl Messages<'_> {
             // What one wait gives back may complete the next.
             match self.base.ops.is_unfinished(id).then(|| self.request(id)) {
                 Some(MessageRequest::Receive(_)) => self.fail_receive(id, error.clone()),
+                Some(MessageRequest::Word(_)) => self.fail_word_wait(id, error.clone()),
                 Some(_) => self.end_notified(id, Err(error.clone())),
                 None => {}
             }
@@ -53,7 +60,7 @@ impl Messages<'_> {
     pub(crate) fn stop_receiving(&mut self, world: Option<u64>, error: &Error) {
         self.rematch();
         let posted = self.own.inbox.posted.iter().chain(self.own.notices.posted.iter());
-        let waiters = posted
+        let waiters = (posted.chain(self.own.words.waits.iter().copied()))
             .filter(|(pattern, _)| world.is_none_or(|world| pattern.tag.world == world))
             .collect();
         self.fail_each(waiters, error);

@@ -1,4 +1,4 @@
-//! Tagged messages, and the receiving side of notifications.
+//! Tagged messages, and the waits for notifications and for words.
 //!
 //! A small message travels in its frame while the sender has credit. Any other goes by rendezvous: the
 //! sender exports the buffer and announces it, and the receiver reads it and answers `Finished`.
@@ -15,6 +15,7 @@ mod rematch;
 mod retract;
 mod send;
 mod wants;
+mod words;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,6 +33,8 @@ pub(crate) use receive::Accepts;
 use receive::Receive;
 use send::{Outgoing, Sending};
 use wants::{Asked, Crowded};
+use words::Words;
+pub(crate) use words::{Seen, WordWait};
 
 use crate::engine::base::{Base, Handler, LinkId, Op, OperationKind, Pending, PerLink, Service};
 use crate::engine::group::{GroupState, Groups};
@@ -43,6 +46,7 @@ pub(crate) struct MessageState {
     requests: Slab<MessageRequest>,
     inbox: Inbox,
     notices: Notices,
+    words: Words,
     /// For each kind of [`Traffic`], the senders that have run out of credit.
     crowded: [Crowded; 2],
     peers: PerLink<MessagePeer>,
@@ -76,6 +80,7 @@ enum MessageRequest {
     Ordered(bool, Box<Frame>),
     Receive(Receive),
     Notified(Notified),
+    Word(WordWait),
 }
 
 /// The result of a receive or of a wait for notifications. `len` is in bytes.
@@ -186,6 +191,7 @@ impl Handler for Messages<'_> {
         match self.request(id) {
             MessageRequest::Receive(receive) if !receive.discards() => self.cancel_receive(id),
             MessageRequest::Notified(_) => self.end_notified(id, Ok(())),
+            MessageRequest::Word(_) => self.end_word_wait(id, Ok(0)),
             _ => {}
         }
     }
@@ -217,6 +223,7 @@ impl Handler for Messages<'_> {
                 self.give_back_death(notified.pattern, result);
                 self.give_back_notices(notified);
             }
+            MessageRequest::Word(wait) => self.give_back_death(wait.pattern, result),
             MessageRequest::Send(_) | MessageRequest::Ordered(..) => {}
         }
     }
@@ -228,6 +235,7 @@ impl Handler for Messages<'_> {
                 (receive.pattern.tag, self.own.inbox.inspect(receive, pending))
             }
             MessageRequest::Notified(notified) => (notified.pattern.tag, "a notification"),
+            MessageRequest::Word(_) => return Some("its word to meet the condition"),
             _ => return None,
         };
         // The library's own messages are shown as what they are for.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
 use rma_core::deferred::Owner;
 use rma_core::element::Element;
@@ -48,7 +48,11 @@ pub(crate) struct Attachment {
     is_touched: AtomicBool,
     /// Small puts wait for the next poll, so that the end of the epoch can piggyback on them.
     pub(crate) holds_puts: bool,
+    /// The start and the end of the bytes that the owner keeps to itself in this epoch. The start is `WHOLE` if there are none.
+    interior: [AtomicU64; 2],
 }
+
+const WHOLE: u64 = u64::MAX;
 
 pub(super) struct Attached {
     region: Descriptor,
@@ -120,6 +124,19 @@ impl Attachment {
         is_last && !this.is_touched.load(Relaxed)
     }
 
+    /// Call this under the lock, before an epoch gives out its handle.
+    #[inline]
+    pub(crate) fn set_interior(&self, interior: Option<[u64; 2]>) {
+        let bounds = interior.map_or([WHOLE, 0], |[start, end]| [start.min(WHOLE - 1), end]);
+        self.interior.iter().zip(bounds).for_each(|(word, bound)| word.store(bound, Relaxed));
+    }
+
+    #[inline]
+    pub(crate) fn interior(&self) -> Option<[usize; 2]> {
+        let [start, end] = self.interior.each_ref().map(|word| word.load(Relaxed));
+        (start != WHOLE).then_some([start as usize, end as usize])
+    }
+
     /// Refuses new accesses, because the epoch has ended.
     pub(crate) fn shut(&self) {
         self.is_shut.store(true, Relaxed);
@@ -185,6 +202,7 @@ impl Regions<'_> {
             is_shut: false.into(),
             is_touched: false.into(),
             holds_puts: false,
+            interior: [WHOLE, 0].map(Into::into),
         })
     }
 
@@ -274,6 +292,8 @@ impl Regions<'_> {
         let Some(&Attached { region, ref users }) = self.attached(peer, id) else { return };
         if users.0.fetch_or(REVOKED, AcqRel) == 0 || region.access != access::RDMA {
             self.finish_draining(peer, id);
+        } else {
+            self.base.ask_for_answers(peer);
         }
         if let (access::STREAMED, Some(channel)) =
             (region.access, self.base.links.channel(self.base.id(peer)))

@@ -67,6 +67,8 @@ pub(super) struct Export {
     barred: Option<Box<Holes>>,
     /// A holder whose link has been forgotten, and which may still reach the memory.
     pub(super) forgotten_holder: Option<Rank>,
+    /// A peer had the region as a slice when it was withdrawn.
+    pub(super) is_pinned: bool,
     /// Set once the region is being taken back: the operation that gets the memory, and its result.
     pub(super) ending: Option<(Option<OpId>, Result<()>)>,
 }
@@ -192,6 +194,7 @@ impl Regions<'_> {
             holders: SmallVec::new(),
             forgotten_holder: None,
             barred: None,
+            is_pinned: false,
             ending: None,
         });
         self.base.control.publish(index, generation);

@@ -1,7 +1,7 @@
 //! Takes the memory of a region back.
 //!
 //! A region ends when each of its holders is known to have stopped. If only lost holders are left and
-//! they may still reach the memory, it is retired instead.
+//! they may still reach the memory, it is retired instead. So is the part of a window that a peer still has as a slice.
 #![allow(unsafe_code)]
 
 use rma_core::Rank;
@@ -73,6 +73,7 @@ impl Regions<'_> {
         export.ending = Some((op, result));
         match export.role {
             Role::Public => {
+                export.is_pinned = self.base.control.take_pins(export.generation);
                 let region = RegionId { index: index as u64, generation: export.generation };
                 export
                     .holders
@@ -143,9 +144,13 @@ impl Regions<'_> {
         let exports = &mut self.own.exports;
         exports.lingering.remove(&index);
         exports.watched.retain(|&watched| watched != index);
-        let Export { memory, ending, .. } = exports.table.remove(index);
+        let Export { memory, ending, is_pinned, .. } = exports.table.remove(index);
         let (op, mut result) = ending.expect("only an ending region is finished");
         let (buffer, retired) = match lost_holder {
+            _ if is_pinned && memory.is_in_heap() => {
+                memory.leak();
+                (None, Some(Box::new(memory)))
+            }
             // SAFETY: the generation is withdrawn, and every holder has stopped or has died. A chunk that
             // a window's handle keeps is not used once its region has ended (W2).
             None => (Some(unsafe { memory.reclaim() }), None),

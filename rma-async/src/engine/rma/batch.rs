@@ -90,7 +90,7 @@ impl Rma<'_> {
             let op = Op { errors, ..self.op(RmaRequest::Batch(round), OperationKind::Batch, peer) };
             self.base.ops.insert(op)
         });
-        receipt.blocks.extend(load.targets.drain(..).filter_map(|(_, block)| block));
+        receipt.blocks.extend(load.targets.iter_mut().filter_map(|(_, block)| block.take()));
         let (packet, place) = (
             replace(&mut load.packet, self.own.spares.packets.pop().unwrap_or_default()),
             load.replied,
@@ -109,7 +109,13 @@ impl Rma<'_> {
                     sections: !0,
                     at: 0,
                 });
-                self.pack_stream(peer, Job::Batch(packet, receipt));
+                let targets = load.targets.iter().map(|(attachment, _)| &**attachment);
+                match packet.has_atomics() {
+                    true => {
+                        self.start_batch_in_order(peer, id, Job::Batch(packet, receipt), targets)
+                    }
+                    false => self.pack_stream(peer, Job::Batch(packet, receipt)),
+                }
                 self.note_backlog(peer, true);
                 id
             }
@@ -121,6 +127,7 @@ impl Rma<'_> {
                 self.base.fail(op, error)
             }
         };
+        load.targets.clear();
         self.base.adopt(round, id);
         Ok(())
     }
@@ -151,12 +158,11 @@ impl Rma<'_> {
         }
     }
 
-    /// Packets are answered in order unless one fails, and then nobody reads the replies.
     pub(super) fn keep_replies(&mut self, part: OpId, place: usize, answer: &[u8]) {
         let round = self.base.ops[part].parent.expect("a packet of a batch is a part of it");
         let replies = &mut self.round(round).replies;
-        replies.resize(place, 0);
-        replies.extend_from_slice(answer);
+        replies.resize(replies.len().max(place + answer.len()), 0);
+        replies[place..][..answer.len()].copy_from_slice(answer);
     }
 
     pub(crate) fn take_finished(&mut self, id: OpId) -> Option<Finished> {

@@ -134,25 +134,29 @@ impl Load {
     }
 
     /// Applies the packet if its regions are mapped, with no lock of the engine's. Returns true if it is all
-    /// done. The rest stays in the packet, for the owner to do or to refuse.
-    pub(crate) fn apply_mapped(&mut self, let_go: impl Fn(BlockUse)) -> bool {
+    /// done. The rest stays in the packet, for the owner to do or to refuse. It calls `poke` if the owner
+    /// may be waiting for a word that has been updated.
+    pub(crate) fn apply_mapped(&mut self, let_go: impl Fn(BlockUse), poke: impl Fn()) -> bool {
         let Self { packet, targets, replies, replied, count, sequels, bytes, .. } = self;
         if targets[0].0.mapped().is_none() {
             return false;
         }
-        let end = *replied + packet.fetched();
+        let (end, has_atomics) = (*replied + packet.fetched(), packet.has_atomics());
         replies.resize(end, 0);
         let mut cursor =
             Cursor { rest: packet.bytes(), answers: &mut replies[*replied..], done: 0 };
         let stopped = targets.iter().position(|(attachment, _)| {
             Item::read(&mut cursor.rest).expect("the batch has written a region");
-            attachment.mapped().is_none_or(|mapped| {
+            attachment.mapped().filter(|it| !has_atomics || it.is_in_order()).is_none_or(|mapped| {
                 let before = cursor.rest;
                 let outcome =
                     mapped.with_view(memory::Entry::New, |view| cursor.apply_section(view));
                 // If the owner has cut us off meanwhile, what has been done counts for nothing.
                 if outcome == Err(Stop::Refused) && !mapped.is_within_reach() {
                     (cursor.rest, cursor.done) = (before, 0);
+                }
+                if has_atomics && mapped.must_poke_after_stores() {
+                    poke();
                 }
                 outcome.is_err()
             })

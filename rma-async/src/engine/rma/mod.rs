@@ -7,9 +7,11 @@ mod batch;
 mod copied;
 mod load;
 mod notify;
+mod order;
 mod packing;
 mod posted;
 mod receipts;
+mod signal;
 mod start;
 mod transfer;
 mod unpacker;
@@ -28,6 +30,7 @@ use batch::Round;
 pub(crate) use copied::Piece;
 pub(crate) use load::{HoldingBatches, Load, SharedLoad};
 use notify::OutgoingNotices;
+use order::Order;
 use packing::{Packing, Spares};
 pub(crate) use start::Site;
 use transfer::Transfer;
@@ -60,6 +63,7 @@ struct RmaPeer {
     /// The keys of all transfers on the peer, and of those with pieces to post.
     transfers: Slab<usize>,
     posting: VecDeque<usize>,
+    order: Order,
     packing: Packing,
     unpacking: Unpacking,
     notices: OutgoingNotices,
@@ -76,6 +80,7 @@ enum RmaRequest {
         size: usize,
         result: Fetched,
     },
+    Signal,
     Batch(Round),
     /// One packet of a batch.
     BatchPacket,
@@ -170,6 +175,9 @@ impl Handler for Rma<'_> {
 
     fn inspect(&mut self, id: OpId, pending: &mut Pending) -> Option<&'static str> {
         Some(match self.own.requests[self.base.key(id)] {
+            // These wait for nothing until a flush does.
+            RmaRequest::Signal => return None,
+            RmaRequest::Moving(key, _) if self.own.transfers[key].is_signalled => return None,
             RmaRequest::Moving(key, notify) => {
                 pending.tag = notify.map(|tag| tag.value);
                 self.own.transfers[key].inspect(pending)

@@ -3,6 +3,8 @@
 //! A small operation that finds others in flight to its peer is held back, to share a packet with those
 //! that follow. They go when the packet is full, when an answer comes, or when somebody polls and only
 //! one message is in flight. Anything larger goes at once, as a stream of packets.
+//!
+//! A packet that has nothing but signals and their puts is *quiet*: it goes at once, and asks for no answer.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,7 +16,9 @@ use rma_core::packet::{self, Action, LAST_SECTION, Packet};
 use rma_core::wire::{self, RegionId};
 use rma_core::{Rank, catalogue, credit};
 
+use super::order::Holder;
 use super::receipts::{Claim, Claimant, Receipt};
+use super::transfer::Purpose;
 use super::{Rma, RmaState};
 use crate::engine::base::{Busy, LinkId};
 use crate::memory::Near;
@@ -37,13 +41,23 @@ pub(super) enum Job {
         key: usize,
         range: Range<usize>,
     },
-    Atomic {
-        id: OpId,
-        region: RegionId,
-        offset: usize,
-        amo: Amo,
-    },
+    Word(Word),
     Batch(Packet, Receipt),
+    /// Waits among the small operations, and then joins the streams.
+    Behind(Box<Job>),
+}
+
+/// An atomic or a signal.
+#[derive(Clone, Copy)]
+pub(super) struct Word {
+    pub(super) id: OpId,
+    pub(super) region: RegionId,
+    pub(super) offset: usize,
+    pub(super) amo: Amo,
+    pub(super) is_signal: bool,
+    /// The region of the packed put that a signal follows. The signal is refused if that put may have been.
+    pub(super) guard: Option<RegionId>,
+    pub(super) is_quiet: bool,
 }
 
 #[derive(Default)]
@@ -60,8 +74,9 @@ pub(super) struct Packing {
     pub(super) stuck: Option<(Packet, Receipt)>,
     /// The receipts of the packets that have not been answered.
     pub(super) sent: VecDeque<Receipt>,
-    /// How many of the latest packets were promised a follower, and wait for its answer.
+    /// How many of the latest packets wait for the answer to a later one, and whether all of those are quiet.
     followed: usize,
+    is_quiet: bool,
     /// Small transfers that were posted by themselves, and have not ended.
     pub(super) lone: usize,
     layouts: catalogue::Sent,
@@ -98,11 +113,25 @@ impl Packer {
         self.receipt.claims.push(Claim { by, sections, at });
         self.receipt.claims.len() - 1
     }
+
+    fn add_word(&mut self, Word { id, region, offset, amo, is_signal, guard, is_quiet }: Word) {
+        self.receipt.is_urgent |= !is_quiet;
+        let guard = guard.filter(|&guard| guard != region);
+        // A guard refuses its whole section.
+        self.region.take_if(|_| guard.is_some());
+        self.aim(region, Claimant::Word(id));
+        self.region.take_if(|_| guard.is_some());
+        if is_signal {
+            self.packet.signal(guard, offset, amo)
+        } else {
+            self.packet.atomic(offset, amo)
+        }
+    }
 }
 
 impl Packing {
     fn in_flight(&self) -> usize {
-        self.sent.len() + self.lone
+        self.sent.len().saturating_sub(if self.is_quiet { self.followed } else { 0 }) + self.lone
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -124,8 +153,13 @@ impl Packing {
         self.small_bytes += ITEM + len;
     }
 
-    fn has_work(&self) -> bool {
-        self.due > 0 || self.followed > 0 || !self.streams.is_empty() || self.stuck.is_some()
+    /// Whether another packet must follow, if only an empty one, for the sake of its answer.
+    fn owes_follower(&self, wants_answers: bool) -> bool {
+        self.followed > 0 && (wants_answers || !self.is_quiet)
+    }
+
+    fn has_jobs(&self) -> bool {
+        self.due > 0 || !self.streams.is_empty() || self.stuck.is_some()
     }
 }
 
@@ -157,6 +191,25 @@ impl Rma<'_> {
         } else {
             self.base.hold_back(peer);
         }
+    }
+
+    pub(super) fn pack_word(&mut self, peer: Rank, word: Word) {
+        self.pack_small(peer, Job::Word(word), 16);
+        if word.is_signal {
+            self.packing(peer).release();
+            self.base.mark_dirty(peer);
+        }
+    }
+
+    /// As `pack_stream`, and none of `job` is packed before the small operations that wait now.
+    pub(super) fn pack_behind_small(&mut self, peer: Rank, job: Job) {
+        let packing = self.packing(peer);
+        if packing.small.is_empty() {
+            return self.pack_stream(peer, job);
+        }
+        packing.small.push_back(Job::Behind(Box::new(job)));
+        packing.release();
+        self.base.mark_dirty(peer);
     }
 
     /// Holds a small put of an epoch until the next poll, while nothing else is under way.
@@ -215,20 +268,27 @@ impl Rma<'_> {
     pub(crate) fn transmit_packets(&mut self, link: LinkId) -> Result<(), Busy> {
         for _ in 0..PACKETS_AT_ONCE {
             let packing = &self.own.peers[link].packing;
-            if !packing.has_work() || packing.sent.len() >= credit::PACKETS {
+            let wants_answers =
+                self.base.links[link].wants_answers || self.base.links[link].shut.is_some();
+            let owes_follower = packing.owes_follower(wants_answers);
+            if !(packing.has_jobs() || owes_follower) || packing.sent.len() >= credit::PACKETS {
                 return Ok(());
             }
             let stuck = self.own.peers[link].packing.stuck.take();
             let (packet, mut receipt) =
                 stuck.unwrap_or_else(|| self.pack(self.base.links[link].peer));
             let packing = &mut self.own.peers[link].packing;
-            let is_followed = receipt.is_midstream && packing.followed + 1 < PACKETS_PER_ANSWER;
+            let is_quiet =
+                !(receipt.is_urgent || receipt.claims.is_empty() || wants_answers || owes_follower);
+            let is_followed =
+                (receipt.is_midstream || is_quiet) && packing.followed + 1 < PACKETS_PER_ANSWER;
             let frame =
                 wire::Packed { fetched: receipt.fetched as u32, followed: is_followed.into() };
-            if packet.bytes().is_empty() && packing.followed == 0 {
+            if packet.bytes().is_empty() && !owes_follower {
                 keep_spare(&mut self.own.spares.receipts, receipt);
             } else if self.base.links.transmit(link, frame.into(), packet.bytes()).is_ok() {
-                receipt.is_midstream = false;
+                (receipt.is_midstream, receipt.is_urgent, packing.is_quiet) =
+                    (false, false, is_quiet);
                 packing.sent.push_back(receipt);
                 packing.followed = if is_followed { packing.followed + 1 } else { 0 };
             } else {
@@ -250,7 +310,12 @@ impl Rma<'_> {
             .streams
             .pop_front_if(|job| streams_first && matches!(job, Job::Batch(..)))
         {
-            Some(Job::Batch(packet, receipt)) => (packet, receipt),
+            Some(Job::Batch(packet, receipt)) => {
+                if let Claimant::Batch { id, .. } = receipt.claims[0].by {
+                    self.end_turn(peer, Holder::UntilPacked(id));
+                }
+                (packet, Receipt { is_urgent: true, ..receipt })
+            }
             _ => self.pack_jobs(peer, streams_first),
         };
         let fetched = packet.fetched();
@@ -274,13 +339,15 @@ impl Rma<'_> {
             let queue = if is_small { &mut packing.small } else { &mut packing.streams };
             let fits = |job: &mut Job| match job {
                 Job::Part { range, .. } => !is_small || range.len() <= packer.packet.room(),
-                Job::Atomic { .. } => true,
+                Job::Word(word) => !word.is_signal || packer.packet.room() >= Packet::SIGNAL,
+                Job::Behind(_) => true,
                 Job::Batch(..) => false,
             };
             let Some(job) = queue.pop_front_if(fits) else { break };
             packing.due = packing.due.saturating_sub(is_small.into());
             match job {
                 Job::Part { key, range } => {
+                    let purpose = self.own.transfers[key].purpose;
                     if let Some(range) = self.pack_part(peer, key, range, &mut packer) {
                         packer.receipt.is_midstream = packer.receipt.claims.len() == 1;
                         let streams = &mut self.packing(peer).streams;
@@ -289,12 +356,12 @@ impl Rma<'_> {
                             Job::Part { key, range },
                         );
                         break;
+                    } else if let Purpose::Op(id) = purpose {
+                        self.end_turn(peer, Holder::UntilPacked(id));
                     }
                 }
-                Job::Atomic { id, region, offset, amo } => {
-                    packer.aim(region, Claimant::Atomic(id));
-                    packer.packet.atomic(offset, amo);
-                }
+                Job::Word(word) => packer.add_word(word),
+                Job::Behind(job) => packing.streams.push_back(*job),
                 Job::Batch(..) => unreachable!("a batch is packed already"),
             }
             if !self.base.settings.coalesces && !packer.packet.bytes().is_empty() {
@@ -325,6 +392,7 @@ impl Rma<'_> {
         };
         let mut room = packer.packet.room();
         let Some(slot) = slot.filter(|_| room > 0) else { return Some(range) };
+        packer.receipt.is_urgent |= !this.is_signalled;
         let claim = packer.aim(attachment.region.id, Claimant::Part { key, range: 0..0 });
         // Without a slot for its layout, each run is an item of its own.
         let mut runs = (slot == 0).then(|| plan.far_at(offset, range.start).cursor());

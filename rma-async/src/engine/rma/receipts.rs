@@ -9,6 +9,7 @@ use rma_core::ops::OpId;
 use rma_core::packet::{Action, LAST_SECTION};
 use rma_core::{Rank, wire};
 
+use super::order::Holder;
 use super::packing::{CHECKED, Job, Packing, keep_spare};
 use super::transfer::Transfer;
 use super::{Rma, RmaRequest};
@@ -21,6 +22,8 @@ pub(super) struct Receipt {
     pub(super) fetched: usize,
     /// The packet holds only a part of one transfer, whose rest is still to be packed.
     pub(super) is_midstream: bool,
+    /// The packet is not quiet.
+    pub(super) is_urgent: bool,
     pub(super) claims: Vec<Claim>,
     /// The remote allocations that a batch's packet is aimed at.
     pub(super) blocks: Vec<BlockUse>,
@@ -40,7 +43,7 @@ pub(super) enum Claimant {
         key: usize,
         range: Range<usize>,
     },
-    Atomic(OpId),
+    Word(OpId),
     /// What the packet fetches goes to this place among the replies of its batch.
     Batch {
         id: OpId,
@@ -94,17 +97,19 @@ impl Rma<'_> {
                     }
                     self.on_piece_done(key, result);
                 }
-                Claimant::Atomic(id) => {
+                Claimant::Word(id) => {
                     if let (RmaRequest::Atomic { result, .. }, Some(old)) =
                         (self.request(id), answer[at..].first_chunk())
                     {
                         result.old = u64::from_le_bytes(*old);
                     }
                     self.base.complete(id, result);
+                    self.end_turn(peer, Holder::UntilEnded(id));
                 }
                 Claimant::Batch { id, place } => {
                     self.keep_replies(id, place, answer);
                     self.base.complete(id, result);
+                    self.end_turn(peer, Holder::UntilEnded(id));
                 }
             }
         }
@@ -116,11 +121,11 @@ impl Rma<'_> {
     pub(super) fn drop_packing(&mut self, peer: Rank) {
         let Packing { small, streams, stuck, mut sent, .. } = take(self.packing(peer));
         sent.extend(stuck.map(|(_, receipt)| receipt));
-        for job in small.into_iter().chain(streams) {
-            match job {
+        for job in small.into_iter().chain(streams).chain(self.drop_order(peer)) {
+            match if let Job::Behind(job) = job { *job } else { job } {
                 Job::Part { key, .. } => self.own.transfers[key].outstanding -= 1,
                 Job::Batch(_, receipt) => sent.push_back(receipt),
-                Job::Atomic { .. } => {}
+                Job::Word(_) | Job::Behind(_) => {}
             }
         }
         for Receipt { claims, blocks, .. } in sent {

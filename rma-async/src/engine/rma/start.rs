@@ -9,7 +9,8 @@ use rma_core::matching::Tag;
 use rma_core::ops::OpId;
 use rma_core::packet::Action;
 
-use super::packing::Job;
+use super::order::Holder;
+use super::packing::Word;
 use super::transfer::{Far, Plan, Purpose};
 use super::{Fetched, Rma, RmaRequest};
 use crate::engine::base::{BlockUse, Op, OperationKind};
@@ -26,7 +27,12 @@ pub(crate) struct Site<'a> {
 }
 
 impl Rma<'_> {
-    fn aimed(&mut self, site: &Site<'_>, request: RmaRequest, kind: OperationKind) -> Op {
+    pub(super) fn aimed(
+        &mut self,
+        site: &Site<'_>,
+        request: RmaRequest,
+        kind: OperationKind,
+    ) -> Op {
         Op {
             owner: site.attachment.owner(site.block),
             ..self.op(request, kind, site.attachment.peer)
@@ -48,7 +54,12 @@ impl Rma<'_> {
 
     /// Checks all that the origin can check, and returns the offset. An operation that `is_begun` needs no
     /// room in the queue, because the error for a full queue promises that nothing was done.
-    fn admit_site(&mut self, site: &Site<'_>, writes: bool, is_begun: bool) -> Result<usize> {
+    pub(super) fn admit_site(
+        &mut self,
+        site: &Site<'_>,
+        writes: bool,
+        is_begun: bool,
+    ) -> Result<usize> {
         site.attachment.check_open()?;
         let (offset, peer) = (site.offset.clone()?, site.attachment.peer);
         if writes && site.attachment.region.writable == 0 {
@@ -104,20 +115,18 @@ impl Rma<'_> {
 
     pub(super) fn on_transfer_done(&mut self, id: OpId, buffer: Option<Raw>, result: Result<()>) {
         self.base.ops[id].buffer = buffer;
+        let peer = self.base.peer_of(id);
         match (&*self.request(id), result) {
             (&RmaRequest::Moving(_, Some(tag)), Ok(())) => self.queue_notice(id, tag),
             (_, result) => self.base.complete(id, result),
         }
+        self.end_turn(peer, Holder::UntilEnded(id));
     }
 
-    /// Sends the notification of a transfer that was done inline.
-    pub(crate) fn start_notice(&mut self, site: &Site<'_>, buffer: Raw, tag: Tag) -> OpId {
-        let op = Op {
-            buffer: Some(buffer),
-            owner: None,
-            ..self.aimed(site, RmaRequest::Notice(tag), OperationKind::Notify)
-        };
-        if let Err(error) = self.base.admit(site.attachment.peer) {
+    /// Sends a notification by itself, or that of a transfer that was done inline with `buffer`.
+    pub(crate) fn start_notice(&mut self, peer: Rank, buffer: Option<Raw>, tag: Tag) -> OpId {
+        let op = Op { buffer, ..self.op(RmaRequest::Notice(tag), OperationKind::Notify, peer) };
+        if let Err(error) = self.base.admit(peer) {
             return self.base.fail(op, error);
         }
         let id = self.base.enqueue_one_sided(op, 1, None);
@@ -125,27 +134,30 @@ impl Rma<'_> {
         id
     }
 
+    /// As `admit_site`, for an atomic. One on mapped memory comes here if it has to wait, or has been turned away.
+    pub(super) fn admit_word(&mut self, site: &Site<'_>, amo: Amo) -> Result<usize> {
+        let (offset, far) = (self.admit_site(site, amo.writes(), false)?, site.attachment);
+        match far.mapped().is_none_or(Mapped::is_within_reach) {
+            true => Ok(offset),
+            false => Err(self.why_unreachable(far.peer, !far.is_lease)),
+        }
+    }
+
     /// An atomic travels in a packet. The owner applies it as mapped peers do, so all are atomic against each other.
     pub(crate) fn start_atomic(&mut self, site: Site<'_>, amo: Amo) -> OpId {
-        let (attachment, peer) = (site.attachment, site.attachment.peer);
-        // A mapped atomic comes here if it has found a stripe locked, or has been turned away.
-        let is_reachable = attachment.mapped().is_none_or(Mapped::is_within_reach);
-        let offset = match self.admit_site(&site, amo.writes(), false) {
-            Ok(offset) if is_reachable => offset,
-            outcome => {
-                let error = outcome
-                    .err()
-                    .unwrap_or_else(|| self.why_unreachable(peer, !attachment.is_lease));
-                return self.start_failed(&site, None, error);
-            }
+        let offset = match self.admit_word(&site, amo) {
+            Ok(offset) => offset,
+            Err(error) => return self.start_failed(&site, None, error),
         };
         let request = RmaRequest::Atomic {
             size: amo.number.size(),
             result: Fetched { old: 0, expected: amo.expected },
         };
         let op = self.aimed(&site, request, OperationKind::Atomic);
-        let id = self.base.enqueue_one_sided(op, 1, site.block);
-        self.pack_small(peer, Job::Atomic { id, region: attachment.region.id, offset, amo }, 16);
+        let (id, region) =
+            (self.base.enqueue_one_sided(op, 1, site.block), site.attachment.region.id);
+        let word = Word { id, region, offset, amo, is_signal: false, guard: None, is_quiet: false };
+        self.start_word(site.attachment, word, false);
         id
     }
 

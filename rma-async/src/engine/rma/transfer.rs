@@ -84,6 +84,8 @@ pub(super) struct Transfer {
     /// The transfer is small, and was posted by itself because nothing was in flight before it.
     is_lone: bool,
     is_cancelled: bool,
+    /// A signal follows the transfer, whose answer will do for both.
+    pub(super) is_signalled: bool,
 }
 
 impl Transfer {
@@ -150,8 +152,13 @@ impl Rma<'_> {
         self.add_transfer(Plan::plain(Action::Get, len), buffer, far, Purpose::Message(message));
     }
 
-    /// A small copy is over before this returns.
-    pub(super) fn add_transfer(&mut self, plan: Plan, buffer: Raw, far: Far, purpose: Purpose) {
+    pub(super) fn insert_transfer(
+        &mut self,
+        plan: Plan,
+        buffer: Raw,
+        far: Far,
+        purpose: Purpose,
+    ) -> usize {
         let key = self.own.next_transfer();
         let plan = if plan.positions.is_empty() { Plan::plain(plan.action, 0) } else { plan };
         let (unclaimed, local) = (plan.positions.clone(), Lent::new(buffer));
@@ -160,7 +167,7 @@ impl Rma<'_> {
         } else {
             0
         };
-        let (outstanding, error, ticket, is_lone, is_cancelled) = Default::default();
+        let (outstanding, error, ticket, is_lone, is_cancelled, is_signalled) = Default::default();
         self.own.transfers.insert(Transfer {
             plan,
             local,
@@ -173,8 +180,19 @@ impl Rma<'_> {
             slot,
             is_lone,
             is_cancelled,
+            is_signalled,
         });
+        key
+    }
+
+    /// A small copy is over before this returns.
+    pub(super) fn add_transfer(&mut self, plan: Plan, buffer: Raw, far: Far, purpose: Purpose) {
+        let key = self.insert_transfer(plan, buffer, far, purpose);
         let this = &mut self.own.transfers[key];
+        if this.plan.action.reduce().is_some() {
+            self.start_in_order(key);
+            return;
+        }
         let len = this.unclaimed.len();
         let Some(peer) = this.remote_peer() else { return self.start_copy(key, len) };
         let RmaPeer { packing, posting, .. } = &mut self.own.peers[self.base.id(peer)];
@@ -273,7 +291,7 @@ impl Rma<'_> {
         {
             return;
         }
-        let Transfer { local, far, error, purpose, is_lone, .. } = self.remove_transfer(key);
+        let Transfer { plan, local, far, error, purpose, is_lone, .. } = self.remove_transfer(key);
         if matches!(purpose, Purpose::None) {
             local.lift_quarantine();
         }
@@ -285,6 +303,8 @@ impl Rma<'_> {
             Far::Region(attachment, _) if matches!(purpose, Purpose::Op(_)) => {
                 if is_lone {
                     self.on_lone_ended(attachment.peer);
+                } else if plan.action.reduce().is_some() {
+                    self.poke_if_watched(&attachment);
                 }
                 match error.as_ref().filter(|error| error.kind() == ErrorKind::PeerLost) {
                     // A write may still land, so the owner must not be told that the region has drained.

@@ -63,6 +63,7 @@ impl Unpacker {
                     self.sections += 1;
                     view.iter().for_each(|view| view.prefetch(rest));
                 }
+                (Item::Guard(other), _) => view = view.filter(|_| view_of(other).is_some()),
                 (Item::Define { slot, pairs, data }, _) => layouts.define(slot, pairs, data)?,
                 (Item::Forget { slot }, _) => layouts.forget(slot),
                 (_, None) => self.refuse_section()?,

@@ -11,7 +11,7 @@ use rma_core::Rank;
 use rma_core::collective::SyncKind;
 use rma_core::error::{Cause, Error, Result};
 use rma_core::ops::OpId;
-use rma_core::window::{Directory, Hold, Target};
+use rma_core::window::{Directory, Hold, Target, Terms};
 use rma_core::wire::Descriptor;
 use slab::Slab;
 
@@ -92,15 +92,16 @@ impl Epochs {
         guarded.expect("the own epoch stays")
     }
 
-    /// Whether an epoch may write the part of `peer`.
+    /// What an epoch may do to the part of `peer`.
     #[inline]
-    fn rights(&self, epoch: u32, peer: Rank) -> Result<bool> {
+    fn terms(&self, epoch: u32, peer: Rank) -> Result<Terms> {
+        let whole = |is_writable| Ok(Terms { is_writable, interior: None });
         match &self.table[epoch as usize].guarded {
-            None => Ok(self.is_own_writable),
-            Some(Guarded::Lock(_)) => Ok(true),
+            None => whole(self.is_own_writable),
+            Some(Guarded::Lock(_)) => whole(true),
             Some(Guarded::Access(targets)) => {
                 let at = targets.binary_search_by_key(&peer, |target| target.rank).ok();
-                at.and_then(|at| targets[at].is_writable)
+                at.and_then(|at| targets[at].terms)
                     .ok_or_else(|| Cause::NotInGroup { rank: peer }.into())
             }
         }
@@ -162,8 +163,9 @@ impl Windows<'_> {
             Ok(at) => return Ok(Some(handles[at].clone())),
             Err(at) => at,
         };
-        let is_writable = epochs.rights(epoch, peer)?;
+        let Terms { is_writable, interior } = epochs.terms(epoch, peer)?;
         let handle = self.new_handle(window, peer, is_writable)?;
+        handle.iter().for_each(|handle| handle.set_interior(interior));
         let handles = &mut self.own.get(window).epochs.table[epoch as usize].handles;
         Ok(handle.inspect(|handle| handles.insert(at, handle.clone())))
     }

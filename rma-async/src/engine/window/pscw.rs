@@ -6,7 +6,7 @@ use rma_core::Rank;
 use rma_core::error::{Cause, Checked, Error, Result};
 use rma_core::fault::Fault;
 use rma_core::ops::OpId;
-use rma_core::window::{Events, Pscw, Target};
+use rma_core::window::{Events, Pscw, Target, Terms};
 use rma_core::wire::{self, Body};
 
 use super::drains::Mishap;
@@ -28,10 +28,9 @@ impl Window {
 impl Windows<'_> {
     /// `origins` is in order, and has no rank twice.
     #[inline(always)]
-    pub(crate) fn post(&mut self, window: u64, origins: &[Rank], is_writable: bool) -> Result<()> {
+    pub(crate) fn post(&mut self, window: u64, origins: &[Rank], terms: Terms) -> Result<()> {
         self.base.check_running()?;
-        let (post, (pscw, events)) =
-            (wire::Post { window, writable: is_writable.into() }, self.own.get(window).pscw());
+        let (post, (pscw, events)) = (terms.post(window), self.own.get(window).pscw());
         for &peer in origins {
             if pscw.let_in(peer) && !self.base.send_now_to(peer, post.into(), &[]) {
                 events.send(peer, post);

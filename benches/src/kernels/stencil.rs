@@ -1,0 +1,106 @@
+//! A seven-point stencil on a cube for each rank. The cubes form a ring along the fastest axis, so their faces are strided.
+
+use std::ops::Range;
+
+use rma_async::window::{NoEpochs, Window};
+use rma_async::{Condition, Peer, Remote, Signal, World};
+
+use super::Figure;
+use crate::Result;
+use crate::timing::{Steps, ns_per_step};
+
+/// The window starts with a flag for each side, a cache line apart. A face for each side and for even and odd steps follows.
+const FLAG: usize = 8;
+
+struct Stencil {
+    side: usize,
+    step: usize,
+    grids: [Vec<f64>; 2],
+    face: Vec<f64>,
+    window: Window<f64, NoEpochs>,
+    ours: Remote<f64>,
+    theirs: Remote<f64>,
+    peer: Peer,
+}
+
+#[inline(never)]
+fn relax(to: &mut [f64], from: &[f64], side: usize, layers: Range<usize>) {
+    let (edge, len) = (side + 2, layers.len());
+    for x in 1..edge - 1 {
+        for y in 1..edge - 1 {
+            let at = (x * edge + y) * edge + layers.start;
+            let row = |start: usize| &from[start..start + len];
+            let (a, b, c, d) = (row(at - 1), row(at + 1), row(at - edge), row(at + edge));
+            let (e, f, to) = (row(at - edge * edge), row(at + edge * edge), &mut to[at..at + len]);
+            for z in 0..len {
+                to[z] = 0.125 * (a[z] + b[z] + c[z] + d[z] + e[z] + f[z]) + 1.0;
+            }
+        }
+    }
+}
+
+/// Where each row of a `layer` starts. Its elements are `side + 2` apart.
+fn rows(side: usize, layer: usize) -> impl Iterator<Item = usize> {
+    (1..=side).map(move |x| (x * (side + 2) + 1) * (side + 2) + layer)
+}
+
+#[inline(never)]
+fn pack(grid: &[f64], side: usize, layer: usize, face: &mut [f64]) {
+    for (start, packed) in rows(side, layer).zip(face.chunks_exact_mut(side)) {
+        packed
+            .iter_mut()
+            .zip(grid[start..].chunks_exact(side + 2))
+            .for_each(|(to, from)| *to = from[0]);
+    }
+}
+
+#[inline(never)]
+fn unpack(grid: &mut [f64], side: usize, layer: usize, face: &[f64]) {
+    for (start, packed) in rows(side, layer).zip(face.chunks_exact(side)) {
+        grid[start..].chunks_exact_mut(side + 2).zip(packed).for_each(|(to, from)| to[0] = *from);
+    }
+}
+
+impl Steps for Stencil {
+    async fn run(&mut self, steps: u64) -> Result<()> {
+        let Self { side, grids: [from, to], face, window, ours, theirs, peer, .. } = self;
+        let (side, area) = (*side, face.len());
+        for step in self.step..self.step + steps as usize {
+            let (slot, count) =
+                (|end: usize| 2 * FLAG + (2 * (step % 2) + end) * area, step as f64 + 1.0);
+            for (end, edge) in [(1, 1), (0, side)] {
+                pack(from, side, edge, face);
+                theirs.put_signal(slot(end), face, Signal::store(theirs, end * FLAG, count))?;
+            }
+            relax(to, from, side, 2..side);
+            for (end, edge, ghost) in [(1, side, side + 1), (0, 1, 0)] {
+                peer.wait_until(ours, end * FLAG, Condition::AtLeast(count)).await?;
+                window.part().read(slot(end), face)?;
+                unpack(from, side, ghost, face);
+                relax(to, from, side, edge..edge + 1);
+            }
+            std::mem::swap(from, to);
+        }
+        self.step += steps as usize;
+        Ok(())
+    }
+}
+
+pub async fn measure(world: &World, side: usize) -> Result<Figure> {
+    if !(2..=1024).contains(&side) {
+        return Err("a cube has a side from 2 to 1024".into());
+    }
+    let (area, other) = (side * side, 1 - world.rank());
+    let window = Window::<f64, NoEpochs>::allocate(world, 2 * FLAG + 4 * area).await?;
+    let (ours, theirs, peer) =
+        (window.target(world.rank()).await?, window.target(other).await?, world.peer(other)?);
+    let (grids, face) = ([(); 2].map(|()| vec![0.0; (side + 2).pow(3)]), vec![0.0; area]);
+    let mut kernel = Stencil { side, step: 0, grids, face, window, ours, theirs, peer };
+    let (figure, _) = ns_per_step(world, &mut kernel).await?;
+    // In a ring all layers stay alike.
+    let [first, middle, last] = [1, side / 2, side].map(|layer| {
+        pack(&kernel.grids[0], side, layer, &mut kernel.face);
+        kernel.face.clone()
+    });
+    if first == middle && last == middle { Ok(figure) } else { Err("a halo was wrong".into()) }
+}
