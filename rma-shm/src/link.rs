@@ -216,6 +216,9 @@ impl Link {
             return Post::Busy;
         }
         self.ring();
+        // When both ends send and then wait, these two misses pass while the caller gets ready to poll.
+        self.open.iter().for_each(|open| open.incoming.ring.prefetch());
+        self.outgoing.ring.prefetch();
         Post::Done
     }
 

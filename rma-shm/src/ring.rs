@@ -14,7 +14,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rma_core::error::Violation;
-
+use rma_core::racy;
 use rma_core::transport::Landing;
 use rma_core::word::{LINE, Word};
 
@@ -37,6 +37,11 @@ pub(crate) const fn words(cells: usize, max_frame: usize) -> usize {
 
 fn header(position: u64, len: usize) -> u64 {
     (position + 1) << 16 | len as u64
+}
+
+#[inline(always)]
+fn cell<W, const CELLS: usize>(words: &[W], position: u64) -> *const u8 {
+    words.as_ptr().wrapping_add(DATA + position as usize % CELLS * LINE).cast()
 }
 
 pub(crate) struct Producer<S, const CELLS: usize> {
@@ -86,6 +91,12 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
         record[0].store(header(self.position, len), Release); // pairs with the load in `pop`
         self.position = end;
         true
+    }
+
+    /// Starts to fetch the line of the next record, which the consumer has from the last lap.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        racy::prefetch_to_write(cell::<W, CELLS>(&self.words, self.position));
     }
 }
 
@@ -149,6 +160,12 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
     pub(crate) fn has_frame(&self) -> bool {
         self.words[DATA + self.position as usize % CELLS * LINE].load(Relaxed) >> 16
             == header(self.position, 0) >> 16
+    }
+
+    /// Starts to fetch the line of the next frame.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        racy::prefetch(cell::<W, CELLS>(&self.words, self.position));
     }
 
     /// Copies the next frame into `frame`, which is whole words and as long as the longest frame.

@@ -25,15 +25,18 @@ struct Stencil {
 
 #[inline(never)]
 fn relax(to: &mut [f64], from: &[f64], side: usize, layers: Range<usize>) {
-    let (edge, len) = (side + 2, layers.len());
-    for x in 1..edge - 1 {
-        for y in 1..edge - 1 {
-            let at = (x * edge + y) * edge + layers.start;
-            let row = |start: usize| &from[start..start + len];
-            let (a, b, c, d) = (row(at - 1), row(at + 1), row(at - edge), row(at + edge));
-            let (e, f, to) = (row(at - edge * edge), row(at + edge * edge), &mut to[at..at + len]);
-            for z in 0..len {
-                to[z] = 0.125 * (a[z] + b[z] + c[z] + d[z] + e[z] + f[z]) + 1.0;
+    let (edge, plane) = (side + 2, (side + 2) * (side + 2));
+    // All seven slices have one length, so that a row needs one check of its bounds.
+    let len = to.len() - 2 * plane;
+    let shifted = |start: usize| &from[start..][..len];
+    let (a, b, c, d) =
+        (shifted(plane - 1), shifted(plane + 1), shifted(plane - edge), shifted(plane + edge));
+    let (e, f, to) = (shifted(0), shifted(2 * plane), &mut to[plane..][..len]);
+    for x in 0..side {
+        for y in 1..=side {
+            let row = x * plane + y * edge;
+            for i in row + layers.start..len.min(row + layers.end) {
+                to[i] = 0.125 * (a[i] + b[i] + c[i] + d[i] + e[i] + f[i]) + 1.0;
             }
         }
     }

@@ -26,11 +26,17 @@ struct Tiles {
     product: Vec<f64>,
 }
 
+/// It takes two rows of `b` at a time, as gcc makes MPI's side do.
 #[inline(never)]
 fn multiply(to: &mut [f64], a: &[f64], b: &[f64], side: usize) {
     for (to, a) in to.chunks_exact_mut(side).zip(a.chunks_exact(side)) {
-        for (a, b) in a.iter().zip(b.chunks_exact(side)) {
-            to.iter_mut().zip(b).for_each(|(sum, b)| *sum += a * b);
+        let (pairs, odd) = a.as_chunks();
+        for ([a0, a1], b) in pairs.iter().zip(b.chunks_exact(2 * side)) {
+            let terms = b[..side].iter().zip(&b[side..]);
+            to.iter_mut().zip(terms).for_each(|(sum, (b0, b1))| *sum = *sum + a0 * b0 + a1 * b1);
+        }
+        for a in odd {
+            to.iter_mut().zip(&b[(side - 1) * side..]).for_each(|(sum, b)| *sum += a * b);
         }
     }
 }

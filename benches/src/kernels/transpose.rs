@@ -25,14 +25,32 @@ struct Transpose<'a> {
 fn add_turned(to: &mut [f64], to_row: usize, from: &[f64], from_row: usize, side: usize) {
     for i0 in (0..side).step_by(BLOCK) {
         for j0 in (0..side).step_by(BLOCK) {
-            let columns = j0..side.min(j0 + BLOCK);
-            for i in i0..side.min(i0 + BLOCK) {
-                let sums = &mut to[i * to_row..][columns.clone()];
-                sums.iter_mut()
-                    .zip(columns.clone())
-                    .for_each(|(sum, j)| *sum += from[j * from_row + i]);
+            let (to, from) = (&mut to[i0 * to_row + j0..], &from[j0 * from_row + i0..]);
+            match (BLOCK.min(side - i0), BLOCK.min(side - j0)) {
+                // With the bounds in sight the loops unroll, as they do on MPI's side.
+                (BLOCK, BLOCK) => add_block(to, to_row, from, from_row, BLOCK, BLOCK),
+                (rows, columns) => add_block(to, to_row, from, from_row, rows, columns),
             }
         }
+    }
+}
+
+#[inline(always)]
+fn add_block(
+    to: &mut [f64],
+    to_row: usize,
+    from: &[f64],
+    from_row: usize,
+    rows: usize,
+    columns: usize,
+) {
+    let from: [&[f64]; BLOCK] =
+        std::array::from_fn(|j| &from[j.min(columns - 1) * from_row..][..rows]);
+    for i in 0..rows {
+        to[i * to_row..][..columns]
+            .iter_mut()
+            .zip(from)
+            .for_each(|(sum, column)| *sum += column[i]);
     }
 }
 

@@ -8,8 +8,8 @@ use rma_core::collective::{Area, Intent, Kind, Planner, Schedule};
 use rma_core::element::Element;
 use rma_core::error::{Error, Result};
 
-use super::reducer::{Reducer, operator_of};
-use crate::engine::collective::{Buffers, Met, Operator};
+use super::reducer::{Reducer, folds_of};
+use crate::engine::collective::{Buffers, Met};
 use crate::engine::driver::Outcome;
 use crate::finish::{self, Finish, Wait};
 use crate::memory::{Fill, Raw};
@@ -76,15 +76,15 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     pub(super) fn reduce_by<T>(&mut self, how: &impl Reducer<T>) {
-        let (code, operator) = operator_of(how);
-        (self.intent, self.buffers.operator) = (self.intent.by(code), Some(operator));
+        (self.buffers.builtin, self.buffers.custom) = folds_of(how);
+        self.intent = self.intent.by(self.buffers.builtin.map(|(code, _)| code));
     }
 
     /// Makes the schedule, and allocates what memory it lacks. `Data` gets its inputs from `ours`.
     #[inline(always)]
     pub(super) fn plan(&mut self, ours: &[u8], plan: impl FnOnce(Planner) -> Schedule) {
         if self.schedule.is_ok() {
-            let folds_apart = matches!(self.buffers.operator, Some(Operator::Custom(_)));
+            let folds_apart = self.buffers.custom.is_some();
             let schedule = plan(Planner::new(&self.world.handle().group, folds_apart));
             self.schedule = self.provide(&schedule, ours).map(|()| schedule);
         }

@@ -4,19 +4,21 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rma_core::amo::Code;
-use rma_core::reduce::Reduce;
+use rma_core::amo::{Code, Number};
 
-use crate::engine::collective::{CustomFold, Operator};
+use crate::engine::collective::CustomFold;
 use crate::memory::Raw;
 use crate::word::from_bits;
 use crate::{Reduction, Word};
 
+/// A built-in fold, or a custom one.
+type Folds = (Option<(Code, Number)>, Option<CustomFold>);
+
 mod sealed {
-    use super::{Code, Operator, Raw};
+    use super::{Folds, Raw};
 
     pub(crate) trait Sealed<T> {
-        fn operator(&self) -> (Option<Code>, Operator);
+        fn folds(&self) -> Folds;
         fn identity(&self) -> T;
         fn scale(&self, _contribution: &mut Raw) {}
     }
@@ -28,10 +30,9 @@ mod sealed {
 #[expect(private_bounds, reason = "that is the seal")]
 pub trait Reducer<T>: sealed::Sealed<T> {}
 
-/// The name of a built-in reduction, and how it folds.
 #[inline(always)]
-pub(super) fn operator_of<T>(how: &impl Reducer<T>) -> (Option<Code>, Operator) {
-    how.operator()
+pub(super) fn folds_of<T>(how: &impl Reducer<T>) -> Folds {
+    how.folds()
 }
 
 pub(super) fn identity_of<T>(how: &impl Reducer<T>) -> T {
@@ -48,8 +49,8 @@ impl<T: Word> Reducer<T> for Reduction<T> {}
 
 impl<T: Word> sealed::Sealed<T> for Reduction<T> {
     #[inline(always)]
-    fn operator(&self) -> (Option<Code>, Operator) {
-        (Some(self.reduce.code), Operator::Builtin(Reduce { scale: None, ..self.reduce }))
+    fn folds(&self) -> Folds {
+        (Some((self.reduce.code, self.reduce.number)), None)
     }
 
     fn identity(&self) -> T {
@@ -102,15 +103,15 @@ impl<T: Pod> CustomReduction<T> {
                 element.copy_from_slice(bytemuck::bytes_of(&result));
             }
         };
-        Self { identity, fold: Arc::new(fold) }
+        Self { identity, fold: Arc::new(Box::new(fold)) }
     }
 }
 
 impl<T: Pod> Reducer<T> for &CustomReduction<T> {}
 
 impl<T: Pod> sealed::Sealed<T> for &CustomReduction<T> {
-    fn operator(&self) -> (Option<Code>, Operator) {
-        (None, Operator::Custom(self.fold.clone()))
+    fn folds(&self) -> Folds {
+        (None, Some(self.fold.clone()))
     }
 
     fn identity(&self) -> T {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::blocks::{Seating, blocks};
 use super::schedule::{Area, INLINE, Local, Meet, Merge, Planner, Schedule, Span, Step};
-use super::walk::{Leg, Turn};
+use super::walk::{Leg, Turn, Walk};
 use crate::Rank;
 
 /// Above this, passing a block on costs more than the messages that it saves.
@@ -83,10 +83,10 @@ impl Planner {
     }
 
     /// Swaps blocks of `len` bytes within `Data`.
+    #[inline]
     pub fn alltoall(self, len: usize) -> Schedule {
         let block = |place| blocks(place as usize..place as usize + 1, len);
-        let at_once = (MOST_SCRATCH / len.max(1)).clamp(1, MOST_AT_ONCE);
-        self.exchange_directly(|place| [block(place); 2], at_once, false)
+        self.exchange_directly(|place| [block(place); 2], Some(len))
     }
 
     /// Sends from `Data`, and receives into `Out`. Each side's block for a place runs from its entry to the next.
@@ -96,38 +96,48 @@ impl Planner {
             [Area::Data.at(block(sent)), Area::Out.at(block(expected))]
         };
         self.input(0..sent[self.walk.size as usize], 0);
-        self.exchange_directly(spans, MOST_AT_ONCE, true)
+        self.exchange_directly(spans, None)
     }
 
     /// `spans` gives what goes to a place and what comes from it. The partners of the walk are served there.
+    /// The blocks of an even alltoall have the length `in_place`.
+    #[inline]
     fn exchange_directly(
         mut self,
         spans: impl Fn(Rank) -> [Span; 2],
-        at_once: usize,
-        is_uneven: bool,
+        in_place: Option<usize>,
     ) -> Schedule {
         let walk = self.walk;
         let meet = |partner| {
             let [give, take] = spans(partner);
             Meet { partner, give, take, ..Meet::default() }
         };
-        walk.ups().chain(walk.rounds()).for_each(|leg| self.leg(&leg, meet(leg.partner)));
-        if is_uneven && walk.is_leader() {
+        walk.ups().for_each(|leg| self.leg(&leg, meet(leg.partner)));
+        walk.rounds().for_each(|leg| self.leg(&leg, meet(leg.partner)));
+        if in_place.is_none() && walk.is_leader() {
             self.push(Step::Audit);
         }
         walk.downs().for_each(|leg| self.leg(&leg, Meet::default()));
-        let Meet { give, take, .. } = meet(walk.place);
-        self.local(give.only_if(is_uneven), take, Merge::Replace);
-        // In each turn, the places of every pair have the same sum.
-        let partner = |turn: Rank| (turn + walk.size - walk.place) % walk.size;
-        let is_left =
-            |&place: &Rank| place != walk.place && walk.partners().all(|met| met != place);
-        for first in (0..walk.size).step_by(at_once) {
-            let turns = first..walk.size.min(first + at_once as Rank);
-            let meets = turns.map(partner).filter(is_left).map(meet);
-            self.meet_at_once(meets.filter(|meet| !(meet.give.is_empty() && meet.take.is_empty())));
+        if in_place.is_none() {
+            let Meet { give, take, .. } = meet(walk.place);
+            self.local(give, take, Merge::Replace);
+        }
+        if walk.size > 2 {
+            let at_once = in_place.map_or(MOST_AT_ONCE, |len| MOST_SCRATCH / len.max(1));
+            self.meet_the_rest(meet, at_once.clamp(1, MOST_AT_ONCE));
         }
         self.finish()
+    }
+
+    fn meet_the_rest(&mut self, meet: impl Fn(Rank) -> Meet, at_once: usize) {
+        let (Walk { place, size, .. }, met) = (self.walk, Vec::from_iter(self.walk.partners()));
+        for first in (0..size).step_by(at_once) {
+            // In each turn, the places of every pair have the same sum.
+            let turns = first..size.min(first + at_once as Rank);
+            let partners = turns.map(|turn| (turn + size - place) % size);
+            let meets = partners.filter(|other| *other != place && !met.contains(other)).map(&meet);
+            self.meet_at_once(meets.filter(|meet| !(meet.give.is_empty() && meet.take.is_empty())));
+        }
     }
 
     fn meet_at_once(&mut self, meets: impl Iterator<Item = Meet>) {

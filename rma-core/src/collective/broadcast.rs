@@ -12,37 +12,45 @@ const SEGMENT: usize = 128 << 10;
 const MOST_SEGMENTS: usize = 64;
 
 impl Planner {
+    #[inline]
     pub fn broadcast(mut self, root: Rank, len: usize) -> Schedule {
         let (walk, all) = (self.walk, Area::Data.at(0..len));
         for leg in walk.ups() {
             let has_root = leg.lower().contains(&root);
             self.leg(&leg, pass(all, has_root && leg.is_lower(), has_root && !leg.is_lower()));
         }
-        let segments =
-            if walk.dimensions > 1 { (len / SEGMENT).clamp(1, MOST_SEGMENTS) } else { 1 };
-        let from_root = |place| walk.team_of(place) ^ walk.team_of(root);
-        let sent = |place, round| match segment(from_root(place), walk.dimensions, round) {
-            Some(number) if from_root(place) != 1 << (round % walk.dimensions) => {
-                let (number, size) = (number.min(segments - 1), len / segments / 64 * 64);
-                Area::Data.at(number * size..if number + 1 < segments {
-                    (number + 1) * size
-                } else {
-                    len
-                })
+        if walk.dimensions > 1 && len >= 2 * SEGMENT {
+            self.pipeline(root, len);
+        } else {
+            for leg in walk.rounds() {
+                self.leg(&leg, pass(all, leg.ours.contains(&root), leg.theirs.contains(&root)));
             }
-            _ => Span::default(),
-        };
-        let rounds: smallvec::SmallVec<[Leg; 4]> = walk.rounds().collect();
-        for (round, leg) in (0..walk.dimensions + segments as u32 - 1).zip(rounds.iter().cycle()) {
-            let (give, take) = (sent(walk.place, round), sent(leg.partner, round));
-            let meet = Meet { partner: leg.partner, give, take, ..Meet::default() };
-            if round < walk.dimensions { self.leg(leg, meet) } else { self.meet(meet) }
         }
         for leg in walk.downs() {
             let lacks = !leg.lower().contains(&root);
             self.leg(&leg, pass(all, lacks && !leg.is_lower(), lacks && leg.is_lower()));
         }
         self.finish()
+    }
+
+    fn pipeline(&mut self, root: Rank, len: usize) {
+        let (walk, segments) = (self.walk, (len / SEGMENT).min(MOST_SEGMENTS));
+        let start =
+            |number| if number < segments { len / segments / 64 * 64 * number } else { len };
+        let given = |place, round| {
+            let node = walk.team_of(place) ^ walk.team_of(root);
+            let number = segment(node, walk.dimensions, round).map(|it| it.min(segments - 1));
+            let is_for_root = node == 1 << (round % walk.dimensions);
+            number
+                .map_or(Span::default(), |it| Area::Data.at(start(it)..start(it + 1)))
+                .only_if(!is_for_root)
+        };
+        let legs: Vec<Leg> = walk.rounds().collect();
+        for (round, leg) in (0..walk.dimensions + segments as u32 - 1).zip(legs.iter().cycle()) {
+            let (give, take) = (given(walk.place, round), given(leg.partner, round));
+            let meet = Meet { partner: leg.partner, give, take, ..Meet::default() };
+            if round < walk.dimensions { self.leg(leg, meet) } else { self.meet(meet) }
+        }
     }
 }
 

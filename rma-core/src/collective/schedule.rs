@@ -112,7 +112,7 @@ impl Schedule {
         self.lens[area as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     fn cover(&mut self, span: Span) {
         let len = &mut self.lens[span.area as usize];
         *len = if span.is_empty() { *len } else { span.end.max(*len) };
@@ -130,12 +130,15 @@ pub struct Planner {
 }
 
 impl Planner {
-    #[inline]
+    #[inline(always)]
     pub fn new(group: &Group, folds_apart: bool) -> Self {
-        Self { walk: Walk::of(group), is_walking: true, folds_apart, schedule: Schedule::default() }
+        let walk = Walk::of(group);
+        let schedule =
+            Schedule { steps: Vec::with_capacity(walk.count() as usize), ..Schedule::default() };
+        Self { walk, is_walking: true, folds_apart, schedule }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self) -> Schedule {
         self.schedule
     }
@@ -149,23 +152,27 @@ impl Planner {
     }
 
     /// Adds the next leg of the walk.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leg(&mut self, leg: &Leg, meet: Meet) {
         self.meet(Meet { partner: leg.partner, is_walk: self.is_walking, ..meet });
     }
 
     /// Adds a meeting. If its `take` cannot land in place, it comes into `Scratch` and is merged from there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn meet(&mut self, meet: Meet) {
         let Meet { give, take, merge, .. } = meet;
         let is_fold = merge != Merge::Replace && !take.is_empty();
         if (is_fold && self.folds_apart) || (take.len() > INLINE && (is_fold || give == take)) {
-            let landing = Area::Scratch.at(0..take.len());
-            self.push(Step::Meet(Meet { take: landing, merge: Merge::Replace, ..meet }));
-            self.local(landing, take, merge);
+            self.meet_by_scratch(meet);
         } else if meet.is_walk || !(give.is_empty() && take.is_empty()) {
             self.push(Step::Meet(meet));
         }
+    }
+
+    fn meet_by_scratch(&mut self, meet: Meet) {
+        let landing = Area::Scratch.at(0..meet.take.len());
+        self.push(Step::Meet(Meet { take: landing, merge: Merge::Replace, ..meet }));
+        self.local(landing, meet.take, meet.merge);
     }
 
     pub(super) fn local(&mut self, from: Span, to: Span, merge: Merge) {
@@ -178,7 +185,7 @@ impl Planner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, step: Step) {
         if let Step::Meet(Meet { give: one, take: other, .. })
         | Step::Local(Local { from: one, to: other, .. }) = step
@@ -218,13 +225,13 @@ impl Planner {
 }
 
 /// A meeting in which `span` goes out if we `give`, and comes in if we `take`.
-#[inline]
+#[inline(always)]
 pub(super) fn pass(span: Span, gives: bool, takes: bool) -> Meet {
     Meet { give: span.only_if(gives), take: span.only_if(takes), ..Meet::default() }
 }
 
 /// As `pass`, and what comes in is folded.
-#[inline]
+#[inline(always)]
 pub(super) fn fold(leg: &Leg, meet: Meet) -> Meet {
     Meet { merge: Merge::Fold { is_ours_first: leg.is_lower() }, ..meet }
 }

@@ -146,20 +146,32 @@ impl Walk {
         Leg { turn, partner: self.first_place(other + 1) - 1, ours, theirs }
     }
 
+    #[inline(always)]
     pub(super) fn legs(self) -> impl Iterator<Item = Leg> {
-        (0..self.count()).map(move |number| self.leg(number))
+        self.some_legs(0..self.count())
     }
 
+    #[inline(always)]
     pub(super) fn ups(self) -> impl Iterator<Item = Leg> {
-        self.legs().take(self.ups as usize)
+        self.some_legs(0..self.ups)
     }
 
-    pub(super) fn rounds(self) -> impl DoubleEndedIterator<Item = Leg> {
-        (self.ups..self.ups + self.rounds).map(move |number| self.leg(number))
+    #[inline(always)]
+    pub(super) fn rounds(self) -> impl Iterator<Item = Leg> {
+        self.some_legs(self.ups..self.ups + self.rounds)
     }
 
+    #[inline(always)]
     pub(super) fn downs(self) -> impl Iterator<Item = Leg> {
-        (self.ups + self.rounds..self.count()).map(move |number| self.leg(number))
+        self.some_legs(self.ups + self.rounds..self.count())
+    }
+
+    #[inline(always)]
+    fn some_legs(self, numbers: Range<u32>) -> impl Iterator<Item = Leg> {
+        numbers.map(
+            #[inline(always)]
+            move |number| self.leg(number),
+        )
     }
 
     pub(super) fn partners(self) -> impl Iterator<Item = Rank> {

@@ -4,7 +4,7 @@
 use std::mem::take;
 
 use rma_core::Rank;
-use rma_core::collective::{INLINE, Local, Span, Take};
+use rma_core::collective::{Area, INLINE, Local, Span, Take};
 use rma_core::contain::contain;
 use rma_core::error::{Result, invalid};
 use rma_core::ops::OpId;
@@ -18,6 +18,12 @@ pub(super) struct Away {
     kind: OperationKind,
     pub(super) partner: Rank,
     span: Span,
+}
+
+impl Away {
+    pub(super) fn len_of_data(&self) -> usize {
+        if self.span.area == Area::Data { self.span.len() } else { 0 }
+    }
 }
 
 /// A local step that runs with no lock held.

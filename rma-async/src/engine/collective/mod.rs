@@ -22,7 +22,7 @@ use rma_core::ids::IdMap;
 use rma_core::ops::OpId;
 use slab::Slab;
 
-pub(crate) use buffers::{Buffers, CustomFold, Operator};
+pub(crate) use buffers::{Buffers, CustomFold};
 pub(crate) use exchange::Merging;
 pub(crate) use runner::Collective;
 use runner::Runner;
@@ -40,7 +40,7 @@ use crate::memory::Raw;
 const MOST_RUINS: usize = 4096;
 
 pub(crate) struct CollectiveState {
-    requests: Slab<CollectiveRequest>,
+    requests: Requests,
     runners: IdMap<Runner>,
     /// The faults of contexts that a loss had stopped before they were left, so that the lost rank keeps the blame.
     ruins: BTreeMap<u64, Fault>,
@@ -50,6 +50,18 @@ pub(crate) struct CollectiveState {
     headers: PerLink<VecDeque<u64>>,
     /// The local steps that must not run under the lock.
     mergings: VecDeque<Box<Merging>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requests(Slab<CollectiveRequest>);
+
+impl Requests {
+    #[inline(always)]
+    fn start(&mut self, base: &mut Base, request: CollectiveRequest, errors: Errors) -> OpId {
+        let op =
+            Op::new(Service::Collective, self.0.insert(request), OperationKind::Collective, None);
+        base.ops.insert(Op { errors, ..op })
+    }
 }
 
 enum CollectiveRequest {
@@ -166,7 +178,8 @@ impl CollectiveState {
         };
         let awaited = runner.context.awaited();
         pending.peer = awaited.or(runner.away.first().map(|away| away.partner));
-        pending.size = runner.size;
+        pending.size =
+            runner.buffers.len() + runner.away.iter().map(|away| away.len_of_data()).sum::<usize>();
         if awaited.is_some() {
             "the peer, or a rank that it waits for, to enter it"
         } else {
@@ -186,19 +199,13 @@ impl Collectives<'_> {
         }
     }
 
+    #[inline(always)]
     fn request(&mut self, id: OpId) -> &mut CollectiveRequest {
-        &mut self.own.requests[self.base.key(id)]
+        &mut self.own.requests.0[self.base.key(id)]
     }
 
-    #[inline(always)]
     fn start(&mut self, request: CollectiveRequest, errors: Errors) -> OpId {
-        let op = Op::new(
-            Service::Collective,
-            self.own.requests.insert(request),
-            OperationKind::Collective,
-            None,
-        );
-        self.base.ops.insert(Op { errors, ..op })
+        self.own.requests.start(self.base, request, errors)
     }
 
     /// A rank that has failed at the call has an error for its `steps`, and still takes its turn.
@@ -210,18 +217,23 @@ impl Collectives<'_> {
         steps: Result<Vec<Step>>,
         buffers: Buffers,
     ) -> OpId {
-        let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
         if let Err(error) = self.base.check_running() {
+            let id = self.start(CollectiveRequest::Run { context, founds: None }, Errors::Deferred);
             self.end(id, buffers, Err(error));
             return id;
         }
-        if intent.is(Kind::Split) {
-            *self.request(id) =
-                CollectiveRequest::Run { context, founds: Some(self.found_world(context)) };
-        }
+        let founds = intent.is(Kind::Split).then(|| self.found_world(context));
         let steps = self.own.take_cancellation(context, self.base.rank).map_or(steps, Err);
-        self.enter(context, Collective { steps, buffers, ..Collective::new(id, intent, None) });
-        id
+        self.enter_new(
+            context,
+            intent,
+            steps,
+            buffers,
+            #[inline(always)]
+            |base, requests| {
+                requests.start(base, CollectiveRequest::Run { context, founds }, Errors::Deferred)
+            },
+        )
     }
 
     /// A barrier first waits for the one-sided operations that have no future.
@@ -244,14 +256,9 @@ impl Collectives<'_> {
         self.base.is_express(id).then_some(())?;
         let CollectiveRequest::Run { context, .. } = *self.request(id) else { return None };
         self.express(context, id, spin).then_some(())?;
-        self.own.requests.remove(self.base.key(id));
+        self.own.requests.0.remove(self.base.key(id));
         self.base.ops.vacate(id);
-        let buffers = &mut self.own.runner(context).buffers;
-        let result = buffers.take_result();
-        if !buffers.is_spent() {
-            take(buffers).into_leftovers().for_each(|left| self.base.free(Some(left)));
-        }
-        Some(result)
+        Some(self.own.runner(context).buffers.finish(self.base))
     }
 
     /// A collective has ended. Another service's operation hears of it by a signal.
@@ -264,8 +271,7 @@ impl Collectives<'_> {
         {
             self.drop_world(world, Some(error.clone()));
         }
-        self.base.ops[id].buffer = buffers.take_result();
-        buffers.into_leftovers().for_each(|left| self.base.free(Some(left)));
+        self.base.ops[id].buffer = buffers.finish(self.base);
         self.base.complete(id, result);
     }
 
@@ -296,7 +302,8 @@ impl Handler for Collectives<'_> {
     }
 
     fn release(&mut self, key: usize) {
-        if let CollectiveRequest::Run { founds: Some(world), .. } = self.own.requests.remove(key) {
+        if let CollectiveRequest::Run { founds: Some(world), .. } = self.own.requests.0.remove(key)
+        {
             self.drop_world(world, None);
         }
     }

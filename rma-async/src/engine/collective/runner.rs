@@ -10,7 +10,7 @@ use rma_core::ops::OpId;
 use rma_core::wire::{self, Loan};
 
 use super::exchange::Away;
-use super::{Buffers, Collectives};
+use super::{Buffers, Collectives, Requests};
 use crate::engine::base::{Base, Busy, Exit, FlushOf, LinkId, Spin};
 
 pub(super) struct Runner {
@@ -22,8 +22,6 @@ pub(super) struct Runner {
     pub(super) current: Option<OpId>,
     pub(super) buffers: Buffers,
     pub(super) away: Vec<Away>,
-    /// The bytes of its data, for diagnosis.
-    pub(super) size: usize,
     queue: VecDeque<Collective>,
     /// The collective that was entered last.
     latest: Option<Intent>,
@@ -60,8 +58,7 @@ impl Collective {
 
 impl Runner {
     pub(super) fn new(context: Context, is_world: bool) -> Self {
-        let (entered, current, buffers, away, size, queue, is_cancelled, is_left) =
-            Default::default();
+        let (entered, current, buffers, away, queue, is_cancelled, is_left) = Default::default();
         Self {
             context,
             is_world,
@@ -69,7 +66,6 @@ impl Runner {
             current,
             buffers,
             away,
-            size,
             queue,
             latest: None,
             is_cancelled,
@@ -89,8 +85,9 @@ impl Runner {
     }
 
     #[inline(always)]
-    fn begin(&mut self, Collective { id, intent, steps, buffers, .. }: Collective) {
-        (self.current, self.size, self.buffers) = (Some(id), buffers.len(), buffers);
+    fn begin(&mut self, intent: Intent, steps: Result<Vec<Step>>, buffers: Buffers) {
+        // The last collective has left nothing to drop.
+        std::mem::forget(std::mem::replace(&mut self.buffers, buffers));
         self.context.begin(intent, steps);
     }
 
@@ -112,24 +109,11 @@ impl Runner {
 }
 
 impl Collectives<'_> {
-    #[inline(always)]
     pub(crate) fn enter(&mut self, context: u64, collective: Collective) {
         let runner = self.own.runner(context);
         let is_repeat = runner.latest.replace(collective.intent) == Some(collective.intent);
+        runner.queue.push_back(Collective { is_repeat, ..collective });
         runner.entered += 1;
-        if runner.entered > 1 && runner.is_idle() && !collective.awaits_flush {
-            runner.begin(collective);
-            if let Some(action) = runner.next_action(self.base) {
-                self.resume(context, action);
-            }
-        } else {
-            self.queue(context, Collective { is_repeat, ..collective });
-        }
-    }
-
-    fn queue(&mut self, context: u64, collective: Collective) {
-        let runner = self.own.runner(context);
-        runner.queue.push_back(collective);
         if runner.entered == 1 {
             // All partners are dialled at once. One that cannot be dialled fails the meeting with it.
             runner.context.partners().for_each(|partner| _ = self.base.connect(partner));
@@ -157,8 +141,34 @@ impl Collectives<'_> {
         self.advance(context);
     }
 
-    /// As `enter`, for a collective without data. If the context is idle, the first header goes before
-    /// `start` enters the operation, so that the two overlap.
+    /// As `enter`, for the operation that `start` makes. If the context is idle, the first header goes
+    /// before that, so that the two overlap.
+    #[inline(always)]
+    pub(crate) fn enter_new(
+        &mut self,
+        context: u64,
+        intent: Intent,
+        steps: Result<Vec<Step>>,
+        buffers: Buffers,
+        start: impl FnOnce(&mut Base, &mut Requests) -> OpId,
+    ) -> OpId {
+        let runner = self.own.runners.get_mut(context).expect("a context lasts while it is used");
+        if runner.entered == 0 || !runner.is_idle() {
+            let id = start(self.base, &mut self.own.requests);
+            self.enter(context, Collective { steps, buffers, ..Collective::new(id, intent, None) });
+            return id;
+        }
+        runner.begin(intent, steps, buffers);
+        let action = runner.next_action(self.base);
+        (runner.entered, runner.latest) = (runner.entered + 1, Some(intent));
+        let id = *runner.current.insert(start(self.base, &mut self.own.requests));
+        if let Some(action) = action {
+            self.resume(context, action);
+        }
+        id
+    }
+
+    /// As `enter_new`, for a collective without data that is another service's operation.
     #[inline(always)]
     pub(crate) fn enter_sync(
         &mut self,
@@ -166,20 +176,13 @@ impl Collectives<'_> {
         kind: SyncKind,
         start: impl FnOnce(&mut Base) -> OpId,
     ) -> OpId {
-        let runner = self.own.runner(context);
-        if runner.entered == 0 || !runner.is_idle() {
-            let id = start(self.base);
-            self.enter(context, Collective::new(id, Intent::sync(kind), None));
-            return id;
-        }
-        runner.entered += 1;
-        runner.context.begin(Intent::sync(kind), Ok(Vec::new()));
-        let action = runner.next_action(self.base);
-        let id = *runner.current.insert(start(self.base));
-        if let Some(action) = action {
-            self.resume(context, action);
-        }
-        id
+        self.enter_new(
+            context,
+            Intent::sync(kind),
+            Ok(Vec::new()),
+            Buffers::default(),
+            |base, _| start(base),
+        )
     }
 
     /// Spins for the headers of the collective `id`. Returns true if it has succeeded
@@ -282,7 +285,8 @@ impl Collectives<'_> {
                 let Some(next) = runner.queue.pop_front_if(|next| !next.awaits_flush) else {
                     return false;
                 };
-                runner.begin(next);
+                runner.current = Some(next.id);
+                runner.begin(next.intent, next.steps, next.buffers);
             }
         }
         true
