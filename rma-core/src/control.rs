@@ -1,7 +1,7 @@
 //! The control segment: the words that an endpoint shares with the peers that map its memory.
 //!
 //! It holds one hazard slot for each of the endpoint's threads, then its [stripe locks](crate::stripe),
-//! then one generation word for each of its regions, and last the lock words of its windows.
+//! then one generation word for each of its regions, then the lock words of its windows, and last its [staging area](STAGING).
 //!
 //! A thread writes a region's generation to its own slot, compares it with the owner's word, and only
 //! then touches the region. To revoke, the owner clears the word and waits until no slot names the
@@ -25,7 +25,10 @@ use crate::word::{LINE, Word};
 pub const SLOTS: usize = 512;
 pub const REGIONS: usize = 1 << 20;
 pub const LOCK_WINDOWS: usize = 1 << 14;
-pub const BYTES: usize = locks_end(LOCK_WINDOWS);
+/// Where the area starts in which the shared-memory transport stages its longer frames, and its length, in bytes.
+pub const STAGING: usize = locks_end(LOCK_WINDOWS).next_multiple_of(4096);
+pub const STAGING_BYTES: usize = 2 << 20;
+pub const BYTES: usize = STAGING + STAGING_BYTES;
 
 /// The size in bytes of the part of a control segment that its first `regions` regions need.
 pub const fn generations_end(regions: usize) -> usize {
@@ -98,7 +101,7 @@ impl<W: Word, S: Deref<Target = [W]>, const THREADS: usize, const LOCKS: usize>
     where
         S: Clone,
     {
-        LockWords::new(self.0.clone(), locks_end(slot) / 8)
+        LockWords::new(self.0.clone(), locks_end(slot) / 8).filter(|_| slot < LOCK_WINDOWS)
     }
 
     /// The line of each thread. No two threads may use one at once.

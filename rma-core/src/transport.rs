@@ -190,6 +190,12 @@ pub trait Transport: Send {
         SHORT_FRAME
     }
 
+    /// The longest frame that is worth a try. One that is longer than [`max_frame`](Self::max_frame) may be `Busy`
+    /// for any time, so its sender needs another way.
+    fn max_tried_frame(&self, peer: Rank) -> usize {
+        self.max_frame(peer)
+    }
+
     /// Sends `head`, a multiple of 8 bytes, and `body` as one frame. Both are copied, so the
     /// answer is never `InFlight`.
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post;

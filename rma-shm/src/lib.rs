@@ -19,6 +19,7 @@ mod packet;
 mod retry;
 mod ring;
 mod segment;
+mod staging;
 mod transport;
 
 #[doc(hidden)]

@@ -9,20 +9,23 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rma_core::error::{Result, lost, system};
-use rma_core::memory::Memory;
+use rma_core::error::{Checked, Result, Violation, lost, system};
+use rma_core::memory::{Memory, Words};
 use rma_core::stream::Channel;
 use rma_core::transport::{Event, Landing, Mappable, Post, SHORT_FRAME, Usage};
 use rma_core::{PROTOCOL_VERSION, Rank};
 use rma_os::eventfd::EventFd;
 use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::bell;
 use crate::bulk::Bulk;
 use crate::channel::{self, Incoming, Outgoing};
 use crate::door::{Door, Hello, Pass};
 use crate::packet::{KNOCK, Packet, READY, REFUSED, Received, Refusal, SEGMENT, Socket};
+use crate::ring::Popped;
 use crate::segment::Segment;
+use crate::staging::{self, Place};
 
 /// Heaps grow geometrically, so no real one comes near this.
 const MOST_SEGMENTS: usize = 1024;
@@ -76,6 +79,8 @@ struct Open {
     incoming: Incoming,
     eventfd: EventFd,
     bulk: Box<Bulk>,
+    /// The peer's control segment, which a connection does not have.
+    control: Option<Words>,
 }
 
 enum TheirSegment {
@@ -168,11 +173,12 @@ impl Link {
     pub(crate) fn welcome(&mut self, hello: Hello, socket: Option<Socket>) {
         self.sockets.extend(socket);
         let (we_cut, they_cut) = (self.outgoing.cut(), hello.incoming.cut());
+        let control = hello.control.as_ref().map(|control| control.words().clone());
         self.mappable =
             hello.control.map(|control| Box::new(Mappable { control, we_cut, they_cut }));
         let bulk = Box::new(Bulk::new(self.outgoing.segment.clone(), hello.incoming.words.clone()));
         self.is_unannounced = true;
-        self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd, bulk });
+        self.open = Some(Open { incoming: hello.incoming, eventfd: hello.eventfd, bulk, control });
     }
 
     pub(crate) fn channel(&mut self) -> Option<&mut Channel> {
@@ -211,8 +217,22 @@ impl Link {
     }
 
     #[inline(always)]
+    pub(crate) fn may_send(&self) -> bool {
+        self.open.is_some() && self.unsent.is_empty()
+    }
+
+    /// Sends the place of a staged frame if the ring has room, and gives the position of its record.
+    pub(crate) fn send_staged(&mut self, place: Place) -> Option<u64> {
+        self.outgoing.ring.push_staged(place.as_bytes()).inspect(|_| self.ring())
+    }
+
+    pub(crate) fn has_read(&mut self, record: u64) -> bool {
+        self.outgoing.ring.is_read(record)
+    }
+
+    #[inline(always)]
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> Post {
-        if self.open.is_none() || !self.unsent.is_empty() || !self.outgoing.ring.push(head, body) {
+        if !self.may_send() || !self.outgoing.ring.push(head, body) {
             return Post::Busy;
         }
         self.ring();
@@ -242,20 +262,39 @@ impl Link {
         if self.is_unannounced {
             return None;
         }
-        let landing = landing.filter(|landing| landing.peer == self.peer);
-        match self.open.as_mut()?.incoming.ring.pop(&mut frame[..SHORT_FRAME], landing) {
-            Ok(popped) => {
-                let popped = popped?;
-                if popped.made_room {
-                    self.ring();
+        let mut landing = landing.filter(|landing| landing.peer == self.peer);
+        let ring = &mut self.open.as_mut()?.incoming.ring;
+        let received =
+            match ring.pop(&mut frame[..SHORT_FRAME], landing.as_deref_mut()).transpose()? {
+                Ok(Popped { is_staged: true, len, .. }) => self.receive_staged(len, frame, landing),
+                Ok(Popped { len, made_room, .. }) => {
+                    if made_room {
+                        self.ring();
+                    }
+                    Ok(len)
                 }
-                Some(popped.len)
-            }
-            Err(violation) => {
-                self.end = Some(End::Broken(violation.0.into()));
-                None
-            }
-        }
+                Err(violation) => Err(violation),
+            };
+        received.map_err(|violation| self.end = Some(End::Broken(violation.0.into()))).ok()
+    }
+
+    /// The first `len` bytes of `frame` have the place.
+    #[inline(never)]
+    fn receive_staged(
+        &mut self,
+        len: usize,
+        frame: &mut [u8],
+        landing: Option<&mut Landing<'_>>,
+    ) -> Checked<usize> {
+        let (Some(Open { control: Some(control), incoming, .. }), Ok(place)) =
+            (&mut self.open, Place::read_from_bytes(&frame[..len]))
+        else {
+            return Err(Violation("it staged a frame that it cannot have"));
+        };
+        let len = staging::load(control, place, frame, landing)?;
+        incoming.ring.free();
+        self.ring();
+        Ok(len)
     }
 
     /// Writes a slice of the transfers' output. Returns true if it has.

@@ -3,7 +3,8 @@
 //! The ring is `CELLS` cache lines. A record starts on a line, with a header word that holds its
 //! position and length, so a small frame and the news of it cross between cores as one line. The
 //! header is written last: a producer that dies leaves nothing half-written to be seen. A record
-//! that starts near the end runs on into an overhang instead of wrapping.
+//! that starts near the end runs on into an overhang instead of wrapping. A record that is marked
+//! `STAGED` holds no frame, but says where one lies in the [staging area](crate::staging).
 //!
 //! | words | holds |
 //! |---|---|
@@ -24,6 +25,8 @@ pub(crate) const APART: usize = 2 * LINE;
 /// The words between `FREED` and here belong to the channel.
 const DATA: usize = 3 * APART;
 
+const STAGED: usize = 1 << 15;
+
 const fn cells_for(len: usize) -> usize {
     (len + 7) / (8 * LINE) + 1
 }
@@ -31,7 +34,7 @@ const fn cells_for(len: usize) -> usize {
 /// The words that a ring of `cells` needs for frames of up to `max_frame` bytes.
 pub(crate) const fn words(cells: usize, max_frame: usize) -> usize {
     // The consumer frees a quarter at a time, and an emptied ring must have room for any frame.
-    assert!(cells.is_power_of_two() && cells_for(max_frame) <= cells / 2 && max_frame <= 0xffff);
+    assert!(cells.is_power_of_two() && cells_for(max_frame) <= cells / 2 && max_frame < STAGED);
     DATA + (cells + cells_for(max_frame)) * LINE
 }
 
@@ -61,12 +64,31 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
     /// Appends `head`, which is whole words, and `body` as one frame, if there is room.
     #[inline(always)]
     pub(crate) fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
+        self.push_as(0, head, body)
+    }
+
+    /// Appends the `place` of a staged frame, if there is room, and gives the position of that record.
+    pub(crate) fn push_staged(&mut self, place: &[u8]) -> Option<u64> {
+        let position = self.position;
+        self.push_as(STAGED, place, &[]).then_some(position)
+    }
+
+    /// Whether the consumer is done with the staged frame whose record is at `position`.
+    pub(crate) fn is_read(&mut self, position: u64) -> bool {
+        if self.freed <= position {
+            self.freed = self.words[FREED].load(Acquire); // pairs with the store in `free`
+        }
+        self.freed > position
+    }
+
+    #[inline(always)]
+    fn push_as(&mut self, mark: usize, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         let cells = cells_for(len);
         let end = self.position + cells as u64;
         // The cell after the record must be free too: it may have to be cleared.
         if end.wrapping_sub(self.freed) >= CELLS as u64 {
-            self.freed = self.words[FREED].load(Acquire); // pairs with the store in `pop`
+            self.freed = self.words[FREED].load(Acquire); // pairs with the store in `free`
             if end.wrapping_sub(self.freed) >= CELLS as u64 {
                 return false;
             }
@@ -85,10 +107,9 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
             store_tail(words.as_slice(), tail);
         } else {
             self.payload[first + 1..(first + cells).min(CELLS)].fill(true);
-            store_bytes(&record[1..], head);
-            store_bytes(&record[1 + head.len() / 8..], body);
+            store_frame(&record[1..], head, body);
         }
-        record[0].store(header(self.position, len), Release); // pairs with the load in `pop`
+        record[0].store(header(self.position, mark | len), Release); // pairs with the load in `pop`
         self.position = end;
         true
     }
@@ -98,6 +119,28 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Producer<S, CELLS> {
     pub(crate) fn prefetch(&self) {
         racy::prefetch_to_write(cell::<W, CELLS>(&self.words, self.position));
     }
+}
+
+#[inline(always)]
+pub(crate) fn store_frame<W: Word>(words: &[W], head: &[u8], body: &[u8]) {
+    store_bytes(words, head);
+    store_bytes(&words[head.len() / 8..], body);
+}
+
+/// Copies the `len` bytes of a frame from `words` into `frame`, or its rest into `landing`.
+#[inline(always)]
+pub(crate) fn load_frame<W: Word>(
+    words: &[W],
+    len: usize,
+    frame: &mut [u8],
+    landing: Option<&mut Landing<'_>>,
+) -> Result<(), Violation> {
+    let chunks = frame.as_chunks_mut().0.get_mut(..len.div_ceil(8));
+    let chunks = chunks.ok_or(Violation("it wrote an overlong frame"))?;
+    if !landing.is_some_and(|landing| land(words, len, chunks, landing)) {
+        W::load_all(words, chunks);
+    }
+    Ok(())
 }
 
 #[inline(never)]
@@ -146,6 +189,8 @@ pub(crate) struct Consumer<S, const CELLS: usize> {
 
 pub(crate) struct Popped {
     pub(crate) len: usize,
+    /// The record is the place of a staged frame. The caller copies that frame, and then calls [`Consumer::free`].
+    pub(crate) is_staged: bool,
     /// The producer has been given more room, and may be asleep waiting for it.
     pub(crate) made_room: bool,
 }
@@ -178,30 +223,33 @@ impl<W: Word, S: Deref<Target = [W]>, const CELLS: usize> Consumer<S, CELLS> {
     ) -> Result<Option<Popped>, Violation> {
         let record = &self.words[DATA + self.position as usize % CELLS * LINE..];
         let found = record[0].load(Acquire); // pairs with the store in `push`
-        let len = found as u16 as usize;
-        if found != header(self.position, len) {
+        let (len, is_staged) = (found as usize % STAGED, found as usize & STAGED != 0);
+        if found >> 16 != header(self.position, 0) >> 16 {
             return Ok(None);
         }
-        let chunks = frame.as_chunks_mut().0;
         if cells_for(len) == 1 {
             // The whole line is here already, and a fixed length needs no loop.
-            for (chunk, word) in chunks[..LINE - 1].iter_mut().zip(&record[1..LINE]) {
+            for (chunk, word) in
+                frame.as_chunks_mut().0[..LINE - 1].iter_mut().zip(&record[1..LINE])
+            {
                 *chunk = word.load(Relaxed).to_le_bytes();
             }
         } else {
-            let chunks =
-                chunks.get_mut(..len.div_ceil(8)).ok_or(Violation("it wrote an overlong frame"))?;
-            if !landing.is_some_and(|landing| land(&record[1..], len, chunks, landing)) {
-                W::load_all(&record[1..], chunks);
-            }
+            load_frame(&record[1..], len, frame, landing)?;
         }
         self.position += cells_for(len) as u64;
-        let made_room = self.position - self.freed >= CELLS as u64 / 4;
+        let made_room = self.position - self.freed >= CELLS as u64 / 4 && !is_staged;
         if made_room {
-            self.freed = self.position;
-            self.words[FREED].store(self.freed, Release); // pairs with the load in `push`
+            self.free();
         }
-        Ok(Some(Popped { len, made_room }))
+        Ok(Some(Popped { len, is_staged, made_room }))
+    }
+
+    /// Tells the producer that all that has been popped is done with.
+    #[inline(always)]
+    pub(crate) fn free(&mut self) {
+        self.freed = self.position;
+        self.words[FREED].store(self.freed, Release); // pairs with the loads in the producer
     }
 }
 

@@ -12,7 +12,8 @@ use rma_core::control::ControlSegment;
 use rma_core::error::{Result, lost, system};
 use rma_core::memory::{Extent, Memory};
 use rma_core::transport::{
-    Event, Landing, Locator, Mapping, Post, Rdma, Sleep, Terms, Transport, Usage, gift_key,
+    Event, Landing, Locator, MAX_FRAME, Mapping, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transport,
+    Usage, gift_key,
 };
 use rma_fork::CloseOnFork;
 use rustix::event::{Timespec, epoll};
@@ -24,10 +25,14 @@ use crate::door::{BELL, CALLER, DOOR, Door, Hello, Identity, Pass, RETRY};
 use crate::link::{Link, Obstacle};
 use crate::packet::{Refusal, Socket};
 use crate::retry::Retry;
+use crate::segment::SharedWords;
+use crate::staging::{self, Staging};
 
 pub struct ShmTransport {
     door: Door,
     retry: Retry,
+    /// Absent if there is no job.
+    staging: Option<Staging>,
     /// Sorted by peer.
     links: Vec<Link>,
     /// The link that the next poll starts with, so that a busy one starves no other.
@@ -42,21 +47,19 @@ pub struct ShmTransport {
 impl ShmTransport {
     /// Starts to listen. No peer may connect before this has returned. A link fails once the
     /// system has let no file be passed for as long as `patience`.
-    pub fn new(identity: Identity, control: ControlSegment, patience: Duration) -> Result<Self> {
+    pub fn new(identity: Identity, control: SharedWords, patience: Duration) -> Result<Self> {
         Self::open(identity, Some(control), patience)
     }
 
-    fn open(
-        identity: Identity,
-        control: Option<ControlSegment>,
-        patience: Duration,
-    ) -> Result<Self> {
-        let (is_for_outsiders, door) = (control.is_none(), Door::open(identity, control)?);
+    fn open(identity: Identity, control: Option<SharedWords>, patience: Duration) -> Result<Self> {
+        let segment = control.as_ref().map(|control| ControlSegment::new(control.words()));
+        let (is_for_outsiders, door) = (control.is_none(), Door::open(identity, segment)?);
         let retry =
             Retry::new(&door.epoll, patience).map_err(|error| system("make a timer", error))?;
         Ok(Self {
             door,
             retry,
+            staging: control.map(Staging::new),
             links: Vec::new(),
             turn: 0,
             absent: Vec::new(),
@@ -183,6 +186,19 @@ impl ShmTransport {
         })
     }
 
+    #[inline(never)]
+    fn send_staged(&mut self, index: usize, head: &[u8], body: &[u8]) -> Option<()> {
+        let (links, staging) = (&mut self.links, self.staging.as_mut()?);
+        links[index].may_send().then_some(())?;
+        let has_read = |peer, record| {
+            let index = links.binary_search_by_key(&peer, |link| link.peer).ok()?;
+            Some(links[index].has_read(record))
+        };
+        let place = staging.store(head, body, has_read)?;
+        staging.hold(place, links[index].peer, links[index].send_staged(place)?);
+        Some(())
+    }
+
     #[cold]
     fn bury(&mut self, index: usize) -> Event {
         let (peer, (why, silent)) = (self.links[index].peer, self.links[index].epitaph());
@@ -244,8 +260,21 @@ impl Transport for ShmTransport {
         true
     }
 
+    fn max_tried_frame(&self, _peer: Rank) -> usize {
+        if self.staging.is_some() { MAX_FRAME } else { SHORT_FRAME }
+    }
+
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
-        self.find(peer).map_or(Post::Busy, |index| self.links[index].send(head, body))
+        let (Ok(index), len) = (self.find(peer), head.len() + body.len()) else {
+            return Post::Busy;
+        };
+        if len >= staging::SHORTEST && self.send_staged(index, head, body).is_some() {
+            Post::Done
+        } else if len <= SHORT_FRAME {
+            self.links[index].send(head, body)
+        } else {
+            Post::Busy
+        }
     }
 
     fn poll(&mut self, frame: &mut [u8], landing: Option<&mut Landing<'_>>) -> Option<Event> {
@@ -286,6 +315,7 @@ impl Transport for ShmTransport {
     fn count(&self, usage: &mut Usage) {
         // The timer has one.
         usage.fds += self.door.fds() + 1;
+        usage.bytes += self.staging.as_ref().map_or(0, Staging::backed);
         self.links.iter().for_each(|link| link.count(usage));
     }
 

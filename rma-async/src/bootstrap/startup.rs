@@ -65,10 +65,10 @@ impl Startup {
             return Err(invalid(format!("a job has at most {MOST_RANKS} ranks, not {size}")));
         }
         let (memory, control) = new_control()?;
-        let shm = |control| {
+        let shm = || {
             let identity =
                 Identity { job: u128::from_le_bytes(job.name), secret: job.secret, rank, size };
-            ShmTransport::new(identity, control, settings.peer_timeout).map(Box::new)
+            ShmTransport::new(identity, memory.clone(), settings.peer_timeout).map(Box::new)
         };
         let transports = if let Some(network) = network {
             Transports::Simulated(
@@ -78,10 +78,10 @@ impl Startup {
         } else if job.spans_hosts() || job.only().is_some() {
             let membership =
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
-            let shm = job.only().is_none().then(|| shm(control)).transpose()?;
+            let shm = job.only().is_none().then(shm).transpose()?;
             Transports::Routed(Routed::open(&settings, membership, job.spans_hosts(), shm)?)
         } else {
-            Transports::Plain(vec![shm(control)?])
+            Transports::Plain(vec![shm()?])
         };
         Ok(Self { rank, size, job, settings, control: memory, transports })
     }

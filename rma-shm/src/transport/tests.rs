@@ -16,7 +16,7 @@ fn identity(rank: Rank, case: u128) -> Identity {
 fn open(identity: Identity) -> ShmTransport {
     ShmTransport::new(
         identity,
-        ControlSegment::new(SharedWords::create("control", control::BYTES, 4096).unwrap().words()),
+        SharedWords::create("control", control::BYTES, 4096).unwrap(),
         Duration::from_secs(10),
     )
     .unwrap()

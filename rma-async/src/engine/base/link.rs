@@ -78,19 +78,23 @@ pub(crate) enum Status {
 #[derive(Clone, Copy)]
 pub(crate) struct Room {
     pub(crate) eager: usize,
+    /// As `eager`, for a frame that the transport may refuse for any time.
+    pub(crate) tried: usize,
     pub(crate) packet: usize,
 }
 
 impl Room {
-    fn new(frame: usize, eager_limit: usize) -> Self {
-        Self { eager: wire::eager_room(frame).min(eager_limit), packet: wire::packet_room(frame) }
+    fn new(frames: [usize; 2], eager_limit: usize) -> Self {
+        let ([eager, tried], [frame, _]) =
+            (frames.map(|it| wire::eager_room(it).min(eager_limit)), frames);
+        Self { eager, tried, packet: wire::packet_room(frame) }
     }
 }
 
 impl Default for Room {
     /// A pipe may fill frames before the transport has given its limit.
     fn default() -> Self {
-        Self::new(SHORT_FRAME, 0)
+        Self::new([SHORT_FRAME; 2], 0)
     }
 }
 
@@ -405,13 +409,15 @@ impl Base {
             mappable.map(|theirs| Neighbour::new(self.rank, self.control.clone(), theirs));
         neighbour.iter().filter(|_| self.refusal.is_some()).for_each(|new| new.refuse_new());
         self.links.routes.on_connected(route);
-        let frame = self.links.routes.get(route).map_or(SHORT_FRAME, |via| via.max_frame(peer));
+        let via = self.links.routes.get(route);
+        let frames =
+            via.map_or([SHORT_FRAME; 2], |via| [via.max_frame(peer), via.max_tried_frame(peer)]);
         let link = self.links.get_or_new(peer);
         if !matches!(link.status, Status::Connecting) {
             return false;
         }
         (link.status, link.route, link.neighbour) = (Status::Open, Some(route), neighbour);
-        link.room = Room::new(frame, self.settings.eager_limit);
+        link.room = Room::new(frames, self.settings.eager_limit);
         self.mark_dirty(peer);
         true
     }

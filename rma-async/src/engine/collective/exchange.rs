@@ -57,12 +57,14 @@ impl CollectiveState {
 impl Collectives<'_> {
     /// Sends the header that is due on an open link, if one still is.
     pub(super) fn write(&mut self, context: u64, link: LinkId) -> Result<(), Busy> {
-        let (partner, room) = (self.base.links[link].peer, self.base.links[link].room.eager);
+        let (partner, room) = (self.base.links[link].peer, self.base.links[link].room);
         let Some(runner) = self.own.runners.get_mut(context) else { return Ok(()) };
         let Some((header, give)) = runner.context.header(partner) else { return Ok(()) };
-        if give.len() <= room.max(INLINE) {
-            self.base.links.transmit(link, header.into(), &runner.buffers.bytes(give))?;
-        } else {
+        let is_sent = give.len() <= room.tried.max(INLINE)
+            && self.base.links.transmit(link, header.into(), &runner.buffers.bytes(give)).is_ok();
+        if !is_sent && give.len() <= room.eager.max(INLINE) {
+            return Err(Busy);
+        } else if !is_sent {
             let bytes = runner.buffers.lend(give);
             let (part, loan) = self.messages().lend(partner, bytes);
             self.add_part(context, part, Away { kind: OperationKind::Send, partner, span: give });

@@ -37,7 +37,7 @@ pub(super) struct Sending {
 impl Outgoing {
     #[inline(always)]
     fn may_send_eagerly(&self, link: &Link, len: usize) -> bool {
-        len <= link.room.eager && self.eager_credit.has(eager_cost(len))
+        len <= link.room.tried && self.eager_credit.has(eager_cost(len))
     }
 
     /// Has `transmit` send a whole message, and spends its credit. Returns true if it has gone.
@@ -236,10 +236,10 @@ impl Messages<'_> {
             {
                 let bytes = buffer.gather(0..buffer.len());
                 let transmit = |frame| links.transmit(link, frame, &bytes).is_ok();
-                outgoing
-                    .send_eagerly(tag, element, buffer.len(), transmit)
-                    .then_some(())
-                    .ok_or(Busy)?;
+                if !outgoing.send_eagerly(tag, element, bytes.len(), transmit) {
+                    let is_certain = bytes.len() <= links[link].room.eager;
+                    return if is_certain { Err(Busy) } else { self.announce(link, id) };
+                }
             }
             _ => return self.announce(link, id),
         }
