@@ -261,6 +261,7 @@ impl Peer {
     /// The wait spins briefly, and then sleeps. Any rank's [`Signal`](crate::Signal), atomic or accumulate wakes it at once.
     /// A plain put may go unseen for as long again as the wait has lasted, up to a second, and may be seen half written.
     /// A value that is replaced at once may be missed, so wait for a counter to be [`AtLeast`](Condition::AtLeast) a value.
+    /// Every atomic on the word's region wakes a sleeping wait, so keep flags apart from busy counters.
     ///
     /// It counts on this peer: it fails if the peer is lost or closes before the condition is met. It also fails if the region is
     /// revoked, or its epoch ends.

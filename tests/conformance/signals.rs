@@ -13,6 +13,8 @@ promises! {
     a_signal_follows_its_data_into_another_kind_of_memory([1, 2]);
     a_signal_whose_data_is_refused_is_not_applied([2]);
     unanswered_signals_hold_up_nothing([2], |b| b.queue_limit(64));
+    a_full_queue_asks_for_the_answers_to_signals([2], |b| b.queue_limit(9));
+    a_signal_keeps_its_order_on_a_chosen_lane([2]);
     a_wait_fails_when_nothing_can_meet_it([3]);
     bad_signals_and_waits_name_their_cause([2]);
     a_notification_goes_by_itself([1, 2, 3, 5, 8]);
@@ -145,6 +147,33 @@ async fn unanswered_signals_hold_up_nothing(worlds: Vec<World>) -> Result<()> {
         }
     }
     assert_eq!(*region.revoke().await?, [299, 299]);
+    close(worlds).await
+}
+
+async fn a_full_queue_asks_for_the_answers_to_signals(worlds: Vec<World>) -> Result<()> {
+    let ((_region, remote), (owner, origin)) =
+        (share_zeros::<u64>(&worlds, 2).await?, ends(&worlds)?);
+    remote.put_signal(1, &[1], Signal::store(&remote, 0, 1))?;
+    let unreceived: Vec<_> = (0..7)
+        .map(|_| Ok(owner.send(1, worlds[0].buf::<u8>(ANNOUNCED)?)))
+        .collect::<Result<_>>()?;
+    owner.ready().await?;
+    owner.send_value(2, 0u8).await?;
+    origin.recv_value::<u8>(2).await?;
+    futures::join!(close_each(worlds), futures::future::join_all(unreceived))
+        .0
+        .into_iter()
+        .collect()
+}
+
+async fn a_signal_keeps_its_order_on_a_chosen_lane(worlds: Vec<World>) -> Result<()> {
+    let (_region, remote) = share_zeros::<u64>(&worlds, 20_000).await?;
+    for lane in [worlds[0].endpoint().lane()?, worlds[0].endpoint().lane()?] {
+        let remote = remote.on(&lane)?;
+        drop(remote.accumulate_slice(0, &[5; 20_000], Reduction::REPLACE));
+        remote.put_signal(0, &[], Signal::add(&remote, 19_999, 1))?;
+        assert_eq!(remote.load(19_999).await?, 6);
+    }
     close(worlds).await
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rma_async::window::{NoEpochs, Window};
-use rma_async::{Condition, Peer, Remote, Signal, World};
+use rma_async::{Buf, Condition, Peer, Remote, Signal, World};
 
 use super::Figure;
 use crate::Result;
@@ -15,7 +15,7 @@ const FLAG: usize = 8;
 struct Stencil {
     side: usize,
     step: usize,
-    grids: [Vec<f64>; 2],
+    grids: [Buf<f64>; 2],
     face: Vec<f64>,
     window: Window<f64, NoEpochs>,
     ours: Remote<f64>,
@@ -33,9 +33,21 @@ fn relax(to: &mut [f64], from: &[f64], side: usize, layers: Range<usize>) {
         (shifted(plane - 1), shifted(plane + 1), shifted(plane - edge), shifted(plane + edge));
     let (e, f, to) = (shifted(0), shifted(2 * plane), &mut to[plane..][..len]);
     for x in 0..side {
-        for y in 1..=side {
+        for y in 1..side + 1 {
             let row = x * plane + y * edge;
-            for i in row + layers.start..len.min(row + layers.end) {
+            let (mut i, end) = (row + layers.start, len.min(row + layers.end));
+            // Two points at once, whose right neighbours are the left ones of the next two. gcc does the same on MPI's side.
+            let pair =
+                |it: &[f64], i: usize| -> [f64; 2] { it[i..i + 2].try_into().unwrap_or_default() };
+            let mut left = pair(a, i);
+            while i + 1 < end {
+                let (b, c, d, e, f) = (pair(b, i), pair(c, i), pair(d, i), pair(e, i), pair(f, i));
+                to[i..i + 2].copy_from_slice(
+                    &[0, 1].map(|k| 0.125 * (left[k] + b[k] + c[k] + d[k] + e[k] + f[k]) + 1.0),
+                );
+                (left, i) = (b, i + 2);
+            }
+            if i < end {
                 to[i] = 0.125 * (a[i] + b[i] + c[i] + d[i] + e[i] + f[i]) + 1.0;
             }
         }
@@ -97,7 +109,8 @@ pub async fn measure(world: &World, side: usize) -> Result<Figure> {
     let window = Window::<f64, NoEpochs>::allocate(world, 2 * FLAG + 4 * area).await?;
     let (ours, theirs, peer) =
         (window.target(world.rank()).await?, window.target(other).await?, world.peer(other)?);
-    let (grids, face) = ([(); 2].map(|()| vec![0.0; (side + 2).pow(3)]), vec![0.0; area]);
+    let (grids, face) =
+        ([world.buf((side + 2).pow(3))?, world.buf((side + 2).pow(3))?], vec![0.0; area]);
     let mut kernel = Stencil { side, step: 0, grids, face, window, ours, theirs, peer };
     let (figure, _) = ns_per_step(world, &mut kernel).await?;
     // In a ring all layers stay alike.

@@ -1,9 +1,11 @@
 //! Adds the transpose of a square matrix to another. Each rank has a strip of rows of both.
+//!
+//! On one host a rank reads the other's strip in place. Otherwise each packs a square and sends it.
 
 use rma_async::window::{Fence, Window};
-use rma_async::{Buf, Layout, World};
+use rma_async::{Buf, Peer, World};
 
-use super::{Figure, take};
+use super::{DATA, Figure, take};
 use crate::Result;
 use crate::timing::{Steps, ns_per_step};
 
@@ -15,42 +17,31 @@ struct Transpose<'a> {
     order: usize,
     side: usize,
     a: Option<Window<f64, Fence>>,
-    b: Vec<f64>,
-    /// This rank's square of the other's strip, and room for it.
-    square: Layout<f64>,
-    fetched: Option<Buf<f64>>,
+    b: Buf<f64>,
+    peer: Peer,
+    /// Room for the square that goes to a rank on another host, and for the one that comes from it.
+    squares: Option<[Buf<f64>; 2]>,
 }
 
 #[inline(never)]
 fn add_turned(to: &mut [f64], to_row: usize, from: &[f64], from_row: usize, side: usize) {
-    for i0 in (0..side).step_by(BLOCK) {
-        for j0 in (0..side).step_by(BLOCK) {
-            let (to, from) = (&mut to[i0 * to_row + j0..], &from[j0 * from_row + i0..]);
-            match (BLOCK.min(side - i0), BLOCK.min(side - j0)) {
-                // With the bounds in sight the loops unroll, as they do on MPI's side.
-                (BLOCK, BLOCK) => add_block(to, to_row, from, from_row, BLOCK, BLOCK),
-                (rows, columns) => add_block(to, to_row, from, from_row, rows, columns),
+    // The lines have one length, so that they share each check of bounds.
+    let whole = side / BLOCK * BLOCK;
+    let len = from.len().saturating_sub((BLOCK - 1) * from_row);
+    let lines: [&[f64]; BLOCK] =
+        std::array::from_fn(|j| &from[from.len().min(j * from_row)..][..len]);
+    for i0 in (0..whole).step_by(BLOCK) {
+        for j0 in (0..whole).step_by(BLOCK) {
+            for i in i0..i0 + BLOCK {
+                let (sums, at) = (&mut to[i * to_row + j0..][..BLOCK], j0 * from_row + i);
+                sums.iter_mut().zip(lines).for_each(|(sum, line)| *sum += line[at]);
             }
         }
     }
-}
-
-#[inline(always)]
-fn add_block(
-    to: &mut [f64],
-    to_row: usize,
-    from: &[f64],
-    from_row: usize,
-    rows: usize,
-    columns: usize,
-) {
-    let from: [&[f64]; BLOCK] =
-        std::array::from_fn(|j| &from[j.min(columns - 1) * from_row..][..rows]);
-    for i in 0..rows {
-        to[i * to_row..][..columns]
-            .iter_mut()
-            .zip(from)
-            .for_each(|(sum, column)| *sum += column[i]);
+    for i in 0..side {
+        for j in if i < whole { whole } else { 0 }..side {
+            to[i * to_row + j] += from[j * from_row + i];
+        }
     }
 }
 
@@ -64,19 +55,14 @@ impl Steps for Transpose<'_> {
                 add_turned(&mut self.b[ours..], order, &a[ours..], order, side);
                 add_turned(&mut self.b[theirs..], order, &strip[ours..], order, side);
             } else {
-                let get = a
-                    .target(1 - rank)
-                    .await?
-                    .select(&self.square)
-                    .get(ours, take(&mut self.fetched)?);
+                let [mut out, back] = take(&mut self.squares)?;
+                let receive = self.peer.recv_into(DATA, back);
+                let rows = out.chunks_exact_mut(side).zip(a.chunks_exact(order));
+                rows.for_each(|(packed, row)| packed.copy_from_slice(&row[theirs..][..side]));
+                let send = self.peer.send(DATA, out);
                 add_turned(&mut self.b[ours..], order, &a[ours..], order, side);
-                add_turned(
-                    &mut self.b[theirs..],
-                    order,
-                    self.fetched.insert(get.await?),
-                    side,
-                    side,
-                );
+                let [_, back] = self.squares.insert([send.await?, receive.await?.into_buffer()]);
+                add_turned(&mut self.b[theirs..], order, back, side, side);
             }
             self.a.insert(a.end().await?).iter_mut().for_each(|element| *element += 1.0);
         }
@@ -91,9 +77,9 @@ pub async fn measure(world: &World, order: usize) -> Result<Figure> {
     let (side, first) = (order / 2, world.rank() * order / 2);
     let mut a = Window::<f64, Fence>::allocate(world, side.saturating_mul(order)).await?;
     a.iter_mut().zip(first * order..).for_each(|(element, number)| *element = number as f64);
-    let (b, square) = (vec![0.0; a.len()], Layout::strided(side, &[(side, order)])?);
-    let fetched = Some(world.buf(side * side)?);
-    let mut kernel = Transpose { world, order, side, a: Some(a), b, square, fetched };
+    let (b, peer) = (world.buf(a.len())?, world.peer(1 - world.rank())?);
+    let squares = Some([world.buf(side * side)?, world.buf(side * side)?]);
+    let mut kernel = Transpose { world, order, side, a: Some(a), b, peer, squares };
     let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     let expected = |at: usize| {
         steps * (at % order * order + first + at / order) as u64 + steps * (steps - 1) / 2

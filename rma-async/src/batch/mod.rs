@@ -30,7 +30,8 @@ const LONGEST: usize = 64 << 20;
 /// Each call copies its data into the batch, which sends itself whenever it has filled a message, and
 /// the rest at [`finish`](Self::finish). The operations may be aimed at any regions of that peer.
 /// Its accumulates and atomics on an element apply in the order in which they were added, and its other operations are unordered.
-/// Against operations outside the batch, each counts as started when the batch sends it. A [`flush`](crate::Peer::flush), a barrier, a
+/// Against operations outside the batch, each counts as started when the batch sends it, unless the batch has
+/// taken a thread's own [lane](crate::Lane) because the first message that it filled had no atomics. A [`flush`](crate::Peer::flush), a barrier, a
 /// close, a [delivery](crate::RemoteBox::deliver) or the end of an epoch first sends what the batch holds.
 ///
 /// A call fails, and adds nothing, if it is out of bounds, would write a read-only region, names

@@ -62,6 +62,10 @@ impl Handle {
             Some(round) => self.lane_of(round).lock().rma().ship(load, forced),
             None => match load.apply_mapped(|block| self.let_go(block), || self.poke(peer)) {
                 true => Ok(()),
+                // A task may move between threads, and its atomics must keep their order.
+                false if load.lane.is_none() && load.packet.has_atomics() => {
+                    self.lock().rma().ship(load, forced)
+                }
                 false => self.lock_lane(&load.targets[0].0, load.lane).rma().ship(load, forced),
             },
         })?;

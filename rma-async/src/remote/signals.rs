@@ -62,7 +62,7 @@ impl<'a, T: Word> Signal<'a, T> {
         Self { word: remote, offset, amo: amo::<T>(Code::Add, to_bits(value), 0) }
     }
 
-    /// Sends the signal with no data.
+    /// Sends the signal with no data. It does not wait for earlier puts, so await those first.
     ///
     /// # Errors
     ///
@@ -79,7 +79,7 @@ impl<'a, T: Word> Signal<'a, T> {
     #[inline(never)]
     fn enter(self) -> Result<()> {
         self.word.count(size_of::<T>());
-        self.word.handle().lock().rma().start_signal(
+        self.word.lock_in_order().rma().start_signal(
             None,
             self.word.site(self.offset, 1),
             self.amo,
@@ -98,7 +98,8 @@ impl<T: Word> fmt::Debug for Signal<'_, T> {
 }
 
 impl<T: Pod> Remote<T> {
-    /// Writes `data` at `offset`, and then applies a `signal` to memory of the same rank. Whoever sees the signal can see the data.
+    /// Writes `data` at `offset`, and then applies a `signal` to memory of the same rank. Whoever sees the signal can see the data,
+    /// and that of the earlier calls that signalled the same word. It says nothing of any other put.
     /// `data` is used or copied during the call.
     ///
     /// # Errors
@@ -111,6 +112,20 @@ impl<T: Pod> Remote<T> {
         signal: Signal<'_, W>,
     ) -> Result<()> {
         self.select_all().put_signal(offset, data, signal)
+    }
+
+    /// A [`put_signal`](Self::put_signal) from this rank's own part of a window.
+    ///
+    /// # Errors
+    ///
+    /// As for `put_signal`.
+    pub fn put_part_signal<W: Word>(
+        &self,
+        offset: usize,
+        part: Part<'_, T>,
+        signal: Signal<'_, W>,
+    ) -> Result<()> {
+        self.select_all().put_part_signal(offset, part, signal)
     }
 }
 
@@ -129,7 +144,7 @@ impl<T: Pod> Selection<'_, T> {
         self.signal_from(offset, Borrowed::Slice(data), signal)
     }
 
-    /// As [`Remote::put_signal`], from this rank's own part of a window.
+    /// As [`Remote::put_part_signal`].
     ///
     /// # Errors
     ///
@@ -163,7 +178,7 @@ impl<T: Pod> Selection<'_, T> {
         };
         let (site, plan) = Self { near: None, ..self }.aim(Action::Put, offset, checked, stop);
         let put = Some((site, plan, packed?));
-        handle.lock().rma().start_signal(put, word.site(signal.offset, 1), signal.amo)?;
+        word.lock_in_order().rma().start_signal(put, word.site(signal.offset, 1), signal.amo)?;
         handle.keep_moving();
         Ok(())
     }

@@ -38,6 +38,8 @@ use crate::{Operation, Reduction, Word, finish};
 #[derive(Clone, Copy)]
 pub struct Part<'a, T> {
     home: &'a Chunk,
+    /// Names the endpoint whose memory this is.
+    incarnation: u64,
     /// In elements.
     start: usize,
     len: usize,
@@ -45,8 +47,8 @@ pub struct Part<'a, T> {
 }
 
 impl<'a, T: Pod> Part<'a, T> {
-    pub(crate) fn whole(home: &'a Chunk) -> Self {
-        Self { home, start: 0, len: home.len() / size_of::<T>(), element: PhantomData }
+    pub(crate) fn whole(home: &'a Chunk, incarnation: u64) -> Self {
+        Self { home, incarnation, start: 0, len: home.len() / size_of::<T>(), element: PhantomData }
     }
 
     /// The number of elements.
@@ -169,9 +171,11 @@ impl<T: Pod> Selection<'_, T> {
             copy(source.near().at(self.near.map(|near| &*near.shape), 0), packed.bytes_mut());
             Ok(packed)
         };
-        // A part may share bytes with what this rank's own handle writes.
-        let may_overlap =
-            matches!(source, Borrowed::Part(_)) && self.remote.attachment.peer == handle.rank;
+        // A part may share bytes with what this rank's own handle writes, or that of another endpoint in this process.
+        let is_apart = |part: Part<'_, T>| {
+            part.incarnation == handle.incarnation && self.remote.attachment.peer != handle.rank
+        };
+        let may_overlap = matches!(source, Borrowed::Part(part) if !is_apart(part));
         let early: Option<Result<Raw>> = (may_overlap || checked.is_err()).then(pack);
         let stop = match &early {
             None => self.inline(action, offset, source.near(), len),

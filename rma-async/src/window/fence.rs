@@ -47,9 +47,8 @@ impl<T: Pod> Window<T, Fence> {
 }
 
 impl<T: Pod> FenceEpoch<T, ReadOnly> {
-    /// The part of `rank` as a slice, with no copy, if this rank can map it. That is `None` for a rank on another host or
-    /// behind another transport, and for one whose parts 512 such slices have at once. Then get the elements from the
-    /// [`target`](Self::target).
+    /// The part of `rank` as a slice, with no copy. It is `None` unless shared memory leads to that rank, and also
+    /// while 512 slices of that rank's memory exist. Then get the elements from the [`target`](Self::target).
     ///
     /// ```
     /// use rma_async::window::{Fence, Window};

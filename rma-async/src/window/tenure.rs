@@ -48,7 +48,7 @@ impl<T: Pod> Tenure<T> {
     }
 
     pub(super) fn part(&self) -> Part<'_, T> {
-        Part::whole(&self.home)
+        Part::whole(&self.home, self.handle().incarnation)
     }
 
     #[inline]

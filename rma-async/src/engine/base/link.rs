@@ -369,12 +369,11 @@ impl Base {
     /// As `reach`, and fails if the queue has no room for another operation.
     pub(crate) fn admit(&mut self, peer: Rank) -> Result<&mut Link> {
         let limit = self.settings.queue_limit;
-        let link = self.reach(peer)?;
-        if link.queued >= limit {
-            Err(Cause::QueueFull { rank: peer, limit }.into())
-        } else {
-            Ok(link)
+        if self.reach(peer)?.queued >= limit {
+            self.ask_for_answers(peer);
+            return Err(Cause::QueueFull { rank: peer, limit }.into());
         }
+        Ok(self.link(peer))
     }
 
     /// Does the transports' system calls. Returns true if there is traffic that may bring no event.

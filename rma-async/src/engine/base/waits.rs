@@ -206,6 +206,7 @@ impl Base {
         }
         let id = self.in_all_lanes(own, |parent| Order::Ready(parent, peer));
         if waits {
+            self.ask_for_answers(peer);
             self.link(peer).wants_room.insert(parent.unwrap_or(id), own);
         }
         id

@@ -141,7 +141,8 @@ impl Collectives<'_> {
         }
         let buffers = take(&mut runner.buffers);
         self.own.mergings.push_back(Box::new(Merging { context, local, buffers, result: Ok(()) }));
-        self.base.kick(Kick::Now);
+        // Whoever polls takes this next, and that is mostly the thread that is here.
+        self.base.kick(Kick::IfAsleep);
     }
 
     pub(crate) fn on_merged(&mut self, Merging { context, buffers, result, .. }: Merging) {

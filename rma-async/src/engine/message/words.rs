@@ -16,6 +16,7 @@ use rma_core::ops::OpId;
 use super::{MessageRequest, MessageState, Messages};
 use crate::engine::base::{BlockUse, Kick, OperationKind};
 use crate::engine::region::Attachment;
+use crate::memory::Stop;
 
 /// The timer waits as long as the newest wait has lasted, within these bounds.
 const SOONEST: Duration = Duration::from_millis(1);
@@ -72,7 +73,7 @@ impl Messages<'_> {
 
     /// The result of the wait `id`, if it is over.
     #[inline(always)]
-    fn read_word(&self, id: OpId) -> Option<Result<u64>> {
+    fn read_word(&mut self, id: OpId) -> Option<Result<u64>> {
         let MessageRequest::Word(wait) = &self.own.requests[self.base.key(id)] else { return None };
         let WordWait { ref attachment, offset, load, test, .. } = *wait;
         if let Err(error) = attachment.check_open() {
@@ -83,7 +84,17 @@ impl Messages<'_> {
         };
         let meets = |bits: &u64| test(*bits, load.operand);
         view.peek(offset, load.number).filter(meets)?;
-        view.apply(offset, load).ok().filter(meets).map(Ok)
+        match view.apply(offset, load) {
+            Err(Stop::Blocked(_, stripe)) if view.is_poisoned(stripe) => {
+                Some(Err(Cause::StripePoisoned { rank: self.base.rank }.into()))
+            }
+            Err(_) => {
+                // The holder of the stripe may be lost.
+                self.regions().evict_lost();
+                None
+            }
+            Ok(bits) => Some(bits).filter(meets).map(Ok),
+        }
     }
 
     /// Frees the wait `id` and gives its result, if it has succeeded and its future is polling.

@@ -31,6 +31,7 @@ const ITEM: usize = 16;
 const PACKETS_AT_ONCE: usize = 16;
 /// One answer covers up to this many packets of a stream.
 const PACKETS_PER_ANSWER: usize = credit::PACKETS / 4;
+const QUIET_PER_ANSWER: usize = credit::PACKETS * 3 / 4;
 const MOST_SPARES: usize = 16;
 pub(super) const CHECKED: &str = "the plan was checked against the buffer";
 
@@ -280,8 +281,9 @@ impl Rma<'_> {
             let packing = &mut self.own.peers[link].packing;
             let is_quiet =
                 !(receipt.is_urgent || receipt.claims.is_empty() || wants_answers || owes_follower);
-            let is_followed =
-                (receipt.is_midstream || is_quiet) && packing.followed + 1 < PACKETS_PER_ANSWER;
+            let is_followed = (receipt.is_midstream || is_quiet)
+                && packing.followed + 1
+                    < if is_quiet { QUIET_PER_ANSWER } else { PACKETS_PER_ANSWER };
             let frame =
                 wire::Packed { fetched: receipt.fetched as u32, followed: is_followed.into() };
             if packet.bytes().is_empty() && !owes_follower {

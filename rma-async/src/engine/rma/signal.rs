@@ -22,8 +22,10 @@ impl Rma<'_> {
     ) -> Result<()> {
         let (offset, peer) = (self.admit_word(&site, amo)?, site.attachment.peer);
         self.base.expect_no_answer(peer);
-        // A box is not freed or delivered until its operations have been answered.
-        let (mut is_quiet, mut guard, mut follows) = (site.block.is_none(), None, false);
+        // A box is not freed or delivered until its operations have been answered, and a further lane does not hear
+        // when an owner waits for them in a revoke.
+        let (mut is_quiet, mut guard, mut follows) =
+            (site.block.is_none() && self.base.lane == 0, None, false);
         if let Some((site, plan, data)) = put {
             let far = site.attachment;
             let offset = self.admit_site(&site, true, false)?;
