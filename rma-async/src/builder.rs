@@ -89,8 +89,8 @@ impl Builder {
     }
 
     /// The largest message that travels with its announcement, at most and by default 160 KiB.
-    /// `RMA_EAGER_LIMIT`. Only TCP and libfabric's native `tcp` carry that much; elsewhere the limit is
-    /// never above 16,304 bytes.
+    /// `RMA_EAGER_LIMIT`. Only TCP, libfabric's native `tcp` and a job's shared memory carry that much;
+    /// elsewhere the limit is never above 16,304 bytes.
     pub fn eager_limit(mut self, bytes: usize) -> Self {
         self.choices.eager_limit = Some(bytes);
         self

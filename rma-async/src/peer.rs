@@ -9,6 +9,7 @@ use rma_core::Rank;
 use rma_core::element::Element;
 use rma_core::error::{Error, Violation};
 use rma_core::matching::{Pattern, Tag};
+use rma_core::transport::Direction;
 
 use crate::finish::{self};
 use crate::memory::{Account, Fill, from_raw, into_raw};
@@ -249,7 +250,7 @@ impl Peer {
         let tag = self.handle.tag(tag);
         self.handle.count(self.rank, 1, 0);
         if self.handle.locked(|driver| driver.rma().try_notify(self.rank, tag)) {
-            self.handle.keep_moving();
+            self.handle.keep_moving(Direction::Write);
             return Operation::ready(());
         }
         Operation::waiting(notification::enter(&self.handle, self.rank, None, tag), finish::done)

@@ -1,7 +1,7 @@
 //! Runs a promise on each transport, under a watchdog.
 
-use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use futures::executor::block_on;
@@ -81,6 +81,9 @@ impl Promise {
                 self.settings.iter().fold(World::builder(), |builder, set| set(builder)),
                 self.check,
             );
+            // The descriptors of two such worlds, with all their ranks connected, may be more than a process gets.
+            static CROWD: Mutex<()> = Mutex::new(());
+            let _alone = (ranks >= 8).then(|| CROWD.lock());
             watch(format!("{ranks} ranks, seed {seed}"), async move || {
                 check(transport(builder, ranks, seed)?).await
             });

@@ -241,9 +241,11 @@ fn a_stream_that_fetches_nothing_has_one_answer_for_sixteen_packets() {
 fn a_small_operation_does_not_wait_for_the_end_of_a_stream() {
     alone(|| {
         let rig = Rig::new(true);
-        let ones = || rig.worlds[0].buf_from(&[1; LEN]).unwrap();
-        (0..40).for_each(|_| drop(rig.remote.accumulate(0, ones(), Reduction::SUM)));
-        let seen = rig.wait(rig.remote.load(LEN - 1));
+        let ones = || rig.worlds[0].buf_from(&[1; LEN - 1]).unwrap();
+        (0..40).for_each(|_| drop(rig.remote.accumulate(1, ones(), Reduction::SUM)));
+        // An atomic waits only for the accumulates on its own element, and a get for none.
+        assert_eq!(rig.wait(rig.remote.fetch_add(0, 1)), 0);
+        let seen = rig.wait(rig.remote.get_value(LEN - 1));
         assert!(seen < 20, "it came after {seen} of 40");
     });
 }

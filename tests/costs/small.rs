@@ -150,7 +150,7 @@ fn an_allocation_from_a_held_lease_makes_no_system_call() {
         let peer = rig.to_one.clone();
         let step = move || {
             let theirs = block_on(peer.alloc::<u64>(16)).unwrap();
-            assert_eq!(block_on(theirs.swap(15, 1)).unwrap(), 0);
+            block_on(theirs.put_value(15, 1)).unwrap();
         };
         assert_eq!(first_system_call(ROUNDS, step), None);
     });

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures::executor::block_on;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use rma_async::{Reduction, Remote, Result, World};
 
 use crate::support::kernel::{KILLED, assert_sleeps, die, kill, leave_room_for_files, stop};
@@ -146,7 +146,8 @@ fn a_thread_whose_lane_cannot_dial_goes_on_in_the_first() {
             (0..4).try_for_each(|_| world.endpoint().lane().map(drop))?;
             let _no_files = leave_room_for_files(0);
             for count in 0..100 {
-                assert_eq!(counter.fetch_add(0, 1).await?, count);
+                counter.put_value(0, count).await?;
+                assert_eq!(counter.get_value(0).await?, count);
             }
         }
         world.barrier().await?;
@@ -157,23 +158,24 @@ fn a_thread_whose_lane_cannot_dial_goes_on_in_the_first() {
 
 fn six_threads_come_to_have(policy: &str, limit: usize, lanes: usize, domains: usize) {
     let outcome = with_lanes(policy).env("RMA_LANE_LIMIT", limit).join(async |world| {
-        let region = world.expose(world.buf::<u64>(1)?)?;
-        let counter =
-            world.peer(1)?.attach(world.broadcast_value(1, region.token()).await?).await?;
+        let region = world.expose(world.buf::<u64>(6)?)?;
+        let slots = world.peer(1)?.attach(world.broadcast_value(1, region.token()).await?).await?;
         let resources = || world.endpoint().resources();
-        let (before, is_over, mut added) = (resources(), AtomicBool::new(false), 0);
+        let (before, is_over, mut last) = (resources(), AtomicBool::new(false), [0; 6]);
         if world.rank() == 0 {
             let files = procfs::open_files("self").len();
-            let add = || {
-                let rounds = (0..).take_while(|&round| round < 20 || !is_over.load(SeqCst));
-                let round = |_| block_on(join_all((0..8).map(|_| counter.fetch_add(0, 1))));
-                rounds.flat_map(round).map(Result::unwrap).count() as u64
+            let put = |slot| {
+                let rounds = (1..).take_while(|&round| round < 20 || !is_over.load(SeqCst));
+                let round = |&round: &u64| {
+                    block_on(try_join_all((0..8).map(|_| slots.put_value(slot, round)))).unwrap();
+                };
+                rounds.inspect(round).max().unwrap()
             };
-            added = std::thread::scope(|scope| {
-                let threads = [(); 6].map(|()| scope.spawn(add));
+            last = std::thread::scope(|scope| {
+                let threads = [0, 1, 2, 3, 4, 5].map(|slot| scope.spawn(move || put(slot)));
                 settles_at(lanes, || resources().lanes());
                 is_over.store(true, SeqCst);
-                threads.map(|thread| thread.join().unwrap()).iter().sum()
+                threads.map(|thread| thread.join().unwrap())
             });
             let now = resources();
             assert_eq!((now.lanes(), now.endpoints(), now.queues()), (lanes, lanes, lanes));
@@ -181,7 +183,7 @@ fn six_threads_come_to_have(policy: &str, limit: usize, lanes: usize, domains: u
             assert_eq!(now.domains(), if is_native_tcp { lanes } else { domains });
             assert!(now.fds() - before.fds() <= procfs::open_files("self").len() - files);
         }
-        assert_eq!(world.broadcast_value(0, added).await?, counter.load(0).await?);
+        assert_eq!(world.broadcast_value(0, last).await?[..], slots.get_vec(0, 6).await?);
         world.barrier().await?;
         world.close().await
     });

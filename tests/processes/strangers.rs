@@ -42,7 +42,7 @@ fn a_wrong_secret_another_version_random_bytes_and_silence_are_each_refused() {
         let silent = knock(&listener);
         let refused = Endpoint::new()?.connect(&at_port(listener.address().port())).await;
         assert_fails(refused, ErrorKind::Refused, "secret is wrong");
-        let well_framed = [&b"rma-conn\x06\0\0\0\x02\0\0\0"[..], &[0xff; 600]].concat();
+        let well_framed = [&b"rma-conn\x07\0\0\0\x02\0\0\0"[..], &[0xff; 600]].concat();
         for (bytes, cause) in [
             (&b"GET / HTTP/1.1\r\n"[..], "malformed"),
             (b"rma-conn\x63\0\0\0", "versions differ (99"),

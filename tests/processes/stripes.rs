@@ -11,6 +11,7 @@ use crate::support::{assert_lost, cases};
 
 const OWNER: usize = 0;
 const VICTIM: usize = 1;
+const ADDER: usize = 2;
 /// Two stripes, so that an accumulate that the second holds up is half done.
 const LEN: usize = 16_384;
 const LAST: usize = LEN - 1;
@@ -29,8 +30,8 @@ async fn accumulate(world: &World, sums: &Remote<u64>) -> Result<u64> {
     Ok(count)
 }
 
-/// Stops the victim inside the last stripe, adds in every way, and returns how many times.
-async fn add_behind_the_stripe(world: &World, sums: &Remote<u64>, dies: bool) -> Result<u64> {
+/// Stops the victim inside the last stripe. The adder does not do this, because its adds would wait for its own load.
+async fn stop_in_the_stripe(world: &World, sums: &Remote<u64>) -> Result<()> {
     let pid = world.peer(VICTIM)?.recv_value(2).await?;
     let load = loop {
         stop(pid);
@@ -41,6 +42,13 @@ async fn add_behind_the_stripe(world: &World, sums: &Remote<u64>, dies: bool) ->
         resume(pid);
         std::thread::sleep(Duration::from_millis(1));
     };
+    world.peer(ADDER)?.send_value(2, pid).await?;
+    load.await.map(drop)
+}
+
+/// Adds in every way while the victim is stopped, and returns how many times.
+async fn add_behind_the_stripe(world: &World, sums: &Remote<u64>, dies: bool) -> Result<u64> {
+    let pid = world.peer(OWNER)?.recv_value(2).await?;
     let (ones, before) = (|| world.buf_from(&[1; LEN]), sums.get_value(0).await?);
     let mut batch = world.peer(OWNER)?.batch();
     let across = batch.get_accumulate(sums, LEN / 2 - 20, &[0; 40], Reduction::SUM)?;
@@ -48,7 +56,7 @@ async fn add_behind_the_stripe(world: &World, sums: &Remote<u64>, dies: bool) ->
     let all = async {
         let owned = async { Ok(sums.get_accumulate(0, ones()?, Reduction::SUM).await?) };
         let copied = sums.accumulate_slice(0, &[1; LEN], Reduction::SUM);
-        futures::try_join!(batch.finish(), owned, copied, load)
+        futures::try_join!(batch.finish(), owned, copied, sums.load(LAST))
     };
     let mut all = std::pin::pin!(all);
     assert!(timeout(Duration::from_millis(50), &mut all).await.is_err());
@@ -80,9 +88,9 @@ fn others_wait_and_lose_nothing(dies: bool, offload_threshold: &str) {
         let token = world.broadcast_value(OWNER, region.token()).await?;
         let sums = world.peer(OWNER)?.attach(token).await?;
         let added = match world.rank() {
-            OWNER => 0,
+            OWNER => stop_in_the_stripe(&world, &sums).await.map(|()| 0)?,
             VICTIM => {
-                world.peer(2)?.send_value(2, std::process::id()).await?;
+                world.peer(OWNER)?.send_value(2, std::process::id()).await?;
                 accumulate(&world, &sums).await?
             }
             _ => add_behind_the_stripe(&world, &sums, dies).await?,

@@ -10,7 +10,7 @@ use crate::units::{parse_size, parse_time};
 
 /// Measures the project beside MPI, holds the ratios against their limits, and writes JSON and plots.
 ///
-/// The parts are targets, sweep, overlap, progress, threads, runtime and waiting. With no words all
+/// The parts are targets, programs, sweep, overlap, progress, threads, runtime, encryption and waiting. With no words all
 /// run, and with words that name no part, only targets. The status is 1 if a row is short or fails.
 #[derive(Parser)]
 #[command(name = "compare", bin_name = "scripts/compare", version)]
@@ -26,7 +26,7 @@ pub struct Args {
     /// Another table of targets
     #[arg(long, value_name = "FILE")]
     pub targets: Option<PathBuf>,
-    /// Other sizes for sweep, overlap, progress, threads and runtime, such as 8,4k,1MiB
+    /// Other sizes for every part but targets and waiting, such as 8,4k,1MiB
     #[arg(long, value_delimiter = ',', value_parser = parse_some_bytes)]
     pub sizes: Vec<usize>,
     /// The pauses between messages in progress

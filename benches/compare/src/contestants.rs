@@ -40,7 +40,7 @@ impl Contestants {
         let seconds = if matches!(row.part, Part::Threads | Part::Waiting) { 300 } else { 30 };
         let mut command = self.isolation.command(seconds);
         match peers::setup(who) {
-            Some(setup) => setup.launch(&mut command, row.transport),
+            Some(setup) => setup.launch(&mut command, row),
             None => launch_ours(&mut command, row)?,
         }
         if let Some(size) = row.size {
@@ -54,7 +54,9 @@ impl Contestants {
             Part::Waiting => {
                 command.env("RMA_PROGRESS_PLACE", who).args(["--json", "--class"]).args(&row.group)
             }
-            Part::Targets | Part::Sweep | Part::Overlap | Part::Threads => &mut command,
+            Part::Targets | Part::Programs | Part::Sweep | Part::Overlap | Part::Threads => {
+                &mut command
+            }
         };
         process::output(&mut command)
     }

@@ -53,7 +53,7 @@ pub fn verdict(record: &Record, against: Against) -> (Status, String) {
     };
     let time = |who: &str, key| show_time(record.figure(who, key)).replace(' ', "");
     let report = match row.part {
-        Part::Targets | Part::Sweep | Part::Overlap => {
+        Part::Targets | Part::Programs | Part::Sweep | Part::Overlap => {
             let figures = each(&|who| format!("{:.1}", record.figure(who, "value")));
             return match row.peers().count() {
                 peers if peers == row.contestants.len() => (Status::Holds, figures),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, path};
 
-use crate::row::Transport;
+use crate::row::{Row, Transport};
 use crate::{Result, build, process};
 
 type Variables = &'static [(&'static str, &'static str)];
@@ -77,6 +77,9 @@ pub static SETUPS: [Setup; 6] = [
 const OVER_TCP: Variables =
     &[("UCX_TLS", "tcp,self"), ("UCX_NET_DEVICES", "lo"), ("MPIR_CVAR_NOLOCAL", "1")];
 
+const KERNELS: &str = "mpi_kernels";
+const APPS: &str = "mpi_apps";
+
 /// `who` may have a kernel after a colon.
 pub fn setup(who: &str) -> Option<&'static Setup> {
     SETUPS.iter().find(|setup| who.split(':').next() == Some(setup.name))
@@ -84,15 +87,16 @@ pub fn setup(who: &str) -> Option<&'static Setup> {
 
 impl Setup {
     /// Appends the launcher and the program, which still need a kernel and a size.
-    pub fn launch(&self, command: &mut Command, transport: Transport) {
+    pub fn launch(&self, command: &mut Command, row: &Row) {
         command.arg(self.library.prefix().join("bin/mpiexec"));
         match self.library {
             Library::OpenMpi => command.arg("--allow-run-as-root"),
             Library::Mpich => command.args(["-launcher", "fork", "-hosts", "localhost"]),
         };
-        command.args(["--bind-to", self.binding, "-n", "2"]).arg(self.library.kernels());
+        let source = if row.is_program() { APPS } else { KERNELS };
+        command.args(["--bind-to", self.binding, "-n", "2"]).arg(self.library.program(source));
         command.envs(self.variables.iter().copied());
-        if transport == Transport::Tcp {
+        if row.transport == Transport::Tcp {
             command.envs(OVER_TCP.iter().copied());
         }
     }
@@ -115,8 +119,8 @@ impl Library {
             .join(self.name())
     }
 
-    fn kernels(self) -> PathBuf {
-        build::target().join("mpi-kernels").join(self.name())
+    fn program(self, source: &str) -> PathBuf {
+        build::target().join("mpi-kernels").join(format!("{}-{source}", self.name()))
     }
 
     pub fn install(self) -> Result<()> {
@@ -143,10 +147,16 @@ impl Library {
     }
 
     pub fn compile_kernels(self) -> Result<()> {
-        let (program, prefix) = (self.kernels(), self.prefix().display().to_string());
+        [KERNELS, APPS].into_iter().try_for_each(|source| self.compile(source))
+    }
+
+    fn compile(self, source: &str) -> Result<()> {
+        let (program, prefix) = (self.program(source), self.prefix().display().to_string());
         program.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut command = Command::new("gcc");
-        command.args(["-O2", "-o"]).arg(program).arg(build::here().join("mpi_kernels.c"));
+        // With loop distribution, gcc draws each key of `sort` twice.
+        command.args(["-O3", "-fno-tree-loop-distribution", "-o"]).arg(program);
+        command.arg(build::here().join(source).with_extension("c"));
         command.args([
             format!("-I{prefix}/include"),
             format!("-L{prefix}/lib"),

@@ -18,9 +18,9 @@ const SWEEP_SIZES: [usize; 23] = [
     64, 65,                   // a cache line, and the largest message that needs no credit
     129, 257,                 // with 65, around what MPICH's libfabric injects
     KIB, KIB + 1,             // packing
-    4 * KIB, 16_304, 16_305,  // eager on shared memory
+    4 * KIB, 16_304, 16_305,  // the largest that a ring of shared memory takes
     32 * KIB, 64 * KIB + 1,
-    160 * KIB, 160 * KIB + 1, // eager over tcp
+    160 * KIB, 160 * KIB + 1, // eager
     384 * KIB - 1, 384 * KIB, // inline, and from there offloaded
     MIB, 3_000_001, 8 * MIB, 16 * MIB + 1, 64 * MIB,
 ];
@@ -31,6 +31,15 @@ const RUNTIME_SIZES: [usize; 4] = [8, 4 * KIB, 64 * KIB, MIB];
 const MPICH_SMALL_PUT: usize = 128;
 
 pub const TRANSFERS: [&str; 3] = ["put-lat", "get-lat", "pingpong"];
+pub const COLLECTIVES: [&str; 4] = ["allreduce", "broadcast", "allgather", "alltoall"];
+const COLLECTIVE_SIZES: [usize; 6] = [8, 512, 8 * KIB, 64 * KIB, MIB, 8 * MIB];
+/// Each with its sizes, which count elements.
+pub const APPS: [(&str, [usize; 4]); 4] = [
+    ("transpose", [100, 300, 1000, 2000]),
+    ("sort", [1024, 4096, 16_384, 262_144]),
+    ("stencil-z", [8, 16, 32, 64]),
+    ("tiles", [32, 64, 128, 256]),
+];
 pub const OVERLAPS: [&str; 2] = ["overlap-put", "overlap-recv"];
 pub const PROBLEMS: [&str; 2] = ["nas-mg", "nas-cg"];
 const MODES: [&str; 3] = ["adaptive", "poll", "interrupt"];
@@ -54,6 +63,24 @@ fn sweep_limits(row: &Row) -> Option<Limits> {
         Tcp => 0.7,
     };
     Some(Limits { floor: ratio, goal: ratio })
+}
+
+/// The collectives and programs of the targets at more sizes, beside the same peers and with no limits.
+fn programs(args: &Args) -> Result<Vec<Row>> {
+    let mut targets = targets::parse(targets::BUILT_IN)?;
+    targets.dedup_by(|a, b| (a.transport, &a.kernel) == (b.transport, &b.kernel));
+    let mut rows = Vec::new();
+    for target in targets {
+        let sizes: &[usize] = match APPS.iter().find(|(kernel, _)| *kernel == target.kernel) {
+            Some((_, sizes)) => sizes,
+            None if COLLECTIVES.contains(&&*target.kernel) => &COLLECTIVE_SIZES,
+            None => continue,
+        };
+        let sizes = if args.sizes.is_empty() { sizes } else { &args.sizes };
+        let row = Row { part: Part::Programs, limits: None, ..target };
+        rows.extend(sizes.iter().map(|&size| row.clone().with_size(size)));
+    }
+    Ok(rows)
 }
 
 fn rows_of(part: Part, args: &Args) -> Result<Vec<Row>> {
@@ -84,6 +111,7 @@ fn rows_of(part: Part, args: &Args) -> Result<Vec<Row>> {
             Some(file) => (|| targets::parse(&fs::read_to_string(file)?))()
                 .map_err(|error| format!("cannot read {}: {error}", file.display()))?,
         },
+        Part::Programs => programs(args)?,
         Part::Sweep => grid(both, &TRANSFERS, &SWEEP_SIZES, None)
             .map(|row| Row { limits: sweep_limits(&row), ..row })
             .chain(grid(&[Shm], &["memcpy"], &SWEEP_SIZES, Some(&[OURS])))
@@ -166,6 +194,15 @@ mod tests {
         assert_eq!(names("waiting 0.1ms nas-mg --class w"), ["tcp nas-mg W 100us"]);
         assert_eq!(names("sweep memcpy --sizes 3,1m"), ["shm memcpy 3", "shm memcpy 1048576"]);
         assert_eq!(plan("sweep tcp get-lat 8 --peers-only")[0].contestants, ["mpich"]);
+    }
+
+    #[test]
+    fn programs_run_once_at_each_size_beside_the_peers_of_their_targets() {
+        let rows = plan("programs tcp tiles");
+        assert_eq!(rows.iter().flat_map(|row| row.size).collect::<Vec<_>>(), [32, 64, 128, 256]);
+        assert!(rows.iter().all(|row| row.is_program() && row.limits.is_none()));
+        assert_eq!(rows[0].contestants, ["rma", "mpich", "mpich-ucx"]);
+        assert_eq!(plan("programs collectives --sizes 16").len(), 2 * COLLECTIVES.len());
     }
 
     #[test]

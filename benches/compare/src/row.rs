@@ -16,6 +16,7 @@ pub const OURS: &str = "rma";
 #[serde(rename_all = "lowercase")]
 pub enum Part {
     Targets,
+    Programs,
     Sweep,
     Overlap,
     Progress,
@@ -84,6 +85,11 @@ impl Row {
         format!("{} {} {size} {}", self.transport, self.kernel, time.unwrap_or_default())
             .trim_end()
             .into()
+    }
+
+    /// Whether its kernel is a collective or a small program, and not a single operation.
+    pub fn is_program(&self) -> bool {
+        matches!(self.group.as_deref(), Some("collectives" | "apps"))
     }
 
     /// The contestants that are MPI.

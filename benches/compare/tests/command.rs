@@ -32,6 +32,8 @@ fn every_plot_is_drawn_from_the_json_alone() {
             "latency",
             &["put, shared memory", "rma-async", "Open MPI", "memcpy", "1 MiB", "10 µs"][..],
         ),
+        ("programs", &["tiles", "tcp", "the fastest MPI", "2x"]),
+        ("collectives", &["alltoall", "shared memory", "0.5x"]),
         ("bandwidth", &["10 GB/s", "memcpy"]),
         ("ratio", &["1x", "limit"]),
         ("overlap", &["receive, tcp", "MPICH", "100%"]),

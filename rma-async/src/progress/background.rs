@@ -8,6 +8,8 @@ use rma_core::transport::Sleep;
 use rma_launch::Notice;
 use rustix::process::{Signal, getpid, kill_process};
 
+use rma_core::transport::Direction;
+
 use super::spin::{LONGEST_SLEEP, READY_PER_TURN, SHORTEST_SLEEP};
 use super::{Engine, Guard};
 use crate::engine::base::{Exit, Kick};
@@ -192,15 +194,18 @@ pub(super) fn progress_unaided(engine: &Engine) {
 impl Engine {
     /// Call this after an operation that was counted and was over at its call. A loop of those has no future that polls.
     #[inline(always)]
-    pub(crate) fn keep_moving(&self) {
+    pub(crate) fn keep_moving(&self, direction: Direction) {
         if self.counters.of_thread().is_multiple_of(READY_PER_TURN) {
-            self.take_a_turn();
+            self.take_a_turn(direction);
         }
     }
 
+    /// A loop that reads may be waiting for a peer that has yet to connect, and only system calls let that peer in.
     #[cold]
-    fn take_a_turn(&self) {
-        if self.has_background.load(Relaxed) {
+    fn take_a_turn(&self, direction: Direction) {
+        if self.has_background.load(Relaxed)
+            || (direction == Direction::Write && !self.is_simulated)
+        {
             self.try_lock().map(|mut state| state.turn());
         } else {
             step_by_hand(self);

@@ -4,6 +4,7 @@ use std::task::Poll;
 
 use rma_core::amo::Code;
 use rma_core::error::Result;
+use rma_core::transport::Direction;
 
 use super::Remote;
 use crate::engine::rma::Fetched;
@@ -119,7 +120,7 @@ impl<T: Word> Remote<T> {
     ) -> Operation<R> {
         let amo = amo::<T>(code, operand, expected);
         match self.apply_inline(offset, amo) {
-            Some(old) => self.ready(How::read(old, expected)),
+            Some(old) => self.ready(Direction::Read, How::read(old, expected)),
             None => {
                 Operation::waiting(self.enter_atomic(offset, code, operand, expected), How::finish)
             }

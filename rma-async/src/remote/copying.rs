@@ -4,6 +4,7 @@
 use bytemuck::Pod;
 use rma_core::error::{Result, system};
 use rma_core::packet::Action;
+use rma_core::transport::Direction;
 
 use super::Remote;
 use crate::engine::rma::Plan;
@@ -21,7 +22,7 @@ impl<T: Pod> Remote<T> {
     #[inline(always)]
     pub fn put_slice(&self, offset: usize, data: &[T]) -> Operation<()> {
         if self.write_inline(offset, data) {
-            return self.ready(());
+            return self.ready(Direction::Write, ());
         }
         let bytes = bytemuck::cast_slice(data);
         Operation::waiting(self.staged(offset, data.len(), Some(bytes)), finish::done)
@@ -47,7 +48,8 @@ impl<T: Pod> Remote<T> {
         if let Some((mapped, at)) = self.mapped(offset, len) {
             let mut data = zeroed(len);
             if data.as_mut().map_or(true, |data| mapped.read(at, bytemuck::cast_slice_mut(data))) {
-                return data.map_or_else(Operation::refused, |data| self.ready(data));
+                return data
+                    .map_or_else(Operation::refused, |data| self.ready(Direction::Read, data));
             }
         }
         Operation::waiting(self.staged(offset, len, None), |wait| {
@@ -72,7 +74,7 @@ impl<T: Pod> Remote<T> {
             .mapped(offset, 1)
             .is_some_and(|(mapped, at)| mapped.read(at, bytemuck::bytes_of_mut(&mut value)))
         {
-            return self.ready(value);
+            return self.ready(Direction::Read, value);
         }
         Operation::waiting(self.staged(offset, 1, None), finish::value)
     }

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rma_core::amo::Amo;
 use rma_core::error::{Error, Result, invalid, within};
+use rma_core::transport::Direction;
 
 pub use boxed::RemoteBox;
 pub use selection::Selection;
@@ -194,8 +195,8 @@ impl<T: Pod> Remote<T> {
 
     /// The future of an operation that was over at its call.
     #[inline(always)]
-    fn ready<R, E>(&self, result: R) -> Operation<R, E> {
-        self.handle().keep_moving();
+    fn ready<R, E>(&self, direction: Direction, result: R) -> Operation<R, E> {
+        self.handle().keep_moving(direction);
         Operation::ready(result)
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use bytemuck::Pod;
 use rma_core::error::{Cause, Result, within};
 use rma_core::packet::Action;
+use rma_core::transport::Direction;
 
 use super::Remote;
 use crate::engine::rma::{Plan, Site};
@@ -162,9 +163,10 @@ impl<'a, T: Pod> Selection<'a, T> {
             }
             _ => Err(Stop::Refused),
         };
+        let direction = if action.fetches() { Direction::Read } else { Direction::Write };
         let entry = match outcome {
             Ok(()) => match self.remote.notify(raw, tag) {
-                Ok(raw) => return self.remote.ready(from_raw(raw)),
+                Ok(raw) => return self.remote.ready(direction, from_raw(raw)),
                 Err(entry) => entry,
             },
             Err(stop) => self.enter(action, offset, checked, stop, Ok(raw), tag),

@@ -7,6 +7,7 @@ use rma_core::amo::{Amo, Code};
 use rma_core::error::{Cause, Result, invalid, within};
 use rma_core::matching::Pattern;
 use rma_core::packet::Action;
+use rma_core::transport::Direction;
 
 use super::sources::Borrowed;
 use super::{Part, Remote, Selection};
@@ -72,7 +73,7 @@ impl<'a, T: Word> Signal<'a, T> {
         if self.word.apply_inline(self.offset, self.amo).is_none() {
             return self.enter();
         }
-        self.word.handle().keep_moving();
+        self.word.handle().keep_moving(Direction::Write);
         Ok(())
     }
 
@@ -84,7 +85,7 @@ impl<'a, T: Word> Signal<'a, T> {
             self.word.site(self.offset, 1),
             self.amo,
         )?;
-        self.word.handle().keep_moving();
+        self.word.handle().keep_moving(Direction::Write);
         Ok(())
     }
 }
@@ -179,7 +180,7 @@ impl<T: Pod> Selection<'_, T> {
         let (site, plan) = Self { near: None, ..self }.aim(Action::Put, offset, checked, stop);
         let put = Some((site, plan, packed?));
         word.lock_in_order().rma().start_signal(put, word.site(signal.offset, 1), signal.amo)?;
-        handle.keep_moving();
+        handle.keep_moving(Direction::Write);
         Ok(())
     }
 }
@@ -241,7 +242,7 @@ impl<T: Word> Remote<T> {
         let load = amo::<T>(Code::Load, to_bits(value), 0);
         if let Some(bits) = self.apply_inline(offset, load).filter(|&bits| test(bits, load.operand))
         {
-            return self.ready(from_bits(bits));
+            return self.ready(Direction::Read, from_bits(bits));
         }
         let (attachment, block) = (self.attachment.clone(), self.block().cloned());
         let wait =

@@ -7,6 +7,7 @@ use std::ops::{Range, RangeBounds};
 use bytemuck::Pod;
 use rma_core::error::{Result, within};
 use rma_core::packet::Action;
+use rma_core::transport::Direction;
 
 use super::{Remote, Selection};
 use crate::memory::{Chunk, Fill, Near, Place, Raw, Stop, View, resolve};
@@ -149,7 +150,7 @@ impl<T: Pod> Selection<'_, T> {
 
     fn start_from(self, action: Action, offset: usize, source: Borrowed<'_, T>) -> Operation<()> {
         let Some((checked, stop, packed)) = self.try_from(action, offset, source) else {
-            return self.remote.ready(());
+            return self.remote.ready(Direction::Write, ());
         };
         let entry = Self { near: None, ..self }.enter(action, offset, checked, stop, packed, None);
         Operation::waiting(entry, finish::done)

@@ -87,7 +87,7 @@ impl<T: Pod> Remote<T> {
             };
         let entry = match is_done {
             true => match self.notify(raw, tag) {
-                Ok(raw) => return self.ready(from_raw(raw)),
+                Ok(raw) => return self.ready(direction, from_raw(raw)),
                 Err(entry) => entry,
             },
             false => self.enter_plain(direction, offset, raw, tag),

@@ -12,7 +12,8 @@ async fn writable_neighbour(epoch: FenceEpoch<u8>) {
 
 fn part_beside_interior(mut exposure: Exposure<u8, Halos>) {
     let part = exposure.part();
-    let _ = part.read(0, &mut exposure);
+    exposure.fill(1);
+    let _ = part.read(0, &mut [0]);
 }
 
 fn main() {}

@@ -109,6 +109,7 @@ pub fn report(ranks: Rank) {
 
 #[test]
 fn partners_agree_on_every_size_and_placement() {
+    let _turn = crate::TURN.lock();
     for (ranks, per_host) in (1..40).flat_map(|ranks| [1, 2, 3, 8, 64].map(|it| (ranks, it))) {
         CASES
             .into_iter()
@@ -118,6 +119,7 @@ fn partners_agree_on_every_size_and_placement() {
 
 #[test]
 fn four_thousand_ranks_take_the_steps_and_send_the_bytes_of_their_algorithms() {
+    let _turn = crate::TURN.lock();
     let [short_sum, long_sum, short_cast, long_cast, .., relayed, _] = CASES;
     let on_one_host = |case| cost(case, 4096, 4096);
     assert!([short_sum, short_cast, relayed].into_iter().all(|case| on_one_host(case).steps == 12));

@@ -44,7 +44,11 @@ impl Costs {
         assert!(self.fence.messages <= ranks.ilog2() as usize + 2);
         assert_eq!(self.pscw.messages, 2 * pscw::NEIGHBOURS);
         assert_eq!([self.exclusive, self.shared, self.all], [2, 1, 1]);
-        assert!(self.bytes().iter().zip(small.bytes()).all(|(&bytes, small)| bytes <= small));
+        let (bytes, small) = (self.bytes(), small.bytes());
+        assert!(
+            bytes.iter().zip(small).all(|(&bytes, small)| bytes <= small),
+            "{bytes:?} > {small:?}"
+        );
     }
 }
 
@@ -80,8 +84,13 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
+/// Bytes are counted for the whole process, so the tests take turns.
+#[cfg(test)]
+static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 #[test]
 fn a_thousand_ranks_cost_no_more_than_they_should() {
+    let _turn = TURN.lock();
     let small = Costs::of(SMALL);
     for ranks in [1000, 1024] {
         Costs::of(ranks).check(ranks, &small);

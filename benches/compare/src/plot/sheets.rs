@@ -2,20 +2,23 @@
 
 use super::axis::Scale;
 use super::draw::{Panel, Series, Sheet, Stroke};
-use crate::plan::{OVERLAPS, PROBLEMS, TRANSFERS};
+use crate::plan::{APPS, COLLECTIVES, OVERLAPS, PROBLEMS, TRANSFERS};
 use crate::record::Record;
 use crate::row::{OURS, Part, Transport};
 use crate::units::{show_size, show_time};
 
 const SIZE: (&str, Scale) = ("size", Scale::Bytes);
+const RATIO: (&str, Scale) = ("its time / ours", Scale::Ratio);
 const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
 
 /// Records in ascending order of size and time.
 pub struct Data<'a>(pub Vec<&'a Record>);
 
 /// Each with the name of its file.
-pub fn all(data: &Data) -> [(&'static str, Sheet); 8] {
+pub fn all(data: &Data) -> [(&'static str, Sheet); 10] {
     [
+        ("programs.svg", programs(data)),
+        ("collectives.svg", collectives(data)),
         ("latency.svg", latency(data)),
         ("bandwidth.svg", bandwidth(data)),
         ("ratio.svg", ratio(data)),
@@ -76,6 +79,20 @@ impl<'a> Data<'a> {
             .collect()
     }
 
+    /// A panel with our speed on each transport, as a multiple of the fastest MPI's.
+    fn against_mpi(&self, kernel: &str) -> Panel {
+        let of = |transport| self.of(Part::Programs, transport, kernel);
+        let ours = TRANSPORTS.map(|transport| {
+            of(transport).series(name(&transport.to_string()), Stroke::Solid, |record| {
+                (size(record), record.speedup(OURS, "value"))
+            })
+        });
+        let mpi = TRANSPORTS.map(|transport| {
+            of(transport).series("the fastest MPI", Stroke::Reference, |record| (size(record), 1.0))
+        });
+        Panel { title: kernel.into(), series: ours.into_iter().chain(mpi).collect() }
+    }
+
     /// A row for each transport, and a panel for each kernel.
     fn grid(
         &self,
@@ -109,6 +126,25 @@ impl<'a> Data<'a> {
     }
 }
 
+fn programs(data: &Data) -> Sheet {
+    Sheet {
+        title: "Small programs against the fastest MPI (higher is better)",
+        x: ("size in elements", Scale::Count),
+        y: RATIO,
+        rows: in_pairs(data, APPS.map(|(kernel, _)| kernel)),
+    }
+}
+
+fn collectives(data: &Data) -> Sheet {
+    let title = "Collectives against the fastest MPI (higher is better)";
+    Sheet { title, x: SIZE, y: RATIO, rows: in_pairs(data, COLLECTIVES) }
+}
+
+fn in_pairs(data: &Data, kernels: [&str; 4]) -> Vec<Vec<Panel>> {
+    let row = |pair: &[&str]| pair.iter().map(|kernel| data.against_mpi(kernel)).collect();
+    kernels.chunks(2).map(row).collect()
+}
+
 fn latency(data: &Data) -> Sheet {
     let title = "Latency of one awaited operation (lower is better)";
     Sheet { title, x: SIZE, y: ("time", Scale::Time), rows: data.sweep(|_, ns| ns) }
@@ -134,12 +170,7 @@ fn ratio(data: &Data) -> Sheet {
             data.series("limit", Stroke::Reference, |record| (size(record), floor(record))),
         ]
     });
-    Sheet {
-        title: "Speed against the fastest MPI (higher is better)",
-        x: SIZE,
-        y: ("its time / ours", Scale::Ratio),
-        rows,
-    }
+    Sheet { title: "Speed against the fastest MPI (higher is better)", x: SIZE, y: RATIO, rows }
 }
 
 fn overlap(data: &Data) -> Sheet {
