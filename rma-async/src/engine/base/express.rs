@@ -1,7 +1,7 @@
 //! The express path: a thread that waits for one particular frame polls for it, and skips the dispatch.
 //!
 //! Receives, notifications, collectives and the waits of an epoch all use this loop. Any
-//! other event ends the spin, and goes to the driver as a [`Signal`].
+//! other event ends the spin, and goes to the driver as an [`Upcall`].
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU32;
@@ -14,7 +14,7 @@ use rma_core::wire::Body;
 
 use super::Base;
 use super::link::Links;
-use super::signal::Signal;
+use super::upcall::Upcall;
 
 /// A budget of polls, which ends early if another thread wants the engine's lock.
 pub(crate) struct Spin<'a> {
@@ -49,7 +49,7 @@ impl Base {
             match *event {
                 Some(Event::Frame { peer, len }) => break (peer, len),
                 Some(_) => {
-                    self.signal(Signal::Stray(event.take()?));
+                    self.upcall(Upcall::Stray(event.take()?));
                     return None;
                 }
                 None if spin.is_contended() => return None,
@@ -58,7 +58,7 @@ impl Base {
         };
         let taken = take(&mut self.links, peer, &mut self.frame[..len], landing);
         if taken.is_none() {
-            self.signal(Signal::Stray(Event::Frame { peer, len }));
+            self.upcall(Upcall::Stray(Event::Frame { peer, len }));
         } else if peer >= self.size {
             self.link(peer).counts.on_received(len);
         }

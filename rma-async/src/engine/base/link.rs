@@ -21,7 +21,7 @@ use super::counts::{ByteCounts, Counts, PeerAddress};
 use super::op::Tracked;
 use super::outbox::{Busy, Outbox};
 use super::routes::{Route, Routes};
-use super::signal::Kick;
+use super::upcall::Kick;
 use crate::memory::{Account, Neighbour};
 
 /// A link's index. It is dense, so each service finds its own state for a peer in a [`PerLink`].

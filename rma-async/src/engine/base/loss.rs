@@ -7,7 +7,7 @@ use rma_core::{Rank, lane};
 use super::Base;
 use super::link::{Link, Status};
 use super::mail::{Order, Report};
-use super::signal::Signal;
+use super::upcall::Upcall;
 
 /// How a rank has gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +36,7 @@ pub(crate) struct Loss {
 }
 
 impl Base {
-    /// Ends the link to `peer` at once, and queues the [`Signal`] that ends whatever waits on it.
+    /// Ends the link to `peer` at once, and queues the [`Upcall`] that ends whatever waits on it.
     pub(crate) fn lose(&mut self, peer: Rank, error: Error, is_silent: bool, exit: Exit) {
         let is_outsider = self.is_outsider(peer);
         let link = self.links.get_or_new(peer);
@@ -56,7 +56,7 @@ impl Base {
             self.read_counts(self.id(peer));
             self.links.routes.disconnect(peer, route);
         }
-        self.signal(Signal::Lost(Loss { peer, error: error.clone(), is_silent, exit, was_open }));
+        self.upcall(Upcall::Lost(Loss { peer, error: error.clone(), is_silent, exit, was_open }));
         if lane::is_remote_lane(peer) {
             return;
         }

@@ -12,7 +12,7 @@ use rma_core::wire::RegionId;
 
 use super::Base;
 use super::op::Op;
-use super::signal::Signal;
+use super::upcall::Upcall;
 use super::waits::FlushOf;
 
 pub(crate) enum Mail {
@@ -109,7 +109,7 @@ impl Base {
             return self.report(Report::LetGo(block));
         }
         match block.into_last() {
-            Some(block) if self.lane == 0 => self.signal(Signal::BlockUnused(block)),
+            Some(block) if self.lane == 0 => self.upcall(Upcall::BlockUnused(block)),
             Some(block) => self.report(Report::BlockUnused(block)),
             None => {}
         }

@@ -1,7 +1,7 @@
 //! What every service builds on: the operation table, the links and their routes, flushes, deferred
 //! errors, and the work that waits until the current handler has returned.
 //!
-//! This layer knows no protocol. It reaches the layers above it only by queueing a [`Signal`].
+//! This layer knows no protocol. It reaches the layers above it only by queueing an [`Upcall`].
 
 mod clock;
 mod counts;
@@ -16,7 +16,7 @@ mod op;
 mod outbox;
 mod pending;
 mod routes;
-mod signal;
+mod upcall;
 mod waits;
 
 use std::collections::VecDeque;
@@ -50,7 +50,7 @@ pub(crate) use outbox::{Busy, is_local, refusal, result_of};
 pub(crate) use pending::{ANSWER, EARLIER_OPERATIONS, TRANSPORT};
 pub use pending::{OperationKind, Pending};
 pub(crate) use routes::{Carrier, Route, Routes};
-pub(crate) use signal::{After, Kick, Signal};
+pub(crate) use upcall::{After, Kick, Upcall};
 pub(crate) use waits::{Composite, FlushOf};
 
 use crate::memory::{Heap, Neighbour};
@@ -124,7 +124,7 @@ pub(crate) struct Base {
     pub(crate) refusal: Option<Error>,
     /// Set when the driver has something to do before the lock is released.
     pub(crate) needs_drain: bool,
-    signals: VecDeque<Signal>,
+    upcalls: VecDeque<Upcall>,
     /// Peers with something new to transmit, and peers to retry at the next poll.
     dirty: Vec<Rank>,
     blocked: Vec<Rank>,
@@ -164,7 +164,8 @@ impl Base {
             closing: None,
             refusal: None,
             needs_drain: false,
-            signals: VecDeque::new(),
+            // The first upcall may come late, and should not allocate.
+            upcalls: VecDeque::with_capacity(4),
             dirty: Vec::new(),
             blocked: Vec::new(),
             after: After::default(),

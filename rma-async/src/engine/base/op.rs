@@ -15,7 +15,7 @@ use super::Base;
 use super::clock::Moment;
 use super::deferred::{Errors, Reports};
 use super::pending::{OperationKind, Pending};
-use super::signal::Signal;
+use super::upcall::Upcall;
 use super::waits::Effects;
 use crate::memory::{Lent, Raw};
 
@@ -276,6 +276,6 @@ impl Base {
         if let Err(error) = &result {
             self.keep_error(id, &op, error);
         }
-        self.signal(Signal::Orphaned(Part { op, result }));
+        self.upcall(Upcall::Orphaned(Part { op, result }));
     }
 }

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::Base;
 use super::link::LinkId;
 use super::routes::Route;
-use super::signal::Kick;
+use super::upcall::Kick;
 
 /// Twice what a peer can cause by revoking all its regions at once.
 const MOST_RESPONSES: usize = 2 * control::REGIONS;

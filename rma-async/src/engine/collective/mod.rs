@@ -28,8 +28,8 @@ pub(crate) use runner::Collective;
 use runner::Runner;
 
 use crate::engine::base::{
-    Base, Errors, FlushOf, Handler, Op, OperationKind, Part, Pending, PerLink, Service, Signal,
-    Spin,
+    Base, Errors, FlushOf, Handler, Op, OperationKind, Part, Pending, PerLink, Service, Spin,
+    Upcall,
 };
 use crate::engine::group::GroupState;
 use crate::engine::message::{MessageState, Messages};
@@ -261,10 +261,10 @@ impl Collectives<'_> {
         Some(self.own.runner(context).buffers.finish(self.base))
     }
 
-    /// A collective has ended. Another service's operation hears of it by a signal.
+    /// A collective has ended. Another service's operation hears of it by an upcall.
     fn end(&mut self, id: OpId, mut buffers: Buffers, result: Result<()>) {
         if self.base.ops[id].service != Service::Collective {
-            return self.base.signal(Signal::Met(id, result));
+            return self.base.upcall(Upcall::Met(id, result));
         }
         if let (CollectiveRequest::Run { founds, .. }, Err(error)) = (self.request(id), &result)
             && let Some(world) = founds.take()

@@ -63,7 +63,7 @@ fn on_bytes(driver: &mut Driver, peer: Rank, bytes: &[u8]) -> Checked {
     check_and_dispatch(driver, link, header.kind, rest)?;
     // Each frame must find the work of the last one done. Losing the peer empties this queue.
     while let Some(bytes) = driver.base.links[link].order.take_due() {
-        driver.handle_signals();
+        driver.handle_upcalls();
         let (header, rest) = Header::split(&bytes)?;
         if driver.base.links[link].is_open() {
             check_and_dispatch(driver, link, header.kind, rest)?;

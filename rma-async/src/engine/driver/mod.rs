@@ -1,4 +1,4 @@
-//! The top of the engine. The driver polls the transports, hands each event and each signal to its
+//! The top of the engine. The driver polls the transports, hands each event and each upcall to its
 //! service, and has the services transmit. It also runs [connections](connections) and the [shutdown](shutdown).
 
 mod connections;
@@ -36,7 +36,7 @@ pub(crate) use services::Services;
 pub(crate) use shutdown::Shutdown;
 use shutdown::ShutdownState;
 
-use crate::engine::base::{Base, Busy, Identity, Kick, Routes, Service, Signal};
+use crate::engine::base::{Base, Busy, Identity, Kick, Routes, Service, Upcall};
 
 /// How many events one turn handles, so that a flood does not keep the lock for ever.
 const EVENTS_PER_TURN: usize = 64;
@@ -129,8 +129,8 @@ impl Driver {
     fn drain_now(&mut self) {
         let mut budget = OWN_BYTES_PER_DRAIN;
         while self.base.needs_drain {
-            if let Some(signal) = self.base.next_signal() {
-                self.on_signal(signal);
+            if let Some(upcall) = self.base.next_upcall() {
+                self.on_upcall(upcall);
             } else if let Some(peer) = self.base.next_dirty() {
                 if self.transmit(peer).is_err() {
                     self.base.put_off(peer);
@@ -160,23 +160,23 @@ impl Driver {
         self.base.needs_drain = self.base.closing.is_some() || self.base.has_own_frames;
     }
 
-    fn handle_signals(&mut self) {
-        while let Some(signal) = self.base.next_signal() {
-            self.on_signal(signal);
+    fn handle_upcalls(&mut self) {
+        while let Some(upcall) = self.base.next_upcall() {
+            self.on_upcall(upcall);
         }
     }
 
-    fn on_signal(&mut self, signal: Signal) {
-        match signal {
-            Signal::Orphaned(part) => on_orphaned(self, part),
-            Signal::Lost(loss) => on_loss(self, loss),
-            Signal::Read(key, buffer, result) => self.messages().on_read(key, buffer, result),
-            Signal::Met(id, result) if self.base.ops[id].service == Service::Window => {
+    fn on_upcall(&mut self, upcall: Upcall) {
+        match upcall {
+            Upcall::Orphaned(part) => on_orphaned(self, part),
+            Upcall::Lost(loss) => on_loss(self, loss),
+            Upcall::Read(key, buffer, result) => self.messages().on_read(key, buffer, result),
+            Upcall::Met(id, result) if self.base.ops[id].service == Service::Window => {
                 self.windows().on_met(id, result)
             }
-            Signal::Met(id, result) => self.shutdown().on_last_barrier(id, result),
-            Signal::BlockUnused(block) => self.alloc().release_block(block),
-            Signal::Stray(event) => on_event(self, event),
+            Upcall::Met(id, result) => self.shutdown().on_last_barrier(id, result),
+            Upcall::BlockUnused(block) => self.alloc().release_block(block),
+            Upcall::Stray(event) => on_event(self, event),
         }
     }
 

@@ -14,7 +14,7 @@ use rma_core::packet::Action;
 use super::packing::{Job, SMALL};
 use super::{Rma, RmaPeer, RmaState};
 use crate::engine::base::TRANSPORT;
-use crate::engine::base::{Kick, LinkId, Pending, Signal};
+use crate::engine::base::{Kick, LinkId, Pending, Upcall};
 use crate::engine::region::{Access, Attachment};
 use crate::memory::{Lent, Place, Raw};
 
@@ -147,7 +147,7 @@ impl Rma<'_> {
             }
     }
 
-    /// Reads the `len` bytes of a message into `buffer`. [`Signal::Read`] follows, with the key `message`.
+    /// Reads the `len` bytes of a message into `buffer`. [`Upcall::Read`] follows, with the key `message`.
     pub(crate) fn start_read(&mut self, message: usize, len: usize, buffer: Raw, far: Far) {
         self.add_transfer(Plan::plain(Action::Get, len), buffer, far, Purpose::Message(message));
     }
@@ -320,7 +320,7 @@ impl Rma<'_> {
     fn report_transfer(&mut self, purpose: Purpose, buffer: Option<Raw>, result: Result<()>) {
         match purpose {
             Purpose::Op(id) => self.on_transfer_done(id, buffer, result),
-            Purpose::Message(key) => self.base.signal(Signal::Read(key, buffer, result)),
+            Purpose::Message(key) => self.base.upcall(Upcall::Read(key, buffer, result)),
             Purpose::None => self.base.free(buffer),
         }
     }

@@ -12,9 +12,9 @@ use super::mail::Mail;
 use super::op::Part;
 use crate::memory::Raw;
 
-/// How a result travels up. The driver handles every signal before the lock is released, so no
+/// How a result travels up. The driver handles every upcall before the lock is released, so no
 /// handler ever runs inside another.
-pub(crate) enum Signal {
+pub(crate) enum Upcall {
     /// An operation with no future has ended. Its table entry is already free.
     Orphaned(Part),
     /// A link has been marked as lost, and each service must now end what waited on it.
@@ -57,14 +57,14 @@ pub(crate) struct After {
 }
 
 impl Base {
-    pub(crate) fn signal(&mut self, signal: Signal) {
-        self.signals.push_back(signal);
+    pub(crate) fn upcall(&mut self, upcall: Upcall) {
+        self.upcalls.push_back(upcall);
         self.needs_drain = true;
     }
 
     #[inline]
-    pub(crate) fn next_signal(&mut self) -> Option<Signal> {
-        self.signals.pop_front()
+    pub(crate) fn next_upcall(&mut self) -> Option<Upcall> {
+        self.upcalls.pop_front()
     }
 
     pub(crate) fn wake(&mut self, waker: Option<Waker>) {
