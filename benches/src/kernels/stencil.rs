@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rma_async::window::{NoEpochs, Window};
-use rma_async::{Buf, Condition, Peer, Remote, Signal, World};
+use rma_async::{Condition, Peer, Remote, Signal, World};
 
 use super::Figure;
 use crate::Result;
@@ -15,7 +15,7 @@ const FLAG: usize = 8;
 struct Stencil {
     side: usize,
     step: usize,
-    grids: [Buf<f64>; 2],
+    grids: [Vec<f64>; 2],
     face: Vec<f64>,
     window: Window<f64, NoEpochs>,
     ours: Remote<f64>,
@@ -109,8 +109,7 @@ pub async fn measure(world: &World, side: usize) -> Result<Figure> {
     let window = Window::<f64, NoEpochs>::allocate(world, 2 * FLAG + 4 * area).await?;
     let (ours, theirs, peer) =
         (window.target(world.rank()).await?, window.target(other).await?, world.peer(other)?);
-    let (grids, face) =
-        ([world.buf((side + 2).pow(3))?, world.buf((side + 2).pow(3))?], vec![0.0; area]);
+    let (grids, face) = ([(); 2].map(|()| vec![0.0; (side + 2).pow(3)]), vec![0.0; area]);
     let mut kernel = Stencil { side, step: 0, grids, face, window, ours, theirs, peer };
     let (figure, _) = ns_per_step(world, &mut kernel).await?;
     // In a ring all layers stay alike.
