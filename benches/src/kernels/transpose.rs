@@ -19,7 +19,7 @@ struct Transpose<'a> {
     a: Option<Window<f64, Fence>>,
     b: Buf<f64>,
     peer: Peer,
-    /// Room for the square that goes to a rank on another host, and for the one that comes from it.
+    /// Room for the square that goes to a rank on another host, and for the one that comes from it. `None` on one host.
     squares: Option<[Buf<f64>; 2]>,
 }
 
@@ -50,12 +50,8 @@ impl Steps for Transpose<'_> {
         let (order, side, rank) = (self.order, self.side, self.world.rank());
         let (ours, theirs) = (rank * side, (1 - rank) * side);
         for _ in 0..steps {
-            let a = take(&mut self.a)?.fence_read_only().await?;
-            if let Some(strip) = a.neighbour(1 - rank).await? {
-                add_turned(&mut self.b[ours..], order, &a[ours..], order, side);
-                add_turned(&mut self.b[theirs..], order, &strip[ours..], order, side);
-            } else {
-                let [mut out, back] = take(&mut self.squares)?;
+            let mut a = take(&mut self.a)?;
+            if let Some([mut out, back]) = self.squares.take() {
                 let receive = self.peer.recv_into(DATA, back);
                 let rows = out.chunks_exact_mut(side).zip(a.chunks_exact(order));
                 rows.for_each(|(packed, row)| packed.copy_from_slice(&row[theirs..][..side]));
@@ -63,8 +59,15 @@ impl Steps for Transpose<'_> {
                 add_turned(&mut self.b[ours..], order, &a[ours..], order, side);
                 let [_, back] = self.squares.insert([send.await?, receive.await?.into_buffer()]);
                 add_turned(&mut self.b[theirs..], order, back, side, side);
+            } else {
+                let epoch = a.fence_read_only().await?;
+                let strip = epoch.neighbour(1 - rank).await?.ok_or("the strip is out of reach")?;
+                add_turned(&mut self.b[ours..], order, &epoch[ours..], order, side);
+                add_turned(&mut self.b[theirs..], order, &strip[ours..], order, side);
+                drop(strip);
+                a = epoch.end().await?;
             }
-            self.a.insert(a.end().await?).iter_mut().for_each(|element| *element += 1.0);
+            self.a.insert(a).iter_mut().for_each(|element| *element += 1.0);
         }
         Ok(())
     }
@@ -78,7 +81,9 @@ pub async fn measure(world: &World, order: usize) -> Result<Figure> {
     let mut a = Window::<f64, Fence>::allocate(world, side.saturating_mul(order)).await?;
     a.iter_mut().zip(first * order..).for_each(|(element, number)| *element = number as f64);
     let (b, peer) = (world.buf(a.len())?, world.peer(1 - world.rank())?);
-    let squares = Some([world.buf(side * side)?, world.buf(side * side)?]);
+    let is_near = peer.transport_name().as_deref() == Some("shm");
+    let squares =
+        if is_near { None } else { Some([world.buf(side * side)?, world.buf(side * side)?]) };
     let mut kernel = Transpose { world, order, side, a: Some(a), b, peer, squares };
     let (figure, steps) = ns_per_step(world, &mut kernel).await?;
     let expected = |at: usize| {
