@@ -1,8 +1,8 @@
 //! Collectives, without their memory and their transport.
 //!
-//! Every collective begins with the same [walk], in which partners compare their [intents](intent). A
-//! [schedule] says what data goes with each meeting of the walk, and what follows once all ranks agree.
-//! A [context] runs one schedule after another.
+//! Every collective begins with the same *walk*, in which partners compare their [`Intent`]s. A
+//! [`Schedule`] says what data goes with each meeting of the walk, and what follows once all ranks agree.
+//! A [`Context`] runs one schedule after another.
 
 mod alltoall;
 mod blocks;
