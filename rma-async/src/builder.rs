@@ -140,7 +140,8 @@ impl Builder {
     }
 
     /// Where other hosts reach this one: the name or address of a network interface, or a libfabric domain
-    /// such as `mlx5_0`. `RMA_INTERFACE`; by default an RDMA device if there is one, and for
+    /// such as `mlx5_0`. With a list of up to eight, such as `ib0,ib1`, large transfers are striped over them.
+    /// `RMA_INTERFACE`; by default the fastest and nearest RDMA device if there is one, and for
     /// sockets the interface with the default route, or loopback if the job is on one host.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.choices.fabric.interface = Some(name.into());

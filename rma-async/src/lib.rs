@@ -88,7 +88,6 @@ mod remote;
 pub mod service;
 mod settings;
 mod token;
-mod warning;
 pub mod window;
 mod word;
 mod world;

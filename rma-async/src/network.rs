@@ -1,7 +1,11 @@
 //! Which network an endpoint is willing to use for the peers that it shares no memory with.
 
-use rma_core::error::Result;
+use std::fmt::Display;
+use std::sync::Once;
+
+use rma_core::error::{Result, invalid};
 use rma_fabric::Choice;
+use rma_net::Interface;
 
 use crate::settings::{Encryption, Settings, Transport};
 
@@ -34,23 +38,42 @@ impl Network {
     }
 }
 
-/// Loads libfabric on a host that has RDMA hardware, and gives the provider that drives that hardware.
-pub(crate) fn choose_rdma(settings: &Settings) -> Option<Choice> {
-    let why = match Choice::make(&settings.fabric, true) {
-        Ok(choice) if !choice.is_software() => return Some(choice),
-        Ok(choice) => format!("libfabric offers only {}", choice.summary().provider),
-        Err(error) => error.to_string(),
-    };
-    rma_core::log!(warn, why, "this host has RDMA hardware, but TCP is used");
-    None
+/// Says once in each process that RDMA hardware goes unused.
+pub(crate) fn warn_of_tcp(why: impl Display) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        rma_core::alert!("rma: this host has RDMA hardware, but TCP is used: {why}; set RMA_TRANSPORT=tcp if that is meant")
+    });
 }
 
-/// The interface that other hosts should reach us by.
-pub(crate) fn interface(settings: &Settings) -> Result<rma_net::Interface> {
-    let named = rma_net::choose_interface(settings.fabric.interface.as_deref());
-    match Network::wanted(settings) {
-        // The name may be that of an RDMA device, which has no address.
-        Network::Rdma | Network::FabricOnly => named.or_else(|_| rma_net::choose_interface(None)),
-        _ => named,
+/// Loads libfabric on a host that has RDMA hardware, and gives the provider that drives that hardware.
+pub(crate) fn choose_rdma(settings: &Settings, job: u128) -> Result<Choice> {
+    let choice = Choice::make(&settings.fabric, true, job)?;
+    if choice.is_software() {
+        Err(invalid(format!(
+            "libfabric would use {}: {}",
+            choice.summary().provider,
+            choice.reason
+        )))
+    } else {
+        Ok(choice)
+    }
+}
+
+/// The interfaces that other hosts should reach us by, one for each rail of TCP. Names of RDMA devices are not for sockets.
+/// Unless libfabric `has_vouched` for the names, each must be an interface or a device that the kernel knows.
+pub(crate) fn interfaces(settings: &Settings, has_vouched: bool) -> Result<Vec<Interface>> {
+    let list = settings.fabric.interface.as_deref();
+    let is_known =
+        |name| rma_fabric::is_device(name) || rma_net::choose_interfaces(Some(name)).is_ok();
+    let may_name_devices = matches!(Network::wanted(settings), Network::Rdma | Network::FabricOnly);
+    match rma_net::choose_interfaces(list) {
+        Err(_)
+            if may_name_devices
+                && (has_vouched || list.into_iter().flat_map(rma_net::names).all(is_known)) =>
+        {
+            rma_net::choose_interfaces(None)
+        }
+        named => named,
     }
 }

@@ -96,7 +96,20 @@ impl Peer {
     /// This does not connect. It is `None` until something has passed between the two, and again once
     /// the peer has closed or is lost.
     pub fn transport_name(&self) -> Option<String> {
-        self.handle.lock().base.transport_to(self.rank).map(Into::into)
+        self.handle.lock().base.transport_to(self.rank).map(|via| via.name_for(self.rank).into())
+    }
+
+    /// This side's network interfaces or RDMA devices for the peer's transport, such as `mlx5_0`. Messages go over the first.
+    ///
+    /// It is empty on shared memory, whenever [`transport_name`](Self::transport_name) is `None`, and for a connection
+    /// over TCP unless [`Builder::interface`](crate::Builder::interface) is set.
+    pub fn interfaces(&self) -> Vec<String> {
+        self.handle
+            .lock()
+            .base
+            .transport_to(self.rank)
+            .map(|via| via.interfaces())
+            .unwrap_or_default()
     }
 
     /// Who is at the other end of a connection. `None` for a rank of the job.

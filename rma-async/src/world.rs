@@ -104,6 +104,19 @@ impl World {
         Ok(Peer { rank: self.handle().member(rank)?, handle: self.handle().clone() })
     }
 
+    /// The name of the host that `rank` runs on, or its [`Builder::host_id`]. The launcher is asked, so that rank may be lost.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rank, or the launcher does not tell.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn host_of(&self, rank: usize) -> Result<String> {
+        crate::bootstrap::host_of(self.handle(), self.handle().member(rank)?).await
+    }
+
     /// Allocates `len` zeroed elements.
     ///
     /// # Errors

@@ -21,6 +21,19 @@ macro_rules! log {
     }};
 }
 
+/// A warning that the user must see. It goes to standard error in a program that keeps no log.
+#[macro_export]
+macro_rules! alert {
+    ($($text:tt)*) => {{
+        let text = format!($($text)*);
+        if $crate::contain::contain(|| tracing::enabled!(tracing::Level::WARN)) == Some(true) {
+            $crate::log!(warn, "{text}");
+        } else {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{text}\n").as_bytes());
+        }
+    }};
+}
+
 /// A value of the program's whose drop is [contained](contain).
 pub struct Contained<T>(Option<T>);
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use tree::Tree;
 
 /// The free ranges, or *holes*. Every method except the iterators takes time logarithmic in their number.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Holes {
     by_place: Tree,
     /// The length and the start of each hole.

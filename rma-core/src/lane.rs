@@ -23,7 +23,11 @@ pub fn rank_of(peer: Rank) -> Rank {
     peer % MOST_RANKS
 }
 
+pub fn number_of(peer: Rank) -> usize {
+    (peer >> RANK_BITS) as usize
+}
+
 /// Whether `peer` is a rank of a job of `size`, or a lane of one.
 pub fn is_member(peer: Rank, size: Rank) -> bool {
-    rank_of(peer) < size && ((peer >> RANK_BITS) as usize) < MOST_LANES
+    rank_of(peer) < size && number_of(peer) < MOST_LANES
 }

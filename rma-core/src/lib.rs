@@ -59,6 +59,8 @@ pub mod reduce;
 #[doc(hidden)]
 pub mod sequence;
 #[doc(hidden)]
+pub mod spans;
+#[doc(hidden)]
 pub mod stream;
 #[doc(hidden)]
 pub mod stripe;
@@ -81,4 +83,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 7;
+pub const PROTOCOL_VERSION: u32 = 8;

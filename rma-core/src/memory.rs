@@ -5,7 +5,7 @@
 //! M2. Holding one grants no access by itself: other processes may be writing any part of it.
 #![allow(unsafe_code)]
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::layout::{Shape, locate};
+use crate::spans::Register;
 
 /// One mapping of one segment, or memory of the program's own.
 ///
@@ -30,8 +31,11 @@ pub unsafe trait Memory: Send + Sync {
         false
     }
 
-    /// Has a pool drop a transport's `registration` of it before its memory goes.
-    fn keep(&self, _registration: Box<dyn Send>) {}
+    /// Calls `register` with the [span](crate::spans) around `range`, and closes what that returns before any page of the span goes.
+    /// Only a segment that keeps all its pages may leave this as it is.
+    fn register_span(&self, _range: Range<usize>, register: &mut Register<'_>) {
+        register(0..self.size());
+    }
 }
 
 /// Bytes of one of this endpoint's heap segments, or of the program's own memory.

@@ -24,6 +24,9 @@ pub const SHORT_FRAME: usize = 16384 - 16;
 /// The frame size of a transport on which a system call for each frame costs more than copying the frame.
 pub const MAX_FRAME: usize = (160 << 10) + 112;
 
+/// A *rail* is one of the NICs that a transport uses at once. Frames go on the first, and transfers on all.
+pub const MOST_RAILS: usize = 8;
+
 /// How a peer reaches registered bytes. Add an offset to `address` to reach later bytes.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
@@ -32,6 +35,19 @@ pub const MAX_FRAME: usize = (160 << 10) + 112;
 pub struct Locator {
     pub key: u64,
     pub address: u64,
+    /// The key on each further rail of the fabric, by the rail's number.
+    pub rail_keys: [u32; MOST_RAILS],
+}
+
+impl Locator {
+    pub const fn new(key: u64, address: u64) -> Self {
+        Self { key, address, rail_keys: [0; MOST_RAILS] }
+    }
+
+    #[inline]
+    pub fn plus(self, offset: usize) -> Self {
+        Self { address: self.address.wrapping_add(offset as u64), ..self }
+    }
 }
 
 /// The key under which [given](Mapping::give) memory is stored, among the keys of segments.
@@ -161,6 +177,11 @@ pub trait Transport: Send {
         self.name()
     }
 
+    /// The interfaces or RDMA devices of its rails.
+    fn interfaces(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Starts to connect to a rank of the job, unless either side has done so. Sends are `Busy` meanwhile.
     /// An error is a failure on our side, and the call may be repeated.
     fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()>;
@@ -278,14 +299,17 @@ pub trait Rdma {
         false
     }
 
-    /// The channel of a streamed transport to `peer`, until that is disconnected.
-    fn channel(&mut self, _peer: Rank) -> Option<&mut Channel> {
-        None
-    }
+    /// Visits the channels of a streamed transport to `peer`, which has one for each rail until it is disconnected.
+    fn for_each_channel(&mut self, _peer: Rank, _visit: &mut dyn FnMut(&mut Channel)) {}
 
     /// Lets a connected `peer` reach `extent`. Unless the transport is streamed, only the engine's protocol ends that access,
     /// and the engine keeps the program's own memory alive until then.
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator>;
+
+    /// Lets a trusted `peer` read a message at `extent`. The key may reach the rest of the message's [span](crate::spans), and outlast it.
+    fn register_message(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator> {
+        self.register(peer, extent, false)
+    }
 
     fn deregister(&mut self, peer: Rank, locator: Locator);
 

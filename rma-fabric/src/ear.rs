@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::ofi::Port;
+use crate::ofi::Rails;
 
 /// Turning to the wait fd slows the next completion, so this is longer than a round trip.
 const QUIET_SPELL: Duration = Duration::from_micros(80);
@@ -53,8 +53,8 @@ impl Ear {
     }
 
     /// Tells whether the queue is empty, and its fd, if any, will say when it is not.
-    pub(crate) fn turn_to_fd(&mut self, port: &mut Port) -> bool {
-        let may_sleep = port.may_sleep();
+    pub(crate) fn turn_to_fd(&mut self, rails: &mut Rails) -> bool {
+        let may_sleep = rails.may_sleep();
         if !matches!(self, Self::Deaf) {
             *self = if may_sleep { Self::Listening } else { Self::ALERT };
         }
@@ -62,11 +62,14 @@ impl Ear {
     }
 
     #[inline]
-    pub(crate) fn listen(&mut self, port: &Port) -> Heard {
-        match (&self, port.wait_fd()) {
-            (Self::Listening, Some(fd)) => {
-                let mut fds = [PollFd::new(&fd, PollFlags::IN)];
-                if rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(0) {
+    pub(crate) fn listen(&mut self, rails: &Rails) -> Heard {
+        match self {
+            Self::Listening => {
+                let is_silent = |fd| {
+                    let mut fds = [PollFd::new(&fd, PollFlags::IN)];
+                    rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(0)
+                };
+                if rails.wait_fds().all(is_silent) {
                     return Heard::Silence;
                 }
                 self.reset();
@@ -78,7 +81,7 @@ impl Ear {
 
     /// Whether a poll that has found no completion was traffic all the same.
     #[inline]
-    pub(crate) fn was_traffic(&mut self, heard: Heard, port: &mut Port) -> bool {
+    pub(crate) fn was_traffic(&mut self, heard: Heard, rails: &mut Rails) -> bool {
         let (Heard::Nothing(Some(start)), Self::Polling { guesses, quiet_since }) =
             (heard, &mut *self)
         else {
@@ -90,7 +93,7 @@ impl Ear {
             return true;
         }
         if now - *quiet_since.get_or_insert(start) >= QUIET_SPELL {
-            self.turn_to_fd(port);
+            self.turn_to_fd(rails);
         }
         false
     }

@@ -1,7 +1,7 @@
 //! Internal to `rma-async`, with no stable interface: use that crate instead.
 //!
 //! The transport between hosts. Frames and transfers go over a reliable-datagram endpoint of
-//! libfabric, one for each lane. That says nothing of who a peer is or whether it lives, so each
+//! libfabric, one for each lane and for each further rail. That says nothing of who a peer is or whether it lives, so each
 //! connected pair also keeps a TCP control connection.
 #![allow(missing_docs)]
 
@@ -15,7 +15,7 @@ mod transport;
 
 #[doc(hidden)]
 pub use {
-    choice::{Choice, Wishes, has_hardware, load, offers},
+    choice::{Choice, Wishes, has_hardware, is_device, load, offers},
     ofi::Summary,
     rma_fabric_sys::Library,
     transport::{FabricTransport, Family},

@@ -1,6 +1,6 @@
 //! What the transport keeps for each peer in use.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use rma_core::Rank;
@@ -8,7 +8,7 @@ use rma_core::error::Error;
 
 use crate::control::{Counts, Membership, Record, Socket};
 use crate::ofi::Address;
-use crate::transport::Round;
+use crate::transport::{Path, Round};
 
 pub(crate) enum Phase {
     /// The control connection is being made.
@@ -52,6 +52,10 @@ pub(crate) struct Link {
     /// Messages from the peer bear this.
     pub(crate) token: u64,
     pub(crate) route: Option<Route>,
+    /// One for each rail that both sides have, or none if that is only the first.
+    pub(crate) paths: Vec<Path>,
+    /// The host of a rank or of its lane, while the link is among that host's.
+    pub(crate) host: Option<IpAddr>,
     /// Each side opens with an empty message, the dialler first, so the provider connects one way only.
     pub(crate) owes_probe: bool,
     /// A message has come, and the engine knows of the link.
@@ -95,6 +99,8 @@ impl Link {
             crossed: None,
             token,
             route: None,
+            paths: Vec::new(),
+            host: None,
             owes_probe: false,
             is_open: false,
             dials: 0,

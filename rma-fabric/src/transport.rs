@@ -1,10 +1,13 @@
-//! The [`Transport`] over one port and a set of links.
+//! The [`Transport`] over the ports of its rails and a set of links.
 
 mod adopting;
 mod auditing;
 mod family;
+mod hosts;
 mod joining;
+mod opening;
 mod parting;
+mod paths;
 mod rounds;
 #[cfg(test)]
 mod tests;
@@ -21,24 +24,28 @@ use rma_core::error::{Result, lost};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
 use rma_core::transport::{
-    Direction, Event, Landing, Locator, MAX_FRAME, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer,
-    Transport, Usage,
+    Direction, Event, Landing, Locator, Post, Rdma, SHORT_FRAME, Sleep, Terms, Transfer, Transport,
+    Usage,
 };
 use rma_core::{Rank, lane};
 use rma_fork::CloseOnFork;
+use rma_net::Seat;
 use rma_net::bell::{self, Bell};
 
 pub use family::Family;
+use hosts::Hosts;
+pub(crate) use paths::Path;
 pub(crate) use rounds::Round;
 
-use crate::Choice;
 use crate::control::{Door, Greeting, Membership, Record};
 use crate::ear::Ear;
 use crate::link::{Link, Phase};
-use crate::ofi::{Port, tend_listener};
+use crate::ofi::{Kind, Port, Rails};
 
 /// A transfer is cut into pieces of at most this, so that small ones can go between them.
 const LARGEST_PIECE: usize = 4 << 20;
+/// The same with several rails, each of which should get some pieces of a transfer of a few MiB.
+const STRIPE: usize = 512 << 10;
 /// No completion marks the end of the provider's connecting, so a refused post is retried on a timer.
 const RETRY: Duration = Duration::from_millis(1);
 /// With no wait fd the queue is read on a timer, which slows down while nothing happens.
@@ -50,7 +57,10 @@ const CXI_NAP: Duration = Duration::from_millis(10);
 pub struct FabricTransport {
     name: String,
     /// Taken only by `drop`, to be leaked.
-    port: Option<Port>,
+    rails: Option<Rails>,
+    /// The name of each rail.
+    devices: Vec<String>,
+    seat: Option<Seat>,
     membership: Membership,
     family: Arc<Family>,
     /// A lane has none, since it only dials.
@@ -60,6 +70,8 @@ pub struct FabricTransport {
     is_software: bool,
     ear: Ear,
     greeting: Greeting,
+    further_greetings: Vec<Greeting>,
+    hosts: Hosts,
     links: RankMap<Box<Link>>,
     peers: Vec<Rank>,
     /// Until a link has a route, there is nothing to poll the provider for.
@@ -76,66 +88,17 @@ pub struct FabricTransport {
     is_refused: bool,
     is_retrying: bool,
     nap: Duration,
-    longest_sleep: Sleep,
 }
 
 impl FabricTransport {
-    /// Starts to listen. Without `may_sleep`, the provider is spared the upkeep of a wait fd.
-    pub fn open(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let ip = choice.control;
-        let mut this = Self::without_door(choice, membership.clone(), may_sleep)?;
-        let door = Door::open(membership, ip, 0..=0, &this.bell)?;
-        this.greeting = this.greeting.clone().with_door(door.address);
-        this.door = Some(door);
-        Ok(this)
-    }
-
-    fn without_door(choice: Choice, membership: Membership, may_sleep: bool) -> Result<Self> {
-        let frame = if choice.offer.summary.is_native_tcp() { MAX_FRAME } else { SHORT_FRAME };
-        let port = Port::open(&choice.offer, None, membership.size, frame, may_sleep)?;
-        let rank = membership.rank;
-        Self::new(Family::new(choice.offer, port.domain(), membership, may_sleep), port, rank, true)
-    }
-
-    fn new(family: Arc<Family>, port: Port, rank: Rank, has_own_domain: bool) -> Result<Self> {
-        let (provider, is_software) = (&family.provider.clone(), family.is_software);
-        let (bell, name) = (Bell::new(port.wait_fd())?, port.name()?);
-        if is_software {
-            tend_listener(&name, family.membership.timeout);
-        }
-        Ok(Self {
-            name: format!("fabric:{provider}"),
-            greeting: Greeting::new(rank, provider, port.protocol(), name),
-            membership: Membership { rank, ..family.membership.clone() },
-            family,
-            door: None,
-            has_own_domain,
-            is_software,
-            ear: Ear::new(is_software && port.wait_fd().is_some()),
-            port: Some(port),
-            bell,
-            links: RankMap::default(),
-            peers: Vec::new(),
-            is_in_use: false,
-            has_loose_ends: false,
-            to_retry: BTreeSet::new(),
-            held: None,
-            events: VecDeque::new(),
-            completions: 0,
-            is_refused: false,
-            is_retrying: false,
-            nap: SHORTEST_NAP,
-            longest_sleep: if provider == "cxi" {
-                Sleep::AtMost(CXI_NAP)
-            } else {
-                Sleep::UntilReadable
-            },
-        })
-    }
-
     /// What peers need to reach us.
     pub fn address(&self) -> SocketAddr {
         self.greeting.door()
+    }
+
+    /// What a peer must have too: the provider, and its protocol, version and kind of address.
+    pub fn dialect(&self) -> (String, [u32; 3]) {
+        (self.greeting.provider(), self.greeting.protocol)
     }
 
     pub fn family(&self) -> &Arc<Family> {
@@ -143,8 +106,14 @@ impl FabricTransport {
     }
 
     #[inline]
+    fn rails(&mut self) -> &mut Rails {
+        self.rails.as_mut().expect("it is taken only by `drop`")
+    }
+
+    /// The port of the first rail.
+    #[inline]
     fn port(&mut self) -> &mut Port {
-        self.port.as_mut().expect("it is taken only by `drop`")
+        self.rails().port(0)
     }
 
     /// Any peer that has been seen has one, until it is forgotten.
@@ -195,6 +164,10 @@ impl Transport for FabricTransport {
         &self.name
     }
 
+    fn interfaces(&self) -> Vec<String> {
+        self.devices.clone()
+    }
+
     /// A lane needs no address, since its first lane has been connected to the peer.
     fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()> {
         let address = address
@@ -222,10 +195,8 @@ impl Transport for FabricTransport {
 
     /// A further lane has short frames, which spares it the buffers for long ones.
     fn max_frame(&self, peer: Rank) -> usize {
-        self.port
-            .as_ref()
-            .filter(|_| !lane::is_remote_lane(peer))
-            .map_or(SHORT_FRAME, Port::max_frame)
+        let rails = self.rails.as_ref().filter(|_| !lane::is_remote_lane(peer));
+        rails.map_or(SHORT_FRAME, |rails| rails.ports()[0].max_frame())
     }
 
     fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Post {
@@ -261,7 +232,7 @@ impl Transport for FabricTransport {
     }
 
     fn arm(&mut self) -> Sleep {
-        let port = self.port.as_mut().expect("it is taken only by `drop`");
+        let rails = self.rails.as_mut().expect("it is taken only by `drop`");
         if !self.events.is_empty() {
             return Sleep::No;
         }
@@ -269,14 +240,15 @@ impl Transport for FabricTransport {
             self.bell.arm(None);
             return Sleep::UntilReadable;
         }
-        if !self.ear.turn_to_fd(port) {
+        if !self.ear.turn_to_fd(rails) {
             return Sleep::No;
         }
-        self.bell.arm(port.wait_fd());
+        self.bell.arm(rails.wait_fds());
         self.is_retrying = std::mem::take(&mut self.is_refused);
-        let sleep = match port.wait_fd() {
-            Some(_) => self.longest_sleep,
-            None => {
+        let sleep = match rails.has_wait_fds() {
+            true if rails.kind() == Kind::Cxi => Sleep::AtMost(CXI_NAP),
+            true => Sleep::UntilReadable,
+            false => {
                 self.nap = (self.nap + self.nap / 4).min(LONGEST_NAP);
                 Sleep::AtMost(self.nap)
             }
@@ -293,11 +265,12 @@ impl Transport for FabricTransport {
     }
 
     fn count(&self, usage: &mut Usage) {
-        self.port.iter().for_each(|port| port.count(usage));
+        self.rails.iter().for_each(|rails| rails.count(usage));
         let sockets =
             self.links.iter().flat_map(|(_, link)| link.socket.iter().chain(&link.crossed));
         usage.fds += Bell::FDS + self.door.as_ref().map_or(0, Door::fds) + sockets.count();
-        usage.domains += usize::from(self.has_own_domain);
+        usage.fds += usize::from(self.seat.is_some());
+        usage.domains += if self.has_own_domain { self.devices.len() } else { 0 };
     }
 
     /// A peer that has our goodbye ends the link, and nothing else says that a frame has arrived.
@@ -308,15 +281,21 @@ impl Transport for FabricTransport {
 
 impl Rdma for FabricTransport {
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
-        self.port().expose(peer, extent, writable)
+        self.rails().expose(peer, extent, writable)
+    }
+
+    fn register_message(&mut self, peer: Rank, extent: Extent<'_>) -> Result<Locator> {
+        self.rails().expose_message(peer, extent)
     }
 
     fn deregister(&mut self, peer: Rank, locator: Locator) {
-        self.port().withdraw(peer, locator);
+        self.rails().withdraw(peer, locator);
     }
 
     fn max_transfer(&self) -> usize {
-        self.port.as_ref().map_or(usize::MAX, Port::max_transfer).min(LARGEST_PIECE)
+        let ports = self.rails.iter().flat_map(Rails::ports);
+        let piece = if self.devices.len() > 1 { STRIPE } else { LARGEST_PIECE };
+        ports.map(Port::max_transfer).fold(piece, usize::min)
     }
 
     fn is_software(&self) -> bool {
@@ -326,13 +305,16 @@ impl Rdma for FabricTransport {
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
         let (len, is_read) = (transfer.local.len, transfer.direction == Direction::Read);
-        if is_read && self.links.get(peer).is_some_and(|link| link.reads.is_full()) {
+        let has_rounds = !self.rails().kind().is_hardware();
+        let Some(link) = self.links.get(peer) else { return Ok(Post::Busy) };
+        if is_read && has_rounds && link.reads.is_full() {
             return Ok(Post::Busy);
+        } else if !is_read && !self.is_software {
+            // The key may be that of the region's other peers too, and so work even if we have been cut off.
+            self.look_for_bye(peer);
         }
         // SAFETY: the caller's promise is passed on.
-        let post = self.post(peer, len, |port, route| unsafe {
-            port.transfer(route.address, peer, transfer)
-        })?;
+        let post = unsafe { self.post_transfer(peer, transfer) }?;
         if is_read && post == Post::InFlight {
             self.link(peer).reads.on_posted(len);
         }

@@ -1,6 +1,6 @@
 //! The one fd that the progress task sleeps on: handshake sockets, a timer, and the *queue*.
 //!
-//! The queue is the fd that shows traffic: a completion queue, or an epoll set of sockets. It is readable on
+//! The queue is the fd that shows traffic: a completion queue, or an epoll set of sockets. The fabric has one for each rail. It is readable on
 //! every packet. While somebody polls, that would wake the task each time for nothing, so it is watched
 //! only from an `arm` until the polling starts again.
 
@@ -25,6 +25,11 @@ const RING: u64 = u64::MAX - 3;
 /// More polls than this since the last `arm` are not the task's own, on its way to sleep and back.
 const POLLS_WHILE_WATCHED: u32 = 16;
 
+/// The fds of the queue.
+pub trait Queues<'a>: IntoIterator<Item = BorrowedFd<'a>> {}
+
+impl<'a, T: IntoIterator<Item = BorrowedFd<'a>>> Queues<'a> for T {}
+
 pub struct Bell {
     pub epoll: Arc<OwnedFd>,
     eventfd: EventFd,
@@ -39,7 +44,7 @@ pub struct Bell {
 impl Bell {
     pub const FDS: usize = 3;
 
-    pub fn new(queue: Option<BorrowedFd<'_>>) -> Result<Self> {
+    pub fn new<'a>(queues: impl Queues<'a>) -> Result<Self> {
         let open = || {
             let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
             let eventfd = EventFd::new()?;
@@ -49,7 +54,7 @@ impl Bell {
             )?;
             epoll::add(&epoll, &eventfd, EventData::new_u64(RING), EventFlags::IN)?;
             epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
-            if let Some(queue) = queue {
+            for queue in queues {
                 epoll::add(&epoll, queue, EventData::new_u64(QUEUE), EventFlags::empty())?;
             }
             Ok(Self { epoll, eventfd, timer, due: None, is_armed: false, watch: 0 })
@@ -57,33 +62,38 @@ impl Bell {
         open().map_err(|error: rustix::io::Errno| system("wait for the network", error))
     }
 
-    fn watch_queue(&self, queue: BorrowedFd<'_>, events: EventFlags) {
-        // It fails only for an fd that is not in the set.
-        let _ = epoll::modify(&self.epoll, queue, EventData::new_u64(QUEUE), events);
+    fn watch_queues<'a>(&self, queues: impl Queues<'a>, events: EventFlags) {
+        for queue in queues {
+            // It fails only for an fd that is not in the set.
+            let _ = epoll::modify(&self.epoll, queue, EventData::new_u64(QUEUE), events);
+        }
     }
 
-    pub fn arm(&mut self, queue: Option<BorrowedFd<'_>>) {
+    pub fn arm<'a>(&mut self, queues: impl Queues<'a>) {
         self.is_armed = true;
-        queue.into_iter().for_each(|queue| self.watch_for(queue, POLLS_WHILE_WATCHED));
+        let mut queues = queues.into_iter().peekable();
+        if queues.peek().is_some() {
+            self.watch_for(queues, POLLS_WHILE_WATCHED);
+        }
     }
 
     /// Watches the queue through the one poll that follows any arming, and no longer unless the task is asleep.
     pub fn arm_briefly(&mut self, queue: BorrowedFd<'_>) {
-        self.watch_for(queue, 2);
+        self.watch_for([queue], 2);
     }
 
-    fn watch_for(&mut self, queue: BorrowedFd<'_>, polls: u32) {
+    fn watch_for<'a>(&mut self, queues: impl Queues<'a>, polls: u32) {
         if self.watch == 0 {
-            self.watch_queue(queue, EventFlags::IN);
+            self.watch_queues(queues, EventFlags::IN);
         }
         self.watch = self.watch.max(polls);
     }
 
     /// Counts a poll of the queue.
     #[inline]
-    pub fn on_poll(&mut self, queue: Option<BorrowedFd<'_>>) {
-        if let (1, Some(queue)) = (self.watch, queue) {
-            self.watch_queue(queue, EventFlags::empty());
+    pub fn on_poll<'a>(&mut self, queues: impl Queues<'a>) {
+        if self.watch == 1 {
+            self.watch_queues(queues, EventFlags::empty());
             self.ring();
         }
         self.watch = self.watch.saturating_sub(1);

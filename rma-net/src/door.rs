@@ -48,8 +48,8 @@ impl Membership {
 /// Until it has proved the secret, a caller is a *stranger*: it gets room for one record, and the peer timeout.
 pub struct Door<R> {
     membership: Membership,
-    pub address: SocketAddr,
-    listener: CloseOnFork,
+    /// One for each rail, with its address.
+    listeners: Vec<(CloseOnFork, SocketAddr)>,
     epoll: Arc<OwnedFd>,
     /// The strangers and their deadlines, by their tokens and so the oldest first.
     strangers: BTreeMap<u64, (Socket<R>, Instant)>,
@@ -59,13 +59,14 @@ pub struct Door<R> {
 }
 
 impl<R: Record> Door<R> {
+    /// A door that has yet to [`listen`](Self::listen).
+    pub fn new(membership: Membership, bell: &Bell) -> Self {
+        let (listeners, strangers, epoll) = (Vec::new(), BTreeMap::new(), bell.epoll.clone());
+        Self { membership, listeners, epoll, strangers, next_token: FIRST_STRANGER, spare: None }
+    }
+
     /// Listens at the first free one of `ports`. Port 0 is any.
-    pub fn open(
-        membership: Membership,
-        ip: IpAddr,
-        ports: RangeInclusive<u16>,
-        bell: &Bell,
-    ) -> Result<Self> {
+    pub fn listen(&mut self, ip: IpAddr, ports: RangeInclusive<u16>) -> Result<SocketAddr> {
         let mut tries = ports.clone().map(|port| socket::listen(SocketAddr::new(ip, port)));
         let listener = tries.find(|tried| !matches!(tried, Err(Errno::ADDRINUSE)));
         let listener = listener.ok_or_else(|| {
@@ -76,22 +77,16 @@ impl<R: Record> Door<R> {
         })?;
         let open = || {
             let (listener, address) = listener?;
-            epoll::add(&bell.epoll, &listener, EventData::new_u64(DOOR), EventFlags::IN)?;
-            Ok(Self {
-                membership,
-                address,
-                listener,
-                epoll: bell.epoll.clone(),
-                strangers: BTreeMap::new(),
-                next_token: FIRST_STRANGER,
-                spare: Some(socket::open(address)?),
-            })
+            epoll::add(&self.epoll, &listener, EventData::new_u64(DOOR), EventFlags::IN)?;
+            self.spare = Some(socket::open(address)?);
+            self.listeners.push((listener, address));
+            Ok(address)
         };
         open().map_err(|error: Errno| system(format!("listen for peers at {ip}"), error))
     }
 
     pub fn fds(&self) -> usize {
-        1 + self.strangers.len() + usize::from(self.spare.is_some())
+        self.listeners.len() + self.strangers.len() + usize::from(self.spare.is_some())
     }
 
     pub fn accept(&mut self, bell: &mut Bell) {
@@ -109,8 +104,8 @@ impl<R: Record> Door<R> {
                 Err(Errno::MFILE | Errno::NFILE) if self.strangers.pop_first().is_some() => {}
                 Err(Errno::MFILE | Errno::NFILE) => {
                     self.spare = None;
-                    let refused = self.accept_one().map(|socket| refuse(socket, Refusal::Limit));
-                    self.spare = socket::open(self.address).ok();
+                    let refused = self.accept_one().map(|socket| socket.refuse(Refusal::Limit));
+                    self.spare = socket::open(self.listeners[0].1).ok();
                     if refused.is_err() {
                         return;
                     }
@@ -121,7 +116,12 @@ impl<R: Record> Door<R> {
     }
 
     fn accept_one(&self) -> rustix::io::Result<Socket<R>> {
-        let fd = CloseOnFork::open(|| rustix::net::accept_with(&self.listener, FLAGS))?;
+        let accept = |(listener, _): &(_, _)| {
+            CloseOnFork::open(|| rustix::net::accept_with(listener, FLAGS))
+        };
+        let mut tries = self.listeners.iter().map(accept);
+        let fd =
+            tries.find(|tried| !matches!(tried, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))?;
         Socket::new(fd, &self.epoll, self.next_token, self.membership.timeout)
     }
 
@@ -153,14 +153,9 @@ impl<R: Record> Door<R> {
         match verdict? {
             Ok(hello) => Some((socket, hello)),
             Err(refusal) => {
-                refuse(socket, refusal);
+                socket.refuse(refusal);
                 None
             }
         }
     }
-}
-
-fn refuse<R: Record>(socket: Socket<R>, refusal: Refusal) {
-    rma_core::log!(warn, from = ?socket.peer_address(), why = refusal.reason(), "refused a connection");
-    socket.send(&R::refusal(refusal));
 }

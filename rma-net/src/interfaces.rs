@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use rma_core::error::{Result, invalid, system};
+use rma_os::typed;
 
 /// One address of one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,21 +48,29 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     Ok(list)
 }
 
-/// The address of the interface that the user has named, or else the likeliest one.
-pub fn choose_interface(wish: Option<&str>) -> Result<Interface> {
+/// The names in the value of `RMA_INTERFACE`, one for each rail.
+pub fn names(list: &str) -> Vec<&str> {
+    list.split([',', ';', ' ']).map(typed::trim).filter(|name| !name.is_empty()).collect()
+}
+
+/// The address of each interface in the user's `list`, or else of the likeliest one.
+pub fn choose_interfaces(list: Option<&str>) -> Result<Vec<Interface>> {
     let all = interfaces()?;
-    all.iter().find(|it| wish.is_none_or(|wish| it.is_named(wish))).cloned().ok_or_else(|| {
-        let mut names: Vec<_> = all.iter().map(|it| &*it.name).collect();
-        names.sort_unstable();
-        names.dedup();
-        invalid(match wish.filter(|_| !names.is_empty()) {
-            Some(wish) => format!(
-                "RMA_INTERFACE is {wish}, but no such interface is up; it can be {}",
-                names.join(", ")
-            ),
-            None => "no network interface is up, not even loopback".into(),
+    let likeliest =
+        all.first().ok_or_else(|| invalid("no network interface is up, not even loopback"))?;
+    let Some(list) = list else { return Ok(vec![likeliest.clone()]) };
+    let find = |name| {
+        all.iter().find(|it| it.is_named(name)).cloned().ok_or_else(|| {
+            let mut known: Vec<_> = all.iter().map(|it| &*it.name).collect();
+            known.sort_unstable();
+            known.dedup();
+            invalid(format!(
+                "RMA_INTERFACE is {list}, but no interface {name} is up; it can be {}",
+                known.join(", ")
+            ))
         })
-    })
+    };
+    names(list).into_iter().map(find).collect()
 }
 
 fn rank(list: &mut [Interface]) {
@@ -90,6 +99,13 @@ fn ipv6_default_route(table: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_list_is_read_as_people_type_it() {
+        for list in ["ib0,::1", "ib0, ::1,", "'ib0' '::1'", "ib0;::1"] {
+            assert_eq!(names(list), ["ib0", "::1"]);
+        }
+    }
 
     #[test]
     fn the_default_route_of_ipv6_is_not_the_one_that_refuses() {

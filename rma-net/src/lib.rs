@@ -8,11 +8,15 @@
 pub mod bell;
 mod door;
 mod interfaces;
+mod locality;
+mod seat;
 #[doc(hidden)]
 pub mod socket;
 
 #[doc(hidden)]
 pub use {
     door::{Door, Membership},
-    interfaces::{Interface, choose_interface, interfaces},
+    interfaces::{Interface, choose_interfaces, interfaces, names},
+    locality::Locality,
+    seat::Seat,
 };

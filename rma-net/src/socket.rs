@@ -1,7 +1,7 @@
 //! A TCP socket that carries records, never blocks, and notices a silent host.
 
 use std::marker::PhantomData;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -113,9 +113,25 @@ pub fn is_hang_up(error: Option<Errno>) -> bool {
     matches!(error, None | Some(Errno::CONNRESET | Errno::PIPE))
 }
 
+/// Why a peer is lost, if that is the fault of one rail among several.
+pub fn why_path_failed(interface: &str, why: impl std::fmt::Display) -> String {
+    format!("the path to it over {interface} has failed: {why}")
+}
+
 /// Why a peer is lost whose host has been silent.
 pub fn why_silent(timeout: Duration, error: Errno) -> String {
     format!("its host does not answer within RMA_PEER_TIMEOUT, which is {timeout:?}: {error}")
+}
+
+/// Has the kernel end a connection whose other host is silent for nearly `timeout`.
+fn probe_often(fd: &CloseOnFork, timeout: Duration) -> Result<()> {
+    // The kernel looks at its own limit only as it probes, and its timers run late.
+    let interval = Duration::from_secs((timeout / 10).as_secs().max(1));
+    sockopt::set_socket_keepalive(fd, true)?;
+    sockopt::set_tcp_keepidle(fd, interval)?;
+    sockopt::set_tcp_keepintvl(fd, interval)?;
+    let limit = (timeout * 7 / 8).saturating_sub(interval);
+    sockopt::set_tcp_user_timeout(fd, limit.as_millis().max(1000) as u32)
 }
 
 impl<R: Record> Socket<R> {
@@ -126,15 +142,7 @@ impl<R: Record> Socket<R> {
         token: u64,
         timeout: Duration,
     ) -> Result<Self> {
-        // The kernel looks at its own limit only as it probes, and its timers run late.
-        let interval = Duration::from_secs((timeout / 10).as_secs().max(1));
-        sockopt::set_socket_keepalive(&fd, true)?;
-        sockopt::set_tcp_keepidle(&fd, interval)?;
-        sockopt::set_tcp_keepintvl(&fd, interval)?;
-        sockopt::set_tcp_user_timeout(
-            &fd,
-            (timeout * 7 / 8).saturating_sub(interval).as_millis().max(1000) as u32,
-        )?;
+        probe_often(&fd, timeout)?;
         sockopt::set_tcp_nodelay(&fd, true)?;
         epoll::add(epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
         let record = vec![0; R::SIZE].into();
@@ -150,6 +158,23 @@ impl<R: Record> Socket<R> {
     ) -> Result<Self> {
         let this = Self::new(open(address)?, epoll, token, timeout)?;
         epoll::modify(epoll, this.fd(), EventData::new_u64(token), EventFlags::OUT).map(|()| this)
+    }
+
+    /// Has the connection start at `ip`, for the sake of routes that depend on the source.
+    pub fn bind(&self, ip: IpAddr) -> Result<()> {
+        rustix::net::bind(self.fd(), &SocketAddr::new(ip, 0))
+    }
+
+    /// Probes only often enough to stay in the tables of firewalls, since another socket watches the same host.
+    pub fn probe_seldom(&self) {
+        // These fail only for values that are out of range.
+        _ = sockopt::set_tcp_user_timeout(self.fd(), 0);
+        _ = sockopt::set_tcp_keepidle(self.fd(), Duration::from_secs(120));
+    }
+
+    /// Undoes [`Self::probe_seldom`].
+    pub fn probe_often(&self, timeout: Duration) {
+        _ = probe_often(self.fd(), timeout);
     }
 
     pub fn dial(&self, address: SocketAddr) -> Result<bool> {
@@ -169,6 +194,11 @@ impl<R: Record> Socket<R> {
         {
             let _ = rustix::net::shutdown(self.fd(), Shutdown::Both);
         }
+    }
+
+    pub fn refuse(self, refusal: Refusal) {
+        rma_core::log!(warn, from = ?self.peer_address(), why = refusal.reason(), "refused a connection");
+        self.send(&R::refusal(refusal));
     }
 
     pub fn hang_up(&self) {

@@ -342,7 +342,7 @@ impl Mapping for ShmTransport {
         let segment = extent.segment.expect("only a segment is mapped");
         self.links[index].share(segment, extent.memory);
         self.flush(index);
-        Ok(Locator { key: segment.into(), address: extent.offset as u64 })
+        Ok(Locator::new(segment.into(), extent.offset as u64))
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {

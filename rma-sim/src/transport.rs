@@ -218,7 +218,7 @@ impl Rdma for SimTransport {
             writable,
         };
         net.registrations.insert(key, registration);
-        Ok(Locator { key, address })
+        Ok(Locator::new(key, address))
     }
 
     fn deregister(&mut self, peer: Rank, locator: Locator) {

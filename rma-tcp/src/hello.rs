@@ -60,13 +60,16 @@ impl Greeting {
         Proof::new(&ours.secret, &[signed, hello.map_or(&[], Self::as_bytes)])
     }
 
-    /// Accepts the hello of another rank. There are no lanes over TCP.
+    /// Accepts the hello of another rank, or of a further rail. For that, `ours` has the secret of the first.
     pub(crate) fn check_hello(self, ours: &Membership) -> Result<Self, Refusal> {
-        if self.kind != HELLO || lane::is_remote_lane(self.from) {
+        if self.kind != HELLO {
             return Err(Refusal::Garbage);
         }
         self.signer(ours, None).matches(&self.proof).then_some(()).ok_or(Refusal::Secret)?;
-        ours.check_hello(self.from, self.to).map(|()| self)
+        if !lane::is_remote_lane(self.from) {
+            ours.check_hello(self.from, self.to)?;
+        }
+        Ok(self)
     }
 
     /// Accepts the welcome for our `hello`. The error has the cause if this is a refusal.
@@ -83,8 +86,13 @@ impl Greeting {
     }
 
     /// The connection is encrypted if either side wants that.
-    pub(crate) fn terms(ours: &Membership, hello: &Self, welcome: &Self) -> Terms {
-        let theirs = if hello.from == ours.rank { welcome } else { hello };
+    pub(crate) fn terms(
+        ours: &Membership,
+        hello: &Self,
+        welcome: &Self,
+        is_dialler: bool,
+    ) -> Terms {
+        let theirs = if is_dialler { welcome } else { hello };
         Terms {
             peer: theirs.from,
             alias: ours.rank,
@@ -147,7 +155,8 @@ mod tests {
             let welcome = Greeting::signed(&other, 0, second, Some(&hello)).unwrap();
             assert_eq!(welcome.check_welcome(&dialler, &hello), Ok(()));
             assert_eq!(welcome.check_welcome(&dialler, &earlier), Err(None));
-            let [ours, theirs] = [&dialler, &other].map(|it| Greeting::terms(it, &hello, &welcome));
+            let [ours, theirs] =
+                [&dialler, &other].map(|it| Greeting::terms(it, &hello, &welcome, it.rank == 0));
             assert_eq!((ours.peer, theirs.peer, ours.secret), (1, 0, theirs.secret));
             assert_eq!([ours.is_encrypted, theirs.is_encrypted], [first || second; 2]);
             assert_eq!(

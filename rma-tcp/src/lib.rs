@@ -2,7 +2,7 @@
 //!
 //! The transport over TCP. Two peers share one connection, which carries frames and the chunks of
 //! transfers. A chunk goes straight between the socket and the memory of its transfer, and frames overtake the
-//! chunks that have not started.
+//! chunks that have not started. Peers that both have several interfaces add a connection on each, for chunks alone.
 #![allow(missing_docs)]
 
 #[cfg(any(test, fuzzing))]

@@ -25,6 +25,8 @@ const WORTH_A_WRITE: usize = 16 << 10;
 pub(crate) struct Link {
     pub(crate) stream: Stream,
     pub(crate) channel: Channel,
+    pub(crate) terms: Terms,
+    pub(crate) is_dialler: bool,
     /// The start of a record, while the inbox serves another link.
     pub(crate) unread: Vec<u8>,
     /// The engine has been told that the link is open.
@@ -44,11 +46,12 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(
         fd: CloseOnFork,
-        Terms { peer, secret, is_encrypted, their_timeout, .. }: Terms,
+        terms: Terms,
         is_dialler: bool,
         timeout: Duration,
         epoll: &Arc<OwnedFd>,
     ) -> Result<Self> {
+        let Terms { peer, secret, is_encrypted, their_timeout, .. } = terms;
         let tls = is_encrypted.then(|| Tls::new(&secret, is_dialler).map(Box::new)).transpose();
         let tls = tls.map_err(|error| lost(peer, format!("TLS cannot start: {error}")))?;
         let prepare = || {
@@ -62,6 +65,8 @@ impl Link {
         Ok(Self {
             stream: Stream { fd, tls },
             channel: Channel::default(),
+            terms,
+            is_dialler,
             unread: Vec::new(),
             is_announced: false,
             watch: None,

@@ -20,6 +20,8 @@ pub(crate) enum End {
     Socket(Option<Errno>),
     /// This side has found the fault.
     Fault(String),
+    /// The peer's host has ended or refused a further rail.
+    Rail(String),
 }
 
 impl End {

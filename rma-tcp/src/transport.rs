@@ -2,26 +2,27 @@
 
 mod joining;
 mod polling;
+mod rails;
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rma_core::Rank;
 use rma_core::error::{Cause, Result, lost, system};
 use rma_core::memory::Extent;
 use rma_core::ranks::RankMap;
-use rma_core::stream::{Channel, MOST_TRANSFERS, Span};
+use rma_core::stream::{CHUNK, Channel, Span};
 use rma_core::transport::{
     Event, Landing, Locator, MAX_FRAME, Post, Rdma, Sleep, Terms, Transfer, Transport, Usage,
 };
+use rma_core::{Rank, lane};
 use rma_fork::CloseOnFork;
 use rma_net::bell::{self, Bell};
-use rma_net::{Door, Membership};
+use rma_net::{Door, Interface, Membership};
 use rustix::event::epoll::{self, CreateFlags, EventFlags};
 use rustix::io::Errno;
 
@@ -33,12 +34,17 @@ use crate::liveness::{CHECKS, Verdict, Watch};
 use crate::stream::End;
 use crate::sys::TcpInfo;
 use joining::Joining;
+use rails::Rail;
 
 pub struct TcpTransport {
     membership: Membership,
-    /// Absent if the transport has only connections from outside the job.
-    door: Option<Door<Greeting>>,
+    /// Otherwise the transport has only connections from outside the job.
+    is_in_job: bool,
+    door: Door<Greeting>,
+    ports: RangeInclusive<u16>,
+    rails: Vec<Rail>,
     joining: Joining,
+    /// A further rail of a peer has a link of its own, under its [number](rails::link_of).
     links: RankMap<Box<Link>>,
     /// The peers of `links`.
     peers: Vec<Rank>,
@@ -60,28 +66,43 @@ impl TcpTransport {
     /// Starts to listen for the other ranks of a job. A link is encrypted if either rank `encrypts`.
     pub fn open(
         membership: Membership,
-        ip: IpAddr,
+        interfaces: Vec<Interface>,
         ports: RangeInclusive<u16>,
         encrypts: bool,
     ) -> Result<Self> {
-        let mut this = Self::for_outsiders(membership.timeout)?;
-        this.door = Some(Door::open(membership.clone(), ip, ports, &this.bell)?);
-        (this.membership, this.joining.encrypts) = (membership, encrypts);
-        Ok(this)
+        let mut this = Self::new(membership, interfaces, ports)?;
+        (this.is_in_job, this.joining.encrypts) = (true, encrypts);
+        this.listen_from(0).map(|()| this)
     }
 
-    /// A transport that listens for nobody, and so has only the links that it adopts.
-    pub fn for_outsiders(timeout: Duration) -> Result<Self> {
+    /// A transport that has only the links that it adopts, and their further rails if it has several `interfaces`.
+    pub fn for_outsiders(
+        timeout: Duration,
+        interfaces: Vec<Interface>,
+        ports: RangeInclusive<u16>,
+    ) -> Result<Self> {
+        Self::new(Membership::none(timeout), interfaces, ports)
+    }
+
+    fn new(
+        membership: Membership,
+        interfaces: Vec<Interface>,
+        ports: RangeInclusive<u16>,
+    ) -> Result<Self> {
         let sockets = epoll::create(CreateFlags::CLOEXEC)
             .map_err(|error| system("wait for sockets", error))?;
+        let (bell, timeout) = (Bell::new(Some(sockets.as_fd()))?, membership.timeout);
         Ok(Self {
-            membership: Membership::none(timeout),
-            door: None,
+            door: Door::new(membership.clone(), &bell),
+            membership,
+            is_in_job: false,
+            ports,
+            rails: interfaces.into_iter().map(|interface| Rail { interface, door: None }).collect(),
             joining: Joining::default(),
             links: RankMap::default(),
             peers: Vec::new(),
             leaving: Leaving::new(timeout),
-            bell: Bell::new(Some(sockets.as_fd()))?,
+            bell,
             sockets: sockets.into(),
             ready: VecDeque::new(),
             inbox: Inbox::default(),
@@ -94,7 +115,7 @@ impl TcpTransport {
 
     /// What the other ranks need to reach this one.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.door.as_ref().map(|door| door.address)
+        self.rails.first()?.door
     }
 
     fn report(&mut self, peer: Rank, event: Event) {
@@ -106,15 +127,39 @@ impl TcpTransport {
         let peer = terms.peer;
         let mut link =
             Box::new(Link::new(fd, terms, is_dialler, self.membership.timeout, &self.sockets)?);
-        if !terms.is_encrypted {
-            link.is_announced = true;
-            self.report(peer, Event::Connected { peer, mappable: None });
+        if let Some(first) = self.links.get(lane::rank_of(peer)) {
+            link.channel = first.channel.sibling();
         }
         link.flush();
         self.links.get_or_insert_with(peer, || link);
         self.peers.push(peer);
+        if !terms.is_encrypted
+            && let Some(event) = self.announce(peer)
+        {
+            self.report(peer, event);
+        }
         self.watch(peer);
         Ok(())
+    }
+
+    /// Takes a link into use. The engine hears only of a peer's first.
+    fn announce(&mut self, peer: Rank) -> Option<Event> {
+        self.links.get_mut(peer)?.is_announced = true;
+        if lane::is_remote_lane(peer) {
+            return None;
+        }
+        self.invite(peer);
+        Some(Event::Connected { peer, mappable: None })
+    }
+
+    fn remove_link(&mut self, peer: Rank) {
+        if self.reader.take_if(|reader| *reader == peer).is_some() {
+            self.inbox.keep_last(0);
+        }
+        if let Some(link) = self.links.remove(peer) {
+            self.peers.retain(|&other| other != peer);
+            self.leaving.add(link, &mut self.bell);
+        }
     }
 
     /// Has a link checked until all that it has written is delivered.
@@ -140,7 +185,7 @@ impl TcpTransport {
         let info = TcpInfo::of(link.stream.as_fd());
         let Some(watch) = &mut link.watch else { return };
         // A rank of the job may take as long as it is stopped, but a connection's handshake is bounded.
-        let has_deadline = !link.is_announced && self.door.is_none();
+        let has_deadline = !link.is_announced && !self.is_in_job;
         match watch.check(&info) {
             _ if has_deadline && watch.is_overdue() => link.fail(End::Fault(format!(
                 "it has not finished the TLS handshake within RMA_PEER_TIMEOUT, which is {timeout:?}"
@@ -162,7 +207,7 @@ impl TcpTransport {
             self.watched.drain(..due);
         }
         self.next_check.into_iter().for_each(|due| self.bell.ring_by(due));
-        self.door.iter_mut().for_each(|door| door.run_timers(&mut self.bell));
+        self.door.run_timers(&mut self.bell);
         self.leaving.run_timers(&mut self.bell);
         self.end_overdue_dials();
     }
@@ -181,6 +226,10 @@ impl Transport for TcpTransport {
         }
     }
 
+    fn interfaces(&self) -> Vec<String> {
+        self.rails.iter().map(|rail| rail.interface.name.clone()).collect()
+    }
+
     fn connect(&mut self, peer: Rank, address: Option<SocketAddr>) -> Result<()> {
         let address = address.ok_or_else(|| lost(peer, "it has no address"))?;
         if self.is_known(peer) { Ok(()) } else { self.dial(peer, address, 1) }
@@ -192,18 +241,17 @@ impl Transport for TcpTransport {
         terms: Terms,
         dialled: Option<SocketAddr>,
     ) -> Result<()> {
+        if dialled.is_none() {
+            self.listen_from(1)?;
+        }
         self.add_link(socket, terms, dialled.is_some())
     }
 
     fn disconnect(&mut self, peer: Rank) {
-        self.stop_joining(peer);
         self.events.retain(|&(other, _)| other != peer);
-        if self.reader.take_if(|reader| *reader == peer).is_some() {
-            self.inbox.keep_last(0);
-        }
-        if let Some(link) = self.links.remove(peer) {
-            self.peers.retain(|&other| other != peer);
-            self.leaving.add(link, &mut self.bell);
+        for link in self.links_of(peer) {
+            self.stop_joining(link);
+            self.remove_link(link);
         }
     }
 
@@ -240,7 +288,7 @@ impl Transport for TcpTransport {
             match token {
                 bell::QUEUE => {}
                 bell::TIMER => is_timed = true,
-                bell::DOOR => self.door.iter_mut().for_each(|door| door.accept(&mut self.bell)),
+                bell::DOOR => self.door.accept(&mut self.bell),
                 leaving::FIRST_TOKEN.. => self.leaving.serve(token),
                 bell::FIRST_STRANGER.. => self.question(token),
                 peer => self.go_on_dialling(peer as Rank),
@@ -268,12 +316,12 @@ impl Transport for TcpTransport {
     }
 
     fn motion(&self, peer: Rank) -> u64 {
-        self.links.get(peer).map_or(0, |link| link.motion)
+        self.links_of(peer).filter_map(|link| self.links.get(link)).map(|link| link.motion).sum()
     }
 
     fn count(&self, usage: &mut Usage) {
         let sockets = self.joining.fds() + self.peers.len() + self.leaving.len();
-        usage.fds += Bell::FDS + 1 + self.door.as_ref().map_or(0, Door::fds) + sockets;
+        usage.fds += Bell::FDS + 1 + self.door.fds() + sockets;
         usage.bytes += self.inbox.size();
     }
 
@@ -292,27 +340,27 @@ impl Rdma for TcpTransport {
         true
     }
 
-    fn channel(&mut self, peer: Rank) -> Option<&mut Channel> {
-        self.links.get_mut(peer).map(|link| &mut link.channel)
-    }
-
-    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
-        Ok(self
-            .links
-            .get_mut(peer)
-            .ok_or(Cause::Closed)?
-            .channel
-            .register(Span::new(extent, writable)))
-    }
-
-    fn deregister(&mut self, peer: Rank, locator: Locator) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.channel.deregister(locator.key);
+    fn for_each_channel(&mut self, peer: Rank, visit: &mut dyn FnMut(&mut Channel)) {
+        for link in self.links_of(peer) {
+            self.links.get_mut(link).into_iter().for_each(|link| visit(&mut link.channel));
         }
     }
 
+    /// The channels of a peer all give the same key.
+    fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {
+        let mut locator = None;
+        self.for_each_channel(peer, &mut |it| {
+            locator = Some(it.register(Span::new(extent, writable)))
+        });
+        Ok(locator.ok_or(Cause::Closed)?)
+    }
+
+    fn deregister(&mut self, peer: Rank, locator: Locator) {
+        self.for_each_channel(peer, &mut |channel| channel.deregister(locator.key));
+    }
+
     fn max_transfer(&self) -> usize {
-        usize::MAX
+        if self.rails.len() > 1 { CHUNK } else { usize::MAX }
     }
 
     fn is_software(&self) -> bool {
@@ -322,9 +370,9 @@ impl Rdma for TcpTransport {
     /// A transfer that finds others in flight waits for the next poll, and shares its system call.
     #[allow(unsafe_code)]
     unsafe fn transfer(&mut self, peer: Rank, transfer: Transfer<'_>) -> Result<Post> {
-        let link =
-            self.links.get_mut(peer).filter(|link| link.channel.transfers() < MOST_TRANSFERS);
-        let Some(link) = link else { return Ok(Post::Busy) };
+        let Some((peer, link)) = self.freest_link(peer, transfer.local.len) else {
+            return Ok(Post::Busy);
+        };
         let had_output = link.has_output();
         link.channel.start(transfer);
         if link.channel.transfers() == 1 {
@@ -337,18 +385,20 @@ impl Rdma for TcpTransport {
     }
 
     fn cancel(&mut self, peer: Rank, id: usize) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.channel.cancel(id);
-            link.flush();
-            self.watch(peer);
+        for peer in self.links_of(peer) {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.channel.cancel(id);
+                link.flush();
+                self.watch(peer);
+            }
         }
     }
 }
 
 impl Drop for TcpTransport {
     fn drop(&mut self) {
-        self.door = None;
-        std::mem::take(&mut self.peers).into_iter().for_each(|peer| self.disconnect(peer));
+        self.door = Door::new(self.membership.clone(), &self.bell);
+        std::mem::take(&mut self.peers).into_iter().for_each(|link| self.remove_link(link));
         self.leaving.finish();
     }
 }

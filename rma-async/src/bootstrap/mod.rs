@@ -75,6 +75,13 @@ async fn blocking<T: Send + 'static>(
     receiver.await.map_err(failure)?
 }
 
+pub(crate) async fn host_of(handle: &Handle, rank: Rank) -> Result<String> {
+    match handle.host_of.get().filter(|_| rank != handle.rank).cloned() {
+        Some(look_up) => blocking(move || look_up(rank)).await,
+        None => Ok(handle.settings.host_name()),
+    }
+}
+
 fn run(handle: Arc<Handle>) -> Result<Arc<Handle>> {
     progress::start(&handle.engine).map(|()| handle)
 }

@@ -1,5 +1,6 @@
 //! What ranks publish to each other as they start.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
@@ -50,10 +51,7 @@ pub(crate) struct HostId([u8; 32]);
 impl HostId {
     /// Sharing takes one kernel, one user, and one network namespace for the sockets' names.
     pub(crate) fn ours(settings: &Settings) -> Self {
-        let name = settings
-            .host_id
-            .clone()
-            .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into());
+        let name = settings.host_name();
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok();
         let user = rustix::process::geteuid().as_raw();
@@ -136,8 +134,36 @@ impl Job {
 #[repr(C)]
 pub(super) struct Card {
     pub(super) host: HostId,
+    pub(super) host_name: Text<64>,
     pub(super) fabric: Door,
     pub(super) tcp: Door,
+    pub(super) dialect: Dialect,
+}
+
+/// What two ranks must have in common to use the fabric.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Dialect {
+    pub(super) provider: Text<32>,
+    /// The provider's protocol, its version, and the kind of its addresses.
+    pub(super) protocol: [u32; 3],
+}
+
+/// Text that is cut off at `N` bytes, or padded with zeros.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Text<const N: usize>([u8; N]);
+
+impl<const N: usize> Text<N> {
+    pub(super) fn new(text: &str) -> Self {
+        Self(std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0)))
+    }
+}
+
+impl<const N: usize> fmt::Display for Text<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(String::from_utf8_lossy(&self.0).trim_end_matches('\0'))
+    }
 }
 
 impl Record for Card {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Result, invalid};
+use rma_core::error::{Cause, Result, invalid};
 use rma_core::lane::MOST_RANKS;
 use rma_core::transport::Transport;
 use rma_launch::Member;
@@ -12,7 +12,7 @@ use rma_shm::{Identity, SharedWords, ShmTransport};
 use rma_sim::{Network, SimTransport};
 
 use super::Store;
-use super::records::{Job, Record};
+use super::records::{Card, Job, Record};
 use super::routed::Routed;
 use crate::engine::base::{self, Routes, new_control};
 use crate::engine::driver::Parts;
@@ -79,7 +79,7 @@ impl Startup {
             let membership =
                 Membership { secret: job.secret, rank, size, timeout: settings.peer_timeout };
             let shm = job.only().is_none().then(shm).transpose()?;
-            Transports::Routed(Routed::open(&settings, membership, job.spans_hosts(), shm)?)
+            Transports::Routed(Routed::open(&settings, membership, &job, shm)?)
         } else {
             Transports::Plain(vec![shm()?])
         };
@@ -110,10 +110,15 @@ impl Startup {
         let Self { rank, size, job, settings, control, transports } = self;
         let is_simulated = matches!(transports, Transports::Simulated(..));
         let opener = transports.opener(rank, settings.lane_policy);
+        let known = Arc::downgrade(&cards);
         let routes = match transports {
             Transports::Plain(transports) => Routes::new(rank, transports, None),
             Transports::Simulated(simulated, _) => Routes::new(rank, vec![simulated], None),
-            Transports::Routed(routed) => routed.into_routes(rank, cards),
+            Transports::Routed(routed) => {
+                let witnesses = [0, job.per_host().unwrap_or(1)].into_iter();
+                routed.check(&*cards, witnesses.filter(|&it| it != rank && it < size))?;
+                routed.into_routes(rank, cards)
+            }
         }?;
         rma_core::log!(debug, rank, size, ?settings, "endpoint open");
         let (hears_of_deaths, heap) =
@@ -128,7 +133,7 @@ impl Startup {
             heap,
             deferred: Arc::default(),
         };
-        Handle::start(
+        let handle = Handle::start(
             Parts {
                 identity,
                 context: job.context,
@@ -139,6 +144,16 @@ impl Startup {
                 is_simulated,
             },
             opener,
-        )
+        )?;
+        if job.spans_hosts() {
+            // The launcher's connection must end with the endpoint.
+            let host_of = move |rank| {
+                Ok(Card::fetch(&*known.upgrade().ok_or(Cause::Closed)?, rank)?
+                    .host_name
+                    .to_string())
+            };
+            _ = handle.host_of.set(Arc::new(host_of));
+        }
+        Ok(handle)
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 
-use super::records::Card;
+use super::records::{Card, Door};
 use super::*;
 use crate::settings::Choices;
 
@@ -42,18 +42,26 @@ impl Store for Launcher {
         match key {
             Arrival::KEY => Ok(<Arrival as bytemuck::Zeroable>::zeroed().encode()),
             Job::KEY => Ok(self.job.encode()),
+            Card::KEY if rank < 2 => Ok(Card {
+                tcp: Door::new("127.0.0.1:1".parse().ok()),
+                ..bytemuck::Zeroable::zeroed()
+            }
+            .encode()),
             _ => Ok(b"from a later release".to_vec()),
         }
     }
 }
 
 #[test]
-fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
+fn a_rank_fetches_the_job_two_witnesses_and_the_addresses_of_the_peers_that_it_uses() {
     let mut choices = Choices { place: Some(crate::ProgressPlace::Manual), ..Choices::default() };
     (choices.fabric.library, choices.fabric.interface) =
         (Some(rma_fabric_stand_in::path()), Some("lo".into()));
     let settings = choices.resolve().unwrap();
-    for (rank, hosts) in [(0, &[(Arrival::KEY, 1)][..]), (5, &[])] {
+    let witnesses = [(Card::KEY, 0), (Card::KEY, 1)];
+    for (rank, hosts, witnesses) in
+        [(0, &[(Arrival::KEY, 1)][..], &witnesses[1..]), (5, &[], &witnesses)]
+    {
         let job = Job::new(&settings, Some(1)).unwrap();
         let mut launcher = Arc::new(Launcher { rank, job, fetched: Mutex::default() });
         let world = crate::World::new(
@@ -70,7 +78,7 @@ fn a_rank_fetches_the_job_and_the_addresses_of_the_peers_that_it_uses() {
         assert!(error.contains("rank 77 runs another version"), "{error}");
         assert_eq!(
             *launcher.fetched.lock().unwrap(),
-            [&[(Arrival::KEY, 0)], hosts, &[(Job::KEY, 0), (Card::KEY, 77)]].concat()
+            [&[(Arrival::KEY, 0)], hosts, &[(Job::KEY, 0)], witnesses, &[(Card::KEY, 77)]].concat()
         );
     }
 }

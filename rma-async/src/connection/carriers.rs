@@ -11,13 +11,15 @@ use rma_shm::ShmTransport;
 use rma_tcp::TcpTransport;
 
 use crate::engine::base::Carrier;
-use crate::network::{Network, choose_rdma};
+use crate::network::{self, Network, choose_rdma, warn_of_tcp};
 use crate::progress::Engine;
 
 /// What the engine's connections may use. The first call blocks on a host with RDMA hardware.
 pub(super) fn network(engine: &Engine) -> Network {
     *engine.network.get_or_init(|| match Network::wanted(&engine.settings) {
-        Network::Rdma if choose_rdma(&engine.settings).is_none() => Network::Tcp,
+        Network::Rdma if choose_rdma(&engine.settings, 0).map_err(warn_of_tcp).is_err() => {
+            Network::Tcp
+        }
         wanted => wanted,
     })
 }
@@ -27,6 +29,9 @@ pub(super) fn network(engine: &Engine) -> Network {
 pub(super) fn open_for(engine: &Engine, socket: &CloseOnFork, is_fabric: bool) -> Result<Carrier> {
     let ours = rustix::net::getsockname(socket).and_then(SocketAddr::try_from);
     let ours = ours.map_err(|error| system("find a socket's address", error))?;
+    if !is_fabric && engine.network.get() == Some(&Network::Rdma) {
+        warn_of_tcp("the other end of a connection has no RDMA, or asks for TCP");
+    }
     let carrier = if is_fabric { fabric_at(engine, ours.ip()) } else { Carrier::Tcp };
     open(engine, carrier).map(|()| carrier)
 }
@@ -51,7 +56,16 @@ pub(super) fn open(engine: &Engine, carrier: Carrier) -> Result<()> {
     let settings = &engine.settings;
     let transport: Box<dyn Transport> = match carrier {
         Carrier::Shm => Box::new(ShmTransport::for_outsiders(settings.peer_timeout)?),
-        Carrier::Tcp => Box::new(TcpTransport::for_outsiders(settings.peer_timeout)?),
+        Carrier::Tcp => {
+            let rails =
+                settings.fabric.interface.as_ref().map(|_| network::interfaces(settings, false));
+            let rails = rails.transpose()?.unwrap_or_default();
+            Box::new(TcpTransport::for_outsiders(
+                settings.peer_timeout,
+                rails,
+                settings.ports.clone(),
+            )?)
+        }
         Carrier::Fabric(ip) => {
             let choice = Choice::make_at(&settings.fabric, ip)?;
             rma_core::log!(debug, offer = ?choice.summary(), reason = choice.reason, "fabric chosen");

@@ -16,7 +16,7 @@ use super::{Address, carriers};
 use crate::engine::base::Carrier;
 use crate::engine::driver::ListenerId;
 use crate::fds::{EventFd, new_eventfd};
-use crate::network;
+use crate::network::{self, Network};
 use crate::progress::Handle;
 use crate::settings::{Place, Transport};
 
@@ -84,7 +84,9 @@ fn resolve_wildcard(handle: &Handle, candidates: &mut [SocketAddr]) -> Result<Op
     if !wildcard.ip().is_unspecified() {
         return Ok(None);
     }
-    let ip = network::interface(&handle.settings)?.ip;
+    // libfabric judges the names when the first client comes.
+    let is_fabric_only = Network::wanted(&handle.settings) == Network::FabricOnly;
+    let ip = network::interfaces(&handle.settings, is_fabric_only)?[0].ip;
     if ip.is_ipv6() {
         wildcard.set_ip(Ipv6Addr::UNSPECIFIED.into());
     }

@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use rma_core::holes::Holes;
 
-use super::heap::{ALIGN, Arena, Heap, offset_of};
+use super::arena::Arena;
+use super::heap::{ALIGN, Heap, offset_of};
 
 /// A range of the heap, which is freed when this is dropped.
 pub(super) struct Allocation {

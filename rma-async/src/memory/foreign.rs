@@ -4,12 +4,14 @@
 //!     So the borrow that it has granted lasts for as long as the `Foreign` does.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
 use rma_core::contain::contain;
 use rma_core::memory::Memory;
+use rma_core::spans::{Register, Registrations, widen};
 use rma_fork::PerProcess;
 
 /// A box whose moves make no claim on its contents, as those of a `Box` do.
@@ -47,13 +49,14 @@ impl<O> Drop for Pinned<O> {
     }
 }
 
-type Registrations = PerProcess<Mutex<Vec<Box<dyn Send>>>>;
+/// Memory that is no pool may be a file that is larger than the host's memory, so it is registered in multiples of this.
+const SPAN: usize = 2 << 20;
 
 /// The fields are in the order in which they must be dropped.
 pub(super) struct Foreign<O> {
     bytes: NonNull<[u8]>,
-    /// Present if this is a pool.
-    registrations: Option<Registrations>,
+    is_pool: bool,
+    registrations: PerProcess<Mutex<Registrations>>,
     _owner: Pinned<O>,
 }
 
@@ -68,7 +71,7 @@ impl<O> Foreign<O> {
     /// While `owner` lives, `bytes` are initialised and nothing else writes them. If this `is_pool`,
     /// they are writable, and nothing else reads them either.
     pub(super) unsafe fn new(owner: Pinned<O>, bytes: NonNull<[u8]>, is_pool: bool) -> Self {
-        Self { bytes, registrations: is_pool.then(Registrations::default), _owner: owner }
+        Self { bytes, is_pool, registrations: PerProcess::default(), _owner: owner }
     }
 }
 
@@ -87,11 +90,13 @@ unsafe impl<O: Send> Memory for Foreign<O> {
     }
 
     fn is_pool(&self) -> bool {
-        self.registrations.is_some()
+        self.is_pool
     }
 
-    fn keep(&self, registration: Box<dyn Send>) {
-        let all = self.registrations.as_ref().expect("only a pool is registered as a whole").get();
-        all.lock().unwrap_or_else(PoisonError::into_inner).push(registration);
+    fn register_span(&self, range: Range<usize>, register: &mut Register<'_>) {
+        let span = if self.is_pool { 0..usize::MAX } else { widen(&range, SPAN) };
+        let mut registrations =
+            self.registrations.get().lock().unwrap_or_else(PoisonError::into_inner);
+        registrations.add(span.start..span.end.min(self.size()), register);
     }
 }

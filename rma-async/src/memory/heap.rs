@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
@@ -18,6 +17,7 @@ use rma_shm::Segment;
 
 use super::Raw;
 use super::allocation::Allocation;
+use super::arena::Arena;
 
 pub(super) const ALIGN: usize = 64;
 /// Memory is backed in multiples of this, which is itself a multiple of every page size.
@@ -55,13 +55,6 @@ pub(crate) struct Heap {
     limit: usize,
     /// A child of `fork` finds the pools empty, and neither allocates nor frees.
     pools: PerProcess<Mutex<Pools>>,
-}
-
-pub(super) struct Arena {
-    segment: Arc<Segment>,
-    pub(super) memory: Arc<dyn Memory>,
-    /// Unique in the process, so that a buffer can be used with any endpoint.
-    pub(super) id: u32,
 }
 
 #[derive(Default)]
@@ -246,7 +239,7 @@ impl Heap {
         pools.backed += span;
         let arena = pools.arena(start).clone();
         drop(pools);
-        let backing = arena.segment.back(offsets(&range));
+        let backing = arena.back(offsets(&range));
         pools = self.lock();
         if let Err(error) = backing {
             // Nothing was written, so it is still zero even if its pages cannot be given back.
@@ -272,7 +265,6 @@ impl Pools {
     }
 
     fn take_cold(&mut self, span: usize, limit: usize) -> Result<u64> {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         if let Some(start) = self.cold.best_fit(span as u64) {
             return Ok(start);
         }
@@ -281,7 +273,7 @@ impl Pools {
         if let Some(start) = self.cold.best_fit(span as u64) {
             return Ok(start);
         }
-        let mapped: usize = self.arenas.iter().map(|arena| arena.segment.size()).sum();
+        let mapped: usize = self.arenas.iter().map(|arena| arena.memory.size()).sum();
         // Retired addresses are never reused. Allow for them, or each limit's worth would cost another file.
         let most = limit.saturating_add(self.retired as usize);
         let doubling = mapped.max(FIRST_SEGMENT).min(most).next_multiple_of(GRANULE).max(span);
@@ -291,19 +283,14 @@ impl Pools {
         if segment.size() > span {
             self.cold.insert(start + span as u64..start + segment.size() as u64);
         }
-        let segment = Arc::new(segment);
-        self.arenas.push(Arc::new(Arena {
-            memory: segment.clone(),
-            segment,
-            id: NEXT_ID.fetch_add(1, Relaxed),
-        }));
+        self.arenas.push(Arena::new(segment));
         Ok(start)
     }
 
     /// Gives the pages of an unowned range back to the system. Returns true on success.
     fn discard(&self, range: &Range<u64>) -> bool {
         // SAFETY: every caller passes a range that is free or was just freed, so no reference covers it.
-        let outcome = unsafe { self.arena(range.start).segment.discard(offsets(range)) };
+        let outcome = unsafe { self.arena(range.start).discard(offsets(range)) };
         outcome
             .inspect_err(|error| rma_core::log!(warn, %error, "cannot return memory to the system"))
             .is_ok()

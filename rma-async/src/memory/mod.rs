@@ -4,6 +4,7 @@
 //! vouch that a loan has begun or ended.
 
 mod allocation;
+mod arena;
 mod buf;
 mod buffer;
 mod counters;

@@ -35,6 +35,8 @@ pub(crate) fn has_woken_a_task() -> bool {
     HAS_WOKEN.replace(false)
 }
 
+type HostOf = dyn Fn(Rank) -> Result<String> + Send + Sync;
+
 pub(crate) struct Engine {
     pub(crate) rank: Rank,
     pub(crate) size: Rank,
@@ -46,6 +48,8 @@ pub(crate) struct Engine {
     pub(crate) launcher: Option<Arc<Member>>,
     /// The other ranks, when they are in this process.
     pub(crate) siblings: OnceLock<Vec<Weak<Engine>>>,
+    /// Asks the launcher for a rank's host, in a job that has several. That blocks.
+    pub(crate) host_of: OnceLock<Arc<HostOf>>,
     pub(crate) is_simulated: bool,
     /// The first lane knows the others, and each of those knows the first.
     pub(super) lanes: Lanes,
@@ -92,6 +96,7 @@ impl Engine {
             transport_name: parts.routes.name(),
             launcher: parts.launcher.clone(),
             siblings: OnceLock::new(),
+            host_of: OnceLock::new(),
             is_simulated: parts.is_simulated,
             lanes: Lanes::new(opener, &settings),
             settings,

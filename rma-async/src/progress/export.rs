@@ -54,9 +54,7 @@ impl Export {
         });
         if let Err(error) = started {
             engine.lock().base.forgotten.readings = None;
-            crate::warning::warn(&format!(
-                "no metrics are exported: cannot start a thread: {error}"
-            ));
+            rma_core::alert!("no metrics are exported: cannot start a thread: {error}");
         }
         Self { _alive: PerProcess::new(alive) }
     }

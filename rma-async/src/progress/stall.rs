@@ -11,7 +11,6 @@ use rma_fork::PerProcess;
 
 use super::Engine;
 use crate::engine::base::{OperationKind, Pending};
-use crate::warning::warn;
 
 const MOST_LINES: usize = 50;
 const CHECKS_PER_LIMIT: u32 = 4;
@@ -43,7 +42,7 @@ fn watch(first: &Weak<Engine>, limit: Duration, ended: &Receiver<()>) {
             let list = first.pending();
             has_warned = list.iter().any(|pending| pending.age >= limit && !is_idle(pending));
             if has_warned {
-                warn(&report(&first, since.elapsed(), list));
+                rma_core::alert!("{}", report(&first, since.elapsed(), list));
             }
         }
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use rma_core::error::{Result, invalid};
 use rma_core::lane::MOST_LANES;
+use rma_core::transport::MOST_RAILS;
 use rma_core::wire::MAX_EAGER;
 use rma_fabric::Wishes;
 use rma_os::parse;
@@ -81,6 +82,13 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// The name by which this host is known to the other ranks.
+    pub(crate) fn host_name(&self) -> String {
+        self.host_id
+            .clone()
+            .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
+    }
+
     /// Whether anything will wait on a provider's fd.
     pub(crate) fn may_sleep(&self) -> bool {
         self.mode != ProgressMode::Poll && self.place != ProgressPlace::Manual
@@ -154,6 +162,7 @@ impl Choices {
         check_visible("RMA_HOST_ID", host_id.as_deref())?;
         check_visible("RMA_PROVIDER", fabric.provider.as_deref())?;
         check_visible("RMA_INTERFACE", fabric.interface.as_deref())?;
+        fabric.interface.as_deref().map_or(Ok(()), check_rails)?;
         check_visible("RMA_LIBFABRIC", fabric.library.as_deref().and_then(Path::to_str))?;
         let transport = choice(env, self.transport, "RMA_TRANSPORT", &TRANSPORTS)?;
         let encryption = choice(env, self.encryption, "RMA_ENCRYPTION", &ENCRYPTIONS)?;
@@ -248,6 +257,15 @@ fn setting<T>(
     parse(typed::trim(&text))
         .map(Some)
         .map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))
+}
+
+fn check_rails(list: &str) -> Result<()> {
+    match rma_net::names(list).len() {
+        1..=MOST_RAILS => Ok(()),
+        count => Err(invalid(format!(
+            "RMA_INTERFACE is {list}, which names {count} interfaces; it can name 1 to {MOST_RAILS}, as in ib0,ib1"
+        ))),
+    }
 }
 
 /// A name with such a character would match nothing, and look right in every message.

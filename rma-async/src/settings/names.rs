@@ -7,8 +7,6 @@ use std::sync::Once;
 
 use rma_os::typed;
 
-use crate::warning::warn;
-
 pub(super) const SETTINGS: [&str; 26] = [
     "RMA_ADVERTISE",
     "RMA_CALL_CONCURRENCY",
@@ -43,7 +41,9 @@ const OF_THE_LAUNCHER: [&str; 3] = ["RMA_LAUNCHER", "RMA_RANK", "RMA_SIZE"];
 /// Warns once in each process.
 pub(super) fn warn_of_unknown() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| std::env::vars_os().filter_map(warning).for_each(|text| warn(&text)));
+    ONCE.call_once(|| {
+        std::env::vars_os().filter_map(warning).for_each(|text| rma_core::alert!("{text}"))
+    });
 }
 
 /// The value is left out, since it may be another program's secret.

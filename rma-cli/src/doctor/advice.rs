@@ -7,19 +7,24 @@ use super::report::{Limits, Report};
 const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
 /// Fewer do not reach a thousand peers.
 const ENOUGH_FILES: u64 = 4096;
-const UNUSED_RDMA: &str =
-    "this host has RDMA hardware, but jobs use TCP; install a libfabric that has its provider";
+/// From this many ranks on, rxm's buffers for each peer add up.
+const LARGE_JOB: usize = 256;
 
-pub fn give(report: &Report, has_unused_rdma: bool) -> Vec<String> {
+/// `unused_rdma` is why jobs use TCP on a host that has RDMA hardware.
+pub fn give(report: &Report, unused_rdma: Option<String>) -> Vec<String> {
     let routes = [&report.across_hosts, &report.one_host];
     let provider = routes.iter().find_map(|route| route.provider.as_deref());
-    let has_rx_size = report.settings.iter().any(|set| set.name == "FI_OFI_RXM_MSG_RX_SIZE");
+    let is_unset = |name| report.settings.iter().all(|set| set.name != name);
+    let ranks = report.job.as_ref().map_or(0, |job| job.ranks);
     let advice = [
         provider.and_then(|provider| memlock(provider, &report.limits)),
         files(&report.limits),
-        provider.filter(|_| !has_rx_size).and_then(rxm),
+        provider.filter(|_| is_unset("FI_OFI_RXM_MSG_RX_SIZE")).and_then(rxm),
+        provider
+            .filter(|_| is_unset("FI_OFI_RXM_USE_SRX"))
+            .and_then(|provider| crowd(provider, ranks)),
         network(report),
-        has_unused_rdma.then(|| UNUSED_RDMA.into()),
+        unused_rdma.map(|why| format!("this host has RDMA hardware, but jobs use TCP: {why}")),
     ];
     advice.into_iter().flatten().collect()
 }
@@ -51,6 +56,12 @@ fn rxm(provider: &str) -> Option<String> {
     let advice =
         "set FI_OFI_RXM_MSG_RX_SIZE=128 to cut each rank's endpoint from 70-130 MB to 18-33 MB";
     provider.ends_with(";ofi_rxm").then(|| advice.into())
+}
+
+fn crowd(provider: &str, ranks: usize) -> Option<String> {
+    (provider.starts_with("verbs") && ranks >= LARGE_JOB).then(|| {
+        format!("verbs pins 2 MiB for each peer in use; if ranks use most others, set FI_OFI_RXM_USE_SRX=1 and FI_UNIVERSE_SIZE={ranks}")
+    })
 }
 
 /// Even an RDMA device needs an address beside it, for the control connections.

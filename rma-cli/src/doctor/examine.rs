@@ -6,11 +6,13 @@ use rma_async::{Encryption, Transport};
 use rma_fabric::Wishes;
 
 use super::fabric::Survey;
+use super::job::{self, Findings, Part};
 use super::report::{Report, Route, SelfTest, SelfTests};
-use super::{advice, deadline, host, self_test};
+use super::{advice, deadline, host, nics, self_test};
 use crate::transport;
 
-pub fn examine() -> Report {
+/// `None` on a rank that leaves the report to rank 0. Unless it `may_join`, a launcher is only named.
+pub fn examine(may_join: bool) -> Option<Report> {
     // These come before libfabric, whose providers set variables and raise limits as they load.
     let (settings, launcher) = (host::settings(), host::launcher());
     let wishes = Wishes::default().or_from(&|name| env::var_os(name));
@@ -19,9 +21,18 @@ pub fn examine() -> Report {
     let heap_limit = host::heap_limit().map_err(|error| error.to_string());
     let (limits, interfaces) = (host::limits(heap_limit.clone().ok()), host::interfaces());
     let has_interfaces = !interfaces.is_empty();
+    let (findings, join_error) = match (may_join && launcher.name.is_some()).then(job::check) {
+        None | Some(Ok(Part::Alone)) => (None, None),
+        Some(Ok(Part::Silent)) => return None,
+        Some(Ok(Part::Reporter(findings))) => (Some(findings), None),
+        Some(Err(error)) => (None, Some(error)),
+    };
     let shm = self_test::run(Transport::Shm);
 
-    let tcp_route = tcp_route(wishes.interface.as_deref());
+    let list = wishes.interface.clone();
+    let rails = rma_net::choose_interfaces(list.as_deref());
+    let tcp_route =
+        rails.as_ref().map_or_else(Route::impossible, |rails| tcp_route(&rails[0], list.is_some()));
     let tcp =
         if tcp_route.error.is_none() { self_test::run(Transport::Tcp) } else { SelfTest::SKIPPED };
 
@@ -35,7 +46,7 @@ pub fn examine() -> Report {
         Survey::take(&wishes)
     });
     let is_stuck = survey.is_err();
-    let Survey { libfabric, providers, near, far, is_rdma } =
+    let Survey { libfabric, providers, mut nics, near, far, is_rdma } =
         survey.unwrap_or_else(Survey::without_library);
     let fabric = match near.error {
         None => self_test::run(Transport::Fabric),
@@ -48,6 +59,7 @@ pub fn examine() -> Report {
     let errors = [
         heap_limit.as_ref().err(),
         launcher.error.as_ref(),
+        join_error.as_ref(),
         near.error.as_ref().filter(|_| transport == Some("fabric")),
         far.error.as_ref().filter(|_| needs_fabric),
         tcp_route
@@ -65,6 +77,16 @@ pub fn examine() -> Report {
         }
     }
 
+    let (job, job_advice) = findings
+        .map(|findings| {
+            let Findings { job, problems: found, advice } = *findings;
+            problems.extend(found);
+            (job, advice)
+        })
+        .unzip();
+
+    let unused_rdma = (has_hardware && !uses_fabric)
+        .then(|| far.error.clone().or(far.reason.clone()).unwrap_or_default());
     let (one_host, across_hosts) = match (transport, heap_limit) {
         (Some(transport), _) => routes(transport, near, if uses_fabric { far } else { tcp_route }),
         (None, outcome) => {
@@ -72,6 +94,9 @@ pub fn examine() -> Report {
             (route.clone(), route)
         }
     };
+    nics.iter_mut().filter(|_| !uses_fabric).for_each(|nic| nic.used_by = None);
+    let rails: Vec<_> = rails.iter().flatten().map(|rail| &*rail.name).collect();
+    nics.extend(nics::of_sockets(&interfaces, &rails, &across_hosts));
     let mut report = Report {
         healthy: problems.is_empty(),
         problems,
@@ -79,30 +104,32 @@ pub fn examine() -> Report {
         libfabric,
         providers,
         interfaces,
+        nics,
         settings,
         launcher,
         one_host,
         across_hosts,
         limits,
         self_test: SelfTests { shm, tcp, fabric },
+        job,
     };
-    report.advice = advice::give(&report, has_hardware && !uses_fabric);
-    report
+    report.advice = [job_advice.unwrap_or_default(), advice::give(&report, unused_rdma)].concat();
+    Some(report)
 }
 
-fn tcp_route(interface: Option<&str>) -> Route {
-    let reason = match interface {
-        Some(_) => "RMA_INTERFACE names the interface",
-        None => "it is the likeliest interface to reach other hosts",
+fn tcp_route(interface: &rma_net::Interface, is_named: bool) -> Route {
+    let reason = match is_named {
+        true => "RMA_INTERFACE names the interface",
+        false => "it is the likeliest interface to reach other hosts",
     };
-    rma_net::choose_interface(interface).map_or_else(Route::impossible, |interface| Route {
+    Route {
         transport: Some("tcp"),
-        domain: Some(interface.name),
+        domain: Some(interface.name.clone()),
         address: Some(interface.ip),
         control_address: Some(interface.ip),
         reason: Some(reason.into()),
         ..Route::default()
-    })
+    }
 }
 
 /// The routes within a host and between hosts. `near` is the fabric's within a host, and `far` the network's.

@@ -4,11 +4,13 @@ use std::net::IpAddr;
 
 use rma_fabric::{Choice, Wishes};
 
-use super::report::{Libfabric, Provider, Route};
+use super::nics;
+use super::report::{Libfabric, Nic, Provider, Route};
 
 pub struct Survey {
     pub libfabric: Libfabric,
     pub providers: Vec<Provider>,
+    pub nics: Vec<Nic>,
     /// For a job on one host that is told to use the fabric, as the self-test is.
     pub near: Route,
     pub far: Route,
@@ -23,7 +25,8 @@ impl Survey {
             Err(error) => return Self::without_library(error.to_string()),
         };
         let mut providers = Vec::new();
-        for offer in rma_fabric::offers(library) {
+        let offers = rma_fabric::offers(library);
+        for offer in offers.iter().cloned() {
             let provider =
                 Provider { name: offer.provider, domain: offer.domain, address: offer.ip };
             // Such an address is never chosen, and offers that differ only in their terms look alike.
@@ -38,15 +41,24 @@ impl Survey {
             version: Some(library.version.to_string()),
             error: None,
         };
-        let [near, far] = [false, true].map(|spans_hosts| Choice::make(wishes, spans_hosts));
+        let [near, far] = [false, true]
+            .map(|spans_hosts| Choice::make(wishes, spans_hosts, std::process::id().into()));
         let is_rdma = far.as_ref().is_ok_and(|choice| !choice.is_software());
-        Self { libfabric, providers, near: route(near), far: route(far), is_rdma }
+        let nics = nics::of_rdma(&offers, far.as_ref().ok());
+        Self { libfabric, providers, nics, near: route(near), far: route(far), is_rdma }
     }
 
     pub fn without_library(why: String) -> Self {
         let route = Route::impossible(&why);
         let libfabric = Libfabric { error: Some(why), ..Libfabric::default() };
-        Self { libfabric, providers: Vec::new(), near: route.clone(), far: route, is_rdma: false }
+        Self {
+            libfabric,
+            providers: Vec::new(),
+            nics: Vec::new(),
+            near: route.clone(),
+            far: route,
+            is_rdma: false,
+        }
     }
 }
 

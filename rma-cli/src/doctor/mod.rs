@@ -3,9 +3,12 @@
 mod advice;
 mod deadline;
 mod examine;
+mod exercise;
 mod fabric;
 mod host;
+mod job;
 mod layout;
+mod nics;
 mod report;
 mod self_test;
 mod text;
@@ -15,40 +18,51 @@ use std::process::ExitCode;
 
 const KEYS: &str = "\
 The keys of --json are always present. Null stands for absent or unlimited. A later release
-may add keys, and may reword problems, advice, reasons, errors and a self-test's transport.
+may add keys, and may reword problems, advice, reasons, errors, users, flaws and a self-test's transport.
   healthy       true if the exit status is 0
   problems      [why it is not]
   advice        [what could be improved]
   libfabric     {file, version, error}
   providers     [{name, domain, address}]
   interfaces    [{name, address, default_route}]
+  nics          [{name, provider, link, gbit_per_s, numa_node, used_by, flaw}]
   settings      [{name, value}]: the RMA_* and FI_* variables that are set
   launcher      {name, error}: the name is rma, pmi1 or pmix
   one_host      {transport, provider, domain, address, control_address, reason, error}:
                 what a job on one host would use; the transport is shm, tcp or fabric
   across_hosts  the same, between the hosts of a larger job
   limits        {memlock_bytes, open_files_soft, open_files_hard, cgroup_memory_bytes, heap_bytes}
-  self_test     {shm, tcp, fabric}, each {status, transport, error}: passed, failed or skipped";
+  self_test     {shm, tcp, fabric}, each {status, transport, error}: passed, failed or skipped
+  job           {ranks, failed_links, timings, hosts}, or null with no job of several ranks
+    timings     [{transport, links, latency_us, gb_per_s}], each figure {min, median, max}
+    hosts       [{name, transport, interfaces, ranks, latency_us, gb_per_s, health}]: the ranks of
+                a host that share a NIC, and their best link; the health is good, slow or broken";
 
-/// Tell whether a job will work on this host, and why not
+/// Tell whether a job will work here, and why not
 ///
-/// Shows the libfabric, providers and interfaces found, what a job would choose, and the limits
-/// that matter. Then tests two ranks within this process, over shared memory, TCP and the fabric.
-/// No other host is contacted, so run it where the job will run, as in `srun rma doctor`.
+/// Shows the libfabric, providers and NICs found, what a job would choose, and the limits that
+/// matter. Then tests two ranks within this process, over shared memory, TCP and the fabric.
 ///
-/// The exit status is 1 if a self-test fails, a setting is bad or cannot be honoured, or a launcher
-/// cannot be used. Otherwise it is 0, even without libfabric, which only RDMA needs.
+/// Under a launcher, as in `srun -N 4 -n 16 --mpi=pmix rma doctor`, it also checks the whole job, in
+/// under a minute. Each rank does every kind of operation with up to four others, and checks the
+/// data. Rank 0 alone prints: its own host, the latency and bandwidth, and the slow or broken hosts.
+///
+/// The exit status is 1 if a test fails, a setting is bad or cannot be honoured, or a launcher
+/// cannot be used. Otherwise it is 0, even with slow hosts or without libfabric, which only RDMA needs.
 #[derive(clap::Args)]
 #[command(after_long_help = KEYS)]
 pub struct Doctor {
     /// Print the report as one JSON object
     #[arg(long)]
     json: bool,
+    /// Check only this host, and leave the rank to another program
+    #[arg(long)]
+    host_only: bool,
 }
 
 impl Doctor {
     pub fn execute(self) -> ExitCode {
-        let report = examine::examine();
+        let Some(report) = examine::examine(!self.host_only) else { return deadline::exit(0) };
         let output = if self.json {
             serde_json::to_string_pretty(&report).expect("a report is plain data") + "\n"
         } else {

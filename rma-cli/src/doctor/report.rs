@@ -12,12 +12,14 @@ pub struct Report {
     pub libfabric: Libfabric,
     pub providers: Vec<Provider>,
     pub interfaces: Vec<Interface>,
+    pub nics: Vec<Nic>,
     pub settings: Vec<Setting>,
     pub launcher: Launcher,
     pub one_host: Route,
     pub across_hosts: Route,
     pub limits: Limits,
     pub self_test: SelfTests,
+    pub job: Option<Job>,
 }
 
 #[derive(Default, Serialize)]
@@ -39,6 +41,18 @@ pub struct Interface {
     pub name: String,
     pub address: IpAddr,
     pub default_route: bool,
+}
+
+#[derive(Serialize)]
+pub struct Nic {
+    pub name: String,
+    /// Absent for an interface of the kernel's.
+    pub provider: Option<String>,
+    pub link: Option<String>,
+    pub gbit_per_s: Option<f64>,
+    pub numa_node: Option<u32>,
+    pub used_by: Option<String>,
+    pub flaw: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -105,4 +119,59 @@ pub enum Status {
     Passed,
     Failed,
     Skipped,
+}
+
+#[derive(Serialize)]
+pub struct Job {
+    pub ranks: usize,
+    pub failed_links: usize,
+    pub timings: Vec<Timing>,
+    pub hosts: Vec<Host>,
+}
+
+/// Of the links of one transport that have passed.
+#[derive(Serialize)]
+pub struct Timing {
+    pub transport: String,
+    pub links: usize,
+    pub latency_us: Spread,
+    pub gb_per_s: Spread,
+}
+
+#[derive(Serialize)]
+pub struct Spread {
+    pub min: f64,
+    pub median: f64,
+    pub max: f64,
+}
+
+/// The ranks of one host that use the same interfaces, and the best of their links to other hosts.
+#[derive(Serialize)]
+pub struct Host {
+    pub name: String,
+    pub transport: Option<String>,
+    pub interfaces: Vec<String>,
+    pub ranks: Vec<usize>,
+    pub latency_us: Option<f64>,
+    pub gb_per_s: Option<f64>,
+    pub health: Health,
+}
+
+impl Host {
+    pub fn label(&self) -> String {
+        match (&self.transport, self.interfaces.join(", ")) {
+            (Some(transport), interfaces) if !interfaces.is_empty() => {
+                format!("{} ({transport} on {interfaces})", self.name)
+            }
+            _ => self.name.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Good,
+    Slow,
+    Broken,
 }

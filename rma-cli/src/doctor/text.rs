@@ -2,10 +2,16 @@
 
 use std::net::IpAddr;
 
+use super::job;
 use super::layout::{Page, group, list, size};
 use super::report::{
-    Interface, Launcher, Limits, Provider, Report, Route, SelfTest, Setting, Status,
+    Health, Interface, Launcher, Limits, Nic, Provider, Report, Route, SelfTest, Setting, Status,
 };
+
+/// A large job can have thousands.
+const MOST_PROBLEMS: usize = 32;
+/// A host that runs containers can have hundreds of interfaces that no rank would use.
+const MOST_IDLE: usize = 8;
 
 pub fn render(report: &Report) -> String {
     let Report { libfabric, self_test, .. } = report;
@@ -40,6 +46,7 @@ pub fn render(report: &Report) -> String {
     }
     page.row("libfabric", libfabric.error.iter().map(|error| explain("none", error)));
     page.row("interfaces", or_none(interfaces(&report.interfaces)));
+    page.row("NICs", nics(&report.nics));
     page.row("settings", or_none(settings(&report.settings)));
     let error = report.launcher.error.as_ref().map(|error| explain("unusable", error));
     page.row("launcher", [error.unwrap_or_else(|| launcher(&report.launcher).into())]);
@@ -56,10 +63,13 @@ pub fn render(report: &Report) -> String {
         ],
     );
     page.line("");
+    report.job.iter().for_each(|found| job::text::render(found, &mut page));
     page.row("advice", &report.advice);
-    for (index, problem) in report.problems.iter().enumerate() {
+    for (index, problem) in report.problems.iter().enumerate().take(MOST_PROBLEMS) {
         page.row(&format!("problem {}", index + 1), [problem]);
     }
+    let more = report.problems.len().checked_sub(MOST_PROBLEMS + 1);
+    page.row("problems", more.map(|more| format!("{} more are in --json", more + 1)));
     page.row("result", [verdict(report)]);
     page.0
 }
@@ -67,6 +77,12 @@ pub fn render(report: &Report) -> String {
 fn verdict(report: &Report) -> &'static str {
     if !report.healthy {
         "NOT healthy"
+    } else if let Some(job) = &report.job {
+        if job.hosts.iter().any(|host| host.health == Health::Slow) {
+            "healthy, but some hosts are slow"
+        } else {
+            "healthy, on every rank of the job"
+        }
     } else if report.across_hosts.control_address.is_none_or(|address| address.is_loopback()) {
         "healthy for jobs on one host only"
     } else {
@@ -114,6 +130,29 @@ fn interfaces(all: &[Interface]) -> Vec<String> {
         at(name, addresses) + if is_default { " with the default route" } else { "" }
     });
     vec![list(each)]
+}
+
+fn nics(all: &[Nic]) -> impl Iterator<Item = String> {
+    let (listed, idle): (Vec<_>, Vec<_>) =
+        all.iter().partition(|nic| nic.provider.is_some() || nic.used_by.is_some());
+    listed.into_iter().chain(idle.into_iter().take(MOST_IDLE)).map(|nic| {
+        let facts = [
+            nic.provider.clone(),
+            nic.link.clone(),
+            Some(nic.gbit_per_s.map_or("speed unknown".into(), |speed| format!("{speed} Gbit/s"))),
+            Some(nic.numa_node.map_or("no NUMA node".into(), |node| format!("NUMA node {node}"))),
+        ];
+        let users = match (&nic.used_by, nic.flaw) {
+            (Some(users), _) => format!("used by {users}"),
+            (None, Some(flaw)) => format!("never used, since {flaw}"),
+            (None, None) => "not used".into(),
+        };
+        format!(
+            "{}: {}; {users}",
+            nic.name,
+            facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+        )
+    })
 }
 
 fn settings(all: &[Setting]) -> Vec<String> {

@@ -16,7 +16,7 @@ struct Node {
     height: u8,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Tree {
     nodes: Vec<Node>,
     vacant: Vec<u32>,

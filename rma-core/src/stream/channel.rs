@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::mem::take;
+use std::net::SocketAddr;
 use std::ops::Range;
 
 use crate::Rank;
@@ -32,6 +33,8 @@ pub enum Arrival<'a> {
         id: usize,
         is_revoked: bool,
     },
+    /// The peer invites us to dial a further rail.
+    Rail(u32, SocketAddr),
 }
 
 /// One of our transfers.
@@ -70,15 +73,22 @@ impl Arrival<'_> {
             Self::Completed { id, is_revoked: true } => {
                 Event::Completed { id, result: Err(Cause::Revoked { rank: peer }.into()) }
             }
+            Self::Rail(..) => Event::Traffic,
         }
     }
 }
 
 impl Channel {
+    /// A channel for a further rail, by which the peer reaches the same memory with the same keys.
+    pub fn sibling(&self) -> Self {
+        let (registered, barred) = (self.registered.clone(), self.barred.clone());
+        Self { registered, barred, last_key: self.last_key, ..Self::default() }
+    }
+
     pub fn register(&mut self, memory: Span) -> Locator {
         self.last_key += 1;
         self.registered.insert(self.last_key, memory);
-        Locator { key: self.last_key, address: 0 }
+        Locator::new(self.last_key, 0)
     }
 
     pub fn deregister(&mut self, key: u64) {
@@ -251,6 +261,7 @@ impl Channel {
                 }
                 Some(_) => return Err(INVALID),
             },
+            kind::RAIL => return Ok(Some(Arrival::Rail(head.ticket, head.door()))),
             kind::CANCEL => {
                 self.outbox.end_flows(|it| it.kind == kind::DATA && it.ticket == head.ticket)
             }

@@ -94,7 +94,7 @@ fn records(input: &[u8]) {
                     assert!(settled.iter().all(|&(index, _)| index != id));
                     settled.push((id, contents(part(id))));
                 }
-                Ok(Arrival::Frame(_)) => {}
+                Ok(Arrival::Frame(_) | Arrival::Rail(..)) => {}
                 Err(_) => break 'connection,
             }
         }

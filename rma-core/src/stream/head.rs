@@ -1,5 +1,6 @@
 //! What an open connection carries: a series of records, each a [`Head`] and for some kinds a payload.
 
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -28,6 +29,8 @@ pub mod kind {
     pub const REFUSED: u32 = 7;
     /// Asks for no more of a read. A write is cancelled by a `LAST_WRITE` with no bytes.
     pub const CANCEL: u32 = 8;
+    /// Says where the further rail with the number `ticket` can be dialled: `len` is the port, and the rest the address.
+    pub const RAIL: u32 = 9;
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -44,6 +47,20 @@ pub struct Head {
 impl Head {
     pub fn frame(len: usize) -> Self {
         Self { kind: kind::FRAME, len, ..Self::default() }
+    }
+
+    pub fn rail(number: u32, door: SocketAddr) -> Self {
+        let ip = match door.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        let (len, key, offset) = (door.port().into(), (ip >> 64) as u64, ip as usize);
+        Self { kind: kind::RAIL, ticket: number, len, key, offset }
+    }
+
+    pub(super) fn door(&self) -> SocketAddr {
+        let ip = Ipv6Addr::from_bits(u128::from(self.key) << 64 | self.offset as u128);
+        SocketAddr::new(ip.to_canonical(), self.len as u16)
     }
 
     pub fn answer(kind: u32, ticket: u32) -> Self {

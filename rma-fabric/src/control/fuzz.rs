@@ -14,7 +14,8 @@ pub fn fuzz(input: &[u8]) {
     changed.iter_mut().zip(input).for_each(|(byte, by)| *byte ^= by);
     for record in [input, &changed].into_iter().filter_map(|bytes| Record::decode(bytes).ok()?) {
         assert_eq!(Record::decode(&record.encode()), Ok(Some(record.clone())));
-        if let Record::Hello(greeting) | Record::Welcome(greeting) = record {
+        if let Record::Hello(greeting) | Record::Welcome(greeting) | Record::Rail(greeting) = record
+        {
             let _ = (greeting.provider(), greeting.door());
             assert_eq!(greeting.is_signed(&SECRET, None), greeting == signed);
         }

@@ -58,6 +58,8 @@ pub(crate) struct Counts {
 pub(crate) enum Record {
     Hello(Box<Greeting>),
     Welcome(Box<Greeting>),
+    /// The sender's endpoint on its next further rail. It signs the receiver's token, as a welcome does.
+    Rail(Box<Greeting>),
     Refuse(Refusal),
     Ping(Counts),
     Pong(Counts),
@@ -76,6 +78,7 @@ impl Record {
         let (kind, value, transfers, greeting) = match self {
             Self::Hello(greeting) => (1, 0, 0, Some(greeting)),
             Self::Welcome(greeting) => (2, 0, 0, Some(greeting)),
+            Self::Rail(greeting) => (7, 0, 0, Some(greeting)),
             Self::Refuse(refusal) => (3, *refusal as u64, 0, None),
             Self::Ping(counts) => (4, counts.sent, counts.transfers, None),
             Self::Pong(counts) => (5, counts.sent, counts.transfers, None),
@@ -118,6 +121,7 @@ impl socket::Record for Record {
             4 => Self::Ping(counts),
             5 => Self::Pong(counts),
             6 => Self::Bye(counts),
+            7 => Self::Rail(greeting.into()),
             _ => return Err(Unreadable::Garbage),
         }))
     }
@@ -193,7 +197,7 @@ mod tests {
     fn records_come_back_whole_and_not_before() {
         let counts = [Record::Ping, Record::Pong, Record::Bye]
             .map(|record| record(Counts { sent: u64::MAX, transfers: 2 }));
-        let greetings = [Record::Hello(hello()), Record::Welcome(hello())];
+        let greetings = [Record::Hello(hello()), Record::Welcome(hello()), Record::Rail(hello())];
         for record in Refusal::ALL.map(Record::Refuse).into_iter().chain(counts).chain(greetings) {
             let bytes = record.encode();
             assert!((0..SIZE).all(|len| Record::decode(&bytes[..len]) == Ok(None)));

@@ -1,6 +1,6 @@
 //! A domain, and memory registered with it in whichever mode the provider demands.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::null_mut;
@@ -13,14 +13,21 @@ use rma_fabric_sys::*;
 
 use super::offer::Terms;
 use super::slots::Slots;
-use super::{Code, Object, Offer};
+use super::{Code, Kind, Object, Offer, Summary};
 
 /// Tries at a key that is not taken. With two-byte keys and half of them taken, that fails once in 2^64.
 const KEY_TRIES: usize = 64;
 
+/// cxi gives keys below this a kind of region that it has few of, and recycles.
+const LEAST_KEY: u64 = 100;
+
+struct Opened {
+    domain: Object<fid_domain>,
+    fabric: Object<fid_fabric>,
+}
+
 pub(crate) struct Domain {
-    pub(super) domain: Object<fid_domain>,
-    pub(super) fabric: Object<fid_fabric>,
+    opened: Arc<Opened>,
     shown: Mutex<Shown>,
     pub(super) terms: Terms,
     /// A keyed hash of a counter makes keys that cannot be guessed from one another.
@@ -36,10 +43,11 @@ struct Shown {
     slots: Vec<Slots>,
 }
 
-/// Registered bytes. It is dropped before its domain (F2).
+/// Registered bytes.
 pub(super) struct Registration {
     region: Object<fid_mr>,
     pub(super) locator: Locator,
+    _domain: Arc<Domain>,
 }
 
 impl Registration {
@@ -49,23 +57,32 @@ impl Registration {
     }
 }
 
-impl Domain {
-    pub(super) fn open(offer: &Offer) -> Result<Arc<Self>, Code> {
-        // The registration cache rewrites the first bytes of libc's `munmap` and its like as the first
-        // domain opens, and again as the last closes. A thread that is inside one then crashes. So
-        // one domain stays open for good, and that happens once.
-        static KEPT: Mutex<BTreeMap<(usize, String), Domain>> = Mutex::new(BTreeMap::new());
-        if !offer.is_software() {
-            let key = (std::ptr::from_ref(offer.library()).addr(), offer.summary.provider.clone());
-            let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Entry::Vacant(place) = kept.entry(key) {
-                place.insert(Self::open_bare(offer)?);
+impl Opened {
+    /// A registration cache rewrites the first bytes of libc's `munmap` and its like as the first domain opens, and again as
+    /// the last closes. A thread that is inside one then crashes. So the first domain stays open for good, and that
+    /// happens once. It is used again when it is free, since a cxi NIC has only 255.
+    fn get(offer: &Offer) -> Result<Arc<Self>, Code> {
+        static KEPT: Mutex<Vec<(usize, Summary, Arc<Opened>)>> = Mutex::new(Vec::new());
+        if offer.is_software() {
+            return Self::open(offer);
+        }
+        let (library, ours) = (std::ptr::from_ref(offer.library()).addr(), &offer.summary);
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        match kept
+            .iter()
+            .find(|(at, theirs, _)| (*at, &theirs.provider) == (library, &ours.provider))
+        {
+            Some((_, theirs, first)) if theirs == ours && Arc::strong_count(first) == 1 => {
+                Ok(first.clone())
+            }
+            Some(_) => Self::open(offer),
+            None => {
+                Self::open(offer).inspect(|first| kept.push((library, ours.clone(), first.clone())))
             }
         }
-        Self::open_bare(offer).map(Arc::new)
     }
 
-    fn open_bare(offer: &Offer) -> Result<Self, Code> {
+    fn open(offer: &Offer) -> Result<Arc<Self>, Code> {
         let info = offer.as_ptr();
         // SAFETY: these are `fi_fabric` and `fi_domain`, on an answer of the same library.
         let (fabric, domain) = unsafe {
@@ -75,8 +92,22 @@ impl Domain {
             let domain = Object::open(|out| call!((*at).ops, domain(at, info, out, null_mut())))?;
             (fabric, domain)
         };
+        Ok(Arc::new(Self { domain, fabric }))
+    }
+}
+
+impl Domain {
+    pub(super) fn open(offer: &Offer) -> Result<Arc<Self>, Code> {
         let (shown, keys, count) = Default::default();
-        Ok(Self { domain, fabric, shown, terms: offer.terms, keys, count })
+        Ok(Arc::new(Self { opened: Opened::get(offer)?, shown, terms: offer.terms, keys, count }))
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut fid_domain {
+        self.opened.domain.as_ptr()
+    }
+
+    pub(super) fn fabric(&self) -> *mut fid_fabric {
+        self.opened.fabric.as_ptr()
     }
 
     fn shown(&self) -> MutexGuard<'_, Shown> {
@@ -101,19 +132,24 @@ impl Domain {
         self.shown().slots.push(slots);
     }
 
+    /// A key of our own choice has at most `key_bytes`.
+    ///
     /// # Safety
     ///
     /// The bytes stay mapped as F4 asks, and `endpoint` is of this domain.
     pub(super) unsafe fn register(
-        &self,
+        self: &Arc<Self>,
         endpoint: &Object<fid_ep>,
         start: *mut u8,
         len: usize,
         access: u32,
+        key_bytes: usize,
     ) -> Result<Registration, Code> {
-        let at = self.domain.as_ptr();
+        let at = self.as_ptr();
+        // The cache of verbs would keep a closed key working, and its pages pinned.
+        let flags = if self.terms.kind == Kind::Verbs { OFI_MR_NOCACHE } else { 0 };
         let attempt = || {
-            let key = self.next_key();
+            let key = self.next_key(key_bytes);
             // SAFETY: this is `fi_mr_reg` on an open domain, for memory that outlives its use (F4).
             unsafe {
                 Object::open(|out| {
@@ -126,7 +162,7 @@ impl Domain {
                             access.into(),
                             0,
                             key,
-                            0,
+                            flags,
                             out,
                             null_mut()
                         )
@@ -148,15 +184,16 @@ impl Domain {
         // SAFETY: it is open (F1). A provider may choose the key as late as the enabling.
         let key = unsafe { (*region.as_ptr()).key };
         let address = if self.has_mode(FI_MR_VIRT_ADDR) { start.addr() as u64 } else { 0 };
-        Ok(Registration { region, locator: Locator { key, address } })
+        Ok(Registration { region, locator: Locator::new(key, address), _domain: self.clone() })
     }
 
-    fn next_key(&self) -> u64 {
+    fn next_key(&self, bytes: usize) -> u64 {
         if self.has_mode(FI_MR_PROV_KEY) {
             return 0;
         }
         let count = self.count.fetch_add(1, Relaxed);
         // The top bit stays clear, since all ones means no key.
-        self.keys.hash_one(count) >> (64 - 8 * self.terms.key_bytes.clamp(1, 8)).max(1)
+        (self.keys.hash_one(count) >> (64 - 8 * self.terms.key_bytes.clamp(1, bytes)).max(1))
+            .max(LEAST_KEY)
     }
 }

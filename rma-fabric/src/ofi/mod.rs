@@ -2,10 +2,10 @@
 //!
 //! F1. An [`Object`] is open until it is dropped. The provider fills in the tables of an open
 //!     object, and takes the arguments that its manual gives them.
-//! F2. Children are closed before their parents, by the order of the fields that hold them.
-//! F3. Ports may share a domain, which is `FI_THREAD_SAFE`. All else belongs to one [`Port`].
+//! F2. Children are closed before their parents, by the order of the fields that hold them, or by holding the parent.
+//! F3. Ports may share a domain, which is `FI_THREAD_SAFE`. So any thread may close a registration. All else belongs to one [`Port`].
 //! F4. Closing a registration does not stop a transfer that has begun. So a segment that the provider has ever been
-//!     shown stays mapped until the domain is closed. The program's own memory is shown only to transfers of ours and
+//!     shown stays mapped until the domain's endpoints are closed. The program's own memory is shown only to transfers of ours and
 //!     of trusted peers, and the engine keeps it until those have ended, or else for ever.
 #![allow(unsafe_code)]
 
@@ -25,8 +25,11 @@ mod offer;
 pub(crate) mod pages;
 mod port;
 mod queue;
+mod rails;
+mod registry;
 mod slots;
 mod sockets;
+mod summary;
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -36,9 +39,11 @@ use rma_fabric_sys::{FI_EIO, fid};
 pub(crate) use domain::Domain;
 use domain::Registration;
 pub(crate) use offer::Offer;
-pub use offer::Summary;
 pub(crate) use port::{Address, Completion, MAX_NAME, Port, Refused, STAMP, Work};
+pub(crate) use rails::Rails;
 pub(crate) use sockets::{tend_dialled, tend_listener};
+pub(crate) use summary::Kind;
+pub use summary::Summary;
 
 /// How far into a page we prefer the bytes of a send to start. The kernel copies them to just behind a header at
 /// the start of another, and on AMD's Zen 3 its `rep movsb` takes twelve times as long if that is 1 to 31 bytes further in.

@@ -1,36 +1,21 @@
 //! What we ask of a provider, and what it answers.
 
-use std::ffi::{CStr, CString, c_char};
-use std::net::IpAddr;
+use std::ffi::{CStr, CString};
 use std::ptr::{NonNull, null, null_mut};
 
 use rma_core::transport::SHORT_FRAME;
 use rma_fabric_sys::*;
 use rma_os::signal::Mask;
 
+use super::{Kind, Summary};
+
 /// The modes that `FI_MR_BASIC` stands for.
 const BASIC: u32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-
-/// One way in which a provider can serve us.
-#[derive(Clone, Debug, Default)]
-pub struct Summary {
-    pub provider: String,
-    pub fabric: String,
-    pub domain: String,
-    /// Absent if the provider has addresses of its own kind.
-    pub ip: Option<IpAddr>,
-}
-
-impl Summary {
-    /// The provider of libfabric 1.18 and later that needs no rxm.
-    pub(crate) fn is_native_tcp(&self) -> bool {
-        self.provider == "tcp"
-    }
-}
 
 /// What an offer obliges us to.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Terms {
+    pub(super) kind: Kind,
     pub(super) mr_mode: u32,
     pub(super) key_bytes: usize,
     pub(super) inject_size: usize,
@@ -63,8 +48,9 @@ impl Info {
         NonNull::new(unsafe { (library.dupinfo)(info) }).map(|first| Self { library, first })
     }
 
-    /// Offers every mode that we can obey, so that no provider is left out for want of one.
+    /// Offers every mode that is safe and that we can obey, so that no provider is left out for want of one.
     fn hints(library: &'static Library, provider: Option<&CStr>) -> Option<Self> {
+        let kind = Kind::of(&provider.unwrap_or_default().to_string_lossy());
         // SAFETY: a copy of null is zeroed, has all its attributes, and is ours alone. The library
         // frees the name with `free`.
         unsafe {
@@ -72,13 +58,19 @@ impl Info {
             let info = &mut *hints.first.as_ptr();
             info.caps = (FI_MSG | FI_RMA | FI_SEND | FI_RECV).into();
             info.caps |= u64::from(FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE);
+            if kind == Kind::Efa {
+                // Otherwise it opens shared memory of its own, and then has no wait fd.
+                info.caps |= FI_REMOTE_COMM;
+            }
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).type_ = FI_EP_RDM;
             (*info.tx_attr).op_flags = FI_DELIVERY_COMPLETE.into();
             (*info.fabric_attr).prov_name =
                 provider.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));
             let domain = &mut *info.domain_attr;
-            domain.mr_mode = (BASIC | FI_MR_LOCAL | FI_MR_ENDPOINT) as _;
+            // The keys that cxi would choose are addresses in the NIC, which go on working once they are closed.
+            let refused = if kind == Kind::Cxi { FI_MR_PROV_KEY } else { 0 };
+            domain.mr_mode = ((BASIC | FI_MR_LOCAL | FI_MR_ENDPOINT) & !refused) as _;
             domain.threading = FI_THREAD_SAFE;
             domain.data_progress = FI_PROGRESS_MANUAL;
             domain.resource_mgmt = FI_RM_ENABLED;
@@ -125,29 +117,16 @@ impl Offer {
     }
 
     fn new(info: Info) -> Self {
-        // SAFETY: an answer of `fi_getinfo` has all its attributes, its strings are null or
-        // terminated, and its address is null or as long as it says. This copy is ours alone.
+        // SAFETY: an answer of `fi_getinfo` has all its attributes, and this copy is ours alone.
         unsafe {
-            let text = |text: *mut c_char| {
-                NonNull::new(text)
-                    .map(|_| CStr::from_ptr(text).to_string_lossy().into())
-                    .unwrap_or_default()
-            };
             let raw = info.first.as_ref();
             // Left on, it would make every frame wait for an acknowledgement.
             (*raw.tx_attr).op_flags = 0;
             let (domain, endpoint) = (&*raw.domain_attr, &*raw.ep_attr);
-            let has_ip = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&raw.addr_format);
-            let source = NonNull::new(raw.src_addr.cast::<u8>()).filter(|_| has_ip);
-            let summary = Summary {
-                provider: text((*raw.fabric_attr).prov_name),
-                fabric: text((*raw.fabric_attr).name),
-                domain: text(domain.name),
-                ip: source
-                    .and_then(|at| ip_of(std::slice::from_raw_parts(at.as_ptr(), raw.src_addrlen))),
-            };
+            let summary = Summary::of(raw);
             let mr_mode = domain.mr_mode as u32;
             let terms = Terms {
+                kind: summary.kind(),
                 mr_mode: if mr_mode & FI_MR_BASIC == 0 { mr_mode } else { mr_mode | BASIC },
                 key_bytes: domain.mr_key_size,
                 inject_size: (*raw.tx_attr).inject_size,
@@ -165,7 +144,7 @@ impl Offer {
 
     /// Whether those who post and poll move the bytes, so that no memory is pinned.
     pub(crate) fn is_software(&self) -> bool {
-        self.summary.provider.starts_with("tcp")
+        self.terms.kind == Kind::Tcp
     }
 
     /// Whether it can carry our frames, and its keys fit in a locator.
@@ -182,10 +161,8 @@ impl Offer {
     }
 }
 
-fn ip_of(socket_address: &[u8]) -> Option<IpAddr> {
-    match u16::from_ne_bytes(*socket_address.first_chunk()?).into() {
-        libc::AF_INET => Some((*socket_address.get(4..)?.first_chunk::<4>()?).into()),
-        libc::AF_INET6 => Some((*socket_address.get(8..)?.first_chunk::<16>()?).into()),
-        _ => None,
+impl AsRef<Summary> for Offer {
+    fn as_ref(&self) -> &Summary {
+        &self.summary
     }
 }

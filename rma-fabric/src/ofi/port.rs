@@ -2,19 +2,17 @@
 
 mod addresses;
 mod operations;
-mod pools;
 mod quota;
 mod shares;
 
-use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, Result};
+use rma_core::error::{Cause, Result};
 use rma_core::memory::Extent;
-use rma_core::transport::{Locator, Usage};
+use rma_core::transport::Usage;
 use rma_fabric_sys::*;
 use rma_os::signal::Mask;
 
@@ -23,9 +21,9 @@ use super::slots::Slots;
 use super::{Code, Domain, Object, Offer, Registration, check};
 pub(crate) use addresses::Address;
 use addresses::Book;
+pub(super) use operations::Local;
 use operations::Use;
 pub(crate) use operations::{Completion, Refused, Work};
-use pools::Pools;
 use quota::Quota;
 use shares::Shares;
 
@@ -33,8 +31,6 @@ use shares::Shares;
 pub(crate) const STAMP: usize = 16;
 /// The longest address of an endpoint.
 pub(crate) const MAX_NAME: usize = 256;
-/// The locator of no bytes, which providers refuse to register. No registration has this key.
-const NOWHERE: Locator = Locator { key: u64::MAX, address: 0 };
 
 /// The fields are in the order in which they must be dropped (F2, T1).
 pub(crate) struct Port {
@@ -44,10 +40,6 @@ pub(crate) struct Port {
     uses: Vec<Use>,
     /// One for each block of slots, if the provider wants local memory registered.
     blocks: Vec<Registration>,
-    /// By peer, key, address and number: a provider's cache gives the same bytes the same key.
-    exposed: BTreeMap<(Rank, [u64; 3]), Registration>,
-    exposures: u64,
-    pools: Pools,
     queue: Queue,
     addresses: Object<fid_av>,
     book: Book,
@@ -59,6 +51,8 @@ pub(crate) struct Port {
     quota: Quota,
     shares: Shares,
     library: &'static Library,
+    /// Its number among the transport's rails. Only the first gets messages.
+    rail: usize,
 }
 
 impl Port {
@@ -70,10 +64,11 @@ impl Port {
         ranks: Rank,
         frame: usize,
         may_sleep: bool,
+        rail: usize,
     ) -> Result<Self> {
         let _for_its_threads = Mask::block_asynchronous();
         let library = offer.library();
-        Self::try_open(offer, domain, ranks, frame, may_sleep).map_err(|(step, Code(code))| {
+        Self::try_open(offer, domain, ranks, frame, may_sleep, rail).map_err(|(step, Code(code))| {
             let (provider, domain) = (&offer.summary.provider, &offer.summary.domain);
             let remedy = match code as i32 {
                 libc::ENOMEM | libc::EPERM => "check `ulimit -l` and `ulimit -v`",
@@ -93,12 +88,13 @@ impl Port {
         ranks: Rank,
         frame: usize,
         may_sleep: bool,
+        rail: usize,
     ) -> std::result::Result<Self, (&'static str, Code)> {
         let during = |step| move |code| (step, code);
         let domain =
             domain.map_or_else(|| Domain::open(offer), Ok).map_err(during("open its domain"))?;
         let queue = Queue::open(&domain, may_sleep).map_err(during("open a completion queue"))?;
-        let at = domain.domain.as_ptr();
+        let at = domain.as_ptr();
         // The count is a hint, and state should grow with the peers in use.
         let mut attr = fi_av_attr { count: ranks.min(64) as usize, ..Default::default() };
         // SAFETY: this is `fi_av_open` on an open domain.
@@ -125,15 +121,13 @@ impl Port {
             let receives = domain.terms.receives.min(queue.size / 4).max(1);
             (receives, domain.terms.transmits.min(queue.size.saturating_sub(receives)).max(1))
         };
-        let (uses, blocks, exposed, exposures, free, unposted) = Default::default();
+        let receives = if rail == 0 { receives } else { 1 };
+        let (uses, blocks, free, unposted) = Default::default();
         let (endpoint, library) = (Some(endpoint), offer.library());
         let mut port = Self {
             endpoint,
             uses,
             blocks,
-            exposed,
-            exposures,
-            pools: Pools::default(),
             queue,
             addresses,
             book: Book::default(),
@@ -144,6 +138,7 @@ impl Port {
             quota: Quota::new(receives),
             shares: Shares::new(transmits),
             library,
+            rail,
         };
         for _ in 0..port.quota.target().min(receives) {
             let slot = port.take_slot().map_err(during("register its buffers"))?;
@@ -164,12 +159,12 @@ impl Port {
     pub(crate) fn count(&self, usage: &mut Usage) {
         usage.endpoints += 1;
         usage.queues += 1;
-        usage.registrations += self.blocks.len() + self.exposed.len() + self.pools.count();
+        usage.registrations += self.blocks.len();
         usage.fds += usize::from(self.wait_fd().is_some());
         usage.bytes += self.slots.bytes();
     }
 
-    fn describe(&self, Code(code): Code) -> String {
+    pub(super) fn describe(&self, Code(code): Code) -> String {
         self.library.describe(code as i32)
     }
 
@@ -192,7 +187,12 @@ impl Port {
         self.shares.allows(posts)
     }
 
-    /// The link of one [`insert`](Self::insert) has ended, perhaps in the middle of a message to us.
+    /// A peer may send to this port from now on.
+    pub(crate) fn on_joined(&mut self) {
+        self.quota.on_joined();
+    }
+
+    /// The link of such a peer has ended, perhaps in the middle of a message to us.
     pub(crate) fn on_parted(&mut self, may_hold_a_receive: bool) {
         self.quota.on_parted(may_hold_a_receive);
     }
@@ -208,60 +208,19 @@ impl Port {
         Ok(check(status as isize).map(|_| name).map_err(failed)?)
     }
 
-    /// Lets `peer`, and in truth whoever has the locator, reach `extent`. The locator of a pool's bytes reaches all of that pool.
-    pub(crate) fn expose(
-        &mut self,
-        peer: Rank,
-        extent: Extent<'_>,
-        writable: bool,
-    ) -> Result<Locator> {
-        if extent.len == 0 {
-            return Ok(NOWHERE);
-        } else if extent.memory.is_pool() {
-            let (_, Locator { key, address }) = self.register_pool(extent, true)?;
-            return Ok(Locator { key, address: address + extent.offset as u64 });
-        }
-        let access = FI_REMOTE_READ | if writable { FI_REMOTE_WRITE } else { 0 };
-        let registration =
-            self.register(extent, access).map_err(|code| self.cannot_register(extent.len, code))?;
-        let locator = registration.locator;
-        self.exposures += 1;
-        self.exposed.insert((peer, [locator.key, locator.address, self.exposures]), registration);
-        Ok(locator)
-    }
-
-    pub(crate) fn withdraw(&mut self, peer: Rank, Locator { key, address }: Locator) {
-        let twins = (peer, [key, address, 0])..=(peer, [key, address, u64::MAX]);
-        self.exposed.extract_if(twins, |_, _| true).next();
-    }
-
-    pub(crate) fn withdraw_all(&mut self, peer: Rank) {
-        self.exposed.extract_if((peer, [0; 3])..=(peer, [u64::MAX; 3]), |_, _| true).for_each(drop);
-    }
-
-    fn register(
-        &mut self,
-        extent: Extent<'_>,
-        access: u32,
-    ) -> std::result::Result<Registration, Code> {
+    pub(super) fn register(&self, extent: Extent<'_>, access: u32) -> Result<Registration, Code> {
         let (start, endpoint) =
             (self.domain.hold(extent), self.endpoint.as_ref().expect("it is open"));
+        // A locator has less room for the keys of further rails.
+        let key_bytes = if self.rail == 0 { size_of::<u64>() } else { size_of::<u32>() };
         // SAFETY: the memory is held (F4), and the endpoint is its own.
-        unsafe { self.domain.register(endpoint, start, extent.len, access) }
+        unsafe { self.domain.register(endpoint, start, extent.len, access, key_bytes) }
     }
 
-    #[cold]
-    fn cannot_register(&self, len: usize, code: Code) -> Error {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-        let remedy = match limit.filter(|_| code != Code(FI_ENOKEY)) {
-            Some(limit) => format!("{limit} bytes may be pinned; raise `ulimit -l`"),
-            None => "the provider is at its limit; revoke some regions".into(),
-        };
-        Cause::Limit(format!(
-            "cannot register {len} bytes with libfabric: {}; {remedy}",
-            self.describe(code)
-        ))
-        .into()
+    /// Only for a port that is about to close.
+    pub(super) fn drop_registrations(&mut self) {
+        self.uses.clear();
+        self.blocks.clear();
     }
 
     pub(crate) fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -276,12 +235,8 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        // Registrations outlast the operations that use them, unless they are bound to the endpoint.
         if self.domain.has_mode(FI_MR_ENDPOINT) {
-            self.uses.clear();
-            self.blocks.clear();
-            self.exposed.clear();
-            self.pools = Pools::default();
+            self.drop_registrations();
         }
         if let Some(Err(endpoint)) = self.endpoint.take().map(Object::close) {
             // It may go on using the memory that the domain holds.

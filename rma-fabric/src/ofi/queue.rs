@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use rma_fabric_sys::*;
 
 use super::domain::Domain;
-use super::{Code, Object, check};
+use super::{Code, Kind, Object, check};
 
 const WANTED_SIZE: usize = 4096;
 const BATCH: usize = 16;
@@ -32,7 +32,7 @@ pub(super) struct Entry {
 }
 
 impl Queue {
-    /// Opens a queue with a wait fd if the provider has those, and `may_sleep`.
+    /// Opens a queue with a wait fd if `may_sleep`, and the provider is known to have one that works. That of psm3, for one, misses traffic.
     pub(super) fn open(domain: &Domain, may_sleep: bool) -> Result<Self, Code> {
         let with_fd = || {
             let mut this = Self::open_with(domain, FI_WAIT_FD).ok()?;
@@ -42,6 +42,7 @@ impl Queue {
             this.wait_fd = Some(fd);
             (fd >= 0).then_some(this)
         };
+        let may_sleep = may_sleep && domain.terms.kind != Kind::Other;
         may_sleep.then(with_fd).flatten().map_or_else(|| Self::open_with(domain, FI_WAIT_NONE), Ok)
     }
 
@@ -52,7 +53,7 @@ impl Queue {
             wait_obj,
             ..Default::default()
         };
-        let at = domain.domain.as_ptr();
+        let at = domain.as_ptr();
         // SAFETY: this is `fi_cq_open` on an open domain.
         let queue = unsafe {
             Object::open(|out| call!((*at).ops, cq_open(at, &mut attr, out, null_mut())))
@@ -68,7 +69,7 @@ impl Queue {
 
     /// Whether there is nothing to read, and the wait fd, if any, will tell when there is.
     pub(super) fn may_sleep(&mut self, domain: &Domain) -> bool {
-        let (fabric, mut queue) = (domain.fabric.as_ptr(), self.queue.fid());
+        let (fabric, mut queue) = (domain.fabric(), self.queue.fid());
         // SAFETY: this is `fi_trywait` on one open queue of that fabric.
         let mut try_wait = || unsafe { call!((*fabric).ops, trywait(fabric, &mut queue, 1)) };
         self.unread.is_empty() && (self.wait_fd.is_none() || try_wait() == 0)

@@ -1,6 +1,6 @@
 //! A context and a message buffer for each operation that the provider has.
 //!
-//! T1. A slot never moves, and is freed only after the domain is closed (F4).
+//! T1. A slot never moves, and is freed only with its `Domain` (F4).
 //! T2. From its post to its completion a slot is the provider's, and we make no reference to it.
 
 use std::ffi::c_void;

@@ -1,7 +1,6 @@
 //! Links to peers from outside any job, which come and go.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use rma_core::Rank;
 use rma_core::error::{Result, system};
@@ -11,17 +10,11 @@ use rma_net::socket::MOST_DIALS;
 
 use super::FabricTransport;
 use super::joining::new_token;
-use crate::Choice;
-use crate::control::{Membership, Socket};
+use crate::control::Socket;
 use crate::link::Phase;
 use crate::ofi::tend_dialled;
 
 impl FabricTransport {
-    /// One that listens for nobody, and so has only the links that it adopts.
-    pub fn for_outsiders(choice: Choice, timeout: Duration, may_sleep: bool) -> Result<Self> {
-        Self::without_door(choice, Membership::none(timeout), may_sleep)
-    }
-
     /// Makes a non-blocking TCP socket the control connection of a new link. The peer does the same
     /// with its end, and one of the two has `dialled`.
     pub(super) fn adopt_socket(
@@ -59,7 +52,12 @@ impl FabricTransport {
         if !matches!(link.phase, Phase::Gone) || link.posts > 0 {
             return false;
         }
-        link.route.into_iter().for_each(|route| self.port().release(route.address));
+        let further = link.paths.iter().skip(1).map(|path| path.address);
+        let addresses: Vec<_> =
+            link.route.map(|route| route.address).into_iter().chain(further).collect();
+        for (rail, address) in addresses.into_iter().enumerate() {
+            self.rails().port(rail).release(address);
+        }
         self.links.remove(peer);
         self.peers.retain(|&other| other != peer);
         self.to_retry.remove(&peer);

@@ -6,25 +6,28 @@
 //! behind transfers, so a link lives for as long as those of either side complete.
 
 use rma_core::Rank;
-use rma_net::socket::WRONG_INTERFACE;
+use rma_net::socket::{WRONG_INTERFACE, why_path_failed};
 
-use super::FabricTransport;
+use super::{FabricTransport, Path};
 use crate::control::{Counts, Record, Socket};
 use crate::link::{Audit, Phase};
 
 /// Pings in a row that must be answered with no sign of life. Each gives a rank that is driven
 /// by hand, however seldom, another turn at its provider.
-const ROUNDS: u32 = 16;
+pub(super) const ROUNDS: u32 = 16;
 /// The timeout is this many pauses between them, and this many waits after a message is sent.
 const PAUSES: u32 = 24;
 const WAITS: u32 = 4;
 
 impl FabricTransport {
-    /// Sees to it that the peer comes to know how many messages we have sent.
+    /// Sees to it that the peer comes to know how many messages we have sent, and that paths with work are checked.
     #[inline]
     pub(super) fn plan_ping(&mut self, peer: Rank) {
         let link = self.link(peer);
-        if link.due.is_none() && !link.awaits_pong && link.told < link.sent {
+        let is_unplanned = link.due.is_none() && !link.awaits_pong;
+        if is_unplanned && link.paths.iter().any(Path::is_busy) {
+            self.set_timer(peer, self.membership.timeout / PAUSES);
+        } else if is_unplanned && link.told < link.sent {
             self.set_timer(peer, self.membership.timeout / WAITS);
         }
     }
@@ -45,7 +48,11 @@ impl FabricTransport {
     pub(super) fn on_pong(&mut self, peer: Rank, Counts { sent, transfers }: Counts) {
         let link = self.link(peer);
         (link.awaits_pong, link.their_transfers) = (false, transfers);
-        self.go_on_auditing(peer);
+        // A ping that the link's own timer did not send is no round.
+        if link.due.is_none() {
+            self.go_on_auditing(peer);
+            self.audit_paths(peer);
+        }
         self.audit(peer, sent);
         self.plan_ping(peer);
     }
@@ -62,8 +69,7 @@ impl FabricTransport {
     fn go_on_auditing(&mut self, peer: Rank) {
         let link = self.link(peer);
         let life = link.life();
-        // A ping that the audit's own timer did not send is no round.
-        let Some(audit) = link.audit.as_mut().filter(|_| link.due.is_none()) else { return };
+        let Some(audit) = &mut link.audit else { return };
         audit.rounds = if life == audit.seen { audit.rounds + 1 } else { 0 };
         audit.seen = life;
         if link.received >= audit.awaited {
@@ -74,10 +80,9 @@ impl FabricTransport {
             let at = link.socket.as_ref().and_then(Socket::peer_address);
             let at = at.map(|at| format!(" at {}", at.ip())).unwrap_or_default();
             let what = format!("its messages over {} do not arrive", self.greeting.provider());
-            self.fail(
-                peer,
-                format!("it answers{at}, but {what}; check the firewall, or {WRONG_INTERFACE}"),
-            );
+            let why =
+                format!("it answers{at}, but {what}; check the firewall, or {WRONG_INTERFACE}");
+            self.fail(peer, why_path_failed(&self.devices[0], why));
         }
     }
 }

@@ -10,7 +10,7 @@ use rma_core::{Rank, lane};
 
 use super::FabricTransport;
 use crate::control::Membership;
-use crate::ofi::{Domain, Offer, Port};
+use crate::ofi::{Domain, Offer, Port, Rails};
 
 pub struct Family {
     offer: Mutex<Offer>,
@@ -56,7 +56,7 @@ impl Family {
         lock(&self.doors).get(&peer).copied()
     }
 
-    /// Opens an endpoint and a queue: in the rank's domain, and so with its registrations, or in a new one.
+    /// Opens an endpoint and a queue on the first rail: in the rank's domain, and so with its keys, or in a new one.
     pub fn open_lane(
         self: &Arc<Self>,
         lane: usize,
@@ -68,7 +68,14 @@ impl Family {
         let domain =
             shares_domain.then(|| self.domain.upgrade().ok_or(Cause::Closed)).transpose()?;
         let Membership { rank, size, .. } = self.membership;
-        let port = Port::open(&offer, domain, size, SHORT_FRAME, self.may_sleep)?;
-        FabricTransport::new(self.clone(), port, lane::remote_lane(rank, lane), !shares_domain)
+        let port = Port::open(&offer, domain, size, SHORT_FRAME, self.may_sleep, 0)?;
+        let (rails, devices) = (Rails::new(vec![port]), vec![offer.summary.device().into()]);
+        FabricTransport::new(
+            self.clone(),
+            rails,
+            devices,
+            lane::remote_lane(rank, lane),
+            !shares_domain,
+        )
     }
 }

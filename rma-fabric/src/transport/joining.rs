@@ -1,6 +1,7 @@
 //! Makes links, and reads their control connections.
 
 use std::net::SocketAddr;
+use std::sync::Once;
 
 use rma_core::Rank;
 use rma_core::error::Result;
@@ -12,9 +13,12 @@ use rustix::io::Errno;
 use super::FabricTransport;
 use crate::control::{Greeting, Received, Record, Refusal, Socket, Unreadable};
 use crate::link::{Phase, Route};
+use crate::ofi::Kind;
 
 /// Records read in one go, so that a flood of them cannot hold up the engine.
-const RECORDS_PER_TURN: usize = 8;
+const RECORDS_PER_TURN: usize = 16;
+/// The peers from which rxm's buffers for each connection are worth a warning.
+const CROWD: usize = 256;
 
 pub(super) fn new_token() -> std::io::Result<u64> {
     Ok(getrandom::u64()?)
@@ -124,12 +128,28 @@ impl FabricTransport {
             return self
                 .fail(peer, format!("{ours} does not accept its address; {WRONG_INTERFACE}"));
         };
+        self.port().on_joined();
         self.family.note_door(peer, theirs.door());
         let link = self.link(peer);
         (link.phase, link.crossed) = (Phase::Joined, None);
         link.route = Some(Route { address, token: theirs.token });
         self.is_in_use = true;
+        self.join_host(peer);
+        self.offer_rails(peer, theirs.token);
+        self.warn_of_crowd();
         self.audit(peer, 1);
+    }
+
+    /// rxm reads its settings from the environment, which a library cannot safely change.
+    fn warn_of_crowd(&mut self) {
+        static WARNED: Once = Once::new();
+        let is_set = || std::env::var_os("FI_OFI_RXM_USE_SRX").is_some();
+        if self.peers.len() >= CROWD && self.rails().kind() == Kind::Verbs && !is_set() {
+            WARNED.call_once(|| rma_core::alert!(
+                "rma: this process has {CROWD} peers over verbs, for each of which libfabric pins 2 MiB; set \
+                 FI_OFI_RXM_USE_SRX=1, and FI_UNIVERSE_SIZE to the number of peers if that is above 1024"
+            ));
+        }
     }
 
     pub(super) fn read_socket(&mut self, peer: Rank) {
@@ -171,6 +191,11 @@ impl FabricTransport {
             (Phase::Greeted(address), Record::Refuse(refusal)) => {
                 let why = format!("{address} refused the connection: {}", refusal.reason());
                 self.fail(peer, why);
+            }
+            (Phase::Joined, Record::Rail(rail))
+                if rail.is_signed(&link.secret, Some(link.token)) =>
+            {
+                self.on_rail(peer, &rail)
             }
             (Phase::Joined, Record::Ping(counts)) => self.on_ping(peer, counts),
             (Phase::Joined, Record::Pong(counts)) if link.awaits_pong => self.on_pong(peer, counts),

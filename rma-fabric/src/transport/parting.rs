@@ -12,9 +12,10 @@ use rma_net::socket::{is_hang_up, why_silent};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-use super::FabricTransport;
+use super::{FabricTransport, Path};
 use crate::control::{Record, Socket};
 use crate::link::Phase;
+use crate::ofi::Kind;
 
 /// How long either side waits for the last messages.
 const GRACE: Duration = Duration::from_millis(500);
@@ -25,6 +26,7 @@ const POLLS_PER_STEP: usize = 256;
 impl FabricTransport {
     /// Loses a peer, once the messages that are here or announced have been taken.
     pub(super) fn fail(&mut self, peer: Rank, why: impl Into<String>) {
+        self.leave_host(peer);
         let link = self.link(peer);
         if !link.is_cut() && !matches!(link.phase, Phase::Ending(_)) {
             link.socket.take_if(|_| link.route.is_none());
@@ -48,8 +50,10 @@ impl FabricTransport {
                 self.fail(peer, "its process ended, or it left the job");
             }
             Some(error) => {
-                link.socket = None;
-                self.fail(peer, why_silent(timeout, error));
+                for peer in self.with_neighbours(peer) {
+                    self.link(peer).socket = None;
+                    self.fail(peer, why_silent(timeout, error));
+                }
             }
         }
     }
@@ -61,15 +65,21 @@ impl FabricTransport {
         self.retry_later(peer);
     }
 
-    /// Fails a transfer that may have reached memory that the peer has retired. It retires nothing
-    /// until we have hung up, or its `Bye` has had the grace to arrive.
+    /// Reads the control connection, unless that was done a moment ago. A process that has been stopped must not go on unawares.
     #[inline]
-    pub(super) fn vouch_for_transfer(&mut self, peer: Rank) -> Result<()> {
+    pub(super) fn look_for_bye(&mut self, peer: Rank) {
         let (link, now) = (self.link(peer), Instant::now());
         if now - link.checked > GRACE / 4 {
             link.checked = now;
             self.read_socket(peer);
         }
+    }
+
+    /// Fails a transfer that may have reached memory that the peer has retired. It retires nothing
+    /// until we have hung up, or its `Bye` has had the grace to arrive.
+    #[inline]
+    pub(super) fn vouch_for_transfer(&mut self, peer: Rank) -> Result<()> {
+        self.look_for_bye(peer);
         match &self.link(peer).phase {
             Phase::Ending(error) => Err(error.clone()),
             _ => Ok(()),
@@ -92,8 +102,11 @@ impl FabricTransport {
             }
             Phase::Leaving if is_overdue || link.has_hung_up || link.socket.is_none() => {
                 // One that never opened may have left the provider half way through connecting.
-                let is_loose =
-                    link.route.is_some() && !(link.is_open && has_all && link.has_hung_up);
+                let is_loose = link.route.is_some()
+                    && !(link.is_open
+                        && has_all
+                        && link.has_hung_up
+                        && !link.paths.iter().any(Path::is_busy));
                 (link.phase, link.socket, link.due) = (Phase::Gone, None, None);
                 if link.route.is_some() {
                     let may_be_sending = link.last_count != Some(link.received);
@@ -101,7 +114,7 @@ impl FabricTransport {
                 }
                 self.has_loose_ends |= is_loose;
                 // Not sooner: a provider answers a bad key by dropping the connection, messages and all.
-                self.port().withdraw_all(peer);
+                self.rails().withdraw_all(peer);
                 self.events.push_back(Event::Parted);
                 self.bell.ring();
             }
@@ -123,6 +136,7 @@ impl FabricTransport {
         link.socket.take_if(|_| link.route.is_none());
         (link.phase, link.crossed, link.owes_probe, link.overdue_at) =
             (Phase::Leaving, None, false, None);
+        self.leave_host(peer);
         self.set_timer(peer, GRACE);
         if self.go_on_parting(peer) {
             self.retry_later(peer);
@@ -130,7 +144,7 @@ impl FabricTransport {
     }
 
     fn has_last_words(&mut self) -> bool {
-        self.port().is_reading()
+        self.rails().is_reading()
             || self.links.iter().any(|(_, link)| matches!(link.phase, Phase::Leaving))
     }
 
@@ -159,13 +173,13 @@ impl Drop for FabricTransport {
     fn drop(&mut self) {
         self.for_each_peer(Self::cut);
         let may_get_messages = self.linger(GRACE, Self::has_last_words) || self.has_loose_ends;
-        let minds_messages = self.is_in_use && self.greeting.provider() == "verbs;ofi_rxm";
+        let minds_messages = self.is_in_use && self.rails().kind() == Kind::Verbs;
         if minds_messages {
             self.linger(AFTERMATH, |_| true);
         }
-        if self.port().is_reading() || (minds_messages && may_get_messages) {
+        if self.rails().is_reading() || (minds_messages && may_get_messages) {
             rma_core::log!(debug, "the libfabric endpoint cannot be closed safely, and stays open");
-            std::mem::forget(self.port.take());
+            std::mem::forget(self.rails.take());
         }
     }
 }

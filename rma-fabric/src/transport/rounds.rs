@@ -2,6 +2,7 @@
 //!
 //! The tcp providers answer every read that they have before they send any message. A reader that
 //! always has one under way would never hear from the owner. So after a round it lets all its reads end.
+//! A NIC takes turns between the two, and there a round would only empty the pipeline.
 
 use super::LARGEST_PIECE;
 

@@ -9,8 +9,8 @@ use rma_core::PROTOCOL_VERSION;
 use rma_core::transport::MAX_FRAME;
 
 use super::*;
-use crate::Wishes;
 use crate::control::{Counts, Record, Refusal};
+use crate::{Choice, Wishes};
 
 const SECRET: [u8; 32] = [7; 32];
 
@@ -24,7 +24,7 @@ fn open_on(provider: &str, membership: Membership) -> FabricTransport {
         provider: Some(provider.into()),
         interface: None,
     };
-    FabricTransport::open(Choice::make(&wishes, false).unwrap(), membership, true).unwrap()
+    FabricTransport::open(Choice::make(&wishes, false, 1).unwrap(), membership, true).unwrap()
 }
 
 fn pair() -> [FabricTransport; 2] {

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::{FabricTransport, LARGEST_PIECE, SHORTEST_NAP};
 use crate::ear::Heard;
 use crate::link::{Link, Phase, Route};
-use crate::ofi::{Completion, Port, Refused, STAMP, Work};
+use crate::ofi::{Completion, Rails, Refused, STAMP, Work};
 
 /// What one peer may have with the provider, so that a small operation never waits behind many bytes.
 const BYTES_PER_PEER: usize = 4 * LARGEST_PIECE;
@@ -41,30 +41,31 @@ impl FabricTransport {
     pub(super) fn post(
         &mut self,
         peer: Rank,
+        rail: usize,
         bytes: usize,
-        post: impl FnOnce(&mut Port, Route) -> std::result::Result<Post, Refused>,
+        post: impl FnOnce(&mut Rails, Route) -> std::result::Result<Post, Refused>,
     ) -> Result<Post> {
-        let port = self.port.as_mut().expect("it is taken only by `drop`");
+        let rails = self.rails.as_mut().expect("it is taken only by `drop`");
         let has_room = |link: &&mut Box<Link>| {
-            port.has_room(link.posts) && link.bytes + bytes <= BYTES_PER_PEER
+            rails.ports()[rail].has_room(link.posts) && link.bytes + bytes <= BYTES_PER_PEER
         };
         let Some(link) = self.links.get_mut(peer).filter(has_room) else { return Ok(Post::Busy) };
         // One that is ending is busy until the engine hears why.
         let (Phase::Joined, Some(route)) = (&link.phase, link.route) else { return Ok(Post::Busy) };
         self.ear.reset();
-        match post(port, route) {
+        match post(rails, route) {
             Ok(Post::InFlight) => {
                 (link.posts, link.bytes) = (link.posts + 1, link.bytes + bytes);
                 self.nap = SHORTEST_NAP;
                 Ok(Post::InFlight)
             }
             Ok(post) => Ok(post),
-            Err(refused) => self.on_refused(peer, refused).map(|()| Post::Busy),
+            Err(refused) => self.on_refused(peer, rail, refused).map(|()| Post::Busy),
         }
     }
 
     #[cold]
-    fn on_refused(&mut self, peer: Rank, refused: Refused) -> Result<()> {
+    fn on_refused(&mut self, peer: Rank, rail: usize, refused: Refused) -> Result<()> {
         match refused {
             Refused::ForNow => {
                 self.is_refused = true;
@@ -72,7 +73,9 @@ impl FabricTransport {
                     self.bell.ring();
                 }
             }
-            Refused::ForGood(why) => self.fail(peer, format!("libfabric cannot reach it: {why}")),
+            Refused::ForGood(why) => {
+                self.fail(peer, self.on_path(rail, &format!("libfabric cannot reach it: {why}")))
+            }
             Refused::Locally(error) => return Err(error),
         }
         Ok(())
@@ -83,10 +86,10 @@ impl FabricTransport {
         let Some(sender) = self.links.get(peer).map(|link| link.alias.into()) else {
             return Post::Busy;
         };
-        let send = |port: &mut Port, Route { address, token }| {
-            port.send(address, peer, [Stamp { sender, token }.as_bytes(), head, body])
+        let send = |rails: &mut Rails, Route { address, token }| {
+            rails.port(0).send(address, peer, [Stamp { sender, token }.as_bytes(), head, body])
         };
-        match self.post(peer, 0, send) {
+        match self.post(peer, 0, 0, send) {
             Ok(Post::Done | Post::InFlight) => {
                 self.link(peer).sent += 1;
                 self.plan_ping(peer);
@@ -110,10 +113,10 @@ impl FabricTransport {
             if let Some(event) = self.events.pop_front() {
                 return Some(event);
             }
-            let port = self.port.as_mut().expect("it is taken only by `drop`");
-            self.bell.on_poll(port.wait_fd());
-            let heard = if self.is_in_use { self.ear.listen(port) } else { Heard::Silence };
-            let completion = if heard == Heard::Silence { Ok(None) } else { port.next() };
+            let rails = self.rails.as_mut().expect("it is taken only by `drop`");
+            self.bell.on_poll(rails.wait_fds());
+            let heard = if self.is_in_use { self.ear.listen(rails) } else { Heard::Silence };
+            let completion = if heard == Heard::Silence { Ok(None) } else { rails.next() };
             let event = match completion {
                 Ok(None) => return self.on_nothing(heard),
                 Ok(Some(Completion::Message(message))) => Stamp::read_from_prefix(message)
@@ -182,8 +185,9 @@ impl FabricTransport {
         work: Work,
         outcome: std::result::Result<(), Box<str>>,
     ) -> Option<Event> {
-        let (Work { peer, transfer, is_read }, link) = (work, self.link(work.peer));
+        let (Work { peer, transfer, is_read, rail }, link) = (work, self.link(work.peer));
         link.posts -= 1;
+        link.on_path_ended(work);
         link.bytes -= transfer.map_or(0, |(_, len)| len);
         link.transfers += u64::from(transfer.is_some() && outcome.is_ok());
         if is_read {
@@ -191,7 +195,10 @@ impl FabricTransport {
         }
         // Keys and ranges are checked at the origin, so it is the connection that has failed.
         let result = outcome.map_err(|why| {
-            let why = format!("its connection has failed, as when a process ends: {why}");
+            let why = self.on_path(
+                rail,
+                &format!("its connection has failed, as when a process ends: {why}"),
+            );
             self.fail(peer, &*why);
             lost(peer, why)
         });
@@ -215,8 +222,8 @@ impl FabricTransport {
 
     #[inline]
     fn on_nothing(&mut self, heard: Heard) -> Option<Event> {
-        let port = self.port.as_mut().expect("it is taken only by `drop`");
-        let traffic = self.ear.was_traffic(heard, port).then_some(Event::Traffic);
+        let rails = self.rails.as_mut().expect("it is taken only by `drop`");
+        let traffic = self.ear.was_traffic(heard, rails).then_some(Event::Traffic);
         if self.to_retry.is_empty() {
             traffic
         } else {

@@ -1,7 +1,7 @@
 //! A strict imitation of libfabric, for tests: a network within one process that does everything as
 //! late as the manuals allow, and aborts the process when its caller breaks one of their rules.
 //!
-//! The provider name in the hints picks `efa`, `cxi`, `tiny` or `stream`. `tcp` and `tcp;ofi_rxm` are
+//! The provider name in the hints picks `efa`, `cxi`, `verbs;ofi_rxm`, `psm3`, `tiny` or `stream`. `tcp` and `tcp;ofi_rxm` are
 //! the real ones, from the file in `STAND_IN_BEHIND` or else `libfabric.so.1`, held to `FI_MR_BASIC`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
@@ -26,7 +26,10 @@ macro_rules! require {
 #[allow(unsafe_code)]
 mod c;
 mod model;
+mod nic;
 mod personality;
+
+pub use c::counts::{Counts, counts, unplug};
 
 /// The file to load in place of libfabric, for a test that has this crate as a dev-dependency.
 ///

@@ -433,6 +433,148 @@ impl Default for fi_info {
     }
 }
 #[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_device_attr {
+    pub name: *mut ::core::ffi::c_char,
+    pub device_id: *mut ::core::ffi::c_char,
+    pub device_version: *mut ::core::ffi::c_char,
+    pub vendor_id: *mut ::core::ffi::c_char,
+    pub driver: *mut ::core::ffi::c_char,
+    pub firmware: *mut ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_device_attr"][::core::mem::size_of::<fi_device_attr>() - 48usize];
+    ["Alignment of fi_device_attr"][::core::mem::align_of::<fi_device_attr>() - 8usize];
+    ["Offset of field: fi_device_attr::name"]
+        [::core::mem::offset_of!(fi_device_attr, name) - 0usize];
+    ["Offset of field: fi_device_attr::device_id"]
+        [::core::mem::offset_of!(fi_device_attr, device_id) - 8usize];
+    ["Offset of field: fi_device_attr::device_version"]
+        [::core::mem::offset_of!(fi_device_attr, device_version) - 16usize];
+    ["Offset of field: fi_device_attr::vendor_id"]
+        [::core::mem::offset_of!(fi_device_attr, vendor_id) - 24usize];
+    ["Offset of field: fi_device_attr::driver"]
+        [::core::mem::offset_of!(fi_device_attr, driver) - 32usize];
+    ["Offset of field: fi_device_attr::firmware"]
+        [::core::mem::offset_of!(fi_device_attr, firmware) - 40usize];
+};
+impl Default for fi_device_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const FI_BUS_UNSPEC: fi_bus_type = 0;
+pub const FI_BUS_UNKNOWN: fi_bus_type = 0;
+pub const FI_BUS_PCI: fi_bus_type = 1;
+pub type fi_bus_type = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_pci_attr {
+    pub domain_id: u16,
+    pub bus_id: u8,
+    pub device_id: u8,
+    pub function_id: u8,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_pci_attr"][::core::mem::size_of::<fi_pci_attr>() - 6usize];
+    ["Alignment of fi_pci_attr"][::core::mem::align_of::<fi_pci_attr>() - 2usize];
+    ["Offset of field: fi_pci_attr::domain_id"]
+        [::core::mem::offset_of!(fi_pci_attr, domain_id) - 0usize];
+    ["Offset of field: fi_pci_attr::bus_id"][::core::mem::offset_of!(fi_pci_attr, bus_id) - 2usize];
+    ["Offset of field: fi_pci_attr::device_id"]
+        [::core::mem::offset_of!(fi_pci_attr, device_id) - 3usize];
+    ["Offset of field: fi_pci_attr::function_id"]
+        [::core::mem::offset_of!(fi_pci_attr, function_id) - 4usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_bus_attr {
+    pub bus_type: fi_bus_type,
+    pub attr: fi_bus_attr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union fi_bus_attr__bindgen_ty_1 {
+    pub pci: fi_pci_attr,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_bus_attr__bindgen_ty_1"]
+        [::core::mem::size_of::<fi_bus_attr__bindgen_ty_1>() - 6usize];
+    ["Alignment of fi_bus_attr__bindgen_ty_1"]
+        [::core::mem::align_of::<fi_bus_attr__bindgen_ty_1>() - 2usize];
+    ["Offset of field: fi_bus_attr__bindgen_ty_1::pci"]
+        [::core::mem::offset_of!(fi_bus_attr__bindgen_ty_1, pci) - 0usize];
+};
+impl Default for fi_bus_attr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_bus_attr"][::core::mem::size_of::<fi_bus_attr>() - 12usize];
+    ["Alignment of fi_bus_attr"][::core::mem::align_of::<fi_bus_attr>() - 4usize];
+    ["Offset of field: fi_bus_attr::bus_type"]
+        [::core::mem::offset_of!(fi_bus_attr, bus_type) - 0usize];
+    ["Offset of field: fi_bus_attr::attr"][::core::mem::offset_of!(fi_bus_attr, attr) - 4usize];
+};
+impl Default for fi_bus_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const FI_LINK_UNKNOWN: fi_link_state = 0;
+pub const FI_LINK_DOWN: fi_link_state = 1;
+pub const FI_LINK_UP: fi_link_state = 2;
+pub type fi_link_state = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_link_attr {
+    pub address: *mut ::core::ffi::c_char,
+    pub mtu: usize,
+    pub speed: usize,
+    pub state: fi_link_state,
+    pub network_type: *mut ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_link_attr"][::core::mem::size_of::<fi_link_attr>() - 40usize];
+    ["Alignment of fi_link_attr"][::core::mem::align_of::<fi_link_attr>() - 8usize];
+    ["Offset of field: fi_link_attr::address"]
+        [::core::mem::offset_of!(fi_link_attr, address) - 0usize];
+    ["Offset of field: fi_link_attr::mtu"][::core::mem::offset_of!(fi_link_attr, mtu) - 8usize];
+    ["Offset of field: fi_link_attr::speed"]
+        [::core::mem::offset_of!(fi_link_attr, speed) - 16usize];
+    ["Offset of field: fi_link_attr::state"]
+        [::core::mem::offset_of!(fi_link_attr, state) - 24usize];
+    ["Offset of field: fi_link_attr::network_type"]
+        [::core::mem::offset_of!(fi_link_attr, network_type) - 32usize];
+};
+impl Default for fi_link_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops {
     pub size: usize,
@@ -605,16 +747,34 @@ impl Default for fid_fabric {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct fid_nic {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 56usize]>,
+    pub fid: fid,
+    pub device_attr: *mut fi_device_attr,
+    pub bus_attr: *mut fi_bus_attr,
+    pub link_attr: *mut fi_link_attr,
+    pub prov_attr: *mut ::core::ffi::c_void,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of fid_nic"][::core::mem::size_of::<fid_nic>() - 56usize];
     ["Alignment of fid_nic"][::core::mem::align_of::<fid_nic>() - 8usize];
+    ["Offset of field: fid_nic::fid"][::core::mem::offset_of!(fid_nic, fid) - 0usize];
+    ["Offset of field: fid_nic::device_attr"]
+        [::core::mem::offset_of!(fid_nic, device_attr) - 24usize];
+    ["Offset of field: fid_nic::bus_attr"][::core::mem::offset_of!(fid_nic, bus_attr) - 32usize];
+    ["Offset of field: fid_nic::link_attr"][::core::mem::offset_of!(fid_nic, link_attr) - 40usize];
+    ["Offset of field: fid_nic::prov_attr"][::core::mem::offset_of!(fid_nic, prov_attr) - 48usize];
 };
+impl Default for fid_nic {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_GETFIDFLAG: _bindgen_ty_7 = 0;
 pub const FI_SETFIDFLAG: _bindgen_ty_7 = 1;
 pub const FI_GETOPSFLAG: _bindgen_ty_7 = 2;

@@ -9,6 +9,10 @@ mod bindings;
 mod library;
 mod signals;
 
+/// Keeps a registration out of the provider's cache. It is in no public header, and has had this value since 1.9.
+#[doc(hidden)]
+pub const OFI_MR_NOCACHE: u64 = 1 << 60;
+
 #[doc(hidden)]
 pub use {
     bindings::*,

@@ -16,14 +16,14 @@ use crate::{fi_fabric_attr, fi_info, fid_fabric};
 pub struct Version(pub u32);
 
 impl Version {
-    /// The version that the bindings describe.
-    const BINDINGS: Self = Self(1 << 16 | 17);
+    /// The newest whose layouts are those of the bindings. Asked for less, efa leaves some devices' RDMA off.
+    const NEWEST: Self = Self(1 << 16 | 18);
     /// It has every field and call that we use.
     const OLDEST: Self = Self(1 << 16 | 11);
 
     /// The version of the interface to ask a library of this version for.
     pub fn api(self) -> u32 {
-        self.min(Self::BINDINGS).0
+        self.min(Self::NEWEST).0
     }
 }
 

@@ -18,7 +18,10 @@ fn condition(statement: &str) -> Option<String> {
     }
     let label = statement.split_once("[\"")?.1.split_once('"')?.0;
     let number = statement.rsplit_once('-')?.1.trim().split_once("usize")?.0;
-    if let Some(name) = label.strip_prefix("Size of ") {
+    if label.contains("__bindgen") {
+        // C has no name for this union, whose place its parent's checks cover.
+        return None;
+    } else if let Some(name) = label.strip_prefix("Size of ") {
         // Later versions append fields.
         return Some(format!("sizeof(struct {name}) >= {number}"));
     }
@@ -50,7 +53,7 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
     }
     assert_eq!(
         conditions.iter().filter(|condition| condition.starts_with("offsetof")).count(),
-        BINDINGS.matches("Offset of field").count()
+        BINDINGS.matches("Offset of field").count() - BINDINGS.matches("__bindgen_ty_1::").count()
     );
     compiles(&conditions).unwrap_or_else(|errors| panic!("is libfabric-dev installed?\n{errors}"));
     assert!(compiles(&["offsetof(struct fi_info, nic) == 104".into()]).is_err());

@@ -9,6 +9,11 @@ use rma_core::transport::{Locator, Post, Rdma, Transfer};
 use super::ShmTransport;
 
 impl ShmTransport {
+    fn channel(&mut self, peer: Rank) -> Option<&mut Channel> {
+        let index = self.find(peer).ok()?;
+        self.links[index].channel()
+    }
+
     fn write_bulk(&mut self, peer: Rank) {
         _ = self.find(peer).map(|index| self.links[index].write_bulk());
     }
@@ -19,9 +24,8 @@ impl Rdma for ShmTransport {
         true
     }
 
-    fn channel(&mut self, peer: Rank) -> Option<&mut Channel> {
-        let index = self.find(peer).ok()?;
-        self.links[index].channel()
+    fn for_each_channel(&mut self, peer: Rank, visit: &mut dyn FnMut(&mut Channel)) {
+        self.channel(peer).map(visit);
     }
 
     fn register(&mut self, peer: Rank, extent: Extent<'_>, writable: bool) -> Result<Locator> {

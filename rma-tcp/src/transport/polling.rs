@@ -5,10 +5,10 @@
 use std::mem::{MaybeUninit, take};
 use std::os::fd::AsFd;
 
-use rma_core::Rank;
-use rma_core::error::lost;
+use rma_core::error::{Violation, lost};
 use rma_core::stream::{Arrival, HEAD};
 use rma_core::transport::{Event, Landing};
+use rma_core::{Rank, lane};
 use rma_net::socket::{is_hang_up, why_silent};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
@@ -91,24 +91,29 @@ impl TcpTransport {
         let link = self.links.get_mut(peer)?;
         if !link.is_announced {
             link.flush();
-            link.is_announced = !link.stream.is_handshaking();
-            let event = link.is_announced.then_some(Event::Connected { peer, mappable: None });
+            // Records may have come with the end of the handshake, so there is an event in any case.
+            let is_open = !link.stream.is_handshaking();
+            let event = is_open.then(|| self.announce(peer).unwrap_or(Event::Traffic));
             self.watch(peer);
             return event;
         }
         let (mut unread, had_output) = (self.inbox.unread(), link.has_output());
+        let mut invitation = None;
         let event = match link.channel.take(&mut unread) {
+            Ok(Some(Arrival::Frame(_))) if lane::is_remote_lane(peer) => {
+                return Some(broken(peer, Violation("it sent a frame on a further rail")));
+            }
             Ok(arrival) => {
                 if let Some(Arrival::Frame(bytes)) = arrival {
                     let landing = landing.filter(|landing| landing.peer == peer);
                     let left = landing.map_or(bytes, |landing| landing.take(bytes));
                     frame[..left.len()].copy_from_slice(left);
+                } else if let Some(Arrival::Rail(rail, door)) = arrival {
+                    invitation = Some((rail as usize, door));
                 }
-                arrival.map(|arrival| arrival.into_event(peer))
+                arrival.map(|arrival| arrival.into_event(lane::rank_of(peer)))
             }
-            Err(violation) => {
-                return Some(Event::Lost { peer, error: violation.by(peer), silent: false });
-            }
+            Err(violation) => return Some(broken(peer, violation)),
         };
         self.inbox.keep_last(unread.len());
         if !had_output && link.has_output() {
@@ -117,20 +122,38 @@ impl TcpTransport {
         }
         // TLS has bytes of its own to send at times.
         self.links.get_mut(peer)?.update_interest();
+        invitation.into_iter().for_each(|(rail, door)| self.on_invited(peer, rail, door));
         event
     }
 
-    /// The engine answers this event with a disconnect.
+    /// The engine answers a loss with a disconnect.
     #[cold]
     fn lose(&mut self, peer: Rank, why: End) -> Event {
+        const GONE: &str = "it has gone, or has disconnected this rank";
         let failure = self.links.get_mut(peer).map(|link| &*link.failure.get_or_insert(why));
-        let why = match failure {
-            Some(End::Fault(why)) => why.clone(),
+        let fault = match failure {
+            Some(End::Fault(why)) => Ok(why.clone()),
             Some(&End::Socket(Some(error))) if !is_hang_up(Some(error)) => {
-                why_silent(self.membership.timeout, error)
+                Ok(why_silent(self.membership.timeout, error))
             }
-            _ => "it has gone, or has disconnected this rank".into(),
+            Some(End::Rail(why)) => Err(format!("{GONE}; or else {why}")),
+            _ => Err(GONE.into()),
         };
+        if lane::is_remote_lane(peer) {
+            self.lose_rail(
+                peer,
+                fault.as_deref().unwrap_or("its connection was closed"),
+                fault.is_err(),
+            );
+            return Event::Traffic;
+        }
+        let why = fault.map_or_else(|gone| gone, |why| self.on_path(peer, &why));
         Event::Lost { peer, error: lost(peer, why), silent: false }
     }
+}
+
+#[cold]
+fn broken(link: Rank, violation: Violation) -> Event {
+    let peer = lane::rank_of(link);
+    Event::Lost { peer, error: violation.by(peer), silent: false }
 }

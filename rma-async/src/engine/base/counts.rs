@@ -133,9 +133,10 @@ pub(crate) struct Forgotten {
 impl Base {
     /// Brings the counts of a link up to date. A rank's have no bytes, since mapped accesses never come here.
     pub(crate) fn read_counts(&mut self, id: LinkId) -> Reading {
-        let streamed = self.links.channel(id).map(|channel| channel.take_moved());
+        let mut bytes = self.links[id].counts.bytes;
+        self.links.for_each_channel(id, |channel| bytes.add(channel.take_moved()));
         let link = &mut self.links[id];
-        link.counts.bytes.add(streamed.unwrap_or_default());
+        link.counts.bytes = bytes;
         let bytes = link.connection.as_ref().map(|_| link.counts.bytes).unwrap_or_default();
         let address = link.connection.as_ref().and_then(|it| it.address);
         Reading { peer: link.peer, address, counts: Counts { bytes, ..link.counts } }

@@ -11,7 +11,7 @@ use rma_core::ops::OpId;
 use rma_core::ranks::RankMap;
 use rma_core::sequence::Resequencer;
 use rma_core::stream::Channel;
-use rma_core::transport::{Mappable, Mapping, Post, Rdma, SHORT_FRAME};
+use rma_core::transport::{Mappable, Mapping, Post, Rdma, SHORT_FRAME, Transport};
 use rma_core::wire::{self, Frame, MAX_HEAD};
 use rma_core::{Rank, lane};
 use slab::Slab;
@@ -256,9 +256,9 @@ impl Links {
         self.routes.get(self[id].route?)?.rdma()
     }
 
-    pub(crate) fn channel(&mut self, id: LinkId) -> Option<&mut Channel> {
+    pub(crate) fn for_each_channel(&mut self, id: LinkId, mut visit: impl FnMut(&mut Channel)) {
         let peer = self[id].peer;
-        self.rdma(id)?.channel(peer)
+        self.rdma(id).into_iter().for_each(|rdma| rdma.for_each_channel(peer, &mut visit));
     }
 
     /// Whether this process applies every byte of a link, so that the link's end is the end of every access.
@@ -442,9 +442,9 @@ impl Base {
         self.links.ids.remove(peer).map(|id| self.links.table.remove(id.0 as usize));
     }
 
-    pub(crate) fn transport_to(&mut self, peer: Rank) -> Option<&str> {
+    pub(crate) fn transport_to(&mut self, peer: Rank) -> Option<&dyn Transport> {
         let route = self.links.get(peer).filter(|link| link.is_open())?.route?;
-        Some(self.links.routes.get(route)?.name_for(peer))
+        Some(self.links.routes.get(route)?)
     }
 
     /// The quota that the program has set for `peer`, if it has.

@@ -62,7 +62,7 @@ impl Mapping for Loopback {
     fn share(&mut self, _peer: Rank, extent: Extent<'_>) -> Result<Locator> {
         let key = extent.segment.expect("only a segment is mapped").into();
         self.segments.entry(key).or_insert_with(|| extent.memory.clone());
-        Ok(Locator { key, address: extent.offset as u64 })
+        Ok(Locator::new(key, extent.offset as u64))
     }
 
     fn map(&mut self, peer: Rank, key: u64) -> Result<Arc<dyn Memory>> {

@@ -295,10 +295,9 @@ impl Regions<'_> {
         } else {
             self.base.ask_for_answers(peer);
         }
-        if let (access::STREAMED, Some(channel)) =
-            (region.access, self.base.links.channel(self.base.id(peer)))
-        {
-            channel.on_revoked(region.locator.key);
+        if region.access == access::STREAMED {
+            let link = self.base.id(peer);
+            self.base.links.for_each_channel(link, |it| it.on_revoked(region.locator.key));
         }
     }
 

@@ -13,7 +13,6 @@ use rma_core::element::Element;
 use rma_core::error::{Cause, Checked, Result};
 use rma_core::holes::Holes;
 use rma_core::ops::OpId;
-use rma_core::stream::Channel;
 use rma_core::transport::Usage;
 use rma_core::wire::{self, Descriptor, RegionId, status};
 use rma_shm::SharedWords;
@@ -220,28 +219,28 @@ impl Regions<'_> {
 
     /// Keeps a connection out of a box that it has delivered from `lease`, unless it reaches that by RDMA.
     pub(crate) fn bar(&mut self, lease: RegionId, peer: Rank, range: Range<u64>) -> Checked {
-        let Some((barred, channel)) = self.bars(lease, peer) else { return Ok(()) };
+        let Some((barred, key)) = self.bars(lease, peer) else { return Ok(()) };
         barred.insert(range.clone());
-        channel.map_or(Ok(()), |(channel, key)| channel.bar(key, range))
+        let (link, mut outcome) = (self.base.id(peer), Ok(()));
+        self.base
+            .links
+            .for_each_channel(link, |it| outcome = outcome.and(it.bar(key, range.clone())));
+        outcome
     }
 
     /// Undoes [`Self::bar`] for bytes that are the connection's again.
     pub(crate) fn unbar(&mut self, lease: RegionId, peer: Rank, range: Range<u64>) {
-        let Some((barred, channel)) = self.bars(lease, peer) else { return };
+        let Some((barred, key)) = self.bars(lease, peer) else { return };
         barred.take_within(range.clone());
-        channel.into_iter().for_each(|(channel, key)| channel.unbar(key, range.clone()));
+        let link = self.base.id(peer);
+        self.base.links.for_each_channel(link, |channel| channel.unbar(key, range.clone()));
     }
 
-    /// What packets may not reach of a connection's lease, and the channel and key by which transfers reach it.
-    fn bars(
-        &mut self,
-        lease: RegionId,
-        peer: Rank,
-    ) -> Option<(&mut Holes, Option<(&mut Channel, u64)>)> {
+    /// What packets may not reach of a connection's lease, and the key by which transfers reach it.
+    fn bars(&mut self, lease: RegionId, peer: Rank) -> Option<(&mut Holes, u64)> {
         self.own.held_by(lease, peer).filter(|_| self.base.is_outsider(peer))?;
         let Export { barred, holders, .. } = &mut self.own.exports.table[lease.index as usize];
-        let channel = self.base.links.channel(self.base.id(peer));
-        Some((barred.get_or_insert_default(), channel.zip(Some(holders[0].locator.key))))
+        Some((barred.get_or_insert_default(), holders[0].locator.key))
     }
 
     /// Ends the region of a message whose receiver has said that it has finished reading.

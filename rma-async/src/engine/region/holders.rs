@@ -3,7 +3,7 @@
 use rma_core::Rank;
 use rma_core::control::ControlSegment;
 use rma_core::error::Result;
-use rma_core::transport::Locator;
+use rma_core::transport::{Locator, Rdma};
 use rma_core::wire::{self, Descriptor, RegionId, access, paging};
 
 use super::Regions;
@@ -65,14 +65,20 @@ impl Regions<'_> {
 
     /// Chooses the best way that the link offers and the memory allows. Only the heap can be mapped. The key to the
     /// program's own memory may reach all of its pool and may outlast the region, so only a trusted peer gets one.
+    /// The same goes for a key to the span around a message.
     fn add_holder(&mut self, index: usize, peer: Rank) -> Result<()> {
         let (link, export) = (self.base.id(peer), &self.own.exports.table[index]);
         let (writable, extent) =
             (export.is_writable(), export.memory.extent(0, export.memory.len()));
         let (is_in_heap, runs) =
             (extent.segment.is_some(), extent.pages.map_or(0, |it| it.blocks()));
-        let may_have_key = is_in_heap
-            || !self.base.may_misuse_keys(peer) && self.own.peers[link].tables.has_room_for(runs);
+        let is_trusted = !self.base.may_misuse_keys(peer);
+        let may_have_key =
+            is_in_heap || is_trusted && self.own.peers[link].tables.has_room_for(runs);
+        let register = |rdma: &mut dyn Rdma| match export.role {
+            Role::Message { .. } if is_trusted => rdma.register_message(peer, extent.hull()),
+            _ => rdma.register(peer, extent.hull(), writable),
+        };
         let links = &mut self.base.links;
         let neighbour = links[link].neighbour.as_ref().filter(|_| is_in_heap);
         let control = neighbour.map(|neighbour| neighbour.theirs.clone());
@@ -85,7 +91,7 @@ impl Regions<'_> {
                 Some(rdma) if rdma.is_streamed() => {
                     (Reach::Streamed, rdma.register(peer, extent, writable)?)
                 }
-                Some(rdma) if may_have_key => match rdma.register(peer, extent.hull(), writable) {
+                Some(rdma) if may_have_key => match register(rdma) {
                     Err(error) if export.memory.is_foreign() => {
                         rma_core::log!(debug, peer, %error, "packing what cannot be registered");
                         (Reach::Frames, Locator::default())

@@ -71,7 +71,7 @@ impl Transfer {
 
     /// The two ends of as much of `run` as one piece can move. A NIC needs each end to be contiguous.
     fn ends_of(&self, Run { near, far, len }: Run) -> (Extent<'_>, Locator) {
-        let (local, far, Locator { key, address }) = match &self.region().0.access {
+        let (local, far, locator) = match &self.region().0.access {
             Access::Rdma(locator, pages) => {
                 let (far, run) = locate(pages.as_deref(), far);
                 (self.local.extent(near, len.min(run)).first_run(), far, *locator)
@@ -79,7 +79,7 @@ impl Transfer {
             Access::Streamed(locator) => (self.local.extent(near, len), far, *locator),
             _ => unreachable!("only these have runs"),
         };
-        (local, Locator { key, address: address.wrapping_add(far as u64) })
+        (local, locator.plus(far))
     }
 }
 

@@ -56,6 +56,7 @@ impl Side {
         while let Some(arrival) = self.channel.take(&mut rest)? {
             self.arrivals.push(match arrival {
                 Arrival::Frame(bytes) => String::from_utf8_lossy(bytes).into(),
+                Arrival::Rail(number, door) => format!("rail {number} at {door}"),
                 Arrival::Completed { id, is_revoked } => {
                     format!("{id} {}", if is_revoked { "revoked" } else { "done" })
                 }
@@ -123,7 +124,7 @@ fn a_frame_waits_only_for_the_chunk_that_has_started() {
 #[test]
 fn a_short_transfer_takes_turns_with_a_long_one() {
     let (mut origin, mut owner, key) = started(Direction::Write);
-    let (local, remote) = (extent(&origin.memory, 0, 10), Locator { key, address: 0 });
+    let (local, remote) = (extent(&origin.memory, 0, 10), Locator::new(key, 0));
     origin.channel.start(Transfer { id: 1, direction: Direction::Write, local, remote });
     origin.converse(&mut owner, LEN);
     assert_eq!(origin.arrivals, ["1 done", DONE]);

@@ -36,7 +36,6 @@ impl Port {
         by_name.insert(*first_name, address);
         *count += 1;
         idle.retain(|&other| other != address);
-        self.quota.on_joined();
         Some(address)
     }
 

@@ -2,12 +2,15 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use rma_core::Rank;
 use rma_core::error::Error;
+use rma_core::memory::Memory;
 use rma_core::transport::{Direction, Post, Transfer};
 use rma_fabric_sys::*;
 
+use super::super::registry::Keys;
 use super::super::slots::PER_BLOCK;
 use super::super::{Code, Registration, SKEW, check};
 use super::{Address, Port};
@@ -25,6 +28,16 @@ pub(crate) struct Work {
     /// The id and length of a transfer. A message has none.
     pub(crate) transfer: Option<(usize, usize)>,
     pub(crate) is_read: bool,
+    pub(crate) rail: usize,
+}
+
+/// How the provider reaches the local bytes of a post.
+pub(in crate::ofi) enum Local {
+    /// It needs no registration, or they are a message in the slot.
+    Plain,
+    Registered(Arc<Keys>),
+    /// In the slot, with a copy from or to this offset in this memory.
+    Copied(Arc<dyn Memory>, usize),
 }
 
 pub(super) enum Use {
@@ -34,7 +47,7 @@ pub(super) enum Use {
     Receive(u64),
     Post {
         work: Work,
-        _local: Option<Registration>,
+        local: Local,
     },
 }
 
@@ -64,7 +77,13 @@ impl Port {
                 let endpoint = self.endpoint.as_ref().expect("it is open");
                 // SAFETY: slots outlast the domain (T1), and the endpoint is its own.
                 self.blocks.push(unsafe {
-                    self.domain.register(endpoint, start, len, FI_SEND | FI_RECV)
+                    self.domain.register(
+                        endpoint,
+                        start,
+                        len,
+                        FI_SEND | FI_RECV | FI_READ | FI_WRITE,
+                        8,
+                    )
                 }?);
             }
             self.uses.resize_with(count + PER_BLOCK, || Use::None);
@@ -142,8 +161,10 @@ impl Port {
                 unsafe { call!((*at).msg, inject(at, message.as_ptr().cast(), len, to.0)) };
             return self.accepted(status).map(|()| Post::Done);
         }
-        let purpose =
-            Use::Post { work: Work { peer, transfer: None, is_read: false }, _local: None };
+        let purpose = Use::Post {
+            work: Work { peer, transfer: None, is_read: false, rail: self.rail },
+            local: Local::Plain,
+        };
         self.post(purpose, |port, slot| {
             let buffer = port.slots.buffer(slot);
             // SAFETY: the slot is ours until the post (T2), and has that much room.
@@ -167,45 +188,46 @@ impl Port {
     ///
     /// # Safety
     ///
-    /// As for `Transport::transfer`.
-    pub(crate) unsafe fn transfer(
+    /// As for `Rdma::transfer`, and `reach` is of the transfer's local bytes.
+    pub(in crate::ofi) unsafe fn transfer(
         &mut self,
         to: Address,
         peer: Rank,
         transfer: Transfer<'_>,
+        reach: Local,
     ) -> Result<Post, Refused> {
         let Transfer { id, direction, local, remote } = transfer;
         let (at, start, is_read) =
             (self.endpoint(), self.domain.hold(local), direction == Direction::Read);
-        // Providers that need this keep a cache, which makes a repeat cheap.
-        let access = if is_read { FI_READ } else { FI_WRITE };
-        let (descriptor, registration) = if !self.domain.has_mode(FI_MR_LOCAL) {
-            (null_mut(), None)
-        } else if local.memory.is_pool() {
-            (self.register_pool(local, false).map_err(Refused::Locally)?.0, None)
-        } else {
-            match self.register(local, access) {
-                Ok(registration) => (registration.descriptor(), Some(registration)),
-                // Those will unpin their memory.
-                Err(_) if self.posts().any(|work| work.peer == peer && work.transfer.is_some()) => {
-                    return Ok(Post::Busy);
-                }
-                Err(code) => return Err(Refused::Locally(self.cannot_register(local.len, code))),
-            }
+        let descriptor = match &reach {
+            Local::Registered(keys) => keys.descriptor(self.rail),
+            _ => null_mut(),
         };
-        let mut descriptors = [descriptor; 2];
+        let is_copied = matches!(reach, Local::Copied(..));
+        assert!(!is_copied || local.len <= self.slots.room());
+        let key = if self.rail == 0 { remote.key } else { remote.rail_keys[self.rail].into() };
         let rotates = self.domain.terms.may_rotate && local.len >= SHORTEST_ROTATED;
         let (cut, count) = if rotates { (SKEW, 2) } else { (0, 1) };
         let parts = [(cut, local.len - cut), (0, cut)];
-        let near =
-            parts.map(|(at, iov_len)| iovec { iov_base: start.wrapping_add(at).cast(), iov_len });
         let far = parts.map(|(at, len)| fi_rma_iov {
             addr: remote.address.wrapping_add(at as u64),
             len,
-            key: remote.key,
+            key,
         });
-        let work = Work { peer, transfer: Some((id, local.len)), is_read };
-        self.post(Use::Post { work, _local: registration }, |port, slot| {
+        let work = Work { peer, transfer: Some((id, local.len)), is_read, rail: self.rail };
+        self.post(Use::Post { work, local: reach }, |port, slot| {
+            if is_copied && !is_read {
+                // SAFETY: nothing writes the lent bytes, and the slot has room and is ours until the post (T2).
+                unsafe { start.copy_to_nonoverlapping(port.slots.buffer(slot), local.len) };
+            }
+            let (start, descriptor) = if is_copied {
+                (port.slots.buffer(slot), port.descriptor(slot))
+            } else {
+                (start, descriptor)
+            };
+            let near = parts
+                .map(|(at, iov_len)| iovec { iov_base: start.wrapping_add(at).cast(), iov_len });
+            let mut descriptors = [descriptor; 2];
             let message = fi_msg_rma {
                 msg_iov: near.as_ptr(),
                 desc: descriptors.as_mut_ptr(),
@@ -231,15 +253,11 @@ impl Port {
     }
 
     /// The unfinished posts.
-    fn posts(&self) -> impl Iterator<Item = Work> {
+    pub(in crate::ofi) fn posts(&self) -> impl Iterator<Item = Work> {
         self.uses.iter().filter_map(|purpose| match *purpose {
             Use::Post { work, .. } => Some(work),
             _ => None,
         })
-    }
-
-    pub(crate) fn is_reading(&self) -> bool {
-        self.posts().any(|work| work.is_read)
     }
 
     /// Drives the provider, and takes the next completion. An error is the end of the port.
@@ -254,7 +272,19 @@ impl Port {
         let slot = self.slots.find(entry.context).filter(|&slot| slot < self.uses.len());
         let purpose = slot.map(|slot| (slot, std::mem::replace(&mut self.uses[slot], Use::None)));
         Ok(Some(match (purpose, entry.outcome) {
-            (Some((slot, Use::Post { work, .. })), outcome) => {
+            (Some((slot, Use::Post { work, local })), outcome) => {
+                if let (Local::Copied(memory, offset), Some((_, len))) = (local, work.transfer)
+                    && work.is_read
+                    && outcome.is_ok()
+                {
+                    // SAFETY: the bytes are lent to the read until we report its end, and `memory` keeps them mapped.
+                    // The slot has as many, and is ours again (T2).
+                    unsafe {
+                        self.slots
+                            .buffer(slot)
+                            .copy_to_nonoverlapping(memory.base().as_ptr().add(offset), len)
+                    };
+                }
                 self.free.push(slot);
                 self.shares.on_ended();
                 Completion::Ended(work, outcome.map(drop))

@@ -5,13 +5,14 @@ use std::ptr::null_mut;
 
 use rma_fabric_sys::*;
 
+use super::counts::Counts;
 use super::info::{self, Maker, Parts};
-use super::{forward, objects, text};
+use super::{forward, network, objects, text};
 use crate::personality::Personality;
 
 /// That of a named library behind, since callers choose among the tcp providers by it.
 fn version() -> u32 {
-    forward::named_file().map_or(1 << 16 | 17, |_| forward::real().version.0)
+    forward::named_file().map_or(1 << 16 | 18, |_| forward::real().version.0)
 }
 
 #[unsafe(no_mangle)]
@@ -39,15 +40,24 @@ unsafe extern "C" fn fi_getinfo(
         if forward::serves(&provider) {
             asked.domain.mr_mode = FI_MR_BASIC as c_int;
             let hints = asked.duplicate();
-            let code = (forward::real().getinfo)(api, node, service, flags, hints, found);
+            let code = (forward::real().getinfo)(
+                api.min(forward::real().version.0),
+                node,
+                service,
+                flags,
+                hints,
+                found,
+            );
             info::free(hints);
             forward::adopt(*found, true);
             return code;
         }
         for offer in Personality::listed(&provider).into_iter().rev() {
-            if hints.is_null() || asked.admit(offer) {
-                let answer = asked.answer(offer, api);
-                (*answer).next = found.replace(answer);
+            for nic in offer.nics.iter().rev().filter(|nic| nic.is_present()) {
+                if hints.is_null() || asked.admit(offer, nic) {
+                    let answer = asked.answer(offer, nic, api);
+                    (*answer).next = found.replace(answer);
+                }
             }
         }
         if (*found).is_null() { -(FI_ENODATA as c_int) } else { 0 }
@@ -96,6 +106,18 @@ unsafe extern "C" fn fi_fabric(
 #[unsafe(no_mangle)]
 extern "C" fn fi_strerror(code: c_int) -> *const c_char {
     describe(code)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn stand_in_counts(prefix: *const c_char) -> Counts {
+    // SAFETY: C1.
+    network().total(&unsafe { text(prefix) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn stand_in_unplug(nic: *const c_char) {
+    // SAFETY: C1.
+    network().unplug(unsafe { text(nic) });
 }
 
 pub fn describe(code: c_int) -> *const c_char {

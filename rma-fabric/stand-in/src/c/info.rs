@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 use rma_fabric_sys::*;
 
 use super::{forward, text};
+use crate::nic::Nic;
 use crate::personality::{IOV_LIMIT, Personality};
 
 /// Zeros after each structure, where a later libfabric reads the fields that it has appended.
@@ -128,7 +129,7 @@ impl Parts {
     /// # Safety
     ///
     /// What it borrows is still live.
-    pub unsafe fn admit(&self, offer: &Personality) -> bool {
+    pub unsafe fn admit(&self, offer: &Personality, nic: &Nic) -> bool {
         // SAFETY: the caller's promise.
         let (fabric, domain) = unsafe { (text(self.fabric.name), text(self.domain.name)) };
         offer.mode & !self.top.mode == 0
@@ -136,8 +137,8 @@ impl Parts {
             && self.top.caps & !CAPS == 0
             && [FI_EP_UNSPEC, FI_EP_RDM].contains(&self.ep.type_)
             && [FI_FORMAT_UNSPEC, offer.addr_format].contains(&self.top.addr_format)
-            && (fabric.is_empty() || fabric == offer.name)
-            && (domain.is_empty() || domain == domain_name(offer))
+            && (fabric.is_empty() || fabric == nic.fabric.unwrap_or(offer.name))
+            && (domain.is_empty() || domain == nic.domain(offer))
             && !(offer.reorders && self.tx.msg_order | self.rx.msg_order != 0)
             && self.domain.data_progress != FI_PROGRESS_AUTO
             && self.tx.size.max(self.rx.size) <= offer.queue_size
@@ -146,11 +147,24 @@ impl Parts {
             && self.ep.max_msg_size <= offer.max_msg_size
     }
 
+    /// What `offer` is to these hints, or to this answer.
+    pub fn adapt(&self, offer: &Personality, api_version: u32) -> Personality {
+        offer.adapted(api_version, self.domain.mr_mode as u32, self.top.caps)
+    }
+
     /// What `offer` answers to these hints.
-    pub fn answer(&self, offer: &Personality, api_version: u32) -> *mut fi_info {
+    pub fn answer(&self, offer: &Personality, nic: &'static Nic, api_version: u32) -> *mut fi_info {
+        let offer = &self.adapt(offer, api_version);
         let Self { mut top, mut tx, mut rx, mut ep, mut domain, mut fabric } = Self::default();
-        let address = offer.address(0);
-        (top.caps, top.mode, top.addr_format) = (CAPS, offer.mode, offer.addr_format);
+        let socket_address = |ip: std::net::Ipv4Addr| {
+            [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &ip.octets(), &[0; 8]].concat()
+        };
+        let (address, format) = nic.ip.map_or((offer.address(0), offer.addr_format), |ip| {
+            (socket_address(ip), FI_SOCKADDR_IN)
+        });
+        let is_remote_only = self.top.caps & (FI_REMOTE_COMM | FI_LOCAL_COMM) == FI_REMOTE_COMM;
+        top.caps = if is_remote_only { CAPS & !FI_LOCAL_COMM } else { CAPS };
+        (top.mode, top.addr_format, top.nic) = (offer.mode, format, describe(nic));
         // SAFETY: a vector has its length.
         top.src_addr = unsafe { copy(address.as_ptr().cast(), address.len()) };
         top.src_addrlen = address.len();
@@ -161,20 +175,34 @@ impl Parts {
         (tx.iov_limit, tx.rma_iov_limit, rx.iov_limit) = (IOV_LIMIT, IOV_LIMIT, IOV_LIMIT);
         (ep.type_, ep.max_msg_size) = (FI_EP_RDM, offer.max_msg_size);
         (ep.tx_ctx_cnt, ep.rx_ctx_cnt) = (1, 1);
-        domain.name = string(&domain_name(offer));
+        domain.name = string(&nic.domain(offer));
         let wants_safety = self.domain.threading == FI_THREAD_SAFE;
         domain.threading = if wants_safety { FI_THREAD_SAFE } else { FI_THREAD_DOMAIN };
         (domain.control_progress, domain.data_progress) = (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
         (domain.av_type, domain.mr_iov_limit) = (FI_AV_TABLE, IOV_LIMIT);
         (domain.mr_mode, domain.mr_key_size) = (offer.mr_mode as c_int, offer.key_size);
-        (fabric.name, fabric.prov_name) = (string(offer.name), string(offer.name));
+        (fabric.name, fabric.prov_name) =
+            (string(nic.fabric.unwrap_or(offer.name)), string(offer.name));
         (fabric.prov_version, fabric.api_version) = (1 << 16, api_version);
         Self { top, tx, rx, ep, domain, fabric }.into_info()
     }
 }
 
-fn domain_name(personality: &Personality) -> String {
-    format!("{}0", personality.name)
+/// All answers for a NIC share one description, which is never freed.
+fn describe(nic: &'static Nic) -> *mut fid_nic {
+    static KNOWN: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
+    let make = || {
+        let link = fi_link_attr {
+            speed: nic.gigabits * 1_000_000_000,
+            state: if nic.is_up { FI_LINK_UP } else { FI_LINK_DOWN },
+            network_type: string(nic.link),
+            ..Default::default()
+        };
+        allocate(fid_nic { link_attr: allocate(link), ..Default::default() }).expose_provenance()
+    };
+    std::ptr::with_exposed_provenance_mut(
+        *KNOWN.lock().expect("a panic here aborts").entry(nic.name).or_insert_with(make),
+    )
 }
 
 /// Frees one, and gives the next in its list.

@@ -6,6 +6,7 @@
 //! C3. A handle is never freed, so its address names one object for good and a stale one is caught.
 //! C4. A known `fi_info` and all that it points to come from `malloc`, and its strings are terminated.
 
+pub mod counts;
 mod exports;
 mod forward;
 mod info;

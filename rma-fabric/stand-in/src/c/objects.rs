@@ -7,7 +7,7 @@ use rma_fabric_sys::*;
 
 use super::info::{Parts, maker};
 use super::transfers::{CQ, MSG, RMA};
-use super::{Memory, call, id, network, status};
+use super::{Memory, call, id, network, status, text};
 use crate::model::{Id, Network, Outcome, Registration};
 use crate::personality::Personality;
 
@@ -75,13 +75,16 @@ unsafe extern "C" fn domain(
     context: *mut c_void,
 ) -> c_int {
     maker(info);
-    let is_thread_safe = Parts::of(info).domain.threading == FI_THREAD_SAFE;
+    let asked = Parts::of(info);
+    let is_thread_safe = asked.domain.threading == FI_THREAD_SAFE;
     let handle = fid_domain { fid: header(context), ops: entries(&DOMAIN), mr: entries(&MR) };
     // SAFETY: C1.
     unsafe {
         open(fabric, handle, out, |network, fabric, new| {
-            network.open_domain(fabric, id(new), is_thread_safe);
-            Ok(())
+            let of = asked.adapt(network.personality(fabric), asked.fabric.api_version);
+            let name = text(asked.domain.name);
+            let nic = of.nics.iter().find(|nic| nic.domain(&of) == name).ok_or(FI_EINVAL)?;
+            network.open_domain(fabric, id(new), Box::leak(Box::new(of)), nic, is_thread_safe)
         })
     }
 }
@@ -151,10 +154,13 @@ unsafe extern "C" fn reg(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    require!(offset == 0 && flags == 0, "fi_mr_reg with an offset or flags");
+    require!(
+        offset == 0 && flags & !OFI_MR_NOCACHE == 0,
+        "fi_mr_reg with an offset or unknown flags"
+    );
     // SAFETY: `out` by C1, the range by C2, and the handle is live by C3.
     unsafe {
-        let asked = Registration { memory: Memory::lent(start, len), access, key };
+        let asked = Registration { memory: Memory::lent(start, len), access, key, flags };
         open(domain, fid_mr::default(), out, |network, domain, new| {
             let key = network.register(domain, id(new), asked)?.unwrap_or(NOT_AVAILABLE);
             *new = fid_mr { fid: header(context), mem_desc: new.cast(), key };

@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use rma_fabric_sys::*;
 
+use crate::Counts;
+use crate::nic::Nic;
 use crate::personality::Personality;
 use endpoint::{AddressVector, Endpoint};
 use post::Flight;
@@ -48,6 +50,7 @@ impl<T> Table<T> {
 struct Object {
     parent: Id,
     personality: &'static Personality,
+    nic: &'static Nic,
 }
 
 struct Domain {
@@ -85,6 +88,10 @@ pub struct Network {
     /// In the order of posting.
     flights: Vec<Flight>,
     dice: Dice,
+    /// Closed regions whose keys still work, until their domain closes.
+    cached: Vec<Region>,
+    counts: BTreeMap<&'static str, Counts>,
+    unplugged: Vec<String>,
 }
 
 impl Network {
@@ -97,16 +104,62 @@ impl Network {
     }
 
     fn adopt(&mut self, parent: Id, child: Id) {
-        self.objects.insert(child, Object { parent, personality: self.personality(parent) });
+        self.objects.insert(child, Object { parent, ..self.object(parent) });
     }
 
     pub fn open_fabric(&mut self, id: Id, personality: &'static Personality) {
-        self.objects.insert(id, Object { parent: id, personality });
+        self.objects.insert(id, Object { parent: id, personality, nic: &personality.nics[0] });
     }
 
-    pub fn open_domain(&mut self, fabric: Id, id: Id, is_thread_safe: bool) {
-        self.adopt(fabric, id);
+    pub fn open_domain(
+        &mut self,
+        fabric: Id,
+        id: Id,
+        personality: &'static Personality,
+        nic: &'static Nic,
+        is_thread_safe: bool,
+    ) -> Outcome {
+        let open = &mut self.counts.entry(nic.name).or_default().open_domains;
+        if nic.is_broken || *open == personality.most_domains {
+            return Err(libc::ENOSPC as u32);
+        }
+        *open += 1;
+        self.objects.insert(id, Object { parent: fabric, personality, nic });
         self.domains.0.insert(id, Domain { is_thread_safe, is_entered: false });
+        Ok(())
+    }
+
+    /// Those of the NIC that `id` is on.
+    fn counts(&mut self, id: Id) -> &mut Counts {
+        self.counts.entry(self.object(id).nic.name).or_default()
+    }
+
+    pub fn total(&self, prefix: &str) -> Counts {
+        let sum = |count: fn(&Counts) -> usize| {
+            self.counts
+                .iter()
+                .filter(|(name, _)| name.starts_with(prefix))
+                .map(|(_, it)| count(it))
+                .sum()
+        };
+        Counts {
+            open_domains: sum(|it| it.open_domains),
+            registrations: sum(|it| it.registrations),
+            registered_bytes: sum(|it| it.registered_bytes),
+            transferred_bytes: sum(|it| it.transferred_bytes),
+            emulated_reads: sum(|it| it.emulated_reads),
+            wait_fds: sum(|it| it.wait_fds),
+        }
+    }
+
+    pub fn unplug(&mut self, nic: String) {
+        self.unplugged.push(nic);
+    }
+
+    fn is_unplugged(&self, id: Id) -> bool {
+        self.unplugged
+            .iter()
+            .any(|name| self.objects.get(&id).is_some_and(|it| it.nic.name == name))
     }
 
     /// Starts a call on `id`, and gives the domain to `leave`.
@@ -156,7 +209,10 @@ impl Network {
         {
             return Err(FI_EBUSY);
         }
-        self.domains.0.remove(&id);
+        if self.domains.0.remove(&id).is_some() {
+            self.counts(id).open_domains -= 1;
+            self.cached.retain(|region| region.domain != id);
+        }
         self.vectors.0.remove(&id);
         self.queues.0.remove(&id);
         self.objects.remove(&id);

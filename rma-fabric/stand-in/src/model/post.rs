@@ -140,11 +140,15 @@ impl Network {
             return Err(FI_EAGAIN);
         }
         endpoint.transmits += 1;
+        let counts = self.counts(from);
+        counts.transferred_bytes += if matches!(verb, Verb::Send) { 0 } else { len };
+        counts.emulated_reads +=
+            usize::from(personality.emulates_reads && matches!(verb, Verb::Read(_)));
 
         let completes_early = match verb {
             // A send may as well stay incomplete until the peer has a receive for it.
             Verb::Send => !has(FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE) && self.dice.one_in(2),
-            Verb::Write(_) => !has(FI_DELIVERY_COMPLETE),
+            Verb::Write(_) => !has(FI_DELIVERY_COMPLETE) || self.object(from).nic.is_iwarp(),
             Verb::Read(_) => false,
         };
         let data =

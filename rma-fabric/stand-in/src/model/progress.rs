@@ -53,7 +53,9 @@ impl Network {
     /// Whether a read of `queue` would take `flight` further.
     fn can_step(&self, flight: &Flight, queue: Id) -> bool {
         let reports_here = |id| self.endpoints.0.get(id).is_some_and(|e| e.queue == Some(queue));
-        if self.is_streaming(flight) {
+        if self.is_unplugged(flight.from) || self.is_unplugged(flight.to) {
+            return false;
+        } else if self.is_streaming(flight) {
             let goes_first = |other: &Flight| {
                 matches!(other.verb, Verb::Read(_))
                     && (other.to, other.from) == (flight.from, flight.to)

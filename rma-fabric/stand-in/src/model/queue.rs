@@ -45,6 +45,7 @@ impl Network {
             FI_WAIT_FD if personality.wait != Wait::Unsupported => Some(crate::c::eventfd()?),
             _ => return Err(FI_ENOSYS),
         };
+        self.counts(domain).wait_fds += usize::from(bell.is_some());
         let asked = if attr.size == 0 { DEFAULT_SIZE } else { attr.size };
         let (entries, size) = (VecDeque::new(), asked.min(personality.max_cq_size));
         let queue = Queue { entries, used: 0, size, bell, is_armed: false, has_news: false };
@@ -71,11 +72,12 @@ impl Network {
     /// Tells whoever sleeps on the CQ of `endpoint`, or is about to, to poll again.
     pub(super) fn wake(&mut self, endpoint: Id) {
         let Some(id) = self.endpoints.0.get(&endpoint).and_then(|e| e.queue) else { return };
-        let is_lossy = self.personality(id).wait == Wait::Lossy;
+        let wait = self.personality(id).wait;
         let queue = self.queues.get(id);
         queue.has_news = true;
         if std::mem::take(&mut queue.is_armed)
-            && !(is_lossy && self.dice.one_in(WAKE_UPS_PER_LOSS))
+            && wait != Wait::Mute
+            && !(wait == Wait::Lossy && self.dice.one_in(WAKE_UPS_PER_LOSS))
             && let Some(bell) = &mut queue.bell
         {
             let rung = bell.write_all(&1u64.to_ne_bytes());

@@ -9,6 +9,7 @@ pub struct Registration {
     pub memory: Memory,
     pub access: u64,
     pub key: u64,
+    pub flags: u64,
 }
 
 /// A place in a peer's memory.
@@ -22,7 +23,8 @@ pub(super) struct Region {
     memory: Memory,
     access: u64,
     key: u64,
-    domain: Id,
+    pub domain: Id,
+    is_cached: bool,
     pub endpoint: Option<Id>,
     is_enabled: bool,
 }
@@ -38,7 +40,7 @@ impl Region {
 impl Network {
     /// Gives the key, unless the region has yet to be enabled.
     pub fn register(&mut self, domain: Id, id: Id, asked: Registration) -> Outcome<Option<u64>> {
-        let Registration { memory, access, mut key } = asked;
+        let Registration { memory, access, mut key, flags } = asked;
         let personality = self.personality(domain);
         require!(memory.len() > 0, "a zero-length registration");
         require!(
@@ -46,7 +48,7 @@ impl Network {
             "unmapped memory in an MR"
         );
         if personality.has(FI_MR_PROV_KEY) {
-            key = self.dice.roll();
+            key = self.dice.roll() >> (64 - 8 * personality.key_size);
         } else if access & REMOTE_ACCESS != 0 {
             let size = personality.key_size;
             require!(key >> (8 * size) == 0, "key {key:#x} is wider than mr_key_size, {size}");
@@ -55,15 +57,21 @@ impl Network {
             }
         }
         let is_enabled = !personality.has(FI_MR_ENDPOINT);
+        let is_cached =
+            personality.caches_keys && !(personality.heeds_no_cache && flags & OFI_MR_NOCACHE != 0);
         self.adopt(domain, id);
-        self.regions
-            .0
-            .insert(id, Region { memory, access, key, domain, endpoint: None, is_enabled });
+        self.counts(id).registrations += 1;
+        self.counts(id).registered_bytes += memory.len();
+        self.regions.0.insert(
+            id,
+            Region { memory, access, key, domain, is_cached, endpoint: None, is_enabled },
+        );
         Ok(is_enabled.then_some(key))
     }
 
     fn keyed(&self, domain: Id, key: u64) -> Option<&Region> {
-        let mut exposed = self.regions.0.values().filter(|r| r.access & REMOTE_ACCESS != 0);
+        let mut exposed =
+            self.regions.0.values().chain(&self.cached).filter(|r| r.access & REMOTE_ACCESS != 0);
         exposed.find(|region| region.domain == domain && region.key == key)
     }
 
@@ -91,7 +99,8 @@ impl Network {
         let mut receives = self.endpoints.0.values().flat_map(|endpoint| &endpoint.receives);
         let is_posted = receives.any(|(buffer, _)| buffer.descriptor == Some(id));
         require!(!is_posted, "an MR closed while a posted receive uses it");
-        self.regions.0.remove(&id);
+        self.counts(id).registered_bytes -= self.regions.get(id).memory.len();
+        self.cached.extend(self.regions.0.remove(&id).filter(|region| region.is_cached));
     }
 
     /// A descriptor that is not needed must still be good if it is given.
