@@ -33,7 +33,10 @@ fn parsed(command: &mut Command) -> Value {
     let is_healthy = report["problems"] == json!([]);
     assert_eq!((outcome.all().0, &report["healthy"]), ((!is_healthy).into(), &json!(is_healthy)));
     for (path, expected) in KEYS {
-        let value = report.pointer(path).unwrap();
+        let Some(value) = report.pointer(path).filter(|value| !value.is_null()) else {
+            assert!(path.starts_with("/job"), "{path} is missing");
+            continue;
+        };
         for object in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
             let keys: Vec<_> = object.as_object().unwrap().keys().map(String::as_str).collect();
             assert_eq!(keys.join(" "), expected);
@@ -43,15 +46,19 @@ fn parsed(command: &mut Command) -> Value {
 }
 
 const ROUTE: &str = "address control_address domain error provider reason transport";
-const KEYS: [(&str, &str); 13] = [
+const KEYS: [(&str, &str); 17] = [
     (
         "",
-        "across_hosts advice healthy interfaces launcher libfabric limits one_host problems \
-         providers self_test settings",
+        "across_hosts advice healthy interfaces job launcher libfabric limits nics one_host \
+         problems providers self_test settings",
     ),
     ("/libfabric", "error file version"),
     ("/providers", "address domain name"),
     ("/interfaces", "address default_route name"),
+    ("/nics", "flaw gbit_per_s link name numa_node provider used_by"),
+    ("/job", "failed_links hosts ranks timings"),
+    ("/job/timings", "gb_per_s latency_us links transport"),
+    ("/job/hosts", "gb_per_s health interfaces latency_us name ranks transport"),
     ("/settings", "name value"),
     ("/launcher", "error name"),
     ("/one_host", ROUTE),
@@ -208,14 +215,58 @@ fn advice_on_rxm_ends_once_it_is_taken() {
 }
 
 #[test]
-fn a_launcher_is_named_but_not_joined_and_its_ticket_is_not_shown() {
+fn a_launcher_is_named_and_its_ticket_is_not_shown() {
     let launched = parsed(&mut alone("exec $0 run -n 1 $0 doctor --json", &[]));
     assert_eq!(launched["launcher"]["name"], "rma");
     assert!(!launched.to_string().contains("RMA_LAUNCHER"), "{launched}");
 
-    let pmi = report(&[("PMI_FD", "99"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
+    let settings = [("PMI_FD", "99"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")];
+    assert_has(&report(&settings)["problems"], &["PMI_FD"]);
+    let pmi = parsed(&mut alone("exec $0 doctor --json --host-only", &settings));
     assert_eq!(pmi["launcher"], json!({"name": "pmi1", "error": null}));
     assert_has(&report(&[("OMPI_COMM_WORLD_SIZE", "4")])["problems"], &["srun --mpi=pmix"]);
+}
+
+#[test]
+fn each_nic_is_shown_with_its_speed_and_its_users_or_its_flaw() {
+    let stand_in = rma_fabric_stand_in::path();
+    let settings = [("RMA_LIBFABRIC", stand_in.to_str().unwrap()), ("RMA_PROVIDER", "verbs")];
+    let report = report(&settings);
+    let nic = |name: &str| report["nics"].as_array().unwrap().iter().find(|nic| nic["name"] == name).unwrap();
+    assert_has(nic("mlx5_2"), &[r#""gbit_per_s":100"#, "InfiniBand", "one in 4 of the ranks"]);
+    assert_has(nic("iwarp"), &["it is iWARP", r#""used_by":null"#]);
+    assert_eq!(nic("front")["used_by"], Value::Null);
+    assert_has(text(&mut alone("exec $0 doctor", &settings)).1, &["mlx5_2", "100 Gbit/s", "link is down"]);
+}
+
+/// Six ranks on three hosts, each of which runs `before` first.
+fn job(before: &str, options: &str) -> Command {
+    let rank = format!("export RMA_HOST_ID=n$((RMA_RANK / 2)); {before} exec $0 doctor {options}");
+    alone(&format!("exec $0 run -n 6 -- sh -c '{rank}' $0"), &[("RMA_PROVIDER", ""), ("RMA_INTERFACE", "lo")])
+}
+
+#[test]
+fn under_a_launcher_rank_0_reports_on_the_whole_job() {
+    let report = parsed(&mut job("", "--json"));
+    let found = &report["job"];
+    assert_eq!((&report["healthy"], &found["ranks"], &found["failed_links"]), (&json!(true), &json!(6), &json!(0)), "{report}");
+    let each = |list: &str, key: &str| Value::from_iter(found[list].as_array().unwrap().iter().map(|it| it[key].clone()));
+    assert_eq!(each("timings", "transport"), json!(["shm", "tcp"]));
+    assert_eq!(each("timings", "links"), json!([3, 15]));
+    assert_eq!(each("hosts", "name"), json!(["n0", "n1", "n2"]));
+    assert_eq!(each("hosts", "ranks"), json!([[0, 1], [2, 3], [4, 5]]));
+
+    let (status, text) = text(&mut job("", ""));
+    assert_eq!((status, text.matches("result healthy").count()), (0, 1), "{text}");
+    assert_has(text, &["ranks 6, hosts 3, links passed 18, links failed 0", "latency shm:", "GB/s"]);
+}
+
+#[test]
+fn a_setting_that_fails_on_one_host_names_that_host() {
+    let outcome = run(&mut job("[ $RMA_HOST_ID != n1 ] || RMA_INTERFACE=nowhere0;", ""));
+    assert_eq!(outcome.status, Some(1));
+    let words = (outcome.stdout + &outcome.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(words, &["host n1", "RMA_INTERFACE is nowhere0"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -240,6 +240,12 @@ impl<R> Socket<R> {
 
     pub fn unwatch(&self) {
         self.fd.iter().for_each(|fd| _ = epoll::delete(&self.epoll, fd));
+    }
+}
+
+impl<R> AsFd for Socket<R> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd().as_fd()
     }
 }
 

@@ -49,10 +49,12 @@ macro_rules! promises {
                 on_the_simulator_with_threads(threaded, 2)
                 on_tcp_alone(tcp, 1)
                 on_tcp_with_encryption(encrypted_tcp, 1)
+                on_tcp_with_two_rails(two_rails, 1)
                 on_libfabric_alone(libfabric, 1)
                 on_libfabric_with_basic_registration(basic_registration, 1)
                 on_the_stand_in_for_efa(efa, 1)
                 on_the_stand_in_for_cxi(cxi, 1)
+                on_the_stand_in_for_verbs_with_two_rails(verbs, 1)
                 on_the_stand_in_with_small_limits(tiny, 1)
             }}
         }
@@ -120,6 +122,10 @@ pub fn encrypted_tcp(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<Wo
     tcp(builder.encryption(Encryption::On), ranks, seed)
 }
 
+pub fn two_rails(builder: Builder, ranks: usize, seed: u64) -> Result<Vec<World>> {
+    tcp(builder.interface("lo,lo"), ranks, seed)
+}
+
 /// Two ranks to a host, but ranks 0 and 1, which most promises use, on different ones.
 fn on_hosts(builder: Builder, ranks: usize) -> Result<Vec<World>> {
     worlds_on_hosts(builder.interface("lo"), ranks, |rank| rank.div_ceil(2))
@@ -159,6 +165,10 @@ pub fn efa(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
 
 pub fn cxi(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
     stand_in(builder, ranks, "cxi")
+}
+
+pub fn verbs(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {
+    stand_in(builder.interface("mlx5_0,mlx5_1"), ranks, "verbs")
 }
 
 pub fn tiny(builder: Builder, ranks: usize, _seed: u64) -> Result<Vec<World>> {

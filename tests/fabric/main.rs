@@ -9,4 +9,6 @@ mod allgather;
 mod jams;
 mod lanes;
 mod loading;
+mod nics;
+mod registrations;
 mod traps;

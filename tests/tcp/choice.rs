@@ -74,9 +74,9 @@ fn ranks_that_disagree_on_the_network_are_told_so() {
         for world in join_all(vec![auto().transport(Transport::Tcp), auto()]) {
             assert!(world.unwrap_err().to_string().contains("RMA_TRANSPORT is tcp on only one"));
         }
-        let worlds = join_all(vec![auto().host_id("a"), auto().host_id("b").provider("tcp")]);
-        let allocated = block_on(other(worlds[0].as_ref().unwrap()).alloc::<u8>(1));
-        assert_fails(allocated, ErrorKind::PeerLost, "RMA_PROVIDER");
+        for world in join_all(vec![auto().host_id("a"), auto().host_id("b").provider("tcp")]) {
+            assert_fails(world, ErrorKind::InvalidInput, "RMA_PROVIDER");
+        }
     });
 }
 

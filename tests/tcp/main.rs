@@ -16,3 +16,4 @@ mod costs;
 mod doors;
 mod encryption;
 mod ownership;
+mod rails;

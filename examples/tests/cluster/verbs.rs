@@ -251,7 +251,31 @@ async fn what_cannot_be_pinned_fails_alone() -> Result<()> {
     Ok(())
 }
 
+/// With no room left to pin, any registration would fail.
+async fn nothing_is_registered_after_the_first_use() -> Result<()> {
+    become_ordinary_user();
+    let worlds = World::local(9)?;
+    let owners = worlds[1..].iter().map(|world| world.peer(0)).collect::<Result<Vec<_>>>()?;
+    for owner in &owners {
+        owner.alloc::<u8>(1).await?.put_value(0, 1).await?;
+    }
+    let region = worlds[0].expose(worlds[0].buf::<u8>(LEN)?)?;
+    let remote = owners[0].attach(region.token()).await?;
+    let mut buffer = remote.put(0, worlds[1].buf_from(&[7; 16 << 10])?).await?;
+    let _limit = Limit::set(Resource::Memlock, procfs::memory("VmPin"));
+    for _ in 0..10_000 {
+        buffer = remote.put(0, buffer).await?;
+    }
+    for owner in &owners {
+        assert_eq!(owner.attach(region.token()).await?.get_value(0).await?, 7);
+    }
+    let other_region = worlds[0].expose(worlds[0].buf::<u8>(LEN)?)?;
+    assert_fails(owners[0].attach(other_region.token()).await, ErrorKind::Limit, "ulimit -l");
+    Ok(())
+}
+
 in_the_guest! { with_cache:
+    puts_and_eight_peers_cost_no_further_registration_without_the_cache(false, nothing_is_registered_after_the_first_use());
     memory_beyond_the_memlock_limit_fails_and_the_rest_works(true, what_cannot_be_pinned_fails_alone());
 }
 

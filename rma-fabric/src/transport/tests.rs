@@ -1,6 +1,7 @@
 //! Two or three transports on the stand-in, driven by hand, and callers that do not belong.
 
 mod jams;
+mod providers;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};

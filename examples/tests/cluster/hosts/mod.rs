@@ -2,6 +2,7 @@
 
 mod faults;
 mod network;
+mod rails;
 mod tcp;
 
 use futures::future::try_join_all;
