@@ -232,25 +232,39 @@ fn each_nic_is_shown_with_its_speed_and_its_users_or_its_flaw() {
     let stand_in = rma_fabric_stand_in::path();
     let settings = [("RMA_LIBFABRIC", stand_in.to_str().unwrap()), ("RMA_PROVIDER", "verbs")];
     let report = report(&settings);
-    let nic = |name: &str| report["nics"].as_array().unwrap().iter().find(|nic| nic["name"] == name).unwrap();
+    let nic = |name: &str| {
+        report["nics"].as_array().unwrap().iter().find(|nic| nic["name"] == name).unwrap()
+    };
     assert_has(nic("mlx5_2"), &[r#""gbit_per_s":100"#, "InfiniBand", "one in 4 of the ranks"]);
     assert_has(nic("iwarp"), &["it is iWARP", r#""used_by":null"#]);
     assert_eq!(nic("front")["used_by"], Value::Null);
-    assert_has(text(&mut alone("exec $0 doctor", &settings)).1, &["mlx5_2", "100 Gbit/s", "link is down"]);
+    assert_has(
+        text(&mut alone("exec $0 doctor", &settings)).1,
+        &["mlx5_2", "100 Gbit/s", "link is down"],
+    );
 }
 
 /// Six ranks on three hosts, each of which runs `before` first.
 fn job(before: &str, options: &str) -> Command {
     let rank = format!("export RMA_HOST_ID=n$((RMA_RANK / 2)); {before} exec $0 doctor {options}");
-    alone(&format!("exec $0 run -n 6 -- sh -c '{rank}' $0"), &[("RMA_PROVIDER", ""), ("RMA_INTERFACE", "lo")])
+    alone(
+        &format!("exec $0 run -n 6 -- sh -c '{rank}' $0"),
+        &[("RMA_PROVIDER", ""), ("RMA_INTERFACE", "lo")],
+    )
 }
 
 #[test]
 fn under_a_launcher_rank_0_reports_on_the_whole_job() {
     let report = parsed(&mut job("", "--json"));
     let found = &report["job"];
-    assert_eq!((&report["healthy"], &found["ranks"], &found["failed_links"]), (&json!(true), &json!(6), &json!(0)), "{report}");
-    let each = |list: &str, key: &str| Value::from_iter(found[list].as_array().unwrap().iter().map(|it| it[key].clone()));
+    assert_eq!(
+        (&report["healthy"], &found["ranks"], &found["failed_links"]),
+        (&json!(true), &json!(6), &json!(0)),
+        "{report}"
+    );
+    let each = |list: &str, key: &str| {
+        Value::from_iter(found[list].as_array().unwrap().iter().map(|it| it[key].clone()))
+    };
     assert_eq!(each("timings", "transport"), json!(["shm", "tcp"]));
     assert_eq!(each("timings", "links"), json!([3, 15]));
     assert_eq!(each("hosts", "name"), json!(["n0", "n1", "n2"]));
@@ -258,7 +272,10 @@ fn under_a_launcher_rank_0_reports_on_the_whole_job() {
 
     let (status, text) = text(&mut job("", ""));
     assert_eq!((status, text.matches("result healthy").count()), (0, 1), "{text}");
-    assert_has(text, &["ranks 6, hosts 3, links passed 18, links failed 0", "latency shm:", "GB/s"]);
+    assert_has(
+        text,
+        &["ranks 6, hosts 3, links passed 18, links failed 0", "latency shm:", "GB/s"],
+    );
 }
 
 #[test]

@@ -128,7 +128,11 @@ fn a_rail_that_carries_nothing_costs_its_peer_and_is_named() {
         let remote = other(&origin).alloc::<u8>(8 * MIB).await?;
         let buffer = remote.get(0, origin.buf(8 * MIB)?).await?;
         unplug(RAILS[1]);
-        assert_fails(remote.get(0, buffer).await.map_err(Into::into), ErrorKind::PeerLost, RAILS[1]);
+        assert_fails(
+            remote.get(0, buffer).await.map_err(Into::into),
+            ErrorKind::PeerLost,
+            RAILS[1],
+        );
         Ok(())
     });
 }

@@ -34,7 +34,8 @@ fn transfers_cost_no_registration_after_the_first(provider: &str) {
                 small = Some(remote.get(0, small.take().unwrap()).await?);
                 let (sent, room) = messages.take().unwrap();
                 let receive = other(&target).recv_into(1, room);
-                messages = Some((other(&origin).send(1, sent).await?, receive.await?.into_buffer()));
+                messages =
+                    Some((other(&origin).send(1, sent).await?, receive.await?.into_buffer()));
             }
             Ok(())
         };

@@ -35,9 +35,16 @@ fn ranks_have_a_connection_on_each_rail_until_they_close() {
 #[test]
 fn a_client_and_a_server_use_the_rails_that_both_have() {
     alone_async(async {
-        for (client, server, shared) in [("lo,lo", "lo,lo,lo", 2), ("lo,lo", "lo", 1), ("lo", "lo,lo", 1)] {
-            let listener = Endpoint::builder().interface(server).endpoint()?.listen("127.0.0.1:0")?;
-            let server = Endpoint::builder().interface(client).endpoint()?.connect(listener.address()).await?;
+        for (client, server, shared) in
+            [("lo,lo", "lo,lo,lo", 2), ("lo,lo", "lo", 1), ("lo", "lo,lo", 1)]
+        {
+            let listener =
+                Endpoint::builder().interface(server).endpoint()?.listen("127.0.0.1:0")?;
+            let server = Endpoint::builder()
+                .interface(client)
+                .endpoint()?
+                .connect(listener.address())
+                .await?;
             let client = listener.accept().await?;
             round_trip(&server).await?;
             settles_at(shared, connections);

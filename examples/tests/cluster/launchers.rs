@@ -99,10 +99,18 @@ fn the_doctor_checks_a_job_across_hosts_and_names_the_host_behind_a_firewall() {
         env RMA_LIBFABRIC= RMA_PEER_TIMEOUT=2s "$RMA" doctor --json"#;
     let block = "nft 'add table inet t; add chain inet t in { type filter hook input priority 0; }; \
                  add rule inet t in tcp sport 7100-7101 drop; add rule inet t in tcp dport 7100-7101 drop'";
-    let output = run(TWO_HOSTS, &format!("export RMA_PORTS=7100-7101; {doctor}; ip netns exec host1 {block}; {doctor}"));
-    let reports = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let output = run(
+        TWO_HOSTS,
+        &format!("export RMA_PORTS=7100-7101; {doctor}; ip netns exec host1 {block}; {doctor}"),
+    );
+    let reports =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
     let reports: Vec<_> = reports.map_while(Result::ok).collect();
     assert_eq!(reports.len(), 2, "{output:?}");
-    assert!(reports[0]["healthy"] == true && reports[0]["job"]["hosts"][1]["name"] == "host1", "{}", reports[0]);
+    assert!(
+        reports[0]["healthy"] == true && reports[0]["job"]["hosts"][1]["name"] == "host1",
+        "{}",
+        reports[0]
+    );
     assert!(reports[1]["problems"].to_string().contains("host host1 is broken"), "{}", reports[1]);
 }

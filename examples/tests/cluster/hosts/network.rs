@@ -98,11 +98,25 @@ impl Network {
     }
 
     pub fn add_second_wire(self) {
-        self.shell(0, &format!("ip link add name second type veth peer name second netns {}", self.0[1]));
+        self.shell(
+            0,
+            &format!("ip link add name second type veth peer name second netns {}", self.0[1]),
+        );
         for host in 0..2 {
-            self.shell(host, &format!("ip address add 192.0.2.{}/24 dev second; ip link set second up", host + 1));
+            self.shell(
+                host,
+                &format!(
+                    "ip address add 192.0.2.{}/24 dev second; ip link set second up",
+                    host + 1
+                ),
+            );
         }
-        (0..2).for_each(|host| self.shell(host, "until ip -brief link show second | grep -q ' UP '; do sleep 0.02; done"));
+        (0..2).for_each(|host| {
+            self.shell(
+                host,
+                "until ip -brief link show second | grep -q ' UP '; do sleep 0.02; done",
+            )
+        });
     }
 
     fn entrance(self, host: usize) -> String {

@@ -7,7 +7,10 @@ use super::*;
 use crate::ofi::pages::{expose, read};
 
 fn open(provider: &str, rank: Rank) -> FabricTransport {
-    open_on(provider, Membership { secret: SECRET, rank, size: 3, timeout: Duration::from_secs(10) })
+    open_on(
+        provider,
+        Membership { secret: SECRET, rank, size: 3, timeout: Duration::from_secs(10) },
+    )
 }
 
 /// Whether a read of rank 0 succeeds.

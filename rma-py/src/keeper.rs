@@ -1,0 +1,86 @@
+//! Keeps Python's memory alive for the engine, which lets go of it on any thread and under its own lock.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use rma_fork::PerProcess;
+
+use crate::{Object, interpreter, lock};
+
+enum Hold {
+    /// A leaked box that `PyObject_GetBuffer` has filled. It may point into itself.
+    Buffer(NonNull<ffi::Py_buffer>),
+    Capsule(Object),
+}
+
+// SAFETY: a hold is only moved about, until `sweep` releases it with the GIL.
+unsafe impl Send for Hold {}
+// SAFETY: a shared reference to it gives access to nothing.
+unsafe impl Sync for Hold {}
+
+/// What keepers have left for the next [`sweep`].
+static DROPPED: PerProcess<Mutex<Vec<Hold>>> = PerProcess::initial(Mutex::new(Vec::new()));
+
+/// The collector cannot see this reference, so it takes nothing that a keeper holds for garbage.
+pub(crate) struct Keeper(Option<Hold>);
+
+impl Keeper {
+    /// Asks `object` for its buffer. The view is valid for as long as the keeper lives.
+    pub(crate) fn of_buffer(
+        object: &Bound<'_, PyAny>,
+    ) -> PyResult<(Self, NonNull<ffi::Py_buffer>)> {
+        let view = NonNull::from(Box::leak(Box::new(ffi::Py_buffer::new())));
+        // SAFETY: the thread has the GIL, and nothing else refers to the new box.
+        unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_ptr(), ffi::PyBUF_RECORDS_RO) != 0 {
+                drop(Box::from_raw(view.as_ptr()));
+                return Err(PyErr::fetch(object.py()));
+            }
+        }
+        Ok((Self(Some(Hold::Buffer(view))), view))
+    }
+
+    pub(crate) fn of_capsule(capsule: Object) -> Self {
+        Self(Some(Hold::Capsule(capsule)))
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        lock(DROPPED.get()).extend(self.0.take());
+    }
+}
+
+/// Releases the objects whose keepers have been dropped. Their finalizers may run.
+pub(crate) fn sweep(py: Python<'_>) {
+    let next = || lock(DROPPED.get()).pop();
+    while let Some(hold) = next() {
+        match hold {
+            // SAFETY: its keeper has gone, so nothing uses the view or its box.
+            Hold::Buffer(view) => unsafe {
+                interpreter::release_buffer(py, view.as_ptr());
+                drop(Box::from_raw(view.as_ptr()));
+            },
+            Hold::Capsule(capsule) => interpreter::release(py, capsule),
+        }
+    }
+}
+
+/// Runs `work`, and releases the arrays that it has let go of, also if it fails.
+pub(crate) fn swept<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
+    let result = work();
+    sweep(py);
+    result
+}
+
+/// The last field of a class whose other fields may hold keepers. Only a thread with the GIL drops one.
+pub(crate) struct Sweep;
+
+impl Drop for Sweep {
+    fn drop(&mut self) {
+        Python::try_attach(sweep);
+    }
+}

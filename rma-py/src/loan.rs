@@ -1,0 +1,123 @@
+//! The memory that a program passes to an operation: an array or `Pages`.
+
+use pyo3::prelude::*;
+use rma_async::{Endpoint, Failed, Frozen, FrozenPages, Transfer};
+
+use crate::Object;
+use crate::array::Array;
+use crate::dtype::{Dtype, Element};
+use crate::error::{Error, Result};
+use crate::keeper::swept;
+use crate::operation::Operation;
+use crate::pool::Pages;
+
+pub(crate) struct Loan<'a, 'py> {
+    object: &'a Bound<'py, PyAny>,
+    memory: Memory<'a>,
+}
+
+enum Memory<'a> {
+    Array(Array),
+    Pages(&'a Pages),
+}
+
+pub(crate) enum Source<T> {
+    Array(Frozen<T>),
+    Pages(FrozenPages<T>),
+}
+
+/// Evaluates `$body` with `$buffer` as whichever kind of source the loan gives.
+macro_rules! with_source {
+    ($loan:expr, $t:ty, $buffer:ident => $body:expr) => {
+        match $loan.source::<$t>()? {
+            $crate::loan::Source::Array($buffer) => $body,
+            $crate::loan::Source::Pages($buffer) => $body,
+        }
+    };
+}
+
+pub(crate) use with_source;
+
+impl<'a, 'py> Loan<'a, 'py> {
+    /// Lends `object` to `start`. An array that is refused is released at once.
+    pub(crate) fn with<T>(object: &'a Bound<'py, PyAny>, start: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+        swept(object.py(), || {
+            let memory = match object.cast_exact::<Pages>() {
+                Ok(pages) => Memory::Pages(pages.get()),
+                Err(_) => Memory::Array(Array::new(object)?),
+            };
+            start(Self { object, memory })
+        })
+    }
+
+    pub(crate) fn dtype(&self) -> Dtype {
+        match &self.memory {
+            Memory::Array(array) => array.dtype(),
+            Memory::Pages(pages) => pages.dtype,
+        }
+    }
+
+    pub(crate) fn array(&self) -> Option<&Array> {
+        match &self.memory {
+            Memory::Array(array) => Some(array),
+            Memory::Pages(_) => None,
+        }
+    }
+
+    pub(crate) fn source<T: Element>(self) -> Result<Source<T>> {
+        Ok(match self.memory {
+            Memory::Array(array) => Source::Array(array.typed()?.into_frozen()),
+            Memory::Pages(pages) => Source::Pages(pages.share()?),
+        })
+    }
+
+    pub(crate) fn destination<T: Element>(self, endpoint: &Endpoint) -> Result<(rma_async::Pages<T>, Lender)> {
+        let pages = match self.memory {
+            Memory::Array(array) => array.typed()?.into_pages(endpoint)?,
+            Memory::Pages(pages) => pages.lend()?,
+        };
+        Ok((pages, Lender(self.object.clone().unbind())))
+    }
+
+    /// The transfer that `start` makes of this memory. Its result is the object that was lent.
+    pub(crate) fn fill<T: Element>(
+        self,
+        endpoint: &Endpoint,
+        start: impl FnOnce(rma_async::Pages<T>) -> Transfer<rma_async::Pages<T>>,
+    ) -> Result<Operation> {
+        let (pages, lender) = self.destination(endpoint)?;
+        Ok(lender.after(start(pages)))
+    }
+}
+
+/// The transfer of a source, which has no result.
+pub(crate) fn drain<B: rma_async::Source>(transfer: Transfer<B>) -> Operation {
+    Operation::transfer(transfer, |py, result| Ok(result.map(|_| py.None())?))
+}
+
+/// The object whose memory is being written.
+pub(crate) struct Lender(Object);
+
+impl Lender {
+    pub(crate) fn give_back<T: Element>(self, py: Python<'_>, pages: rma_async::Pages<T>) -> Object {
+        if let Ok(set) = self.0.bind(py).cast_exact::<Pages>() {
+            set.get().give_back(pages);
+        }
+        self.0
+    }
+
+    pub(crate) fn fail<T: Element>(self, py: Python<'_>, failed: Failed<rma_async::Pages<T>>) -> Error {
+        let error = failed.error().clone().into();
+        if let Some(pages) = failed.into_buffer() {
+            self.give_back(py, pages);
+        }
+        error
+    }
+
+    fn after<T: Element>(self, transfer: Transfer<rma_async::Pages<T>>) -> Operation {
+        Operation::transfer(transfer, |py, result| match result {
+            Ok(pages) => Ok(self.give_back(py, pages)),
+            Err(failed) => Err(self.fail(py, failed)),
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! `Operation`: a future as a coroutine, which threads can also wait for.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::{PyStopIteration, PyTimeoutError};
+use pyo3::prelude::*;
+use pyo3::types::{PyGenericAlias, PyType};
+use pyo3::{IntoPyObjectExt, PyTypeInfo};
+use rma_async::{ErrorKind, Failed};
+use rma_core::error::Cause;
+use rma_fork::PerProcess;
+
+use crate::error::{Error, Result, invalid};
+use crate::interpreter::{Helpers, call};
+use crate::keeper::{Sweep, sweep};
+use crate::signal::{Bell, Signal};
+use crate::work::{Job, Work};
+use crate::{Object, lock};
+
+/// A thread that waits looks for Ctrl-C this often.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// One await in this many yields first, so that a task whose operations are always ready lets others run.
+const AWAITS_PER_YIELD: u32 = 128;
+
+thread_local! {
+    static AWAITS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Makes the yields of this thread's tasks independent of what it has done so far.
+pub(crate) fn restart_yields() {
+    AWAITS.set(0);
+}
+
+enum State {
+    Running(Box<dyn Work>),
+    /// A thread is making the result, with the lock released (G2).
+    Finishing,
+    Ended(Arc<Result<Object>>),
+}
+
+/// What a child of `fork` finds.
+impl Default for State {
+    fn default() -> Self {
+        Self::failed(rma_async::Error::from(Cause::Inherited).into())
+    }
+}
+
+impl State {
+    fn failed(error: Error) -> Self {
+        Self::Ended(Arc::new(Err(error)))
+    }
+}
+
+enum Step {
+    Ended,
+    /// It wants to be polled again once others have had their turn.
+    Again,
+    /// It sleeps until the signal's count of wake-ups has passed this.
+    Parked(u64),
+}
+
+/// An operation that is under way. Await it, `wait` for it, or ask whether it is `done`.
+#[pyclass(frozen, module = "rma_async")]
+pub(crate) struct Operation {
+    state: PerProcess<Mutex<State>>,
+    signal: Arc<Signal>,
+    _sweep: Sweep,
+}
+
+impl Operation {
+    fn of(work: Box<dyn Work>) -> Self {
+        let state = PerProcess::new(Mutex::new(State::Running(work)));
+        Self { state, signal: Arc::default(), _sweep: Sweep }
+    }
+
+    /// An operation whose result is what `finish` makes of the future's output.
+    pub(crate) fn new<F>(
+        future: F,
+        finish: impl FnOnce(Python<'_>, F::Output) -> Result<Object> + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output: Send> + Unpin + Send + 'static,
+    {
+        Self::of(Box::new(Job::new(future, None, finish)))
+    }
+
+    /// As `new`, for an operation that can be cut short.
+    pub(crate) fn transfer<T: Send + 'static, B: Send + 'static>(
+        future: rma_async::Operation<T, Failed<B>>,
+        finish: impl FnOnce(Python<'_>, Result<T, Failed<B>>) -> Result<Object> + Send + 'static,
+    ) -> Self {
+        Self::of(Box::new(Job::new(future, Some(rma_async::Operation::cancel), finish)))
+    }
+
+    /// An operation whose result is what `wrap` makes of the future's value.
+    pub(crate) fn map<T: Send, U: for<'py> IntoPyObject<'py>>(
+        future: impl Future<Output = rma_async::Result<T>> + Unpin + Send + 'static,
+        wrap: impl FnOnce(T) -> U + Send + 'static,
+    ) -> Self {
+        Self::new(future, |py, output| Ok(wrap(output?).into_py_any(py)?))
+    }
+
+    pub(crate) fn value<T: Send + for<'py> IntoPyObject<'py> + 'static>(
+        future: rma_async::Operation<T>,
+    ) -> Self {
+        Self::map(future, |value| value)
+    }
+
+    pub(crate) fn unit(future: rma_async::Operation<()>) -> Self {
+        Self::new(future, |py, output| Ok(output.map(|()| py.None())?))
+    }
+
+    /// Polls the future. This needs no GIL.
+    fn step(&self) -> Step {
+        let mut state = lock(self.state.get());
+        let State::Running(work) = &mut *state else {
+            return if matches!(*state, State::Finishing) { Step::Again } else { Step::Ended };
+        };
+        let (seen, waker) = (self.signal.wakes(), Waker::from(self.signal.clone()));
+        if work.poll(&mut Context::from_waker(&waker)) {
+            Step::Ended
+        } else if self.signal.wakes() != seen {
+            Step::Again
+        } else {
+            Step::Parked(seen)
+        }
+    }
+
+    /// The result, after a step that has ended. `None` while another thread is making it.
+    fn outcome(&self, py: Python<'_>) -> Option<Arc<Result<Object>>> {
+        let mut state = lock(self.state.get());
+        if let State::Ended(outcome) = &*state {
+            return Some(outcome.clone());
+        }
+        let State::Running(work) = std::mem::replace(&mut *state, State::Finishing) else { return None };
+        drop(state);
+        let outcome = Arc::new(work.finish(py));
+        *lock(self.state.get()) = State::Ended(outcome.clone());
+        self.signal.wake_by_ref();
+        sweep(py);
+        Some(outcome)
+    }
+
+    /// The result, or else how to wait for it.
+    fn poll(&self, py: Python<'_>) -> Result<Result<Object>, Step> {
+        match self.step() {
+            Step::Ended => match &*self.outcome(py).ok_or(Step::Again)? {
+                Ok(value) => Ok(Ok(value.clone_ref(py))),
+                Err(error) => Ok(Err(error.afresh(py))),
+            },
+            step => Err(step),
+        }
+    }
+
+    /// Returns once the future has ended, or at `end`.
+    fn block(&self, end: Instant) {
+        while Instant::now() < end {
+            match self.step() {
+                Step::Ended => return,
+                Step::Again => {}
+                Step::Parked(seen) => self.signal.sleep(seen, end),
+            }
+        }
+    }
+
+    /// Cuts a transfer short, and drops the future unless it is a transfer that `is_awaited`.
+    fn stop(&self, py: Python<'_>, is_awaited: bool) {
+        let mut state = lock(self.state.get());
+        let State::Running(work) = &mut *state else { return };
+        let is_kept = work.cancel() && is_awaited;
+        let cancelled = || State::failed(Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
+        let work = (!is_kept).then(|| std::mem::replace(&mut *state, cancelled()));
+        drop(state);
+        drop(work);
+        self.signal.wake_by_ref();
+        sweep(py);
+    }
+}
+
+#[pymethods]
+impl Operation {
+    /// Whether the operation has ended, so that `wait` returns or raises at once.
+    fn done(&self, py: Python<'_>) -> bool {
+        matches!(self.step(), Step::Ended) && self.outcome(py).is_some()
+    }
+
+    /// Blocks until the operation ends, with the GIL released, and returns its result.
+    ///
+    /// After `timeout` seconds it raises `TimeoutError`, and the operation goes on.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
+        if timeout.is_some_and(f64::is_nan) {
+            return Err(invalid("the timeout is not a number"));
+        }
+        let deadline = timeout.and_then(|seconds| {
+            Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?)
+        });
+        loop {
+            if let Ok(result) = self.poll(py) {
+                return result;
+            }
+            py.check_signals()?;
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Err(PyTimeoutError::new_err("the operation has not ended yet, and goes on").into());
+            }
+            let end = deadline.map_or(now + SIGNAL_CHECK, |deadline| deadline.min(now + SIGNAL_CHECK));
+            py.detach(|| self.block(end));
+        }
+    }
+
+    /// Cuts the operation short, unless it has ended. It then raises `Cancelled`.
+    ///
+    /// A transfer raises that only once nothing more can touch its memory, so await it before you use that again.
+    fn cancel(&self, py: Python<'_>) {
+        self.stop(py, true);
+    }
+
+    fn __await__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    /// Yields `None` to be resumed soon, or a future of the loop's to sleep on.
+    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Object>> {
+        let awaits = AWAITS.replace((AWAITS.get() + 1) % AWAITS_PER_YIELD);
+        let polled = if awaits + 1 == AWAITS_PER_YIELD { Err(Step::Again) } else { self.poll(py) };
+        match polled {
+            Ok(result) => match result? {
+                value if value.is_none(py) => Ok(None),
+                value => Err(PyStopIteration::new_err((value,))),
+            },
+            Err(Step::Parked(seen)) => {
+                let parked = call(py, &Helpers::get(py).park, (Bell::type_object(py),))?;
+                let (bell, key, future): (Bound<'_, Bell>, u64, Object) = parked.extract()?;
+                self.signal.ring_after(seen, bell.get(), key);
+                Ok(Some(future))
+            }
+            Err(_) => Ok(Some(py.None())),
+        }
+    }
+
+    #[pyo3(signature = (_value, /))]
+    fn send(&self, py: Python<'_>, _value: Object) -> PyResult<Object> {
+        self.__next__(py)?.ok_or_else(|| PyStopIteration::new_err(()))
+    }
+
+    /// The task that awaits this has been cancelled.
+    #[pyo3(signature = (error, _value = None, _traceback = None, /))]
+    fn throw(
+        &self,
+        error: Bound<'_, PyAny>,
+        _value: Option<Object>,
+        _traceback: Option<Object>,
+    ) -> PyResult<()> {
+        self.stop(error.py(), false);
+        Err(PyErr::from_value(error))
+    }
+
+    /// The coroutine that awaits this has been closed.
+    fn close(&self, py: Python<'_>) {
+        self.stop(py, false);
+    }
+
+    #[classmethod]
+    #[pyo3(signature = (result, /))]
+    fn __class_getitem__<'py>(
+        class: &Bound<'py, PyType>,
+        result: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyGenericAlias>> {
+        PyGenericAlias::new(class.py(), class, result)
+    }
+}

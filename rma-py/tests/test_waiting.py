@@ -1,0 +1,197 @@
+import asyncio
+import gc
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import uvloop
+
+import rma_async as rma
+from support import python, run, while_progressing
+
+
+def descriptors():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
+
+
+async def test_tasks_sleep_on_one_descriptor_until_their_message_comes(local):
+    before = descriptors()
+    tasks = [asyncio.create_task(local.user.recv_value(tag, int)) for tag in range(100)]
+    while not all("wait_for" in repr(task) for task in tasks):
+        await asyncio.sleep(0.001)
+    assert descriptors() == before + 1
+    await asyncio.to_thread(lambda: [local.owner.send_value(tag, -tag).wait() for tag in range(100)])
+    assert await asyncio.gather(*tasks) == [-tag for tag in range(100)]
+
+
+@pytest.mark.parametrize("run_loop", [asyncio.run, uvloop.run])
+def test_a_closed_loop_leaves_no_descriptor(local, run_loop):
+    async def give_up():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(local.user.recv(0)), 0.02)
+
+    async def wait():
+        asyncio.get_running_loop().call_later(0.02, local.owner.send_value, 1, 5)
+        return await receive
+
+    receive = local.user.recv_value(1, int)
+    run_loop(give_up())
+    before = descriptors()
+    run_loop(give_up())
+    assert run_loop(wait()) == 5
+    assert descriptors() == before
+
+
+async def test_a_task_that_nobody_holds_is_still_woken(local):
+    finished = asyncio.Event()
+
+    async def serve():
+        await local.user.notified(0)
+        finished.set()
+
+    asyncio.create_task(serve())
+    await asyncio.sleep(0.02)
+    gc.collect()
+    local.owner.notify(0)
+    await finished.wait()
+
+
+async def test_operations_that_are_always_ready_let_other_tasks_run(local):
+    box, other = await local.owner.alloc(8), asyncio.create_task(asyncio.sleep(0))
+    for _ in range(1000):
+        await box.put(0, b"12345678")
+    assert other.done()
+
+
+async def test_every_waiter_gets_the_result(local):
+    async def wait():
+        return await receive
+
+    receive = local.user.recv(0)
+    asyncio.get_running_loop().call_later(0.02, local.owner.send, 0, b"x")
+    results = await asyncio.gather(wait(), wait(), asyncio.to_thread(receive.wait), asyncio.to_thread(receive.wait))
+    assert all(result is receive.wait(0) for result in results)
+
+
+def test_threads_poll_and_wait(local):
+    receive = local.user.recv_value(0, int)
+    assert not receive.done()
+    for timeout in 0, -1, 0.01:
+        with pytest.raises(TimeoutError):
+            receive.wait(timeout)
+    threading.Timer(0.02, local.owner.send_value, (0, 3)).start()  # it needs the GIL
+    assert receive.wait(float("inf")) == 3 and receive.done()
+
+    _region, remote = local.open(np.zeros(1, np.int64))
+    with ThreadPoolExecutor(4) as threads:
+        assert sorted(threads.map(lambda _: remote.fetch_add(0, 1).wait(), range(2000))) == list(range(2000))
+
+
+def test_ctrl_c_interrupts_a_wait_and_loses_nothing(local):
+    receive = local.user.recv_value(0, int)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        receive.wait()
+    local.owner.send_value(0, 3)
+    assert receive.wait() == 3
+
+
+def test_ctrl_c_interrupts_an_await():
+    program = """
+        async def main():
+            threading.Timer(0.05, os.kill, (os.getpid(), 2)).start()
+            await listener.accept()
+        listener = rma.Endpoint().listen("127.0.0.1:0")
+        try:
+            asyncio.run(main())
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run(*python(program)) == "interrupted\n"
+
+
+def test_transfers_go_on_while_a_thread_keeps_the_gil():
+    program = """
+        here, there = rma.World.local(2)
+        memory = bytearray(1 << 24)
+        region = there.expose(memory)
+        remote = here.peer(1).attach(region.token).wait()
+        sys.setswitchinterval(1000)
+        remote.put(0, b"x" * len(memory))  # and its array is let go meanwhile
+        while not (memory[0] and memory[-1]) or here.endpoint.pending():
+            pass
+        print(memory.count(b"x"))
+    """
+    assert run(*python(program)) == f"{1 << 24}\n"
+
+
+async def test_an_idle_process_sleeps(local):
+    def switches():
+        lines = (line for file in Path("/proc/self/task").glob("*/status") for line in file.read_text().splitlines())
+        return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
+
+    task = asyncio.create_task(local.user.recv(0))
+    await asyncio.sleep(0.2)
+    before = switches()
+    await asyncio.sleep(0.5)
+    assert "wait_for" in repr(task) and switches() - before < 20
+
+
+@pytest.mark.parametrize("into", [None, bytearray(1 << 20)], ids=["recv", "recv_into"])
+async def test_a_cancelled_receive_loses_no_message(pair, into):
+    def receive():
+        return pair.user.recv(0) if into is None else pair.user.recv_into(0, into)
+
+    for turn in range(30):
+        data = bytes([turn]) * (1 << 20 if turn % 2 else 8)
+        task = asyncio.create_task(receive())
+        send = pair.owner.send(0, data)
+        for _ in range(turn // 2):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        message = await receive() if task.cancelled() else task.result()
+        assert bytes(message.buffer)[: len(message)] == data
+        await send
+
+
+async def test_a_cancelled_task_gives_its_pages_back_to_the_pool(stalled):
+    region, pool = stalled.there.expose(bytearray(b"x" * (1 << 20))), stalled.here.pool(bytearray(1 << 20), 1 << 16)
+    remote = while_progressing(stalled.there, stalled.owner.attach(region.token))
+    pages = pool.take(range(16))
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.02):
+            await remote.get(0, pages)
+    assert pool.free == 16
+    while_progressing(stalled.there, stalled.owner.flush())
+
+
+def test_a_cancelled_transfer_ends_once_its_memory_is_safe(stalled):
+    region, into = stalled.there.expose(bytearray(b"x" * (1 << 24))), bytearray(1 << 24)
+    get = while_progressing(stalled.there, stalled.owner.attach(region.token)).get(0, into)
+    get.cancel()
+    with pytest.raises(rma.Cancelled):
+        while_progressing(stalled.there, get)
+    into.clear()
+
+
+def test_cancel_wakes_a_thread_that_waits(local):
+    wait = local.user.notified(0)
+    threading.Timer(0.02, wait.cancel).start()
+    with pytest.raises(rma.Cancelled):
+        wait.wait()
+    while local.there.pending():
+        time.sleep(0.001)
+
+
+def test_flush_raises_the_error_of_a_dropped_operation(pair):
+    _region, remote = pair.open(bytearray(4))
+    remote.put(4, b"data")
+    with pytest.raises(rma.OutOfBounds):
+        pair.owner.flush().wait()
