@@ -12,6 +12,7 @@ pub const MAX_RANKS: u32 = 4096;
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
     pub(crate) program: OsString,
+    pub(crate) name: Option<OsString>,
     pub(crate) ranks: u32,
     pub(crate) args: Vec<OsString>,
     pub(crate) env: Vec<(OsString, OsString)>,
@@ -21,7 +22,20 @@ pub struct Job {
 impl Job {
     /// A job of `ranks` copies of `program`, which is looked up in `PATH` unless it has a slash.
     pub fn new(program: impl Into<OsString>, ranks: u32) -> Self {
-        Self { program: program.into(), ranks, args: vec![], env: vec![], keep_going: false }
+        Self {
+            program: program.into(),
+            name: None,
+            ranks,
+            args: vec![],
+            env: vec![],
+            keep_going: false,
+        }
+    }
+
+    /// Sets the name that the ranks find before their arguments, if it is not that of the program.
+    pub fn name(mut self, name: Option<OsString>) -> Self {
+        self.name = name;
+        self
     }
 
     /// Adds arguments for every rank.

@@ -7,7 +7,6 @@
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -48,13 +47,19 @@ impl Array {
     pub(crate) fn new(object: &Bound<'_, PyAny>) -> Result<Self> {
         let py = object.py();
         let this = match has_buffer(object).then(|| Keeper::of_buffer(object)) {
-            // SAFETY: the view lasts as long as the keeper.
-            Some(Ok((keeper, view))) => Self { extent: unsafe { describe(view.as_ref()) }?, keeper },
+            Some(Ok((keeper, view))) => {
+                // SAFETY: the view lasts as long as the keeper.
+                let extent = unsafe { describe(view.as_ref()) }?;
+                Self { extent, keeper }
+            }
             // Arrays on a GPU may have the buffer protocol, and refuse to use it.
             refused => {
                 let refusal = refused.and_then(Result::err).map(|error| error.into_value(py));
                 let capsule = call(py, &Helpers::get(py).export, (object, refusal))?;
-                Self { extent: dlpack::read(&capsule)?, keeper: Keeper::of_capsule(capsule.unbind()) }
+                Self {
+                    extent: dlpack::read(&capsule)?,
+                    keeper: Keeper::of_capsule(capsule.unbind()),
+                }
             }
         };
         if !this.extent.is_contiguous {
@@ -73,16 +78,14 @@ impl Array {
         self.extent.len
     }
 
-    pub(crate) fn addresses(&self) -> Range<usize> {
-        let start = self.extent.start.addr();
-        start..start + self.len() * self.dtype().size
-    }
-
     /// `T` is the Rust type of its dtype.
     pub(crate) fn typed<T: Element>(self) -> Result<Elements<T>> {
         assert_eq!(size_of::<T>(), self.dtype().size);
         if self.len() > 0 && !self.extent.start.cast::<T>().is_aligned() {
-            return Err(invalid(format!("the array is not aligned for its dtype, {}", self.dtype())));
+            return Err(invalid(format!(
+                "the array is not aligned for its dtype, {}",
+                self.dtype()
+            )));
         }
         Ok(Elements(self, PhantomData))
     }

@@ -84,12 +84,14 @@ impl Buf {
         let Some((_, start)) = state.memory else { return Err(PyBufferError::new_err(EXPOSED)) };
         state.views += 1;
         let asks = |flag| flags & flag == flag;
-        let pointer = |flag, to: &isize| if asks(flag) { (&raw const *to).cast_mut() } else { null_mut() };
+        let pointer =
+            |flag, to: &isize| if asks(flag) { (&raw const *to).cast_mut() } else { null_mut() };
         let mut filled = ffi::Py_buffer::new();
         filled.buf = std::ptr::with_exposed_provenance_mut(start);
         filled.obj = this.clone().into_ptr();
         (filled.len, filled.itemsize, filled.ndim, filled.readonly) = (len * size, *size, 1, 0);
-        (filled.shape, filled.strides) = (pointer(ffi::PyBUF_ND, len), pointer(ffi::PyBUF_STRIDES, size));
+        (filled.shape, filled.strides) =
+            (pointer(ffi::PyBUF_ND, len), pointer(ffi::PyBUF_STRIDES, size));
         if asks(ffi::PyBUF_FORMAT) {
             filled.format = dtype.format.as_ptr().cast_mut();
         }

@@ -56,7 +56,8 @@ pub(crate) fn decode(py: Python<'_>, value: Value, is_key: bool) -> PyResult<Obj
         Value::Text(text) => text.into_py_any(py),
         Value::Bytes(bytes) => PyBytes::new(py, &bytes).into_py_any(py),
         Value::Array(items) => {
-            let items: Vec<_> = items.into_iter().map(|item| decode(py, item, is_key)).collect::<PyResult<_>>()?;
+            let items: Vec<_> =
+                items.into_iter().map(|item| decode(py, item, is_key)).collect::<PyResult<_>>()?;
             if is_key { PyTuple::new(py, items)?.into_py_any(py) } else { items.into_py_any(py) }
         }
         Value::Map(entries) => {

@@ -39,7 +39,9 @@ impl Client {
 
     /// Sends `request`. The result is the reply.
     fn call(&self, request: &Bound<'_, PyAny>) -> Result<Operation> {
-        Ok(Operation::new(self.0.call(&encode(request, 0)?), |py, reply| Ok(decode(py, reply?, false)?)))
+        Ok(Operation::new(self.0.call(&encode(request, 0)?), |py, reply| {
+            Ok(decode(py, reply?, false)?)
+        }))
     }
 
     /// Sends a request that has many replies.

@@ -59,12 +59,16 @@ pub(crate) fn read(capsule: &Bound<'_, PyAny>) -> Result<Extent> {
         return Err(invalid("the array lives on a GPU; move it to the CPU"));
     }
     let dtype = Dtype::of_code(code, usize::from(bits / 8)).filter(|_| lanes == 1 && bits % 8 == 0);
-    let dtype = dtype.ok_or_else(|| Dtype::unknown(format!("with DLPack's code {code} and {bits} bits")))?;
+    let dtype = dtype
+        .ok_or_else(|| Dtype::unknown(format!("with DLPack's code {code} and {bits} bits")))?;
     let (mut len, mut is_contiguous) = (1usize, true);
     for axis in (0..tensor.dimensions.max(0) as usize).rev() {
         // SAFETY: the shape has an entry for each dimension, and so have the strides if there are any.
         let (extent, stride) = unsafe {
-            (*tensor.shape.add(axis), (!tensor.strides.is_null()).then(|| *tensor.strides.add(axis)))
+            (
+                *tensor.shape.add(axis),
+                (!tensor.strides.is_null()).then(|| *tensor.strides.add(axis)),
+            )
         };
         is_contiguous &= extent == 1 || stride.is_none_or(|stride| stride as usize == len);
         len = len.saturating_mul(extent as usize);

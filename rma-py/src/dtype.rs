@@ -114,7 +114,9 @@ impl Dtype {
         let names = names.join(", ");
         Error::new(
             ErrorKind::Mismatch,
-            format!("the dtype {what} is not supported; view it as one of {names}, in native byte order"),
+            format!(
+                "the dtype {what} is not supported; view it as one of {names}, in native byte order"
+            ),
         )
     }
 

@@ -31,7 +31,7 @@ impl Endpoint {
 impl Endpoint {
     #[new]
     #[pyo3(signature = (**settings))]
-    fn new(py: Python<'_>, settings: Settings) -> Result<Self> {
+    fn new(py: Python<'_>, settings: Option<&Settings>) -> Result<Self> {
         let builder = builder(settings)?;
         Ok(Self::of(py.detach(|| builder.endpoint())?))
     }

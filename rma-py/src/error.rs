@@ -10,7 +10,11 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 pub(crate) enum Error {
     /// An error of the library, or one of this crate's in the same terms.
-    Library { kind: ErrorKind, message: String, rank: Option<usize> },
+    Library {
+        kind: ErrorKind,
+        message: String,
+        rank: Option<usize>,
+    },
     Python(PyErr),
 }
 

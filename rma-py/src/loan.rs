@@ -40,7 +40,10 @@ pub(crate) use with_source;
 
 impl<'a, 'py> Loan<'a, 'py> {
     /// Lends `object` to `start`. An array that is refused is released at once.
-    pub(crate) fn with<T>(object: &'a Bound<'py, PyAny>, start: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn with<T>(
+        object: &'a Bound<'py, PyAny>,
+        start: impl FnOnce(Self) -> Result<T>,
+    ) -> Result<T> {
         swept(object.py(), || {
             let memory = match object.cast_exact::<Pages>() {
                 Ok(pages) => Memory::Pages(pages.get()),
@@ -71,7 +74,10 @@ impl<'a, 'py> Loan<'a, 'py> {
         })
     }
 
-    pub(crate) fn destination<T: Element>(self, endpoint: &Endpoint) -> Result<(rma_async::Pages<T>, Lender)> {
+    pub(crate) fn destination<T: Element>(
+        self,
+        endpoint: &Endpoint,
+    ) -> Result<(rma_async::Pages<T>, Lender)> {
         let pages = match self.memory {
             Memory::Array(array) => array.typed()?.into_pages(endpoint)?,
             Memory::Pages(pages) => pages.lend()?,
@@ -99,14 +105,22 @@ pub(crate) fn drain<B: rma_async::Source>(transfer: Transfer<B>) -> Operation {
 pub(crate) struct Lender(Object);
 
 impl Lender {
-    pub(crate) fn give_back<T: Element>(self, py: Python<'_>, pages: rma_async::Pages<T>) -> Object {
+    pub(crate) fn give_back<T: Element>(
+        self,
+        py: Python<'_>,
+        pages: rma_async::Pages<T>,
+    ) -> Object {
         if let Ok(set) = self.0.bind(py).cast_exact::<Pages>() {
             set.get().give_back(pages);
         }
         self.0
     }
 
-    pub(crate) fn fail<T: Element>(self, py: Python<'_>, failed: Failed<rma_async::Pages<T>>) -> Error {
+    pub(crate) fn fail<T: Element>(
+        self,
+        py: Python<'_>,
+        failed: Failed<rma_async::Pages<T>>,
+    ) -> Error {
         let error = failed.error().clone().into();
         if let Some(pages) = failed.into_buffer() {
             self.give_back(py, pages);

@@ -120,6 +120,8 @@ pub(crate) fn dtype_of(value: &Bound<'_, PyAny>, chosen: Option<Dtype>) -> Resul
         None if value.is_instance_of::<PyInt>() => Ok(Dtype::INT64),
         None if value.is_instance_of::<PyFloat>() => Ok(Dtype::FLOAT64),
         // Whatever is no number fails as it is converted.
-        None => Ok(swept(value.py(), || Array::new(value).map_or(Dtype::FLOAT64, |array| array.dtype()))),
+        None => Ok(swept(value.py(), || {
+            Array::new(value).map_or(Dtype::FLOAT64, |array| array.dtype())
+        })),
     }
 }

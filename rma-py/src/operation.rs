@@ -135,7 +135,9 @@ impl Operation {
         if let State::Ended(outcome) = &*state {
             return Some(outcome.clone());
         }
-        let State::Running(work) = std::mem::replace(&mut *state, State::Finishing) else { return None };
+        let State::Running(work) = std::mem::replace(&mut *state, State::Finishing) else {
+            return None;
+        };
         drop(state);
         let outcome = Arc::new(work.finish(py));
         *lock(self.state.get()) = State::Ended(outcome.clone());
@@ -171,7 +173,8 @@ impl Operation {
         let mut state = lock(self.state.get());
         let State::Running(work) = &mut *state else { return };
         let is_kept = work.cancel() && is_awaited;
-        let cancelled = || State::failed(Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
+        let cancelled =
+            || State::failed(Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
         let work = (!is_kept).then(|| std::mem::replace(&mut *state, cancelled()));
         drop(state);
         drop(work);
@@ -205,9 +208,13 @@ impl Operation {
             py.check_signals()?;
             let now = Instant::now();
             if deadline.is_some_and(|deadline| now >= deadline) {
-                return Err(PyTimeoutError::new_err("the operation has not ended yet, and goes on").into());
+                return Err(PyTimeoutError::new_err(
+                    "the operation has not ended yet, and goes on",
+                )
+                .into());
             }
-            let end = deadline.map_or(now + SIGNAL_CHECK, |deadline| deadline.min(now + SIGNAL_CHECK));
+            let end =
+                deadline.map_or(now + SIGNAL_CHECK, |deadline| deadline.min(now + SIGNAL_CHECK));
             py.detach(|| self.block(end));
         }
     }

@@ -37,14 +37,20 @@ impl Peer {
 
     /// Sends all of `source` as one message.
     fn send(&self, tag: u64, source: &Bound<'_, PyAny>) -> Result<Operation> {
-        Loan::with(source, |loan| {
-            typed!(any loan.dtype(), T => Ok(with_source!(loan, T, source => drain(self.0.send(tag, source)))))
-        })
+        Loan::with(
+            source,
+            |loan| typed!(any loan.dtype(), T => Ok(with_source!(loan, T, source => drain(self.0.send(tag, source))))),
+        )
     }
 
     /// Sends a `Token` or one number. An int travels as int64 and a float as float64, unless `dtype` says otherwise.
     #[pyo3(signature = (tag, value, dtype = None))]
-    fn send_value(&self, tag: u64, value: &Bound<'_, PyAny>, dtype: Option<Dtype>) -> Result<Operation> {
+    fn send_value(
+        &self,
+        tag: u64,
+        value: &Bound<'_, PyAny>,
+        dtype: Option<Dtype>,
+    ) -> Result<Operation> {
         if let Ok(token) = value.cast_exact::<Token>() {
             return Ok(Operation::unit(self.0.send_value(tag, token.get().typed::<u8>())));
         }

@@ -22,7 +22,11 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(endpoint: &rma_async::Endpoint, array: Array, page_len: usize) -> Result<Self> {
+    pub(crate) fn new(
+        endpoint: &rma_async::Endpoint,
+        array: Array,
+        page_len: usize,
+    ) -> Result<Self> {
         let dtype = array.dtype();
         let pool = typed!(any dtype, T => {
             Ok(Box::new(array.typed::<T>()?.into_pool(endpoint, page_len)?) as Erased)
@@ -157,7 +161,9 @@ impl Pages {
         *state = State::Lent;
         pages.thaw().map_err(|pages| {
             *state = State::Here(Box::new(pages));
-            invalid("a put, a send or a region is still reading these pages; await or revoke it first")
+            invalid(
+                "a put, a send or a region is still reading these pages; await or revoke it first",
+            )
         })
     }
 
@@ -208,6 +214,11 @@ impl Pages {
     }
 
     fn __repr__(&self) -> String {
-        format!("Pages(len={}, page_len={}, dtype={})", self.numbers.len(), self.page_len, self.dtype)
+        format!(
+            "Pages(len={}, page_len={}, dtype={})",
+            self.numbers.len(),
+            self.page_len,
+            self.dtype
+        )
     }
 }

@@ -46,7 +46,11 @@ where
 }
 
 impl Region {
-    pub(crate) fn expose(endpoint: &Endpoint, memory: &Bound<'_, PyAny>, writable: bool) -> Result<Py<Self>> {
+    pub(crate) fn expose(
+        endpoint: &Endpoint,
+        memory: &Bound<'_, PyAny>,
+        writable: bool,
+    ) -> Result<Py<Self>> {
         let py = memory.py();
         if let (Ok(buf), true) = (memory.cast_exact::<Buf>(), writable) {
             let (dtype, object) = (buf.get().dtype, buf.clone().unbind());
@@ -84,7 +88,8 @@ impl Region {
         };
         let remote = Remote::new((*region).clone(), dtype, endpoint.clone());
         let words = Token::of(region.token()).words;
-        let this = Self { words, exposed: Mutex::new(Some(Box::new((region, give_back)))), _sweep: Sweep };
+        let this =
+            Self { words, exposed: Mutex::new(Some(Box::new((region, give_back)))), _sweep: Sweep };
         Ok(Py::new(py, PyClassInitializer::from(remote).add_subclass(this))?)
     }
 }

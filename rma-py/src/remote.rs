@@ -5,12 +5,12 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use rma_async::Endpoint;
 
-use crate::collectives::Reducible;
 use crate::dtype::{Dtype, Element, Erased, typed};
 use crate::error::{Error, Result, invalid};
 use crate::loan::{Loan, drain, with_source};
 use crate::lock;
 use crate::operation::Operation;
+use crate::reduction::Reducible;
 
 /// Memory at a peer, as one array. Offsets and lengths count elements.
 #[pyclass(frozen, subclass, module = "rma_async")]
@@ -47,7 +47,11 @@ fn delivered() -> Error {
 }
 
 impl Remote {
-    pub(crate) fn new<T: Element>(remote: rma_async::Remote<T>, dtype: Dtype, endpoint: Endpoint) -> Self {
+    pub(crate) fn new<T: Element>(
+        remote: rma_async::Remote<T>,
+        dtype: Dtype,
+        endpoint: Endpoint,
+    ) -> Self {
         Self::of(Handle::Plain(remote), dtype, endpoint)
     }
 
@@ -64,7 +68,12 @@ impl Remote {
         Ok(start(handle.expect("it is of its dtype").remote()))
     }
 
-    fn write(&self, offset: usize, source: &Bound<'_, PyAny>, tag: Option<u64>) -> Result<Operation> {
+    fn write(
+        &self,
+        offset: usize,
+        source: &Bound<'_, PyAny>,
+        tag: Option<u64>,
+    ) -> Result<Operation> {
         Loan::with(source, |loan| {
             loan.dtype().require(self.dtype)?;
             typed!(any self.dtype, T => with_source!(loan, T, source => self.with(|remote| {

@@ -11,18 +11,21 @@ use rma_os::typed::trim;
 
 use crate::error::{Result, invalid};
 
-pub(crate) type Settings<'a, 'py> = Option<&'a Bound<'py, PyDict>>;
+pub(crate) type Settings<'py> = Bound<'py, PyDict>;
 
-pub(crate) fn builder(settings: Settings) -> Result<Builder> {
+pub(crate) fn builder(settings: Option<&Settings>) -> Result<Builder> {
     let mut chosen = settings.into_iter().flatten().filter(|(_, value)| !value.is_none());
-    chosen.try_fold(Builder::default(), |builder, (name, value)| set(builder, name.extract()?, &value))
+    chosen.try_fold(Builder::default(), |builder, (name, value)| {
+        set(builder, name.extract()?, &value)
+    })
 }
 
 fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder> {
     let text = value.str()?;
     let text = trim(text.to_str()?);
     fn parsed<T>(name: &str, text: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
-        parse(text).map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))
+        parse(text)
+            .map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))
     }
     let (size, count) = (|| parsed(name, text, parse::size), || parsed(name, text, parse::count));
     let time = || match value.is_instance_of::<PyString>() {
@@ -50,7 +53,9 @@ fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder
         "progress_mode" => builder.progress_mode(text.parse()?),
         "progress_place" => match text.parse()? {
             ProgressPlace::Runtime => {
-                return Err(invalid("progress_place is \"runtime\", but Python has only \"thread\" and \"manual\""));
+                return Err(invalid(
+                    "progress_place is \"runtime\", but Python has only \"thread\" and \"manual\"",
+                ));
             }
             place => builder.progress_place(place),
         },
@@ -64,6 +69,7 @@ fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder
 }
 
 pub(crate) fn seconds(name: &str, seconds: f64) -> Result<Duration> {
-    Duration::try_from_secs_f64(seconds)
-        .map_err(|_| invalid(format!("{name} is {seconds}, but must be a number of seconds from 0 up")))
+    Duration::try_from_secs_f64(seconds).map_err(|_| {
+        invalid(format!("{name} is {seconds}, but must be a number of seconds from 0 up"))
+    })
 }

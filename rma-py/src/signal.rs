@@ -43,7 +43,8 @@ impl Signal {
 
     /// Rings `bell` with `key` at the first wake-up after those `seen`.
     pub(crate) fn ring_after(&self, seen: u64, bell: &Bell, key: u64) {
-        let (task, mut listeners) = (Task { line: bell.0.clone(), key }, lock(self.listeners.get()));
+        let (task, mut listeners) =
+            (Task { line: bell.0.clone(), key }, lock(self.listeners.get()));
         if self.wakes() == seen {
             listeners.tasks.push(task);
         }

@@ -38,7 +38,8 @@ where
     G: FnOnce(Python<'_>, F::Output) -> Result<Object> + Send,
 {
     fn poll(&mut self, cx: &mut Context<'_>) -> bool {
-        if let Some(Poll::Ready(output)) = self.future.as_mut().map(|future| future.poll_unpin(cx)) {
+        if let Some(Poll::Ready(output)) = self.future.as_mut().map(|future| future.poll_unpin(cx))
+        {
             (self.future, self.output) = (None, Some(output));
         }
         self.output.is_some()

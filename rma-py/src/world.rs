@@ -8,17 +8,18 @@ use pyo3::types::PyBytes;
 use rma_async::Simulation;
 
 use crate::Object;
+use crate::array::Array;
 use crate::buf::Buf;
-use crate::collectives::{Reducible, copied};
 use crate::dtype::{Dtype, typed};
 use crate::endpoint::Endpoint;
-use crate::error::{Result, invalid};
+use crate::error::Result;
 use crate::interpreter::call;
-use crate::keeper::Sweep;
+use crate::keeper::{Sweep, swept};
 use crate::loan::Loan;
 use crate::message::{Notification, Sender, dtype_of};
 use crate::operation::{Operation, restart_yields};
 use crate::peer::Peer;
+use crate::reduction::Reducible;
 use crate::region::Region;
 use crate::settings::{Settings, builder};
 
@@ -30,6 +31,11 @@ pub(crate) struct World {
 }
 
 type Memory<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// Lends `source` to `start`, which copies what it needs.
+fn copied<T>(source: &Bound<'_, PyAny>, start: impl FnOnce(Array) -> Result<T>) -> Result<T> {
+    swept(source.py(), || start(Array::new(source)?))
+}
 
 impl World {
     fn of(world: rma_async::World) -> Self {
@@ -46,14 +52,14 @@ impl World {
     /// Joins the job that a launcher started, once this is awaited. Run alone, this is a world of one.
     #[staticmethod]
     #[pyo3(signature = (**settings))]
-    fn init(settings: Settings) -> Result<Operation> {
+    fn init(settings: Option<&Settings>) -> Result<Operation> {
         Ok(Operation::map(Box::pin(builder(settings)?.init()), Self::of))
     }
 
     /// As `init` under a launcher. Without one, this process runs its own command `ranks` times, and exits with their status.
     #[staticmethod]
     #[pyo3(signature = (ranks, **settings))]
-    fn init_or_spawn(ranks: usize, settings: Settings) -> Result<Operation> {
+    fn init_or_spawn(ranks: usize, settings: Option<&Settings>) -> Result<Operation> {
         Ok(Operation::map(Box::pin(builder(settings)?.init_or_spawn(ranks)), Self::of))
     }
 
@@ -67,23 +73,31 @@ impl World {
         rank: usize,
         size: usize,
         allgather: Object,
-        settings: Settings,
+        settings: Option<&Settings>,
     ) -> Result<Self> {
         let (builder, mut raised) = (builder(settings)?, None);
         let gather = |py: Python<'_>, ours: &[u8]| -> PyResult<Vec<u8>> {
-            let parts: Vec<PyBackedBytes> = call(py, &allgather, (PyBytes::new(py, ours),))?.extract()?;
+            let parts: Vec<PyBackedBytes> =
+                call(py, &allgather, (PyBytes::new(py, ours),))?.extract()?;
             Ok(parts.iter().flat_map(|part| part.iter().copied()).collect())
         };
         let world = py.detach(|| {
-            builder.init_with_allgather(rank, size, |ours, all| match Python::attach(|py| gather(py, ours)) {
-                Ok(parts) if parts.len() == all.len() => {
-                    all.copy_from_slice(&parts);
-                    Ok(())
-                }
-                Ok(parts) => Err(format!("it returned {} bytes in all, and not {}", parts.len(), all.len()).into()),
-                Err(error) => {
-                    raised.get_or_insert(error);
-                    Err("it raised an exception".into())
+            builder.init_with_allgather(rank, size, |ours, all| {
+                match Python::attach(|py| gather(py, ours)) {
+                    Ok(parts) if parts.len() == all.len() => {
+                        all.copy_from_slice(&parts);
+                        Ok(())
+                    }
+                    Ok(parts) => Err(format!(
+                        "it returned {} bytes in all, and not {}",
+                        parts.len(),
+                        all.len()
+                    )
+                    .into()),
+                    Err(error) => {
+                        raised.get_or_insert(error);
+                        Err("it raised an exception".into())
+                    }
                 }
             })
         });
@@ -94,7 +108,7 @@ impl World {
     /// Every rank of a world within this process, for tests.
     #[staticmethod]
     #[pyo3(signature = (ranks, **settings))]
-    fn local(py: Python<'_>, ranks: usize, settings: Settings) -> Result<Vec<Self>> {
+    fn local(py: Python<'_>, ranks: usize, settings: Option<&Settings>) -> Result<Vec<Self>> {
         let builder = builder(settings)?;
         Ok(Self::all(py.detach(|| builder.local(ranks))?))
     }
@@ -110,10 +124,13 @@ impl World {
         kill: Option<BTreeMap<usize, u64>>,
         mapped: bool,
         frames_only: bool,
-        settings: Settings,
+        settings: Option<&Settings>,
     ) -> Result<Vec<Self>> {
         let network = Simulation::new(seed).mapped(mapped).frames_only(frames_only);
-        let network = kill.into_iter().flatten().fold(network, |network, (rank, posts)| network.kill(rank, posts));
+        let network = kill
+            .into_iter()
+            .flatten()
+            .fold(network, |network, (rank, posts)| network.kill(rank, posts));
         restart_yields();
         Ok(Self::all(builder(settings)?.simulated(ranks, network)?))
     }
@@ -187,9 +204,10 @@ impl World {
     /// Copies `root`'s `buffer` to every other rank's. The result is `buffer`.
     fn broadcast(&self, root: usize, buffer: Memory) -> Result<Operation> {
         let world = &self.world;
-        Loan::with(buffer, |loan| {
-            typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.broadcast(root, pages)))
-        })
+        Loan::with(
+            buffer,
+            |loan| typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.broadcast(root, pages))),
+        )
     }
 
     /// Combines every rank's `buffer` element by element, in place. The result is `buffer`.
@@ -249,23 +267,13 @@ impl World {
     /// Fills each rank's `into` with its block of `root`'s `source`, which the others give as `None`. The result is `into`.
     fn scatter(&self, root: usize, source: Option<Memory>, into: Memory) -> Result<Operation> {
         let world = &self.world;
-        let Some(source) = source else {
-            return Loan::with(into, |loan| {
-                typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.scatter(root, &[], pages)))
-            });
-        };
-        copied(source, |array| {
-            Loan::with(into, |loan| {
-                loan.dtype().require(array.dtype())?;
-                let from = array.addresses();
-                let to = loan.array().ok_or_else(|| invalid("the root of a scatter needs an array to fill"))?.addresses();
-                if from.start < to.end && to.start < from.end {
-                    return Err(invalid("the two arrays of a scatter overlap"));
-                }
-                typed!(any array.dtype(), T => {
-                    let source = array.typed::<T>()?;
-                    loan.fill(world.endpoint(), |pages| world.scatter(root, source.as_ref(), pages))
-                })
+        Loan::with(into, |loan| {
+            let source = source.map(Array::new).transpose()?;
+            source.iter().try_for_each(|source| source.dtype().require(loan.dtype()))?;
+            typed!(any loan.dtype(), T => {
+                let source = source.map(Array::typed::<T>).transpose()?;
+                let blocks = source.as_ref().map_or(&[][..], AsRef::as_ref);
+                loan.fill(world.endpoint(), |pages| world.scatter(root, blocks, pages))
             })
         })
     }
@@ -273,15 +281,16 @@ impl World {
     /// Sends block `r` of `buffer` to rank `r`, and replaces it with that rank's block for this one. The result is `buffer`.
     fn alltoall(&self, buffer: Memory) -> Result<Operation> {
         let world = &self.world;
-        Loan::with(buffer, |loan| {
-            typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.alltoall(pages)))
-        })
+        Loan::with(
+            buffer,
+            |loan| typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.alltoall(pages))),
+        )
     }
 
-    /// The result is a world of the ranks that give the same `color`, in the order of their `key`.
-    #[pyo3(signature = (color, key = 0))]
-    fn split(&self, color: usize, key: usize) -> Operation {
-        Operation::map(self.world.split(color, key), Self::of)
+    /// The result is a world of the ranks that give the same `colour`, in the order of their `key`.
+    #[pyo3(signature = (colour, key = 0))]
+    fn split(&self, colour: usize, key: usize) -> Operation {
+        Operation::map(self.world.split(colour, key), Self::of)
     }
 
     /// Waits for this rank's earlier puts, gets and atomics, and raises the error of one that nobody has awaited.

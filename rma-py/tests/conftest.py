@@ -19,7 +19,7 @@ def pytest_pyfunc_call(pyfuncitem):
     """Runs each `async def` test, once on each loop."""
     if inspect.iscoroutinefunction(pyfuncitem.obj):
         arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-        LOOPS[pyfuncitem.funcargs["loop"]](pyfuncitem.obj(**arguments))
+        LOOPS[pyfuncitem.callspec.params["loop"]](pyfuncitem.obj(**arguments))
         return True
 
 

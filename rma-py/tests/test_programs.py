@@ -20,7 +20,9 @@ def transport(request, monkeypatch):
 
 @pytest.fixture
 def address(transport, monkeypatch):
-    with subprocess.Popen([BLOB_STORE, "serve", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [BLOB_STORE, "serve", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True
+    ) as server:
         address = server.stdout.readline()
         monkeypatch.setenv("BLOB_STORE_ADDRESS", address)
         yield address

@@ -91,7 +91,12 @@ async fn keep_every_promise(worlds: Vec<World>, most: usize) -> Result<()> {
         "sim" => assert!([1, most].contains(&after.lanes()), "{after:?}"),
         _ => assert_eq!(after.lanes(), most),
     }
-    assert_eq!(after.endpoints(), before.endpoints() * after.lanes(), "{before:?}, then {after:?}");
+    // Only the first lane has several rails.
+    assert_eq!(
+        after.endpoints(),
+        before.endpoints() + after.lanes() - 1,
+        "{before:?}, then {after:?}"
+    );
     flush_covers_every_lane(&worlds, &lanes).await?;
     ready_covers_every_lane(&worlds, &lanes).await?;
     revoke_and_deliver_wait_for_every_lane(&worlds, &lanes).await?;

@@ -103,17 +103,21 @@ fn memory_that_goes_back_to_the_system_is_registered_no_more() {
     const HUGE: usize = 192 * MIB;
     alone_async(async {
         let [origin, _target] = pair(stand_in("verbs"));
-        let remote = other(&origin).alloc::<u8>(HUGE).await?;
+        let remote = other(&origin).alloc::<u8>(MIB).await?;
         remote.put_value(0, 0).await?;
-        let before = counts("").registered_bytes;
-        let buffer = remote.put(0, origin.buf(HUGE)?).await?;
-        let frozen = remote.put(0, Frozen::from(vec![1; 8 * MIB])).await?;
-        let both = counts("").registered_bytes;
-        assert!(both >= before + HUGE + 8 * MIB);
+        let registered = || counts("").registered_bytes;
+        let before = registered();
+        let frozen = remote.put(0, Frozen::from(vec![1; MIB])).await?;
+        assert_eq!(registered(), before + MIB);
         drop(frozen);
-        assert_eq!(counts("").registered_bytes, both - 8 * MIB);
-        drop(buffer);
-        assert!(counts("").registered_bytes < before + HUGE / 2);
+        assert_eq!(registered(), before);
+
+        // How much of the heap is registered with the end of this buffer depends on `ulimit -l`.
+        let mut buffer = origin.buf(HUGE)?;
+        let end = remote.put(0, buffer.split_off(HUGE - MIB)?).await?;
+        assert!(registered() >= before + MIB);
+        drop((buffer, end));
+        assert_eq!(registered(), before);
         Ok(())
     });
 }

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use rma_async::{Address, Encryption, Endpoint, ErrorKind, Listener, Result, Transport, World};
+use rma_core::PROTOCOL_VERSION;
 
 use crate::support::kernel::leave_room_for_files;
 use crate::support::processes::alone_on_tokio;
@@ -42,7 +43,9 @@ fn a_wrong_secret_another_version_random_bytes_and_silence_are_each_refused() {
         let silent = knock(&listener);
         let refused = Endpoint::new()?.connect(&at_port(listener.address().port())).await;
         assert_fails(refused, ErrorKind::Refused, "secret is wrong");
-        let well_framed = [&b"rma-conn\x07\0\0\0\x02\0\0\0"[..], &[0xff; 600]].concat();
+        let well_framed =
+            [&b"rma-conn"[..], &PROTOCOL_VERSION.to_le_bytes(), &[2, 0, 0, 0], &[0xff; 600]]
+                .concat();
         for (bytes, cause) in [
             (&b"GET / HTTP/1.1\r\n"[..], "malformed"),
             (b"rma-conn\x63\0\0\0", "versions differ (99"),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use rma_async::World;
+use rma_core::PROTOCOL_VERSION;
 
 use crate::support::processes::alone;
 use crate::support::{other, pair, procfs};
@@ -24,7 +25,8 @@ fn strangers_are_refused_or_timed_out_and_the_job_goes_on() {
         let port = procfs::tcp_sockets().iter().find(|it| it.is_listening).unwrap().port;
         let knock = || TcpStream::connect(("127.0.0.1", port)).unwrap();
         let silent: Vec<_> = (0..300).map(|_| knock()).collect();
-        let unsigned = [&b"rma-tcp\0\x07\0\0\0\x01\0\0\0"[..], &[0; 80]].concat();
+        let unsigned =
+            [&b"rma-tcp\0"[..], &PROTOCOL_VERSION.to_le_bytes(), &[1, 0, 0, 0], &[0; 80]].concat();
         for (bytes, cause) in
             [(&b"GET / HTTP/1.1\r\n"[..], 0), (b"rma-tcp\0\x63\0\0\0", 1), (&unsigned, 2)]
         {

@@ -30,7 +30,9 @@ pub(crate) async fn spawn_unless_launched(ranks: Rank) -> Result<()> {
     }
     let program =
         std::env::current_exe().map_err(|error| system("find this program's executable", error))?;
-    let job = Job::new(program, ranks).args(std::env::args_os().skip(1));
+    // A program may go by the name that it was started with, as Python does to find its virtual environment.
+    let job =
+        Job::new(program, ranks).name(std::env::args_os().next()).args(std::env::args_os().skip(1));
     blocking(|| job.run().map_err(failure)).await?.end_process()
 }
 

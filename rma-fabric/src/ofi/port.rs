@@ -43,7 +43,7 @@ pub(crate) struct Port {
     queue: Queue,
     addresses: Object<fid_av>,
     book: Book,
-    domain: Arc<Domain>,
+    pub(super) domain: Arc<Domain>,
     slots: Slots,
     free: Vec<usize>,
     /// Slots for receiving that the provider does not have.

@@ -14,6 +14,7 @@ use rma_core::transport::Locator;
 use rma_fabric_sys::{FI_EMSGSIZE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_WRITE};
 use rustix::process::{Resource, getrlimit};
 
+use super::domain::Domain;
 use super::{Code, Port, Registration};
 
 /// The spans that stay registered, besides pools. A cxi NIC holds 16,384 registrations for all its ranks.
@@ -53,11 +54,15 @@ impl Rights {
 }
 
 /// The memory and the registry can each close this. Transfers and exposures that have the keys keep them until they end.
-struct Closable(Mutex<Option<Arc<Keys>>>);
+struct Closable {
+    keys: Mutex<Option<Arc<Keys>>>,
+    /// A domain may be the last to hold the memory, whose drop closes this. So none may go while the lock is held.
+    _domains: Vec<Arc<Domain>>,
+}
 
 impl Closable {
     fn lock(&self) -> MutexGuard<'_, Option<Arc<Keys>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -207,7 +212,10 @@ impl Registry {
                 range = needed.clone();
                 keys = self.register(ports, part(&range), access);
             }
-            let keys = Arc::new(Closable(Mutex::new(Some(outcome.insert(keys).clone().ok()?))));
+            let keys = Arc::new(Closable {
+                keys: Mutex::new(Some(outcome.insert(keys).clone().ok()?)),
+                _domains: ports.iter().map(|port| port.domain.clone()).collect(),
+            });
             let within = (memory, rights, range.start)..(memory, rights, range.end);
             self.spans.extract_if(within, |_, span| span.range.end <= range.end).for_each(drop);
             let (kept, _memory) = (Arc::downgrade(&keys), Arc::downgrade(extent.memory));

@@ -63,7 +63,7 @@ fn an_operation_to_a_closed_endpoint_fails() {
 #[test]
 fn cxi_refuses_a_taken_key_and_closing_out_of_order() {
     let _watchdog = watchdog();
-    let node = Node::open("cxi");
+    let node = Node::open_with("cxi", EVERY_MR_MODE & !FI_MR_PROV_KEY);
     let region = node.region(1);
     assert_eq!(node.register(0, 1, ANY_ACCESS, 1).err(), Some(FI_ENOKEY as i32));
     assert_eq!([close(node.ep), close(node.domain)], [-(FI_EBUSY as i32); 2]);

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
@@ -43,6 +44,7 @@ pub fn rank(
     let ticket = Ticket { fd: door.as_raw_fd(), inode, rank, size: job.ranks };
 
     let mut command = Command::new(&job.program);
+    command.arg0(job.name.as_ref().unwrap_or(&job.program));
     command.args(&job.args).envs(job.env.iter().map(|(key, value)| (key, value)));
     command.env(VARIABLE, ticket.to_string());
     command.env("RMA_RANK", rank.to_string()).env("RMA_SIZE", job.ranks.to_string());

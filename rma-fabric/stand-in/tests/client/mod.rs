@@ -101,7 +101,11 @@ unsafe impl Sync for Node {}
 
 impl Node {
     pub fn open(provider: &str) -> Self {
-        let info = find(provider, FI_CONTEXT2, EVERY_MR_MODE).unwrap();
+        Self::open_with(provider, EVERY_MR_MODE)
+    }
+
+    pub fn open_with(provider: &str, mr_mode: u32) -> Self {
+        let info = find(provider, FI_CONTEXT2, mr_mode).unwrap();
         let (mut fabric, mut domain, mut av, mut cq, mut ep) = Default::default();
         // SAFETY: T1.
         let mr_mode = unsafe {

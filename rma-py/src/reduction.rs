@@ -1,11 +1,8 @@
-//! What the collectives of `World` share: reductions by name, and arrays that are read at the call.
+//! Reductions by name.
 
-use pyo3::prelude::*;
 use rma_async::{Reduction, Word};
 
-use crate::array::Array;
 use crate::error::{Result, invalid};
-use crate::keeper::swept;
 
 pub(crate) trait Reducible: Word {
     fn reduction(name: &str) -> Result<Reduction<Self>>;
@@ -30,8 +27,3 @@ macro_rules! reducible {
 reducible!(f32, f64; ["sum" SUM, "product" PRODUCT, "min" MIN, "max" MAX, "replace" REPLACE]);
 reducible!(u32, u64, i32, i64;
     ["sum" SUM, "product" PRODUCT, "min" MIN, "max" MAX, "replace" REPLACE, "and" AND, "or" OR, "xor" XOR]);
-
-/// Lends `source` to `start`, which copies what it needs.
-pub(crate) fn copied<T>(source: &Bound<'_, PyAny>, start: impl FnOnce(Array) -> Result<T>) -> Result<T> {
-    swept(source.py(), || start(Array::new(source)?))
-}
