@@ -1,6 +1,6 @@
 """Kernels of the Python package, on two ranks: kernels.py KERNEL [PAGE_BYTES]. Rank 0 prints a line of JSON.
 
-`pages-get` and `pages-put` are those of rma-bench. `put-lat` awaits a put of an 8-byte array into the other rank's heap.
+`pages-get` and `pages-put` are those of rma-bench. `put-lat` awaits an 8-byte put into the other rank's heap.
 `idle` gives the share of a core that a rank uses while it awaits a message.
 """
 

@@ -59,7 +59,11 @@ def pair(request):
 
 @pytest.fixture
 def local():
-    return PAIRS["shm-ranks"]()
+    """Two ranks that have met, so that using them opens no descriptor."""
+    pair = PAIRS["shm-ranks"]()
+    for peer in pair.owner, pair.user:
+        peer.alloc(1).wait()
+    return pair
 
 
 @pytest.fixture
