@@ -233,8 +233,8 @@ impl Peer {
     ///
     /// # Cancel safety
     ///
-    /// As for [`recv`](Self::recv). The buffer is freed. If it is [`Pages`](crate::Pages) and has matched a message, that message is first
-    /// copied into the heap, for the next receive. [`Operation::cancel`] avoids that.
+    /// As for [`recv`](Self::recv). The buffer is freed. If it is [`Pages`](crate::Pages) and has matched a message, the next receive reads that
+    /// message afresh, or from a copy in the heap if all of it had come. [`Operation::cancel`] avoids both.
     #[inline]
     pub fn recv_into<B: Destination>(
         &self,

@@ -56,16 +56,18 @@ impl Array {
             refused => {
                 let refusal = refused.and_then(Result::err).map(|error| error.into_value(py));
                 let capsule = call(py, &Helpers::get(py).export, (object, refusal))?;
-                Self {
-                    extent: dlpack::read(&capsule)?,
-                    keeper: Keeper::of_capsule(capsule.unbind()),
-                }
+                let extent = dlpack::read(&capsule);
+                let keeper = Keeper::of_capsule(capsule.unbind());
+                Self { extent: extent?, keeper }
             }
         };
         if !this.extent.is_contiguous {
             return Err(invalid(
                 "the array is not contiguous in C order; pass a contiguous copy, or divide it into the pages of a pool",
             ));
+        }
+        if this.len() > 0 && this.extent.start.is_null() {
+            return Err(invalid("the array has elements, but no memory"));
         }
         Ok(this)
     }

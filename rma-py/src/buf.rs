@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMemoryView, PyTuple};
 
 use crate::dtype::{Dtype, Element, Erased};
 use crate::error::{Result, invalid};
@@ -26,9 +27,10 @@ pub(crate) struct Buf {
 
 #[derive(Default)]
 struct State {
-    /// A `rma_async::Buf`, and the address of its elements. It stays here for as long as there are views.
+    /// A `rma_async::Buf`, and the address of its elements.
     memory: Option<(Erased, usize)>,
-    views: usize,
+    /// Once this is set, the memory stays here. Some consumers, such as torch, release their view and keep its address.
+    is_viewed: bool,
 }
 
 impl Buf {
@@ -39,13 +41,14 @@ impl Buf {
         this
     }
 
+    pub(crate) fn is_viewed(&self) -> bool {
+        lock(&self.state).is_viewed
+    }
+
+    /// It has never been viewed.
     pub(crate) fn take<T: Element>(&self) -> Result<rma_async::Buf<T>> {
         let mut state = lock(&self.state);
-        if state.views > 0 {
-            return Err(invalid(
-                "a Buf cannot be exposed while an array, a memoryview or an operation uses it; delete that first",
-            ));
-        }
+        assert!(!state.is_viewed);
         let (buf, _) = state.memory.take().ok_or_else(|| invalid(EXPOSED))?;
         Ok(*buf.downcast().expect("it is of its dtype"))
     }
@@ -82,7 +85,7 @@ impl Buf {
         let Self { dtype, shape: [len, size], state } = this.get();
         let mut state = lock(state);
         let Some((_, start)) = state.memory else { return Err(PyBufferError::new_err(EXPOSED)) };
-        state.views += 1;
+        state.is_viewed = true;
         let asks = |flag| flags & flag == flag;
         let pointer =
             |flag, to: &isize| if asks(flag) { (&raw const *to).cast_mut() } else { null_mut() };
@@ -100,7 +103,15 @@ impl Buf {
         Ok(())
     }
 
-    unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {
-        lock(&self.state).views -= 1;
+    /// numpy asks this only if the buffer was refused, and would otherwise make an array of one object.
+    #[pyo3(signature = (*arguments, **options))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        arguments: &Bound<'py, PyTuple>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let view = PyMemoryView::from(this)?;
+        let array = this.py().import("numpy")?.call_method1("asarray", (view,))?;
+        array.call_method("__array__", arguments, options)
     }
 }

@@ -114,9 +114,7 @@ impl Dtype {
         let names = names.join(", ");
         Error::new(
             ErrorKind::Mismatch,
-            format!(
-                "the dtype {what} is not supported; view it as one of {names}, in native byte order"
-            ),
+            format!("the dtype {what} is not supported; use one of {names}, in native byte order"),
         )
     }
 

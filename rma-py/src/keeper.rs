@@ -13,7 +13,7 @@ use crate::{Object, interpreter, lock};
 enum Hold {
     /// A leaked box that `PyObject_GetBuffer` has filled. It may point into itself.
     Buffer(NonNull<ffi::Py_buffer>),
-    Capsule(Object),
+    Object(Object),
 }
 
 // SAFETY: a hold is only moved about, until `sweep` releases it with the GIL.
@@ -44,7 +44,23 @@ impl Keeper {
     }
 
     pub(crate) fn of_capsule(capsule: Object) -> Self {
-        Self(Some(Hold::Capsule(capsule)))
+        Self(Some(Hold::Object(capsule)))
+    }
+}
+
+/// A reference to an object of the program's. Only [`sweep`] drops it, since its finalizer may release the GIL.
+pub(crate) struct Kept(Keeper);
+
+impl Kept {
+    pub(crate) fn new(object: Object) -> Self {
+        Self(Keeper(Some(Hold::Object(object))))
+    }
+
+    pub(crate) fn get(&self, py: Python<'_>) -> Object {
+        let Some(Hold::Object(object)) = &self.0.0 else {
+            unreachable!("it was made of an object")
+        };
+        object.clone_ref(py)
     }
 }
 
@@ -64,7 +80,7 @@ pub(crate) fn sweep(py: Python<'_>) {
                 interpreter::release_buffer(py, view.as_ptr());
                 drop(Box::from_raw(view.as_ptr()));
             },
-            Hold::Capsule(capsule) => interpreter::release(py, capsule),
+            Hold::Object(object) => interpreter::release(py, object),
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::Object;
 use crate::array::Array;
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, Result};
-use crate::keeper::swept;
+use crate::keeper::{Kept, swept};
 use crate::operation::Operation;
 use crate::pool::Pages;
 
@@ -82,7 +82,7 @@ impl<'a, 'py> Loan<'a, 'py> {
             Memory::Array(array) => array.typed()?.into_pages(endpoint)?,
             Memory::Pages(pages) => pages.lend()?,
         };
-        Ok((pages, Lender(self.object.clone().unbind())))
+        Ok((pages, Lender(Kept::new(self.object.clone().unbind()))))
     }
 
     /// The transfer that `start` makes of this memory. Its result is the object that was lent.
@@ -102,7 +102,7 @@ pub(crate) fn drain<B: rma_async::Source>(transfer: Transfer<B>) -> Operation {
 }
 
 /// The object whose memory is being written.
-pub(crate) struct Lender(Object);
+pub(crate) struct Lender(Kept);
 
 impl Lender {
     pub(crate) fn give_back<T: Element>(
@@ -110,10 +110,11 @@ impl Lender {
         py: Python<'_>,
         pages: rma_async::Pages<T>,
     ) -> Object {
-        if let Ok(set) = self.0.bind(py).cast_exact::<Pages>() {
+        let object = self.0.get(py);
+        if let Ok(set) = object.bind(py).cast_exact::<Pages>() {
             set.get().give_back(pages);
         }
-        self.0
+        object
     }
 
     pub(crate) fn fail<T: Element>(

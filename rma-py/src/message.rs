@@ -9,16 +9,14 @@ use crate::array::Array;
 use crate::buf::Buf;
 use crate::dtype::{Dtype, typed};
 use crate::error::Result;
-use crate::keeper::swept;
+use crate::keeper::{Kept, Sweep, swept};
 use crate::loan::Loan;
 use crate::operation::Operation;
 
 /// A message that has been received. `len` gives the number of elements that were sent.
 #[pyclass(frozen, module = "rma_async")]
 pub(crate) struct Message {
-    /// A new `Buf`, or what was passed to `recv_into`, with the message at its start.
-    #[pyo3(get)]
-    buffer: Object,
+    buffer: Kept,
     /// The rank that sent it.
     #[pyo3(get)]
     source: usize,
@@ -26,6 +24,7 @@ pub(crate) struct Message {
     #[pyo3(get)]
     tag: u64,
     len: usize,
+    _sweep: Sweep,
 }
 
 impl Message {
@@ -35,12 +34,25 @@ impl Message {
         wrap: impl FnOnce(B) -> PyResult<Object>,
     ) -> Result<Object> {
         let (source, tag, len) = (message.source(), message.tag(), message.len());
-        Ok(Self { buffer: wrap(message.into_buffer())?, source, tag, len }.into_py_any(py)?)
+        Ok(Self {
+            buffer: Kept::new(wrap(message.into_buffer())?),
+            source,
+            tag,
+            len,
+            _sweep: Sweep,
+        }
+        .into_py_any(py)?)
     }
 }
 
 #[pymethods]
 impl Message {
+    /// A new `Buf`, or what was passed to `recv_into`, with the message at its start.
+    #[getter]
+    fn buffer(&self, py: Python<'_>) -> Object {
+        self.buffer.get(py)
+    }
+
     fn __len__(&self) -> usize {
         self.len
     }

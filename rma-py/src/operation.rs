@@ -15,9 +15,9 @@ use rma_fork::PerProcess;
 
 use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
-use crate::keeper::{Sweep, sweep};
+use crate::keeper::{Kept, Sweep, sweep};
 use crate::signal::{Bell, Signal};
-use crate::work::{Job, Work};
+use crate::work::{Job, OnCancel, Work};
 use crate::{Object, lock};
 
 /// A thread that waits looks for Ctrl-C this often.
@@ -38,7 +38,7 @@ enum State {
     Running(Box<dyn Work>),
     /// A thread is making the result, with the lock released (G2).
     Finishing,
-    Ended(Arc<Result<Object>>),
+    Ended(Arc<Result<Kept>>),
 }
 
 /// What a child of `fork` finds.
@@ -84,7 +84,7 @@ impl Operation {
     where
         F: Future<Output: Send> + Unpin + Send + 'static,
     {
-        Self::of(Box::new(Job::new(future, None, finish)))
+        Self::of(Box::new(Job::new(future, OnCancel::Drop, finish)))
     }
 
     /// As `new`, for an operation that can be cut short.
@@ -92,7 +92,19 @@ impl Operation {
         future: rma_async::Operation<T, Failed<B>>,
         finish: impl FnOnce(Python<'_>, Result<T, Failed<B>>) -> Result<Object> + Send + 'static,
     ) -> Self {
-        Self::of(Box::new(Job::new(future, Some(rma_async::Operation::cancel), finish)))
+        Self::of(Box::new(Job::new(
+            future,
+            OnCancel::CutShort(rma_async::Operation::cancel),
+            finish,
+        )))
+    }
+
+    /// As `new`, for an operation that no cancel stops.
+    pub(crate) fn steadfast<T: Send + 'static>(
+        future: rma_async::Operation<T>,
+        finish: impl FnOnce(Python<'_>, rma_async::Result<T>) -> Result<Object> + Send + 'static,
+    ) -> Self {
+        Self::of(Box::new(Job::new(future, OnCancel::GoOn, finish)))
     }
 
     /// An operation whose result is what `wrap` makes of the future's value.
@@ -130,7 +142,7 @@ impl Operation {
     }
 
     /// The result, after a step that has ended. `None` while another thread is making it.
-    fn outcome(&self, py: Python<'_>) -> Option<Arc<Result<Object>>> {
+    fn outcome(&self, py: Python<'_>) -> Option<Arc<Result<Kept>>> {
         let mut state = lock(self.state.get());
         if let State::Ended(outcome) = &*state {
             return Some(outcome.clone());
@@ -139,7 +151,7 @@ impl Operation {
             return None;
         };
         drop(state);
-        let outcome = Arc::new(work.finish(py));
+        let outcome = Arc::new(work.finish(py).map(Kept::new));
         *lock(self.state.get()) = State::Ended(outcome.clone());
         self.signal.wake_by_ref();
         sweep(py);
@@ -150,7 +162,7 @@ impl Operation {
     fn poll(&self, py: Python<'_>) -> Result<Result<Object>, Step> {
         match self.step() {
             Step::Ended => match &*self.outcome(py).ok_or(Step::Again)? {
-                Ok(value) => Ok(Ok(value.clone_ref(py))),
+                Ok(value) => Ok(Ok(value.get(py))),
                 Err(error) => Ok(Err(error.afresh(py))),
             },
             step => Err(step),
@@ -168,14 +180,17 @@ impl Operation {
         }
     }
 
-    /// Cuts a transfer short, and drops the future unless it is a transfer that `is_awaited`.
     fn stop(&self, py: Python<'_>, is_awaited: bool) {
         let mut state = lock(self.state.get());
         let State::Running(work) = &mut *state else { return };
-        let is_kept = work.cancel() && is_awaited;
-        let cancelled =
-            || State::failed(Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
-        let work = (!is_kept).then(|| std::mem::replace(&mut *state, cancelled()));
+        let message = match is_awaited {
+            true => "the operation was cancelled",
+            false => {
+                "the operation was cancelled with a task that awaited it; a transfer may still be using its array"
+            }
+        };
+        let cancelled = || State::failed(Error::new(ErrorKind::Cancelled, message));
+        let work = work.cancel(is_awaited).then(|| std::mem::replace(&mut *state, cancelled()));
         drop(state);
         drop(work);
         self.signal.wake_by_ref();
@@ -185,7 +200,7 @@ impl Operation {
 
 #[pymethods]
 impl Operation {
-    /// Whether the operation has ended, so that `wait` returns or raises at once.
+    /// Whether the operation has ended, so that `wait` returns or raises at once. No `flush` reports its error after this has said so.
     fn done(&self, py: Python<'_>) -> bool {
         matches!(self.step(), Step::Ended) && self.outcome(py).is_some()
     }
@@ -223,7 +238,9 @@ impl Operation {
     ///
     /// A transfer raises that only once nothing more can touch its memory, so await it before you use that again.
     fn cancel(&self, py: Python<'_>) {
-        self.stop(py, true);
+        if !self.done(py) {
+            self.stop(py, true);
+        }
     }
 
     fn __await__(this: Bound<'_, Self>) -> Bound<'_, Self> {

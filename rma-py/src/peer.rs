@@ -7,6 +7,7 @@ use crate::endpoint::Endpoint;
 use crate::error::Result;
 use crate::loan::{Loan, drain, with_source};
 use crate::message::{Notification, Sender, dtype_of};
+use crate::number::element;
 use crate::operation::Operation;
 use crate::remote::{Remote, RemoteBox};
 use crate::token::Token;
@@ -54,7 +55,8 @@ impl Peer {
         if let Ok(token) = value.cast_exact::<Token>() {
             return Ok(Operation::unit(self.0.send_value(tag, token.get().typed::<u8>())));
         }
-        typed!(number dtype_of(value, dtype)?, T => Ok(Operation::unit(self.0.send_value::<T>(tag, value.extract()?))))
+        let dtype = dtype_of(value, dtype)?;
+        typed!(number dtype, T => Ok(Operation::unit(self.0.send_value::<T>(tag, element(value, dtype)?))))
     }
 
     /// Receives the next message with `tag` into a new `Buf`.

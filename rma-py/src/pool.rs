@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use rma_async::{ErrorKind, FrozenPages};
 
@@ -202,6 +203,14 @@ impl Pages {
 
     fn __len__(&self) -> usize {
         self.numbers.len()
+    }
+
+    /// numpy would otherwise make an array of one object.
+    #[pyo3(signature = (*_arguments, **_options))]
+    fn __array__(&self, _arguments: Object, _options: Option<Object>) -> PyResult<()> {
+        Err(PyTypeError::new_err(
+            "Pages are no array; index the array of their pool with `pages.numbers`",
+        ))
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

@@ -9,6 +9,7 @@ use crate::dtype::{Dtype, Element, Erased, typed};
 use crate::error::{Error, Result, invalid};
 use crate::loan::{Loan, drain, with_source};
 use crate::lock;
+use crate::number::{element, index, optional_index};
 use crate::operation::Operation;
 use crate::reduction::Reducible;
 
@@ -108,7 +109,7 @@ impl Remote {
 macro_rules! with_value {
     ($which:ident, $wrap:ident, $this:ident.$method:ident($offset:ident, $value:ident)) => {
         typed!($which $this.dtype, T => {
-            let value: T = $value.extract()?;
+            let value: T = element($value, $this.dtype)?;
             $this.with(|remote| Operation::$wrap(remote.$method($offset, value)))
         })
     };
@@ -119,28 +120,43 @@ type Value<'a, 'py> = &'a Bound<'py, PyAny>;
 #[pymethods]
 impl Remote {
     /// Writes all of `source` at `offset`. It ends when the target can see the data.
-    fn put(&self, offset: usize, source: Value) -> Result<Operation> {
+    fn put(&self, #[pyo3(from_py_with = index)] offset: usize, source: Value) -> Result<Operation> {
         self.write(offset, source, None)
     }
 
     /// A put, and after its data a notification with `tag`.
-    fn put_notify(&self, offset: usize, source: Value, tag: u64) -> Result<Operation> {
+    fn put_notify(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        source: Value,
+        tag: u64,
+    ) -> Result<Operation> {
         self.write(offset, source, Some(tag))
     }
 
     /// Fills all of `into` from `offset`. The result is `into`.
-    fn get(&self, offset: usize, into: Value) -> Result<Operation> {
+    fn get(&self, #[pyo3(from_py_with = index)] offset: usize, into: Value) -> Result<Operation> {
         self.read(offset, into, None)
     }
 
     /// A get, and then a notification with `tag`, which tells the target that the elements may change.
-    fn get_notify(&self, offset: usize, into: Value, tag: u64) -> Result<Operation> {
+    fn get_notify(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        into: Value,
+        tag: u64,
+    ) -> Result<Operation> {
         self.read(offset, into, Some(tag))
     }
 
     /// Combines `source` with the elements from `offset` on, each of them atomically.
     #[pyo3(signature = (offset, source, how = "sum"))]
-    fn accumulate(&self, offset: usize, source: Value, how: &str) -> Result<Operation> {
+    fn accumulate(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        source: Value,
+        how: &str,
+    ) -> Result<Operation> {
         Loan::with(source, |loan| {
             loan.dtype().require(self.dtype)?;
             typed!(word self.dtype, T => {
@@ -151,58 +167,95 @@ impl Remote {
     }
 
     /// Writes one element. It is not atomic.
-    fn put_value(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn put_value(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(number, unit, self.put_value(offset, value))
     }
 
     /// Reads one element. It is not atomic.
-    fn get_value(&self, offset: usize) -> Result<Operation> {
+    fn get_value(&self, #[pyo3(from_py_with = index)] offset: usize) -> Result<Operation> {
         typed!(number self.dtype, T => self.with::<T, _>(|remote| Operation::value(remote.get_value(offset))))
     }
 
     /// Reads one element atomically.
-    fn load(&self, offset: usize) -> Result<Operation> {
+    fn load(&self, #[pyo3(from_py_with = index)] offset: usize) -> Result<Operation> {
         typed!(word self.dtype, T => self.with::<T, _>(|remote| Operation::value(remote.load(offset))))
     }
 
     /// Writes one element atomically.
-    fn store(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn store(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(word, unit, self.store(offset, value))
     }
 
     /// Replaces one element atomically. The result is what it was, here and in each `fetch_` method.
-    fn swap(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn swap(&self, #[pyo3(from_py_with = index)] offset: usize, value: Value) -> Result<Operation> {
         with_value!(word, value, self.swap(offset, value))
     }
 
-    fn fetch_add(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_add(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(word, value, self.fetch_add(offset, value))
     }
 
-    fn fetch_min(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_min(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(word, value, self.fetch_min(offset, value))
     }
 
-    fn fetch_max(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_max(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(word, value, self.fetch_max(offset, value))
     }
 
-    fn fetch_and(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_and(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(integer, value, self.fetch_and(offset, value))
     }
 
-    fn fetch_or(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_or(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(integer, value, self.fetch_or(offset, value))
     }
 
-    fn fetch_xor(&self, offset: usize, value: Value) -> Result<Operation> {
+    fn fetch_xor(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        value: Value,
+    ) -> Result<Operation> {
         with_value!(integer, value, self.fetch_xor(offset, value))
     }
 
     /// Writes `new` if the element is `current`. The result is what it was, so it equals `current` if it was written.
-    fn compare_exchange(&self, offset: usize, current: Value, new: Value) -> Result<Operation> {
+    fn compare_exchange(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        current: Value,
+        new: Value,
+    ) -> Result<Operation> {
         typed!(word self.dtype, T => {
-            let (current, new): (T, T) = (current.extract()?, new.extract()?);
+            let (current, new): (T, T) = (element(current, self.dtype)?, element(new, self.dtype)?);
             self.with(|remote| {
                 Operation::map(remote.compare_exchange(offset, current, new), |(Ok(was) | Err(was))| was)
             })
@@ -211,7 +264,11 @@ impl Remote {
 
     /// The elements from `start` up to `stop`, or to the end.
     #[pyo3(signature = (start, stop = None))]
-    fn slice(&self, start: usize, stop: Option<usize>) -> Result<Self> {
+    fn slice(
+        &self,
+        #[pyo3(from_py_with = index)] start: usize,
+        #[pyo3(from_py_with = optional_index)] stop: Option<usize>,
+    ) -> Result<Self> {
         typed!(any self.dtype, T => {
             let part = self.with::<T, _>(|remote| remote.slice(start..stop.unwrap_or(self.len)))??;
             Ok(Self::new(part, self.dtype, self.endpoint.clone()))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyFloat, PyString};
 use rma_async::{Builder, ProgressPlace};
 use rma_os::parse::{self, Parsed};
 use rma_os::typed::trim;
@@ -23,6 +23,9 @@ pub(crate) fn builder(settings: Option<&Settings>) -> Result<Builder> {
 fn set(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> Result<Builder> {
     let text = value.str()?;
     let text = trim(text.to_str()?);
+    // A size such as 2e9 is a float.
+    let text =
+        text.strip_suffix(".0").filter(|_| value.is_instance_of::<PyFloat>()).unwrap_or(text);
     fn parsed<T>(name: &str, text: &str, parse: fn(&str) -> Parsed<T>) -> Result<T> {
         parse(text)
             .map_err(|expected| invalid(format!("{name} is {text:?}, but must be {expected}")))

@@ -12,23 +12,30 @@ pub(crate) trait Work: Send {
     /// Returns true once the future has ended.
     fn poll(&mut self, cx: &mut Context<'_>) -> bool;
 
-    /// Cuts a transfer short. Returns false for a future that can only be dropped.
-    fn cancel(&mut self) -> bool;
+    /// Cuts a transfer short. Returns whether the future should now be dropped, which depends on whether it `is_awaited`.
+    fn cancel(&mut self, is_awaited: bool) -> bool;
 
     /// `poll` has returned true.
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object>;
 }
 
+/// What a cancel does to a future that has not ended.
+pub(crate) enum OnCancel<F> {
+    Drop,
+    CutShort(fn(F) -> F),
+    GoOn,
+}
+
 pub(crate) struct Job<F: Future, G> {
     future: Option<F>,
     output: Option<F::Output>,
-    cancel: Option<fn(F) -> F>,
+    on_cancel: OnCancel<F>,
     finish: G,
 }
 
 impl<F: Future, G> Job<F, G> {
-    pub(crate) fn new(future: F, cancel: Option<fn(F) -> F>, finish: G) -> Self {
-        Self { future: Some(future), output: None, cancel, finish }
+    pub(crate) fn new(future: F, on_cancel: OnCancel<F>, finish: G) -> Self {
+        Self { future: Some(future), output: None, on_cancel, finish }
     }
 }
 
@@ -45,11 +52,16 @@ where
         self.output.is_some()
     }
 
-    fn cancel(&mut self) -> bool {
-        if let Some(cancel) = self.cancel {
-            self.future = self.future.take().map(cancel);
+    fn cancel(&mut self, is_awaited: bool) -> bool {
+        match self.on_cancel {
+            _ if self.output.is_some() => false,
+            OnCancel::Drop => true,
+            OnCancel::CutShort(cut) => {
+                self.future = self.future.take().map(cut);
+                !is_awaited
+            }
+            OnCancel::GoOn => false,
         }
-        self.cancel.is_some()
     }
 
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object> {

@@ -8,18 +8,17 @@ use pyo3::types::PyBytes;
 use rma_async::Simulation;
 
 use crate::Object;
-use crate::array::Array;
 use crate::buf::Buf;
-use crate::dtype::{Dtype, typed};
+use crate::collectives::Collectives;
+use crate::dtype::Dtype;
 use crate::endpoint::Endpoint;
 use crate::error::Result;
 use crate::interpreter::call;
-use crate::keeper::{Sweep, swept};
-use crate::loan::Loan;
-use crate::message::{Notification, Sender, dtype_of};
+use crate::keeper::Sweep;
+use crate::message::{Notification, Sender};
+use crate::number::{element, index};
 use crate::operation::{Operation, restart_yields};
 use crate::peer::Peer;
-use crate::reduction::Reducible;
 use crate::region::Region;
 use crate::settings::{Settings, builder};
 
@@ -30,16 +29,28 @@ pub(crate) struct World {
     _sweep: Sweep,
 }
 
-type Memory<'a, 'py> = &'a Bound<'py, PyAny>;
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// Lends `source` to `start`, which copies what it needs.
-fn copied<T>(source: &Bound<'_, PyAny>, start: impl FnOnce(Array) -> Result<T>) -> Result<T> {
-    swept(source.py(), || start(Array::new(source)?))
+/// The name of a reduction.
+fn name<'a>(how: Option<Any<'a, '_>>) -> PyResult<&'a str> {
+    how.map_or(Ok("sum"), |how| how.extract())
 }
 
 impl World {
     fn of(world: rma_async::World) -> Self {
         Self { world, _sweep: Sweep }
+    }
+
+    /// Starts a collective. If this rank's arguments are refused, it still takes its turn, and so fails the other ranks too.
+    fn collective(
+        &self,
+        py: Python<'_>,
+        start: impl FnOnce(Collectives) -> Result<Operation>,
+    ) -> Operation {
+        start(Collectives(&self.world)).unwrap_or_else(|error| {
+            let (error, no_root) = (error.afresh(py), usize::MAX);
+            Operation::new(self.world.broadcast_value(no_root, 0u8), |_, _| Err(error))
+        })
     }
 
     fn all(worlds: Vec<rma_async::World>) -> Vec<Self> {
@@ -154,7 +165,7 @@ impl World {
     }
 
     /// A handle to `rank`, which may be this one.
-    fn peer(&self, rank: usize) -> Result<Peer> {
+    fn peer(&self, #[pyo3(from_py_with = index)] rank: usize) -> Result<Peer> {
         Ok(Peer(self.world.peer(rank)?))
     }
 
@@ -166,7 +177,7 @@ impl World {
 
     /// As `Endpoint.expose`.
     #[pyo3(signature = (memory, *, writable = true))]
-    fn expose(&self, memory: Memory, writable: bool) -> Result<Py<Region>> {
+    fn expose(&self, memory: Any, writable: bool) -> Result<Py<Region>> {
         self.endpoint().expose(memory, writable)
     }
 
@@ -177,7 +188,7 @@ impl World {
     }
 
     /// As `Peer.recv_into`, from any rank.
-    fn recv_into(&self, tag: u64, into: Memory) -> Result<Operation> {
+    fn recv_into(&self, tag: u64, into: Any) -> Result<Operation> {
         Sender::Any(&self.world).recv_into(tag, into)
     }
 
@@ -202,95 +213,60 @@ impl World {
     }
 
     /// Copies `root`'s `buffer` to every other rank's. The result is `buffer`.
-    fn broadcast(&self, root: usize, buffer: Memory) -> Result<Operation> {
-        let world = &self.world;
-        Loan::with(
-            buffer,
-            |loan| typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.broadcast(root, pages))),
-        )
+    fn broadcast(&self, root: Any, buffer: Any) -> Operation {
+        self.collective(root.py(), |all| all.broadcast(index(root)?, buffer))
     }
 
-    /// Combines every rank's `buffer` element by element, in place. The result is `buffer`.
-    #[pyo3(signature = (buffer, how = "sum"))]
-    fn allreduce(&self, buffer: Memory, how: &str) -> Result<Operation> {
-        let world = &self.world;
-        Loan::with(buffer, |loan| {
-            typed!(word loan.dtype(), T => {
-                let how = T::reduction(how)?;
-                loan.fill(world.endpoint(), |pages| world.allreduce(pages, how))
-            })
-        })
+    /// Combines every rank's `buffer` element by element, in place. `how` is `"sum"` by default. The result is `buffer`.
+    #[pyo3(signature = (buffer, how = None))]
+    fn allreduce(&self, buffer: Any, how: Option<Any>) -> Operation {
+        self.collective(buffer.py(), |all| all.allreduce(buffer, name(how)?))
     }
 
     /// Combines one number from every rank.
-    #[pyo3(signature = (value, how = "sum", dtype = None))]
-    fn allreduce_value(&self, value: Memory, how: &str, dtype: Option<Dtype>) -> Result<Operation> {
-        typed!(word dtype_of(value, dtype)?, T => {
-            Ok(Operation::value(self.world.allreduce_value(value.extract::<T>()?, T::reduction(how)?)))
+    #[pyo3(signature = (value, how = None, dtype = None))]
+    fn allreduce_value(&self, value: Any, how: Option<Any>, dtype: Option<Any>) -> Operation {
+        self.collective(value.py(), |all| {
+            all.allreduce_value(value, name(how)?, dtype.map(|dtype| dtype.extract()).transpose()?)
         })
     }
 
     /// Combines every rank's array. The result is a new `Buf` at `root`, and `None` elsewhere.
-    #[pyo3(signature = (root, source, how = "sum"))]
-    fn reduce(&self, root: usize, source: Memory, how: &str) -> Result<Operation> {
-        copied(source, |array| {
-            let dtype = array.dtype();
-            typed!(word dtype, T => {
-                let reduce = self.world.reduce(root, array.typed::<T>()?.as_ref(), T::reduction(how)?);
-                Ok(Operation::map(reduce, move |buf| buf.map(|buf| Buf::new(buf, dtype))))
-            })
-        })
+    #[pyo3(signature = (root, source, how = None))]
+    fn reduce(&self, root: Any, source: Any, how: Option<Any>) -> Operation {
+        self.collective(root.py(), |all| all.reduce(index(root)?, source, name(how)?))
     }
 
     /// The result is a new `Buf` with every rank's array, in the order of the ranks.
-    fn allgather(&self, source: Memory) -> Result<Operation> {
-        copied(source, |array| {
-            let dtype = array.dtype();
-            typed!(any dtype, T => {
-                let gather = self.world.allgather(array.typed::<T>()?.as_ref());
-                Ok(Operation::map(gather, move |buf| Buf::new(buf, dtype)))
-            })
-        })
+    fn allgather(&self, source: Any) -> Operation {
+        self.collective(source.py(), |all| all.allgather(source))
     }
 
     /// As `allgather` at `root`. The result is `None` elsewhere.
-    fn gather(&self, root: usize, source: Memory) -> Result<Operation> {
-        copied(source, |array| {
-            let dtype = array.dtype();
-            typed!(any dtype, T => {
-                let gather = self.world.gather(root, array.typed::<T>()?.as_ref());
-                Ok(Operation::map(gather, move |buf| buf.map(|buf| Buf::new(buf, dtype))))
-            })
-        })
+    fn gather(&self, root: Any, source: Any) -> Operation {
+        self.collective(root.py(), |all| all.gather(index(root)?, source))
     }
 
     /// Fills each rank's `into` with its block of `root`'s `source`, which the others give as `None`. The result is `into`.
-    fn scatter(&self, root: usize, source: Option<Memory>, into: Memory) -> Result<Operation> {
-        let world = &self.world;
-        Loan::with(into, |loan| {
-            let source = source.map(Array::new).transpose()?;
-            source.iter().try_for_each(|source| source.dtype().require(loan.dtype()))?;
-            typed!(any loan.dtype(), T => {
-                let source = source.map(Array::typed::<T>).transpose()?;
-                let blocks = source.as_ref().map_or(&[][..], AsRef::as_ref);
-                loan.fill(world.endpoint(), |pages| world.scatter(root, blocks, pages))
-            })
-        })
+    fn scatter(&self, root: Any, source: Option<Any>, into: Any) -> Operation {
+        self.collective(root.py(), |all| all.scatter(index(root)?, source, into))
     }
 
     /// Sends block `r` of `buffer` to rank `r`, and replaces it with that rank's block for this one. The result is `buffer`.
-    fn alltoall(&self, buffer: Memory) -> Result<Operation> {
-        let world = &self.world;
-        Loan::with(
-            buffer,
-            |loan| typed!(any loan.dtype(), T => loan.fill::<T>(world.endpoint(), |pages| world.alltoall(pages))),
-        )
+    fn alltoall(&self, buffer: Any) -> Operation {
+        self.collective(buffer.py(), |all| all.alltoall(buffer))
     }
 
-    /// The result is a world of the ranks that give the same `colour`, in the order of their `key`.
-    #[pyo3(signature = (colour, key = 0))]
-    fn split(&self, colour: usize, key: usize) -> Operation {
-        Operation::map(self.world.split(colour, key), Self::of)
+    /// The result is a world of the ranks that give the same `colour`, in the order of their `key`, or else of their ranks.
+    #[pyo3(signature = (colour, key = None))]
+    fn split(&self, colour: Any, key: Option<Any>) -> Operation {
+        self.collective(colour.py(), |_| {
+            let number = |number| element(number, Dtype::UINT64);
+            Ok(Operation::map(
+                self.world.split(number(colour)?, key.map_or(Ok(0), number)?),
+                Self::of,
+            ))
+        })
     }
 
     /// Waits for this rank's earlier puts, gets and atomics, and raises the error of one that nobody has awaited.

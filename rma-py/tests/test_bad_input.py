@@ -80,7 +80,7 @@ def test_a_wrong_dtype_is_named(pair):
         remote.accumulate(0, np.zeros(4, np.float32), "xor")
 
 
-@pytest.mark.parametrize("offset", [1, 2**64 - 1])
+@pytest.mark.parametrize("offset", [-1, 1, 2**64 - 1, 2**64])
 def test_a_range_must_lie_within_its_region(pair, offset):
     _region, remote = pair.open(bytearray(4))
     for use in remote.put, remote.get:
@@ -97,7 +97,7 @@ def test_a_range_must_lie_within_its_region(pair, offset):
         (itertools.count(), rma.OutOfBounds, "page 4"),
         ([1, 1], rma.InvalidInput, "twice"),
         (np.array([0.5]), TypeError, "integer"),
-        (np.array([True, False]), TypeError, "integer"),
+        (np.array([True, False]), TypeError, "mask"),
     ],
 )
 def test_bad_page_numbers_take_no_page(local, numbers, error, words):
@@ -124,7 +124,7 @@ def test_a_bad_setting_is_named(settings, error, words):
 
 
 def test_limits_and_refusals():
-    endpoint = rma.Endpoint(heap_limit="1M", peer_timeout=2.5, spin="10us")
+    endpoint = rma.Endpoint(heap_limit=1e6, peer_timeout=2.5, spin="10us")
     with pytest.raises(rma.Limit):
         endpoint.buf(2 << 20)
     with pytest.raises(rma.InvalidInput, match="rma://"):
@@ -133,3 +133,30 @@ def test_limits_and_refusals():
         endpoint.connect(str((listener := endpoint.listen("127.0.0.1:0")).address)[:-32] + "0" * 32).wait()
     with pytest.raises(rma.InvalidInput, match="not a number"):
         listener.accept().wait(float("nan"))
+
+
+def test_other_slips_are_named(local):
+    with pytest.raises(rma.InvalidInput, match="256 does not fit the dtype uint8"):
+        local.owner.alloc(1).wait().put_value(0, 256)
+    with pytest.raises(TypeError, match="pages.numbers"):
+        np.asarray(local.here.pool(bytearray(1), 1).take([0]))
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda world: world.allreduce(np.ones(4)[::2]),
+        lambda world: world.allreduce(np.ones(2), "mean"),
+        lambda world: world.broadcast(-1, np.ones(2)),
+        lambda world: world.allgather([1]),
+        lambda world: world.split(-1),
+    ],
+)
+def test_a_refused_collective_fails_on_every_rank_and_leaves_them_in_step(slip):
+    good, bad = rma.World.local(2)
+    theirs, ours = good.allreduce(np.ones(2)), slip(bad)
+    with pytest.raises((rma.InvalidInput, rma.OutOfBounds, TypeError), match="contiguous|mean|-1|list"):
+        ours.wait()
+    with pytest.raises(rma.Error, match="rank 1"):
+        theirs.wait()
+    assert [total.wait() for total in [good.allreduce_value(1), bad.allreduce_value(2)]] == [3, 3]

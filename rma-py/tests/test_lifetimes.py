@@ -92,7 +92,7 @@ def test_an_exception_keeps_no_pages(local):
 
 
 BUSY = """
-    import array
+    import mmap
     worlds = rma.World.local(2, transport=sys.argv[1])
     region = worlds[1].expose(bytearray(1 << 22))
     remote = worlds[0].peer(1).attach(region.token).wait()
@@ -105,6 +105,8 @@ BUSY = """
         while True:
             remote.get(0, Slow(1 << 20)).wait()
             remote.put(0, Slow(8))
+            worlds[1].peer(0).send(2, b"x")
+            worlds[0].recv_into(2, mmap.mmap(-1, 8)).wait()
 
     async def spin():
         while True:

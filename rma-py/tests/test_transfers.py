@@ -112,17 +112,19 @@ async def test_a_box_is_delivered_as_a_message(pair):
 
 async def test_a_region_takes_a_buf_over(pair):
     buf = pair.there.buf(2, np.int32)
-    view = np.asarray(buf)
-    view[0] = 4
-    with pytest.raises(rma.InvalidInput, match="delete that first"):
-        pair.open(buf)
-    del view
     region, remote = pair.open(buf)
-    with pytest.raises(BufferError, match="revoke"):
-        memoryview(buf)
+    await region.store(0, 4)
+    for view in memoryview, np.asarray:
+        with pytest.raises(BufferError, match="revoke"):
+            view(buf)
     await remote.put_value(1, await region.load(0) + 1)
     assert await region.revoke() is buf
     assert memoryview(buf).tolist() == [4, 5]
+
+    view = np.asarray(buf)  # from now on it is exposed as any array is
+    region, remote = pair.open(buf)
+    await remote.put_value(0, 6)
+    assert view.tolist() == [6, 5]
 
 
 async def test_pages_move_between_pools(pair):

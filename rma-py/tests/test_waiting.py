@@ -1,51 +1,75 @@
 import asyncio
+import contextlib
 import gc
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-import uvloop
 
 import rma_async as rma
 from support import python, run, while_progressing
 
 
-def descriptors():
-    gc.collect()
-    return len(os.listdir("/proc/self/fd"))
+SLEEPERS = """
+    import gc, importlib, pathlib
+    run = importlib.import_module(sys.argv[1]).run
+    here, there = rma.World.local(2)
+    to, of = here.peer(1), there.peer(0)
+    to.alloc(1).wait(), of.alloc(1).wait()  # ranks open descriptors as they meet
+
+    def descriptors():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    async def asleep(count):
+        tasks = [asyncio.create_task(of.recv_value(tag, int)) for tag in range(count)]
+        while not all("wait_for" in repr(task) for task in tasks):
+            await asyncio.sleep(0.001)
+        return tasks
+"""
 
 
-async def test_tasks_sleep_on_one_descriptor_until_their_message_comes(local):
+@pytest.mark.parametrize("module", ["asyncio", "uvloop"])
+def test_tasks_sleep_on_one_descriptor_which_closes_with_their_loop(module):
+    program = """
+    async def main():
+        before = descriptors()
+        tasks = await asleep(100)
+        assert descriptors() == before + 1
+        await asyncio.to_thread(lambda: [to.send_value(tag, -tag).wait() for tag in range(100)])
+        assert await asyncio.gather(*tasks) == [-tag for tag in range(100)]
+        await asleep(1)  # the end of the loop cancels this
+
+    run(main())
     before = descriptors()
-    tasks = [asyncio.create_task(local.user.recv_value(tag, int)) for tag in range(100)]
-    while not all("wait_for" in repr(task) for task in tasks):
-        await asyncio.sleep(0.001)
-    assert descriptors() == before + 1
-    await asyncio.to_thread(lambda: [local.owner.send_value(tag, -tag).wait() for tag in range(100)])
-    assert await asyncio.gather(*tasks) == [-tag for tag in range(100)]
+    run(main())
+    print(descriptors() - before)
+    """
+    assert run(*python(SLEEPERS + program), module) == "0\n"
 
 
-@pytest.mark.parametrize("run_loop", [asyncio.run, uvloop.run])
-def test_a_closed_loop_leaves_no_descriptor(local, run_loop):
-    async def give_up():
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(local.user.recv(0)), 0.02)
+@pytest.mark.parametrize("module", ["asyncio", "uvloop"])
+def test_an_idle_process_sleeps(module):
+    program = """
+    def switches():
+        files = pathlib.Path("/proc/self/task").glob("*/status")
+        lines = [line for file in files for line in file.read_text().splitlines()]
+        return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
 
-    async def wait():
-        asyncio.get_running_loop().call_later(0.02, local.owner.send_value, 1, 5)
-        return await receive
+    async def main():
+        await asleep(1)
+        await asyncio.sleep(0.2)
+        before = switches()
+        await asyncio.sleep(0.5)
+        print(switches() - before)
 
-    receive = local.user.recv_value(1, int)
-    run_loop(give_up())
-    before = descriptors()
-    run_loop(give_up())
-    assert run_loop(wait()) == 5
-    assert descriptors() == before
+    run(main())
+    """
+    assert int(run(*python(SLEEPERS + program), module)) < 20
 
 
 async def test_a_task_that_nobody_holds_is_still_woken(local):
@@ -131,18 +155,6 @@ def test_transfers_go_on_while_a_thread_keeps_the_gil():
     assert run(*python(program)) == f"{1 << 24}\n"
 
 
-async def test_an_idle_process_sleeps(local):
-    def switches():
-        lines = (line for file in Path("/proc/self/task").glob("*/status") for line in file.read_text().splitlines())
-        return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
-
-    task = asyncio.create_task(local.user.recv(0))
-    await asyncio.sleep(0.2)
-    before = switches()
-    await asyncio.sleep(0.5)
-    assert "wait_for" in repr(task) and switches() - before < 20
-
-
 @pytest.mark.parametrize("into", [None, bytearray(1 << 20)], ids=["recv", "recv_into"])
 async def test_a_cancelled_receive_loses_no_message(pair, into):
     def receive():
@@ -156,7 +168,9 @@ async def test_a_cancelled_receive_loses_no_message(pair, into):
             await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
-        message = await receive() if task.cancelled() else task.result()
+        if task.cancelled() and into is not None:
+            into[:] = b"\xff" * len(into)  # the message must not be waiting in here
+        message = await pair.user.recv(0) if task.cancelled() else task.result()
         assert bytes(message.buffer)[: len(message)] == data
         await send
 
@@ -195,3 +209,48 @@ def test_flush_raises_the_error_of_a_dropped_operation(pair):
     remote.put(4, b"data")
     with pytest.raises(rma.OutOfBounds):
         pair.owner.flush().wait()
+
+
+@pytest.mark.parametrize("options", [{}, {"frames_only": True}, {"mapped": True}])
+@pytest.mark.parametrize("is_box", [False, True])
+def test_a_message_outlives_the_array_of_a_cancelled_receive(options, is_box):
+    data, cancelled = os.urandom(1 << 22), 0
+    for polls in range(40):
+        here, there = rma.World.simulated(2, polls, **options)
+        if is_box:
+            box = here.peer(1).alloc(len(data)).wait()
+            box.put(0, data).wait()
+        send, into = box.deliver(0) if is_box else here.peer(1).send(0, data), bytearray(len(data))
+        receive = there.recv_into(0, into)
+        for _ in range(polls):
+            here.endpoint.progress(), there.endpoint.progress()
+        cancelled += any(into[:: 1 << 12]) and into != data
+        receive.close()  # as the end of its task does
+        into[:] = bytes(len(into))
+        assert bytes(there.recv(0).wait().buffer) == data
+        send.wait()
+    assert cancelled or is_box or "mapped" in options
+
+
+def test_cancel_leaves_an_operation_that_has_ended(local):
+    receive = local.user.recv_value(0, int)
+    local.owner.send_value(0, 3).wait()
+    while local.there.pending():
+        time.sleep(0.001)
+    receive.cancel()
+    assert receive.wait() == 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_cancel_stops_a_revoke(seed):
+    here, there = rma.World.simulated(2, seed)
+    memory = bytearray(1 << 20)
+    region = there.expose(memory)
+    put = here.peer(1).attach(region.token).wait().put(0, b"x" * len(memory))
+    region.revoke().cancel()
+    region.revoke().close()
+    assert region.revoke().wait() in (memory, None)
+    memory[:] = bytes(len(memory))
+    with contextlib.suppress(rma.Revoked):
+        put.wait()
+    assert not any(memory) and region.revoke().wait() is None

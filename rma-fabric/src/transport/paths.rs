@@ -17,7 +17,7 @@ pub(crate) struct Path {
     pub(super) address: Address,
     /// The bytes of the transfers that the provider has.
     bytes: usize,
-    /// The provider has refused a transfer since the last ping, as it does while it connects.
+    /// The provider has refused the last transfer, as it does while it connects, and no ping has been answered since.
     is_refused: bool,
     /// Pings in a row that have been answered while the path had work and finished none.
     stalls: u32,
@@ -120,7 +120,7 @@ impl FabricTransport {
             let path = &mut self.link(peer).paths[rail];
             path.is_refused |= is_refused;
             if post == Post::InFlight {
-                path.bytes += len;
+                (path.bytes, path.is_refused) = (path.bytes + len, false);
             }
             self.plan_ping(peer);
         }

@@ -20,6 +20,9 @@ class Error(Exception):
     def __str__(self) -> str:
         return str(self.args[0]) if self.args else ""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
 
 class PeerLost(Error):
     """The peer died, was disconnected, or left without closing."""

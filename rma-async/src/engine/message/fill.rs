@@ -276,7 +276,7 @@ impl Messages<'_> {
         }
         let source = self.regions().attachment(envelope.source, announced.source)?;
         let buffer = self.buffer_for(id, &envelope)?;
-        self.start_filling(key, buffer, Far::Region(source.into(), 0), Some(announced.op));
+        self.start_filling(key, buffer, Far::Region(source.into(), 0), Some(announced));
         Ok(())
     }
 
@@ -315,12 +315,7 @@ impl Messages<'_> {
             (None, Ok(buffer)) if is_prefetched && receiver.is_none() => {
                 if let Ok(source) = self.regions().attachment(envelope.source, announced.source) {
                     buffer.charge(&self.base.link(envelope.source).account);
-                    self.start_filling(
-                        key,
-                        buffer,
-                        Far::Region(source.into(), 0),
-                        Some(announced.op),
-                    );
+                    self.start_filling(key, buffer, Far::Region(source.into(), 0), Some(announced));
                 }
             }
             (None, memory) => self.base.free(memory.ok()),
@@ -328,19 +323,48 @@ impl Messages<'_> {
         self.advance(key);
     }
 
-    fn start_filling(&mut self, key: usize, buffer: Raw, far: Far, answer: Option<u64>) {
-        self.own.inbox.messages[key].is_reachable = false;
+    fn start_filling(&mut self, key: usize, buffer: Raw, far: Far, announced: Option<Announced>) {
         let Message { envelope, receiver, .. } = self.own.inbox.messages[key];
         if let Some(id) = receiver.filter(|&id| self.receive(id).has_own_buffer()) {
             self.receive(id).has_lent = true;
             self.own.inbox.messages[key].lender = Some(id);
         }
+        let (transfer, is_into_pages) = (self.rma.next_transfer(), buffer.page_count().is_some());
         self.own.inbox.messages[key].body =
-            Payload::Moving { transfer: self.rma.next_transfer(), answer };
+            Payload::Moving { transfer, announced, is_into_pages, is_undone: false };
         self.rma().start_read(key, envelope.len, buffer, far);
     }
 
+    /// Cuts short the read into the pages of the dropped receive `id`, so that the next receive reads the message afresh.
+    /// The program may be using those pages again, if nothing but their owner's word keeps it from them.
+    pub(super) fn undo_read(&mut self, id: OpId) {
+        let mut lent = self.own.inbox.messages.iter_mut().filter(|(_, it)| it.lender == Some(id));
+        let transfer = lent.find_map(|(_, message)| match &mut message.body {
+            Payload::Moving { transfer, is_into_pages: true, is_undone, .. } => {
+                *is_undone = true;
+                Some(*transfer)
+            }
+            _ => None,
+        });
+        if let Some(transfer) = transfer {
+            self.rma().cancel_transfer(transfer, Cause::Aborted.into());
+        }
+    }
+
     pub(crate) fn on_read(&mut self, key: usize, buffer: Option<Raw>, result: Result<()>) {
+        let message = &mut self.own.inbox.messages[key];
+        let Payload::Moving { announced, is_undone, .. } = message.body else {
+            unreachable!("only this call ends the moving")
+        };
+        message.is_reachable &= is_undone;
+        let is_cut_short = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled);
+        if let Some(announced) =
+            announced.filter(|_| is_undone && is_cut_short && !message.is_retracted)
+        {
+            (message.body, message.lender) = (Payload::Announced(announced), None);
+            self.base.free(buffer);
+            return self.advance(key);
+        }
         let code = match result.as_ref().map_err(Error::kind) {
             Ok(()) => status::OK,
             Err(ErrorKind::Cancelled) => status::CANCELLED,
@@ -353,7 +377,8 @@ impl Messages<'_> {
             }
         };
         let message = &mut self.own.inbox.messages[key];
-        if let Payload::Moving { answer: Some(op), .. } = replace(&mut message.body, body) {
+        message.body = body;
+        if let Some(Announced { op, .. }) = announced {
             let source = message.envelope.source;
             self.answer(source, op, code);
         }

@@ -94,10 +94,13 @@ pub(super) enum Payload {
     Eager(Vec<u8>),
     Announced(Announced),
     Allocating(Announced),
-    /// `answer` is the sender's operation, unless the transfer copies from `Stored`.
+    /// It was `announced`, unless the transfer copies from `Stored`.
     Moving {
         transfer: usize,
-        answer: Option<u64>,
+        announced: Option<Announced>,
+        is_into_pages: bool,
+        /// The transfer has been cut short, and the message will be as it was before.
+        is_undone: bool,
     },
     Unsealed(Lent),
     Stored(Raw),

@@ -230,6 +230,9 @@ impl Messages<'_> {
     }
 
     pub(super) fn cancel_receive(&mut self, id: OpId) {
+        if self.receive(id).has_lent {
+            self.undo_read(id);
+        }
         let message = self.detach(id);
         self.base.complete(id, Ok(()));
         if let Some(key) = message {

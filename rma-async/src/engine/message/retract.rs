@@ -37,7 +37,7 @@ impl Messages<'_> {
         let Some(message) = message.filter(|it| it.envelope.source == peer) else { return };
         message.is_retracted = true;
         match *message {
-            Message { body: Payload::Moving { transfer, answer: Some(_) }, .. } => {
+            Message { body: Payload::Moving { transfer, announced: Some(_), .. }, .. } => {
                 self.rma().cancel_transfer(transfer, Cause::Retracted { rank: peer }.into())
             }
             Message { body: Payload::Announced(_), receiver: None, .. } => self.shelve(key),

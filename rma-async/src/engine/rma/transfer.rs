@@ -291,15 +291,24 @@ impl Rma<'_> {
         {
             return;
         }
-        let Transfer { plan, local, far, error, purpose, is_lone, .. } = self.remove_transfer(key);
+        let Transfer { plan, local, far, error, purpose, is_lone, is_cancelled, .. } =
+            self.remove_transfer(key);
         if matches!(purpose, Purpose::None) {
             local.lift_quarantine();
         }
         // SAFETY: every piece has been reported done, and no more will start.
         let buffer = unsafe { local.reclaim() };
         match far {
-            // SAFETY: as above, and this end was lent to nothing but the transfer.
-            Far::Stored(stored) => self.base.free(Some(unsafe { stored.reclaim() })),
+            Far::Stored(stored) => {
+                // SAFETY: as above, and this end was lent to nothing but the transfer.
+                let stored = unsafe { stored.reclaim() };
+                // The message of a copy that is cancelled stays where it was.
+                if is_cancelled {
+                    self.base.free(Some(buffer));
+                    return self.report_transfer(purpose, Some(stored), Ok(()));
+                }
+                self.base.free(Some(stored));
+            }
             Far::Region(attachment, _) if matches!(purpose, Purpose::Op(_)) => {
                 if is_lone {
                     self.on_lone_ended(attachment.peer);
