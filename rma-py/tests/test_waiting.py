@@ -13,7 +13,6 @@ import pytest
 import rma_async as rma
 from support import python, run, while_progressing
 
-
 SLEEPERS = """
     import gc, importlib, pathlib
     run = importlib.import_module(sys.argv[1]).run
