@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures::future::{LocalBoxFuture, join_all};
 use futures::{FutureExt, StreamExt};
 use rma_async::window::{Fence, Locks, Window};
-use rma_async::{Error, ErrorKind, Result, World};
+use rma_async::{Error, ErrorKind, Frozen, Result, World};
 
 use crate::support::kernel::{KILLED, die, kill, stop};
 use crate::support::processes::Processes;
@@ -64,15 +64,15 @@ async fn assert_all_fail(waiters: Vec<Waiter>) {
 /// Adds to the victim's queue until it refuses more.
 async fn fill_queue(world: &World) -> Result<Vec<Waiter>> {
     let (victim, mut waiters) = (world.peer(VICTIM)?, Vec::new());
-    // Small messages fill a ring for good, but a socket may yet take one that it has refused.
-    let message = vec![0u8; if ON_NETWORK { 16_384 } else { 512 }];
+    // Small messages fill a ring for good, but a socket may yet take one that it has refused. A large one waits for its receive.
+    let message = Frozen::from(vec![0u8; if ON_NETWORK { MIB } else { 512 }]);
     loop {
-        let mut send = victim.send_slice(NEVER, &message);
+        let mut send = victim.send(NEVER, message.clone());
         match futures::poll!(tokio::task::unconstrained(&mut send)) {
             std::task::Poll::Pending => waiters.push(waiter(send)),
-            std::task::Poll::Ready(Ok(())) => {}
+            std::task::Poll::Ready(Ok(_)) => {}
             std::task::Poll::Ready(Err(error)) => {
-                assert_eq!(error.kind(), ErrorKind::QueueFull, "{error}");
+                assert_eq!(error.error().kind(), ErrorKind::QueueFull, "{error}");
                 waiters.push(waiter(victim.ready()));
                 return Ok(waiters);
             }

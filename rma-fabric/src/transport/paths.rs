@@ -93,7 +93,7 @@ impl FabricTransport {
         self.fail(peer, self.on_path(rail, why));
     }
 
-    /// Posts a transfer on the rail that has the least in flight.
+    /// Posts a transfer on the rail that has the least in flight. One that is refused is tried there again, so that no rail stays half connected.
     ///
     /// # Safety
     ///
@@ -107,7 +107,8 @@ impl FabricTransport {
     ) -> Result<Post> {
         let len = transfer.local.len;
         let paths = self.links.get(peer).map_or(&[][..], |link| &link.paths);
-        let freest = paths.iter().enumerate().min_by_key(|(_, path)| path.bytes);
+        let freest =
+            paths.iter().enumerate().min_by_key(|(_, path)| (!path.is_refused, path.bytes));
         let (rail, address) = freest.map_or((0, None), |(rail, path)| (rail, Some(path.address)));
         let mut is_refused = false;
         let post = self.post(peer, rail, len, |rails, route| {
