@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::mem::take;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -184,10 +185,17 @@ impl Engine {
             return;
         }
         let after = take(&mut state.driver.base.after);
+        let has_mail = !after.mail.is_empty();
+        if has_mail {
+            self.lanes.deliveries.fetch_add(1, Relaxed);
+        }
         drop(state);
         // Buffers are freed first, so that a future that is woken finds the memory free.
         drop(after.buffers);
         after.mail.into_iter().for_each(|mail| self.deliver(mail));
+        if has_mail {
+            self.lanes.deliveries.fetch_sub(1, Release); // pairs with the load in `lock_lane`
+        }
         match after.kick {
             Kick::No => {}
             Kick::IfAsleep => self.parker.kick_if_asleep(),

@@ -41,6 +41,8 @@ pub(super) struct Lanes {
     given: std::sync::Mutex<usize>,
     /// Set once some lanes have been given twice, and so all are open.
     are_shared: AtomicBool,
+    /// The threads that have released this lane's lock and are still delivering its mail.
+    pub(super) deliveries: AtomicUsize,
     /// A hint for each thread number. A thread that starts after another has ended takes its place.
     of_thread: Box<[AtomicU8]>,
 }
@@ -56,6 +58,7 @@ impl Lanes {
             opened: 0.into(),
             given: usize::from(settings.lane_policy == LanePolicy::Scalable).into(),
             are_shared: false.into(),
+            deliveries: 0.into(),
             of_thread: (0..control::SLOTS).map(|_| UNPLACED.into()).collect(),
         }
     }
@@ -102,6 +105,18 @@ impl Handle {
             lane = (rustix::thread::sched_getcpu() % self.settings.lane_limit) as u8;
         }
         if (1..UNPLACED).contains(&lane) {
+            // The program may know of a loss or a close that the further lanes have yet to be told of.
+            if self.lanes.deliveries.load(Acquire) > 0 {
+                let first = self.lock();
+                let is_lost = first
+                    .base
+                    .links
+                    .get(attachment.peer)
+                    .is_some_and(|link| link.check_alive().is_err());
+                if is_lost || first.base.refusal.is_some() {
+                    return first;
+                }
+            }
             let mut guard = self.lane(lane.into()).lock();
             if serves(&mut guard, attachment.peer, chosen.is_some()) {
                 return guard;
