@@ -127,7 +127,7 @@ impl Dtype {
         Error::new(ErrorKind::Mismatch, format!("this needs {which}, but the dtype is {self}"))
     }
 
-    /// Fails unless the remote memory, which is of `theirs`, can be used with local memory of this dtype.
+    /// Fails unless an array of this dtype can be used with memory of `theirs`.
     pub(crate) fn require(self, theirs: Self) -> Result<()> {
         if self == theirs {
             return Ok(());

@@ -2,7 +2,7 @@
 //!
 //! G1. Nothing that the engine owns or wakes takes the GIL or holds a Python object, except through a [`keeper::Keeper`].
 //! G2. No lock of this crate is held while Python code can run. So a thread with the GIL may wait for any of them.
-//! G3. Only an operation's lock is taken without the GIL. So a child of `fork`, which had the GIL, finds the others free.
+//! G3. A lock that is taken without the GIL is `PerProcess`. A child of `fork`, which had the GIL, finds the others free.
 
 mod address;
 mod array;

@@ -12,7 +12,7 @@ pub(crate) trait Work: Send {
     /// Returns true once the future has ended.
     fn poll(&mut self, cx: &mut Context<'_>) -> bool;
 
-    /// Cuts a transfer short. Returns whether the future should now be dropped, which depends on whether it `is_awaited`.
+    /// Cuts a transfer short, and returns whether to drop the future. One that `is_awaited` is kept until its memory is safe.
     fn cancel(&mut self, is_awaited: bool) -> bool;
 
     /// `poll` has returned true.
