@@ -1,15 +1,20 @@
 //! Runs a promise on each transport, under a watchdog.
 
+use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use futures::executor::block_on;
 use futures::future::{AbortHandle, Abortable, LocalBoxFuture};
 use rma_async::{Builder, Encryption, ProgressPlace, Result, Simulation, Transport, World};
+use tokio::sync::Semaphore;
 
 pub use crate::data::seeds;
 use crate::hosts::worlds_on_hosts;
+
+/// The ranks of the tests that run at once. Each may take 50 descriptors, and the tests that forget things leave 400 of the 1,024.
+const MOST_RANKS: usize = 10;
+static RANKS: Semaphore = Semaphore::const_new(MOST_RANKS);
 
 /// Thirty seconds, or `CONFORMANCE_SECONDS` on a machine as slow as an emulated one.
 fn watchdog() -> Duration {
@@ -83,9 +88,7 @@ impl Promise {
                 self.settings.iter().fold(World::builder(), |builder, set| set(builder)),
                 self.check,
             );
-            // The descriptors of two such worlds, with all their ranks connected, may be more than a process gets.
-            static CROWD: Mutex<()> = Mutex::new(());
-            let _alone = (ranks >= 8).then(|| CROWD.lock());
+            let _room = block_on(RANKS.acquire_many(ranks.min(MOST_RANKS) as u32));
             watch(format!("{ranks} ranks, seed {seed}"), async move || {
                 check(transport(builder, ranks, seed)?).await
             });
