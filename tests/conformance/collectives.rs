@@ -35,7 +35,7 @@ fn collectives_keep_their_promises_on_up_to_thirteen_simulated_ranks() {
     ];
     for check in checks {
         let sizes = || vec![2, 3, 4, 6, 7, 8, 11, 13];
-        Promise { sizes, settings: &[offloading], check }.keep_on(unmapped, 1);
+        Promise { sizes, has_one_size: false, settings: &[offloading], check }.keep_on(unmapped, 1);
     }
 }
 

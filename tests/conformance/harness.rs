@@ -41,6 +41,7 @@ macro_rules! promises {
 
             const PROMISE: crate::harness::Promise = crate::harness::Promise {
                 sizes: || $sizes.into_iter().collect(),
+                has_one_size: false,
                 settings: &[$($settings)?],
                 check: |worlds| Box::pin(super::$promise(worlds)),
             };
@@ -53,21 +54,21 @@ macro_rules! promises {
                 on_the_simulator_with_frames_only(frames_only, 2)
                 on_the_simulator_with_threads(threaded, 2)
                 on_tcp_alone(tcp, 1)
-                on_tcp_with_encryption(encrypted_tcp, 1)
-                on_tcp_with_two_rails(two_rails, 1)
+                on_tcp_with_encryption(encrypted_tcp, 1, one_size)
+                on_tcp_with_two_rails(two_rails, 1, one_size)
                 on_libfabric_alone(libfabric, 1)
-                on_libfabric_with_basic_registration(basic_registration, 1)
-                on_the_stand_in_for_efa(efa, 1)
-                on_the_stand_in_for_cxi(cxi, 1)
-                on_the_stand_in_for_verbs_with_two_rails(verbs, 1)
-                on_the_stand_in_with_small_limits(tiny, 1)
+                on_libfabric_with_basic_registration(basic_registration, 1, one_size)
+                on_the_stand_in_for_efa(efa, 1, one_size)
+                on_the_stand_in_for_cxi(cxi, 1, one_size)
+                on_the_stand_in_for_verbs_with_two_rails(verbs, 1, one_size)
+                on_the_stand_in_with_small_limits(tiny, 1, one_size)
             }}
         }
     )*};
-    (@tests { $($name:ident($transport:ident, $seeds:expr))* }) => {$(
+    (@tests { $($name:ident($transport:ident, $seeds:expr $(, $narrow:ident)?))* }) => {$(
         #[test]
         fn $name() {
-            PROMISE.keep_on(crate::harness::$transport, $seeds);
+            PROMISE$(.$narrow())?.keep_on(crate::harness::$transport, $seeds);
         }
     )*};
 }
@@ -75,14 +76,23 @@ macro_rules! promises {
 /// Its parts are plain functions, so that it is compiled once for all transports.
 pub struct Promise {
     pub sizes: fn() -> Vec<usize>,
+    pub has_one_size: bool,
     pub settings: &'static [fn(Builder) -> Builder],
     pub check: fn(Vec<World>) -> LocalBoxFuture<'static, Result<()>>,
 }
 
 impl Promise {
+    /// For a variant that differs from another only in how two ranks talk. It gets the size that is nearest to three.
+    pub fn one_size(self) -> Self {
+        Self { has_one_size: true, ..self }
+    }
+
     pub fn keep_on(&self, transport: fn(Builder, usize, u64) -> Result<Vec<World>>, count: u64) {
-        for (ranks, seed) in
-            (self.sizes)().into_iter().flat_map(|n| seeds(count).map(move |seed| (n, seed)))
+        let mut sizes = (self.sizes)();
+        if self.has_one_size {
+            sizes = sizes.into_iter().min_by_key(|ranks| ranks.abs_diff(3)).into_iter().collect();
+        }
+        for (ranks, seed) in sizes.into_iter().flat_map(|n| seeds(count).map(move |seed| (n, seed)))
         {
             let (builder, check) = (
                 self.settings.iter().fold(World::builder(), |builder, set| set(builder)),

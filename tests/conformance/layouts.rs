@@ -159,7 +159,7 @@ async fn longest_layouts_work(worlds: Vec<World>) -> Result<()> {
 #[test]
 fn a_layout_of_half_a_million_blocks_works_and_lets_other_traffic_pass() {
     let check = |worlds| Box::pin(longest_layouts_work(worlds)) as _;
-    let promise = Promise { sizes: || vec![2], settings: &[], check };
+    let promise = Promise { sizes: || vec![2], has_one_size: false, settings: &[], check };
     promise.keep_on(shared_memory, 1);
     promise.keep_on(unmapped, 1);
 }
