@@ -100,7 +100,7 @@ impl Operation {
     }
 
     /// As `new`, for an operation that no cancel stops.
-    pub(crate) fn steadfast<T: Send + 'static>(
+    pub(crate) fn uncancellable<T: Send + 'static>(
         future: rma_async::Operation<T>,
         finish: impl FnOnce(Python<'_>, rma_async::Result<T>) -> Result<Object> + Send + 'static,
     ) -> Self {

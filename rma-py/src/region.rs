@@ -49,7 +49,7 @@ where
 
     fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Operation {
         let (region, give_back) = *self;
-        Operation::steadfast(region.revoke(), move |py, buffer| {
+        Operation::uncancellable(region.revoke(), move |py, buffer| {
             // After an error the memory may still be reached, so each later revoke raises that too.
             let buffer = buffer?;
             drop(

@@ -67,13 +67,7 @@ class OutOfBounds(Error, IndexError):
 BY_KIND: dict[str, type[Error]] = defaultdict(
     lambda: Error,
     {cls.__name__: cls for cls in Error.__subclasses__()},
-    Bootstrap=Error,
-    BrokenPipe=Error,
     OutOfMemory=Limit,
-    OutsideEpoch=Error,
-    Panicked=Error,
-    PeerFailed=Error,
-    Poisoned=Error,
     QueueFull=Limit,
     ReadOnly=InvalidInput,
     TooLarge=Limit,
