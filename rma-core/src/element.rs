@@ -5,7 +5,7 @@ use std::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// An element's size and, for the primitive numbers, its kind.
+/// An element's size and, for the primitive numbers and the [named] types, its kind.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
@@ -19,6 +19,45 @@ const OTHER: u32 = 0;
 const UNSIGNED: u32 = 1;
 const SIGNED: u32 = 2;
 const FLOAT: u32 = 3;
+
+/// Defines each type, with its kind and its name.
+macro_rules! named {
+    ($($type:ident: $size:literal $kind:literal $name:literal,)*) => {
+        /// The element types of arrays in other languages that Rust lacks. They are only moved.
+        pub mod named {
+            $(
+                #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+                #[repr(transparent)]
+                pub struct $type([u8; $size]);
+            )*
+        }
+
+        #[inline(always)]
+        fn kind_of_named<T: 'static>() -> u32 {
+            $(if TypeId::of::<T>() == TypeId::of::<named::$type>() { $kind } else)* { OTHER }
+        }
+
+        fn name_of(element: Element) -> Option<&'static str> {
+            match (element.size, element.kind) {
+                $(($size, $kind) => Some($name),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+named! {
+    Float16: 2 3 "float16",
+    Bfloat16: 2 4 "bfloat16",
+    Complex64: 8 5 "complex64",
+    Complex128: 16 5 "complex128",
+    Bool: 1 6 "bool",
+    Float8E4m3fn: 1 7 "float8_e4m3fn",
+    Float8E4m3fnuz: 1 8 "float8_e4m3fnuz",
+    Float8E5m2: 1 9 "float8_e5m2",
+    Float8E5m2fnuz: 1 10 "float8_e5m2fnuz",
+    Float8E8m0fnu: 1 11 "float8_e8m0fnu",
+}
 
 impl Element {
     #[inline(always)]
@@ -38,7 +77,7 @@ impl Element {
         } else if among!(f32, f64) {
             FLOAT
         } else {
-            OTHER
+            kind_of_named::<T>()
         };
         Self { size: size_of::<T>() as u32, kind }
     }
@@ -75,6 +114,9 @@ impl Element {
 
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = name_of(*self) {
+            return f.write_str(name);
+        }
         let bits = u64::from(self.size) * 8;
         match self.kind {
             UNSIGNED => write!(f, "u{bits}"),
@@ -95,6 +137,14 @@ mod tests {
         assert!(!Element::of::<[u8; 4]>().fits(Element::of::<f64>()));
         assert!(Element::of::<[u8; 8]>().fits(Element::of::<f64>()));
         assert_eq!(Element::of::<i16>().to_string(), "i16");
+    }
+
+    #[test]
+    fn a_named_type_fits_no_other_type_with_a_name() {
+        let half = Element::of::<named::Float16>();
+        assert!(!half.fits(Element::of::<named::Bfloat16>()) && !half.fits(Element::of::<u16>()));
+        assert!(half.fits(half) && half.fits(Element::of::<[u8; 2]>()));
+        assert_eq!(half.to_string(), "float16");
     }
 
     #[test]

@@ -83,4 +83,4 @@ pub type Rank = u32;
 
 /// Covers the frames and every layout in shared memory. Peers must agree on it exactly.
 #[doc(hidden)]
-pub const PROTOCOL_VERSION: u32 = 8;
+pub const PROTOCOL_VERSION: u32 = 9;

@@ -12,6 +12,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use rma_async::{Endpoint, ErrorKind, Frozen, Pages, Pool};
 
+use crate::buf::Buf;
 use crate::dlpack;
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, Result, invalid};
@@ -49,7 +50,10 @@ impl Array {
         let this = match has_buffer(object).then(|| Keeper::of_buffer(object)) {
             Some(Ok((keeper, view))) => {
                 // SAFETY: the view lasts as long as the keeper.
-                let extent = unsafe { describe(view.as_ref()) }?;
+                let mut extent = unsafe { describe(view.as_ref()) }?;
+                // The buffer protocol has no format for some dtypes.
+                extent.dtype =
+                    object.cast_exact::<Buf>().map_or(extent.dtype, |buf| buf.get().dtype);
                 Self { extent, keeper }
             }
             // Arrays on a GPU may have the buffer protocol, and refuse to use it.

@@ -10,7 +10,7 @@ use rma_async::ErrorKind;
 use crate::error::{Error, Result};
 use crate::interpreter::{Helpers, call};
 
-/// The Rust type that stands for a dtype. Those that Rust lacks are arrays of bytes, which peers tell apart by size alone.
+/// The Rust type that stands for a dtype.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Storage {
     U8,
@@ -23,10 +23,16 @@ pub(crate) enum Storage {
     I64,
     F32,
     F64,
-    Bytes1,
-    Bytes2,
-    Bytes8,
-    Bytes16,
+    Float16,
+    Bfloat16,
+    Complex64,
+    Complex128,
+    Bool,
+    Float8E4m3fn,
+    Float8E4m3fnuz,
+    Float8E5m2,
+    Float8E5m2fnuz,
+    Float8E8m0fnu,
 }
 
 /// DLPack's `DLDataTypeCode`.
@@ -37,9 +43,11 @@ pub(crate) mod code {
     pub(crate) const BFLOAT: u8 = 4;
     pub(crate) const COMPLEX: u8 = 5;
     pub(crate) const BOOL: u8 = 6;
-    /// The first of eight kinds.
-    pub(crate) const FLOAT8: u8 = 7;
-    pub(crate) const LAST_FLOAT8: u8 = 14;
+    pub(crate) const E4M3FN: u8 = 10;
+    pub(crate) const E4M3FNUZ: u8 = 11;
+    pub(crate) const E5M2: u8 = 12;
+    pub(crate) const E5M2FNUZ: u8 = 13;
+    pub(crate) const E8M0FNU: u8 = 14;
 }
 
 #[derive(PartialEq, Eq)]
@@ -72,14 +80,18 @@ dtypes! {
     INT16: "int16" INT 2 c"h" I16;
     INT32: "int32" INT 4 c"i" I32;
     INT64: "int64" INT 8 c"q" I64;
-    FLOAT8: "float8" FLOAT8 1 c"B" Bytes1;
-    FLOAT16: "float16" FLOAT 2 c"e" Bytes2;
-    BFLOAT16: "bfloat16" BFLOAT 2 c"H" Bytes2;
+    E4M3FN: "float8_e4m3fn" E4M3FN 1 c"B" Float8E4m3fn;
+    E4M3FNUZ: "float8_e4m3fnuz" E4M3FNUZ 1 c"B" Float8E4m3fnuz;
+    E5M2: "float8_e5m2" E5M2 1 c"B" Float8E5m2;
+    E5M2FNUZ: "float8_e5m2fnuz" E5M2FNUZ 1 c"B" Float8E5m2fnuz;
+    E8M0FNU: "float8_e8m0fnu" E8M0FNU 1 c"B" Float8E8m0fnu;
+    FLOAT16: "float16" FLOAT 2 c"e" Float16;
+    BFLOAT16: "bfloat16" BFLOAT 2 c"H" Bfloat16;
     FLOAT32: "float32" FLOAT 4 c"f" F32;
     FLOAT64: "float64" FLOAT 8 c"d" F64;
-    COMPLEX64: "complex64" COMPLEX 8 c"Zf" Bytes8;
-    COMPLEX128: "complex128" COMPLEX 16 c"Zd" Bytes16;
-    BOOL: "bool" BOOL 1 c"?" Bytes1;
+    COMPLEX64: "complex64" COMPLEX 8 c"Zf" Complex64;
+    COMPLEX128: "complex128" COMPLEX 16 c"Zd" Complex128;
+    BOOL: "bool" BOOL 1 c"?" Bool;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,8 +99,6 @@ pub(crate) struct Dtype(&'static Description);
 
 impl Dtype {
     pub(crate) fn of_code(code: u8, size: usize) -> Option<Self> {
-        let is_float8 = (code::FLOAT8..=code::LAST_FLOAT8).contains(&code);
-        let code = if is_float8 { code::FLOAT8 } else { code };
         Self::ALL.iter().copied().find(|dtype| (dtype.code, dtype.size) == (code, size))
     }
 
@@ -170,8 +180,12 @@ impl FromPyObject<'_, '_> for Dtype {
 /// Evaluates `$body`, a `Result`, with `$t` as the Rust type of `$dtype`. The first word says which dtypes are allowed.
 macro_rules! typed {
     (any $dtype:expr, $t:ident => $body:expr) => {
-        typed!(@ $dtype, $t, $body, "", U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64,
-            Bytes1 [u8; 1], Bytes2 [u8; 2], Bytes8 [u8; 8], Bytes16 [u8; 16])
+        typed!(@named $dtype, $t, $body, Float16 Bfloat16 Complex64 Complex128 Bool
+            Float8E4m3fn Float8E4m3fnuz Float8E5m2 Float8E5m2fnuz Float8E8m0fnu)
+    };
+    (@named $dtype:expr, $t:ident, $body:expr, $($named:ident)*) => {
+        typed!(@ $dtype, $t, $body, "", U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64
+            $(, $named rma_core::element::named::$named)*)
     };
     (number $dtype:expr, $t:ident => $body:expr) => {
         typed!(@ $dtype, $t, $body, "an integer, float32 or float64",

@@ -160,3 +160,24 @@ def test_a_refused_collective_fails_on_every_rank_and_leaves_them_in_step(slip):
     with pytest.raises(rma.Error, match="rank 1"):
         theirs.wait()
     assert [total.wait() for total in [good.allreduce_value(1), bad.allreduce_value(2)]] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("float16", "bfloat16"),
+        ("bfloat16", "uint16"),
+        ("float8_e4m3fn", "float8_e5m2"),
+        ("bool", "uint8"),
+        ("complex64", "float64"),
+    ],
+)
+def test_peers_tell_dtypes_of_one_size_apart(ours, theirs):
+    here, there = rma.World.local(2)
+    region = here.expose(here.buf(4, ours))
+    here.peer(1).send(0, here.buf(4, ours))
+    gathers = here.allgather(here.buf(4, ours)), there.allgather(there.buf(4, theirs))
+    for operation in there.peer(0).attach(region.token, theirs), there.recv(0, theirs), *gathers:
+        with pytest.raises(rma.Mismatch, match=ours):
+            operation.wait()
+    assert there.recv(0, ours).wait().buffer.dtype == ours

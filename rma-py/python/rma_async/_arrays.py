@@ -53,7 +53,7 @@ def _held_in_place(torch: Any, tensor: Any) -> Any:
 def dtype_name(dtype: object) -> str:
     """The name of a dtype of numpy or torch, or of a Python type."""
     name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
-    return "float8" if name.startswith("float8_") else _ALIASES.get(name, name)
+    return _ALIASES.get(name, name)
 
 
 def page_numbers(numbers: Iterable[SupportsIndex], limit: int) -> list[int]:
