@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytemuck::Pod;
-use rma_core::error::Result;
+use rma_core::error::{ErrorKind, Result};
 use rma_core::ops::OpId;
 
 use crate::engine::driver::{Outcome, Output};
@@ -77,6 +77,14 @@ pub(crate) fn buffer<B: Source>(wait: Wait<'_, '_>) -> Poll<Result<B, Failed<B>>
 pub(crate) fn revoked<B: Source>(wait: Wait<'_, '_>) -> Poll<Result<B, Failed<B>>> {
     wait.then(|outcome, handle| {
         with_buffer(copy_retired(outcome, handle)).map(|((), buffer)| buffer)
+    })
+}
+
+/// Fails only if the memory has not come back from a lost peer.
+pub(crate) fn recalled(wait: Wait<'_, '_>) -> Poll<Result<()>> {
+    outcome(wait).map(|Outcome { result, buffer, .. }| match (result, buffer) {
+        (Err(error), None) if error.kind() == ErrorKind::PeerLost => Err(error),
+        _ => Ok(()),
     })
 }
 

@@ -249,7 +249,7 @@ frames! {
     /// Says where in their pool the pages of a region lie, ahead of its descriptor. The offset and the length of each
     /// run follow, as two words. The table lasts until the region's `Revoke`.
     55 PageTable { region: RegionId, is_last: u64 }
-    /// The sender has cancelled the message that it announced as `op`. It is still answered by `Finished`.
+    /// The sender has cancelled the message or the loan that it announced as `op`. It is still answered by `Finished`.
     56 Retract { op: u64 }
     /// Answered at once by `Clock`. A server asks when it cannot tell whether a call has expired.
     57 ReadClock { op: u64 }

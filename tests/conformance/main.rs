@@ -47,6 +47,7 @@ mod order;
 mod pipes;
 mod pools;
 mod quotas;
+mod recalls;
 mod reductions;
 mod regions;
 mod retries;

@@ -1,10 +1,12 @@
 //! The program's own memory, when a peer is stopped, cut off or not trusted.
 
+use std::mem::forget;
 use std::pin::pin;
 
 use futures::{FutureExt, try_join};
 use rma_async::{
-    Endpoint, ErrorKind, Frozen, Pages, Peer, Pool, ProgressPlace, Region, Result, Transfer, World,
+    Endpoint, ErrorKind, Failed, Frozen, Operation, Pages, Peer, Pool, ProgressPlace, Region,
+    Result, Transfer, World,
 };
 
 use crate::data::poll_times;
@@ -120,6 +122,38 @@ fn a_stopped_peer_keeps_no_page_of_a_dropped_handler(is_put: bool) {
 cases! { a_stopped_peer_keeps_no_page_of_a_dropped_handler:
     a_put_that_is_cancelled_on_drop_frees_its_pages(true);
     a_get_that_is_cancelled_on_drop_frees_its_pages(false);
+}
+
+type Filling<T> = Operation<T, Failed<Pages<u8>>>;
+
+/// Rank 1 `joins` what rank 0 `starts`, and then stops. Over RDMA it has to answer.
+fn a_recall_needs_nothing_from_a_stopped_peer<T>(
+    starts: fn(&World, Pages<u8>) -> Filling<T>,
+    joins: fn(&World, Pages<u8>),
+) {
+    alone(|| {
+        let [here, there] = stoppable_pair();
+        let ours = pool(here.endpoint(), 1);
+        let operation = starts(&here, every_other(&ours));
+        joins(&there, every_other(&pool(there.endpoint(), 2)));
+        take_turns([&here, &there], 3);
+        let mut recall = operation.recall();
+        let at_once = (&mut recall).now_or_never();
+        assert!(at_once.is_some() || ON_FABRIC);
+        at_once.map_or_else(|| drive(&there, recall), Result::unwrap);
+        assert_eq!(ours.free(), PAGES);
+    });
+}
+
+fn broadcast<const ROOT: usize>(world: &World, pages: Pages<u8>) -> Transfer<Pages<u8>> {
+    world.broadcast(ROOT, pages)
+}
+
+cases! { a_recall_needs_nothing_from_a_stopped_peer:
+    a_recalled_send_frees_its_pages(|world, pages| other(world).send(0, pages), |world, pages| forget(world.recv_into(0, pages)));
+    a_recalled_receive_frees_its_pages(|world, pages| world.recv_into(0, pages), |world, pages| drop(other(world).send(0, pages)));
+    a_recalled_root_frees_its_pages(broadcast::<0>, |world, pages| drop(broadcast::<0>(world, pages)));
+    a_recalled_leaf_frees_its_pages(broadcast::<1>, |world, pages| drop(broadcast::<1>(world, pages)));
 }
 
 #[test]

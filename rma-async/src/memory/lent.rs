@@ -79,6 +79,16 @@ impl Lent {
         self.0.take().expect("it is taken only as the loan ends")
     }
 
+    /// As [`Self::reclaim`], and leaves an empty loan in its place.
+    ///
+    /// # Safety
+    ///
+    /// As for `reclaim`.
+    pub(crate) unsafe fn take(&mut self) -> Raw {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { std::mem::replace(self, Self::new(Raw::private(Vec::new()))).reclaim() }
+    }
+
     /// Ends the loan of a part, and leaves the rest as it is.
     ///
     /// # Safety

@@ -1,5 +1,6 @@
 //! The future that every operation returns.
 
+mod entry;
 mod watching;
 
 use std::fmt;
@@ -10,14 +11,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::FusedFuture;
-use rma_core::Rank;
 use rma_core::error::Error;
 use rma_core::ops::OpId;
 
+pub(crate) use entry::Entry;
+
 use crate::Failed;
-use crate::engine::base::Op;
-use crate::engine::driver::{self, Driver};
-use crate::finish::{Finish, Wait};
+use crate::engine::driver::Driver;
+use crate::finish::{self, Finish, Wait};
 use crate::progress::Handle;
 
 /// An operation that is under way, and the future of its result.
@@ -92,76 +93,6 @@ impl<T> Drop for Offer<T> {
 
 /// An operation that owns a buffer, and gives it back when it ends.
 pub type Transfer<B> = Operation<B, Failed<B>>;
-
-/// An entry in the operation table. It is two words, so that the out-of-line code that makes one
-/// does not force the inline path's result through memory.
-pub(crate) struct Entry {
-    /// `None` once the entry is claimed.
-    handle: Option<Arc<Handle>>,
-    id: OpId,
-}
-
-impl Entry {
-    #[inline(always)]
-    pub(crate) fn new(handle: &Arc<Handle>, id: OpId) -> Self {
-        Self { handle: Some(handle.clone()), id }
-    }
-
-    /// As `new`, but takes the caller's `handle` instead of cloning it.
-    #[inline(always)]
-    pub(crate) fn with(handle: Arc<Handle>, id: OpId) -> Self {
-        Self { handle: Some(handle), id }
-    }
-
-    #[inline(always)]
-    pub(crate) fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut Driver) -> OpId) -> Self {
-        let id = start(&mut handle.lock());
-        Self::new(handle, id)
-    }
-
-    /// Makes the entry of a call that failed before it became an operation. `peer` is its target, if it has one.
-    #[cold]
-    pub(crate) fn failed(handle: &Arc<Handle>, peer: Option<Rank>, error: &Error) -> Self {
-        Self::start(handle, |driver| driver.base.fail(Op::failed(peer), error.clone()))
-    }
-
-    /// Tells the engine that the program has received this entry's error.
-    #[cold]
-    fn claim_failure(mut self) {
-        if let Some(handle) = self.handle.take() {
-            let outcome = handle.lane_of(self.id).lock().claim::<()>(self.id);
-            drop(outcome);
-        }
-    }
-
-    #[cold]
-    fn abort(&self) {
-        self.handle
-            .iter()
-            .for_each(|handle| driver::abort(&mut handle.lane_of(self.id).lock(), self.id));
-    }
-
-    #[cold]
-    fn cancel_collective(&self) {
-        self.handle.iter().for_each(|handle| {
-            handle.lock().collectives.on_cancelled(handle.context, self.id, handle.rank)
-        });
-    }
-}
-
-impl Drop for Entry {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(handle) = self.handle.take() {
-            abandon(handle, self.id);
-        }
-    }
-}
-
-#[inline(never)]
-fn abandon(handle: Arc<Handle>, id: OpId) {
-    handle.lane_of(id).lock().abandon(id);
-}
 
 impl<T, E> Operation<T, E> {
     #[inline(always)]
@@ -252,9 +183,42 @@ impl<T, B> Operation<T, Failed<B>> {
         self
     }
 
-    /// Has the operation [cancelled](Self::cancel) if this future is dropped, as that of a handler is when its call is cancelled.
+    /// Gives up the operation and its buffer. The result resolves once nothing reads or writes the program's own memory in that
+    /// buffer. This is for memory that the program can reach in other ways too, such as that of another language.
     ///
-    /// On shared memory and TCP, a put or a get then lets go of its buffer at once, even if the peer is stopped.
+    /// A transfer or a send is [cancelled](Self::cancel), and a receive loses no message. A collective fails on this rank and
+    /// on those that lack its data, and the world's next one fails on all. No flush or close reports an error of the operation.
+    ///
+    /// On shared memory and TCP this waits for no peer, even one that is stopped. Over RDMA it waits for the transfers that the
+    /// provider has, and for the answer of a peer that has been offered the memory.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`PeerLost`](crate::ErrorKind::PeerLost) if a lost peer may still reach the memory by RDMA.
+    ///
+    /// # Cancel safety
+    ///
+    /// The recall goes on, and pages return to their pool when it ends.
+    pub fn recall(mut self) -> Operation<()> {
+        let awaited = match std::mem::replace(&mut *self.stage, Stage::Spent) {
+            Stage::Waiting(entry, _) => {
+                if self.on_drop == OnDrop::FailNextCollective {
+                    entry.cancel_collective();
+                }
+                entry.recall()
+            }
+            Stage::Failed(failed) => {
+                take_failure(*failed);
+                None
+            }
+            _ => None,
+        };
+        awaited.map_or(Operation::ready(()), |entry| Operation::waiting(entry, finish::recalled))
+    }
+
+    /// Has a transfer, a send or a receive [recalled](Self::recall) if this future is dropped, as that of a handler is when its call is cancelled.
+    ///
+    /// On shared memory and TCP it then lets go of its pages at once, even if the peer is stopped.
     pub fn cancel_on_drop(mut self) -> Self {
         if self.on_drop == OnDrop::Nothing {
             self.on_drop = OnDrop::Cancel;
@@ -335,7 +299,7 @@ impl<T, E> Drop for Operation<T, E> {
     fn drop(&mut self) {
         if !self.is_terminated() {
             match (self.on_drop, &*self.stage) {
-                (OnDrop::Cancel, Stage::Waiting(entry, _)) => entry.abort(),
+                (OnDrop::Cancel, Stage::Waiting(entry, _)) => entry.recall_unawaited(),
                 (OnDrop::FailNextCollective, Stage::Waiting(entry, _)) => entry.cancel_collective(),
                 _ => {}
             }

@@ -296,6 +296,21 @@ impl Context {
         self.unread.remove(at)
     }
 
+    /// Turns an unread header with the loan `op` into one with the fault that `from` has cancelled the collective.
+    /// Returns false if there is none. The caller declines the loan.
+    pub fn retract(&mut self, from: Rank, op: u64) -> bool {
+        let has_loan = |it: &&mut Unread| {
+            it.from == from
+                && matches!(Loan::of(&it.header, &it.data), Ok(Some(loan)) if loan.op == op)
+        };
+        let Some(Unread { header, data, .. }) = self.unread.iter_mut().find(has_loan) else {
+            return false;
+        };
+        let fault = Fault::of(&Cause::Cancelled { rank: from }.into(), from);
+        (*header, *data) = (CollectiveHeader { is_lent: 0, fault, ..*header }, Vec::new());
+        true
+    }
+
     /// Handles a partner's header. The caller must have carried out every pending action first.
     #[inline(always)]
     pub fn on_header(

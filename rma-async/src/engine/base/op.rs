@@ -45,6 +45,12 @@ pub(crate) trait Handler {
     /// The program wants an unfinished operation to end soon, and to give back its buffer. By default it goes on.
     fn abort(&mut self, _id: OpId) {}
 
+    /// After an abort, the program gives up an unfinished operation, and wants its own memory out of use. Returns
+    /// the operation that ends once it is, unless it is so now. By default the operation has no such memory.
+    fn recall(&mut self, _id: OpId) -> Option<OpId> {
+        None
+    }
+
     /// The link of a [tracked](Base::track) operation is lost.
     fn fail(&mut self, id: OpId, error: Error);
 

@@ -6,7 +6,7 @@ use std::mem::take;
 use rma_core::Rank;
 use rma_core::collective::{Area, INLINE, Local, Span, Take};
 use rma_core::contain::contain;
-use rma_core::error::{Result, invalid};
+use rma_core::error::{Cause, ErrorKind, Result, invalid};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, CollectiveHeader, Loan, status};
 
@@ -15,9 +15,21 @@ use crate::engine::base::{Busy, Kick, LinkId, OperationKind, Part};
 
 /// Bytes that a send or a receive has, until that part ends.
 pub(super) struct Away {
+    pub(super) part: OpId,
     kind: OperationKind,
     pub(super) partner: Rank,
     span: Span,
+    pub(super) is_in_heap: bool,
+    pub(super) fate: Fate,
+}
+
+/// What becomes of the bytes when their part ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Returned,
+    /// The program has [recalled](super::recall) them, and waits until they are out of use.
+    Awaited,
+    Forgotten,
 }
 
 impl Away {
@@ -66,8 +78,9 @@ impl Collectives<'_> {
             return Err(Busy);
         } else if !is_sent {
             let bytes = runner.buffers.lend(give);
+            let is_in_heap = bytes.is_in_heap();
             let (part, loan) = self.messages().lend(partner, bytes);
-            self.add_part(context, part, Away { kind: OperationKind::Send, partner, span: give });
+            self.add_part(context, part, give, is_in_heap);
             match loan {
                 // It goes behind the page table that its descriptor may need.
                 Ok(loan) => {
@@ -104,8 +117,10 @@ impl Collectives<'_> {
         let mut messages = super::Messages { base, regions, rma, groups, own: messages };
         let buffers = &mut own.runner(context).buffers;
         if !buffers.room(span).is_some_and(|room| messages.try_read_loan(partner, &loan, room)) {
-            let part = messages.read_loan(partner, loan, buffers.lend(span));
-            self.add_part(context, part, Away { kind: OperationKind::Receive, partner, span });
+            let bytes = buffers.lend(span);
+            let is_in_heap = bytes.is_in_heap();
+            let part = messages.read_loan(partner, loan, bytes);
+            self.add_part(context, part, span, is_in_heap);
         }
     }
 
@@ -114,9 +129,10 @@ impl Collectives<'_> {
         self.base.post(partner, wire::Finished { op, status: status::OK });
     }
 
-    fn add_part(&mut self, context: u64, part: OpId, away: Away) {
+    fn add_part(&mut self, context: u64, part: OpId, span: Span, is_in_heap: bool) {
+        let (kind, partner) = (self.base.ops[part].kind, self.base.peer_of(part));
         let runner = self.own.runner(context);
-        runner.away.push(away);
+        runner.away.push(Away { part, kind, partner, span, is_in_heap, fate: Fate::Returned });
         runner.context.add_part();
         self.base.adopt(runner.current.expect("the collective is under way"), part);
     }
@@ -125,8 +141,16 @@ impl Collectives<'_> {
         let runner = self.own.runner(context);
         let is_it = |away: &Away| (away.kind, Some(away.partner)) == (part.op.kind, part.op.peer);
         let at = runner.away.iter().position(is_it).expect("the collective waits for its parts");
-        runner.buffers.give_back(runner.away.swap_remove(at).span, part.op.buffer.take());
-        runner.context.on_part_ended(part.result.clone());
+        let Away { partner, span, fate, .. } = runner.away.swap_remove(at);
+        runner.context.on_part_ended(part.result.clone().map_err(|error| match error.kind() {
+            ErrorKind::Cancelled => Cause::Cancelled { rank: partner }.into(),
+            _ => error,
+        }));
+        match fate {
+            Fate::Returned => runner.buffers.give_back(span, part.op.buffer.take()),
+            Fate::Awaited => self.on_recalled(context, part.op.buffer.take(), part.result.clone()),
+            Fate::Forgotten => {}
+        }
         self.advance(context);
     }
 
@@ -140,15 +164,22 @@ impl Collectives<'_> {
             return runner.context.on_part_ended(Ok(()));
         }
         let buffers = take(&mut runner.buffers);
+        runner.is_merging = true;
         self.own.mergings.push_back(Box::new(Merging { context, local, buffers, result: Ok(()) }));
         // Whoever polls takes this next, and that is mostly the thread that is here.
         self.base.kick(Kick::IfAsleep);
     }
 
-    pub(crate) fn on_merged(&mut self, Merging { context, buffers, result, .. }: Merging) {
+    pub(crate) fn on_merged(&mut self, Merging { context, mut buffers, result, .. }: Merging) {
         let runner = self.own.runner(context);
-        runner.buffers = buffers;
+        runner.is_merging = false;
         runner.context.on_part_ended(result);
+        if runner.recall.is_some() {
+            let memory = buffers.finish(self.base);
+            self.on_recalled(context, memory, Ok(()));
+        } else {
+            runner.buffers = buffers;
+        }
         self.advance(context);
     }
 }

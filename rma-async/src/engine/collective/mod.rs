@@ -6,6 +6,7 @@
 
 mod buffers;
 mod exchange;
+mod recall;
 mod runner;
 mod worlds;
 
@@ -287,6 +288,11 @@ impl Collectives<'_> {
 impl Handler for Collectives<'_> {
     fn fail(&mut self, id: OpId, error: Error) {
         self.base.complete(id, Err(error));
+    }
+
+    fn recall(&mut self, id: OpId) -> Option<OpId> {
+        let CollectiveRequest::Run { context, .. } = *self.request(id) else { return None };
+        self.recall_buffers(context, id)
     }
 
     fn on_part(&mut self, id: OpId, part: &mut Part) {

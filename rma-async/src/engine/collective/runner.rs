@@ -9,7 +9,8 @@ use rma_core::error::{Cause, Checked, Error, Result};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Loan};
 
-use super::exchange::Away;
+use super::exchange::{Away, Fate};
+use super::recall::Recall;
 use super::{Buffers, Collectives, Requests};
 use crate::engine::base::{Base, Busy, Exit, FlushOf, LinkId, Spin};
 
@@ -22,6 +23,9 @@ pub(super) struct Runner {
     pub(super) current: Option<OpId>,
     pub(super) buffers: Buffers,
     pub(super) away: Vec<Away>,
+    /// A local step has that memory, outside the lock.
+    pub(super) is_merging: bool,
+    pub(super) recall: Option<Recall>,
     queue: VecDeque<Collective>,
     /// The collective that was entered last.
     latest: Option<Intent>,
@@ -66,6 +70,8 @@ impl Runner {
             current,
             buffers,
             away,
+            is_merging: false,
+            recall: None,
             queue,
             latest: None,
             is_cancelled,
@@ -76,6 +82,15 @@ impl Runner {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.current.is_none() && self.queue.is_empty()
+    }
+
+    pub(super) fn awaits_loans(&self) -> bool {
+        self.away.iter().any(|away| away.fate == Fate::Awaited)
+    }
+
+    /// The collective `id`, if it has not begun.
+    pub(super) fn queued(&mut self, id: OpId) -> Option<&mut Collective> {
+        self.queue.iter_mut().find(|queued| queued.id == id)
     }
 
     /// The collective that was entered after `id`, if it has not begun and is the same call as the one before it.
@@ -133,11 +148,8 @@ impl Collectives<'_> {
     }
 
     pub(super) fn on_flushed(&mut self, context: u64, id: OpId) {
-        let mut queue = self.own.runner(context).queue.iter_mut();
-        queue
-            .find(|this| this.id == id)
-            .expect("the collective waits for its flush")
-            .awaits_flush = false;
+        let queued = self.own.runner(context).queued(id);
+        queued.expect("the collective waits for its flush").awaits_flush = false;
         self.advance(context);
     }
 

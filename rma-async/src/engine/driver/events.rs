@@ -124,7 +124,10 @@ fn dispatch(driver: &mut Driver, peer: Rank, frame: Frame, payload: &[u8]) -> Ch
         Frame::Brief(brief) => driver.messages().on_brief(peer, brief, payload)?,
         Frame::Announce(announce) => driver.messages().on_announce(peer, announce)?,
         Frame::Finished(finished) => driver.messages().on_finished(peer, finished)?,
-        Frame::Retract(retract) => driver.messages().on_retract(peer, retract),
+        Frame::Retract(retract) => {
+            driver.messages().on_retract(peer, retract);
+            driver.collectives().on_retract(peer, retract)
+        }
         Frame::Sealed(sealed) => driver.messages().on_sealed(peer, sealed)?,
         Frame::Notify(notify) => driver.messages().on_notify(peer, notify.tag, true)?,
         Frame::LastNotify(notify) => driver.messages().on_last_notify(peer, notify.tag)?,

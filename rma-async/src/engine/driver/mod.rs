@@ -31,7 +31,7 @@ use loss::on_loss;
 pub(crate) use mail::{obey, on_report};
 pub(crate) use offload::Offload;
 use operations::on_orphaned;
-pub(crate) use operations::{Outcome, Output, abandon, abort, claim, list_pending};
+pub(crate) use operations::{Outcome, Output, abandon, abort, claim, list_pending, recall};
 pub(crate) use services::Services;
 pub(crate) use shutdown::Shutdown;
 use shutdown::ShutdownState;

@@ -202,6 +202,23 @@ pub(crate) fn abort(driver: &mut Driver, id: OpId) {
     }
 }
 
+/// The program gives up `id`, and wants its own memory out of use. Returns the operation that ends once it is, unless
+/// it is so now. If that is not `id`, the caller abandons `id`.
+pub(crate) fn recall(driver: &mut Driver, id: OpId) -> Option<OpId> {
+    abort(driver, id);
+    driver.drain();
+    let service = driver.base.ops[id].service;
+    if !matches!(service, Service::Rma | Service::Message | Service::Collective) {
+        return None;
+    }
+    driver.base.ignore_error(id);
+    if driver.base.ops.is_unfinished(id) {
+        return with_handler!(driver, service, |it| it.recall(id));
+    }
+    // The error of an operation that has lost its buffer says that a peer may still reach that.
+    (!driver.base.ops.has_succeeded(id) && driver.base.ops[id].buffer.is_none()).then_some(id)
+}
+
 /// An operation with no future has ended.
 pub(super) fn on_orphaned(driver: &mut Driver, mut part: Part) {
     with_handler!(driver, part.op.service, |it| it.discard(&mut part.op, &part.result));

@@ -4,7 +4,7 @@ use std::mem::{replace, take};
 
 use rma_core::Rank;
 use rma_core::error::{Cause, Error, ErrorKind, Result, lost};
-use rma_core::matching::Tag;
+use rma_core::matching::{Tag, world};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, status};
 
@@ -143,7 +143,12 @@ impl Messages<'_> {
         if is_retracted {
             self.turn_down(key, source, status::CANCELLED);
         } else if !is_wanted && !message.body.is_busy() {
-            self.turn_down(key, source, status::CLOSED);
+            // A loan that is declined has done its part.
+            self.turn_down(
+                key,
+                source,
+                if tag.world == world::LOANS { status::OK } else { status::CLOSED },
+            );
         } else if !replace(&mut message.is_queued, true) {
             self.own.inbox.unexpected.insert(tag, source, ticket, key);
         }
@@ -336,19 +341,20 @@ impl Messages<'_> {
     }
 
     /// Cuts short the read into the pages of the dropped receive `id`, so that the next receive reads the message afresh.
-    /// The program may be using those pages again, if nothing but their owner's word keeps it from them.
-    pub(super) fn undo_read(&mut self, id: OpId) {
+    /// Returns false if a NIC or a copy may write those pages until the read ends.
+    pub(super) fn undo_read(&mut self, id: OpId) -> bool {
         let mut lent = self.own.inbox.messages.iter_mut().filter(|(_, it)| it.lender == Some(id));
         let transfer = lent.find_map(|(_, message)| match &mut message.body {
             Payload::Moving { transfer, is_into_pages: true, is_undone, .. } => {
-                *is_undone = true;
-                Some(*transfer)
+                Some((*transfer, replace(is_undone, true)))
             }
             _ => None,
         });
-        if let Some(transfer) = transfer {
+        let Some((transfer, was_undone)) = transfer else { return true };
+        if !was_undone {
             self.rma().cancel_transfer(transfer, Cause::Aborted.into());
         }
+        self.rma().free_if_cancelled(transfer)
     }
 
     pub(crate) fn on_read(&mut self, key: usize, buffer: Option<Raw>, result: Result<()>) {
@@ -357,12 +363,23 @@ impl Messages<'_> {
             unreachable!("only this call ends the moving")
         };
         message.is_reachable &= is_undone;
+        // A sender that has recalled its buffer refuses reads, and that can overtake its `Retract`.
+        let result = result.map_err(|error| match error.kind() {
+            ErrorKind::Revoked => Cause::Retracted { rank: message.envelope.source }.into(),
+            _ => error,
+        });
         let is_cut_short = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled);
         if let Some(announced) =
             announced.filter(|_| is_undone && is_cut_short && !message.is_retracted)
         {
-            (message.body, message.lender) = (Payload::Announced(announced), None);
-            self.base.free(buffer);
+            message.body = Payload::Announced(announced);
+            match message.lender.take().filter(|&id| self.base.ops.is_unfinished(id)) {
+                Some(recalled) => {
+                    self.base.ops[recalled].buffer = buffer;
+                    self.base.complete(recalled, result);
+                }
+                None => self.base.free(buffer),
+            }
             return self.advance(key);
         }
         let code = match result.as_ref().map_err(Error::kind) {

@@ -35,6 +35,12 @@ impl Messages<'_> {
         is_read
     }
 
+    /// Takes the bytes from the send or the receive of a loan. Returns false if they are in use until that ends.
+    pub(crate) fn recall_loan(&mut self, id: OpId) -> bool {
+        self.abort_request(id);
+        self.recall_request(id)
+    }
+
     /// Reads a loan into `buffer`, which is as long.
     pub(crate) fn read_loan(&mut self, peer: Rank, Loan { op, source }: Loan, buffer: Raw) -> OpId {
         let (element, len) = (Element::of::<u8>(), buffer.len());

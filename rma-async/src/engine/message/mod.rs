@@ -200,6 +200,10 @@ impl Handler for Messages<'_> {
         self.abort_request(id);
     }
 
+    fn recall(&mut self, id: OpId) -> Option<OpId> {
+        (!self.recall_request(id)).then_some(id)
+    }
+
     fn fail(&mut self, id: OpId, error: Error) {
         self.fail_send(id, error);
     }

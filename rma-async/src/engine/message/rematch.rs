@@ -172,11 +172,12 @@ impl Messages<'_> {
             Payload::Failed(error, buffer) => (Err(error), buffer),
             _ => unreachable!("the read has ended"),
         };
+        let quarantine = result.clone().err().filter(|_| buffer.is_none());
         self.base.ops[id].buffer = buffer;
         self.own.inbox.messages[key].body = result.and_then(|()| self.copy_out(id, len)).into();
         self.restore_buffer(id);
         if let Some(error) = self.receive(id).failure.take() {
-            self.base.complete(id, Err(error));
+            self.base.complete(id, Err(quarantine.unwrap_or(error)));
             return None;
         }
         if let Stage::Matched(other) = self.receive(id).stage { Some(other) } else { None }

@@ -28,6 +28,24 @@ impl Messages<'_> {
         }
     }
 
+    /// Takes the program's own memory from an aborted request. Returns false if that is in use until the request ends.
+    pub(super) fn recall_request(&mut self, id: OpId) -> bool {
+        match *self.request(id) {
+            MessageRequest::Send(Sending { region: Some(index), .. }) => {
+                self.regions().empty_message(index).map(|it| self.base.free(Some(it))).is_some()
+            }
+            MessageRequest::Receive(Receive { has_lent, .. }) => {
+                let is_free = !has_lent || self.undo_read(id);
+                self.receive(id).has_lent = !is_free;
+                let message = self.detach(id);
+                self.fail_receive(id, Cause::Aborted.into());
+                message.into_iter().for_each(|key| self.put_back(key));
+                is_free
+            }
+            _ => true,
+        }
+    }
+
     /// Drops a message that no receive has matched, or cuts its read short. Any other has ended or will end by itself.
     pub(crate) fn on_retract(&mut self, peer: Rank, wire::Retract { op }: wire::Retract) {
         self.rematch();

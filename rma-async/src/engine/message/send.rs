@@ -31,7 +31,7 @@ pub(super) struct Sending {
     pub(super) tag: Tag,
     element: Element,
     /// The region that holds the buffer, once it has been exported.
-    region: Option<usize>,
+    pub(super) region: Option<usize>,
 }
 
 impl Outgoing {

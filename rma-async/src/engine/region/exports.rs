@@ -251,6 +251,14 @@ impl Regions<'_> {
         unsafe { self.own.exports.table.remove(index).memory.reclaim() }
     }
 
+    /// Takes the memory out of the region of a message, unless its receiver reaches that directly. Reads are then refused.
+    pub(crate) fn empty_message(&mut self, index: usize) -> Option<Raw> {
+        self.drop_holders(index, Holder::is_served);
+        let Export { memory, holders, forgotten_holder, .. } = &mut self.own.exports.table[index];
+        // SAFETY: we applied every byte for the only holder, which is one no more.
+        (holders.is_empty() && forgotten_holder.is_none()).then(|| unsafe { memory.take() })
+    }
+
     /// Tells `peer` of a region before it asks. That only saves a round trip, so it is skipped rather
     /// than pile up behind a peer that is not reading.
     pub(crate) fn grant(&mut self, region: RegionId, peer: Rank) -> Result<()> {

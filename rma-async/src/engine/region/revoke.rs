@@ -25,6 +25,11 @@ impl Holder {
         }
     }
 
+    /// Whether this side applies every byte for the holder, so that it can stop at once.
+    pub(super) fn is_served(&self) -> bool {
+        matches!(self.reach, Reach::Streamed | Reach::Frames)
+    }
+
     fn is_mapped(&self) -> bool {
         matches!(self.reach, Reach::Mapped(_))
     }
@@ -120,8 +125,7 @@ impl Regions<'_> {
     fn finish_if_free(&mut self, index: usize) -> bool {
         let generation = self.own.exports.table[index].generation;
         self.drop_holders(index, |holder| {
-            matches!(holder.reach, Reach::Streamed | Reach::Frames)
-                || holder.is_inside(generation) == Some(false)
+            holder.is_served() || holder.is_inside(generation) == Some(false)
         });
         let Export { holders, role, forgotten_holder, .. } = &self.own.exports.table[index];
         if holders.iter().any(|holder| !holder.is_lost) {

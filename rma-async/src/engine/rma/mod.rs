@@ -165,6 +165,13 @@ impl Handler for Rma<'_> {
         }
     }
 
+    fn recall(&mut self, id: OpId) -> Option<OpId> {
+        // With no transfer, the operation only waits for an answer or to send its notification.
+        let unused = self.base.ops[id].buffer.take();
+        self.base.free(unused);
+        self.transfer_of(id).filter(|&key| !self.free_if_cancelled(key)).map(|_| id)
+    }
+
     fn on_part(&mut self, id: OpId, part: &mut Part) {
         self.on_batch_packet_done(id, part);
     }

@@ -267,15 +267,17 @@ impl Rma<'_> {
     }
 
     /// Frees the buffer of a cancelled transfer that has no future, unless a NIC or a copy may be using it.
-    pub(super) fn free_if_cancelled(&mut self, key: usize) {
-        let this = &mut self.own.transfers[key];
-        if this.is_cancelled
-            && matches!(this.region().0.access, Access::Streamed(_) | Access::Frames)
-        {
-            let local = replace(&mut this.local, Lent::new(Raw::private(Vec::new())));
+    /// Returns false if the transfer goes on with its buffer.
+    pub(crate) fn free_if_cancelled(&mut self, key: usize) -> bool {
+        let Some(this) = self.own.transfers.get_mut(key) else { return true };
+        let is_ours =
+            |far: &Arc<Attachment>| matches!(far.access, Access::Streamed(_) | Access::Frames);
+        let is_free = this.is_cancelled && this.attachment().is_some_and(is_ours);
+        if is_free {
             // SAFETY: a stream has let go of it in the cancel, and no packet of a transfer that has an error touches it.
-            self.base.free(Some(unsafe { local.reclaim() }));
+            self.base.free(Some(unsafe { this.local.take() }));
         }
+        is_free
     }
 
     fn remove_transfer(&mut self, key: usize) -> Transfer {
