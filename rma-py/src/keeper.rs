@@ -4,8 +4,8 @@
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit, ffi};
 use rma_fork::PerProcess;
 
 use crate::{Object, interpreter, lock};
@@ -24,7 +24,7 @@ unsafe impl Sync for Hold {}
 /// What keepers have left for the next [`sweep`].
 static DROPPED: PerProcess<Mutex<Vec<Hold>>> = PerProcess::initial(Mutex::new(Vec::new()));
 
-/// The collector cannot see this reference, so it takes nothing that a keeper holds for garbage.
+/// The collector cannot see this reference. It would run finalizers that may free the memory under the engine.
 pub(crate) struct Keeper(Option<Hold>);
 
 impl Keeper {
@@ -48,7 +48,7 @@ impl Keeper {
     }
 }
 
-/// A reference to an object of the program's. Only [`sweep`] drops it, since its finalizer may release the GIL.
+/// A reference to an object of the program's, which keeps no memory for the engine. Only [`sweep`] drops it, since its finalizer may release the GIL.
 pub(crate) struct Kept(Keeper);
 
 impl Kept {
@@ -57,10 +57,29 @@ impl Kept {
     }
 
     pub(crate) fn get(&self, py: Python<'_>) -> Object {
+        self.object().clone_ref(py)
+    }
+
+    fn object(&self) -> &Object {
         let Some(Hold::Object(object)) = &self.0.0 else {
             unreachable!("it was made of an object")
         };
-        object.clone_ref(py)
+        object
+    }
+}
+
+/// Shows the collector each [`Kept`] in a value, so that a cycle through one is freed.
+pub(crate) trait Traverse {
+    fn traverse(&self, _visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        Ok(())
+    }
+}
+
+impl Traverse for () {}
+
+impl Traverse for Kept {
+    fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.object())
     }
 }
 

@@ -1,13 +1,14 @@
 //! The memory that a program passes to an operation: an array or `Pages`.
 
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use rma_async::{Endpoint, Failed, Frozen, FrozenPages, Transfer};
 
 use crate::Object;
 use crate::array::Array;
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, Result};
-use crate::keeper::{Kept, swept};
+use crate::keeper::{Kept, Traverse, swept};
 use crate::operation::Operation;
 use crate::pool::Pages;
 
@@ -82,7 +83,7 @@ impl<'a, 'py> Loan<'a, 'py> {
             Memory::Array(array) => array.typed()?.into_pages(endpoint)?,
             Memory::Pages(pages) => pages.lend()?,
         };
-        Ok((pages, Lender(Kept::new(self.object.clone().unbind()))))
+        Ok((pages, Lender::new(self.object)))
     }
 
     /// The transfer that `start` makes of this memory. Its result is the object that was lent.
@@ -98,19 +99,33 @@ impl<'a, 'py> Loan<'a, 'py> {
 
 /// The transfer of a source, which has no result.
 pub(crate) fn drain<B: rma_async::Source>(transfer: Transfer<B>) -> Operation {
-    Operation::transfer(transfer, |py, result| Ok(result.map(|_| py.None())?))
+    Operation::transfer(transfer, (), |py, (), result| Ok(result.map(|_| py.None())?))
 }
 
-/// The object whose memory is being written.
+/// The object whose memory is lent.
 pub(crate) struct Lender(Kept);
 
+impl Traverse for Lender {
+    fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.0.traverse(visit)
+    }
+}
+
 impl Lender {
+    pub(crate) fn new(object: &Bound<'_, PyAny>) -> Self {
+        Self(Kept::new(object.clone().unbind()))
+    }
+
+    pub(crate) fn into_object(self, py: Python<'_>) -> Object {
+        self.0.get(py)
+    }
+
     pub(crate) fn give_back<T: Element>(
         self,
         py: Python<'_>,
         pages: rma_async::Pages<T>,
     ) -> Object {
-        let object = self.0.get(py);
+        let object = self.into_object(py);
         if let Ok(set) = object.bind(py).cast_exact::<Pages>() {
             set.get().give_back(pages);
         }
@@ -130,9 +145,9 @@ impl Lender {
     }
 
     fn after<T: Element>(self, transfer: Transfer<rma_async::Pages<T>>) -> Operation {
-        Operation::transfer(transfer, |py, result| match result {
-            Ok(pages) => Ok(self.give_back(py, pages)),
-            Err(failed) => Err(self.fail(py, failed)),
+        Operation::transfer(transfer, self, |py, lender, result| match result {
+            Ok(pages) => Ok(lender.give_back(py, pages)),
+            Err(failed) => Err(lender.fail(py, failed)),
         })
     }
 }

@@ -1,15 +1,15 @@
 //! `Message` and `Notification`, and the receives that peers and worlds share.
 
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
 use crate::Object;
 use crate::array::Array;
 use crate::buf::Buf;
 use crate::dtype::{Dtype, typed};
 use crate::error::Result;
-use crate::keeper::{Kept, Sweep, swept};
+use crate::keeper::{Kept, Sweep, Traverse, swept};
 use crate::loan::Loan;
 use crate::operation::Operation;
 
@@ -55,6 +55,10 @@ impl Message {
 
     fn __len__(&self) -> usize {
         self.len
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.buffer.traverse(&visit)
     }
 
     fn __repr__(&self) -> String {
@@ -116,7 +120,7 @@ impl Sender<'_> {
                     Self::Peer(peer) => peer.recv_into(tag, pages),
                     Self::Any(world) => world.recv_into(tag, pages),
                 };
-                Ok(Operation::transfer(receive, |py, result| match result {
+                Ok(Operation::transfer(receive, lender, |py, lender, result| match result {
                     Ok(message) => Message::of(py, message, |pages| Ok(lender.give_back(py, pages))),
                     Err(failed) => Err(lender.fail(py, failed)),
                 }))

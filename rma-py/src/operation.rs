@@ -1,6 +1,7 @@
 //! `Operation`: a future as a coroutine, which threads can also wait for.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -8,16 +9,16 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::{PyStopIteration, PyTimeoutError};
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
-use pyo3::{IntoPyObjectExt, PyTypeInfo};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyTypeInfo, PyVisit};
 use rma_async::{ErrorKind, Failed};
 use rma_core::error::Cause;
 use rma_fork::PerProcess;
 
 use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
-use crate::keeper::{Kept, Sweep, sweep};
+use crate::keeper::{Kept, Sweep, Traverse, sweep};
 use crate::signal::{Bell, Signal};
-use crate::work::{Job, OnCancel, Work};
+use crate::work::{Cancelled, Job, OnCancel, Work};
 use crate::{Object, lock};
 
 /// A thread that waits looks for Ctrl-C this often.
@@ -67,13 +68,18 @@ enum Step {
 pub(crate) struct Operation {
     state: PerProcess<Mutex<State>>,
     signal: Arc<Signal>,
+    /// `cancel` recalls it, since nothing else cuts a collective short.
+    is_collective: bool,
+    /// Its work has been replaced by the wait for its memory.
+    is_recalled: AtomicBool,
     _sweep: Sweep,
 }
 
 impl Operation {
-    fn of(work: Box<dyn Work>) -> Self {
+    pub(crate) fn of(work: Box<dyn Work>) -> Self {
         let state = PerProcess::new(Mutex::new(State::Running(work)));
-        Self { state, signal: Arc::default(), _sweep: Sweep }
+        let (signal, is_collective, is_recalled) = Default::default();
+        Self { state, signal, is_collective, is_recalled, _sweep: Sweep }
     }
 
     /// An operation whose result is what `finish` makes of the future's output.
@@ -84,27 +90,27 @@ impl Operation {
     where
         F: Future<Output: Send> + Unpin + Send + 'static,
     {
-        Self::of(Box::new(Job::new(future, OnCancel::Drop, finish)))
+        Self::of(Job::boxed(future, OnCancel::Drop, (), |py, (), output| finish(py, output)))
     }
 
-    /// As `new`, for an operation that can be cut short.
-    pub(crate) fn transfer<T: Send + 'static, B: Send + 'static>(
+    /// As `new`, for an operation on the memory of `lender`.
+    pub(crate) fn transfer<T: Send + 'static, B: Send + 'static, L: Traverse + Send + 'static>(
         future: rma_async::Operation<T, Failed<B>>,
-        finish: impl FnOnce(Python<'_>, Result<T, Failed<B>>) -> Result<Object> + Send + 'static,
+        lender: L,
+        finish: impl FnOnce(Python<'_>, L, Result<T, Failed<B>>) -> Result<Object> + Send + 'static,
     ) -> Self {
-        Self::of(Box::new(Job::new(
-            future,
-            OnCancel::CutShort(rma_async::Operation::cancel),
-            finish,
-        )))
+        let (cancel, recall) = (rma_async::Operation::cancel, rma_async::Operation::recall);
+        Self::of(Job::boxed(future, OnCancel::CutShort { cancel, recall }, lender, finish))
     }
 
-    /// As `new`, for an operation that no cancel stops.
-    pub(crate) fn uncancellable<T: Send + 'static>(
-        future: rma_async::Operation<T>,
-        finish: impl FnOnce(Python<'_>, rma_async::Result<T>) -> Result<Object> + Send + 'static,
-    ) -> Self {
-        Self::of(Box::new(Job::new(future, OnCancel::GoOn, finish)))
+    pub(crate) fn into_collective(mut self) -> Self {
+        self.is_collective = true;
+        self
+    }
+
+    /// Replaces the work of an operation that nothing has polled.
+    pub(crate) fn set(&self, work: Box<dyn Work>) {
+        *lock(self.state.get()) = State::Running(work);
     }
 
     /// An operation whose result is what `wrap` makes of the future's value.
@@ -180,21 +186,49 @@ impl Operation {
         }
     }
 
-    fn stop(&self, py: Python<'_>, is_awaited: bool) {
+    fn stop(&self, py: Python<'_>, is_given_up: bool) {
         let mut state = lock(self.state.get());
         let State::Running(work) = &mut *state else { return };
-        let message = match is_awaited {
-            true => "the operation was cancelled",
-            false => {
-                "the operation was cancelled with a task that awaited it; a transfer may still be using its array"
+        let cancelled = || Error::from(rma_async::Error::from(Cause::Aborted));
+        let next = match work.cancel(is_given_up) {
+            Cancelled::Await => None,
+            Cancelled::Drop => Some(State::failed(cancelled())),
+            Cancelled::Recall(recall) => {
+                self.is_recalled.store(true, Relaxed);
+                Some(State::Running(Job::boxed(
+                    recall,
+                    OnCancel::GoOn,
+                    (),
+                    move |_, (), result| Err(result.map_or_else(Error::from, |()| cancelled())),
+                )))
             }
         };
-        let cancelled = || State::failed(Error::new(ErrorKind::Cancelled, message));
-        let work = work.cancel(is_awaited).then(|| std::mem::replace(&mut *state, cancelled()));
+        let work = next.map(|next| std::mem::replace(&mut *state, next));
         drop(state);
         drop(work);
         self.signal.wake_by_ref();
         sweep(py);
+    }
+
+    /// A future of the running loop's, which ends at the first wake-up after those `seen`, with `error` if there is one.
+    fn park(
+        &self,
+        py: Python<'_>,
+        seen: Option<u64>,
+        error: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Object> {
+        let parked = call(py, &Helpers::get(py).park, (Bell::type_object(py), error))?;
+        let (bell, key, future): (Bound<'_, Bell>, u64, Object) = parked.extract()?;
+        self.signal.ring_after(seen, bell.get(), key);
+        Ok(future)
+    }
+}
+
+/// What is left of the `result` of a recalled operation once its `Cancelled` is taken out.
+fn unless_cancelled(result: Result<Object>) -> Result<()> {
+    match result {
+        Ok(_) | Err(Error::Library { kind: ErrorKind::Cancelled, .. }) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 
@@ -236,10 +270,10 @@ impl Operation {
 
     /// Cuts the operation short, unless it has ended. It then raises `Cancelled`.
     ///
-    /// A transfer raises that only once nothing more can touch its memory, so await it before you use that again.
+    /// A transfer or a collective raises that only once nothing more can touch its memory, so await it before you use that again.
     fn cancel(&self, py: Python<'_>) {
         if !self.done(py) {
-            self.stop(py, true);
+            self.stop(py, self.is_collective);
         }
     }
 
@@ -260,12 +294,7 @@ impl Operation {
                 value if value.is_none(py) => Ok(None),
                 value => Err(PyStopIteration::new_err((value,))),
             },
-            Err(Step::Parked(seen)) => {
-                let parked = call(py, &Helpers::get(py).park, (Bell::type_object(py),))?;
-                let (bell, key, future): (Bound<'_, Bell>, u64, Object) = parked.extract()?;
-                self.signal.ring_after(seen, bell.get(), key);
-                Ok(Some(future))
-            }
+            Err(Step::Parked(seen)) => self.park(py, Some(seen), None).map(Some),
             Err(_) => Ok(Some(py.None())),
         }
     }
@@ -275,21 +304,39 @@ impl Operation {
         self.__next__(py)?.ok_or_else(|| PyStopIteration::new_err(()))
     }
 
-    /// The task that awaits this has been cancelled.
+    /// The task that awaits this has been cancelled. While the memory is in use, this yields a future that throws `error` again.
     #[pyo3(signature = (error, _value = None, _traceback = None, /))]
     fn throw(
         &self,
         error: Bound<'_, PyAny>,
         _value: Option<Object>,
         _traceback: Option<Object>,
-    ) -> PyResult<()> {
-        self.stop(error.py(), false);
+    ) -> PyResult<Object> {
+        let py = error.py();
+        self.stop(py, true);
+        if self.is_recalled.load(Relaxed) {
+            match self.poll(py) {
+                Ok(result) => unless_cancelled(result)?,
+                Err(Step::Parked(seen)) => return self.park(py, Some(seen), Some(error)),
+                Err(_) => return self.park(py, None, Some(error)),
+            }
+        }
         Err(PyErr::from_value(error))
     }
 
-    /// The coroutine that awaits this has been closed.
-    fn close(&self, py: Python<'_>) {
-        self.stop(py, false);
+    /// The coroutine that awaits this has been closed. It can await no more, so this blocks while the memory is in use.
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        self.stop(py, true);
+        if self.is_recalled.load(Relaxed) { unless_cancelled(self.wait(py, None)) } else { Ok(()) }
+    }
+
+    /// It waits for the lock, since the collector must find the same references in each of its passes.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match &*lock(self.state.get()) {
+            State::Running(work) => work.traverse(&visit),
+            State::Ended(outcome) => outcome.iter().try_for_each(|result| result.traverse(&visit)),
+            State::Finishing => Ok(()),
+        }
     }
 
     #[classmethod]

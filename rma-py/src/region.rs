@@ -4,17 +4,19 @@ use std::sync::{Arc, Mutex, Weak};
 
 use futures::future;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use rma_async::{Endpoint, ErrorKind, Source};
 
 use crate::buf::Buf;
 use crate::dtype::{Dtype, Element, typed};
 use crate::error::{Error, Result};
-use crate::keeper::{Kept, Sweep};
-use crate::loan::{Loan, with_source};
+use crate::keeper::{Sweep, Traverse};
+use crate::loan::{Lender, Loan, with_source};
 use crate::operation::Operation;
 use crate::peer::Peer;
 use crate::remote::Remote;
 use crate::token::Token;
+use crate::work::{Job, OnCancel, Work};
 use crate::{Object, lock};
 
 /// Memory that peers can reach. Its owner can use it as they do, since it is a `Remote`. It is revoked when it is collected.
@@ -33,31 +35,40 @@ enum State {
 }
 
 trait Exposed: Send {
+    fn lender(&self) -> &Lender;
     fn grant(&self, peer: &rma_async::Peer) -> Result<Token>;
-    fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Operation;
+    fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Box<dyn Work>;
 }
 
-/// A region, and the way from its buffer back to the object that was exposed.
-impl<B, G> Exposed for (rma_async::Region<B>, G)
-where
-    B: Source,
-    G: FnOnce(Python<'_>, B) -> Object + Send + 'static,
-{
+/// The way from a region's buffer back to the object that was exposed.
+type GiveBack<B> = fn(Lender, Python<'_>, B) -> Object;
+
+impl<B: Source> Exposed for (rma_async::Region<B>, Lender, GiveBack<B>) {
+    fn lender(&self) -> &Lender {
+        &self.1
+    }
+
     fn grant(&self, peer: &rma_async::Peer) -> Result<Token> {
         Ok(Token::of(self.0.grant(peer)?))
     }
 
-    fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Operation {
-        let (region, give_back) = *self;
-        Operation::uncancellable(region.revoke(), move |py, buffer| {
+    fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Box<dyn Work> {
+        let (region, lender, give_back) = *self;
+        Job::boxed(region.revoke(), OnCancel::GoOn, lender, move |py, lender, buffer| {
             // After an error the memory may still be reached, so each later revoke raises that too.
             let buffer = buffer?;
             drop(
                 state.upgrade().map(|state| std::mem::replace(&mut *lock(&state), State::Revoked)),
             );
-            Ok(give_back(py, buffer))
+            Ok(give_back(lender, py, buffer))
         })
     }
+}
+
+fn give_back_buf<T: Element>(lender: Lender, py: Python<'_>, buf: rma_async::Buf<T>) -> Object {
+    let object = lender.into_object(py);
+    object.bind(py).cast_exact::<Buf>().expect("a Buf was exposed").get().give_back(buf);
+    object
 }
 
 impl Region {
@@ -70,20 +81,20 @@ impl Region {
         if let (Ok(buf), true) = (memory.cast_exact::<Buf>(), writable)
             && !buf.get().is_viewed()
         {
-            let (dtype, object) = (buf.get().dtype, buf.clone().unbind());
-            return typed!(any dtype, T => Self::new(py, endpoint, dtype, buf.get().take::<T>()?, |_, buf| {
-                object.get().give_back(buf);
-                object.into_any()
-            }));
+            let dtype = buf.get().dtype;
+            return typed!(any dtype, T => {
+                Self::new(py, endpoint, dtype, buf.get().take::<T>()?, Lender::new(memory), give_back_buf)
+            });
         }
         Loan::with(memory, |loan| {
             let dtype = loan.dtype();
             typed!(any dtype, T => if writable {
                 let (pages, lender) = loan.destination::<T>(endpoint)?;
-                Self::new(py, endpoint, dtype, pages, |py, pages| lender.give_back(py, pages))
+                Self::new(py, endpoint, dtype, pages, lender, Lender::give_back)
             } else {
-                let object = Kept::new(memory.clone().unbind());
-                with_source!(loan, T, source => Self::new(py, endpoint, dtype, source, move |py, _| object.get(py)))
+                with_source!(loan, T, source => {
+                    Self::new(py, endpoint, dtype, source, Lender::new(memory), |lender, py, _| lender.into_object(py))
+                })
             })
         })
     }
@@ -93,13 +104,14 @@ impl Region {
         endpoint: &Endpoint,
         dtype: Dtype,
         buffer: B,
-        give_back: impl FnOnce(Python<'_>, B) -> Object + Send + 'static,
+        lender: Lender,
+        give_back: GiveBack<B>,
     ) -> Result<Py<Self>> {
         let region = match endpoint.expose(buffer) {
             Ok(region) => region,
             Err(failed) => {
                 let error = failed.error().clone();
-                drop(failed.into_buffer().map(|buffer| give_back(py, buffer)));
+                drop(failed.into_buffer().map(|buffer| give_back(lender, py, buffer)));
                 return Err(error.into());
             }
         };
@@ -107,7 +119,7 @@ impl Region {
         let words = Token::of(region.token()).words;
         let this = Self {
             words,
-            state: Arc::new(Mutex::new(State::Exposed(Box::new((region, give_back))))),
+            state: Arc::new(Mutex::new(State::Exposed(Box::new((region, lender, give_back))))),
             _sweep: Sweep,
         };
         Ok(Py::new(py, PyClassInitializer::from(remote).add_subclass(this))?)
@@ -134,16 +146,26 @@ impl Region {
     ///
     /// It cannot be cancelled. A further call waits for the first, or gives `None` if that has returned.
     fn revoke(&self, py: Python<'_>) -> PyResult<Py<Operation>> {
+        // Making an object may run the collector, so it comes before the lock (G2).
+        let new = Py::new(py, Operation::map(future::ok(()), |()| None::<bool>))?;
         let mut state = lock(&self.state);
-        // The collector does not track an operation, so making one runs no Python code (G2).
         let operation = match std::mem::replace(&mut *state, State::Revoked) {
-            State::Exposed(exposed) => Py::new(py, exposed.revoke(Arc::downgrade(&self.state)))?,
-            State::Revoking(operation) => operation,
-            State::Revoked => {
-                return Py::new(py, Operation::map(future::ok(()), |()| None::<bool>));
+            State::Exposed(exposed) => {
+                new.get().set(exposed.revoke(Arc::downgrade(&self.state)));
+                new
             }
+            State::Revoking(operation) => operation,
+            State::Revoked => return Ok(new),
         };
         *state = State::Revoking(operation.clone_ref(py));
         Ok(operation)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match &*lock(&self.state) {
+            State::Exposed(exposed) => exposed.lender().traverse(&visit),
+            State::Revoking(operation) => visit.call(operation),
+            State::Revoked => Ok(()),
+        }
     }
 }

@@ -12,6 +12,7 @@ use crate::lock;
 use crate::number::{element, index, optional_index};
 use crate::operation::Operation;
 use crate::reduction::Reducible;
+use crate::work::{Job, OnCancel};
 
 /// Memory at a peer, as one array. Offsets and lengths count elements.
 #[pyclass(frozen, subclass, module = "rma_async")]
@@ -323,12 +324,12 @@ impl RemoteBox {
             let Ok(Handle::<T>::Boxed(boxed)) = handle.downcast().map(|handle| *handle) else {
                 unreachable!("a box has the handle of one")
             };
-            Ok(Operation::transfer(boxed.deliver(tag), move |py, result| {
+            Ok(Operation::of(Job::boxed(boxed.deliver(tag), OnCancel::GoOn, (), move |py, (), result| {
                 let Err(failed) = result else { return Ok(py.None()) };
                 let error = failed.error().clone();
                 *lock(&remote.get().handle) = failed.into_buffer().map(|boxed| Box::new(Handle::Boxed(boxed)) as _);
                 Err(error.into())
-            }))
+            })))
         })
     }
 }

@@ -41,11 +41,11 @@ impl Signal {
         lock(self.listeners.get()).threads.retain(|thread| thread.id() != this.id());
     }
 
-    /// Rings `bell` with `key` at the first wake-up after those `seen`.
-    pub(crate) fn ring_after(&self, seen: u64, bell: &Bell, key: u64) {
+    /// Rings `bell` with `key` at the first wake-up after those `seen`, or with `None` at once.
+    pub(crate) fn ring_after(&self, seen: Option<u64>, bell: &Bell, key: u64) {
         let (task, mut listeners) =
             (Task { line: bell.0.clone(), key }, lock(self.listeners.get()));
-        if self.wakes() == seen {
+        if Some(self.wakes()) == seen {
             listeners.tasks.push(task);
         }
     }

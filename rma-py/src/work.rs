@@ -4,45 +4,70 @@ use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Object;
 use crate::error::Result;
+use crate::keeper::Traverse;
 
-pub(crate) trait Work: Send {
+pub(crate) trait Work: Traverse + Send {
     /// Returns true once the future has ended.
     fn poll(&mut self, cx: &mut Context<'_>) -> bool;
 
-    /// Cuts a transfer short, and returns whether to drop the future. One that `is_awaited` is kept until its memory is safe.
-    fn cancel(&mut self, is_awaited: bool) -> bool;
+    /// Cuts the future short. A transfer that `is_given_up` is recalled.
+    fn cancel(&mut self, is_given_up: bool) -> Cancelled;
 
     /// `poll` has returned true.
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object>;
 }
 
+/// What is left to do after a cancel.
+pub(crate) enum Cancelled {
+    /// Wait for the work as before.
+    Await,
+    Drop,
+    /// Drop the work, and wait for this, after which its memory is out of use.
+    Recall(rma_async::Operation<()>),
+}
+
 /// What a cancel does to a future that has not ended.
 pub(crate) enum OnCancel<F> {
     Drop,
-    CutShort(fn(F) -> F),
+    CutShort { cancel: fn(F) -> F, recall: fn(F) -> rma_async::Operation<()> },
     GoOn,
 }
 
-pub(crate) struct Job<F: Future, G> {
+pub(crate) struct Job<F: Future, L, G> {
     future: Option<F>,
     output: Option<F::Output>,
     on_cancel: OnCancel<F>,
+    /// What `finish` needs of the program's objects, where the collector can see it.
+    lender: L,
     finish: G,
 }
 
-impl<F: Future, G> Job<F, G> {
-    pub(crate) fn new(future: F, on_cancel: OnCancel<F>, finish: G) -> Self {
-        Self { future: Some(future), output: None, on_cancel, finish }
+impl<F, L, G> Job<F, L, G>
+where
+    F: Future<Output: Send> + Unpin + Send + 'static,
+    L: Traverse + Send + 'static,
+    G: FnOnce(Python<'_>, L, F::Output) -> Result<Object> + Send + 'static,
+{
+    pub(crate) fn boxed(future: F, on_cancel: OnCancel<F>, lender: L, finish: G) -> Box<dyn Work> {
+        Box::new(Self { future: Some(future), output: None, on_cancel, lender, finish })
     }
 }
 
-impl<F, G> Work for Job<F, G>
+impl<F: Future, L: Traverse, G> Traverse for Job<F, L, G> {
+    fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.lender.traverse(visit)
+    }
+}
+
+impl<F, L, G> Work for Job<F, L, G>
 where
     F: Future<Output: Send> + Unpin + Send,
-    G: FnOnce(Python<'_>, F::Output) -> Result<Object> + Send,
+    L: Traverse + Send,
+    G: FnOnce(Python<'_>, L, F::Output) -> Result<Object> + Send,
 {
     fn poll(&mut self, cx: &mut Context<'_>) -> bool {
         if let Some(Poll::Ready(output)) = self.future.as_mut().map(|future| future.poll_unpin(cx))
@@ -52,19 +77,21 @@ where
         self.output.is_some()
     }
 
-    fn cancel(&mut self, is_awaited: bool) -> bool {
-        match self.on_cancel {
-            _ if self.output.is_some() => false,
-            OnCancel::Drop => true,
-            OnCancel::CutShort(cut) => {
-                self.future = self.future.take().map(cut);
-                !is_awaited
+    fn cancel(&mut self, is_given_up: bool) -> Cancelled {
+        let Some(future) = self.future.take() else { return Cancelled::Await };
+        let (future, cancelled) = match self.on_cancel {
+            OnCancel::CutShort { recall, .. } if is_given_up => {
+                return Cancelled::Recall(recall(future));
             }
-            OnCancel::GoOn => false,
-        }
+            OnCancel::CutShort { cancel, .. } => (cancel(future), Cancelled::Await),
+            OnCancel::Drop => (future, Cancelled::Drop),
+            OnCancel::GoOn => (future, Cancelled::Await),
+        };
+        self.future = Some(future);
+        cancelled
     }
 
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object> {
-        (self.finish)(py, self.output.expect("the future has ended"))
+        (self.finish)(py, self.lender, self.output.expect("the future has ended"))
     }
 }

@@ -12,7 +12,7 @@ use crate::buf::Buf;
 use crate::collectives::Collectives;
 use crate::dtype::Dtype;
 use crate::endpoint::Endpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::interpreter::call;
 use crate::keeper::Sweep;
 use crate::message::{Notification, Sender};
@@ -47,10 +47,11 @@ impl World {
         py: Python<'_>,
         start: impl FnOnce(Collectives) -> Result<Operation>,
     ) -> Operation {
-        start(Collectives(&self.world)).unwrap_or_else(|error| {
+        let refuse = |error: Error| {
             let (error, no_root) = (error.afresh(py), usize::MAX);
             Operation::new(self.world.broadcast_value(no_root, 0u8), |_, _| Err(error))
-        })
+        };
+        start(Collectives(&self.world)).map_or_else(refuse, Operation::into_collective)
     }
 
     fn all(worlds: Vec<rma_async::World>) -> Vec<Self> {

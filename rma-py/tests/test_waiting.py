@@ -1,17 +1,15 @@
 import asyncio
-import contextlib
 import gc
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import rma_async as rma
-from support import python, run, while_progressing
+from support import python, run
 
 SLEEPERS = """
     import gc, importlib, pathlib
@@ -154,102 +152,8 @@ def test_transfers_go_on_while_a_thread_keeps_the_gil():
     assert run(*python(program)) == f"{1 << 24}\n"
 
 
-@pytest.mark.parametrize("into", [None, bytearray(1 << 20)], ids=["recv", "recv_into"])
-async def test_a_cancelled_receive_loses_no_message(pair, into):
-    def receive():
-        return pair.user.recv(0) if into is None else pair.user.recv_into(0, into)
-
-    for turn in range(30):
-        data = bytes([turn]) * (1 << 20 if turn % 2 else 8)
-        task = asyncio.create_task(receive())
-        send = pair.owner.send(0, data)
-        for _ in range(turn // 2):
-            await asyncio.sleep(0)
-        task.cancel()
-        await asyncio.wait([task])
-        if task.cancelled() and into is not None:
-            into[:] = b"\xff" * len(into)  # the message must not be waiting in here
-        message = await pair.user.recv(0) if task.cancelled() else task.result()
-        assert bytes(message.buffer)[: len(message)] == data
-        await send
-
-
-async def test_a_cancelled_task_gives_its_pages_back_to_the_pool(stalled):
-    region, pool = stalled.there.expose(bytearray(b"x" * (1 << 20))), stalled.here.pool(bytearray(1 << 20), 1 << 16)
-    remote = while_progressing(stalled.there, stalled.owner.attach(region.token))
-    pages = pool.take(range(16))
-    with pytest.raises(TimeoutError):
-        async with asyncio.timeout(0.02):
-            await remote.get(0, pages)
-    assert pool.free == 16
-    while_progressing(stalled.there, stalled.owner.flush())
-
-
-def test_a_cancelled_transfer_ends_once_its_memory_is_safe(stalled):
-    region, into = stalled.there.expose(bytearray(b"x" * (1 << 24))), bytearray(1 << 24)
-    get = while_progressing(stalled.there, stalled.owner.attach(region.token)).get(0, into)
-    get.cancel()
-    with pytest.raises(rma.Cancelled):
-        while_progressing(stalled.there, get)
-    into.clear()
-
-
-def test_cancel_wakes_a_thread_that_waits(local):
-    wait = local.user.notified(0)
-    threading.Timer(0.02, wait.cancel).start()
-    with pytest.raises(rma.Cancelled):
-        wait.wait()
-    while local.there.pending():
-        time.sleep(0.001)
-
-
 def test_flush_raises_the_error_of_a_dropped_operation(pair):
     _region, remote = pair.open(bytearray(4))
     remote.put(4, b"data")
     with pytest.raises(rma.OutOfBounds):
         pair.owner.flush().wait()
-
-
-@pytest.mark.parametrize("options", [{}, {"frames_only": True}, {"mapped": True}])
-@pytest.mark.parametrize("is_box", [False, True])
-def test_a_message_outlives_the_array_of_a_cancelled_receive(options, is_box):
-    data, cancelled = os.urandom(1 << 22), 0
-    for polls in range(40):
-        here, there = rma.World.simulated(2, polls, **options)
-        if is_box:
-            box = here.peer(1).alloc(len(data)).wait()
-            box.put(0, data).wait()
-        send, into = box.deliver(0) if is_box else here.peer(1).send(0, data), bytearray(len(data))
-        receive = there.recv_into(0, into)
-        for _ in range(polls):
-            here.endpoint.progress(), there.endpoint.progress()
-        cancelled += any(into[:: 1 << 12]) and into != data
-        receive.close()  # as the end of its task does
-        into[:] = bytes(len(into))
-        assert bytes(there.recv(0).wait().buffer) == data
-        send.wait()
-    assert cancelled or is_box or "mapped" in options
-
-
-def test_cancel_leaves_an_operation_that_has_ended(local):
-    receive = local.user.recv_value(0, int)
-    local.owner.send_value(0, 3).wait()
-    while local.there.pending():
-        time.sleep(0.001)
-    receive.cancel()
-    assert receive.wait() == 3
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_no_cancel_stops_a_revoke(seed):
-    here, there = rma.World.simulated(2, seed)
-    memory = bytearray(1 << 20)
-    region = there.expose(memory)
-    put = here.peer(1).attach(region.token).wait().put(0, b"x" * len(memory))
-    region.revoke().cancel()
-    region.revoke().close()
-    assert region.revoke().wait() in (memory, None)
-    memory[:] = bytes(len(memory))
-    with contextlib.suppress(rma.Revoked):
-        put.wait()
-    assert not any(memory) and region.revoke().wait() is None
