@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytemuck::Pod;
-use rma_core::error::{ErrorKind, Result};
+use rma_core::error::{Result, is_quarantine};
 use rma_core::ops::OpId;
 
 use crate::engine::driver::{Outcome, Output};
@@ -80,12 +80,9 @@ pub(crate) fn revoked<B: Source>(wait: Wait<'_, '_>) -> Poll<Result<B, Failed<B>
     })
 }
 
-/// Fails only if the memory has not come back from a lost peer.
+/// Fails only if a lost peer may still reach the memory.
 pub(crate) fn recalled(wait: Wait<'_, '_>) -> Poll<Result<()>> {
-    outcome(wait).map(|Outcome { result, buffer, .. }| match (result, buffer) {
-        (Err(error), None) if error.kind() == ErrorKind::PeerLost => Err(error),
-        _ => Ok(()),
-    })
+    outcome(wait).map(|it| it.result.err().filter(is_quarantine).map_or(Ok(()), Err))
 }
 
 const HAS_BUFFER: &str = "an operation that succeeds has its buffer";

@@ -215,8 +215,8 @@ pub type Checked<T = ()> = Result<T, Violation>;
 pub enum Cause {
     #[error("rank {rank} is lost: {why}")]
     Lost { rank: Rank, why: String },
-    #[error("{why}; it may still reach {pages} pages by RDMA, so they are quarantined")]
-    Quarantined { rank: Rank, pages: usize, why: String },
+    #[error("{why}; it may still reach {what} by RDMA, so that memory is quarantined")]
+    Quarantined { rank: Rank, what: String, why: String },
     #[error("the operation was cancelled")]
     Aborted,
     #[error("rank {rank} cancelled this message while it was on its way")]
@@ -254,7 +254,7 @@ pub enum Cause {
     )]
     StripePoisoned { rank: Rank },
     #[error(
-        "rank {rank} dropped its last collective without taking the result, so the ranks may be out of step; await every collective, and give a timeout or a `select!` only `&mut future`"
+        "rank {rank} dropped its last collective without taking the result, so the ranks may be out of step; await every collective, and give a timeout or a `select!` only `&mut future`, or in Python a shield"
     )]
     Cancelled { rank: Rank },
     #[error("rank {rank} {what}, so its data may be incomplete")]
@@ -366,8 +366,13 @@ pub fn lost(rank: Rank, why: impl Into<String>) -> Error {
 }
 
 /// The error of a loss, with word of the `pages` that the lost `rank` may still reach.
-pub fn quarantined(rank: Rank, pages: usize, loss: &Error) -> Error {
-    Cause::Quarantined { rank, pages, why: loss.to_string() }.into()
+pub fn quarantined(rank: Rank, pages: Option<usize>, loss: &Error) -> Error {
+    let what = pages.map_or("the buffer".into(), |pages| format!("{pages} pages"));
+    Cause::Quarantined { rank, what, why: loss.to_string() }.into()
+}
+
+pub fn is_quarantine(error: &Error) -> bool {
+    matches!(error.cause(), Cause::Quarantined { .. })
 }
 
 /// A failed system call. `action` completes "cannot ...".

@@ -145,6 +145,10 @@ impl<T> Ops<T> {
         self.entries[id.index()].stage == Stage::Done
     }
 
+    pub fn error(&self, id: OpId) -> Option<&Error> {
+        self.entries[id.index()].error.as_ref()
+    }
+
     #[inline]
     pub fn has_succeeded(&self, id: OpId) -> bool {
         self.is_done(id) && self.entries[id.index()].error.is_none()

@@ -70,16 +70,16 @@ pub(crate) struct Operation {
     signal: Arc<Signal>,
     /// `cancel` recalls it, since nothing else cuts a collective short.
     is_collective: bool,
-    /// Its work has been replaced by the wait for its memory.
-    is_recalled: AtomicBool,
+    /// It has been cancelled, and its memory is in use until it ends.
+    awaits_memory: AtomicBool,
     _sweep: Sweep,
 }
 
 impl Operation {
     pub(crate) fn of(work: Box<dyn Work>) -> Self {
         let state = PerProcess::new(Mutex::new(State::Running(work)));
-        let (signal, is_collective, is_recalled) = Default::default();
-        Self { state, signal, is_collective, is_recalled, _sweep: Sweep }
+        let (signal, is_collective, awaits_memory) = Default::default();
+        Self { state, signal, is_collective, awaits_memory, _sweep: Sweep }
     }
 
     /// An operation whose result is what `finish` makes of the future's output.
@@ -193,14 +193,12 @@ impl Operation {
         let next = match work.cancel(is_given_up) {
             Cancelled::Await => None,
             Cancelled::Drop => Some(State::failed(cancelled())),
-            Cancelled::Recall(recall) => {
-                self.is_recalled.store(true, Relaxed);
-                Some(State::Running(Job::boxed(
-                    recall,
-                    OnCancel::GoOn,
-                    (),
-                    move |_, (), result| Err(result.map_or_else(Error::from, |()| cancelled())),
-                )))
+            Cancelled::AwaitMemory(recall) => {
+                self.awaits_memory.store(true, Relaxed);
+                let finish = move |_: Python<'_>, (), result: rma_async::Result<()>| {
+                    Err(result.map_or_else(Error::from, |()| cancelled()))
+                };
+                recall.map(|recall| State::Running(Job::boxed(recall, OnCancel::GoOn, (), finish)))
             }
         };
         let work = next.map(|next| std::mem::replace(&mut *state, next));
@@ -224,11 +222,13 @@ impl Operation {
     }
 }
 
-/// What is left of the `result` of a recalled operation once its `Cancelled` is taken out.
-fn unless_cancelled(result: Result<Object>) -> Result<()> {
+/// A task that gives an operation up still hears of Ctrl-C, and that a lost peer may reach the memory.
+fn given_up(result: Result<Object>) -> Result<()> {
     match result {
-        Ok(_) | Err(Error::Library { kind: ErrorKind::Cancelled, .. }) => Ok(()),
-        Err(error) => Err(error),
+        Err(error @ (Error::Library { kind: ErrorKind::PeerLost, .. } | Error::Python(_))) => {
+            Err(error)
+        }
+        _ => Ok(()),
     }
 }
 
@@ -314,9 +314,9 @@ impl Operation {
     ) -> PyResult<Object> {
         let py = error.py();
         self.stop(py, true);
-        if self.is_recalled.load(Relaxed) {
+        if self.awaits_memory.load(Relaxed) {
             match self.poll(py) {
-                Ok(result) => unless_cancelled(result)?,
+                Ok(result) => given_up(result)?,
                 Err(Step::Parked(seen)) => return self.park(py, Some(seen), Some(error)),
                 Err(_) => return self.park(py, None, Some(error)),
             }
@@ -327,7 +327,7 @@ impl Operation {
     /// The coroutine that awaits this has been closed. It can await no more, so this blocks while the memory is in use.
     fn close(&self, py: Python<'_>) -> Result<()> {
         self.stop(py, true);
-        if self.is_recalled.load(Relaxed) { unless_cancelled(self.wait(py, None)) } else { Ok(()) }
+        if self.awaits_memory.load(Relaxed) { given_up(self.wait(py, None)) } else { Ok(()) }
     }
 
     /// It waits for the lock, since the collector must find the same references in each of its passes.

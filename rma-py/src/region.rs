@@ -54,7 +54,7 @@ impl<B: Source> Exposed for (rma_async::Region<B>, Lender, GiveBack<B>) {
 
     fn revoke(self: Box<Self>, state: Weak<Mutex<State>>) -> Box<dyn Work> {
         let (region, lender, give_back) = *self;
-        Job::boxed(region.revoke(), OnCancel::GoOn, lender, move |py, lender, buffer| {
+        Job::boxed(region.revoke(), OnCancel::Finish, lender, move |py, lender, buffer| {
             // After an error the memory may still be reached, so each later revoke raises that too.
             let buffer = buffer?;
             drop(

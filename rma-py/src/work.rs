@@ -26,15 +26,20 @@ pub(crate) enum Cancelled {
     /// Wait for the work as before.
     Await,
     Drop,
-    /// Drop the work, and wait for this, after which its memory is out of use.
-    Recall(rma_async::Operation<()>),
+    /// Its memory is in use until the work ends, or until this does, which then takes its place.
+    AwaitMemory(Option<rma_async::Operation<()>>),
 }
 
 /// What a cancel does to a future that has not ended.
 pub(crate) enum OnCancel<F> {
     Drop,
-    CutShort { cancel: fn(F) -> F, recall: fn(F) -> rma_async::Operation<()> },
+    CutShort {
+        cancel: fn(F) -> F,
+        recall: fn(F) -> rma_async::Operation<()>,
+    },
     GoOn,
+    /// It goes on, and peers can reach its memory until it ends.
+    Finish,
 }
 
 pub(crate) struct Job<F: Future, L, G> {
@@ -81,11 +86,12 @@ where
         let Some(future) = self.future.take() else { return Cancelled::Await };
         let (future, cancelled) = match self.on_cancel {
             OnCancel::CutShort { recall, .. } if is_given_up => {
-                return Cancelled::Recall(recall(future));
+                return Cancelled::AwaitMemory(Some(recall(future)));
             }
             OnCancel::CutShort { cancel, .. } => (cancel(future), Cancelled::Await),
             OnCancel::Drop => (future, Cancelled::Drop),
             OnCancel::GoOn => (future, Cancelled::Await),
+            OnCancel::Finish => (future, Cancelled::AwaitMemory(None)),
         };
         self.future = Some(future);
         cancelled

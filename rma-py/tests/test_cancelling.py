@@ -89,15 +89,43 @@ def test_a_closed_coroutine_leaves_its_array_alone():
     into.clear()
 
 
-def test_a_cancelled_task_hears_if_a_lost_peer_may_still_reach_its_array():
-    async def main():
-        here, there = rma.World.simulated(2, 0)
-        region = there.expose(bytes(1 << 22), writable=False)
-        task = asyncio.create_task((await here.peer(1).attach(region.token)).get(0, bytearray(1 << 22)))
+@pytest.mark.parametrize("is_lost_first", [False, True])
+@pytest.mark.parametrize("kind", ["put", "get", "send", "recv_into", "broadcast", "revoke"])
+def test_a_cancelled_task_hears_if_a_lost_peer_may_still_reach_its_array(kind, is_lost_first):
+    async def trial(seed):
+        here, there = rma.World.simulated(2, seed)
+        ours, peer, region = bytearray(1 << 22), here.peer(1), there.expose(bytearray(1 << 22))
+        remote, lent = await peer.attach(region.token), here.expose(ours)
+        await there.peer(0).attach(lent.token)
+        there.peer(0).send(0, bytes(1 << 22))
+        await there.peer(0).send_value(1, 0), await peer.recv_value(1, int)
+        owner = {"put": remote, "get": remote, "broadcast": here}.get(kind, peer)
+        task = asyncio.create_task(lent.revoke() if kind == "revoke" else getattr(owner, kind)(0, ours))
         task.cancel()
-        here.peer(1).disconnect()
-        with pytest.raises(rma.PeerLost, match="quarantined"):
-            await task
+        if not is_lost_first:
+            await asyncio.sleep(0)
+        peer.disconnect()
+        await asyncio.wait([task])
+        assert task.cancelled() or "quarantined" in str(task.exception())
+        return task.cancelled()
+
+    # With some seeds the network has yet to take the operation.
+    assert sum(asyncio.run(trial(seed)) for seed in range(8)) < 8
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_task_that_is_cancelled_in_a_revoke_waits_for_it(seed):
+    async def main():
+        here, there = rma.World.simulated(2, seed)
+        region = here.expose(memory := bytearray(1 << 22))
+        put = (await there.peer(0).attach(region.token)).put(0, b"x" * len(memory))
+        task = asyncio.create_task(region.revoke())
+        task.cancel()
+        await asyncio.wait([task])
+        memory[:] = bytes(len(memory))
+        with contextlib.suppress(rma.Revoked):
+            await put
+        assert task.cancelled() and not any(memory)
 
     asyncio.run(main())
 

@@ -157,6 +157,16 @@ cases! { a_recall_needs_nothing_from_a_stopped_peer:
 }
 
 #[test]
+fn a_recalled_send_from_the_heap_waits_for_no_peer() {
+    alone(|| {
+        let [here, there] = stoppable_pair();
+        let send = other(&here).send(0, here.buf::<u8>(MIB).unwrap());
+        take_turns([&here, &there], 3);
+        send.recall().now_or_never().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn the_pages_of_a_lost_peer_come_back_unless_it_has_rdma() {
     alone(|| {
         let [origin, owner] = stoppable_pair();
@@ -174,7 +184,7 @@ fn the_pages_of_a_lost_peer_come_back_unless_it_has_rdma() {
             assert_fails(
                 revoked.clone(),
                 ErrorKind::PeerLost,
-                "256 pages by RDMA, so they are quarantined",
+                "256 pages by RDMA, so that memory is quarantined",
             );
             assert_lost(revoked, 0);
             assert_fails(everything, ErrorKind::OutOfMemory, "256 are quarantined");

@@ -187,7 +187,7 @@ impl<T, B> Operation<T, Failed<B>> {
     /// buffer. This is for memory that the program can reach in other ways too, such as that of another language.
     ///
     /// A transfer or a send is [cancelled](Self::cancel), and a receive loses no message. A collective fails on this rank and
-    /// on those that lack its data, and the world's next one fails on all. No flush or close reports an error of the operation.
+    /// on those that lack its data, and the next one that this rank starts fails on all. No flush or close reports an error of the operation.
     ///
     /// On shared memory and TCP this waits for no peer, even one that is stopped. Over RDMA it waits for the transfers that the
     /// provider has, and for the answer of a peer that has been offered the memory.

@@ -21,6 +21,8 @@ pub(crate) enum Upcall {
     Lost(Loss),
     /// The read of the message with this key has ended, and gives back its buffer.
     Read(usize, Option<Raw>, Result<()>),
+    /// The copy of a `stored` message into `buffer` has been cut short.
+    Uncopied { key: usize, stored: Raw, buffer: Raw },
     /// The collective that another service ran for this operation has ended.
     Met(OpId, Result<()>),
     /// The last user of this allocated block has gone.

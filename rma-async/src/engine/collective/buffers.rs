@@ -60,10 +60,6 @@ impl Buffers {
             .sum()
     }
 
-    pub(super) fn is_spoiled(&self) -> bool {
-        self.loose.as_ref().is_some_and(|loose| !loose.spoiled.is_empty())
-    }
-
     /// The piece that has `span`, and the bytes in it.
     #[inline(always)]
     fn find(&mut self, span: Span) -> (&mut Raw, Range<usize>) {

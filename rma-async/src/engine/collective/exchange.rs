@@ -6,7 +6,7 @@ use std::mem::take;
 use rma_core::Rank;
 use rma_core::collective::{Area, INLINE, Local, Span, Take};
 use rma_core::contain::contain;
-use rma_core::error::{Cause, ErrorKind, Result, invalid};
+use rma_core::error::{Cause, ErrorKind, Result, invalid, is_quarantine};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, CollectiveHeader, Loan, status};
 
@@ -146,9 +146,12 @@ impl Collectives<'_> {
             ErrorKind::Cancelled => Cause::Cancelled { rank: partner }.into(),
             _ => error,
         }));
+        if let Some(error) = part.result.as_ref().err().filter(|error| is_quarantine(error)) {
+            runner.quarantine = Some(error.clone());
+        }
         match fate {
             Fate::Returned => runner.buffers.give_back(span, part.op.buffer.take()),
-            Fate::Awaited => self.on_recalled(context, part.op.buffer.take(), part.result.clone()),
+            Fate::Awaited => self.on_recalled(context, part.op.buffer.take()),
             Fate::Forgotten => {}
         }
         self.advance(context);
@@ -176,7 +179,7 @@ impl Collectives<'_> {
         runner.context.on_part_ended(result);
         if runner.recall.is_some() {
             let memory = buffers.finish(self.base);
-            self.on_recalled(context, memory, Ok(()));
+            self.on_recalled(context, memory);
         } else {
             runner.buffers = buffers;
         }

@@ -6,7 +6,7 @@
 use std::mem::take;
 
 use rma_core::Rank;
-use rma_core::error::{Cause, Error, Result};
+use rma_core::error::{Cause, Error};
 use rma_core::ops::OpId;
 use rma_core::wire;
 
@@ -19,8 +19,6 @@ use crate::memory::Raw;
 pub(super) struct Recall {
     waiter: OpId,
     pieces: Vec<Raw>,
-    /// The error for a piece that a lost peer may still reach.
-    quarantine: Option<Error>,
 }
 
 impl Collectives<'_> {
@@ -33,45 +31,29 @@ impl Collectives<'_> {
             self.base.free(memory);
             return None;
         }
-        // A loss is ending the collective, and its error says which memory that has cost.
-        if runner.buffers.is_spoiled() {
-            return Some(id);
-        }
         runner.context.fail(cancelled);
         let (memory, mut away) = (runner.buffers.finish(self.base), take(&mut runner.away));
-        self.base.free(memory);
         for away in &mut away {
             let is_free = away.is_in_heap || self.messages().recall_loan(away.part);
             away.fate = if is_free { Fate::Forgotten } else { Fate::Awaited };
         }
+        let waiter =
+            self.base.ops.insert(Op::new(Service::Base, 0, OperationKind::Collective, None));
         let runner = self.own.runner(context);
-        runner.away = away;
-        (runner.is_merging || runner.awaits_loans()).then(|| {
-            let op = Op::new(Service::Base, 0, OperationKind::Collective, None);
-            let waiter = self.base.ops.insert(op);
-            runner.recall = Some(Recall { waiter, pieces: Vec::new(), quarantine: None });
-            waiter
-        })
+        (runner.away, runner.recall) = (away, Some(Recall { waiter, pieces: Vec::new() }));
+        self.on_recalled(context, memory);
+        Some(waiter)
     }
 
-    /// A loan or the local step of a recalled collective has ended. Its `piece` is missing if that has failed with a loss.
-    pub(super) fn on_recalled(&mut self, context: u64, piece: Option<Raw>, result: Result<()>) {
+    /// A `piece` of a recalled collective is out of use, or has been quarantined.
+    pub(super) fn on_recalled(&mut self, context: u64, piece: Option<Raw>) {
         let runner = self.own.runner(context);
-        let recall = runner.recall.as_mut().expect("the program waits for the piece");
-        match (piece, result) {
-            (None, Err(error)) => recall.quarantine = Some(error),
-            (piece, _) => recall.pieces.extend(piece),
-        }
-        if !runner.awaits_loans()
-            && let Some(Recall { waiter, pieces, quarantine }) = runner.recall.take()
-        {
+        runner.recall.as_mut().expect("the program waits for the piece").pieces.extend(piece);
+        let is_in_use = runner.is_merging || runner.away.iter().any(|it| it.fate == Fate::Awaited);
+        if let Some(Recall { waiter, pieces }) = runner.recall.take_if(|_| !is_in_use) {
             // The future drops the pieces, so their pages are in the pool when it resolves.
-            let pieces = Some(Raw::owning(pieces));
-            match quarantine {
-                None => self.base.ops[waiter].buffer = pieces,
-                Some(_) => self.base.free(pieces),
-            }
-            self.base.complete(waiter, quarantine.map_or(Ok(()), Err));
+            self.base.ops[waiter].buffer = Some(Raw::owning(pieces));
+            self.base.complete(waiter, runner.quarantine.clone().map_or(Ok(()), Err));
         }
     }
 

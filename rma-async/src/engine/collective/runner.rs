@@ -9,7 +9,7 @@ use rma_core::error::{Cause, Checked, Error, Result};
 use rma_core::ops::OpId;
 use rma_core::wire::{self, Loan};
 
-use super::exchange::{Away, Fate};
+use super::exchange::Away;
 use super::recall::Recall;
 use super::{Buffers, Collectives, Requests};
 use crate::engine::base::{Base, Busy, Exit, FlushOf, LinkId, Spin};
@@ -26,6 +26,8 @@ pub(super) struct Runner {
     /// A local step has that memory, outside the lock.
     pub(super) is_merging: bool,
     pub(super) recall: Option<Recall>,
+    /// Says that a lost peer may still reach the program's memory, and so outranks any other error.
+    pub(super) quarantine: Option<Error>,
     queue: VecDeque<Collective>,
     /// The collective that was entered last.
     latest: Option<Intent>,
@@ -72,6 +74,7 @@ impl Runner {
             away,
             is_merging: false,
             recall: None,
+            quarantine: None,
             queue,
             latest: None,
             is_cancelled,
@@ -82,10 +85,6 @@ impl Runner {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.current.is_none() && self.queue.is_empty()
-    }
-
-    pub(super) fn awaits_loans(&self) -> bool {
-        self.away.iter().any(|away| away.fate == Fate::Awaited)
     }
 
     /// The collective `id`, if it has not begun.
@@ -286,7 +285,8 @@ impl Collectives<'_> {
                     runner.current.take().expect("a collective has begun"),
                     runner.context.take_result(),
                 );
-                let buffers = take(&mut runner.buffers);
+                let (buffers, result) =
+                    (take(&mut runner.buffers), runner.quarantine.take().map_or(result, Err));
                 self.end(id, buffers, result);
             }
             None if runner.current.is_some() => return false,

@@ -170,6 +170,9 @@ impl Driver {
         match upcall {
             Upcall::Orphaned(part) => on_orphaned(self, part),
             Upcall::Lost(loss) => on_loss(self, loss),
+            Upcall::Uncopied { key, stored, buffer } => {
+                self.messages().on_uncopied(key, stored, buffer)
+            }
             Upcall::Read(key, buffer, result) => self.messages().on_read(key, buffer, result),
             Upcall::Met(id, result) if self.base.ops[id].service == Service::Window => {
                 self.windows().on_met(id, result)

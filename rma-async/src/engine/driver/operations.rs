@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rma_core::Rank;
-use rma_core::error::{Error, Result};
+use rma_core::error::{Error, Result, is_quarantine};
 use rma_core::ops::OpId;
 
 use super::Driver;
@@ -215,8 +215,7 @@ pub(crate) fn recall(driver: &mut Driver, id: OpId) -> Option<OpId> {
     if driver.base.ops.is_unfinished(id) {
         return with_handler!(driver, service, |it| it.recall(id));
     }
-    // The error of an operation that has lost its buffer says that a peer may still reach that.
-    (!driver.base.ops.has_succeeded(id) && driver.base.ops[id].buffer.is_none()).then_some(id)
+    driver.base.ops.error(id).is_some_and(is_quarantine).then_some(id)
 }
 
 /// An operation with no future has ended.

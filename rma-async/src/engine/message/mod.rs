@@ -10,6 +10,7 @@ mod fill;
 mod inbox;
 mod loans;
 mod notified;
+mod reading;
 mod receive;
 mod rematch;
 mod retract;

@@ -41,7 +41,7 @@ pub(super) struct Receive {
     /// A message is being read into the receive's own buffer.
     pub(super) has_lent: bool,
     pub(super) undo: Undo,
-    /// The error that the receive ends with once its buffer is back.
+    /// The error that the receive ends with once its buffer is back, or the one with which that was quarantined.
     pub(super) failure: Option<Error>,
 }
 
@@ -225,7 +225,10 @@ impl Messages<'_> {
         self.detach(id);
         match self.receive(id) {
             Receive { has_lent: true, failure, .. } => _ = failure.get_or_insert(error),
-            _ => self.base.complete(id, Err(error)),
+            Receive { failure, .. } => {
+                let error = failure.take().unwrap_or(error);
+                self.base.complete(id, Err(error))
+            }
         }
     }
 

@@ -8,10 +8,10 @@
 //! might not cover what the receive has written to the program's buffer, so that write can be [undone](Undo).
 
 use std::collections::BTreeMap;
-use std::mem::take;
+use std::mem::{replace, take};
 
 use rma_core::Rank;
-use rma_core::error::Result;
+use rma_core::error::{Result, is_quarantine};
 use rma_core::matching::{Pattern, Ticket};
 use rma_core::ops::OpId;
 
@@ -104,6 +104,8 @@ impl Messages<'_> {
                 receive.stage = Stage::Idle;
                 self.own.inbox.matched.remove(envelope.place());
                 let result = self.base.ops.reopen(id);
+                let is_spoiled = has_own_buffer && self.base.ops[id].buffer.is_none();
+                self.receive(id).failure = result.clone().err().filter(|_| is_spoiled);
                 let buffer = self.base.ops[id].buffer.take_if(|_| !has_own_buffer);
                 let data = result
                     .and_then(|()| buffer.map_or_else(|| self.copy_out(id, envelope.len), Ok));
@@ -172,12 +174,12 @@ impl Messages<'_> {
             Payload::Failed(error, buffer) => (Err(error), buffer),
             _ => unreachable!("the read has ended"),
         };
-        let quarantine = result.clone().err().filter(|_| buffer.is_none());
+        let quarantine = result.clone().err().filter(is_quarantine);
         self.base.ops[id].buffer = buffer;
         self.own.inbox.messages[key].body = result.and_then(|()| self.copy_out(id, len)).into();
         self.restore_buffer(id);
-        if let Some(error) = self.receive(id).failure.take() {
-            self.base.complete(id, Err(quarantine.unwrap_or(error)));
+        if let Some(error) = replace(&mut self.receive(id).failure, quarantine) {
+            self.fail_receive(id, error);
             return None;
         }
         if let Stage::Matched(other) = self.receive(id).stage { Some(other) } else { None }

@@ -32,7 +32,9 @@ impl Messages<'_> {
     pub(super) fn recall_request(&mut self, id: OpId) -> bool {
         match *self.request(id) {
             MessageRequest::Send(Sending { region: Some(index), .. }) => {
-                self.regions().empty_message(index).map(|it| self.base.free(Some(it))).is_some()
+                let is_in_heap = self.regions.is_in_heap(index);
+                let memory = self.regions().empty_message(index);
+                memory.map(|memory| self.base.free(Some(memory))).is_some() || is_in_heap
             }
             MessageRequest::Receive(Receive { has_lent, .. }) => {
                 let is_free = !has_lent || self.undo_read(id);

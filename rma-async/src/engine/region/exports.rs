@@ -146,6 +146,10 @@ impl RegionState {
         self.exports.table[index].memory.len()
     }
 
+    pub(crate) fn is_in_heap(&self, index: usize) -> bool {
+        self.exports.table[index].memory.is_in_heap()
+    }
+
     pub(super) fn live_holder(&self, index: usize) -> Option<Rank> {
         self.exports.table[index]
             .holders

@@ -160,9 +160,9 @@ impl Regions<'_> {
             None => (Some(unsafe { memory.reclaim() }), None),
             Some(_) if memory.is_in_heap() => (None, Some(Box::new(memory))),
             Some(peer) => {
-                if let Some(pages) = memory.page_count() {
+                if memory.page_count().is_some() || result.is_err() {
                     self.base.free(memory.quarantine());
-                    result = self.report_quarantine(op, peer, pages, result);
+                    result = self.report_quarantine(op, peer, memory.page_count(), result);
                 }
                 (memory.into_frozen(), None)
             }
@@ -177,13 +177,13 @@ impl Regions<'_> {
         false
     }
 
-    /// The result of `op`, whose `pages` the lost `peer` may still reach.
+    /// The result of `op`, whose buffer or `pages` the lost `peer` may still reach.
     #[cold]
     fn report_quarantine(
         &mut self,
         op: Option<OpId>,
         peer: Rank,
-        pages: usize,
+        pages: Option<usize>,
         result: Result<()>,
     ) -> Result<()> {
         // Whoever drops a region wants nothing of its pages, so no flush need fail for them.

@@ -304,10 +304,8 @@ impl Rma<'_> {
             Far::Stored(stored) => {
                 // SAFETY: as above, and this end was lent to nothing but the transfer.
                 let stored = unsafe { stored.reclaim() };
-                // The message of a copy that is cancelled stays where it was.
-                if is_cancelled {
-                    self.base.free(Some(buffer));
-                    return self.report_transfer(purpose, Some(stored), Ok(()));
+                if let (Purpose::Message(key), true) = (purpose, is_cancelled) {
+                    return self.base.upcall(Upcall::Uncopied { key, stored, buffer });
                 }
                 self.base.free(Some(stored));
             }
@@ -350,9 +348,10 @@ impl Rma<'_> {
                 if !matches!(purpose, Purpose::None) {
                     self.base.free(this.local.quarantine());
                 }
-                let pages = this.local.page_count();
-                let error =
-                    pages.map_or_else(|| error.clone(), |pages| quarantined(peer, pages, error));
+                let error = match this.local.is_in_heap() {
+                    true => error.clone(),
+                    false => quarantined(peer, this.local.page_count(), error),
+                };
                 self.report_transfer(purpose, None, Err(error));
             } else {
                 self.finish_if_done(key);
