@@ -59,6 +59,39 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// As [`copy`], but on x86-64 whole lines go to memory and stay in no cache.
+///
+/// # Safety
+///
+/// As for [`copy`].
+pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
+    const LINE: usize = 64;
+    let start = (to.addr().wrapping_neg() % LINE).min(len);
+    let end = if cfg!(target_arch = "x86_64") { len - (len - start) % LINE } else { start };
+    // SAFETY: the caller vouches for the ranges, each store is aligned, and the assembly touches nothing else (R1).
+    // The fence orders these stores before later ones, as all others are.
+    unsafe {
+        copy(from, to, start);
+        #[cfg(target_arch = "x86_64")]
+        if start < end {
+            asm!(
+                "2:",
+                ".irp part, 0, 16, 32, 48",
+                r"movdqu {v}, [{f} + {at} + \part]",
+                r"movntdq [{t} + {at} + \part], {v}",
+                ".endr",
+                "add {at}, 64",
+                "cmp {at}, {end}",
+                "jb 2b",
+                "sfence",
+                f = in(reg) from, t = in(reg) to, at = inout(reg) start => _, end = in(reg) end, v = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+        copy(from.add(end), to.add(end), len - end);
+    }
+}
+
 /// Copies as many of `chunks` as there are `words`.
 #[inline(always)]
 pub fn store_words(words: &[AtomicU64], chunks: &[[u8; 8]]) {
@@ -143,4 +176,19 @@ pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
         }};
     }
     if amo.number.size() == 8 { on!(AtomicU64, u64) } else { on!(AtomicU32, u32).into() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_past_the_cache_writes_just_its_bytes_at_any_alignment() {
+        let from: Vec<u8> = (1..=255).cycle().take(300).collect();
+        for (at, len) in (0..64).flat_map(|at| (0..=from.len()).map(move |len| (at, len))) {
+            let (mut to, mut expected) = ([0; 500], [0; 500]);
+            expected[at..at + len].copy_from_slice(&from[..len]);
+            // SAFETY: both ranges lie within their arrays.
+            unsafe { super::copy_past_cache(from.as_ptr(), to[at..].as_mut_ptr(), len) };
+            assert_eq!(to, expected);
+        }
+    }
 }

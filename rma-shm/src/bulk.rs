@@ -24,6 +24,8 @@ const SIZE: usize = 512 << 10;
 pub(crate) const BYTES: usize = START + SIZE;
 /// The most that is copied before the other end is told.
 const SLICE: usize = 64 << 10;
+/// From this length on, a transfer enters the ring past the caches. Cached lines are slow to reach a core on another die.
+const LONG_TRANSFER: usize = 8 << 20;
 const IMPOSSIBLE: Violation = Violation("it wrote an impossible position in its ring");
 
 pub(crate) struct Bulk {
@@ -83,12 +85,17 @@ impl Bulk {
         }
         let room = SLICE.min(SIZE - self.unsent().map_err(|violation| violation.0)?);
         let (words, start): (&[AtomicU64], _) = (&self.outgoing, self.written);
+        let is_long = self.channel.outbox.next_flow_len() >= LONG_TRANSFER;
         let len = self.channel.outbox.write_with(room, |sources| {
             let mut len = 0;
             for mut source in sources.iter().copied() {
                 while source.len() > 0 && len < room {
-                    len += source
-                        .drain_into(Sink::of_words(words, place(start + len as u64, room - len)));
+                    let sink = Sink::of_words(words, place(start + len as u64, room - len));
+                    len += if is_long {
+                        source.drain_past_cache(sink)
+                    } else {
+                        source.drain_into(sink)
+                    };
                 }
             }
             Ok::<_, String>(len)

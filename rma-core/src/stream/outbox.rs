@@ -22,6 +22,7 @@ struct Flow {
     /// The kind is `WRITE` or `DATA`, and the offset is that of `rest`. `key` is ours if the kind is `DATA`.
     head: Head,
     rest: Span,
+    whole_len: usize,
 }
 
 impl Flow {
@@ -90,6 +91,11 @@ impl Outbox {
         self.flows.len()
     }
 
+    /// The whole length of the flow whose turn is next, or zero.
+    pub fn next_flow_len(&self) -> usize {
+        self.flows.front().map_or(0, |flow| flow.whole_len)
+    }
+
     /// Queues a record that consists of `parts`, less the bytes that have been `written`.
     pub fn push(&mut self, parts: &[&[u8]], mut written: usize) {
         parts
@@ -103,7 +109,7 @@ impl Outbox {
 
     /// `data` is not empty.
     pub fn push_flow(&mut self, head: Head, data: Span) {
-        self.flows.push_back(Flow { head, rest: data });
+        self.flows.push_back(Flow { head, whole_len: data.len(), rest: data });
     }
 
     /// Whether some of our write with `ticket` has yet to go.

@@ -120,12 +120,25 @@ impl<'a> Source<'a> {
 
     /// Moves as many of the first bytes as fit into `sink`, and returns their number.
     pub fn drain_into<'b>(&mut self, sink: impl Into<Sink<'b>>) -> usize {
-        let Sink(room, _) = sink.into();
+        self.drain_with(sink.into(), racy::copy)
+    }
+
+    /// As `drain_into`, but leaves the sink out of the caches.
+    pub fn drain_past_cache(&mut self, sink: Sink<'_>) -> usize {
+        self.drain_with(sink, racy::copy_past_cache)
+    }
+
+    #[inline(always)]
+    fn drain_with(
+        &mut self,
+        Sink(room, _): Sink<'_>,
+        copy: unsafe fn(*const u8, *mut u8, usize),
+    ) -> usize {
         let len = room.len.min(self.len());
         assert!(room.start.addr().abs_diff(self.0.start.addr()) >= len);
         // SAFETY: the source is readable and the sink is writable (S4), and they are apart, as just checked.
         // No reference covers the sink but the one that it was made from (S2).
-        unsafe { racy::copy(self.0.start, room.start, len) };
+        unsafe { copy(self.0.start, room.start, len) };
         self.0 = IoVec { start: self.0.start.wrapping_add(len), len: self.0.len - len };
         len
     }
