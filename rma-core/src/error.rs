@@ -365,7 +365,7 @@ pub fn lost(rank: Rank, why: impl Into<String>) -> Error {
     Cause::Lost { rank, why: why.into() }.into()
 }
 
-/// The error of a loss, with word of the `pages` that the lost `rank` may still reach.
+/// The error of a loss, with word of the buffer or the `pages` that the lost `rank` may still reach.
 pub fn quarantined(rank: Rank, pages: Option<usize>, loss: &Error) -> Error {
     let what = pages.map_or("the buffer".into(), |pages| format!("{pages} pages"));
     Cause::Quarantined { rank, what, why: loss.to_string() }.into()

@@ -64,7 +64,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 ///
 /// As for [`copy`].
-pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, len: usize) {
     const LINE: usize = 64;
     let start = (to.addr().wrapping_neg() % LINE).min(len);
     let end = if cfg!(target_arch = "x86_64") { len - (len - start) % LINE } else { start };
@@ -181,13 +181,13 @@ pub unsafe fn apply(at: *mut u8, amo: Amo) -> u64 {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_copy_past_the_cache_writes_just_its_bytes_at_any_alignment() {
+    fn a_non_temporal_copy_writes_just_its_bytes_at_any_alignment() {
         let from: Vec<u8> = (1..=255).cycle().take(300).collect();
         for (at, len) in (0..64).flat_map(|at| (0..=from.len()).map(move |len| (at, len))) {
             let (mut to, mut expected) = ([0; 500], [0; 500]);
             expected[at..at + len].copy_from_slice(&from[..len]);
             // SAFETY: both ranges lie within their arrays.
-            unsafe { super::copy_past_cache(from.as_ptr(), to[at..].as_mut_ptr(), len) };
+            unsafe { super::copy_non_temporal(from.as_ptr(), to[at..].as_mut_ptr(), len) };
             assert_eq!(to, expected);
         }
     }

@@ -24,7 +24,7 @@ const SIZE: usize = 512 << 10;
 pub(crate) const BYTES: usize = START + SIZE;
 /// The most that is copied before the other end is told.
 const SLICE: usize = 64 << 10;
-/// From this length on, a transfer enters the ring past the caches. Cached lines are slow to reach a core on another die.
+/// From this length on, a transfer enters the ring by non-temporal stores. Cached lines are slow to reach a core on another die.
 const LONG_TRANSFER: usize = 8 << 20;
 const IMPOSSIBLE: Violation = Violation("it wrote an impossible position in its ring");
 
@@ -92,7 +92,7 @@ impl Bulk {
                 while source.len() > 0 && len < room {
                     let sink = Sink::of_words(words, place(start + len as u64, room - len));
                     len += if is_long {
-                        source.drain_past_cache(sink)
+                        source.drain_non_temporal(sink)
                     } else {
                         source.drain_into(sink)
                     };

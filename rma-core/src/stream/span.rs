@@ -124,8 +124,8 @@ impl<'a> Source<'a> {
     }
 
     /// As `drain_into`, but leaves the sink out of the caches.
-    pub fn drain_past_cache(&mut self, sink: Sink<'_>) -> usize {
-        self.drain_with(sink, racy::copy_past_cache)
+    pub fn drain_non_temporal(&mut self, sink: Sink<'_>) -> usize {
+        self.drain_with(sink, racy::copy_non_temporal)
     }
 
     #[inline(always)]

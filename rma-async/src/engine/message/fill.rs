@@ -129,11 +129,8 @@ impl Messages<'_> {
             self.turn_down(key, source, status::CANCELLED);
         } else if !is_wanted && !message.body.is_busy() {
             // A loan that is declined has done its part.
-            self.turn_down(
-                key,
-                source,
-                if tag.world == world::LOANS { status::OK } else { status::CLOSED },
-            );
+            let status = if tag.world == world::LOANS { status::OK } else { status::CLOSED };
+            self.turn_down(key, source, status);
         } else if !replace(&mut message.is_queued, true) {
             self.own.inbox.unexpected.insert(tag, source, ticket, key);
         }
