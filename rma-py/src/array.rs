@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use rma_async::{Endpoint, ErrorKind, Frozen, Pages, Pool};
 
 use crate::buf::Buf;
+use crate::cycles::Export;
 use crate::dlpack;
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, Result, invalid};
@@ -74,6 +75,11 @@ impl Array {
             return Err(invalid("the array has elements, but no memory"));
         }
         Ok(this)
+    }
+
+    /// Call this at most once.
+    pub(crate) fn export(&self, py: Python<'_>) -> PyResult<Option<Py<Export>>> {
+        self.keeper.view().map_or(Ok(None), |view| Export::of(py, view))
     }
 
     pub(crate) fn dtype(&self) -> Dtype {

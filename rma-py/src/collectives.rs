@@ -18,19 +18,23 @@ pub(crate) struct Collectives<'a>(pub(crate) &'a rma_async::World);
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// Lends `source` to `start`, which copies what it needs.
-fn copied<T>(source: Any, start: impl FnOnce(Dtype, Array) -> Result<T>) -> Result<T> {
-    swept(source.py(), || Array::new(source).and_then(|array| start(array.dtype(), array)))
+fn copied(
+    source: Any,
+    start: impl FnOnce(Dtype, Array) -> Result<Operation>,
+) -> Result<Py<Operation>> {
+    let started = || Array::new(source).and_then(|array| start(array.dtype(), array));
+    Ok(Py::new(source.py(), swept(source.py(), started)?)?)
 }
 
 impl Collectives<'_> {
-    pub(crate) fn broadcast(self, root: usize, buffer: Any) -> Result<Operation> {
+    pub(crate) fn broadcast(self, root: usize, buffer: Any) -> Result<Py<Operation>> {
         Loan::with(
             buffer,
             |loan| typed!(any loan.dtype(), T => loan.fill::<T>(self.0.endpoint(), |pages| self.0.broadcast(root, pages))),
         )
     }
 
-    pub(crate) fn allreduce(self, buffer: Any, how: &str) -> Result<Operation> {
+    pub(crate) fn allreduce(self, buffer: Any, how: &str) -> Result<Py<Operation>> {
         Loan::with(buffer, |loan| {
             typed!(word loan.dtype(), T => {
                 let how = T::reduction(how)?;
@@ -44,12 +48,15 @@ impl Collectives<'_> {
         value: Any,
         how: &str,
         dtype: Option<Dtype>,
-    ) -> Result<Operation> {
+    ) -> Result<Py<Operation>> {
         let dtype = dtype_of(value, dtype)?;
-        typed!(word dtype, T => Ok(Operation::value(self.0.allreduce_value(element::<T>(value, dtype)?, T::reduction(how)?))))
+        typed!(word dtype, T => {
+            let reduce = self.0.allreduce_value(element::<T>(value, dtype)?, T::reduction(how)?);
+            Ok(Py::new(value.py(), Operation::value(reduce))?)
+        })
     }
 
-    pub(crate) fn reduce(self, root: usize, source: Any, how: &str) -> Result<Operation> {
+    pub(crate) fn reduce(self, root: usize, source: Any, how: &str) -> Result<Py<Operation>> {
         copied(source, |dtype, array| {
             typed!(word dtype, T => {
                 let reduce = self.0.reduce(root, array.typed::<T>()?.as_ref(), T::reduction(how)?);
@@ -58,7 +65,7 @@ impl Collectives<'_> {
         })
     }
 
-    pub(crate) fn allgather(self, source: Any) -> Result<Operation> {
+    pub(crate) fn allgather(self, source: Any) -> Result<Py<Operation>> {
         copied(source, |dtype, array| {
             typed!(any dtype, T => {
                 let gather = self.0.allgather(array.typed::<T>()?.as_ref());
@@ -67,7 +74,7 @@ impl Collectives<'_> {
         })
     }
 
-    pub(crate) fn gather(self, root: usize, source: Any) -> Result<Operation> {
+    pub(crate) fn gather(self, root: usize, source: Any) -> Result<Py<Operation>> {
         copied(source, |dtype, array| {
             typed!(any dtype, T => {
                 let gather = self.0.gather(root, array.typed::<T>()?.as_ref());
@@ -76,7 +83,12 @@ impl Collectives<'_> {
         })
     }
 
-    pub(crate) fn scatter(self, root: usize, source: Option<Any>, into: Any) -> Result<Operation> {
+    pub(crate) fn scatter(
+        self,
+        root: usize,
+        source: Option<Any>,
+        into: Any,
+    ) -> Result<Py<Operation>> {
         Loan::with(into, |loan| {
             let source = source.map(Array::new).transpose()?;
             source.iter().try_for_each(|source| source.dtype().require(loan.dtype()))?;
@@ -88,7 +100,7 @@ impl Collectives<'_> {
         })
     }
 
-    pub(crate) fn alltoall(self, buffer: Any) -> Result<Operation> {
+    pub(crate) fn alltoall(self, buffer: Any) -> Result<Py<Operation>> {
         Loan::with(
             buffer,
             |loan| typed!(any loan.dtype(), T => loan.fill::<T>(self.0.endpoint(), |pages| self.0.alltoall(pages))),

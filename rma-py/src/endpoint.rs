@@ -3,7 +3,6 @@
 use pyo3::prelude::*;
 
 use crate::address::Address;
-use crate::array::Array;
 use crate::buf::Buf;
 use crate::dtype::{Dtype, typed};
 use crate::error::Result;
@@ -57,8 +56,8 @@ impl Endpoint {
     }
 
     /// Divides the array `memory` into pages of `page_len` elements, with no copy.
-    fn pool(&self, memory: &Bound<'_, PyAny>, page_len: usize) -> Result<Pool> {
-        swept(memory.py(), || Pool::new(&self.endpoint, Array::new(memory)?, page_len))
+    fn pool(&self, memory: &Bound<'_, PyAny>, page_len: usize) -> Result<Py<Pool>> {
+        swept(memory.py(), || Pool::new(&self.endpoint, memory, page_len))
     }
 
     /// Lets peers reach an array, `Pages` or a `Buf`, for as long as the region is kept.

@@ -1,8 +1,9 @@
 //! Keeps Python's memory alive for the engine, which lets go of it on any thread and under its own lock.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, ffi};
@@ -10,21 +11,34 @@ use rma_fork::PerProcess;
 
 use crate::{Object, interpreter, lock};
 
-enum Hold {
-    /// A leaked box that `PyObject_GetBuffer` has filled. It may point into itself.
-    Buffer(NonNull<ffi::Py_buffer>),
-    Object(Object),
+/// A leaked box that `PyObject_GetBuffer` has filled. It may point into itself.
+pub(crate) struct View {
+    buffer: NonNull<ffi::Py_buffer>,
+    /// The buffer's own reference.
+    exporter: Option<ManuallyDrop<Object>>,
 }
 
-// SAFETY: a hold is only moved about, until `sweep` releases it with the GIL.
-unsafe impl Send for Hold {}
-// SAFETY: a shared reference to it gives access to nothing.
-unsafe impl Sync for Hold {}
+// SAFETY: a view is only moved about, until `sweep` releases it with the GIL.
+unsafe impl Send for View {}
+// SAFETY: a shared reference to it gives access only to an `Object`.
+unsafe impl Sync for View {}
+
+impl View {
+    pub(crate) fn exporter(&self) -> Option<&Object> {
+        self.exporter.as_deref()
+    }
+}
+
+enum Hold {
+    /// It is shared only while the collector looks at it.
+    Buffer(Arc<View>),
+    Object(Object),
+}
 
 /// What keepers have left for the next [`sweep`].
 static DROPPED: PerProcess<Mutex<Vec<Hold>>> = PerProcess::initial(Mutex::new(Vec::new()));
 
-/// The collector cannot see this reference. It would run finalizers that may free the memory under the engine.
+/// The collector sees this reference only through an [`Export`](crate::cycles::Export), which keeps it from freeing the object.
 pub(crate) struct Keeper(Option<Hold>);
 
 impl Keeper {
@@ -32,15 +46,22 @@ impl Keeper {
     pub(crate) fn of_buffer(
         object: &Bound<'_, PyAny>,
     ) -> PyResult<(Self, NonNull<ffi::Py_buffer>)> {
-        let view = NonNull::from(Box::leak(Box::new(ffi::Py_buffer::new())));
-        // SAFETY: the thread has the GIL, and nothing else refers to the new box.
-        unsafe {
-            if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_ptr(), ffi::PyBUF_RECORDS_RO) != 0 {
-                drop(Box::from_raw(view.as_ptr()));
+        let buffer = NonNull::from(Box::leak(Box::new(ffi::Py_buffer::new())));
+        // SAFETY: the thread has the GIL, and nothing else refers to the new box. The buffer's reference is never dropped here.
+        let exporter = unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), buffer.as_ptr(), ffi::PyBUF_RECORDS_RO) != 0
+            {
+                drop(Box::from_raw(buffer.as_ptr()));
                 return Err(PyErr::fetch(object.py()));
             }
-        }
-        Ok((Self(Some(Hold::Buffer(view))), view))
+            Bound::from_owned_ptr_or_opt(object.py(), buffer.as_ref().obj)
+                .map(|exporter| ManuallyDrop::new(exporter.unbind()))
+        };
+        Ok((Self(Some(Hold::Buffer(Arc::new(View { buffer, exporter })))), buffer))
+    }
+
+    pub(crate) fn view(&self) -> Option<&Arc<View>> {
+        if let Some(Hold::Buffer(view)) = &self.0 { Some(view) } else { None }
     }
 
     pub(crate) fn of_capsule(capsule: Object) -> Self {
@@ -94,11 +115,14 @@ pub(crate) fn sweep(py: Python<'_>) {
     let next = || lock(DROPPED.get()).pop();
     while let Some(hold) = next() {
         match hold {
-            // SAFETY: its keeper has gone, so nothing uses the view or its box.
-            Hold::Buffer(view) => unsafe {
-                interpreter::release_buffer(py, view.as_ptr());
-                drop(Box::from_raw(view.as_ptr()));
-            },
+            Hold::Buffer(view) => {
+                let View { buffer, .. } = Arc::into_inner(view).expect("this thread has the GIL");
+                // SAFETY: its keeper has gone, so nothing uses the buffer or its box.
+                unsafe {
+                    interpreter::release_buffer(py, buffer.as_ptr());
+                    drop(Box::from_raw(buffer.as_ptr()));
+                }
+            }
             Hold::Object(object) => interpreter::release(py, object),
         }
     }

@@ -10,6 +10,7 @@ mod buf;
 mod cbor;
 mod client;
 mod collectives;
+mod cycles;
 mod dlpack;
 mod dtype;
 mod endpoint;
@@ -65,6 +66,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::interpreter::Helpers::load(module.py())?;
+        crate::cycles::install(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

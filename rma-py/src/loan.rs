@@ -6,6 +6,7 @@ use rma_async::{Endpoint, Failed, Frozen, FrozenPages, Transfer};
 
 use crate::Object;
 use crate::array::Array;
+use crate::cycles::{Holder, hold};
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, Result};
 use crate::keeper::{Kept, Traverse, swept};
@@ -40,17 +41,21 @@ macro_rules! with_source {
 pub(crate) use with_source;
 
 impl<'a, 'py> Loan<'a, 'py> {
-    /// Lends `object` to `start`. An array that is refused is released at once.
-    pub(crate) fn with<T>(
+    /// Lends `object` to the holder that `start` makes. An array that is refused is released at once.
+    pub(crate) fn with<H: Holder, I: Into<PyClassInitializer<H>>>(
         object: &'a Bound<'py, PyAny>,
-        start: impl FnOnce(Self) -> Result<T>,
-    ) -> Result<T> {
-        swept(object.py(), || {
-            let memory = match object.cast_exact::<Pages>() {
-                Ok(pages) => Memory::Pages(pages.get()),
-                Err(_) => Memory::Array(Array::new(object)?),
+        start: impl FnOnce(Self) -> Result<I>,
+    ) -> Result<Py<H>> {
+        let py = object.py();
+        swept(py, || {
+            let (export, memory) = match object.cast_exact::<Pages>() {
+                Ok(pages) => (pages.get().export().get(py), Memory::Pages(pages.get())),
+                Err(_) => {
+                    let array = Array::new(object)?;
+                    (array.export(py)?, Memory::Array(array))
+                }
             };
-            start(Self { object, memory })
+            Ok(hold(py, start(Self { object, memory })?, export)?)
         })
     }
 

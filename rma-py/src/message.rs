@@ -108,7 +108,7 @@ impl Sender<'_> {
         })
     }
 
-    pub(crate) fn recv_into(self, tag: u64, into: &Bound<'_, PyAny>) -> Result<Operation> {
+    pub(crate) fn recv_into(self, tag: u64, into: &Bound<'_, PyAny>) -> Result<Py<Operation>> {
         let endpoint = match self {
             Self::Peer(peer) => &peer.endpoint(),
             Self::Any(world) => world.endpoint(),

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use rma_async::{ErrorKind, Failed};
 use rma_core::error::Cause;
 use rma_fork::PerProcess;
 
+use crate::cycles::{ExportRef, Holder, collected};
 use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
 use crate::keeper::{Kept, Sweep, Traverse, sweep};
@@ -64,22 +65,23 @@ enum Step {
 }
 
 /// An operation that is under way. Await it, `wait` for it, or ask whether it is `done`.
-#[pyclass(frozen, module = "rma_async")]
+#[pyclass(frozen, weakref, module = "rma_async")]
 pub(crate) struct Operation {
     state: PerProcess<Mutex<State>>,
     signal: Arc<Signal>,
     /// `cancel` recalls it, since nothing else cuts a collective short.
-    is_collective: bool,
+    is_collective: AtomicBool,
     /// It has been cancelled, and its memory is in use until it ends.
     awaits_memory: AtomicBool,
+    export: ExportRef,
     _sweep: Sweep,
 }
 
 impl Operation {
     pub(crate) fn of(work: Box<dyn Work>) -> Self {
         let state = PerProcess::new(Mutex::new(State::Running(work)));
-        let (signal, is_collective, awaits_memory) = Default::default();
-        Self { state, signal, is_collective, awaits_memory, _sweep: Sweep }
+        let (signal, is_collective, awaits_memory, export) = Default::default();
+        Self { state, signal, is_collective, awaits_memory, export, _sweep: Sweep }
     }
 
     /// An operation whose result is what `finish` makes of the future's output.
@@ -103,9 +105,8 @@ impl Operation {
         Self::of(Job::boxed(future, OnCancel::CutShort { cancel, recall }, lender, finish))
     }
 
-    pub(crate) fn into_collective(mut self) -> Self {
-        self.is_collective = true;
-        self
+    pub(crate) fn mark_collective(&self) {
+        self.is_collective.store(true, Relaxed);
     }
 
     /// Replaces the work of an operation that nothing has polled.
@@ -159,6 +160,7 @@ impl Operation {
         drop(state);
         let outcome = Arc::new(work.finish(py).map(Kept::new));
         *lock(self.state.get()) = State::Ended(outcome.clone());
+        self.export.take();
         self.signal.wake_by_ref();
         sweep(py);
         Some(outcome)
@@ -201,6 +203,14 @@ impl Operation {
                 recall.map(|recall| State::Running(Job::boxed(recall, OnCancel::GoOn, (), finish)))
             }
         };
+        self.advance(py, state, next);
+    }
+
+    /// Goes on to the state `next`, if there is one, and has all who wait look again.
+    fn advance(&self, py: Python<'_>, mut state: MutexGuard<'_, State>, next: Option<State>) {
+        if matches!(next, Some(State::Ended(_))) {
+            self.export.take();
+        }
         let work = next.map(|next| std::mem::replace(&mut *state, next));
         drop(state);
         drop(work);
@@ -219,6 +229,27 @@ impl Operation {
         let (bell, key, future): (Bound<'_, Bell>, u64, Object) = parked.extract()?;
         self.signal.ring_after(seen, bell.get(), key);
         Ok(future)
+    }
+}
+
+impl Holder for Operation {
+    fn export(&self) -> &ExportRef {
+        &self.export
+    }
+
+    fn let_go(&self, py: Python<'_>) {
+        let state = lock(self.state.get());
+        match &*state {
+            // Its region may be asked for its result.
+            State::Running(work) if work.must_finish() => {
+                drop(state);
+                self.done(py);
+            }
+            State::Running(_) => {
+                self.advance(py, state, Some(State::failed(collected("operation"))))
+            }
+            _ => {}
+        }
     }
 }
 
@@ -273,7 +304,7 @@ impl Operation {
     /// A transfer or a collective raises that only once nothing more can touch its memory, so await it before you use that again.
     fn cancel(&self, py: Python<'_>) {
         if !self.done(py) {
-            self.stop(py, self.is_collective);
+            self.stop(py, self.is_collective.load(Relaxed));
         }
     }
 
@@ -332,6 +363,7 @@ impl Operation {
 
     /// It waits for the lock, since the collector must find the same references in each of its passes.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.export.traverse(&visit)?;
         match &*lock(self.state.get()) {
             State::Running(work) => work.traverse(&visit),
             State::Ended(outcome) => outcome.iter().try_for_each(|result| result.traverse(&visit)),

@@ -37,7 +37,7 @@ impl Peer {
     }
 
     /// Sends all of `source` as one message.
-    fn send(&self, tag: u64, source: &Bound<'_, PyAny>) -> Result<Operation> {
+    fn send(&self, tag: u64, source: &Bound<'_, PyAny>) -> Result<Py<Operation>> {
         Loan::with(
             source,
             |loan| typed!(any loan.dtype(), T => Ok(with_source!(loan, T, source => drain(self.0.send(tag, source))))),
@@ -66,7 +66,7 @@ impl Peer {
     }
 
     /// Receives the next message with `tag` into the start of `into`.
-    fn recv_into(&self, tag: u64, into: &Bound<'_, PyAny>) -> Result<Operation> {
+    fn recv_into(&self, tag: u64, into: &Bound<'_, PyAny>) -> Result<Py<Operation>> {
         Sender::Peer(&self.0).recv_into(tag, into)
     }
 

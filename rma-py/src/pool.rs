@@ -4,39 +4,58 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use rma_async::{ErrorKind, FrozenPages};
 
 use crate::array::{Array, has_buffer};
+use crate::cycles::{ExportRef, Holder, collected, hold};
 use crate::dtype::{Dtype, Element, Erased, typed};
 use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
-use crate::keeper::{Sweep, swept};
+use crate::keeper::{Sweep, Traverse, swept};
 use crate::operation::Operation;
+use crate::work::{Job, OnCancel};
 use crate::{Object, lock};
 
 /// An array of the program's own, divided into pages.
-#[pyclass(frozen, module = "rma_async")]
+#[pyclass(frozen, weakref, module = "rma_async")]
 pub(crate) struct Pool {
     dtype: Dtype,
-    pool: Erased,
+    pool: Mutex<Option<Erased>>,
+    export: ExportRef,
     _sweep: Sweep,
 }
 
 impl Pool {
     pub(crate) fn new(
         endpoint: &rma_async::Endpoint,
-        array: Array,
+        memory: &Bound<'_, PyAny>,
         page_len: usize,
-    ) -> Result<Self> {
-        let dtype = array.dtype();
+    ) -> Result<Py<Self>> {
+        let (py, array) = (memory.py(), Array::new(memory)?);
+        let (dtype, export) = (array.dtype(), array.export(py)?);
         let pool = typed!(any dtype, T => {
             Ok(Box::new(array.typed::<T>()?.into_pool(endpoint, page_len)?) as Erased)
         })?;
-        Ok(Self { dtype, pool, _sweep: Sweep })
+        let pool = Mutex::new(Some(pool));
+        Ok(hold(py, Self { dtype, pool, export: ExportRef::default(), _sweep: Sweep }, export)?)
     }
 
-    fn typed<T: Element>(&self) -> &rma_async::Pool<T> {
-        self.pool.downcast_ref().expect("it is of its dtype")
+    fn typed<T: Element>(&self) -> Result<rma_async::Pool<T>> {
+        let pool = lock(&self.pool);
+        let pool = pool.as_ref().ok_or_else(|| collected("pool"))?.downcast_ref();
+        Ok(pool.cloned().expect("it is of its dtype"))
+    }
+}
+
+impl Holder for Pool {
+    fn export(&self) -> &ExportRef {
+        &self.export
+    }
+
+    fn let_go(&self, _: Python<'_>) {
+        lock(&self.pool).take();
+        self.export.take();
     }
 }
 
@@ -59,26 +78,29 @@ fn page_numbers(numbers: &Bound<'_, PyAny>, limit: usize) -> Result<Vec<usize>> 
 #[pymethods]
 impl Pool {
     /// Takes the pages with these numbers, in this order. They hold what they held.
-    fn take(&self, numbers: &Bound<'_, PyAny>) -> Result<Pages> {
+    fn take(&self, numbers: &Bound<'_, PyAny>) -> Result<Py<Pages>> {
         // One more than there are is sure to include a bad one.
-        let limit = self.__len__()? + 1;
-        let numbers = swept(numbers.py(), || page_numbers(numbers, limit))?;
-        typed!(any self.dtype, T => Ok(Pages::new(self.typed::<T>().take(numbers)?, self.dtype)))
+        let (py, limit) = (numbers.py(), self.__len__()? + 1);
+        let numbers = swept(py, || page_numbers(numbers, limit))?;
+        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.take(numbers)?, self.dtype, &self.export))
     }
 
     /// Takes any `count` pages, once so many are free. It takes its place in line when it is first awaited or polled.
-    fn alloc(&self, count: usize) -> Result<Operation> {
-        let dtype = self.dtype;
-        typed!(any dtype, T => {
-            let pool = self.typed::<T>().clone();
+    fn alloc(&self, py: Python<'_>, count: usize) -> Result<Py<Operation>> {
+        let (dtype, export) = (self.dtype, ExportRef::from(self.export.get(py)));
+        let work = typed!(any dtype, T => {
+            let pool = self.typed::<T>()?;
             let pages = Box::pin(async move { pool.alloc(count).await });
-            Ok(Operation::map(pages, move |pages| Pages::new(pages, dtype)))
-        })
+            Ok(Job::boxed(pages, OnCancel::Drop, export, move |py, export, pages| {
+                Ok(Pages::new(py, pages?, dtype, &export)?.into_any())
+            }))
+        })?;
+        Ok(hold(py, Operation::of(work), self.export.get(py))?)
     }
 
     /// As `alloc`, but raises `Limit` if fewer pages are free.
-    fn try_alloc(&self, count: usize) -> Result<Pages> {
-        typed!(any self.dtype, T => Ok(Pages::new(self.typed::<T>().try_alloc(count)?, self.dtype)))
+    fn try_alloc(&self, py: Python<'_>, count: usize) -> Result<Py<Pages>> {
+        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.try_alloc(count)?, self.dtype, &self.export))
     }
 
     /// The name of the elements' type.
@@ -90,23 +112,27 @@ impl Pool {
     /// The number of elements in a page.
     #[getter]
     fn page_len(&self) -> Result<usize> {
-        typed!(any self.dtype, T => Ok(self.typed::<T>().page_len()))
+        typed!(any self.dtype, T => Ok(self.typed::<T>()?.page_len()))
     }
 
     /// The number of pages that can be taken now.
     #[getter]
     fn free(&self) -> Result<usize> {
-        typed!(any self.dtype, T => Ok(self.typed::<T>().free()))
+        typed!(any self.dtype, T => Ok(self.typed::<T>()?.free()))
     }
 
     /// The number of pages that are kept from the pool because a lost peer may still reach them by RDMA.
     #[getter]
     fn quarantined(&self) -> Result<usize> {
-        typed!(any self.dtype, T => Ok(self.typed::<T>().quarantined()))
+        typed!(any self.dtype, T => Ok(self.typed::<T>()?.quarantined()))
     }
 
     fn __len__(&self) -> Result<usize> {
-        typed!(any self.dtype, T => Ok(self.typed::<T>().len()))
+        typed!(any self.dtype, T => Ok(self.typed::<T>()?.len()))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.export.traverse(&visit)
     }
 
     fn __repr__(&self) -> Result<String> {
@@ -116,12 +142,13 @@ impl Pool {
 }
 
 /// A set of pages that has been taken from a pool. They return when it is released or collected.
-#[pyclass(frozen, module = "rma_async")]
+#[pyclass(frozen, weakref, module = "rma_async")]
 pub(crate) struct Pages {
     pub(crate) dtype: Dtype,
     numbers: Vec<usize>,
     page_len: usize,
     state: Mutex<State>,
+    export: ExportRef,
     _sweep: Sweep,
 }
 
@@ -145,11 +172,29 @@ impl State {
     }
 }
 
+impl Holder for Pages {
+    fn export(&self) -> &ExportRef {
+        &self.export
+    }
+
+    fn let_go(&self, py: Python<'_>) {
+        self.release(py);
+    }
+}
+
 impl Pages {
-    fn new<T: Element>(pages: rma_async::Pages<T>, dtype: Dtype) -> Self {
+    /// `export` is that of their pool.
+    fn new<T: Element>(
+        py: Python<'_>,
+        pages: rma_async::Pages<T>,
+        dtype: Dtype,
+        export: &ExportRef,
+    ) -> Result<Py<Self>> {
         let (numbers, page_len) = (pages.numbers().to_vec(), pages.page_len());
         let state = Mutex::new(State::Here(Box::new(pages.freeze())));
-        Self { dtype, numbers, page_len, state, _sweep: Sweep }
+        let this =
+            Self { dtype, numbers, page_len, state, export: ExportRef::default(), _sweep: Sweep };
+        Ok(hold(py, this, export.get(py))?)
     }
 
     pub(crate) fn share<T: Element>(&self) -> Result<FrozenPages<T>> {
@@ -180,6 +225,7 @@ impl Pages {
 impl Pages {
     /// Gives the pages back to their pool, as soon as no transfer or peer can touch them.
     fn release(&self, py: Python<'_>) {
+        self.export.take();
         swept(py, || *lock(&self.state) = State::Released);
     }
 
@@ -220,6 +266,10 @@ impl Pages {
     #[pyo3(signature = (*_error))]
     fn __exit__(&self, py: Python<'_>, _error: Object) {
         self.release(py);
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.export.traverse(&visit)
     }
 
     fn __repr__(&self) -> String {

@@ -8,6 +8,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use rma_async::{Endpoint, ErrorKind, Source};
 
 use crate::buf::Buf;
+use crate::cycles::{ExportRef, Holder, hold};
 use crate::dtype::{Dtype, Element, typed};
 use crate::error::{Error, Result};
 use crate::keeper::{Sweep, Traverse};
@@ -20,10 +21,11 @@ use crate::work::{Job, OnCancel, Work};
 use crate::{Object, lock};
 
 /// Memory that peers can reach. Its owner can use it as they do, since it is a `Remote`. It is revoked when it is collected.
-#[pyclass(frozen, extends = Remote, module = "rma_async")]
+#[pyclass(frozen, weakref, extends = Remote, module = "rma_async")]
 pub(crate) struct Region {
     words: [u64; 3],
     state: Arc<Mutex<State>>,
+    export: ExportRef,
     _sweep: Sweep,
 }
 
@@ -83,7 +85,8 @@ impl Region {
         {
             let dtype = buf.get().dtype;
             return typed!(any dtype, T => {
-                Self::new(py, endpoint, dtype, buf.get().take::<T>()?, Lender::new(memory), give_back_buf)
+                let buf = buf.get().take::<T>()?;
+                Ok(Py::new(py, Self::new(py, endpoint, dtype, buf, Lender::new(memory), give_back_buf)?)?)
             });
         }
         Loan::with(memory, |loan| {
@@ -106,7 +109,7 @@ impl Region {
         buffer: B,
         lender: Lender,
         give_back: GiveBack<B>,
-    ) -> Result<Py<Self>> {
+    ) -> Result<PyClassInitializer<Self>> {
         let region = match endpoint.expose(buffer) {
             Ok(region) => region,
             Err(failed) => {
@@ -120,9 +123,20 @@ impl Region {
         let this = Self {
             words,
             state: Arc::new(Mutex::new(State::Exposed(Box::new((region, lender, give_back))))),
+            export: ExportRef::default(),
             _sweep: Sweep,
         };
-        Ok(Py::new(py, PyClassInitializer::from(remote).add_subclass(this))?)
+        Ok(PyClassInitializer::from(remote).add_subclass(this))
+    }
+}
+
+impl Holder for Region {
+    fn export(&self) -> &ExportRef {
+        &self.export
+    }
+
+    fn let_go(&self, py: Python<'_>) {
+        self.revoke(py).iter().for_each(|operation| operation.get().let_go(py));
     }
 }
 
@@ -147,8 +161,9 @@ impl Region {
     /// It cannot be cancelled. A further call waits for the first, or gives `None` if that has returned.
     fn revoke(&self, py: Python<'_>) -> PyResult<Py<Operation>> {
         // Making an object may run the collector, so it comes before the lock (G2).
-        let new = Py::new(py, Operation::map(future::ok(()), |()| None::<bool>))?;
+        let new = hold(py, Operation::map(future::ok(()), |()| None::<bool>), self.export.get(py))?;
         let mut state = lock(&self.state);
+        self.export.take();
         let operation = match std::mem::replace(&mut *state, State::Revoked) {
             State::Exposed(exposed) => {
                 new.get().set(exposed.revoke(Arc::downgrade(&self.state)));
@@ -162,6 +177,7 @@ impl Region {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.export.traverse(&visit)?;
         match &*lock(&self.state) {
             State::Exposed(exposed) => exposed.lender().traverse(&visit),
             State::Revoking(operation) => visit.call(operation),

@@ -75,7 +75,7 @@ impl Remote {
         offset: usize,
         source: &Bound<'_, PyAny>,
         tag: Option<u64>,
-    ) -> Result<Operation> {
+    ) -> Result<Py<Operation>> {
         Loan::with(source, |loan| {
             loan.dtype().require(self.dtype)?;
             typed!(any self.dtype, T => with_source!(loan, T, source => self.with(|remote| {
@@ -87,7 +87,12 @@ impl Remote {
         })
     }
 
-    fn read(&self, offset: usize, into: &Bound<'_, PyAny>, tag: Option<u64>) -> Result<Operation> {
+    fn read(
+        &self,
+        offset: usize,
+        into: &Bound<'_, PyAny>,
+        tag: Option<u64>,
+    ) -> Result<Py<Operation>> {
         Loan::with(into, |loan| {
             loan.dtype().require(self.dtype)?;
             // An array travels as a set of one page, but need not be as long as a remote set.
@@ -121,7 +126,11 @@ type Value<'a, 'py> = &'a Bound<'py, PyAny>;
 #[pymethods]
 impl Remote {
     /// Writes all of `source` at `offset`. It ends when the target can see the data.
-    fn put(&self, #[pyo3(from_py_with = index)] offset: usize, source: Value) -> Result<Operation> {
+    fn put(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        source: Value,
+    ) -> Result<Py<Operation>> {
         self.write(offset, source, None)
     }
 
@@ -131,12 +140,16 @@ impl Remote {
         #[pyo3(from_py_with = index)] offset: usize,
         source: Value,
         tag: u64,
-    ) -> Result<Operation> {
+    ) -> Result<Py<Operation>> {
         self.write(offset, source, Some(tag))
     }
 
     /// Fills all of `into` from `offset`. The result is `into`.
-    fn get(&self, #[pyo3(from_py_with = index)] offset: usize, into: Value) -> Result<Operation> {
+    fn get(
+        &self,
+        #[pyo3(from_py_with = index)] offset: usize,
+        into: Value,
+    ) -> Result<Py<Operation>> {
         self.read(offset, into, None)
     }
 
@@ -146,7 +159,7 @@ impl Remote {
         #[pyo3(from_py_with = index)] offset: usize,
         into: Value,
         tag: u64,
-    ) -> Result<Operation> {
+    ) -> Result<Py<Operation>> {
         self.read(offset, into, Some(tag))
     }
 
@@ -157,7 +170,7 @@ impl Remote {
         #[pyo3(from_py_with = index)] offset: usize,
         source: Value,
         how: &str,
-    ) -> Result<Operation> {
+    ) -> Result<Py<Operation>> {
         Loan::with(source, |loan| {
             loan.dtype().require(self.dtype)?;
             typed!(word self.dtype, T => {

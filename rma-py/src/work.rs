@@ -17,6 +17,9 @@ pub(crate) trait Work: Traverse + Send {
     /// Cuts the future short. A transfer that `is_given_up` is recalled.
     fn cancel(&mut self, is_given_up: bool) -> Cancelled;
 
+    /// Whether it is [`OnCancel::Finish`].
+    fn must_finish(&self) -> bool;
+
     /// `poll` has returned true.
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object>;
 }
@@ -95,6 +98,10 @@ where
         };
         self.future = Some(future);
         cancelled
+    }
+
+    fn must_finish(&self) -> bool {
+        matches!(self.on_cancel, OnCancel::Finish)
     }
 
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object> {

@@ -45,13 +45,15 @@ impl World {
     fn collective(
         &self,
         py: Python<'_>,
-        start: impl FnOnce(Collectives) -> Result<Operation>,
-    ) -> Operation {
+        start: impl FnOnce(Collectives) -> Result<Py<Operation>>,
+    ) -> PyResult<Py<Operation>> {
         let refuse = |error: Error| {
             let (error, no_root) = (error.afresh(py), usize::MAX);
-            Operation::new(self.world.broadcast_value(no_root, 0u8), |_, _| Err(error))
+            Py::new(py, Operation::new(self.world.broadcast_value(no_root, 0u8), |_, _| Err(error)))
         };
-        start(Collectives(&self.world)).map_or_else(refuse, Operation::into_collective)
+        start(Collectives(&self.world))
+            .inspect(|started| started.get().mark_collective())
+            .or_else(refuse)
     }
 
     fn all(worlds: Vec<rma_async::World>) -> Vec<Self> {
@@ -189,7 +191,7 @@ impl World {
     }
 
     /// As `Peer.recv_into`, from any rank.
-    fn recv_into(&self, tag: u64, into: Any) -> Result<Operation> {
+    fn recv_into(&self, tag: u64, into: Any) -> Result<Py<Operation>> {
         Sender::Any(&self.world).recv_into(tag, into)
     }
 
@@ -214,19 +216,24 @@ impl World {
     }
 
     /// Copies `root`'s `buffer` to every other rank's. The result is `buffer`.
-    fn broadcast(&self, root: Any, buffer: Any) -> Operation {
+    fn broadcast(&self, root: Any, buffer: Any) -> PyResult<Py<Operation>> {
         self.collective(root.py(), |all| all.broadcast(index(root)?, buffer))
     }
 
     /// Combines every rank's `buffer` element by element, in place. `how` is `"sum"` by default. The result is `buffer`.
     #[pyo3(signature = (buffer, how = None))]
-    fn allreduce(&self, buffer: Any, how: Option<Any>) -> Operation {
+    fn allreduce(&self, buffer: Any, how: Option<Any>) -> PyResult<Py<Operation>> {
         self.collective(buffer.py(), |all| all.allreduce(buffer, name(how)?))
     }
 
     /// Combines one number from every rank.
     #[pyo3(signature = (value, how = None, dtype = None))]
-    fn allreduce_value(&self, value: Any, how: Option<Any>, dtype: Option<Any>) -> Operation {
+    fn allreduce_value(
+        &self,
+        value: Any,
+        how: Option<Any>,
+        dtype: Option<Any>,
+    ) -> PyResult<Py<Operation>> {
         self.collective(value.py(), |all| {
             all.allreduce_value(value, name(how)?, dtype.map(|dtype| dtype.extract()).transpose()?)
         })
@@ -234,39 +241,37 @@ impl World {
 
     /// Combines every rank's array. The result is a new `Buf` at `root`, and `None` elsewhere.
     #[pyo3(signature = (root, source, how = None))]
-    fn reduce(&self, root: Any, source: Any, how: Option<Any>) -> Operation {
+    fn reduce(&self, root: Any, source: Any, how: Option<Any>) -> PyResult<Py<Operation>> {
         self.collective(root.py(), |all| all.reduce(index(root)?, source, name(how)?))
     }
 
     /// The result is a new `Buf` with every rank's array, in the order of the ranks.
-    fn allgather(&self, source: Any) -> Operation {
+    fn allgather(&self, source: Any) -> PyResult<Py<Operation>> {
         self.collective(source.py(), |all| all.allgather(source))
     }
 
     /// As `allgather` at `root`. The result is `None` elsewhere.
-    fn gather(&self, root: Any, source: Any) -> Operation {
+    fn gather(&self, root: Any, source: Any) -> PyResult<Py<Operation>> {
         self.collective(root.py(), |all| all.gather(index(root)?, source))
     }
 
     /// Fills each rank's `into` with its block of `root`'s `source`, which the others give as `None`. The result is `into`.
-    fn scatter(&self, root: Any, source: Option<Any>, into: Any) -> Operation {
+    fn scatter(&self, root: Any, source: Option<Any>, into: Any) -> PyResult<Py<Operation>> {
         self.collective(root.py(), |all| all.scatter(index(root)?, source, into))
     }
 
     /// Sends block `r` of `buffer` to rank `r`, and replaces it with that rank's block for this one. The result is `buffer`.
-    fn alltoall(&self, buffer: Any) -> Operation {
+    fn alltoall(&self, buffer: Any) -> PyResult<Py<Operation>> {
         self.collective(buffer.py(), |all| all.alltoall(buffer))
     }
 
     /// The result is a world of the ranks that give the same `colour`, in the order of their `key`, or else of their ranks.
     #[pyo3(signature = (colour, key = None))]
-    fn split(&self, colour: Any, key: Option<Any>) -> Operation {
+    fn split(&self, colour: Any, key: Option<Any>) -> PyResult<Py<Operation>> {
         self.collective(colour.py(), |_| {
             let number = |number| element(number, Dtype::UINT64);
-            Ok(Operation::map(
-                self.world.split(number(colour)?, key.map_or(Ok(0), number)?),
-                Self::of,
-            ))
+            let split = self.world.split(number(colour)?, key.map_or(Ok(0), number)?);
+            Ok(Py::new(colour.py(), Operation::map(split, Self::of))?)
         })
     }
 

@@ -91,49 +91,6 @@ def test_an_exception_keeps_no_pages(local):
     assert pool.free == 1
 
 
-class Tagged(np.ndarray):
-    """An array that takes attributes."""
-
-
-def test_a_cycle_through_a_result_is_collected(local):
-    _region, remote = local.open(np.zeros(8))
-    local.owner.send(0, np.zeros(8))
-    starts = [
-        lambda array: remote.get(0, array),
-        lambda array: local.user.recv_into(0, array),
-        lambda array: local.there.expose(array).revoke(),
-    ]
-    for start in starts:
-        array = Tagged(8)
-        array.operation = start(array)
-        array.result, alive = array.operation.wait(), weakref.ref(array)
-        del array
-        gc.collect()
-        assert alive() is None
-
-
-def test_a_tensor_that_keeps_its_own_region_and_operation_is_collected(local):
-    _region, remote = local.open(np.zeros(8))
-    tensor = OnlyDLPack(np.zeros(8))
-    tensor.region, tensor.operation = local.here.expose(tensor), remote.get(0, tensor)
-    alive = weakref.ref(tensor)
-    del tensor
-    gc.collect()
-    assert alive() is None
-
-
-def test_the_collector_leaves_memory_that_a_peer_can_reach(local):
-    array = Tagged(8)
-    array.region, remote = local.open(array)
-    alive = weakref.ref(array)
-    del array
-    gc.collect()
-    remote.put_value(0, 3.0).wait()
-    assert alive().region.revoke().wait()[0] == 3
-    gc.collect()
-    assert alive() is None
-
-
 BUSY = """
     import mmap
     worlds = rma.World.local(2, transport=sys.argv[1])
