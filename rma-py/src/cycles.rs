@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use pyo3::prelude::*;
 use pyo3::pyclass::boolean_struct::True;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyTuple, PyWeakrefReference};
+use pyo3::types::{PyList, PySet, PyTuple, PyWeakrefReference};
 use pyo3::{PyClass, PyTraverseError, PyVisit, ffi};
 use rma_async::ErrorKind;
 
@@ -24,7 +24,7 @@ use crate::{Object, lock};
 pub(crate) trait Holder: PyClass<Frozen = True> + Sync {
     fn export(&self) -> &ExportRef;
 
-    /// Does what being freed would do. Only a finalizer or a weak reference can find the holder afterwards.
+    /// Ends its use of the array, or waits for a later call if a transfer is under way. Only a finalizer or a weak reference can find the holder afterwards.
     fn let_go(&self, py: Python<'_>);
 }
 
@@ -39,13 +39,34 @@ pub(crate) fn collected(what: &str) -> Error {
 #[pyclass(frozen, subclass, module = "rma_async._native")]
 pub(crate) struct Export {
     view: OnceLock<Weak<View>>,
-    holders: Mutex<Vec<WeakHolder>>,
+    holders: Mutex<Vec<Weak<RawHolder>>>,
 }
 
-/// The collector clears the reference if it frees the holder in the usual way, even if a finalizer then revives that.
-struct WeakHolder {
-    reference: Py<PyWeakrefReference>,
-    let_go: fn(&Bound<'_, PyAny>),
+/// A holder's address, which only its own [`Claim`] keeps.
+///
+/// Holders take no weak references, since pyo3 runs their callbacks where the end of a daemon thread would abort the process.
+struct RawHolder {
+    object: *mut ffi::PyObject,
+    on_listed: OnListed,
+}
+
+type OnListed = fn(&Bound<'_, PyAny>) -> PyResult<()>;
+
+// SAFETY: the pointer is followed only with the GIL.
+unsafe impl Send for RawHolder {}
+// SAFETY: as above.
+unsafe impl Sync for RawHolder {}
+
+/// `None` if the holder has given up its claim, or is being freed.
+fn upgrade<'py>(
+    py: Python<'py>,
+    holder: &Weak<RawHolder>,
+) -> Option<(Bound<'py, PyAny>, OnListed)> {
+    let RawHolder { object, on_listed } = *holder.upgrade()?;
+    // SAFETY: the thread has the GIL, and the object's memory lasts until its claim has been dropped.
+    unsafe {
+        (ffi::Py_REFCNT(object) > 0).then(|| (Bound::from_borrowed_ptr(py, object), on_listed))
+    }
 }
 
 struct Collector {
@@ -98,11 +119,10 @@ fn on_collection(py: Python<'_>, _phase: Object, _counts: Object) -> PyResult<()
         }
     }
     for export in exports {
-        let holders = std::mem::take(&mut *lock(&export.get().holders));
-        for WeakHolder { reference, let_go } in &holders {
-            reference.bind(py).upgrade().iter().for_each(let_go);
+        let holders = lock(&export.get().holders).clone();
+        for (holder, on_listed) in holders.iter().filter_map(|holder| upgrade(py, holder)) {
+            on_listed(&holder)?;
         }
-        lock(&export.get().holders).extend(holders);
     }
     sweep(py);
     Ok(())
@@ -136,34 +156,45 @@ impl Export {
     }
 }
 
-/// A holder's reference to the export of its array, if there is one.
-#[derive(Default)]
-pub(crate) struct ExportRef(Mutex<Option<Py<Export>>>);
-
-impl ExportRef {
-    pub(crate) fn get(&self, py: Python<'_>) -> Option<Py<Export>> {
-        lock(&self.0).as_ref().map(|export| export.clone_ref(py))
-    }
-
-    pub(crate) fn take(&self) -> Option<Py<Export>> {
-        lock(&self.0).take()
+impl Traverse for Option<Py<Export>> {
+    fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.iter().try_for_each(|export| show(visit, export))
     }
 }
 
-impl From<Option<Py<Export>>> for ExportRef {
-    fn from(export: Option<Py<Export>>) -> Self {
-        Self(Mutex::new(export))
+fn show(visit: &PyVisit<'_>, export: &Py<Export>) -> Result<(), PyTraverseError> {
+    // The last collections call no callback, and Python warns of what they leave in `gc.garbage`.
+    // SAFETY: this may be called at any time.
+    if unsafe { ffi::Py_IsInitialized() } == 0 { Ok(()) } else { visit.call(export) }
+}
+
+/// A holder's reference to the export of its array, if there is one.
+#[derive(Default)]
+pub(crate) struct ExportRef(Mutex<Option<Claim>>);
+
+struct Claim {
+    export: Py<Export>,
+    /// The collector clears this reference to `canary` if it takes the holder for garbage that the array does not keep.
+    watch: Py<PyWeakrefReference>,
+    canary: Py<PySet>,
+    _holder: Arc<RawHolder>,
+}
+
+impl ExportRef {
+    pub(crate) fn get(&self, py: Python<'_>) -> Option<Py<Export>> {
+        lock(&self.0).as_ref().map(|claim| claim.export.clone_ref(py))
+    }
+
+    pub(crate) fn clear(&self) {
+        lock(&self.0).take();
     }
 }
 
 impl Traverse for ExportRef {
     fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        // The last collections call no callback, and Python warns of what they leave in `gc.garbage`.
-        // SAFETY: this may be called at any time.
-        if unsafe { ffi::Py_IsInitialized() } == 0 {
-            return Ok(());
-        }
-        visit.call(&*lock(&self.0))
+        let Some(claim) = &*lock(&self.0) else { return Ok(()) };
+        visit.call(&claim.canary)?;
+        show(visit, &claim.export)
     }
 }
 
@@ -175,18 +206,38 @@ pub(crate) fn hold<H: Holder>(
 ) -> PyResult<Py<H>> {
     let holder = Bound::new(py, holder)?;
     if let Some(export) = export {
-        let reference = PyWeakrefReference::new_with(holder.as_any(), &collector(py).ignore)?;
-        let let_go: fn(&Bound<'_, PyAny>) =
-            |it| it.cast::<H>().expect("it was made as one").get().let_go(it.py());
+        let (watch, canary) = new_watch(py)?;
+        let raw = Arc::new(RawHolder { object: holder.as_ptr(), on_listed: on_listed::<H> });
         let mut holders = lock(&export.get().holders);
         if holders.len() == holders.capacity() {
-            holders.retain(|holder| holder.reference.bind(py).upgrade().is_some());
+            holders.retain(|holder| holder.strong_count() > 0);
             let kept = holders.len();
             holders.reserve(kept);
         }
-        holders.push(WeakHolder { reference: reference.unbind(), let_go });
+        holders.push(Arc::downgrade(&raw));
         drop(holders);
-        *lock(&holder.get().export().0) = Some(export);
+        *lock(&holder.get().export().0) = Some(Claim { export, watch, canary, _holder: raw });
     }
     Ok(holder.unbind())
+}
+
+fn new_watch(py: Python<'_>) -> PyResult<(Py<PyWeakrefReference>, Py<PySet>)> {
+    let canary = PySet::empty(py)?;
+    Ok((PyWeakrefReference::new_with(&canary, &collector(py).ignore)?.unbind(), canary.unbind()))
+}
+
+/// Has the holder let go, unless a finalizer has revived it. That one is watched afresh.
+fn on_listed<H: Holder>(holder: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, holder) = (holder.py(), holder.cast::<H>()?.get());
+    // Making an object may run other threads, so it comes before the lock (G2).
+    let fresh = new_watch(py)?;
+    match &mut *lock(&holder.export().0) {
+        Some(claim) if claim.watch.bind(py).upgrade().is_none() => {
+            (claim.watch, claim.canary) = fresh;
+            return Ok(());
+        }
+        _ => {}
+    }
+    holder.let_go(py);
+    Ok(())
 }

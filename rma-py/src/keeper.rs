@@ -1,8 +1,10 @@
 //! Keeps Python's memory alive for the engine, which lets go of it on any thread and under its own lock.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
@@ -35,8 +37,14 @@ enum Hold {
     Object(Object),
 }
 
-/// What keepers have left for the next [`sweep`].
-static DROPPED: PerProcess<Mutex<Vec<Hold>>> = PerProcess::initial(Mutex::new(Vec::new()));
+/// What keepers have left for the next [`sweep`], with rising numbers.
+static DROPPED: PerProcess<Mutex<Vec<(u64, Hold)>>> = PerProcess::initial(Mutex::new(Vec::new()));
+static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
+
+thread_local! {
+    /// The number of what this thread is releasing. A sweep within that leaves all that is older, or the stack would grow with the queue.
+    static RELEASING: Cell<u64> = const { Cell::new(0) };
+}
 
 /// The collector sees this reference only through an [`Export`](crate::cycles::Export), which keeps it from freeing the object.
 pub(crate) struct Keeper(Option<Hold>);
@@ -106,14 +114,17 @@ impl Traverse for Kept {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        lock(DROPPED.get()).extend(self.0.take());
+        let mut dropped = lock(DROPPED.get());
+        dropped.extend(self.0.take().map(|hold| (NEXT_NUMBER.fetch_add(1, Relaxed), hold)));
     }
 }
 
 /// Releases the objects whose keepers have been dropped. Their finalizers may run.
 pub(crate) fn sweep(py: Python<'_>) {
-    let next = || lock(DROPPED.get()).pop();
-    while let Some(hold) = next() {
+    let outer = RELEASING.get();
+    let next = || lock(DROPPED.get()).pop_if(|(number, _)| *number > outer);
+    while let Some((number, hold)) = next() {
+        RELEASING.set(number);
         match hold {
             Hold::Buffer(view) => {
                 let View { buffer, .. } = Arc::into_inner(view).expect("this thread has the GIL");
@@ -126,6 +137,7 @@ pub(crate) fn sweep(py: Python<'_>) {
             Hold::Object(object) => interpreter::release(py, object),
         }
     }
+    RELEASING.set(outer);
 }
 
 /// Runs `work`, and releases the arrays that it has let go of, also if it fails.

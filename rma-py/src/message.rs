@@ -123,7 +123,7 @@ impl Sender<'_> {
                 Ok(Operation::transfer(receive, lender, |py, lender, result| match result {
                     Ok(message) => Message::of(py, message, |pages| Ok(lender.give_back(py, pages))),
                     Err(failed) => Err(lender.fail(py, failed)),
-                }))
+                }).into_receive())
             })
         })
     }

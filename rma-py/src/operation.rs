@@ -19,7 +19,7 @@ use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
 use crate::keeper::{Kept, Sweep, Traverse, sweep};
 use crate::signal::{Bell, Signal};
-use crate::work::{Cancelled, Job, OnCancel, Work};
+use crate::work::{Cancelled, Job, OnCancel, OnCollect, Work};
 use crate::{Object, lock};
 
 /// A thread that waits looks for Ctrl-C this often.
@@ -65,12 +65,14 @@ enum Step {
 }
 
 /// An operation that is under way. Await it, `wait` for it, or ask whether it is `done`.
-#[pyclass(frozen, weakref, module = "rma_async")]
+#[pyclass(frozen, module = "rma_async")]
 pub(crate) struct Operation {
     state: PerProcess<Mutex<State>>,
     signal: Arc<Signal>,
     /// `cancel` recalls it, since nothing else cuts a collective short.
     is_collective: AtomicBool,
+    /// The collector recalls it, since it may never end.
+    is_receive: bool,
     /// It has been cancelled, and its memory is in use until it ends.
     awaits_memory: AtomicBool,
     export: ExportRef,
@@ -80,8 +82,8 @@ pub(crate) struct Operation {
 impl Operation {
     pub(crate) fn of(work: Box<dyn Work>) -> Self {
         let state = PerProcess::new(Mutex::new(State::Running(work)));
-        let (signal, is_collective, awaits_memory, export) = Default::default();
-        Self { state, signal, is_collective, awaits_memory, export, _sweep: Sweep }
+        let (signal, is_collective, is_receive, awaits_memory, export) = Default::default();
+        Self { state, signal, is_collective, is_receive, awaits_memory, export, _sweep: Sweep }
     }
 
     /// An operation whose result is what `finish` makes of the future's output.
@@ -101,8 +103,16 @@ impl Operation {
         lender: L,
         finish: impl FnOnce(Python<'_>, L, Result<T, Failed<B>>) -> Result<Object> + Send + 'static,
     ) -> Self {
-        let (cancel, recall) = (rma_async::Operation::cancel, rma_async::Operation::recall);
-        Self::of(Job::boxed(future, OnCancel::CutShort { cancel, recall }, lender, finish))
+        let on_cancel = OnCancel::CutShort {
+            cancel: rma_async::Operation::cancel,
+            recall: rma_async::Operation::recall,
+            is_finished: rma_async::Operation::is_finished,
+        };
+        Self::of(Job::boxed(future, on_cancel, lender, finish))
+    }
+
+    pub(crate) fn into_receive(self) -> Self {
+        Self { is_receive: true, ..self }
     }
 
     pub(crate) fn mark_collective(&self) {
@@ -160,7 +170,7 @@ impl Operation {
         drop(state);
         let outcome = Arc::new(work.finish(py).map(Kept::new));
         *lock(self.state.get()) = State::Ended(outcome.clone());
-        self.export.take();
+        self.export.clear();
         self.signal.wake_by_ref();
         sweep(py);
         Some(outcome)
@@ -209,7 +219,7 @@ impl Operation {
     /// Goes on to the state `next`, if there is one, and has all who wait look again.
     fn advance(&self, py: Python<'_>, mut state: MutexGuard<'_, State>, next: Option<State>) {
         if matches!(next, Some(State::Ended(_))) {
-            self.export.take();
+            self.export.clear();
         }
         let work = next.map(|next| std::mem::replace(&mut *state, next));
         drop(state);
@@ -238,17 +248,18 @@ impl Holder for Operation {
     }
 
     fn let_go(&self, py: Python<'_>) {
+        if self.is_receive {
+            self.stop(py, true);
+        }
         let state = lock(self.state.get());
-        match &*state {
-            // Its region may be asked for its result.
-            State::Running(work) if work.must_finish() => {
+        let State::Running(work) = &*state else { return };
+        match work.on_collect() {
+            OnCollect::Drop => self.advance(py, state, Some(State::failed(collected("operation")))),
+            OnCollect::Keep => {}
+            OnCollect::Poll => {
                 drop(state);
                 self.done(py);
             }
-            State::Running(_) => {
-                self.advance(py, state, Some(State::failed(collected("operation"))))
-            }
-            _ => {}
         }
     }
 }

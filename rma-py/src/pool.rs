@@ -8,7 +8,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use rma_async::{ErrorKind, FrozenPages};
 
 use crate::array::{Array, has_buffer};
-use crate::cycles::{ExportRef, Holder, collected, hold};
+use crate::cycles::{Export, ExportRef, Holder, collected, hold};
 use crate::dtype::{Dtype, Element, Erased, typed};
 use crate::error::{Error, Result, invalid};
 use crate::interpreter::{Helpers, call};
@@ -18,7 +18,7 @@ use crate::work::{Job, OnCancel};
 use crate::{Object, lock};
 
 /// An array of the program's own, divided into pages.
-#[pyclass(frozen, weakref, module = "rma_async")]
+#[pyclass(frozen, module = "rma_async")]
 pub(crate) struct Pool {
     dtype: Dtype,
     pool: Mutex<Option<Erased>>,
@@ -55,7 +55,7 @@ impl Holder for Pool {
 
     fn let_go(&self, _: Python<'_>) {
         lock(&self.pool).take();
-        self.export.take();
+        self.export.clear();
     }
 }
 
@@ -82,17 +82,17 @@ impl Pool {
         // One more than there are is sure to include a bad one.
         let (py, limit) = (numbers.py(), self.__len__()? + 1);
         let numbers = swept(py, || page_numbers(numbers, limit))?;
-        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.take(numbers)?, self.dtype, &self.export))
+        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.take(numbers)?, self.dtype, self.export.get(py)))
     }
 
     /// Takes any `count` pages, once so many are free. It takes its place in line when it is first awaited or polled.
     fn alloc(&self, py: Python<'_>, count: usize) -> Result<Py<Operation>> {
-        let (dtype, export) = (self.dtype, ExportRef::from(self.export.get(py)));
+        let (dtype, export) = (self.dtype, self.export.get(py));
         let work = typed!(any dtype, T => {
             let pool = self.typed::<T>()?;
             let pages = Box::pin(async move { pool.alloc(count).await });
             Ok(Job::boxed(pages, OnCancel::Drop, export, move |py, export, pages| {
-                Ok(Pages::new(py, pages?, dtype, &export)?.into_any())
+                Ok(Pages::new(py, pages?, dtype, export)?.into_any())
             }))
         })?;
         Ok(hold(py, Operation::of(work), self.export.get(py))?)
@@ -100,7 +100,7 @@ impl Pool {
 
     /// As `alloc`, but raises `Limit` if fewer pages are free.
     fn try_alloc(&self, py: Python<'_>, count: usize) -> Result<Py<Pages>> {
-        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.try_alloc(count)?, self.dtype, &self.export))
+        typed!(any self.dtype, T => Pages::new(py, self.typed::<T>()?.try_alloc(count)?, self.dtype, self.export.get(py)))
     }
 
     /// The name of the elements' type.
@@ -135,14 +135,18 @@ impl Pool {
         self.export.traverse(&visit)
     }
 
-    fn __repr__(&self) -> Result<String> {
-        let (len, page_len, free) = (self.__len__()?, self.page_len()?, self.free()?);
-        Ok(format!("Pool(len={len}, page_len={page_len}, dtype={}, free={free})", self.dtype))
+    fn __repr__(&self) -> String {
+        match (self.__len__(), self.page_len(), self.free()) {
+            (Ok(len), Ok(page_len), Ok(free)) => {
+                format!("Pool(len={len}, page_len={page_len}, dtype={}, free={free})", self.dtype)
+            }
+            _ => "Pool(collected)".to_owned(),
+        }
     }
 }
 
 /// A set of pages that has been taken from a pool. They return when it is released or collected.
-#[pyclass(frozen, weakref, module = "rma_async")]
+#[pyclass(frozen, module = "rma_async")]
 pub(crate) struct Pages {
     pub(crate) dtype: Dtype,
     numbers: Vec<usize>,
@@ -188,13 +192,13 @@ impl Pages {
         py: Python<'_>,
         pages: rma_async::Pages<T>,
         dtype: Dtype,
-        export: &ExportRef,
+        export: Option<Py<Export>>,
     ) -> Result<Py<Self>> {
         let (numbers, page_len) = (pages.numbers().to_vec(), pages.page_len());
         let state = Mutex::new(State::Here(Box::new(pages.freeze())));
         let this =
             Self { dtype, numbers, page_len, state, export: ExportRef::default(), _sweep: Sweep };
-        Ok(hold(py, this, export.get(py))?)
+        Ok(hold(py, this, export)?)
     }
 
     pub(crate) fn share<T: Element>(&self) -> Result<FrozenPages<T>> {
@@ -225,7 +229,7 @@ impl Pages {
 impl Pages {
     /// Gives the pages back to their pool, as soon as no transfer or peer can touch them.
     fn release(&self, py: Python<'_>) {
-        self.export.take();
+        self.export.clear();
         swept(py, || *lock(&self.state) = State::Released);
     }
 

@@ -21,7 +21,7 @@ use crate::work::{Job, OnCancel, Work};
 use crate::{Object, lock};
 
 /// Memory that peers can reach. Its owner can use it as they do, since it is a `Remote`. It is revoked when it is collected.
-#[pyclass(frozen, weakref, extends = Remote, module = "rma_async")]
+#[pyclass(frozen, extends = Remote, module = "rma_async")]
 pub(crate) struct Region {
     words: [u64; 3],
     state: Arc<Mutex<State>>,
@@ -163,7 +163,7 @@ impl Region {
         // Making an object may run the collector, so it comes before the lock (G2).
         let new = hold(py, Operation::map(future::ok(()), |()| None::<bool>), self.export.get(py))?;
         let mut state = lock(&self.state);
-        self.export.take();
+        self.export.clear();
         let operation = match std::mem::replace(&mut *state, State::Revoked) {
             State::Exposed(exposed) => {
                 new.get().set(exposed.revoke(Arc::downgrade(&self.state)));

@@ -17,8 +17,7 @@ pub(crate) trait Work: Traverse + Send {
     /// Cuts the future short. A transfer that `is_given_up` is recalled.
     fn cancel(&mut self, is_given_up: bool) -> Cancelled;
 
-    /// Whether it is [`OnCancel::Finish`].
-    fn must_finish(&self) -> bool;
+    fn on_collect(&self) -> OnCollect;
 
     /// `poll` has returned true.
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object>;
@@ -33,12 +32,23 @@ pub(crate) enum Cancelled {
     AwaitMemory(Option<rma_async::Operation<()>>),
 }
 
+/// What becomes of work that only a cycle keeps.
+pub(crate) enum OnCollect {
+    /// It touches no memory of the program's, and a flush reports its error.
+    Drop,
+    /// It is left for a later collection, so that whoever finds it again can wait for its memory.
+    Keep,
+    /// It is a revoke or a recall, and may be asked for its result.
+    Poll,
+}
+
 /// What a cancel does to a future that has not ended.
 pub(crate) enum OnCancel<F> {
     Drop,
     CutShort {
         cancel: fn(F) -> F,
         recall: fn(F) -> rma_async::Operation<()>,
+        is_finished: fn(&F) -> bool,
     },
     GoOn,
     /// It goes on, and peers can reach its memory until it ends.
@@ -100,8 +110,14 @@ where
         cancelled
     }
 
-    fn must_finish(&self) -> bool {
-        matches!(self.on_cancel, OnCancel::Finish)
+    fn on_collect(&self) -> OnCollect {
+        match (&self.on_cancel, &self.future) {
+            (OnCancel::CutShort { is_finished, .. }, Some(future)) if !is_finished(future) => {
+                OnCollect::Keep
+            }
+            (OnCancel::CutShort { .. } | OnCancel::Drop, _) => OnCollect::Drop,
+            (OnCancel::GoOn | OnCancel::Finish, _) => OnCollect::Poll,
+        }
     }
 
     fn finish(self: Box<Self>, py: Python<'_>) -> Result<Object> {

@@ -1,13 +1,14 @@
 import ctypes
 import gc
 import sys
+import traceback
 import weakref
 
 import numpy as np
 import pytest
 
 import rma_async as rma
-from support import PRELUDE, OnlyDLPack, run, while_progressing
+from support import PRELUDE, OnlyDLPack, python, run, while_progressing
 
 
 class Tagged(np.ndarray):
@@ -147,7 +148,18 @@ def test_no_finalizer_runs_while_a_transfer_reads_the_array(stalled):
     gc.collect()
     assert freed.alive
     while_progressing(stalled.there, stalled.owner.flush())
+    gc.collect()
     assert not freed.alive and memory.all()
+
+
+def test_a_transfer_that_is_found_again_ends_only_with_its_data(stalled):
+    region, array = stalled.there.expose(np.full(8, 7.0)), Tagged(8)
+    array.operation = while_progressing(stalled.there, stalled.owner.attach(region.token, float)).get(0, array)
+    alive = weakref.ref(array)
+    del array
+    gc.collect()
+    assert not alive().operation.done()
+    assert while_progressing(stalled.there, alive().operation).tolist() == [7] * 8
 
 
 def test_a_region_is_revoked_before_its_array_is_finalized(pair):
@@ -199,23 +211,70 @@ def test_a_finalizer_that_uses_a_dropped_holder_hears_why(local):
     array.pool, array.receive = local.here.pool(array, 8), local.user.recv_into(0, array)
     del array
     gc.collect()
-    for use in revived[0].pool.__len__, revived[0].receive.wait:
-        with pytest.raises(rma.Closed, match="the collector has dropped"):
-            use()
+    assert repr(revived[0].pool) == "Pool(collected)"
+    with pytest.raises(rma.Closed, match="the collector has dropped"):
+        revived[0].pool.take([0])
+    with pytest.raises(rma.Cancelled):
+        revived[0].receive.wait()
 
 
-def test_a_holder_in_other_garbage_can_be_revived(local):
+def test_a_holder_in_other_garbage_can_be_revived_and_is_collected_later(local):
     revived = []
 
     class Reviver:
         def __del__(self):
             revived.append(self.pool)
 
-    cycle = Reviver()
-    cycle.cycle, cycle.pool = cycle, local.here.pool(Tagged(8), 8)
-    del cycle
+    cycle, array = Reviver(), Tagged(8)
+    cycle.cycle, cycle.pool, alive = cycle, local.here.pool(array, 8), weakref.ref(array)
+    del cycle, array
     gc.collect()
     assert revived[0].free == 1
+    alive().pool = revived.pop()
+    gc.collect()
+    assert alive() is None
+
+
+def test_arrays_are_freed_one_after_another_and_not_within_each_other(local):
+    depths = []
+
+    class Waiter(TaggedBytes):
+        def __del__(self):
+            source = bytearray(1)
+            local.owner.send(0, source).wait()
+            source.clear()
+            depths.append(len(traceback.extract_stack()))
+
+    arrays = [Waiter(8) for _ in range(50)]
+    for array in arrays:
+        array.pool = local.here.pool(array, 8)
+    del arrays, array
+    gc.collect()
+    assert len(depths) == 50 and len(set(depths)) == 1
+
+
+def test_exit_while_daemon_threads_collect():
+    program = """
+    import gc
+
+    class Slow(bytearray):
+        def __del__(self, sleep=time.sleep):
+            sleep(0.001)
+
+    def collect(endpoint):
+        while True:
+            array = Slow(8)
+            array.pool = endpoint.pool(array, 8)
+            del array
+            gc.collect(0)
+
+    for _ in range(3):
+        threading.Thread(target=collect, args=[rma.Endpoint()], daemon=True).start()
+    sys.last_to_go = Slow()
+    time.sleep(0.03)
+    print("over")
+    """
+    assert run(*python(program)) == "over\n"
 
 
 def test_python_finds_no_garbage_to_warn_of_at_exit():

@@ -1,4 +1,4 @@
-//! `Operation::cancel`, which cuts an operation short and gives its buffer back.
+//! `Operation::cancel`, which cuts an operation short and gives its buffer back, and `is_finished`.
 
 use crate::support::*;
 
@@ -7,6 +7,7 @@ promises! {
     a_cancelled_message_is_never_received([1, 2]);
     a_message_that_is_cancelled_in_its_read_fails_on_both_sides_or_on_neither([2]);
     a_cancelled_receive_loses_no_message([2]);
+    asking_whether_a_transfer_has_finished_takes_no_result([2]);
 }
 
 async fn a_cancelled_transfer_moves_nothing_after_it_resolves(worlds: Vec<World>) -> Result<()> {
@@ -89,5 +90,24 @@ async fn a_cancelled_receive_loses_no_message(worlds: Vec<World>) -> Result<()> 
     from.recv_value::<u8>(2).await?;
     assert_pattern(&from.recv_into(1, buffer).cancel().await?, LARGE, 1);
     send.await?;
+    close(worlds).await
+}
+
+async fn asking_whether_a_transfer_has_finished_takes_no_result(worlds: Vec<World>) -> Result<()> {
+    let (to, from) = ends(&worlds)?;
+    let send = to.send(1, patterned(&worlds[0], ANNOUNCED, 1)?);
+    barrier(&worlds).await?;
+    assert!(!send.is_finished());
+    from.recv::<u8>(1).await?;
+    while !send.is_finished() {
+        step(&worlds).await;
+    }
+    assert_pattern(&send.await?, ANNOUNCED, 1);
+
+    let (_region, remote) = share_zeros::<u8>(&worlds, 1).await?;
+    let put = remote.put(0, patterned(&worlds[0], 2, 1)?);
+    assert!(put.is_finished());
+    drop(put);
+    assert_eq!(remote.flush().await.unwrap_err().kind(), ErrorKind::OutOfBounds);
     close(worlds).await
 }

@@ -51,6 +51,10 @@ impl Entry {
         }
     }
 
+    pub(super) fn is_done(&self) -> bool {
+        self.handle.iter().all(|handle| handle.lane_of(self.id).lock().base.ops.is_done(self.id))
+    }
+
     #[cold]
     pub(super) fn abort(&self) {
         self.handle

@@ -156,6 +156,13 @@ impl<T, E> Operation<T, E> {
 }
 
 impl<T, B> Operation<T, Failed<B>> {
+    /// Whether the operation has ended. Unlike a poll, this takes no result, so the future can still be awaited or dropped.
+    ///
+    /// A receive that has ended may wait again when an earlier one is dropped, since messages are then matched afresh to keep their order.
+    pub fn is_finished(&self) -> bool {
+        if let Stage::Waiting(entry, _) = &*self.stage { entry.is_done() } else { true }
+    }
+
     /// Cuts a transfer, a send or a receive short. Await the result to get the buffer back, unless the future has returned it already.
     ///
     /// What has not been sent is not, nor is a notification. The future resolves when no more of the data can land,
