@@ -63,9 +63,11 @@ impl Decode {
     async fn accept(&self, listener: &Listener) -> Result<()> {
         loop {
             let worker = listener.accept().await?;
+            // A worker that was killed while it waited to be accepted has no transport.
+            let Some(transport) = worker.transport_name() else { continue };
+            self.transport.replace(transport);
             // It is our own program, so over RDMA it may have the key to the pool.
             worker.trust();
-            self.transport.replace(worker.transport_name().unwrap_or_default());
             self.workers.send_modify(|workers| workers.push(Client::new(worker)));
         }
     }

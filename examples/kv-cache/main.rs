@@ -20,6 +20,7 @@ use protocol::Result;
 struct Args {
     /// How many requests to make
     #[arg(long, default_value_t = 2000, default_value_if("small", "true", "160"))]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     requests: u64,
     /// How many prefill workers to run
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
