@@ -15,7 +15,7 @@ use crate::Args;
 use crate::chaos::{MISHAPS, Workers};
 use crate::protocol::{CONCURRENCY, Outcome, Prefill, Result, cache};
 
-/// One request in this many is aborted, after a random part of this time, unless it has ended.
+/// One request in this many has a timeout. The timeouts grow from zero to this time over the run.
 const ABORT_ONE_IN: u64 = 8;
 const LATEST_ABORT: Duration = Duration::from_millis(3);
 
@@ -83,14 +83,14 @@ impl Decode {
         }
     }
 
-    async fn request(&self, id: u64, count: usize) -> Result<()> {
+    async fn request(&self, id: u64, count: usize, timeout: Option<Duration>) -> Result<()> {
         let mut worker = {
             let mut workers = self.workers.subscribe();
             let workers = workers.wait_for(|workers| !workers.is_empty()).await?;
             workers[fastrand::usize(..workers.len())].clone()
         };
-        if id.is_multiple_of(ABORT_ONE_IN) {
-            worker = worker.with_timeout(LATEST_ABORT.mul_f64(fastrand::f64()));
+        if let Some(timeout) = timeout {
+            worker = worker.with_timeout(timeout);
         }
         let pages = self.pool.alloc(count).await?;
         self.check_for_late_writes(&pages);
@@ -155,7 +155,9 @@ pub async fn run(endpoint: &Endpoint, args: &Args) -> Result<Report> {
     let (workers, start) = (Workers::start(listener.address(), args.workers)?, Instant::now());
     let step = async |id| {
         workers.harm_if_due(id, requests).await?;
-        decode.request(id, fastrand::usize(1..=most)).await
+        let timeout = LATEST_ABORT.mul_f64(id as f64 / requests as f64);
+        let timeout = id.is_multiple_of(ABORT_ONE_IN).then_some(timeout);
+        decode.request(id, fastrand::usize(1..=most), timeout).await
     };
     let all = stream::iter((0..requests).map(Ok)).try_for_each_concurrent(CONCURRENCY, &step);
     tokio::select! {

@@ -91,6 +91,18 @@ fn kv_cache_verifies_while_requests_are_aborted_and_workers_are_killed() {
 }
 
 #[test]
+fn kv_cache_aborts_its_first_request_and_needs_at_least_one() {
+    let report = reports(run("kv-cache", &["--small", "--json", "--requests", "1"])).remove(0);
+    assert!(
+        report["verified"] == true && report["aborted"] == 1 && report["transport"] == "shm",
+        "{report}"
+    );
+    let output = run("kv-cache", &["--requests", "0"]);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && errors.contains("--requests"), "{errors}");
+}
+
+#[test]
 fn overlap_starts_two_ranks_and_verifies() {
     let report = report(&["--small", "--json"]);
     assert_verifies(&report, 2, "shm");

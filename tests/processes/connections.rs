@@ -163,6 +163,7 @@ fn a_client_that_has_come_and_gone_is_still_accepted_with_its_message() {
             let client = listener.accept().await?;
             assert_eq!(client.recv_value::<u8>(1).await?, value);
             client.closed().await?;
+            assert_eq!(client.transport_name(), None);
         }
         Ok(())
     });
